@@ -1,0 +1,130 @@
+"""Install SimonLM into .venv, with llama.cpp built for this machine.
+
+Needs only the standard library, and returns at once if nothing has changed.
+Set BACKEND to cpu, cuda or metal to overrule the choice, and CMAKE_ARGS to add to the build.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+BUILDS = CACHE / "simonlm-dev" / "wheels"
+FLAGS = {"cpu": "-DGGML_METAL=OFF", "cuda": "-DGGML_CUDA=ON", "metal": "-DGGML_METAL=ON"}
+
+
+def choose_backend() -> tuple[str, str]:
+    """The backend, and the words that tell the user."""
+    if asked := os.environ.get("BACKEND", "").lower():
+        if asked not in FLAGS:
+            sys.exit(f"error: BACKEND is {asked}; use one of {', '.join(FLAGS)}")
+        return asked, f"{asked}, as BACKEND asks"
+    if sys.platform == "darwin":
+        return "metal", "Metal"
+    if not _has_nvidia_gpu():
+        return "cpu", "this CPU"
+    if _nvcc():
+        return "cuda", "CUDA"
+    return "cpu", "this CPU (there is an NVIDIA GPU, but no nvcc: install the CUDA toolkit)"
+
+
+def main() -> None:
+    if "--forget-builds" in sys.argv:
+        shutil.rmtree(BUILDS, ignore_errors=True)
+        return
+    if sys.version_info < (3, 11):  # noqa: UP036 - this script is what finds that out
+        sys.exit("error: SimonLM needs Python 3.11 or newer; try `make run PYTHON=python3.12`")
+    if not (VENV / "bin" / "pip").exists():
+        advice = "on Debian or Ubuntu, install python3-venv"
+        _run([sys.executable, "-m", "venv", VENV], f"can't create .venv; {advice}")
+    project = (ROOT / "pyproject.toml").read_text()
+    binding = re.findall(r'"(llama-cpp-python==[\d.]+)"', project)[0]
+    backend, words = choose_backend()
+    flags = f"-DLLAVA_BUILD=OFF {FLAGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
+
+    build = BUILDS / f"{backend}-{_digest(binding, flags, _processor())}"
+    if not (VENV / f"built-{build.name}").exists():
+        wheel = _build(binding, flags, words, build)
+        _pip(["install", "-q", "--force-reinstall", "--no-deps", wheel], "can't install llama.cpp")
+        _mark("built", build.name)
+
+    version = _digest(project, str(ROOT))
+    extras = "dev" if "--dev" in sys.argv else "run"
+    if not any((VENV / f"{kind}-{version}").exists() for kind in {extras, "dev"}):
+        print("Installing the Python packages.", flush=True)
+        target = f"{ROOT}[dev]" if extras == "dev" else ROOT
+        _pip(["install", "-q", "-e", target], "can't install the packages; check the network")
+        _mark(extras, version)
+
+
+def _build(binding: str, flags: str, words: str, folder: Path) -> Path:
+    if wheels := list(folder.glob("*.whl")):
+        print(f"Using llama.cpp as built earlier for {words}.", flush=True)
+        return wheels[0]
+    print(f"Building llama.cpp for {words}. This takes some minutes, once.", flush=True)
+    os.environ["CMAKE_ARGS"] = flags
+    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
+    if nvcc := _nvcc():
+        os.environ.setdefault("CUDACXX", nvcc)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # pip's own cache ignores CMAKE_ARGS, and would hand a CPU build to a CUDA machine.
+        fresh = ["--no-cache-dir", "--no-deps", "--no-binary", "llama-cpp-python"]
+        failure = "llama.cpp didn't build; check the network and that a C++ compiler is installed"
+        _pip(["wheel", "-q", *fresh, "-w", scratch, binding], failure)
+        (wheel,) = Path(scratch).glob("*.whl")
+        return wheel.rename(folder / wheel.name)
+
+
+def _has_nvidia_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    return listing.returncode == 0 and "GPU" in listing.stdout
+
+
+def _nvcc() -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit))
+
+
+def _processor() -> str:
+    """A build uses every instruction of its CPU, and a home folder can move to another."""
+    info = Path("/proc/cpuinfo")
+    features = re.search(r"(?m)^(flags|Features).*", info.read_text() if info.exists() else "")
+    return platform.machine() + (features[0] if features else "")
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def _mark(kind: str, version: str) -> None:
+    for old in VENV.glob(f"{kind}-*"):
+        old.unlink()
+    (VENV / f"{kind}-{version}").touch()
+
+
+def _pip(arguments: list[str | Path], failure: str) -> None:
+    _run([PYTHON, "-m", "pip", "--disable-pip-version-check", *arguments], failure)
+
+
+def _run(command: list[str | Path], failure: str) -> None:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    if done.returncode:
+        sys.exit(f"{done.stdout.decode(errors='replace')[-6000:]}\nerror: {failure}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""SimonLM serves GGUF models over the OpenAI chat API."""

@@ -1,0 +1,59 @@
+"""Failures that a user can act on. Each message names the cause and the next step."""
+
+
+class SimonError(Exception):
+    status = 500
+    code = "server_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ConfigError(SimonError):
+    """A setting or a `models.toml` is wrong."""
+
+
+class BadRequest(SimonError):
+    status = 400
+    code = "invalid_request"
+
+
+class PromptTooLong(BadRequest):
+    code = "context_length_exceeded"
+
+
+class Unauthorized(SimonError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(SimonError):
+    status = 403
+    code = "forbidden"
+
+
+class UnknownModel(SimonError):
+    status = 404
+    code = "model_not_found"
+
+
+class BodyTooLarge(SimonError):
+    status = 413
+    code = "request_too_large"
+
+
+class Overloaded(SimonError):
+    status = 429
+    code = "overloaded"
+
+
+class Unavailable(SimonError):
+    status = 503
+    code = "unavailable"
+
+
+class ModelError(Unavailable):
+    """A model could not be fetched, converted or loaded."""
+
+    code = "model_unavailable"

@@ -1,0 +1,60 @@
+"""What comes back for a request: `Started`, then output and `Finished` for each choice, `Done`.
+
+A failure is a `SimonError` raised in place of the next event.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: bytes
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Started:
+    """The engine has taken the job, so the HTTP status may go out."""
+
+    model: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    choice: int
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    choice: int
+    reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+@dataclass(frozen=True)
+class Done:
+    usage: Usage
+    warnings: tuple[str, ...]
+
+
+Event = Started | Reasoning | Text | Finished | Done

@@ -1,0 +1,51 @@
+"""What a client asks for, in no dialect's words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. None leaves a value to the model's defaults."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+    def over(self, defaults: Self) -> Self:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(defaults, **given)
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: tuple[Message, ...]
+    model: str | None = None
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """How many alternatives to report with each token; None reports no token at all."""
+    ignore_eos: bool = False
+    think: bool | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str = ""
+    warnings: tuple[str, ...] = ()
+    """What the dialect had to leave out, to be told in the reply."""

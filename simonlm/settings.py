@@ -1,0 +1,155 @@
+"""Every setting. Each is a flag, a `SIMONLM_*` variable and a line in `.env`, strongest first."""
+
+import io
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from dotenv.parser import parse_stream
+from platformdirs import user_cache_path
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
+
+from simonlm.errors import ConfigError
+from simonlm.userfiles import nearest, read_text
+
+log = logging.getLogger(__name__)
+
+PREFIX = "SIMONLM_"
+# Existing deployments set these without the prefix.
+BARE = (
+    "MODEL_REPO",
+    "MODEL_FILE",
+    "API_MODEL_ID",
+    "N_CTX",
+    "N_THREADS",
+    "N_GPU_LAYERS",
+    "MAX_TOKENS",
+    "PORT",
+    "HF_TOKEN",
+)
+
+
+def _split(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    items = value.removeprefix("[").removesuffix("]") if '"' in value else value
+    return [item.strip("\"'") for item in items.replace(",", " ").split()]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
+
+
+def _setting(default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+class Settings(BaseSettings):
+    host: str = _setting("127.0.0.1", "Address to listen on.")
+    port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
+    allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
+    allowed_origins: Names = _setting((), "Web origins that may call us, with commas, or *.")
+    allowed_hosts: Names = _setting((), "More Host names to accept on loopback, or *.")
+
+    model: str | None = _setting(None, "The one model to serve, as MODEL in `simonlm serve`.")
+    model_repo: str | None = _setting(None, "Hub repository of the one model to serve.")
+    model_file: str | None = _setting(None, "Its GGUF file, or a path if there is no repository.")
+    api_model_id: str | None = _setting(None, "The name that clients see for that model.")
+    models: UserPath | None = _setting(None, "Path of your own models.toml.")
+    hf_token: str | None = _setting(None, "Hub token, for gated repositories.", repr=False)
+    cache_dir: UserPath = Field(
+        default_factory=lambda: user_cache_path("simonlm"),
+        description="Folder for all we write, bar Hub downloads.",
+    )
+
+    n_ctx: int | None = _setting(None, "Most tokens in one request, prompt and reply.", ge=0)
+    kv_tokens: int | None = _setting(None, "Most tokens in the KV pool.", ge=256)
+    n_threads: int | None = _setting(None, "CPU threads; by default the physical cores.", ge=0)
+    n_gpu_layers: int | None = _setting(
+        None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
+    )
+    parallel: int | None = _setting(
+        None, "Replies written at once; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
+    )
+    max_tokens: int | None = _setting(None, "Default and cap for a reply's tokens.", ge=1)
+
+    max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
+    max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)
+    max_choices: int = _setting(16, "Largest `n`.", ge=1)
+    max_waiting: int = _setting(64, "Requests that may wait for a model.", ge=0)
+    heartbeat_seconds: float = _setting(10, "Longest silence in an open stream.", gt=0)
+    grace_seconds: float = _setting(8, "Time that replies get to finish after SIGTERM.", ge=0)
+    log_level: LogLevel = _setting("info", "debug, info, warning or error.")
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load` merges the sources, so that an error can say where a value came from.
+        return (init_settings,)
+
+    @classmethod
+    def load(cls, **flags: object) -> Self:
+        """The settings of this process: `flags`, then the environment, then `.env`."""
+        found = _from_dotenv(Path(".env")) | _from_variables(os.environ, "the environment")
+        for name, value in flags.items():
+            if value is not None:
+                found[name] = (value, "--" + name.replace("_", "-"))
+        for key in _unknown(os.environ):
+            # Only a warning: Kubernetes adds variables named after each service.
+            log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
+        try:
+            return cls(**{name: value for name, (value, _) in found.items()})
+        except ValidationError as error:
+            first = error.errors()[0]
+            value, source = found[str(first["loc"][0])]
+            raise ConfigError(f"{source} is {value!r}: {first['msg'].lower()}") from None
+
+
+Found = dict[str, tuple[Any, str]]
+
+
+def _from_variables(variables: Mapping[str, str], where: str) -> Found:
+    keys = {key: key.lower() for key in BARE}
+    keys |= {PREFIX + name.upper(): name for name in Settings.model_fields}
+    return {
+        name: (value, f"{key} in {where}")
+        for key, name in keys.items()
+        if (value := variables.get(key, "").strip())
+    }
+
+
+def _from_dotenv(path: Path) -> Found:
+    if not path.is_file():
+        return {}
+    variables = {}
+    for line in parse_stream(io.StringIO(read_text(path))):
+        if line.error or (line.key and line.value is None):
+            # The line itself is not quoted, since it may hold a key.
+            text = line.original.string
+            number = line.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise ConfigError(f"{path}, line {number}, can't be read; write it as NAME=value")
+        if line.key:
+            variables[line.key.upper()] = line.value or ""
+    for key in _unknown(variables):
+        raise ConfigError(
+            f"{key} in {path} is not a setting; did you mean {_nearest_variable(key)}?"
+        )
+    for key in variables:
+        if key.lower() in Settings.model_fields and key not in BARE:
+            log.warning("%s in %s is not read; did you mean %s%s?", key, path, PREFIX, key)
+    return _from_variables(variables, str(path))
+
+
+def _unknown(variables: Mapping[str, str]) -> list[str]:
+    ours = (key for key in variables if key.startswith(PREFIX))
+    return [key for key in ours if key.removeprefix(PREFIX).lower() not in Settings.model_fields]
+
+
+def _nearest_variable(key: str) -> str:
+    return PREFIX + nearest(key.removeprefix(PREFIX), Settings.model_fields).upper()

@@ -1,0 +1,29 @@
+"""Reading what people wrote by hand, and telling them what is wrong with it."""
+
+import codecs
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+from simonlm.errors import ConfigError
+
+
+def read_text(path: Path) -> str:
+    """The file's text, however an editor saved it: any byte order mark, any line ending."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}; check the path") from None
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # Notepad's "ANSI"
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text in an encoding we know; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    by_lower = {name.lower(): name for name in valid}
+    return by_lower[difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0)[0]]
