@@ -1,0 +1,1 @@
+"""A Job becomes tokens. Knows nothing of chat or HTTP."""

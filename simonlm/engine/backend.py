@@ -1,0 +1,73 @@
+"""What the engine needs of a model. `llama/` provides it; tests of pure logic script it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class NoRoom(Exception):
+    """The KV pool can't hold a batch. Nothing was evaluated."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Tokens to add to one sequence in one step."""
+
+    slot: int
+    position: int
+    tokens: list[int]
+    outputs: int
+    """How many of the last tokens need their logits."""
+
+
+class Vocabulary(Protocol):
+    size: int
+    ends: frozenset[int]
+    """The tokens that end a generation."""
+    controls: dict[str, int]
+    """Tokens that structure a prompt, by their text."""
+    markers: dict[str, int]
+    """Other tokens that are matched whole wherever their text appears, such as `<think>`."""
+    bos: str
+    eos: str
+    leading: list[int]
+    """What the model wants before any prompt: its BOS token, or nothing."""
+
+    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
+        """With `continuing`, no space is put in front, as SentencePiece does to a new text."""
+
+    def piece(self, token: int) -> bytes: ...
+
+
+class Context(Protocol):
+    """A KV pool of `cells` tokens that `slots` sequences share."""
+
+    cells: int
+    slots: int
+    max_batch: int
+    max_outputs: int
+    memory: Literal["full", "window", "recurrent"]
+    """What a slot remembers of its past, and so how freely it rewinds."""
+
+    def decode(self, runs: Sequence[Run]) -> Logits:
+        """One row for each output, in order, valid until the next call."""
+
+    def grow(self, cells: int) -> bool:
+        """Make the pool larger, keeping its contents. False if memory doesn't allow it."""
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Give the empty `target` the first tokens of `source`, without copying them."""
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """Whether the slot can go on from `length` tokens without a checkpoint."""
+
+    def checkpoint(self, slot: int) -> bytearray:
+        """The part of the slot's state that later tokens overwrite."""
+
+    def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
+        """Drop all after `length` tokens. A checkpoint must have been taken at that length."""

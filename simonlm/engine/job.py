@@ -1,0 +1,68 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from simonlm.engine.phases import Phase, Piece
+from simonlm.errors import SimonError
+from simonlm.events import Logprob
+from simonlm.request import Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    id: int
+    prompt: list[int]
+    phases: Mapping[str, Phase] = field(default_factory=dict)
+    """A job with none only fills the cache."""
+    start: str = ""
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int = 0
+    choices: int = 1
+    logprobs: int | None = None
+    visible: frozenset[int] = frozenset()
+    """The control tokens that are markers here. Other control tokens have no text."""
+    checkpoints: tuple[int, ...] = ()
+    """Lengths of the prompt from which a later prompt is likely to differ."""
+    salt: str = ""
+    """Prefixes are shared only between jobs with the same salt."""
+
+
+@dataclass(frozen=True)
+class Token:
+    job: int
+    choice: int
+    id: int
+    phase: str
+    pieces: tuple[Piece, ...]
+    """The text that this token settles. Markers and stop strings are left out."""
+    logprob: Logprob | None = None
+
+
+@dataclass
+class Tally:
+    """How one choice's tokens were obtained."""
+
+    cached: int = 0
+    evaluated: int = 0
+
+
+@dataclass(frozen=True)
+class End:
+    job: int
+    choice: int
+    reason: Literal["stop", "length"]
+    pieces: tuple[Piece, ...]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Ends the job, with all its choices."""
+
+    job: int
+    error: SimonError
+
+
+Output = Token | End | Failure

@@ -1,0 +1,1 @@
+"""All that touches llama.cpp. Importing a module here does not load the library yet."""

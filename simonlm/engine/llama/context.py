@@ -1,0 +1,156 @@
+"""A llama.cpp context: one unified KV pool and the batches that fill it."""
+
+import ctypes
+import logging
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from simonlm.engine.backend import Logits, NoRoom, Run
+from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.sizing import Sizes
+from simonlm.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 512
+IDLE_SLOTS = 24
+IDLE_RECURRENT_SLOTS = 4
+"""Each slot of a recurrent model holds a whole state, used or not."""
+PARTIAL_STATE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class LlamaContext:
+    def __init__(self, model: Any, sizes: Sizes, threads: int) -> None:
+        self._llama = llama = binding()
+        self._model = model
+        self._handle: Any = None
+        self._threads = threads
+        self._width = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._window = llama.llama_model_n_swa(model)
+        self.memory: Literal["full", "window", "recurrent"] = "window" if self._window else "full"
+        if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
+            self.memory = "recurrent"
+        idle = IDLE_RECURRENT_SLOTS if self.memory == "recurrent" else IDLE_SLOTS
+        self.slots = sizes.parallel + idle
+        self.max_batch = MAX_BATCH
+        self.max_outputs = max(self.slots, 64)
+        self._batch = _Batch(self.max_batch)
+        if not self._open(sizes.first_cells):
+            raise ModelError(
+                f"no room for a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
+                "free some memory, or lower kv_tokens or n_gpu_layers"
+            )
+
+    def close(self) -> None:
+        self._llama.llama_free(self._handle)
+        self._handle = None
+
+    def decode(self, runs: Sequence[Run]) -> Logits:
+        status = self._llama.llama_decode(self._handle, self._batch.fill(runs)) if runs else 0
+        if status == 1:
+            complaint()
+            raise NoRoom
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}: {complaint()}")
+        if not (rows := sum(run.outputs for run in runs)):
+            # A GPU works on after the call, which would make this step look free.
+            self._llama.llama_synchronize(self._handle)
+            return np.empty((0, self._width), np.float32)
+        address = ctypes.addressof(self._llama.llama_get_logits(self._handle).contents)
+        floats = (ctypes.c_float * (rows * self._width)).from_address(address)
+        return np.frombuffer(floats, np.float32).reshape(rows, self._width)
+
+    def grow(self, cells: int) -> bool:
+        # The whole state, unlike a sequence's, remembers which cells are shared.
+        state = (ctypes.c_uint8 * self._llama.llama_state_get_size(self._handle))()
+        size = self._llama.llama_state_get_data(self._handle, state, len(state))
+        before = self.cells
+        self.close()
+        if grown := self._open(cells):
+            log.info("The KV pool has grown to %s tokens", f"{self.cells:,}")
+        else:
+            log.warning("The KV pool stays at %s tokens: %s", f"{before:,}", complaint())
+        opened = grown or self._open(before)
+        if not opened or not self._llama.llama_state_set_data(self._handle, state, size):
+            raise RuntimeError(f"the KV pool was lost while it grew: {complaint()}")
+        return grown
+
+    def share(self, source: int, target: int, length: int) -> None:
+        self._llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        if self.memory != "window":
+            return self.memory == "full"
+        # llama.cpp would rewind all the same, and then attend to cells that are gone.
+        oldest = self._llama.llama_memory_seq_pos_min(self._memory, slot)
+        return bool(0 <= oldest <= max(0, length - self._window))
+
+    def checkpoint(self, slot: int) -> bytearray:
+        llama, handle = self._llama, self._handle
+        state = bytearray(llama.llama_state_seq_get_size_ext(handle, slot, PARTIAL_STATE))
+        llama.llama_state_seq_get_data_ext(handle, _bytes(state), len(state), slot, PARTIAL_STATE)
+        return state
+
+    def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
+        restore = self._llama.llama_state_seq_set_data_ext
+        if checkpoint and not restore(
+            self._handle, _bytes(checkpoint), len(checkpoint), slot, PARTIAL_STATE
+        ):
+            complaint()
+            raise NoRoom
+        if not self._llama.llama_memory_seq_rm(self._memory, slot, length, -1):
+            raise RuntimeError(f"slot {slot} can't rewind to {length} tokens")
+
+    def _open(self, cells: int) -> bool:
+        params = self._llama.llama_context_default_params()
+        params.n_ctx = cells
+        params.n_batch = params.n_ubatch = self.max_batch
+        params.n_seq_max = self.slots
+        params.n_outputs_max = self.max_outputs
+        params.n_threads = params.n_threads_batch = self._threads
+        params.kv_unified = True  # Sharing part of a sequence aborts without it.
+        params.swa_full = True  # So that a window's cells never run out before the pool's.
+        params.no_perf = True
+        self._handle = self._llama.llama_init_from_model(self._model, params)
+        if self._handle:
+            self._memory = self._llama.llama_get_memory(self._handle)
+            self.cells: int = cells
+            # llama.cpp shrinks a batch to a small pool, and aborts on a larger one.
+            self.max_batch = self._llama.llama_n_batch(self._handle)
+        return bool(self._handle)
+
+
+class _Batch:
+    """A `llama_batch` over arrays of our own, which fill by the slice."""
+
+    def __init__(self, size: int) -> None:
+        int32: Any = ctypes.c_int32
+        pointer = ctypes.POINTER(ctypes.c_int32)
+        self._tokens, self._positions, self._slots = ((int32 * size)() for _ in range(3))
+        self._outputs: Any = (ctypes.c_int8 * size)()
+        first = ctypes.addressof(self._slots)
+        self._batch = binding().llama_batch(
+            token=self._tokens,
+            pos=self._positions,
+            n_seq_id=(int32 * size)(*[1] * size),
+            seq_id=(pointer * size)(*(ctypes.cast(first + 4 * i, pointer) for i in range(size))),
+            logits=self._outputs,
+        )
+
+    def fill(self, runs: Sequence[Run]) -> Any:
+        end = 0
+        for run in runs:
+            count = len(run.tokens)
+            start, end = end, end + count
+            self._tokens[start:end] = run.tokens
+            self._positions[start:end] = range(run.position, run.position + count)
+            self._slots[start:end] = [run.slot] * count
+            self._outputs[start:end] = [0] * (count - run.outputs) + [1] * run.outputs
+        self._batch.n_tokens = end
+        return self._batch
+
+
+def _bytes(buffer: bytearray) -> Any:
+    return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)

@@ -1,0 +1,84 @@
+"""Loading llama.cpp, with the CUDA libraries that it may need, and hearing what it says."""
+
+import ctypes
+import functools
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from simonlm.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+# In this order, since each needs the ones before it.
+CUDA_LIBRARIES = ("libcudart.so.*", "libcublasLt.so.*", "libcublas.so.*")
+GGML_LOG_ERROR = 4
+
+_errors: deque[str] = deque(maxlen=16)
+
+
+@functools.cache
+def binding() -> Any:
+    """The `llama_cpp` module, ready to use."""
+    try:
+        llama_cpp = _import()
+    except (RuntimeError, OSError, ImportError) as error:
+        raise ModelError(
+            f"llama.cpp can't be loaded ({error}); install the missing library (for CUDA, the "
+            "toolkit or NVIDIA's runtime and cuBLAS wheels), or run `make clean install`"
+        ) from None
+    # The binding's own logger maps the levels wrongly.
+    llama_cpp.llama_log_set(ctypes.cast(_LISTENER, llama_cpp.llama_log_callback), None)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+def unbound(name: str, returns: Any, *takes: Any) -> Callable[..., Any]:
+    """A C function that the binding leaves out."""
+    return ctypes.CFUNCTYPE(returns, *takes)((name, binding().llama_cpp._lib))
+
+
+def complaint() -> str:
+    """The first error that llama.cpp has logged since the last call: the cause of the rest."""
+    first = _errors[0] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return first
+
+
+def preload_cuda(roots: Iterable[str]) -> list[Path]:
+    """Load the CUDA libraries that NVIDIA's and torch's wheels carry, which no linker finds."""
+    folders = [
+        folder
+        for root in roots
+        for folder in (*sorted(Path(root).glob("nvidia/*/lib")), Path(root, "torch", "lib"))
+    ]
+    loaded = []
+    for pattern in CUDA_LIBRARIES:
+        for path in (path for folder in folders for path in sorted(folder.glob(pattern))):
+            try:
+                ctypes.CDLL(str(path))
+                loaded.append(path)
+            except OSError as error:
+                log.debug("could not preload %s: %s", path, error)
+    return loaded
+
+
+def _import() -> Any:
+    preload_cuda(sys.path)
+    import llama_cpp
+
+    return llama_cpp
+
+
+def _hear(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == GGML_LOG_ERROR:
+        _errors.append(line)
+    if len(line) > 1:
+        log.debug("llama.cpp: %s", line)
+
+
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_hear)

@@ -1,0 +1,50 @@
+"""Quantising a GGUF with llama.cpp."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+from simonlm.engine import machine
+from simonlm.engine.llama.library import binding, complaint
+from simonlm.errors import ModelError
+
+# Those that need no importance matrix, with about how many bits a weight takes.
+QUANTS = {
+    "Q2_K": 3.5,
+    "Q3_K_S": 3.9,
+    "Q3_K_M": 4.3,
+    "Q3_K_L": 4.6,
+    "IQ4_XS": 4.7,
+    "IQ4_NL": 4.9,
+    "Q4_0": 4.9,
+    "Q4_1": 5.3,
+    "Q4_K_S": 5.0,
+    "Q4_K_M": 5.3,
+    "Q5_0": 5.8,
+    "Q5_1": 6.2,
+    "Q5_K_S": 5.8,
+    "Q5_K_M": 6.0,
+    "Q6_K": 6.8,
+    "Q8_0": 8.6,
+    "F16": 16.0,
+}
+
+
+def quantize(source: Path, target: Path, quant: str) -> None:
+    llama = binding()
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    params.nthread = machine.usable_cores()
+    arguments = os.fsencode(source), os.fsencode(target), ctypes.byref(params)
+    status: list[int] = []
+    # It takes minutes, and Python hears Ctrl-C only on a main thread that is not inside C.
+    work = threading.Thread(
+        target=lambda: status.append(llama.llama_model_quantize(*arguments)), daemon=True
+    )
+    work.start()
+    work.join()
+    if status != [0]:
+        raise ModelError(
+            f"quantising to {quant} failed ({complaint()}); check that the disk isn't full"
+        )

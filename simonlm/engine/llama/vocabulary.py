@@ -1,0 +1,56 @@
+"""A model's tokens. Safe to use from any thread."""
+
+import ctypes
+from ctypes import c_int, c_void_p
+from typing import Any
+
+from simonlm.engine.llama.library import binding, unbound
+
+
+class LlamaVocabulary:
+    def __init__(self, model: Any) -> None:
+        self._llama = llama = binding()
+        self.handle = handle = llama.llama_model_get_vocab(model)
+        self.size: int = llama.llama_vocab_n_tokens(handle)
+        self._pieces: dict[int, bytes] = {}
+
+        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        special = control | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+        attributes = unbound("llama_vocab_get_attr", c_int, c_void_p, c_int)
+        kinds = {t: kind for t in range(self.size) if (kind := attributes(handle, t)) & special}
+        self.controls = {self._text(t): t for t, kind in kinds.items() if kind & control}
+        self.markers = {self._text(t): t for t, kind in kinds.items() if not kind & control}
+
+        bos, eos = llama.llama_vocab_bos(handle), llama.llama_vocab_eos(handle)
+        self.bos, self.eos = self._text(bos), self._text(eos)
+        self.leading = [bos] if bos >= 0 and llama.llama_vocab_get_add_bos(handle) else []
+        # llama.cpp makes a control token of each end that it knows by its text.
+        named = (eos, llama.llama_vocab_eot(handle))
+        self.ends = frozenset(t for t in (*kinds, *named) if llama.llama_vocab_is_eog(handle, t))
+        self._spaces_a_text = self.size > 0 and self._adds_space()
+
+    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
+        if continuing and self._spaces_a_text:
+            return self.encode("\n" + text)[len(self.encode("\n")) :]
+        data = text.encode()
+        # At worst a byte is a token, and SentencePiece makes three bytes of a space.
+        tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
+        tokenize = self._llama.llama_tokenize
+        count = tokenize(self.handle, data, len(data), tokens, len(tokens), False, True)
+        return tokens[:count]
+
+    def piece(self, token: int) -> bytes:
+        if (piece := self._pieces.get(token)) is None:
+            write = self._llama.llama_token_to_piece
+            buffer = ctypes.create_string_buffer(-write(self.handle, token, None, 0, 0, True))
+            write(self.handle, token, buffer, len(buffer), 0, True)
+            piece = self._pieces[token] = buffer.raw
+        return piece
+
+    def _text(self, token: int) -> str:
+        if token < 0:
+            return ""
+        return str(self._llama.llama_vocab_get_text(self.handle, token).decode(errors="replace"))
+
+    def _adds_space(self) -> bool:
+        return b"".join(map(self.piece, self.encode("\n"))).startswith(b" ")

@@ -1,0 +1,68 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores: a second thread on a core, or one over quota, slows llama.cpp down."""
+    cores = _physical_cores(root)
+    for group in _cgroups(root, "cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():
+                cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def free_memory(root: Path = ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdigit():
+                words = _words(group / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                # Page cache is charged to the group too, but gives way.
+                free = min(free, int(limit) - int(stat.get("anon") or stat.get("total_rss") or 0))
+    return free
+
+
+def _physical_cores(root: Path) -> int:
+    if sys.platform == "linux":
+        cpus = root / "sys/devices/system/cpu"
+        siblings = (
+            tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
+            for cpu in os.sched_getaffinity(0)
+        )
+        return len(set(siblings))
+    if sys.platform == "darwin":
+        # Apple's efficiency cores would hold the others back.
+        query = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        fast = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
+        if fast.isdigit():
+            return int(fast)
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, since a limit on any of them binds."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / level for level in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

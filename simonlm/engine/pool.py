@@ -1,0 +1,174 @@
+"""The KV pool's books: which slot holds which tokens, and what goes when room is short.
+
+The contract: a slot's `tokens` are exactly what the context holds for it, and `used` is the
+number of distinct cells, so a prefix that slots share counts once. `check` verifies the books.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from simonlm.engine.backend import Context
+
+MAX_CHECKPOINTS = 8
+TRIM_STEP = 256
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    cells: list[int] = field(default_factory=list)
+    checkpoints: dict[int, bytearray] = field(default_factory=dict)
+    salt: str = ""
+    busy: bool = False
+    last_used: int = 0
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    limit, at = min(len(a), len(b)), 0
+    for stride in (512, 16, 1):
+        while at + stride <= limit and a[at : at + stride] == b[at : at + stride]:
+            at += stride
+    return at
+
+
+class Pool:
+    def __init__(self, context: Context, limit: int) -> None:
+        self.limit = limit
+        self.slots = [Slot(number) for number in range(context.slots)]
+        self._context = context
+        self._holders: Counter[int] = Counter()
+        self._serial = itertools.count(1)
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    def match(self, tokens: list[int], salt: str) -> tuple[Slot | None, int]:
+        """The slot from which the longest prefix of `tokens` can be had, and that length."""
+        best, longest = None, 0
+        for slot in self.slots:
+            if slot.salt == salt and len(slot.tokens) > longest:
+                length = self._resumable(slot, common_length(slot.tokens, tokens))
+                if length > longest:
+                    best, longest = slot, length
+        return best, longest
+
+    def acquire(self, tokens: list[int], salt: str) -> Slot:
+        """A busy slot that holds as long a prefix of `tokens` as memory has."""
+        source, length = self.match(tokens, salt)
+        if source and not source.busy and length == len(source.tokens):
+            slot = source
+        else:
+            empty = (slot for slot in self.slots if not slot.busy and not slot.tokens)
+            slot = next(empty, None) or self._idle()[0]
+            if slot is source:
+                self.rewind(slot, length)
+            else:
+                self.rewind(slot, 0)
+                if source:
+                    self._share(source, slot, length)
+        slot.salt, slot.busy = salt, True
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        """The slot's tokens stay, for any job that starts with them."""
+        for other in self._idle():
+            size = len(other.tokens)
+            repeated = other.salt == slot.salt and other.tokens == slot.tokens[:size]
+            if repeated and self._resumable(slot, size) == size:
+                self.rewind(other, 0)
+        slot.busy, slot.last_used = False, next(self._serial)
+
+    def record(self, slot: Slot, tokens: list[int]) -> None:
+        """Note tokens that the context has just evaluated."""
+        cells = list(itertools.islice(self._serial, len(tokens)))
+        slot.tokens += tokens
+        slot.cells += cells
+        self._holders.update(cells)
+
+    def checkpoint(self, slot: Slot) -> None:
+        slot.checkpoints[len(slot.tokens)] = self._context.checkpoint(slot.id)
+        if len(slot.checkpoints) > MAX_CHECKPOINTS:
+            # The one whose loss leaves the smallest gap goes, so that the rest stay spread out.
+            at = [0, *sorted(slot.checkpoints)]
+            crowded = min(range(1, len(at) - 1), key=lambda i: at[i + 1] - at[i - 1])
+            del slot.checkpoints[at[crowded]]
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        """Cut the slot to `length` tokens, or to the last point before that it can go on from."""
+        length = self._resumable(slot, length)
+        if length == len(slot.tokens):
+            return
+        direct = not length or self._context.can_rewind(slot.id, length)
+        self._context.rewind(slot.id, length, None if direct else slot.checkpoints[length])
+        for cell in slot.cells[length:]:
+            self._holders[cell] -= 1
+            if not self._holders[cell]:
+                del self._holders[cell]
+        del slot.tokens[length:], slot.cells[length:]
+        slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
+
+    def could_hold(self, more: int, prefix: Iterable[int] = ()) -> bool:
+        """Whether `more` new cells fit beside the busy slots and the cells of `prefix`."""
+        if self.used + more <= self.limit:
+            return True
+        return self._distinct((s for s in self.slots if s.busy), prefix) + more <= self.limit
+
+    def make_room(self, more: int) -> bool:
+        """Grow or evict until `more` cells are free. False if only a busy slot is left to go."""
+        if self.used + more <= self._context.cells:
+            return True
+        # Growing for every idle prefix would fill a laptop's memory. The longest is worth it.
+        kept = [slot for slot in self.slots if slot.busy] + self._idle()[-1:]
+        self._grow(self._distinct(kept) + more)
+        while (short := self.used + more - self._context.cells) > 0:
+            if not self.evict(short):
+                return False
+        return True
+
+    def evict(self, cells: int) -> bool:
+        """Take `cells` or more off the end of the least valuable idle prefix, if there is one."""
+        for slot in self._idle()[:1]:
+            self.rewind(slot, max(0, len(slot.tokens) - max(cells, TRIM_STEP)))
+            return True
+        return False
+
+    def check(self) -> None:
+        assert self._holders == Counter(cell for slot in self.slots for cell in slot.cells)
+        assert self.used <= self._context.cells
+        for slot in self.slots:
+            assert len(slot.tokens) == len(slot.cells) >= max(slot.checkpoints, default=0)
+
+    def _idle(self) -> list[Slot]:
+        """Idle prefixes in the order they go: the least recently used first, the longest last."""
+        idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        longest = max(idle, key=lambda slot: (len(slot.tokens), slot.last_used), default=None)
+        return sorted(idle, key=lambda slot: (slot is longest, slot.last_used))
+
+    def _resumable(self, slot: Slot, length: int) -> int:
+        if length in (0, len(slot.tokens)) or self._context.can_rewind(slot.id, length):
+            return length
+        return max((at for at in slot.checkpoints if at <= length), default=0)
+
+    def _share(self, source: Slot, target: Slot, length: int) -> None:
+        self._context.share(source.id, target.id, length)
+        if length < len(source.tokens) and not self._context.can_rewind(source.id, length):
+            self._context.rewind(target.id, length, source.checkpoints[length])
+        target.tokens, target.cells = source.tokens[:length], source.cells[:length]
+        target.checkpoints = {at: s for at, s in source.checkpoints.items() if at <= length}
+        self._holders.update(target.cells)
+
+    def _grow(self, wanted: int) -> None:
+        cells = self._context.cells
+        while cells < wanted:
+            cells *= 2
+        cells = min(cells, self.limit)
+        if cells > self._context.cells and not self._context.grow(cells):
+            self.limit = self._context.cells
+
+    @staticmethod
+    def _distinct(slots: Iterable[Slot], cells: Iterable[int] = ()) -> int:
+        return len(set(cells).union(*(slot.cells for slot in slots)))
