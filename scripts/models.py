@@ -1,0 +1,20 @@
+"""The real models that tests and benchmarks run, fetched and converted as a user's would be."""
+
+from pathlib import Path
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import download_safetensors, fetch
+from simonlm.catalogue.hub import Repository
+from simonlm.settings import Settings
+
+SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
+SMOLLM3 = ModelEntry(repo="HuggingFaceTB/SmolLM3-3B", quant="Q4_K_M")
+
+
+def gguf(entry: ModelEntry) -> Path:
+    return fetch(entry, Settings())
+
+
+def safetensors(entry: ModelEntry) -> Path:
+    repository = Repository(str(entry.repo), None)
+    return download_safetensors(repository, repository.files())

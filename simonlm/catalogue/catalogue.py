@@ -1,0 +1,133 @@
+"""The names that this server answers to: models, their aliases, and routes over them."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from platformdirs import user_config_path
+
+from simonlm.catalogue.entries import ModelEntry, read_models_file
+from simonlm.engine.llama.header import SPLIT
+from simonlm.errors import ConfigError, UnknownModel
+from simonlm.settings import Settings
+from simonlm.userfiles import nearest
+
+DEFAULT = "default"
+HUB_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
+
+
+@dataclass
+class Catalogue:
+    models: dict[str, ModelEntry] = field(default_factory=dict)
+    routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        """The shipped file, the user's files over it, and the model that the settings name."""
+        catalogue = cls()
+        for path in _files(settings):
+            catalogue._add_file(path)
+        for route, members in catalogue.routes.items():
+            catalogue.routes[route] = tuple(catalogue._member(route, name) for name in members)
+        catalogue._add_chosen(settings)
+        return catalogue
+
+    def resolve(self, name: str | None) -> tuple[str, ...]:
+        """The models that may answer to a name, in order: one, unless the name is a route."""
+        if found := self._find(name or DEFAULT):
+            return found
+        known = ", ".join([*self.models, *self.routes])
+        raise UnknownModel(f"there is no model {name!r:.200}; use one of: {known}", "model")
+
+    def _find(self, name: str) -> tuple[str, ...]:
+        names: dict[str, tuple[str, ...]] = {
+            a: (model,) for model, entry in self.models.items() for a in entry.aliases
+        }
+        names |= {model: (model,) for model in self.models} | self.routes
+        folded = {key.lower(): members for key, members in names.items()}
+        return names.get(name) or folded.get(name.lower(), ())
+
+    def _add_file(self, path: Path) -> None:
+        file = read_models_file(path)
+        for name, entry in file.models.items():
+            if entry.repo or entry.path:
+                self.models[name] = entry
+            elif name in self.models:
+                changes = entry.model_dump(exclude_unset=True)
+                self.models[name] = self.models[name].model_copy(update=changes)
+            else:
+                raise ConfigError(f"{path}: model `{name}` has no source; give a `repo` or `path`")
+            self.routes.pop(name, None)
+        if both := file.models.keys() & file.routes.keys():
+            raise ConfigError(f"{path}: `{both.pop()}` is both a model and a route; rename one")
+        self.routes |= file.routes
+
+    def _member(self, route: str, name: str) -> str:
+        if found := Catalogue(self.models)._find(name):
+            return found[0]
+        raise ConfigError(
+            f"route `{route}` in models.toml names no model `{name}`; "
+            f"did you mean `{nearest(name, self.models)}`?"
+        )
+
+    def _add_chosen(self, settings: Settings) -> None:
+        public = settings.api_model_id
+        if settings.model and (known := self._find(settings.model)):
+            if len(known) > 1 or not public:
+                self.routes[DEFAULT] = known
+                chosen = None
+            else:
+                chosen = known[0], self.models.pop(known[0])
+        else:
+            chosen = self._outside_model(settings)
+        if chosen:
+            own_name, entry = chosen
+            name = public or own_name
+            self.models[name] = entry.model_copy(update={"aliases": (own_name, *entry.aliases)})
+            self.routes.pop(name, None)
+            for route, members in self.routes.items():
+                self.routes[route] = tuple(m if m in self.models else name for m in members)
+            self.routes[DEFAULT] = (name,)
+        elif public:
+            self.routes[public] = self._find(public) or self.resolve(DEFAULT)
+            self.routes[DEFAULT] = self.routes[public]
+
+    def _outside_model(self, settings: Settings) -> tuple[str, ModelEntry] | None:
+        repo, file = settings.model_repo, settings.model_file
+        if settings.model:
+            return self._describe(settings.model)
+        if not file:
+            return self._describe(repo) if repo else None
+        if not repo and (Path(file).expanduser().exists() or Path(file).is_absolute()):
+            return self._describe(file)
+        repo = repo or self.models[self.resolve(DEFAULT)[0]].repo
+        for name, entry in self.models.items():
+            if (entry.repo, entry.file) == (repo, file):
+                return name, entry
+        return _stem(file), ModelEntry(repo=repo, file=file) if repo else self._describe(file)[1]
+
+    def _describe(self, model: str) -> tuple[str, ModelEntry]:
+        """A name and an entry for a path or an `owner/repo[:QUANT]`."""
+        path = Path(model).expanduser()
+        if path.exists() or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
+            return _stem(str(path.absolute())), ModelEntry(path=path.absolute())
+        if hub := HUB_NAME.fullmatch(model):
+            return model, ModelEntry(repo=hub["repo"], quant=hub["quant"])
+        raise ConfigError(
+            f"{model!r} is not a model's name, a path or an owner/repo; "
+            f"did you mean {nearest(model, self.models)}?"
+        )
+
+
+def _stem(path: str) -> str:
+    return SPLIT.sub("", Path(path).name).removesuffix(".gguf")
+
+
+def _files(settings: Settings) -> list[Path]:
+    package = Path(__file__).parents[1]
+    # A wheel carries it inside the package; a checkout keeps it at the top.
+    shipped = next(p for d in (package, package.parent) if (p := d / "models.toml").exists())
+    found = [user_config_path("simonlm") / "models.toml", Path("models.toml")]
+    own = [path for path in found if path.is_file() and not path.samefile(shipped)]
+    return [shipped, *own, *([settings.models] if settings.models else [])]

@@ -1,0 +1,126 @@
+"""The architectures that we convert, and their `config.json` in GGUF's terms."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AliasChoices, BaseModel, Field
+
+from simonlm.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    gguf: gguf.MODEL_ARCH
+    interleaved_rope: bool
+    """llama.cpp rotates neighbouring pairs here, so the rows of q and k must be permuted."""
+
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": Architecture(gguf.MODEL_ARCH.LLAMA, interleaved_rope=True),
+    "SmolLM3ForCausalLM": Architecture(gguf.MODEL_ARCH.SMOLLM3, interleaved_rope=True),
+    "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
+    "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
+}
+
+
+class Rope(BaseModel):
+    kind: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: float | None = None
+    factor: float = 1.0
+    original_max_position_embeddings: int = 8192
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+
+
+class Config(BaseModel):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_parameters or self.rope_scaling or Rope.model_validate({})
+
+    @property
+    def theta(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
+
+
+def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
+    name = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
+    if name not in ARCHITECTURES:
+        raise ModelError(
+            f"can't convert the architecture {name}, only {', '.join(ARCHITECTURES)}; "
+            "use a GGUF of this model"
+        )
+    if quantised := config.get("quantization_config"):
+        method = quantised.get("quant_method", "quantised")
+        raise ModelError(f"can't convert {method} weights; use the original model or a GGUF")
+    parsed = Config.model_validate(config)
+    if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
+        raise ModelError(f"can't convert {parsed.rope.kind} RoPE scaling; use a GGUF of this model")
+    return ARCHITECTURES[name], parsed
+
+
+def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Config) -> None:
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.theta)
+    if architecture.interleaved_rope:
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_rope_dimension_count(config.head_size)
+    rope = config.rope
+    if rope.kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
+        writer.add_rope_scaling_factor(rope.factor)
+    if rope.kind == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope.original_max_position_embeddings)
+        for value, add in (
+            (rope.attention_factor, writer.add_rope_scaling_yarn_attn_factor),
+            (rope.beta_fast, writer.add_rope_scaling_yarn_beta_fast),
+            (rope.beta_slow, writer.add_rope_scaling_yarn_beta_slow),
+        ):
+            if value is not None:
+                add(value)
+
+
+def rope_divisors(config: Config) -> NDArray[np.float32] | None:
+    """Llama 3 slows its long wavelengths down, which GGUF records as a tensor."""
+    rope = config.rope
+    if rope.kind != "llama3":
+        return None
+    wavelengths = 2 * math.pi * config.theta ** (np.arange(0, 1, 2 / config.head_size))
+    turns = rope.original_max_position_embeddings / wavelengths
+    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return np.asarray(1 / (kept + (1 - kept) / rope.factor), np.float32)

@@ -1,0 +1,96 @@
+"""A safetensors folder to one GGUF: write F16, then let llama.cpp quantise it."""
+
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import gguf
+
+from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, write_config
+from simonlm.catalogue.convert.tensors import Tensor, list_tensors
+from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
+from simonlm.catalogue.hub import require_space
+from simonlm.engine.llama.header import check
+from simonlm.engine.llama.quantize import QUANTS, quantize
+from simonlm.errors import ModelError
+from simonlm.userfiles import read_text
+
+log = logging.getLogger(__name__)
+
+
+def check_quant(quant: str) -> None:
+    if quant not in QUANTS:
+        raise ModelError(f"can't quantise to {quant}; use one of {', '.join(QUANTS)}")
+
+
+def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer]:
+    """All but the weights. Raises if the model is not one that we can convert."""
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has no config.json; name a folder saved by transformers")
+    try:
+        architecture, config = read_config(json.loads(read_text(folder / "config.json")))
+        return architecture, config, read_tokenizer(folder, config.vocab_size)
+    except (ValueError, KeyError) as error:
+        detail = " ".join(str(error).split())[:200]
+        raise ModelError(f"a JSON file in {folder} is damaged ({detail}); fetch it again") from None
+
+
+def convert(folder: Path, target: Path, quant: str) -> None:
+    """`target` appears whole or not at all."""
+    check_quant(quant)
+    architecture, config, tokenizer = read_model(folder)
+    tensors = list_tensors(folder, architecture, config)
+    scratch = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a run that was killed
+    size = sum(tensor.size for tensor in tensors)
+    size += 0 if quant == "F16" else int(size * QUANTS[quant] / 16)
+    require_space(target.parent, size, "converting the model", "SIMONLM_CACHE_DIR")
+    log.info("Converting to %s, once; this takes about a minute for a billion weights", quant)
+    try:
+        scratch.mkdir()
+        result = scratch / "F16.gguf"
+        writer = gguf.GGUFWriter(result, gguf.MODEL_ARCH_NAMES[architecture.gguf])
+        write_config(writer, architecture, config)
+        tokenizer.write(writer)
+        _write_sampling(writer, folder)
+        _write_tensors(writer, tensors)
+        if quant != "F16":
+            quantize(result, result := scratch / f"{quant}.gguf", quant)
+        check(result)
+        result.replace(target)
+    except OSError as error:
+        raise ModelError(
+            f"can't write {target} ({error.strerror or 'the disk is full'}); "
+            "free some space or choose another folder"
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
+    defaults = gguf.Metadata.load_generation_config(folder)
+    for key, add in (
+        ("temperature", writer.add_sampling_temp),
+        ("top_p", writer.add_sampling_top_p),
+        ("top_k", writer.add_sampling_top_k),
+    ):
+        if defaults.get(key) is not None:
+            add(defaults[key])
+
+
+def _write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for tensor in tensors:
+        writer.add_tensor_info(tensor.name, tensor.shape, tensor.dtype, tensor.size)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tensors:
+            writer.write_tensor_data(tensor.read().astype(tensor.dtype))
+    finally:
+        with suppress(OSError):  # If the last bytes are lost, `check` finds out.
+            writer.close()

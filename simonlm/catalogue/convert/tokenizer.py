@@ -1,0 +1,101 @@
+"""A `tokenizer.json` in GGUF's terms."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from simonlm.errors import ModelError
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+# llama.cpp has each way of splitting text built in, under a name. With the wrong name the
+# model still runs, only worse, so a way that isn't listed is refused.
+SPLITTERS = {
+    ("ByteLevel with words",): "gpt-2",
+    ("single Digits", "ByteLevel with words"): "smollm",
+    (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+}
+# Llama 3's splitter has a second name, which puts no BOS token in front.
+WITHOUT_BOS = {"llama-bpe": "smaug-bpe"}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    splitter: str
+    tokens: list[str]
+    types: list[gguf.TokenType]
+    special: gguf.SpecialVocab
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(self.splitter)
+        writer.add_token_list(self.tokens)
+        writer.add_token_types(self.types)
+        self.special.add_to_gguf(writer, quiet=True)
+
+
+def read_tokenizer(folder: Path, size: int) -> Tokenizer:
+    if not (folder / "tokenizer.json").exists():
+        raise ModelError(f"{folder} has no tokenizer.json; add it, or use a GGUF of this model")
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    splitter = _recognise(described)
+    special = gguf.SpecialVocab(folder, load_merges=True)
+    if not special.add_special_token.get("bos"):
+        splitter = WITHOUT_BOS.get(splitter, splitter)
+
+    known = {i: (text, gguf.TokenType.NORMAL) for text, i in described["model"]["vocab"].items()}
+    for added in _added_tokens(folder, described):
+        text = added["content"]
+        fenced = text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
+        control = added.get("special") or fenced
+        kind = gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
+        known[added["id"]] = text, kind
+    if max(known) >= size:
+        raise ModelError(f"the tokenizer in {folder} has more tokens than its model; check both")
+    # The embedding table is often padded beyond the last token.
+    rows = [known.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED)) for i in range(size)]
+    return Tokenizer(splitter, [text for text, _ in rows], [kind for _, kind in rows], special)
+
+
+def _added_tokens(folder: Path, described: dict[str, Any]) -> list[dict[str, Any]]:
+    config = folder / "tokenizer_config.json"
+    more = json.loads(config.read_bytes()).get("added_tokens_decoder") if config.exists() else None
+    listed = [{**token, "id": int(number)} for number, token in (more or {}).items()]
+    return [*described.get("added_tokens", []), *listed]
+
+
+def _recognise(described: dict[str, Any]) -> str:
+    model = described["model"]
+    kind = "SentencePiece" if model.get("byte_fallback") else model.get("type", "BPE")
+    steps = tuple(map(_describe, _flatten(described.get("pre_tokenizer"), "pretokenizers")))
+    normalizers = [step["type"] for step in _flatten(described.get("normalizer"), "normalizers")]
+    if kind != "BPE" or steps not in SPLITTERS or set(normalizers) - {"NFC"}:
+        raise ModelError(
+            f"can't convert this tokenizer ({', '.join([kind, *normalizers, *steps])}), only those "
+            f"of {', '.join(SPLITTERS.values())}; use a GGUF of this model"
+        )
+    return SPLITTERS[steps]
+
+
+def _flatten(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        return [leaf for inner in step[key] for leaf in _flatten(inner, key)]
+    return [step] if step else []
+
+
+def _describe(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": str(pattern)}}:
+            return pattern
+        case {"type": "Digits", "individual_digits": True}:
+            return "single Digits"
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            return "ByteLevel with a leading space"
+        case {"type": "ByteLevel"} if step.get("use_regex", True):
+            return "ByteLevel with words"
+    return str(step["type"])

@@ -1,0 +1,99 @@
+"""The format of `models.toml`."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from simonlm.errors import ConfigError
+from simonlm.request import Sampling
+from simonlm.userfiles import nearest, read_text
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class _Table(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    pass
+
+
+class SamplingKeys(_Table, frozen=True):
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**{key: getattr(self, key) for key in SamplingKeys.model_fields})
+
+
+class ModelEntry(SamplingKeys, frozen=True):
+    repo: str | None = None
+    file: str | None = None
+    quant: str | None = None
+    path: Path | None = None
+    aliases: Names = ()
+    n_ctx: int | None = Field(None, ge=1)
+    n_gpu_layers: int | None = Field(None, ge=-1)
+    max_tokens: int | None = Field(None, ge=1)
+    think: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.path and (self.repo or self.file):
+            raise ValueError("give `path` or `repo`, not both")
+        if self.file and not self.repo:
+            raise ValueError("`file` needs a `repo`; for a file on this machine use `path`")
+        return self
+
+
+class ModelsFile(_Table, frozen=True):
+    models: dict[str, ModelEntry] = {}
+    routes: dict[str, Annotated[Names, Field(min_length=1)]] = {}
+
+
+_TABLES: dict[str, type[BaseModel]] = {"models": ModelEntry}
+
+
+def read_models_file(path: Path) -> ModelsFile:
+    text = read_text(path)
+    try:
+        parsed = ModelsFile.model_validate(_parse(text))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}; {_syntax_hint(text)}") from None
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {_explain(error.errors()[0])}") from None
+    for name, entry in parsed.models.items():
+        if entry.path:
+            absolute = path.absolute().parent / entry.path.expanduser()
+            parsed.models[name] = entry.model_copy(update={"path": absolute})
+    return parsed
+
+
+def _parse(text: str) -> dict[str, Any]:
+    # In a pasted Windows path, `\n` and `\U` are not meant as escapes.
+    windows_path = r"""(?m)^(\s*path\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
+    return tomllib.loads(re.sub(windows_path, r"\1'\2'", text))
+
+
+def _syntax_hint(text: str) -> str:
+    if re.search("[“”‘’\u00a0]", text):
+        return "replace curly quotes and non-breaking spaces with plain ones"
+    return "correct that line, and put text in quotes"
+
+
+def _explain(error: ErrorDetails) -> str:
+    *table, key = map(str, error["loc"])
+    where = f" in [{'.'.join(table)}]" if table else ""
+    if error["type"] != "extra_forbidden":
+        return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
+    if len(table) == 2 and isinstance(error["input"], dict):
+        return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
+    valid = (_TABLES[table[0]] if table else ModelsFile).model_fields
+    return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"

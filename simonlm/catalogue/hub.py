@@ -1,0 +1,109 @@
+"""Files from the Hugging Face Hub, and what its failures mean."""
+
+import errno
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+
+from simonlm.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+
+class Repository:
+    def __init__(self, name: str, token: str | None) -> None:
+        self.name = name
+        self._token = token
+        hf.utils.logging.set_verbosity_error()  # Its retries would bury our one line.
+
+    def cached(self) -> dict[str, Path]:
+        """The files already on this machine, by name. Needs no network."""
+        with self._explained():
+            folder = repo_folder_name(repo_id=self.name, repo_type="model")
+        snapshots = Path(constants.HF_HUB_CACHE, folder).glob("snapshots/*")
+        return {
+            path.relative_to(snapshot).as_posix(): path
+            for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime)
+            for path in snapshot.rglob("*")
+            if path.is_file()
+        }
+
+    def files(self) -> list[str]:
+        with self._explained():
+            return hf.list_repo_files(self.name, token=self._token)
+
+    def download(self, files: list[str]) -> list[Path]:
+        """Fetch files of one revision into one folder, with a progress bar."""
+        cached = self.cached()
+        sizes, revision = {}, None
+        for file in files:
+            # Unlike the download, this asks once and keeps the status, so a failure is quick.
+            with self._explained(file):
+                about = hf.get_hf_file_metadata(
+                    hf.hf_hub_url(self.name, file),
+                    token=self._token,
+                    timeout=constants.HF_HUB_ETAG_TIMEOUT,
+                )
+            sizes[file], revision = about.size or 0, revision or about.commit_hash
+        missing = sum(size for file, size in sizes.items() if file not in cached)
+        require_space(Path(constants.HF_HUB_CACHE), missing, f"downloading {self.name}", "HF_HOME")
+        if missing:
+            log.info("Downloading %s (%s)", self.name, _size(missing))
+        paths = []
+        for file in files:
+            with self._explained(file):
+                path = hf.hf_hub_download(self.name, file, revision=revision, token=self._token)
+            paths.append(Path(path))
+        return paths
+
+    @contextmanager
+    def _explained(self, file: str = "") -> Iterator[None]:
+        what = f"{self.name}/{file}" if file else self.name
+        try:
+            yield
+        except errors.HFValidationError:
+            raise ModelError(f"{self.name!r} is no repository name; write owner/repo") from None
+        except (OSError, httpx2.HTTPError, httpx2.InvalidURL, RuntimeError) as error:
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            raise ModelError(f"can't fetch {what}: {self._reason(cause or error)}") from None
+
+    def _reason(self, error: BaseException) -> str:
+        if isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            if isinstance(error, errors.GatedRepoError):
+                page = f"https://huggingface.co/{self.name}"
+                return f"it is gated ({status}); accept its terms at {page} and set HF_TOKEN"
+            advice = {
+                401: "check the name, and for a private repository set a valid HF_TOKEN",
+                403: "check that HF_TOKEN and this network may reach it",
+                404: "check the names of the repository and the file",
+            }
+            return f"the Hub answered {status}; {advice.get(status, 'try again later')}"
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return "it isn't cached and HF_HUB_OFFLINE is set; unset that to download it"
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk is full; free some space or point HF_HOME at another disk"
+        detail = (str(error) or type(error).__name__).splitlines()[0]
+        if isinstance(error, httpx2.HTTPError):
+            return f"the connection to {constants.ENDPOINT} failed ({detail}); check the network"
+        return f"{detail}; check the disk and the network, and try again"
+
+
+def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if size > (free := shutil.disk_usage(existing).free):
+        raise ModelError(
+            f"{purpose} needs {_size(size)} of disk space and {folder} has {_size(free)}; "
+            f"free some space or point {variable} at another disk"
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
