@@ -1,0 +1,1 @@
+"""A ChatRequest becomes a Job, and its tokens become events."""

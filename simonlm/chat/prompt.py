@@ -1,0 +1,118 @@
+"""From a request's messages to token ids."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from simonlm.chat.history import History, mend
+from simonlm.chat.quoting import SEAM, Quoter
+from simonlm.chat.template import RESERVED, Template
+from simonlm.chat.thinking import Thoughts
+from simonlm.engine.backend import Vocabulary
+from simonlm.errors import BadRequest, PromptTooLong
+from simonlm.request import ChatRequest, Message
+
+CUT = f"cut{SEAM[::-1]}"
+SAMPLE_CHARACTERS = 2**15
+
+Position = Literal["start", "thought", "thought over", "answer"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    position: Position
+    """Where in its turn the model goes on."""
+
+
+class Prompter:
+    def __init__(
+        self, name: str, n_ctx: int, template: Template, vocabulary: Vocabulary, thoughts: Thoughts
+    ) -> None:
+        self._name = name
+        self._n_ctx = n_ctx
+        self._template = template
+        self._vocabulary = vocabulary
+        self._thoughts = thoughts
+        self._quoter = Quoter(vocabulary)
+
+    def build(self, request: ChatRequest) -> Prompt:
+        self._refuse_if_hopeless([message.content for message in request.messages])
+        variables = self._variables(request)
+        history = [self._quote(message) for message in request.messages]
+        if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
+            history.pop()
+        if history[-1].role == "assistant" and history[-1].content:
+            text, position = self._continue(history, variables)
+        else:
+            text, position = self._begin(history, variables, request.think)
+        self._refuse_if_hopeless([text.replace(SEAM, "")])
+        tokens = self._encode(text)
+        if len(tokens) >= self._n_ctx:
+            raise self._too_long(f"{len(tokens):,}")
+        return Prompt(tokens, position)
+
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        for name in RESERVED.intersection(request.template_kwargs):
+            raise BadRequest(
+                f"chat_template_kwargs can't set `{name}`; remove it", "chat_template_kwargs"
+            )
+        variables: dict[str, Any] = self._quoter.data(dict(request.template_kwargs))
+        if request.think is not None:
+            # Templates know the switch by one of these two names.
+            variables |= {"enable_thinking": request.think, "thinking": request.think}
+        return variables
+
+    def _quote(self, message: Message) -> Message:
+        quote = self._quoter.foreign if message.role == "tool" else self._quoter.text
+        return replace(message, content=quote(message.content), reasoning=quote(message.reasoning))
+
+    def _begin(
+        self, history: History, variables: dict[str, Any], think: bool | None
+    ) -> tuple[str, Position]:
+        text = self._template.render(mend(history, self._template, variables), variables)
+        # Read from an exchange of our own, because a user's text may end in `<think>` too.
+        opening = self._template.render([Message("user", CUT)], variables).rpartition(CUT)[2]
+        if not text.endswith(opening[-len(self._thoughts.opener) - 2 :]):
+            opening = ""  # After a tool's result, some templates open the turn differently.
+        if self._thoughts.left_open(opening):
+            if think is False:
+                return f"{text}\n{self._thoughts.closer}\n\n", "thought over"
+            return text, "thought"
+        return text, "thought over" if self._thoughts.closer in opening else "start"
+
+    def _continue(self, history: History, variables: dict[str, Any]) -> tuple[str, Position]:
+        """The prompt ends inside the final assistant message."""
+        *earlier, last = history
+        if self._thoughts.left_open(last.content) and earlier:
+            text, position = self._begin(earlier, variables, think=True)
+            begun = last.content.partition(self._thoughts.opener)[2].lstrip("\n")
+            return text + (begun if position == "thought" else last.content), "thought"
+        marked = [*earlier, replace(last, content=last.content + CUT)]
+        mended = mend(marked, self._template, variables)
+        return self._template.render(mended, variables, reply=False).partition(CUT)[0], "answer"
+
+    def _encode(self, text: str) -> list[int]:
+        tokens, leading = self._quoter.encode(text), self._vocabulary.leading
+        if not tokens:
+            raise BadRequest("the messages make an empty prompt; add some text", "messages")
+        return tokens if tokens[: len(leading)] == leading else leading + tokens
+
+    def _refuse_if_hopeless(self, texts: list[str]) -> None:
+        """Count a huge prompt only as far as it takes to see that it can't fit."""
+        size = sum(map(len, texts)) + len(texts)
+        if size <= 8 * self._n_ctx and len(texts) < self._n_ctx:
+            return
+        text, count = "\n".join(texts), 0
+        for start in range(0, size, SAMPLE_CHARACTERS):
+            count += len(self._vocabulary.encode(text[start : start + SAMPLE_CHARACTERS]))
+            if count > 2 * self._n_ctx:
+                raise self._too_long(
+                    f"about {count * size // min(size, start + SAMPLE_CHARACTERS):,}"
+                )
+
+    def _too_long(self, count: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt has {count} tokens and {self._name} holds {self._n_ctx:,}, "
+            "its reply included; shorten it or raise n_ctx",
+            "messages",
+        )

@@ -1,0 +1,114 @@
+"""A model's own chat template, run in Jinja's sandbox the way transformers runs it."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from simonlm.errors import BadRequest, ModelError
+from simonlm.request import Message
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+RENDER_SECONDS = 5.0
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Refused(BadRequest):
+    """The template raised an error on these messages."""
+
+
+class Template:
+    def __init__(self, source: str, bos: str, eos: str) -> None:
+        self.source = source
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        try:
+            self._compiled = _Sandbox().from_string(source)
+        except jinja2.TemplateError as error:
+            raise ModelError(f"the chat template is broken ({error}); use another GGUF") from None
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, reply: bool = True
+    ) -> str:
+        """With `reply`, the text ends where the model begins its turn."""
+        given = {**variables, **self._tokens, "add_generation_prompt": reply}
+        _deadline.set(time.monotonic() + RENDER_SECONDS)
+        try:
+            return self._compiled.render(given, messages=[_plain(m) for m in messages])
+        except TimeoutError:
+            raise BadRequest(
+                f"the chat template took over {RENDER_SECONDS:.0f} s; send fewer messages",
+                "messages",
+            ) from None
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise Refused(
+                f"the model's chat template refuses this request ({error!s:.300}); "
+                "check the messages and chat_template_kwargs",
+                "messages",
+            ) from None
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    plain: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        plain["reasoning_content"] = message.reasoning
+    return plain
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the text to train on. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also keeps to a deadline, checked at each lookup and call."""
+
+    def __init__(self) -> None:
+        extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _check_deadline()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _check_deadline()
+        return super().getitem(obj, argument)
+
+    def call(self, context: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_deadline()
+        return super().call(context, obj, *args, **kwargs)
+
+
+def _check_deadline() -> None:
+    if time.monotonic() > _deadline.get(float("inf")):
+        raise TimeoutError
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own would sort the keys and escape HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
