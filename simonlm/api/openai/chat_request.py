@@ -1,0 +1,112 @@
+"""The body of `POST /v1/chat/completions`, and the ChatRequest that it means."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from simonlm.api.body import Wire
+from simonlm.api.openai.chat_messages import WireMessage, to_messages
+from simonlm.errors import BadRequest
+from simonlm.request import ChatRequest, Sampling
+
+# Fields that would change the answer in ways that we don't offer, with the values that don't.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "audio": (),
+    "modalities": (["text"],),
+    "web_search": (False,),
+    "web_search_options": (),
+    "verbosity": ("medium",),
+    "best_of": (1,),
+    "echo": (False,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "grammar": ("",),
+    "json_schema": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "chat_template": (),
+}
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1000)]],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    Field(max_length=64),
+]
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+
+
+class ChatBody(Wire, extra="allow"):
+    messages: list[WireMessage] = Field(min_length=1)
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = Field(None, ge=-1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1)
+    stop: Stops = Field([])
+    ignore_eos: bool = False
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(
+        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    seed: int | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    reasoning_effort: Effort | None = None
+    think: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    cache_salt: str = ""
+
+    def to_request(self) -> ChatRequest:
+        self._refuse_what_we_cant_honour()
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        return ChatRequest(
+            messages=to_messages(self.messages),
+            model=self.model,
+            sampling=Sampling(**{name: getattr(self, name) for name in vars(Sampling())}),
+            max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's "no limit"
+            n=self.n,
+            stop=tuple(filter(None, self.stop)),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            ignore_eos=self.ignore_eos,
+            think=self._think(),
+            template_kwargs={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
+            cache_salt=self.cache_salt,
+        )
+
+    def _refuse_what_we_cant_honour(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
+                raise BadRequest(f"`{name}` is not supported; leave it out", name)
+        if self.max_tokens == 0:
+            raise BadRequest("`max_tokens` must be at least 1, or left out", "max_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("`top_logprobs` needs `logprobs: true`; add it", "top_logprobs")
+
+    def _think(self) -> bool | None:
+        """Off if any of the switches says so."""
+        switch = self.chat_template_kwargs.get("enable_thinking")
+        if not isinstance(switch, bool | None):
+            name = "chat_template_kwargs.enable_thinking"
+            raise BadRequest(f"`{name}` must be true or false, without quotes", name)
+        effort = self.reasoning_effort and self.reasoning_effort != "none"
+        said = [value for value in (self.think, switch, effort) if value is not None]
+        return all(said) if said else None

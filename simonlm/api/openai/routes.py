@@ -1,0 +1,50 @@
+"""The OpenAI routes."""
+
+import time
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from simonlm.api import replies
+from simonlm.api.body import read_body
+from simonlm.api.openai.chat_reply import ChatReply
+from simonlm.api.openai.chat_request import ChatBody
+from simonlm.service.service import ModelCard, Service
+from simonlm.settings import Settings
+
+
+def openai_routes(service: Service, settings: Settings) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    created = int(time.time())
+
+    @router.post("/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        body = await read_body(http, ChatBody, settings)
+        request = body.to_request()
+        events = service.chat(request)
+        reply = ChatReply(request, await replies.begin(http, events))
+        if not body.stream:
+            return JSONResponse(reply.whole(await replies.fold(http, events)))
+        chunks = reply.chunks(events, body.stream_options.include_usage)
+        return replies.stream(chunks, events, reply.heartbeat, settings)
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": [describe(c) for c in service.cards()]})
+
+    @router.get("/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return JSONResponse(describe(service.card(name)))
+
+    def describe(card: ModelCard) -> dict[str, object]:
+        return {
+            "id": card.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "simonlm",
+            "context_length": card.n_ctx,
+            "max_input_tokens": card.n_ctx and card.n_ctx - 1,
+            "max_output_tokens": card.max_output,
+        }
+
+    return router

@@ -1,0 +1,72 @@
+"""Running the application: bind, load the first model, serve, and stop with grace."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from simonlm.api.app import create_app
+from simonlm.api.guards import check_exposure
+from simonlm.errors import ConfigError
+from simonlm.service.service import Service
+from simonlm.settings import Settings
+
+
+def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
+    """Until a signal. `on_ready` gets the port and the model, once that can answer."""
+    check_exposure(settings)
+    service = Service(settings)
+    with _listen(settings.host, settings.port) as listener:
+        port = listener.getsockname()[1]
+        server = _Server(service, settings, lambda model: on_ready(port, model))
+        server.run([listener])
+    if server.failure:
+        raise server.failure
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: Settings, ready: Callable[[str], None]) -> None:
+        config = uvicorn.Config(
+            create_app(service, settings),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # Longer than clients keep theirs, so no reuse meets a close.
+            timeout_graceful_shutdown=int(settings.grace_seconds) + 1,
+        )
+        super().__init__(config)
+        self.failure: Exception | None = None
+        self._service, self._ready, self._grace = service, ready, settings.grace_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._starting = asyncio.create_task(self._load_first_model())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._starting.cancel()
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._grace)
+        await self._service.close()  # Ends the replies that are left with an error.
+        await draining
+        self._captured_signals.clear()  # Or uvicorn raises them again, and a clean stop isn't 0.
+
+    async def _load_first_model(self) -> None:
+        try:
+            self._ready(await self._service.start())
+        except Exception as error:
+            self.failure, self.should_exit = error, True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before any download, so that a taken port is told at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} is in use; choose another with --port") from None
+        problem = f"can't listen on {host}:{port} ({error.strerror}); check --host and --port"
+        raise ConfigError(problem) from None

@@ -1,0 +1,61 @@
+"""Every setting as a flag, so that the two can't drift apart."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from simonlm import logs
+from simonlm.errors import SimonError
+from simonlm.settings import Settings
+
+Command = Callable[..., None]
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Give a command `settings`, with a flag for each one named, or else for all of them.
+
+    An argument of the command that is named after a setting sets it. A `SimonError` becomes one
+    line and exit status 1.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = dict(inspect.signature(command).parameters)
+        del own["settings"]
+        flags = [_flag(name) for name in names or Settings.model_fields if name not in own]
+
+        @functools.wraps(command)
+        def run(**given: object) -> None:
+            try:
+                logs.configure("info")
+                settings = Settings.load(
+                    **{k: given[k] for k in Settings.model_fields & given.keys()}
+                )
+                logs.configure(settings.log_level)
+                command(settings=settings, **{name: given[name] for name in own})
+            except SimonError as error:
+                typer.echo(f"error: {error}", err=True)
+                raise typer.Exit(1) from None
+
+        parameters = [*own.values(), *flags]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _flag(name: str) -> inspect.Parameter:
+    field = Settings.model_fields[name]
+    shown = str(field.default) if isinstance(field.default, str | int | float) else False
+    if field.annotation is bool:
+        annotation: object = Annotated[bool | None, typer.Option(help=field.description)]
+    else:
+        # Text, so that a flag and a variable are parsed alike, by the settings.
+        option = typer.Option(help=field.description, show_default=shown, metavar="VALUE")
+        annotation = Annotated[str | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

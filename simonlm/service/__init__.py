@@ -1,0 +1,1 @@
+"""Who answers a request: routes and the pool of loaded models."""

@@ -1,0 +1,1 @@
+"""One loaded model: chat/ and engine/ joined in a child process."""

@@ -1,0 +1,54 @@
+"""The child process that holds one model."""
+
+import logging
+import os
+import sys
+import threading
+
+from simonlm import logs
+from simonlm.engine.llama.model import Model
+from simonlm.errors import SimonError
+from simonlm.worker.messages import Load, Loaded, Submit
+from simonlm.worker.pipe import Parent
+from simonlm.worker.runner import Runner
+
+log = logging.getLogger("simonlm.worker")
+
+
+def main() -> None:
+    parent = Parent()
+    load: Load | None = parent.receive()
+    if load is None:
+        return
+    logs.configure(load.log_level)
+    try:
+        model = Model(load.path, load.wishes)
+        runner = Runner.over(model, load)
+    except SimonError as error:
+        parent.send(error)
+        return
+    sizes = model.sizes
+    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, sizes.n_ctx)
+    parent.send(Loaded(sizes.n_ctx, sizes.parallel))
+    # After each decode the engine waits this long for a thread that is rendering a template.
+    sys.setswitchinterval(0.001)
+    threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
+    runner.run(parent.send)
+
+
+def _listen(parent: Parent, runner: Runner) -> None:
+    while (message := parent.receive()) is not None:
+        if isinstance(message, Submit):
+            runner.submit(message.job, message.request)
+        else:
+            runner.cancel(message.job)
+    runner.stop()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception:
+        log.exception("the engine failed")
+        os._exit(1)
+    os._exit(0)  # Without waiting for threads that are still preparing requests.

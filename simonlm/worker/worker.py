@@ -1,0 +1,101 @@
+"""The server's handle on a model's process: a ChatRequest in, events out."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any, Self
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.errors import ModelError, SimonError, Unavailable
+from simonlm.events import Done, Event
+from simonlm.request import ChatRequest
+from simonlm.settings import Settings
+from simonlm.worker.mailbox import Mailbox
+from simonlm.worker.messages import Cancel, Load, Loaded, Submit
+from simonlm.worker.pipe import Child
+
+log = logging.getLogger(__name__)
+
+
+async def fetch_model(entry: ModelEntry, settings: Settings) -> Path:
+    if entry.path and not entry.path.is_dir():
+        return entry.path
+    child, path = await _start("fetch_process", (entry, settings), "fetching")
+    await child.close()
+    return Path(path)
+
+
+class Worker:
+    def __init__(self, name: str, child: Child, loaded: Loaded) -> None:
+        self.name = name
+        self.loaded = loaded
+        self.alive = True
+        self._child = child
+        self._numbers = itertools.count()
+        self._jobs: dict[int, Mailbox] = {}
+        self._listening = asyncio.create_task(self._listen())
+
+    @classmethod
+    async def start(cls, load: Load) -> Self:
+        return cls(load.name, *await _start("model_process", load, "loading"))
+
+    @property
+    def jobs(self) -> int:
+        """Those running or waiting; not those that are only still being read."""
+        return len(self._jobs)
+
+    async def chat(self, request: ChatRequest) -> AsyncGenerator[Event, None]:
+        """Closing the generator stops the job."""
+        if not self.alive:
+            raise Unavailable(f"{self.name} has just stopped; try again")
+        job = next(self._numbers)
+        self._jobs[job] = mailbox = Mailbox()
+        self._child.send(Submit(job, request))
+        try:
+            while not isinstance(event := await mailbox.take(), Done):
+                yield event
+            yield event
+        finally:
+            if self._jobs.pop(job, None):
+                self._child.send(Cancel(job))
+
+    async def close(self, reason: SimonError) -> None:
+        self._listening.cancel()
+        self._end_jobs(reason)
+        await self._child.close()
+
+    async def _listen(self) -> None:
+        while (step := await self._child.receive()) is not None:
+            for job, item in step:
+                if mailbox := self._jobs.get(job):
+                    mailbox.put(item)
+                    if isinstance(item, Done | SimonError):
+                        del self._jobs[job]
+        self._end_jobs(Unavailable(f"the engine of {self.name} died; try again, and it restarts"))
+        log.error("The engine of %s died (%s)", self.name, await self._child.close())
+
+    def _end_jobs(self, reason: SimonError) -> None:
+        self.alive = False
+        while self._jobs:
+            self._jobs.popitem()[1].put(reason)
+
+
+async def _start(module: str, task: object, doing: str) -> tuple[Child, Any]:
+    """A child at work on `task`, and its first answer."""
+    child = await Child.spawn(f"simonlm.worker.{module}")
+    try:
+        child.send(task)
+        answer = await child.receive()
+        if answer is None:
+            raise ModelError(
+                f"the process {doing} it died ({await child.close()}); "
+                "check the free memory, or run with --log-level debug to see why"
+            )
+        if isinstance(answer, SimonError):
+            raise answer
+    except BaseException:
+        await child.close()
+        raise
+    return child, answer
