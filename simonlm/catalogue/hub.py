@@ -3,18 +3,30 @@
 import errno
 import logging
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import tqdm
 
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    """Shown in a container's log too, where a silent download looks like a hang."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if not sys.stderr.isatty():
+            options |= {"disable": False, "mininterval": 10}
+        super().__init__(*args, **options)
 
 
 class Repository:
@@ -37,6 +49,9 @@ class Repository:
 
     def files(self) -> list[str]:
         with self._explained():
+            # With no network the listing retries for half a minute; this fails at once.
+            with suppress(errors.HfHubHTTPError, errors.FileMetadataError):
+                self._ask_about("config.json")
             return hf.list_repo_files(self.name, token=self._token)
 
     def download(self, files: list[str]) -> list[Path]:
@@ -44,13 +59,8 @@ class Repository:
         cached = self.cached()
         sizes, revision = {}, None
         for file in files:
-            # Unlike the download, this asks once and keeps the status, so a failure is quick.
             with self._explained(file):
-                about = hf.get_hf_file_metadata(
-                    hf.hf_hub_url(self.name, file),
-                    token=self._token,
-                    timeout=constants.HF_HUB_ETAG_TIMEOUT,
-                )
+                about = self._ask_about(file)
             sizes[file], revision = about.size or 0, revision or about.commit_hash
         missing = sum(size for file, size in sizes.items() if file not in cached)
         require_space(Path(constants.HF_HUB_CACHE), missing, f"downloading {self.name}", "HF_HOME")
@@ -59,9 +69,16 @@ class Repository:
         paths = []
         for file in files:
             with self._explained(file):
-                path = hf.hf_hub_download(self.name, file, revision=revision, token=self._token)
+                path = hf.hf_hub_download(
+                    self.name, file, revision=revision, token=self._token, tqdm_class=_Bar
+                )
             paths.append(Path(path))
         return paths
+
+    def _ask_about(self, file: str) -> hf.HfFileMetadata:
+        """Unlike a download, this asks once and keeps the status, so a failure is quick."""
+        url = hf.hf_hub_url(self.name, file)
+        return hf.get_hf_file_metadata(url, self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
     @contextmanager
     def _explained(self, file: str = "") -> Iterator[None]:

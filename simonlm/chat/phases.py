@@ -17,12 +17,12 @@ def draw_phases(
     banned: frozenset[int] = vocabulary.ends if request.ignore_eos else frozenset()
     if request.think is False:
         banned |= special_tokens(thoughts.opener, vocabulary)
-    fork = Phase(tags, otherwise=ANSWER, banned=banned)
+    stray_tags = {opener: THOUGHT, closer: ANSWER} if thoughts.trained else {}
     return {
-        START: fork,
+        START: Phase(tags, otherwise=ANSWER, banned=banned),
         THOUGHT: Phase(tags, banned=banned),
-        THOUGHT_OVER: fork,
-        ANSWER: Phase((tags if thoughts.trained else {}) | stops, banned=banned),
+        THOUGHT_OVER: Phase(tags, otherwise=ANSWER, skips_space=True, banned=banned),
+        ANSWER: Phase(stray_tags | stops, banned=banned),
     }
 
 

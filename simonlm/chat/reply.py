@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterable
 
-from simonlm.chat.phases import ANSWER, THOUGHT
+from simonlm.chat.phases import ANSWER, THOUGHT, THOUGHT_OVER
 from simonlm.engine.job import End, Job, Tally, Token
 from simonlm.engine.phases import Piece
 from simonlm.events import Done, Event, Finished, Logprob, Reasoning, Text, Usage
@@ -41,15 +41,14 @@ class Reply:
 class Choice:
     def __init__(self, index: int) -> None:
         self._index = index
-        self._thought = _Passage(trim_start=True, trim_end=True)
-        self._answer = _Passage(trim_start=False, trim_end=False)
+        self._thought = _Passage(trimmed=True)
+        self._answer = _Passage(trimmed=False)
         self._logprobs: list[Logprob] = []
 
     def read(self, token: Token) -> list[Event]:
         if token.phase == THOUGHT:
             self._logprobs.clear()  # They were the opening tag's.
-            self._answer.trim_start = not self._answer.begun
-        elif token.logprob:
+        elif token.logprob and (token.phase != THOUGHT_OVER or token.logprob.token.strip()):
             self._logprobs.append(token.logprob)
         return self._events(token.pieces)
 
@@ -71,18 +70,18 @@ class Choice:
 class _Passage:
     """Bytes to text. A character is given out whole or, if the reply ends inside it, not at all."""
 
-    def __init__(self, trim_start: bool, trim_end: bool) -> None:
-        self.begun = False
-        self.trim_start = trim_start
-        self._trim_end = trim_end
+    def __init__(self, trimmed: bool) -> None:
+        self._trimmed = trimmed
+        self._begun = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._space = ""
 
     def add(self, data: bytes) -> str:
         text = self._space + self._decoder.decode(data)
-        if self.trim_start and not self.begun:
-            text = text.lstrip()
-        kept = len(text.rstrip()) if self._trim_end else len(text)
-        text, self._space = text[:kept], text[kept:]
-        self.begun |= bool(text)
-        return text
+        if not self._trimmed:
+            return text
+        text = text if self._begun else text.lstrip()
+        kept = text.rstrip()
+        self._space = text[len(kept) :]
+        self._begun |= bool(kept)
+        return kept

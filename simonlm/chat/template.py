@@ -43,10 +43,12 @@ class Template:
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, reply: bool = True
     ) -> str:
         """With `reply`, the text ends where the model begins its turn."""
-        given = {**variables, **self._tokens, "add_generation_prompt": reply}
+        # FireFunction's template can't do without these two.
+        usual = {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")}
+        given = {**usual, **variables, **self._tokens, "add_generation_prompt": reply}
         _deadline.set(time.monotonic() + RENDER_SECONDS)
         try:
-            return self._compiled.render(given, messages=[_plain(m) for m in messages])
+            return self._compiled.render(given, messages=[self._plain(m) for m in messages])
         except TimeoutError:
             raise BadRequest(
                 f"the chat template took over {RENDER_SECONDS:.0f} s; send fewer messages",
@@ -59,12 +61,13 @@ class Template:
                 "messages",
             ) from None
 
-
-def _plain(message: Message) -> dict[str, Any]:
-    plain: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.reasoning:
-        plain["reasoning_content"] = message.reasoning
-    return plain
+    def _plain(self, message: Message) -> dict[str, Any]:
+        plain: dict[str, Any] = {"role": message.role, "content": message.content}
+        # Some templates refuse an answer without the key. Others, given it, stop looking for
+        # thoughts inside the content.
+        if message.reasoning or (message.role == "assistant" and "think>" not in message.content):
+            plain["reasoning_content"] = message.reasoning
+        return plain
 
 
 class _Generation(Extension):

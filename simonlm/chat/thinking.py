@@ -19,6 +19,7 @@ STYLES = (
     Thoughts("<|channel>thought", "<channel|>"),
     Thoughts("[THINK]", "[/THINK]"),
     Thoughts("<seed:think>", "</seed:think>"),
+    Thoughts("<ifm|think>", "</ifm|think>"),
 )
 
 

@@ -1,8 +1,8 @@
 """How long a step takes on this machine, learnt from the steps taken so far."""
 
-FIRST_CHUNK = 64
+FULL_CHUNK = 64
+"""The CPU's attention kernel works in tiles of this many tokens; fewer are a third slower."""
 MIN_CHUNK = 16
-CHUNK_UNIT = 8
 
 
 class Costs:
@@ -17,6 +17,7 @@ class Costs:
     def tokens_in(self, seconds: float) -> int:
         """The size of a step that takes about this long."""
         if not self._per_prompt_token:
-            return FIRST_CHUNK
-        # The CPU kernels work on several rows at once, and are slower on a ragged rest.
-        return max(MIN_CHUNK, int(seconds / self._per_prompt_token) // CHUNK_UNIT * CHUNK_UNIT)
+            return FULL_CHUNK
+        tokens = int(seconds / self._per_prompt_token)
+        unit = FULL_CHUNK if tokens >= FULL_CHUNK else MIN_CHUNK
+        return max(MIN_CHUNK, tokens // unit * unit)

@@ -4,7 +4,7 @@ import logging
 import time
 
 from simonlm.engine.backend import Context, Logits, NoRoom, Run, Vocabulary
-from simonlm.engine.costs import Costs
+from simonlm.engine.costs import FULL_CHUNK, Costs
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import Failure, Job, Output
 from simonlm.engine.plan import plan
@@ -59,7 +59,9 @@ class Engine:
             raise NoRoom
         running = self._scheduler.running
         watched = not all(sequence.reading for sequence in running)
-        budget = self._costs.tokens_in(SHARED_STEP_SECONDS if watched else FULL_STEP_SECONDS)
+        budget = self._costs.tokens_in(SHARED_STEP_SECONDS)
+        if not watched:
+            budget = max(FULL_CHUNK, self._costs.tokens_in(FULL_STEP_SECONDS))
         counts = plan([sequence.demand() for sequence in running], budget, self._context.max_batch)
         return {s: s.run(count) for s, count in zip(running, counts, strict=True) if count}
 

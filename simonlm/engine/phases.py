@@ -14,6 +14,8 @@ class Phase:
     """Markers, and the phase that each leads to."""
     otherwise: str | None = None
     """Makes this a fork: text that is neither whitespace nor a marker belongs to that phase."""
+    skips_space: bool = False
+    """Whether a fork drops the whitespace before that text."""
     banned: frozenset[int] = frozenset()
 
 
@@ -61,7 +63,7 @@ class Scanner:
         if marker := next((m for m in phase.exits if text.startswith(m)), None):
             self._held, self.phase = text[len(marker) :], phase.exits[marker]
         elif final or (text and not any(m.startswith(text) for m in phase.exits)):
-            self.phase = otherwise
+            self._held, self.phase = text if phase.skips_space else self._held, otherwise
 
 
 def _first_marker(data: bytes, markers: Mapping[bytes, str], final: bool) -> tuple[int, bytes]:

@@ -1,0 +1,1 @@
+"""`make bench`: SimonLM against llama-server, over HTTP, in one run."""

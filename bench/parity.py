@@ -1,0 +1,50 @@
+"""The same work on both servers, at the same KV pool size: what does our own code cost?"""
+
+from pathlib import Path
+
+from bench import prompts
+from bench.client import ask, ask_together, body, span
+from bench.race import Workload, race
+from bench.servers import Server, ours, peer
+
+POOL = 4096
+TARGET = 0.95
+MEMORY_TARGET = 200
+
+
+def run(model: Path, rounds: int, tokens: int) -> None:
+    """`tokens` is the length of a single stream: more for a faster model."""
+
+    def one_stream(server: Server, number: int) -> float:
+        question = f"Write about {prompts.topic(number)}."
+        return ask(server, body(question, max_tokens=tokens, ignore_eos=True)).rate
+
+    def eight_streams(server: Server, number: int) -> float:
+        questions = [f"{number}{n}: {prompts.topic(number + n)}?" for n in range(8)]
+        requests = [body(text, max_tokens=tokens // 2, ignore_eos=True) for text in questions]
+        replies = ask_together(server, requests)
+        return sum(reply.written for reply in replies) / span(replies)
+
+    def prefill(server: Server, number: int) -> float:
+        reply = ask(
+            server, body("Hello.", prompts.handbook(f"prefill {number}", 400), max_tokens=1)
+        )
+        return reply.evaluated / (reply.ended - reply.sent)
+
+    workloads = [
+        Workload("One stream", "tok/s", TARGET, one_stream),
+        Workload("Eight streams", "tok/s", TARGET, eight_streams),
+        Workload("Prefill", "tok/s", TARGET, prefill),
+    ]
+    # The peer's prompt cache is off, because it would count against its memory.
+    with (
+        ours(model, f"--kv-tokens={POOL}") as us,
+        peer(model, f"-c {POOL} -np 8 -kvu -cram 0") as them,
+    ):
+        for server in (us, them):
+            ask_together(server, [body(f"{n}", max_tokens=1) for n in range(8)])
+        race([us, them], workloads, rounds)
+        extra = us.megabytes() - them.megabytes()
+        verdict = f"+{MEMORY_TARGET}" + ("" if extra <= MEMORY_TARGET else ", missed")
+        figures = f"{us.megabytes():.0f} | {them.megabytes():.0f} | {extra:+.0f}"
+        print(f"| Memory (MB) | {figures} | {verdict} |\n", flush=True)

@@ -1,0 +1,84 @@
+"""The servers in a race, as real processes on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from scripts import upstream
+from simonlm.engine.machine import usable_cores
+
+OURS = "SimonLM"
+
+
+class Server:
+    def __init__(self, name: str, command: list[str | Path]) -> None:
+        self.name = name
+        self._command = command
+        self._folder = tempfile.TemporaryDirectory()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._folder.cleanup()
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        log = Path(self._folder.name, "log")
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                [*self._command, "--host", "127.0.0.1", "--port", str(self.port)],
+                cwd=self._folder.name,
+                env=os.environ | {"SIMONLM_CACHE_DIR": self._folder.name},
+                stdout=output,
+                stderr=output,
+            )
+        while self._process.poll() is None:
+            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health"):
+                return
+            time.sleep(0.1)
+        sys.exit(f"{self.name} didn't start:\n{log.read_text()[-2000:]}")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def megabytes(self) -> float:
+        """Resident memory, of all its processes."""
+        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+
+    def settle(self) -> None:
+        """Wait until it is idle, so that its work is never on another server's clock."""
+        before = None
+        while before is None or self._cpu_seconds() - before > 0.02:
+            before = self._cpu_seconds()
+            time.sleep(0.3)
+
+    def _cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def _processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
+
+
+def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
+    program = Path(sys.executable).with_name("simonlm")
+    return Server(name, [program, "serve", model, f"--n-threads={usable_cores()}", *flags.split()])
+
+
+def peer(model: Path, flags: str = "", name: str = "llama-server", gpu: bool = False) -> Server:
+    threads = ["--threads", str(usable_cores())]
+    return Server(name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()])

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from simonlm.catalogue.catalogue import Catalogue
+from simonlm.errors import ConfigError
+from simonlm.settings import Settings
+
+MINE = '# café\n[models.mine]\npath = "m.gguf"\naliases = ["own"]\ntemperature = 0.1\n'
+
+
+def catalogue(text=None, encoding="utf-8", **settings):
+    if text is not None:
+        Path("models.toml").write_bytes(text.encode(encoding))
+    return Catalogue.load(Settings(**settings))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_saved_on_windows_adds_to_the_shipped_models(encoding, tmp_path):
+    loaded = catalogue(MINE.replace("\n", "\r\n"), encoding)
+    assert loaded.resolve("OWN") == ("mine",)
+    assert loaded.models["mine"].path == tmp_path / "m.gguf"
+    assert loaded.resolve(None) == ("simonlm-0.6b", "smollm2-135m")
+
+
+def test_backslashes_in_a_pasted_path_are_not_escapes():
+    loaded = catalogue('[models.a]\npath = "C:\\Users\\new.gguf"\n[models.b]\npath = "C:\\\\b"')
+    assert [loaded.models[name].path.name for name in "ab"] == ["C:\\Users\\new.gguf", "C:\\b"]
+
+
+def test_an_entry_with_no_source_adjusts_a_shipped_model():
+    entry = catalogue('[models."simonlm-0.6b"]\nthink = false').models["simonlm-0.6b"]
+    assert (entry.think, entry.top_k, entry.repo) == (False, 20, "unsloth/Qwen3-0.6B-GGUF")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (MINE + "temprature = 1", r"`temprature` in \[models.mine\]; did you mean `temperature`"),
+        (MINE + "top_p = 2", r"`top_p` in \[models.mine\]: .* less than or equal to 1"),
+        (MINE + 'repo = "a/b"', "`path` or `repo`, not both"),
+        ('[model.mine]\npath = "m"', "`model`; did you mean `models`"),
+        ('[models.qwen2.5]\npath = "m"', r'needs quotes: write \[models."qwen2.5"\]'),
+        ("[models.mine]\ntop_k = 1", "`mine` has no source"),
+        (MINE + '[routes]\nquick = ["mien"]', "no model `mien`; did you mean `mine`"),
+        ("[models.mine]\npath = “m”", "line 2.*curly quotes"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_nearest_valid_one(text, words):
+    with pytest.raises(ConfigError, match=words):
+        catalogue(text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "repo", "file"),
+    [
+        ({"model": "qwen3-0.6b"}, "simonlm-0.6b", "unsloth/Qwen3-0.6B-GGUF", ...),
+        ({"model": "~/big-00001-of-00002.gguf"}, "big", None, None),
+        ({"model": "own/repo:Q8_0"}, "own/repo:Q8_0", "own/repo", None),
+        ({"model_repo": "own/repo", "model_file": "m.gguf"}, "m", "own/repo", "m.gguf"),
+        ({"model_repo": "own/repo", "api_model_id": "ours"}, "ours", "own/repo", None),
+        ({"model_file": "Q8.gguf"}, "Q8", "unsloth/Qwen3-0.6B-GGUF", "Q8.gguf"),
+        ({"model": "smollm2-135m", "api_model_id": "ours"}, "ours", ..., None),
+    ],
+)
+def test_the_model_that_the_settings_name_is_the_default(settings, name, repo, file):
+    loaded = catalogue(**settings)
+    assert loaded.resolve("default") == loaded.resolve(name) == (name,)
+    assert repo in (..., loaded.models[name].repo) and file in (..., loaded.models[name].file)
+
+
+def test_a_mistyped_model_gets_the_nearest_name():
+    with pytest.raises(ConfigError, match="did you mean smollm2-135m"):
+        catalogue(model="smolm2-135")

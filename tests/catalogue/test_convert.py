@@ -1,0 +1,136 @@
+import json
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+from scripts import models, upstream
+from simonlm.catalogue.convert.convert import convert
+from simonlm.errors import ModelError
+from tests.support.checkpoints import random_checkpoint
+from tests.support.server import SIMONLM
+from tests.support.vocabularies import vocabulary, vocabulary_in
+
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 256}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.fixture(scope="module")
+def source():
+    return models.safetensors(models.SMOLLM2)
+
+
+def assert_same_model(ours, theirs, archive):
+    mine, reference = gguf.GGUFReader(ours), gguf.GGUFReader(theirs)
+    tensors = {tensor.name: tensor for tensor in mine.tensors}
+    assert tensors.keys() == {tensor.name for tensor in reference.tensors}
+    for tensor in reference.tensors:
+        assert tensors[tensor.name].tensor_type == tensor.tensor_type
+        tolerance = 1e-5 if tensor.name == "rope_freqs.weight" else 0
+        np.testing.assert_allclose(tensors[tensor.name].data, tensor.data, rtol=tolerance)
+    # Apart from descriptions, and keys that llama.cpp reads for none of these architectures.
+    unread = ("GGUF.", "general.", "rope_pattern", "clean_spaces", "add_space_prefix", "add_bos")
+    for name, field in reference.fields.items():
+        if not any(part in name for part in unread):
+            assert mine.fields[name].contents() == field.contents(), name
+    texts = (archive / "models/ggml-vocab-qwen2.gguf.inp").read_text().split("__ggml_vocab_test__")
+    one, other = vocabulary_in(ours), vocabulary_in(theirs)
+    assert [one.encode(text) for text in texts] == [other.encode(text) for text in texts]
+    assert (one.leading, one.ends) == (other.leading, other.ends)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("SmolLM2", {}),
+        (
+            "Llama",
+            {"rope_scaling": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        ),
+        ("SmolLM3", {}),
+        ("Qwen2", {"rope_scaling": YARN}),
+        ("Qwen3", {"head_dim": 32}),
+    ],
+)
+def test_the_result_is_the_upstream_converters(architecture, config, source, archive, tmp_path):
+    if architecture != "SmolLM2":
+        tokenizer = models.safetensors(models.SMOLLM3) if architecture == "SmolLM3" else source
+        source = random_checkpoint(tmp_path / "model", architecture, tokenizer, **config)
+    convert(source, tmp_path / "ours.gguf", "F16")
+    upstream.convert(source, tmp_path / "theirs.gguf")
+    assert_same_model(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", archive)
+
+
+def test_qwens_tokenizer_gives_the_archives_expected_ids(archive, source, tmp_path):
+    """Rebuilt from the archive's vocabulary, with the splitter of Qwen's own tokenizer.json."""
+    fields = gguf.GGUFReader(archive / "models/ggml-vocab-qwen2.gguf").fields
+    tokens = fields["tokenizer.ggml.tokens"].contents()
+    pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    steps = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
+        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+    ]
+    described = {
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {
+            "type": "BPE",
+            "vocab": {text: number for number, text in enumerate(tokens)},
+            "merges": fields["tokenizer.ggml.merges"].contents(),
+        },
+    }
+    folder = random_checkpoint(tmp_path / "model", "Qwen3", source, vocab_size=len(tokens))
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    (folder / "tokenizer_config.json").unlink()
+    convert(folder, tmp_path / "qwen.gguf", "F16")
+    text = (archive / "models/ggml-vocab-qwen2.gguf.inp").read_text()
+    assert vocabulary_in(tmp_path / "qwen.gguf").encode(text) == vocabulary("qwen2").encode(text)
+
+
+@pytest.mark.parametrize("architecture", ["Llama", "SmolLM3", "Qwen2", "Qwen3"])
+def test_each_architecture_converts_and_loads(architecture, source, tmp_path, load):
+    convert(random_checkpoint(tmp_path / "m", architecture, source), tmp_path / "m.gguf", "Q8_0")
+    assert load(tmp_path / "m.gguf").metadata["general.architecture"] == architecture.lower()
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("config.json", {"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM"),
+        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "awq weights"),
+        ("config.json", {"rope_scaling": {"type": "longrope"}}, "longrope RoPE"),
+        ("config.json", {"hidden_size": None}, "damaged.*hidden_size"),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Metaspace"}}, r"tokenizer \(BPE, Metaspace"),
+        ("model.safetensors", None, "truncated"),
+    ],
+)
+def test_what_we_cannot_convert_is_refused_by_name(source, tmp_path, file, change, words):
+    path = random_checkpoint(tmp_path / "model", "Llama", source) / file
+    data = path.read_bytes()
+    path.write_bytes(json.dumps(json.loads(data) | change).encode() if change else data[:-10])
+    with pytest.raises(ModelError, match=words):
+        convert(path.parent, tmp_path / "out.gguf", "Q8_0")
+    assert not list(tmp_path.glob("*out.gguf*"))
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(serve, source, tmp_path):
+    folder = random_checkpoint(tmp_path / "model", "Llama", source)
+    assert "Converting" in serve(folder).ready().log
+    assert "Converting" not in serve(folder).ready().log
+    shutil.rmtree(folder)
+    random_checkpoint(folder, "Qwen3", source)
+    assert "Converting" in serve(folder).ready().log
+    assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 1
+
+
+def test_the_convert_command_writes_the_quant_asked_for(source, tmp_path):
+    folder = random_checkpoint(tmp_path / "model", "Llama", source)
+    subprocess.run([SIMONLM, "convert", folder, "out.gguf", "--quant", "q4_0"], check=True)
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader("out.gguf").tensors}
+    assert "Q4_0" in kinds

@@ -1,0 +1,76 @@
+import pytest
+
+from tests.support.conversation import answer, chat_for, prepare, prompt_text, saying
+from tests.support.scripted import ByteVocabulary
+from tests.support.vocabularies import template, vocabulary
+
+BYTES = ByteVocabulary()
+QWEN3, OPENS_IT = "Qwen-Qwen3-0.6B", "Qwen3.5-4B"
+SWITCHES = [
+    {"reasoning_effort": "none"},
+    {"think": False},
+    {"chat_template_kwargs": {"enable_thinking": False}},
+]
+
+
+def reply_to(output, name=QWEN3, vocab=BYTES, messages="Hi", **fields):
+    reply = prepare(chat_for(name and template(name), vocab), messages, **fields)
+    return answer(reply, vocab, saying(output, vocab))
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        (QWEN3, "<think>\nHm, ñ 🦙.\n</think>\n\nYes 🦙."),
+        (QWEN3, "\n<think>Hm, ñ 🦙.</think>Yes 🦙."),
+        (OPENS_IT, "Hm, ñ 🦙.\n</think>\n\nYes 🦙."),
+        (OPENS_IT, "<think>Hm, ñ 🦙.\n</think>\n\nYes</think> 🦙."),
+        (None, "<think>Hm, ñ 🦙.</think> Yes 🦙."),
+    ],
+)
+def test_thoughts_and_answer_come_apart_when_every_byte_is_a_token(name, output):
+    outcome = reply_to(output, name)
+    assert (outcome.reasoning, outcome.text, outcome.reason) == ("Hm, ñ 🦙.", "Yes 🦙.", "stop")
+    assert 0 < outcome.done.usage.reasoning_tokens < outcome.done.usage.completion_tokens
+
+
+def test_gemmas_thought_channel_is_reasoning():
+    output = "<|channel>thought\nHm.\n<channel|>Yes."
+    outcome = reply_to(output, "google-gemma-4-31B-it", vocabulary("gemma-4"), think=True)
+    assert (outcome.reasoning, outcome.text) == ("Hm.", "Yes.")
+
+
+def test_a_thought_that_is_never_closed_is_all_reasoning():
+    outcome = reply_to("<think>Hm, well")
+    assert (outcome.reasoning, outcome.text) == ("Hm, well", "")
+
+
+def test_stop_strings_apply_to_the_answer_only():
+    outcome = reply_to("<think>a.\n\nb</think>\n\nYes. No.", stop=[".", "\n\n"])
+    assert (outcome.reasoning, outcome.text, outcome.reason) == ("a.\n\nb", "Yes", "stop")
+
+
+def test_a_reply_cut_inside_a_character_leaves_it_out():
+    outcome = reply_to("ok🦙", None, max_tokens=4)
+    assert (outcome.text, outcome.reason) == ("ok", "length")
+
+
+def test_a_tag_inside_the_answer_of_a_model_that_does_not_think_is_text():
+    assert reply_to("Write <think> first.", None).text == "Write <think> first."
+
+
+def test_a_tag_in_the_users_text_opens_no_thought():
+    assert reply_to("Yes.", messages="What is <think>").text == "Yes."
+
+
+def test_a_thought_that_the_client_began_goes_on():
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>So"}]
+    outcome = reply_to(" then</think>Yes.", messages=messages)
+    assert (outcome.reasoning, outcome.text) == ("then", "Yes.")
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("name", [QWEN3, OPENS_IT, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+def test_each_switch_closes_the_thought_in_the_prompt(name, switch):
+    prompt = prompt_text(prepare(chat_for(template(name), BYTES), **switch), BYTES)
+    assert prompt.rstrip().endswith("</think>") and prompt.count("</think>") == 1

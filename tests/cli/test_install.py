@@ -1,0 +1,67 @@
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from scripts import install
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_help_loads_nothing_heavy():
+    heavy = "{'llama_cpp', 'numpy', 'fastapi', 'huggingface_hub'}"
+    code = f"import sys, simonlm.cli.main; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("platform", "programs", "backend", "words"),
+    [
+        ("linux", ["nvcc"], "cpu", "this CPU"),
+        ("linux", ["nvidia-smi"], "cpu", "no nvcc"),
+        ("linux", ["nvidia-smi", "nvcc"], "cuda", "CUDA"),
+        ("darwin", [], "metal", "Metal"),
+    ],
+)
+def test_the_build_suits_the_machine(tmp_path, monkeypatch, platform, programs, backend, words):
+    for name in programs:
+        (tmp_path / name).write_text("#!/bin/sh\necho 'GPU 0: a card'")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.delenv("BACKEND", raising=False)
+    monkeypatch.setattr(sys, "platform", platform)
+    chosen, said = install.choose_backend()
+    assert chosen == backend and words in said
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2):
+    def run(*command):
+        subprocess.run(command, check=True, capture_output=True)
+
+    copy = tmp_path / "copy"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        for step in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+            run("git", "-C", copy, *step)
+        package = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    # Only llama.cpp is taken as built. The rest comes from what the package declares.
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    for built in Path(sysconfig.get_path("purelib")).glob("llama_cpp*"):
+        (packages / built.name).symlink_to(built)
+    run(tmp_path / "env/bin/pip", "install", package)
+    shutil.rmtree(copy)
+    assert not [*packages.glob("torch*"), *packages.glob("transformers*")]
+    server = serve(smollm2, program=tmp_path / "env/bin/simonlm").ready()
+    assert server.text()
+    assert "simonlm-0.6b" in [model.id for model in server.openai.models.list()]

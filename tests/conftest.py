@@ -1,0 +1,74 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from scripts import models, upstream
+from simonlm.engine.llama.model import Model
+from simonlm.engine.sizing import Wishes
+from simonlm.settings import BARE, PREFIX
+from tests.support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(PREFIX) or (name in BARE and name != "HF_TOKEN"):
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return models.gguf(models.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def smollm3():
+    return models.gguf(models.SMOLLM3)
+
+
+@pytest.fixture(scope="session")
+def archive():
+    return upstream.source()
+
+
+@pytest.fixture(scope="session")
+def server(smollm2, tmp_path_factory):
+    """SmolLM2 with the default settings, for tests that leave it as they found it."""
+    folder = tmp_path_factory.mktemp("server")
+    with Server(folder, smollm2, "--api-model-id", "tiny").ready() as running:
+        yield running
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `simonlm serve` with the given arguments, and stops it after the test."""
+    started = []
+
+    def start(*arguments, **environment):
+        started.append(Server(tmp_path, *arguments, **environment))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.stop()
+
+
+@pytest.fixture
+def load():
+    """Loads a GGUF into this process."""
+    loaded = []
+
+    def open_model(path, **wishes):
+        loaded.append(Model(path, Wishes(**wishes)))
+        return loaded[-1]
+
+    yield open_model
+    for model in loaded:
+        model.close()

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+
+from simonlm.engine.llama.library import binding
+from simonlm.errors import ModelError
+from tests.support.jobs import engine_of, job, run
+
+TOPICS = ["cats", "Rome", "the moon", "tea", "chess", "rivers", "Python", "winter"]
+STORY = "The lighthouse keeper counted %d ships that night, and wrote each of them down. "
+
+
+def ask(model, question):
+    return model.vocabulary.encode(
+        f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def story(model, sentences):
+    return model.vocabulary.encode("".join(STORY % number for number in range(sentences)))
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    """In F16, since 8-bit kernels round their inputs, which makes any change of batch show."""
+    from scripts import models
+    from simonlm.catalogue.convert.convert import convert
+
+    path = tmp_path_factory.mktemp("exact") / "f16.gguf"
+    convert(models.safetensors(models.SMOLLM2), path, "F16")
+    return path
+
+
+def assert_same_probabilities(one, other):
+    for a, b in zip(one, other, strict=True):
+        theirs = {entry.token: entry.logprob for entry in b.alternatives}
+        for entry in a.alternatives[:5]:
+            assert entry.logprob == pytest.approx(theirs[entry.token], abs=0.1)
+
+
+@pytest.mark.parametrize("topic", TOPICS[:3])
+def test_greedy_output_is_that_of_create_completion(smollm2, load, topic):
+    model = load(smollm2)
+    prompt = ask(model, f"Tell me about {topic}.")
+    reference = binding().Llama(str(smollm2), flash_attn=True, n_threads=2, verbose=False)
+    expected = reference.create_completion(prompt, max_tokens=32, temperature=0)
+    reference.close()
+    tokens = run(engine_of(model), job(0, prompt, 32)).tokens[0]
+    assert b"".join(map(model.vocabulary.piece, tokens)).decode() == expected["choices"][0]["text"]
+
+
+def test_eight_jobs_at_once_do_not_mix(exact, load):
+    model = load(exact)
+    engine, prompts = engine_of(model), [ask(model, f"Tell me about {t}.") for t in TOPICS]
+    together = run(engine, *(job(n, p, 12, logprobs=20) for n, p in enumerate(prompts)))
+    assert len({tuple(tokens) for tokens in together.tokens.values()}) == 8
+    for n, prompt in enumerate(prompts):
+        single = run(engine, job(n, prompt, 12, logprobs=20, salt=f"alone {n}"))
+        assert together.tokens[n] == single.tokens[n]
+        assert_same_probabilities(together.logprobs[n], single.logprobs[n])
+
+
+def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
+    model = load(exact)
+    decode, rows = model.context.decode, []
+    model.context.decode = lambda runs: rows.append(decode(runs).copy()) or rows[-1]
+    engine, shared = engine_of(model), story(model, 8)
+
+    def logits_after(prompt, salt):
+        return run(engine, job(0, prompt, 1, salt=salt)).tallies[0].cached, rows[-1][0]
+
+    _, other = logits_after(shared + ask(model, "How many ships?"), "")
+    cached, warm = logits_after(shared + ask(model, "Who counted?"), "")
+    uncached, cold = logits_after(shared + ask(model, "Who counted?"), "elsewhere")
+    assert cached > len(shared) and uncached == 0
+    assert np.abs(warm - cold).max() < 0.15 < 1 < np.abs(other - cold).max()
+
+
+def test_growing_the_pool_keeps_what_it_holds(exact, load, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    model = load(exact)
+    engine, prompt = engine_of(model), story(model, 13)
+    assert 200 < len(prompt) < 250 and model.context.cells == 256
+    grown = run(engine, job(0, prompt, 40, logprobs=20, choices=2))
+    assert model.context.cells == 512
+    cold = run(engine, job(0, prompt, 40, logprobs=20, salt="cold"))
+    assert_same_probabilities(grown.logprobs[0, 1], cold.logprobs[0])
+
+
+def test_jobs_that_overfill_the_pool_pause_and_finish(smollm2, load):
+    model = load(smollm2, kv_tokens=256)
+    jobs = [job(n, ask(model, t), 100, model.vocabulary.ends) for n, t in enumerate(TOPICS[:4])]
+    results = run(engine_of(model), *jobs)
+    assert [len(results.tokens[n]) for n in range(4)] == [100] * 4
+    assert model.context.cells == 256
+
+
+def test_asking_for_a_gpu_where_there_is_none_is_an_error(smollm2, load, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.llama.devices.gpus", list)
+    with pytest.raises(ModelError, match=r"n_gpu_layers is -1, but llama\.cpp was built for"):
+        load(smollm2, n_gpu_layers=-1)

@@ -1,0 +1,67 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simonlm.engine.sampling import Sampler, shortlist
+from simonlm.request import Sampling
+
+LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
+
+
+@given(st.integers(1, 60_000), st.integers(1, 100), st.integers(0, 99), st.booleans())
+def test_the_shortlist_is_the_top_of_a_full_sort(size, k, seed, with_ties):
+    scores = np.random.default_rng(seed).normal(size=size).astype(np.float32)
+    scores, k = scores.round() if with_ties else scores, min(k, size)
+    ids = shortlist(scores, k)
+    assert len(set(ids)) == k
+    assert scores[ids].tolist() == sorted(scores.tolist(), reverse=True)[:k]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.15, 0.5, 0.05, 0.3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, [0.15**2, 0.5**2, 0.05**2, 0.3**2]),
+        ({"top_k": 2}, [0, 0.5, 0, 0.3]),
+        ({"top_k": -1, "top_p": 0.9}, [0.15, 0.5, 0, 0.3]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.82}, [0, 0.5, 0, 0.3]),
+        ({"min_p": 0.5}, [0, 0.5, 0, 0.3]),
+        ({"logit_bias": {1: -100, 2: np.log(4)}}, [0.15, 0, 0.2, 0.3]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
+    sampler = Sampler(Sampling(seed=1, **settings), [], 0)
+    drawn = Counter(sampler.pick(LOGITS) for _ in range(4000))
+    assert set(drawn) == set(np.flatnonzero(weights))
+    shares = [drawn[token] / 4000 for token in range(4)]
+    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1]),
+        ({"repetition_penalty": 2}, [0, 2, 0, 0, 0]),
+    ],
+)
+def test_only_the_repetition_penalty_counts_the_prompt(settings, expected):
+    sampler, written = Sampler(Sampling(temperature=0, **settings), [1], 0), []
+    for _ in expected:
+        written.append(sampler.pick(np.array([4, 3, 2.1], np.float32)))
+        sampler.accept(written[-1])
+    assert written == expected
+
+
+def test_a_seed_repeats_and_choices_differ():
+    def draws(seed, choice):
+        sampler = Sampler(Sampling(seed=seed), [], choice)
+        return [sampler.pick(LOGITS) for _ in range(40)]
+
+    assert draws(-7, 0) == draws(-7, 0)
+    assert draws(-7, 1) != draws(-7, 0) != draws(7, 0)

@@ -1,0 +1,120 @@
+"""The engine over a script whose next token depends on every token before it."""
+
+import zlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simonlm.engine.engine import Engine
+from simonlm.engine.sizing import Sizes
+from tests.support.jobs import Results, job, run
+from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 3
+
+
+def alone(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+def engine_with(limit=4096, cells=4096, parallel=4, memory="full"):
+    context = ScriptedContext(lambda tokens: one_hot(next_token(tokens)), cells, memory=memory)
+    return Engine(context, ByteVocabulary(), Sizes(limit, limit, cells, parallel)), context
+
+
+prompts = st.builds(
+    lambda head, size, tail: [head] * size + tail,
+    st.integers(10, 11),
+    st.sampled_from([1, 30, 100]),
+    st.lists(st.integers(0, 2), max_size=30),
+)
+arrivals = st.tuples(prompts, st.integers(1, 60), st.integers(0, 8), st.booleans())
+
+
+@pytest.mark.parametrize("memory", ["full", "recurrent"])
+@given(st.lists(arrivals, min_size=1, max_size=12))
+def test_each_job_gets_what_it_would_alone_however_tight_the_pool(memory, arrivals):
+    engine, context = engine_with(limit=200, cells=50, memory=memory)
+    results, expected = Results(), {}
+    for number, (prompt, count, steps, leaves) in enumerate(arrivals):
+        engine.submit(job(number, prompt, count, checkpoints=(20,)))
+        for _ in range(steps):
+            results.add(engine.step())
+        if leaves:
+            engine.cancel(number)
+        else:
+            expected[number] = alone(prompt, count)
+    run(engine, results=results)
+    assert not results.failures
+    assert {number: results.tokens[number] for number in expected} == expected
+    assert context.cells <= 200
+    assert all(slot.tokens == context.tokens(slot.id) for slot in engine.pool.slots)
+
+
+@pytest.mark.parametrize("memory", ["full", "recurrent"])
+def test_a_cold_prefix_is_evaluated_once_for_jobs_that_arrive_together(memory):
+    engine, _ = engine_with(memory=memory)
+    results = run(engine, *(job(n, [9] * 300 + [n] * 5, 2) for n in range(4)))
+    assert [results.tallies[n].evaluated for n in range(4)] == [305, 5, 5, 5]
+    assert engine.pool.used < 400
+
+
+def test_the_choices_of_a_job_share_its_prompt():
+    engine, context = engine_with()
+    results = run(engine, job(0, [9] * 300, 1, choices=9))
+    assert len(results.tallies) == 9
+    assert context.evaluated == 300 + 8
+
+
+def test_nothing_is_shared_across_salts():
+    engine, _ = engine_with()
+    results = run(engine, *(job(n, [9] * 100, salt=salt) for n, salt in enumerate("aba")))
+    assert [results.tallies[n].cached for n in range(3)] == [0, 0, 99]
+
+
+def test_a_cancelled_job_stops_at_once_and_its_retry_finds_its_work():
+    engine, context = engine_with()
+    engine.submit(job(0, range(200)))
+    engine.step()
+    engine.cancel(0)
+    assert not engine.busy
+    done = context.evaluated
+    assert run(engine, job(1, range(200))).tallies[1].cached == done > 0
+
+
+def test_the_pool_grows_for_a_job_but_not_for_old_prefixes():
+    engine, context = engine_with(limit=4096, cells=256)
+    for number in range(10):
+        run(engine, job(number, [number] * 100))
+    assert context.cells == 256
+    run(engine, job(10, [10] * 700))
+    assert context.cells == 1024
+
+
+def test_side_requests_do_not_cost_a_long_conversation_its_prefix():
+    engine, _ = engine_with(limit=1024, cells=256)
+    run(engine, job(0, [99] * 700))
+    for number in range(1, 12):
+        run(engine, job(number, [number] * 200))
+    assert run(engine, job(20, [99] * 750)).tallies[20].cached == 700
+
+
+def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
+    engine, context = engine_with(limit=4096, cells=256)
+    context.can_grow = False
+    results = run(engine, job(0, [1] * 50), job(1, [2] * 500), job(2, [3] * 50))
+    assert list(results.failures) == [1]
+    assert "memory ran out" in str(results.failures[1])
+    assert results.tokens[2] == alone([3] * 50, 8)
+
+
+def test_a_job_with_no_phase_only_fills_the_cache():
+    engine, _ = engine_with()
+    assert not run(engine, job(0, [7] * 90, 0, phases={})).tokens
+    assert run(engine, job(1, [7] * 100)).tallies[1].cached == 90

@@ -1,0 +1,48 @@
+"""Running jobs on an engine in this process."""
+
+from collections import defaultdict
+
+from simonlm.engine.engine import Engine
+from simonlm.engine.job import End, Failure, Job, Token
+from simonlm.engine.phases import Phase
+from simonlm.request import Sampling
+
+
+def engine_of(model, **options):
+    return Engine(model.context, model.vocabulary, model.sizes, **options)
+
+
+def job(number, prompt, max_tokens=8, banned=frozenset(), **fields):
+    fields.setdefault("sampling", Sampling(temperature=0))
+    fields.setdefault("phases", {"text": Phase(banned=banned)})
+    return Job(number, list(prompt), start="text", max_tokens=max_tokens, **fields)
+
+
+class Results:
+    def __init__(self):
+        self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
+        self.tallies, self.failures = {}, {}
+
+    def add(self, outputs):
+        for output in outputs:
+            key = output.job if not getattr(output, "choice", 0) else (output.job, output.choice)
+            match output:
+                case Token():
+                    self.tokens[key].append(output.id)
+                    self.logprobs[key].append(output.logprob)
+                case End():
+                    self.tallies[key] = output.tally
+                case Failure():
+                    self.failures[key] = output.error
+
+
+def run(engine, *jobs, results=None):
+    results = results or Results()
+    for each in jobs:
+        engine.submit(each)
+    for _ in range(20_000):
+        if not engine.busy:
+            return results
+        results.add(engine.step())
+        engine.pool.check()
+    raise AssertionError("the engine makes no progress")

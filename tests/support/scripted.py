@@ -1,0 +1,83 @@
+"""A context with no model in it, for the logic around one."""
+
+import itertools
+
+import numpy as np
+
+from simonlm.engine.backend import NoRoom
+
+
+class ByteVocabulary:
+    """A token for each byte, and one that ends a reply."""
+
+    size = 257
+    ends = frozenset({256})
+    bos, eos = "", "<end>"
+
+    def __init__(self):
+        self.controls, self.markers, self.leading = {"<end>": 256}, {}, []
+
+    def encode(self, text, *, continuing=False):
+        return list(text.encode())
+
+    def piece(self, token):
+        return b"<end>" if token == 256 else bytes([token])
+
+
+class ScriptedContext:
+    """Holds cells as llama.cpp does. `script` maps a sequence's tokens to the logits after them."""
+
+    max_batch, max_outputs = 64, 64
+
+    def __init__(self, script, cells=4096, slots=6, memory="full"):
+        self.cells, self.slots, self.memory = cells, slots, memory
+        self.script = script
+        self.evaluated = self.steps = 0
+        self.can_grow = True
+        self._held = [[] for _ in range(slots)]
+        self._serial = itertools.count()
+
+    def tokens(self, slot):
+        return [token for _, token in self._held[slot]]
+
+    def decode(self, runs):
+        size = sum(len(run.tokens) for run in runs)
+        assert size <= self.max_batch
+        assert sum(run.outputs for run in runs) <= self.max_outputs
+        if len(set().union(*self._held)) + size > self.cells:
+            raise NoRoom
+        self.evaluated += size
+        self.steps += 1
+        rows = []
+        for run in runs:
+            assert run.position == len(self._held[run.slot])
+            self._held[run.slot] += [(next(self._serial), token) for token in run.tokens]
+            tokens = self.tokens(run.slot)
+            rows += [self.script(tokens[: len(tokens) - i]) for i in reversed(range(run.outputs))]
+        return np.array(rows, np.float32)
+
+    def grow(self, cells):
+        if self.can_grow:
+            self.cells = cells
+        return self.can_grow
+
+    def share(self, source, target, length):
+        assert not self._held[target]
+        self._held[target] = self._held[source][:length]
+
+    def can_rewind(self, slot, length):
+        return self.memory == "full"
+
+    def checkpoint(self, slot):
+        return bytearray(repr(self.tokens(slot)).encode())
+
+    def rewind(self, slot, length, checkpoint=None):
+        del self._held[slot][length:]
+        if length and self.memory != "full":
+            assert checkpoint == self.checkpoint(slot)
+
+
+def one_hot(token, size=257):
+    logits = np.zeros(size, np.float32)
+    logits[token] = 50
+    return logits

@@ -1,0 +1,117 @@
+"""A real `simonlm serve` process."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+
+SIMONLM = Path(sys.executable).with_name("simonlm")
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def chunks_of(response):
+    for line in response.iter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line.removeprefix("data: "))
+
+
+class Server:
+    def __init__(self, folder, *arguments, program=SIMONLM, **environment):
+        handle, name = tempfile.mkstemp(".log", dir=folder)
+        self._log = Path(name)
+        isolated = {
+            "SIMONLM_CACHE_DIR": str(folder / "cache"),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in environment else "1",
+            "SIMONLM_PORT": "0",
+        }
+        self.process = subprocess.Popen(
+            [program, "serve", *map(str, arguments)],
+            cwd=folder,
+            env={**os.environ, **isolated, **{k: str(v) for k, v in environment.items()}},
+            stdout=handle,
+            stderr=handle,
+        )
+        os.close(handle)
+        self.http = None
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ready(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"serving .* at (http://\S+)/v1", self.log)
+
+        self.url = wait_until(announced, 600)[1]
+        self.http = httpx2.Client(base_url=self.url, timeout=600)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return self
+
+    def failure(self):
+        """The one line with which it gave up."""
+        assert self.process.wait(120) == 1, self.log
+        assert "Traceback" not in self.log
+        (line,) = [line for line in self.log.splitlines() if line.startswith("error: ")]
+        assert self.log.endswith(line + "\n")
+        return line
+
+    def post(self, prompt="Say hello.", **fields):
+        return self.http.post("/v1/chat/completions", json=self.body(prompt, fields))
+
+    def chat(self, prompt="Say hello.", **fields):
+        response = self.post(prompt, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def text(self, prompt="Say hello.", **fields):
+        return self.chat(prompt, **fields)["choices"][0]["message"]["content"]
+
+    def stream(self, prompt="Say hello.", **fields):
+        body = self.body(prompt, fields | {"stream": True})
+        return self.http.stream("POST", "/v1/chat/completions", json=body)
+
+    def chunks(self, prompt="Say hello.", **fields):
+        with self.stream(prompt, **fields) as response:
+            assert response.status_code == 200, response.read()
+            return list(chunks_of(response))
+
+    @staticmethod
+    def body(prompt, fields):
+        return {"messages": user(prompt), "temperature": 0, "max_tokens": 12, **fields}
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def stop(self):
+        if self.http:
+            self.http.close()
+            self.openai.close()
+        self.process.terminate()
+        self.process.wait(60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()

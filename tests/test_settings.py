@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import pytest
+
+from simonlm.errors import ConfigError
+from simonlm.settings import Settings
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
+    Path(".env").write_text("SIMONLM_PORT=1\nSIMONLM_N_CTX=1\nSIMONLM_N_THREADS=1\nMAX_TOKENS=1")
+    for name, value in {"PORT": "2", "N_CTX": "9", "SIMONLM_N_CTX": "2", "N_THREADS": "2"}.items():
+        monkeypatch.setenv(name, value)
+    settings = Settings.load(n_threads="3", host=None)
+    assert (settings.max_tokens, settings.port, settings.n_ctx, settings.n_threads) == (1, 2, 2, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_an_env_file_saved_on_windows_works(encoding):
+    text = (
+        'SIMONLM_PORT = 9 # café\r\n\r\nexport SIMONLM_API_KEY="a${b}#c"\r\nN_CTX=\r\nOTHER=1\r\n'
+    )
+    Path(".env").write_bytes(text.encode(encoding))
+    settings = Settings.load()
+    assert (settings.port, settings.api_key, settings.n_ctx) == (9, "a${b}#c", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("SIMONLM_APIKEY=x", r"SIMONLM_APIKEY in \.env .* did you mean SIMONLM_API_KEY\?"),
+        ("N_CTX=lots", r"N_CTX in \.env is 'lots': .* valid integer"),
+        ("PORT=1\n\nSIMONLM_API_KEY secret", "line 3, can't be read; write it as NAME=value$"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_nearest_valid_one(text, words):
+    Path(".env").write_text(text)
+    with pytest.raises(ConfigError, match=words):
+        Settings.load()
+
+
+def test_an_unknown_variable_is_only_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("SIMONLM_SERVICE_PORT", "80")
+    assert Settings.load().port == 8000
+    assert "SIMONLM_SERVICE_PORT is not a setting" in caplog.text
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []

@@ -1,0 +1,102 @@
+"""Clients that leave or stall, full queues, and processes that die."""
+
+import json
+import signal
+import socket
+from contextlib import ExitStack
+
+import httpx2
+import psutil
+import pytest
+
+from tests.support.server import Server, chunks_of, wait_until
+
+ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+LONG = "The keeper counted the ships. " * 1100
+
+
+@pytest.fixture(scope="module")
+def narrow(smollm2, tmp_path_factory):
+    """One sequence, so that a job left running would hold up the next for minutes."""
+    flags = ["--parallel=1", "--max-waiting=2", "--heartbeat-seconds=0.1"]
+    with Server(tmp_path_factory.mktemp("narrow"), smollm2, *flags).ready() as running:
+        running.http.timeout = 30
+        yield running
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def first_text(chunks):
+    return next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
+
+
+def test_a_streaming_client_that_leaves_stops_its_job(narrow):
+    with narrow.stream(**ENDLESS) as response:
+        first_text(chunks_of(response))
+    assert narrow.text()
+
+
+def test_a_client_that_leaves_unstreamed_stops_its_job_and_its_retry_is_cached(narrow):
+    with pytest.raises(httpx2.ReadTimeout):
+        narrow.http.post("/v1/chat/completions", json=narrow.body(LONG, ENDLESS), timeout=1)
+    usage = narrow.chat(LONG[:600])["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 60
+
+
+def test_a_waiting_stream_gets_empty_chunks_and_a_full_queue_gets_429(narrow):
+    with ExitStack() as clients:
+        streams = [clients.enter_context(narrow.stream(**ENDLESS)) for _ in range(3)]
+        waiting = chunks_of(streams[-1])
+        deltas = [next(waiting)["choices"][0]["delta"] for _ in range(3)]
+        assert deltas == [{"role": "assistant", "content": ""}, {}, {}]
+        refused = narrow.post()
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    wait_until(lambda: narrow.post().status_code == 200)
+
+
+def test_a_client_that_stops_reading_holds_up_no_one(narrow):
+    bulky = {"stream": True, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    body = json.dumps(narrow.body("Hi", bulky | {"max_tokens": 300}))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.connect(("127.0.0.1", narrow.http.base_url.port))
+        stalled.sendall(f"{head}\r\n\r\n{body}".encode())
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        assert narrow.text()  # Which had to wait for all of the stalled reply.
+        received = b""
+        while b"[DONE]" not in received[-100:]:
+            received += stalled.recv(2**16)
+        assert b'"finish_reason":"length"' in received
+
+
+def test_a_dead_engine_is_an_error_event_and_the_next_request_gets_a_new_one(narrow):
+    with narrow.stream(**ENDLESS) as response:
+        first_text(chunks := chunks_of(response))
+        narrow.children()[0].kill()
+        assert "died" in list(chunks)[-1]["error"]["message"]
+    assert narrow.text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_lets_short_replies_finish_and_ends_the_rest_with_an_error(serve, smollm2, stop):
+    server = serve(smollm2, "--grace-seconds=3").ready()
+    (engine,) = server.children()
+    with server.stream(**ENDLESS) as long, server.stream(max_tokens=20, ignore_eos=True) as short:
+        server.process.send_signal(stop)
+        assert list(chunks_of(short))[-1]["choices"][0]["finish_reason"] == "length"
+        assert "shutting down" in list(chunks_of(long))[-1]["error"]["message"]
+    assert server.process.wait(30) == 0
+    assert is_gone(engine) and "Traceback" not in server.log
+
+
+def test_a_killed_server_leaves_no_engine(serve, smollm2):
+    server = serve(smollm2).ready()
+    (engine,) = server.children()
+    server.process.kill()
+    wait_until(lambda: is_gone(engine), 30)
