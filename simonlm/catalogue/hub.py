@@ -20,13 +20,13 @@ from simonlm.errors import ModelError
 log = logging.getLogger(__name__)
 
 
-class _Bar(tqdm):  # type: ignore[misc]
+class _Bar(tqdm):
     """Shown in a container's log too, where a silent download looks like a hang."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         if not sys.stderr.isatty():
             options |= {"disable": False, "mininterval": 10}
-        super().__init__(*args, **options)
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
 class Repository:
