@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 
 
 class NoRoom(Exception):
@@ -38,8 +39,11 @@ class Vocabulary(Protocol):
     leading: list[int]
     """What the model wants before any prompt: its BOS token, or nothing."""
 
-    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
-        """With `continuing`, no space is put in front, as SentencePiece does to a new text."""
+    def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
+        """With `continuing`, no space is put in front, as SentencePiece does to a new text.
+
+        Without `controls`, a control token's text is just text.
+        """
 
     def piece(self, token: int) -> bytes: ...
 

@@ -73,20 +73,22 @@ class Engine:
 
     def _advance(self, runs: dict[Sequence, Run], logits: Logits) -> list[Output]:
         outputs: list[Output] = []
-        failed, row = set(), 0
+        failed: dict[int, SimonError] = {}
+        row = 0
         for sequence, run in runs.items():
             generation = sequence.generation
             try:
                 self._advance_one(sequence, run, logits[row : row + run.outputs])
+            except SimonError as error:
+                failed[generation.job.id] = error
             except Exception:
                 log.exception("job %d failed", generation.job.id)
-                failed.add(generation.job.id)
+                failed[generation.job.id] = SimonError("sampling failed; the server's log says why")
             row += run.outputs
             outputs += generation.take_outputs()
             if generation.finished:
                 self._scheduler.retire(sequence)
-        error = SimonError("sampling failed; the server's log has the details")
-        return outputs + [self._fail(job, error) for job in failed]
+        return outputs + [self._fail(job, error) for job, error in failed.items()]
 
     def _advance_one(self, sequence: Sequence, run: Run, rows: Logits) -> None:
         generation = sequence.generation

@@ -1,10 +1,13 @@
 """One choice being written: which token comes next, what it means, and when to stop."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from simonlm.engine.backend import Logits, Vocabulary
+from simonlm.engine.grammar import Grammar
 from simonlm.engine.job import End, Job, Output, Tally, Token
 from simonlm.engine.phases import END, Scanner
+from simonlm.engine.repetition import Repetition
 from simonlm.engine.sampling import Sampler, log_softmax, shortlist
 from simonlm.events import Logprob
 
@@ -21,19 +24,25 @@ class Generation:
         self._scanner = Scanner(job.phases, job.start)
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._outputs: list[Output] = []
+        self._constrained = any(phase.grammar for phase in job.phases.values())
+        self._grammar: Grammar | None = None
+        if job.phases:
+            self._enter()
 
     @property
     def written(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
     def sample(self, logits: Logits) -> None:
-        """Add the next token, or finish."""
-        phase = self.job.phases[self._scanner.phase]
-        token = self._sampler.pick(logits, phase.banned)
+        """Add the next token and any that must follow it, or finish."""
+        allowed = self._grammar.allowed() if self._grammar else None
+        token = self._sampler.pick(logits, self._phase.banned, allowed)
         if token in self._vocabulary.ends:
-            self.finish("stop")
+            self._close_phase()
         else:
-            self._append(token, self._logprob(token, logits))
+            self._extend(self._short_of_grammar(token), self._logprob(token, logits))
+        while not self.finished and self._exhausted():
+            self._close_phase()
 
     def finish(self, reason: Literal["stop", "length"]) -> None:
         self.finished = True
@@ -44,17 +53,62 @@ class Generation:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def _enter(self) -> None:
+        self._phase = phase = self.job.phases[self._scanner.phase]
+        self._entered_at = self.written
+        self._repetition = Repetition()
+        if not phase.inherits:
+            self._grammar = phase.grammar.copy() if phase.grammar else None
+
+    def _exhausted(self) -> bool:
+        budget = self._phase.budget
+        if budget is None:
+            return False
+        return self.written - self._entered_at >= budget or self._repetition.found
+
+    def _close_phase(self) -> None:
+        if self._phase.closing:
+            self._extend(self._phase.closing)
+        else:
+            self.finish("stop")
+
+    def _short_of_grammar(self, token: int) -> Sequence[int]:
+        """A token such as `>{` can end a marker and run on into a grammar that never allowed it."""
+        if self._constrained and not self._grammar:
+            data = self._text(token)
+            if (kept := self._scanner.before_grammar(data)) != data:
+                text = kept.decode(errors="ignore")
+                return self._vocabulary.encode(text, continuing=True, controls=False)
+        return [token]
+
+    def _extend(self, tokens: Sequence[int], logprob: Logprob | None = None) -> None:
+        for token in tokens:
+            if not self.finished:
+                self._append(token, logprob)
+
     def _append(self, token: int, logprob: Logprob | None) -> None:
         self.tokens.append(token)
         self._sampler.accept(token)
-        phase = self._scanner.phase
-        data = b"" if token in self._hidden else self._vocabulary.piece(token)
-        pieces = tuple(self._scanner.feed(data))
-        self._outputs.append(Token(self.job.id, self._choice, token, phase, pieces, logprob))
+        if self._grammar:
+            self._grammar.accept(token)
+        if self._phase.budget is not None:
+            self._repetition.add(token)
+        began = self._scanner.phase
+        pieces = self._scanner.feed(self._text(token))
+        if self._scanner.phase not in (began, END):
+            self._enter()
+        if self._scanner.phase != END and self._grammar and self._grammar.complete:
+            pieces += self._scanner.complete()
+            if self._scanner.phase != END:
+                self._enter()
+        self._outputs.append(Token(self.job.id, self._choice, token, began, tuple(pieces), logprob))
         if self._scanner.phase == END:
             self.finish("stop")
         elif self.written >= self.job.max_tokens:
             self.finish("length")
+
+    def _text(self, token: int) -> bytes:
+        return b"" if token in self._hidden else self._vocabulary.piece(token)
 
     def _logprob(self, token: int, logits: Logits) -> Logprob | None:
         """The model's own probabilities, before any sampling setting."""

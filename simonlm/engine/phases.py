@@ -1,8 +1,11 @@
 """The state machine that a reply walks through, driven by the bytes that the model writes."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from simonlm.engine.grammar import Grammar
 
 END = "end"
 """Where an exit leads if it ends the reply, as a stop string does."""
@@ -17,11 +20,22 @@ class Phase:
     skips_space: bool = False
     """Whether a fork drops the whitespace before that text."""
     banned: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
+    """It starts afresh each time the phase is entered."""
+    inherits: bool = False
+    """Whether the grammar of the fork that led here goes on."""
+    then: str = END
+    """Where a complete grammar leads."""
+    budget: int | None = None
+    """Most tokens in one visit. Past it, or if they repeat themselves, the phase is closed."""
+    closing: tuple[int, ...] = ()
+    """The tokens that close it, also when the model would end here. With none, the reply ends."""
 
 
 class Piece(NamedTuple):
     phase: str
     data: bytes
+    """Empty only to say that the phase's grammar is complete."""
 
 
 class Scanner:
@@ -40,6 +54,22 @@ class Scanner:
         """What was held back, now that nothing more will come."""
         return self._scan(final=True)
 
+    def complete(self) -> list[Piece]:
+        """Leave the phase, since its grammar has ended."""
+        name = self.phase
+        pieces = [*self.flush(), Piece(name, b"")]
+        self.phase = self.phases[name].then
+        return pieces
+
+    def before_grammar(self, data: bytes) -> bytes:
+        """As much of `data` as can be fed before another grammar has a say."""
+        trial = copy.copy(self)
+        for length in range(1, len(data)):
+            trial.feed(data[length - 1 : length])
+            if trial.phase not in (self.phase, END) and self.phases[trial.phase].grammar:
+                return data[:length]
+        return data
+
     def _scan(self, final: bool) -> list[Piece]:
         pieces = []
         while self._held and self.phase != END:
@@ -49,7 +79,7 @@ class Scanner:
                 if self.phase == name:
                     break
                 continue
-            at, marker = _first_marker(self._held, phase.exits, final)
+            at, marker = _first_exit(self._held, phase.exits, final)
             if at:
                 pieces.append(Piece(name, self._held[:at]))
             self._held = self._held[at + len(marker) :]
@@ -66,7 +96,16 @@ class Scanner:
             self._held, self.phase = text if phase.skips_space else self._held, otherwise
 
 
-def _first_marker(data: bytes, markers: Mapping[bytes, str], final: bool) -> tuple[int, bytes]:
+def _first_exit(data: bytes, exits: Mapping[bytes, str], final: bool) -> tuple[int, bytes]:
+    at, marker = _first_marker(data, exits, final)
+    if exits.get(marker) == END:  # A stop string inside a tag doesn't count.
+        tag = _first_marker(data, [m for m in exits if exits[m] != END], final)
+        if tag[0] <= at:
+            return tag
+    return at, marker
+
+
+def _first_marker(data: bytes, markers: Collection[bytes], final: bool) -> tuple[int, bytes]:
     """Where the text ends, and the marker there: empty if it is unfinished, or there is none."""
     # The marker that is complete first wins, so the result doesn't depend on the cuts.
     found = [(at + len(m), at, m) for m in markers if (at := data.find(m)) >= 0]

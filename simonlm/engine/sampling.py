@@ -11,7 +11,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from simonlm.engine.backend import Logits
+from simonlm.engine.backend import Logits, Mask
 from simonlm.request import Sampling
 
 Ids = NDArray[np.intp]
@@ -29,8 +29,14 @@ class Sampler:
         self._seen = set(prompt) if self._repetition != 1 else set()
         self._written: Counter[int] = Counter()
 
-    def pick(self, logits: Logits, banned: Collection[int] = ()) -> int:
-        scores = self._adjusted(logits, banned)
+    def pick(
+        self, logits: Logits, banned: Collection[int] = (), allowed: Mask | None = None
+    ) -> int:
+        """`allowed` overrules `banned`, which might otherwise leave no token at all."""
+        if allowed is None:
+            scores = self._adjusted(logits, banned)
+        else:
+            scores = np.where(allowed, self._adjusted(logits, ()), np.float32(-np.inf))
         temperature = self._settings.temperature
         if temperature is not None and temperature < 1e-4:
             return int(scores.argmax())

@@ -1,6 +1,7 @@
 """A context with no model in it, for the logic around one."""
 
 import itertools
+import re
 
 import numpy as np
 
@@ -8,20 +9,29 @@ from simonlm.engine.backend import NoRoom
 
 
 class ByteVocabulary:
-    """A token for each byte, and one that ends a reply."""
+    """A token for each byte, one that ends a reply, and any more control tokens."""
 
-    size = 257
     ends = frozenset({256})
     bos, eos = "", "<end>"
 
-    def __init__(self):
-        self.controls, self.markers, self.leading = {"<end>": 256}, {}, []
+    def __init__(self, *controls):
+        self._pieces = [bytes([byte]) for byte in range(256)]
+        self._pieces += [text.encode() for text in ("<end>", *controls)]
+        self.size = len(self._pieces)
+        self.controls = {self._pieces[token].decode(): token for token in range(256, self.size)}
+        self.markers, self.leading = {}, []
+        self._split = re.compile(f"({'|'.join(map(re.escape, self.controls))})").split
 
-    def encode(self, text, *, continuing=False):
-        return list(text.encode())
+    def encode(self, text, *, continuing=False, controls=True):
+        if not controls:
+            return list(text.encode())
+        parts = self._split(text)
+        return [
+            t for p in parts for t in ([self.controls[p]] if p in self.controls else p.encode())
+        ]
 
     def piece(self, token):
-        return b"<end>" if token == 256 else bytes([token])
+        return self._pieces[token]
 
 
 class ScriptedContext:

@@ -29,14 +29,14 @@ class LlamaVocabulary:
         self.ends = frozenset(t for t in (*kinds, *named) if llama.llama_vocab_is_eog(handle, t))
         self._spaces_a_text = self.size > 0 and self._adds_space()
 
-    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
+    def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
         if continuing and self._spaces_a_text:
-            return self.encode("\n" + text)[len(self.encode("\n")) :]
+            return self.encode("\n" + text, controls=controls)[len(self.encode("\n")) :]
         data = text.encode()
         # At worst a byte is a token, and SentencePiece makes three bytes of a space.
         tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
         tokenize = self._llama.llama_tokenize
-        count = tokenize(self.handle, data, len(data), tokens, len(tokens), False, True)
+        count = tokenize(self.handle, data, len(data), tokens, len(tokens), False, controls)
         return tokens[:count]
 
     def piece(self, token: int) -> bytes:

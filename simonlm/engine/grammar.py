@@ -1,0 +1,83 @@
+"""Grammars, in llguidance's Lark: which tokens may come next."""
+
+import functools
+import threading
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from simonlm.engine.backend import Mask, Vocabulary
+from simonlm.errors import BadRequest
+
+CACHED_GRAMMARS = 32
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class TooComplex(BadRequest):
+    def __init__(self, error: str) -> None:
+        reason = error.strip().partition("\n")[0]
+        super().__init__(f"the schemas can't be enforced ({reason:.300}); simplify them")
+
+
+class Grammar:
+    """A place in a grammar. A compiled one is shared, so each reply advances its own `copy`."""
+
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self._matcher = matcher
+        self._size = size
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._size)
+
+    def allowed(self) -> Mask:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        """llguidance never raises: past a limit it just stops."""
+        if self._matcher.is_error():
+            raise TooComplex(self._matcher.get_error())
+
+
+class Compiler:
+    """For any thread. llguidance lets go of the GIL while it compiles."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._vocabulary = vocabulary
+        self._tokenizer: LLTokenizer | None = None
+        self._building = threading.Lock()
+
+    def _compile(self, lark: str) -> Grammar:
+        with self._building:  # It takes a second and tens of megabytes, so only when needed.
+            if self._tokenizer is None:
+                wrapper = TokenizerWrapper(_Tokens(self._vocabulary))
+                self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.ends))
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LIMITS)
+        grammar = Grammar(matcher, self._vocabulary.size)
+        grammar.allowed()  # Raises now, and not in the middle of a stream, if nothing is.
+        return grammar
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads it. Only control tokens are special: the rest are text."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        self.eos_token_id = min(vocabulary.ends)
+        self.special_token_ids = sorted({*vocabulary.controls.values(), *vocabulary.ends})
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._vocabulary.encode(data.decode(), continuing=True, controls=False)
