@@ -38,6 +38,15 @@ class UnknownModel(SimonError):
     code = "model_not_found"
 
 
+class UnknownTask(SimonError):
+    status = 404
+    code = "task_not_found"
+
+
+class OutputTooLong(BadRequest):
+    code = "output_too_long"
+
+
 class BodyTooLarge(SimonError):
     status = 413
     code = "request_too_large"

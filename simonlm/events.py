@@ -17,11 +17,20 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Truncation:
+    """What was left out of a conversation to make it fit."""
+
+    messages: int
+    characters: int
+
+
+@dataclass(frozen=True)
 class Started:
     """The engine has taken the job, so the HTTP status may go out."""
 
     model: str
     prompt_tokens: int
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,23 @@ class Text:
     choice: int
     text: str
     logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class CallStarted:
+    choice: int
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """More of the JSON text of a call's arguments."""
+
+    choice: int
+    index: int
+    text: str
 
 
 @dataclass(frozen=True)
@@ -57,4 +83,4 @@ class Done:
     warnings: tuple[str, ...]
 
 
-Event = Started | Reasoning | Text | Finished | Done
+Event = Started | Reasoning | Text | CallStarted | CallArguments | Finished | Done

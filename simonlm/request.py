@@ -5,6 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Json
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,31 @@ class Message:
     role: Role
     content: str
     reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    """The call that a tool's message answers."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    body: Json
+    strict: bool = False
+    """Refuse the request, rather than check afterwards what a grammar can't enforce."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()
+    """The only tools that may be called, if any are named."""
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,6 +79,13 @@ class ChatRequest:
     """How many alternatives to report with each token; None reports no token at all."""
     ignore_eos: bool = False
     think: bool | None = None
+    effort: Effort | None = None
+    thinking_budget: int | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    schema: Schema | None = None
+    """What the answer must be."""
+    truncate: bool | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
     warnings: tuple[str, ...] = ()

@@ -81,6 +81,8 @@ class Settings(BaseSettings):
     max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
     max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
+    max_tools: int = _setting(512, "Most tools in a request.", ge=0)
+    max_schema_bytes: int = _setting(2**20, "Largest JSON schema.", ge=1)
     max_waiting: int = _setting(64, "Requests that may wait for a model.", ge=0)
     heartbeat_seconds: float = _setting(10, "Longest silence in an open stream.", gt=0)
     grace_seconds: float = _setting(8, "Time that replies get to finish after SIGTERM.", ge=0)

@@ -1,7 +1,11 @@
 """What only a model that really thinks can show."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.support.conversation import tool
 from tests.support.server import Server, user
 
 pytestmark = pytest.mark.heavy
@@ -16,9 +20,9 @@ def big(smollm3, tmp_path_factory):
 def test_thoughts_and_answer_stream_apart(big):
     stream = big.openai.chat.completions.create(
         model="default",
-        messages=user("What is 17 + 25?"),
+        messages=user("Which city is the capital of Australia?"),
         temperature=0,
-        max_tokens=700,
+        max_tokens=300,
         stream=True,
         stream_options={"include_usage": True},
     )
@@ -26,7 +30,7 @@ def test_thoughts_and_answer_stream_apart(big):
     deltas = [chunk.choices[0].delta for chunk in chunks]
     thoughts = [text for delta in deltas if (text := getattr(delta, "reasoning_content", ""))]
     answer = "".join(delta.content or "" for delta in deltas)
-    assert len(thoughts) > 10 and "42" in answer
+    assert len(thoughts) > 10 and "Canberra" in answer
     assert "think>" not in "".join(thoughts) + answer
     assert last.usage.completion_tokens_details.reasoning_tokens >= len(thoughts)
 
@@ -35,3 +39,51 @@ def test_thinking_can_be_turned_off(big):
     reply = big.chat("What is the capital of Peru?", reasoning_effort="none", max_tokens=20)
     assert "Lima" in reply["choices"][0]["message"]["content"]
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
+
+
+def test_it_thinks_calls_the_right_tool_and_answers_from_the_result(big):
+    def turn():
+        asked = {"tools": tools, "temperature": 0, "max_tokens": 600}
+        with big.openai.chat.completions.stream(model="default", messages=messages, **asked) as s:
+            return s.get_final_completion().choices[0]
+
+    city = {"city": {"type": "string"}}
+    tools = [
+        tool("get_population", city, description="How many people live in a city.", strict=True),
+        tool("get_weather", city, description="The weather in a city now.", strict=True),
+    ]
+    messages = user("How warm is it in Lima right now?")
+    first = turn()
+    (call,) = first.message.tool_calls
+    assert first.finish_reason == "tool_calls" and len(first.message.reasoning_content) > 40
+    assert (call.function.name, call.function.parsed_arguments) == ("get_weather", {"city": "Lima"})
+    messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "23 °C, fog"}]
+    second = turn()
+    assert second.finish_reason == "stop" and "23" in second.message.content
+
+
+def test_a_hard_question_gets_thoughts_and_an_answer_in_few_tokens(big):
+    reply = big.chat("How many primes are there below 10,000 that end in 7?", max_tokens=120)
+    message = reply["choices"][0]["message"]
+    assert len(message["reasoning_content"]) > 100 and message["content"].strip()
+
+
+def test_the_athletes_routine_is_whole_for_ten_seeds(big):
+    def routine(seed):
+        readings = {"pulsoEnReposo": 52, "horasDeSueño": 7.5, "vo2max": 54, "kmAyer": 12}
+        body = {"inputs": readings, "parameters": {"seed": seed}}
+        reply = big.http.post("/v1/tasks/athlete-routine", json=body).json()
+        assert list(reply) == ["generated_text"], reply
+        return json.loads(reply["generated_text"][0])
+
+    with ThreadPoolExecutor(5) as clients:
+        routines = list(clients.map(routine, range(10)))
+    for plan in routines:
+        print(plan)
+        assert {"calentamiento", "drills", "enfriamiento"} <= plan.keys() and all(plan.values())
+        texts = [
+            plan["calentamiento"],
+            plan["enfriamiento"],
+            *(d["nombre"] for d in plan["drills"]),
+        ]
+        assert all(sum(map(str.isalpha, text)) > 3 for text in texts)

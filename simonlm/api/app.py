@@ -9,6 +9,8 @@ from starlette.responses import JSONResponse, Response
 from simonlm.api.guards import Guards, allowed_origins
 from simonlm.api.openai.errors import error_response
 from simonlm.api.openai.routes import openai_routes
+from simonlm.api.replies import TRUNCATED
+from simonlm.api.tasks import task_routes
 from simonlm.errors import SimonError
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -17,6 +19,7 @@ from simonlm.settings import Settings
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="SimonLM", openapi_url=None)
     app.include_router(openai_routes(service, settings))
+    app.include_router(task_routes(service, settings))
 
     @app.get("/health")
     async def health() -> Response:
@@ -34,7 +37,11 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     if origins := allowed_origins(settings):
         # Outside the guards: a preflight carries no key, and a page must be able to read a 401.
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[TRUNCATED],
         )
     return app
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 from typing import Any, NoReturn, TypeVar
 
@@ -47,7 +48,7 @@ async def read_body(request: Request, model: type[Body], settings: Settings) -> 
 
 def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Body:
     try:
-        value = _clean(json.loads(_decode(data), strict=False, parse_constant=_no_nan), max_depth)
+        value = parse_json(_decode(data), max_depth)
     except RecursionError:
         raise BadRequest(f"the JSON is nested over {max_depth} levels deep; flatten it") from None
     except ValueError as error:
@@ -62,6 +63,11 @@ def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Bo
         raise BadRequest(f"`{path}`: {first['msg'].removeprefix('Value error, ')}", path) from None
 
 
+def parse_json(text: str, max_depth: int) -> Any:
+    value = json.loads(text, strict=False, parse_constant=_no_nan, parse_float=_finite)
+    return _clean(value, max_depth)
+
+
 def _decode(data: bytes | bytearray) -> str:
     try:
         return data.decode(json.detect_encoding(data), "surrogatepass")
@@ -71,6 +77,10 @@ def _decode(data: bytes | bytearray) -> str:
 
 def _no_nan(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON number")
+
+
+def _finite(text: str) -> float:
+    return number if math.isfinite(number := float(text)) else _no_nan(text[:50])
 
 
 def _clean(value: Any, depth: int) -> Any:

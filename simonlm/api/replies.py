@@ -11,11 +11,30 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
 
-from simonlm.events import Done, Event, Finished, FinishReason, Logprob, Reasoning, Started, Text
+from simonlm.events import (
+    CallArguments,
+    CallStarted,
+    Done,
+    Event,
+    Finished,
+    FinishReason,
+    Logprob,
+    Reasoning,
+    Started,
+    Text,
+)
 from simonlm.settings import Settings
 
+TRUNCATED = "X-SimonLM-Truncated"
 Events = AsyncGenerator[Event, None]
 Result = TypeVar("Result")
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -23,6 +42,7 @@ class Choice:
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     reason: FinishReason = "stop"
 
 
@@ -43,6 +63,12 @@ async def begin(request: Request, events: Events) -> Started:
     return started
 
 
+def headers(started: Started) -> dict[str, str]:
+    if not (lost := started.truncation):
+        return {}
+    return {TRUNCATED: f"messages={lost.messages}, characters={lost.characters}"}
+
+
 async def fold(request: Request, events: Events) -> Whole:
     async def gather() -> Whole:
         choices: dict[int, Choice] = defaultdict(Choice)
@@ -54,6 +80,10 @@ async def fold(request: Request, events: Events) -> Whole:
                     case Text():
                         choices[event.choice].text.append(event.text)
                         choices[event.choice].logprobs += event.logprobs
+                    case CallStarted():
+                        choices[event.choice].calls.append(Call(event.id, event.name))
+                    case CallArguments():
+                        choices[event.choice].calls[event.index].arguments.append(event.text)
                     case Finished():
                         choices[event.choice].reason = event.reason
                     case Done():

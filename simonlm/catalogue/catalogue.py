@@ -7,7 +7,7 @@ from typing import Self
 
 from platformdirs import user_config_path
 
-from simonlm.catalogue.entries import ModelEntry, read_models_file
+from simonlm.catalogue.entries import ModelEntry, TaskEntry, read_models_file
 from simonlm.engine.llama.header import SPLIT
 from simonlm.errors import ConfigError, UnknownModel
 from simonlm.settings import Settings
@@ -21,6 +21,7 @@ HUB_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[
 class Catalogue:
     models: dict[str, ModelEntry] = field(default_factory=dict)
     routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    tasks: dict[str, TaskEntry] = field(default_factory=dict)
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
@@ -31,6 +32,13 @@ class Catalogue:
         for route, members in catalogue.routes.items():
             catalogue.routes[route] = tuple(catalogue._member(route, name) for name in members)
         catalogue._add_chosen(settings)
+        for name, task in catalogue.tasks.items():
+            if task.model and not catalogue._find(task.model):
+                known = [*catalogue.models, *catalogue.routes]
+                raise ConfigError(
+                    f"task `{name}` in models.toml names no model `{task.model}`; "
+                    f"did you mean `{nearest(task.model, known)}`?"
+                )
         return catalogue
 
     def resolve(self, name: str | None) -> tuple[str, ...]:
@@ -62,6 +70,7 @@ class Catalogue:
         if both := file.models.keys() & file.routes.keys():
             raise ConfigError(f"{path}: `{both.pop()}` is both a model and a route; rename one")
         self.routes |= file.routes
+        self.tasks |= file.tasks
 
     def _member(self, route: str, name: str) -> str:
         if found := Catalogue(self.models)._find(name):

@@ -1,17 +1,19 @@
 """The format of `models.toml`."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from simonlm.errors import ConfigError
-from simonlm.request import Sampling
+from simonlm.request import Json, Sampling
 from simonlm.userfiles import nearest, read_text
 
+INPUTS = "{inputs}"
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -43,6 +45,8 @@ class ModelEntry(SamplingKeys, frozen=True):
     n_gpu_layers: int | None = Field(None, ge=-1)
     max_tokens: int | None = Field(None, ge=1)
     think: bool | None = None
+    overflow: Literal["error", "trim"] = "error"
+    tool_loop_limit: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -53,12 +57,36 @@ class ModelEntry(SamplingKeys, frozen=True):
         return self
 
 
+def _as_schema(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+class TaskEntry(SamplingKeys, frozen=True):
+    model: str | None = None
+    system: str = ""
+    prompt: str = INPUTS
+    json_schema: Annotated[Json | None, BeforeValidator(_as_schema)] = Field(None, alias="schema")
+    max_tokens: int | None = Field(None, ge=1)
+    think: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_run(self) -> Self:
+        if INPUTS not in self.prompt:
+            raise ValueError(f"`prompt` must hold {INPUTS}, where the request's inputs go")
+        try:
+            json.dumps(self.json_schema)
+        except TypeError:
+            raise ValueError("`schema` holds a date or a time; put it in quotes") from None
+        return self
+
+
 class ModelsFile(_Table, frozen=True):
     models: dict[str, ModelEntry] = {}
     routes: dict[str, Annotated[Names, Field(min_length=1)]] = {}
+    tasks: dict[str, TaskEntry] = {}
 
 
-_TABLES: dict[str, type[BaseModel]] = {"models": ModelEntry}
+_TABLES: dict[str, type[BaseModel]] = {"models": ModelEntry, "tasks": TaskEntry}
 
 
 def read_models_file(path: Path) -> ModelsFile:
@@ -95,5 +123,6 @@ def _explain(error: ErrorDetails) -> str:
         return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
     if len(table) == 2 and isinstance(error["input"], dict):
         return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
-    valid = (_TABLES[table[0]] if table else ModelsFile).model_fields
+    fields = (_TABLES[table[0]] if table else ModelsFile).model_fields
+    valid = [field.alias or name for name, field in fields.items()]
     return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"

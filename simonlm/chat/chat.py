@@ -1,18 +1,23 @@
 """One model's side of a conversation: a ChatRequest becomes a Job and the Reply that reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from simonlm.chat.phases import draw_phases, special_tokens
-from simonlm.chat.prompt import Prompter
+from simonlm.chat.phases import Drawer, Wanted
+from simonlm.chat.prompt import Prompt, Prompter
 from simonlm.chat.reply import Reply
+from simonlm.chat.schemas.enforcing import enforceable
 from simonlm.chat.template import CHATML, Template
 from simonlm.chat.thinking import thoughts_of
+from simonlm.chat.tools.offer import offer_of, settle
+from simonlm.chat.tools.protocol import protocol_of
+from simonlm.chat.truncation import History, loss, truncate
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.job import Job
-from simonlm.errors import BadRequest
+from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import ChatRequest, Sampling
 
 NO_TEMPLATE = "has no chat template, so ChatML is used; replies may be poor"
+NOT_CONTINUED = "a schema or a forced call can't continue a message, so the reply is a new turn"
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Profile:
     n_ctx: int
     template: str | None
     sampling: Sampling
+    tool_loop_limit: int | None = None
 
 
 class Chat:
@@ -31,29 +37,65 @@ class Chat:
         self._vocabulary = vocabulary
         self.warnings = () if profile.template else (f"{profile.name} {NO_TEMPLATE}",)
         template = Template(profile.template or CHATML, vocabulary.bos, vocabulary.eos)
-        self._thoughts = thoughts = thoughts_of(template.source)
-        self._prompter = Prompter(profile.name, profile.n_ctx, template, vocabulary, thoughts)
-        self._visible = special_tokens(thoughts.opener + thoughts.closer, vocabulary)
+        thoughts = thoughts_of(template.source)
+        self.protocol = protocol = protocol_of(template)
+        self._drawer = Drawer(vocabulary, thoughts, protocol)
+        self._prompter = Prompter(
+            profile.name, profile.n_ctx, template, vocabulary, thoughts, protocol
+        )
 
-    def prepare(self, job_id: int, request: ChatRequest) -> Reply:
+    def prepare(self, job_id: int, asked: ChatRequest) -> Reply:
         """Safe to call from several threads."""
-        self._check_bias(request.sampling)
-        prompt = self._prompter.build(request)
+        self._check_bias(asked.sampling)
+        request = settle(asked, self._profile.tool_loop_limit)
+        schema = enforceable(request.schema, "response_format") if request.schema else None
+        wanted = Wanted(request, offer_of(request), schema)
+        warnings = [*self.warnings, *request.warnings]
+        last = request.messages[-1]
+        if wanted.constrained and last.role == "assistant" and last.content:
+            warnings.append(NOT_CONTINUED)
+
+        kept = self._truncated(wanted) if request.truncate else request.messages
+        if lost := loss(request.messages, kept):
+            warnings.append(
+                f"{lost.messages} messages and {lost.characters:,} characters in all were left out "
+                f"to fit the {self._profile.n_ctx:,} tokens of {self._profile.name}"
+            )
+        prompt = self._prompt(wanted, kept)
         room = self._profile.n_ctx - len(prompt.tokens)
+        max_tokens = min(request.max_tokens or room, room)
+        phases, start = self._drawer.draw(wanted, prompt.position, max_tokens)
         job = Job(
             id=job_id,
             prompt=prompt.tokens,
-            phases=draw_phases(request, self._thoughts, self._vocabulary),
-            start=prompt.position,
+            phases=phases,
+            start=start,
             sampling=request.sampling.over(self._profile.sampling),
-            max_tokens=min(request.max_tokens or room, room),
+            max_tokens=max_tokens,
             choices=request.n,
             logprobs=request.logprobs,
-            visible=self._visible,
+            visible=self._drawer.visible(wanted.offer),
             checkpoints=self._boundaries(prompt.tokens),
             salt=request.cache_salt,
         )
-        return Reply(job, (*self.warnings, *request.warnings))
+        request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
+        return Reply(job, request, self.protocol.format, wanted.offer.callable, lost)
+
+    def _prompt(self, wanted: Wanted, history: History) -> Prompt:
+        request = replace(wanted.request, messages=tuple(history))
+        return self._prompter.build(request, may_continue=not wanted.constrained)
+
+    def _truncated(self, wanted: Wanted) -> History:
+        request, n_ctx = wanted.request, self._profile.n_ctx
+        most = n_ctx - min(request.max_tokens or n_ctx // 8, n_ctx // 4)
+
+        def fits(history: History) -> bool:
+            try:
+                return len(self._prompt(wanted, history).tokens) <= most
+            except PromptTooLong:
+                return False
+
+        return truncate(request.messages, fits, n_ctx)
 
     def _check_bias(self, sampling: Sampling) -> None:
         for token in sampling.logit_bias or ():

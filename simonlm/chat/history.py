@@ -1,50 +1,80 @@
 """Mending a history, as little as it takes, until the template shows every message of it."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from simonlm.chat.template import Refused, Template
+from simonlm.chat.tools.past_calls import as_text, one_call_a_turn
+from simonlm.chat.tools.protocol import Protocol
 from simonlm.request import Message
 
 History = list[Message]
 
 
-def mend(messages: Sequence[Message], template: Template, variables: Mapping[str, Any]) -> History:
-    history = _one_leading_system(list(messages))
-    for step in MENDS:
-        mended = step(history)
-        if step is _as_it_is or mended != history:
-            history = mended
-            if shows_all(history, template, variables):
+def mend(
+    messages: Sequence[Message],
+    template: Template,
+    protocol: Protocol,
+    variables: Mapping[str, Any],
+) -> History:
+    for spelt in _spellings(_one_leading_system(list(messages)), protocol):
+        tried = None
+        for history in itertools.accumulate(MENDS, lambda h, step: step(h), initial=spelt):
+            if history != tried and shows_all(tried := history, template, variables):
                 return history
     template.render(history, variables)  # Its own reason, if it gives one, is the better one.
     raise Refused("the model's chat template drops messages; use a chat model", "messages")
 
 
+def with_instruction(history: Sequence[Message], text: str) -> History:
+    """After the client's own system prompt, which then stays cached whatever we add."""
+    at = _leading_system(history)
+    return [*history[:at], Message("system", text), *history[at:]]
+
+
 def shows_all(history: History, template: Template, variables: Mapping[str, Any]) -> bool:
-    """Tried with a label for each message's text, since templates trim and rewrite the real one."""
-    labelled = [replace(m, content=f"label{i}x") if m.content else m for i, m in enumerate(history)]
+    """Tried with a label for each text and call, since templates trim and rewrite the real ones."""
+    in_place: list[bool] = []
+
+    def label(stays: bool) -> str:
+        in_place.append(stays)
+        return f"label{len(in_place) - 1}x"
+
+    labelled = []
+    for at, message in enumerate(history):
+        # Templates move the first system message, and the text beside a call, but nothing else.
+        stays = not message.calls and (at > 0 or message.role != "system")
+        content = message.content and label(stays)
+        calls = tuple(replace(call, arguments={"key": label(True)}) for call in message.calls)
+        labelled.append(replace(message, content=content, calls=calls))
     try:
         shown = re.findall(r"label(\d+)x", template.render(labelled, variables))
     except Refused:
         return False
-    first_shown = [int(i) for i in dict.fromkeys(shown)]
-    # Some templates move the first system message, but nothing else may change its place.
-    in_order = [i for i in first_shown if i or history[0].role != "system"]
-    expected = {i for i, message in enumerate(history) if message.content}
-    return set(first_shown) == expected and in_order == sorted(in_order)
+    first_shown = [int(i) for i in dict.fromkeys(shown) if int(i) < len(in_place)]
+    in_order = [i for i in first_shown if in_place[i]]
+    return len(first_shown) == len(in_place) and in_order == sorted(in_order)
+
+
+def _spellings(history: History, protocol: Protocol) -> Iterator[History]:
+    if protocol.writes_calls:
+        yield history
+        if not any(message.calls or message.role == "tool" for message in history):
+            return
+        yield one_call_a_turn(history)
+    yield as_text(history, protocol.format)
+
+
+def _leading_system(history: Sequence[Message]) -> int:
+    return next((i for i, m in enumerate(history) if m.role != "system"), len(history))
 
 
 def _one_leading_system(history: History) -> History:
-    count = next((i for i, m in enumerate(history) if m.role != "system"), len(history))
+    count = _leading_system(history)
     return [_join(history[:count]), *history[count:]] if count else history
-
-
-def _as_it_is(history: History) -> History:
-    return history
 
 
 def _late_system_as_user(history: History) -> History:
@@ -56,7 +86,7 @@ def _late_system_as_user(history: History) -> History:
 
 def _alternate(history: History) -> History:
     turns: History = []
-    for role, group in groupby(history, key=lambda message: message.role):
+    for role, group in itertools.groupby(history, key=lambda message: message.role):
         run = list(group)
         if role == "assistant" and all(turn.role == "system" for turn in turns[:2]):
             turns.append(Message("user", ""))
@@ -64,8 +94,8 @@ def _alternate(history: History) -> History:
     return turns
 
 
-def _only_user_and_assistant(history: History) -> History:
-    return _alternate([m if m.role == "assistant" else replace(m, role="user") for m in history])
+def _system_as_user(history: History) -> History:
+    return _alternate([replace(m, role="user") if m.role == "system" else m for m in history])
 
 
 def _join(messages: History) -> Message:
@@ -73,8 +103,7 @@ def _join(messages: History) -> Message:
 
 
 MENDS: tuple[Callable[[History], History], ...] = (
-    _as_it_is,
     _late_system_as_user,
     _alternate,
-    _only_user_and_assistant,
+    _system_as_user,
 )

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from simonlm.chat.history import History, mend
+from simonlm.chat.history import History, mend, with_instruction
 from simonlm.chat.quoting import SEAM, Quoter
-from simonlm.chat.template import RESERVED, Template
+from simonlm.chat.schemas import showing
+from simonlm.chat.template import RESERVED, Refused, Template
 from simonlm.chat.thinking import Thoughts
+from simonlm.chat.tools.protocol import Protocol, describe
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import ChatRequest, Message
@@ -26,22 +28,34 @@ class Prompt:
 
 class Prompter:
     def __init__(
-        self, name: str, n_ctx: int, template: Template, vocabulary: Vocabulary, thoughts: Thoughts
+        self,
+        name: str,
+        n_ctx: int,
+        template: Template,
+        vocabulary: Vocabulary,
+        thoughts: Thoughts,
+        protocol: Protocol,
     ) -> None:
         self._name = name
         self._n_ctx = n_ctx
         self._template = template
         self._vocabulary = vocabulary
         self._thoughts = thoughts
+        self._protocol = protocol
         self._quoter = Quoter(vocabulary)
 
-    def build(self, request: ChatRequest) -> Prompt:
+    def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         self._refuse_if_hopeless([message.content for message in request.messages])
         variables = self._variables(request)
-        history = [self._quote(message) for message in request.messages]
+        messages = list(request.messages)
+        if request.tools and not self._template_lists(request, variables):
+            messages = with_instruction(messages, self._protocol.instruction(request.tools))
+        if request.schema:
+            messages = with_instruction(messages, showing.instruction(request.schema.body))
+        history = [self._quote(message) for message in messages]
         if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
             history.pop()
-        if history[-1].role == "assistant" and history[-1].content:
+        if history[-1].role == "assistant" and history[-1].content and may_continue:
             text, position = self._continue(history, variables)
         else:
             text, position = self._begin(history, variables, request.think)
@@ -62,16 +76,44 @@ class Prompter:
             variables |= {"enable_thinking": request.think, "thinking": request.think}
         return variables
 
+    def _template_lists(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
+        """Give the tools to the template, unless it knows none or an odd schema trips it up."""
+        if not self._protocol.lists_tools:
+            return False
+        tools = self._quoter.data([describe(tool) for tool in request.tools])
+        try:
+            self._template.render([Message("user", CUT)], variables | {"tools": tools})
+        except Refused:
+            return False
+        variables["tools"] = tools
+        return True
+
     def _quote(self, message: Message) -> Message:
         quote = self._quoter.foreign if message.role == "tool" else self._quoter.text
-        return replace(message, content=quote(message.content), reasoning=quote(message.reasoning))
+        calls = tuple(
+            replace(call, name=quote(call.name), arguments=self._quoter.data(call.arguments))
+            for call in message.calls
+        )
+        return Message(
+            message.role, quote(message.content), quote(message.reasoning), calls, message.call_id
+        )
+
+    def _render(self, history: History, variables: dict[str, Any], reply: bool = True) -> str:
+        mended = mend(history, self._template, self._protocol, variables)
+        return self._template.render(mended, variables, reply=reply)
 
     def _begin(
         self, history: History, variables: dict[str, Any], think: bool | None
     ) -> tuple[str, Position]:
-        text = self._template.render(mend(history, self._template, variables), variables)
+        text = self._render(history, variables)
         # Read from an exchange of our own, because a user's text may end in `<think>` too.
         opening = self._template.render([Message("user", CUT)], variables).rpartition(CUT)[2]
+        end = opening.partition("\n")[0]
+        if self._vocabulary.controls.get(end) in self._vocabulary.ends and text.endswith(
+            end + "\n"
+        ):
+            # Gemma 4's template closes the model's turn after a call with text, and opens no other.
+            text = text.removesuffix(end + "\n") + opening
         if not text.endswith(opening[-len(self._thoughts.opener) - 2 :]):
             opening = ""  # After a tool's result, some templates open the turn differently.
         if self._thoughts.left_open(opening):
@@ -88,8 +130,7 @@ class Prompter:
             begun = last.content.partition(self._thoughts.opener)[2].lstrip("\n")
             return text + (begun if position == "thought" else last.content), "thought"
         marked = [*earlier, replace(last, content=last.content + CUT)]
-        mended = mend(marked, self._template, variables)
-        return self._template.render(mended, variables, reply=False).partition(CUT)[0], "answer"
+        return self._render(marked, variables, reply=False).partition(CUT)[0], "answer"
 
     def _encode(self, text: str) -> list[int]:
         tokens, leading = self._quoter.encode(text), self._vocabulary.leading

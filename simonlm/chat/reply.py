@@ -1,87 +1,63 @@
-"""From the engine's tokens to events."""
+"""From the engine's outputs for one job to events."""
 
-import codecs
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-from simonlm.chat.phases import ANSWER, THOUGHT, THOUGHT_OVER
+from simonlm.chat.choice import Choice
+from simonlm.chat.phases import AFTERTHOUGHT, THOUGHT
+from simonlm.chat.schemas.validation import violation
+from simonlm.chat.tools.format import Format, Schemas
 from simonlm.engine.job import End, Job, Tally, Token
-from simonlm.engine.phases import Piece
-from simonlm.events import Done, Event, Finished, Logprob, Reasoning, Text, Usage
+from simonlm.events import Done, Event, Truncation, Usage
+from simonlm.request import ChatRequest
 
 
 class Reply:
-    """All the choices of one job."""
-
-    def __init__(self, job: Job, warnings: Iterable[str]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        request: ChatRequest,
+        written_as: Format,
+        tools: Schemas,
+        truncation: Truncation | None,
+    ) -> None:
         self.job = job
-        self.warnings = list(warnings)
-        self._choices = [Choice(index) for index in range(job.choices)]
-        self._tallies: dict[int, Tally] = {}
+        self.request = request
+        self.truncation = truncation
+        self.choices = [Choice(index, written_as, tools) for index in range(job.choices)]
+        self._tallies: list[Tally] = []
         self._written = self._thought = 0
 
     @property
-    def done(self) -> bool:
-        return len(self._tallies) == len(self._choices)
+    def ended(self) -> bool:
+        return len(self._tallies) == len(self.choices)
+
+    @property
+    def needs_checking(self) -> bool:
+        return bool(self.request.schema) or any(choice.calls for choice in self.choices)
 
     def read(self, output: Token | End) -> list[Event]:
-        choice = self._choices[output.choice]
-        if isinstance(output, Token):
-            self._written += 1
-            self._thought += output.phase == THOUGHT
-            return choice.read(output)
-        self._tallies[output.choice] = output.tally
-        events = choice.end(output)
-        if self.done:
-            cached = min(tally.cached for tally in self._tallies.values())
-            usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
-            events.append(Done(usage, tuple(self.warnings)))
-        return events
+        choice = self.choices[output.choice]
+        if isinstance(output, End):
+            self._tallies.append(output.tally)
+            return choice.end(output)
+        self._written += 1
+        self._thought += output.phase in (THOUGHT, AFTERTHOUGHT)
+        return choice.read(output)
 
+    def done(self) -> Done:
+        """The last event. It can take a while if the reply needs checking."""
+        cached = min(tally.cached for tally in self._tallies)
+        usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
+        return Done(usage, (*self.request.warnings, *self._violations()))
 
-class Choice:
-    def __init__(self, index: int) -> None:
-        self._index = index
-        self._thought = _Passage(trimmed=True)
-        self._answer = _Passage(trimmed=False)
-        self._logprobs: list[Logprob] = []
-
-    def read(self, token: Token) -> list[Event]:
-        if token.phase == THOUGHT:
-            self._logprobs.clear()  # They were the opening tag's.
-        elif token.logprob and (token.phase != THOUGHT_OVER or token.logprob.token.strip()):
-            self._logprobs.append(token.logprob)
-        return self._events(token.pieces)
-
-    def end(self, end: End) -> list[Event]:
-        events = self._events(end.pieces)
-        return [*events, Finished(self._index, end.reason)]
-
-    def _events(self, pieces: Iterable[Piece]) -> list[Event]:
-        events: list[Event] = []
-        for phase, data in pieces:
-            if phase == THOUGHT and (text := self._thought.add(data)):
-                events.append(Reasoning(self._index, text))
-            elif phase == ANSWER and (text := self._answer.add(data)):
-                events.append(Text(self._index, text, tuple(self._logprobs)))
-                self._logprobs.clear()
-        return events
-
-
-class _Passage:
-    """Bytes to text. A character is given out whole or, if the reply ends inside it, not at all."""
-
-    def __init__(self, trimmed: bool) -> None:
-        self._trimmed = trimmed
-        self._begun = False
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._space = ""
-
-    def add(self, data: bytes) -> str:
-        text = self._space + self._decoder.decode(data)
-        if not self._trimmed:
-            return text
-        text = text if self._begun else text.lstrip()
-        kept = text.rstrip()
-        self._space = text[len(kept) :]
-        self._begun |= bool(kept)
-        return kept
+    def _violations(self) -> Iterator[str]:
+        """Checked even where the grammar claims it all: a stop string or rounding can break it."""
+        schemas = {tool.name: tool.parameters.body for tool in self.request.tools}
+        for index, choice in enumerate(self.choices):
+            whose = f" of choice {index}" if len(self.choices) > 1 else ""
+            schema = self.request.schema if choice.reason == "stop" else None
+            if schema and (how := violation(choice.text, schema.body)):
+                yield f"the answer{whose} {how}"
+            for call in choice.calls:
+                if call.complete and (how := violation(call.arguments, schemas[call.name])):
+                    yield f"the call to {call.name}{whose} {how}"

@@ -67,6 +67,17 @@ class Template:
         # thoughts inside the content.
         if message.reasoning or (message.role == "assistant" and "think>" not in message.content):
             plain["reasoning_content"] = message.reasoning
+        if message.role == "tool":
+            plain["tool_call_id"] = message.call_id
+        if message.calls:
+            plain["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in message.calls
+            ]
         return plain
 
 

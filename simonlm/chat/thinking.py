@@ -1,6 +1,11 @@
-"""How a model marks its thoughts."""
+"""How a model marks its thoughts, and how long it may think."""
 
 from dataclasses import dataclass
+
+from simonlm.request import ChatRequest
+
+EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
+ANSWER_ROOM = 1024
 
 
 @dataclass(frozen=True)
@@ -28,3 +33,11 @@ def thoughts_of(template: str) -> Thoughts:
         if style.opener in template or style.closer in template:
             return style
     return Thoughts("<think>", "</think>", trained=False)
+
+
+def thought_budget(request: ChatRequest, max_tokens: int) -> int:
+    """The answer gets a quarter of `max_tokens`, or half if they are few."""
+    budget = max_tokens - min(max_tokens // 2, max(ANSWER_ROOM, max_tokens // 4))
+    if request.thinking_budget is not None and request.thinking_budget < max_tokens:
+        budget = request.thinking_budget
+    return min(budget, EFFORTS.get(request.effort or "", budget))

@@ -67,7 +67,9 @@ class ModelPool:
         path = None
         try:
             path = await fetch_model(entry, settings)
-            load = Load(name, path, wishes, entry.sampling, settings.log_level)
+            load = Load(
+                name, path, wishes, entry.sampling, settings.log_level, entry.tool_loop_limit
+            )
             self._workers[name] = await Worker.start(load)
         except SimonError as error:
             kind = Unavailable if path and path.exists() else CantFetch

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
-from simonlm.errors import BadRequest, Overloaded, Unavailable
+from simonlm.errors import Overloaded, Unavailable
 from simonlm.events import Done, Event
 from simonlm.request import ChatRequest
+from simonlm.service.limits import check_limits
 from simonlm.service.pool import CantFetch, ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.worker import Worker
@@ -30,6 +31,7 @@ class Service:
         self._settings = settings
         self._catalogue = Catalogue.load(settings)
         self._pool = ModelPool(self._catalogue.models, settings)
+        self.tasks = self._catalogue.tasks
         self._unfetchable: set[str] = set()
         self._awaiting_load = 0
         self.ready_with: str | None = None
@@ -43,9 +45,7 @@ class Service:
         await self._pool.close(Unavailable("the server is shutting down; try again shortly"))
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[Event, None]:
-        if request.n > self._settings.max_choices:
-            limit = self._settings.max_choices
-            raise BadRequest(f"n is {request.n} and the limit is {limit}; ask for fewer", "n")
+        check_limits(request, self._settings)
         worker = await self._queue_for(request.model)
         async with aclosing(worker.chat(self._with_defaults(request, worker.name))) as events:
             async for event in events:
@@ -104,4 +104,5 @@ class Service:
             request,
             max_tokens=min((cap for cap in caps if cap), default=None),
             think=entry.think if request.think is None else request.think,
+            truncate=entry.overflow == "trim" if request.truncate is None else request.truncate,
         )

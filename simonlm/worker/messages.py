@@ -16,6 +16,7 @@ class Load:
     wishes: Wishes
     sampling: Sampling
     log_level: str
+    tool_loop_limit: int | None = None
 
 
 @dataclass(frozen=True)

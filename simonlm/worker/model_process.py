@@ -23,7 +23,7 @@ def main() -> None:
     logs.configure(load.log_level)
     try:
         model = Model(load.path, load.wishes)
-        runner = Runner.over(model, load)
+        runner = Runner(model, load, parent.send)
     except SimonError as error:
         parent.send(error)
         return
@@ -33,7 +33,7 @@ def main() -> None:
     # After each decode the engine waits this long for a thread that is rendering a template.
     sys.setswitchinterval(0.001)
     threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
-    runner.run(parent.send)
+    runner.run()
 
 
 def _listen(parent: Parent, runner: Runner) -> None:

@@ -74,7 +74,7 @@ def test_parts_and_null_content_become_text():
 def test_a_model_with_no_template_gets_chatml_and_a_warning():
     reply = prepare(chat_for(None, BYTES))
     assert prompt_text(reply, BYTES) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    assert "no chat template" in reply.warnings[0]
+    assert "no chat template" in reply.request.warnings[0]
 
 
 def test_a_message_is_never_run_as_a_template():

@@ -40,9 +40,9 @@ def test_gemmas_thought_channel_is_reasoning():
     assert (outcome.reasoning, outcome.text) == ("Hm.", "Yes.")
 
 
-def test_a_thought_that_is_never_closed_is_all_reasoning():
+def test_a_model_that_would_end_inside_its_thought_answers_instead():
     outcome = reply_to("<think>Hm, well")
-    assert (outcome.reasoning, outcome.text) == ("Hm, well", "")
+    assert outcome.reasoning == "Hm, well" and outcome.text and "think>" not in outcome.text
 
 
 def test_stop_strings_apply_to_the_answer_only():
@@ -74,3 +74,35 @@ def test_a_thought_that_the_client_began_goes_on():
 def test_each_switch_closes_the_thought_in_the_prompt(name, switch):
     prompt = prompt_text(prepare(chat_for(template(name), BYTES), **switch), BYTES)
     assert prompt.rstrip().endswith("</think>") and prompt.count("</think>") == 1
+
+
+def pondering(written):
+    """A model that never ends its thought, and never says the same twice."""
+    text = bytes(written).decode()
+    if "</think>" in text:
+        return saying("Yes.", BYTES)(list(text.partition("</think>")[2].encode()))
+    return saying("<think>" + " ".join(map(str, range(1000))), BYTES)(written)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cap"),
+    [
+        ({"max_tokens": 120}, 60),
+        ({"max_tokens": 120, "thinking_budget": 500}, 60),
+        ({"max_tokens": 120, "thinking_budget": 90}, 90),
+        ({"thinking": {"type": "enabled", "budget_tokens": 40}}, 40),
+        ({"reasoning": {"max_tokens": 40}}, 40),
+        ({"reasoning_effort": "minimal"}, 128),
+        ({"reasoning": {"effort": "low"}}, 512),
+    ],
+)
+def test_at_its_cap_a_thought_is_closed_and_the_model_answers(fields, cap):
+    outcome = answer(prepare(chat_for(template(QWEN3), BYTES), **fields), BYTES, pondering)
+    assert (outcome.text, outcome.reason) == ("Yes.", "stop")
+    assert outcome.reasoning.startswith("0 1 2") and outcome.done.usage.reasoning_tokens == cap
+
+
+def test_a_thought_that_repeats_itself_is_closed():
+    circle = "Wait, let me check that again, and again, and again from the start. "
+    outcome = reply_to("<think>So. " + circle * 50)
+    assert 2 <= outcome.reasoning.count(circle) <= 4 and outcome.text

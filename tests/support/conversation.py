@@ -6,7 +6,7 @@ from simonlm.api.openai.chat_request import ChatBody
 from simonlm.chat.chat import Chat, Profile
 from simonlm.engine.engine import Engine
 from simonlm.engine.sizing import Sizes
-from simonlm.events import Done, Finished, Reasoning, Text
+from simonlm.events import CallArguments, CallStarted, Finished, Reasoning, Text
 from simonlm.request import Sampling
 from tests.support.scripted import ScriptedContext
 
@@ -21,6 +21,26 @@ def prepare(chat, messages="Hi", **fields):
     return chat.prepare(0, ChatBody.model_validate({"messages": messages, **fields}).to_request())
 
 
+def tool(name, properties=None, required=None, **more):
+    parameters = {"type": "object", "properties": properties or {}}
+    parameters["required"] = list(properties or {}) if required is None else required
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def called(*calls, content=None):
+    """An assistant's message, from calls given as (id, name, arguments)."""
+    functions = [{"id": id, "function": {"name": n, "arguments": a}} for id, n, a in calls]
+    return {"role": "assistant", "content": content, "tool_calls": functions}
+
+
+def result(id, content):
+    return {"role": "tool", "tool_call_id": id, "content": content}
+
+
+def json_format(schema, strict=False):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": strict}}
+
+
 def prompt_text(reply, vocabulary):
     return b"".join(map(vocabulary.piece, reply.job.prompt)).decode()
 
@@ -31,7 +51,16 @@ class Outcome:
         self.reasoning = "".join(e.text for e in events if isinstance(e, Reasoning))
         self.text = "".join(e.text for e in events if isinstance(e, Text))
         (self.reason,) = (e.reason for e in events if isinstance(e, Finished))
-        (self.done,) = (e for e in events if isinstance(e, Done))
+        self.done = events[-1]
+        self.calls = [
+            (call.name, "".join(e.text for e in events if _adds_to(call, e)))
+            for call in events
+            if isinstance(call, CallStarted)
+        ]
+
+
+def _adds_to(call, event):
+    return isinstance(event, CallArguments) and event.index == call.index
 
 
 def answer(reply, vocabulary, script):
@@ -44,7 +73,7 @@ def answer(reply, vocabulary, script):
     events = []
     while engine.busy:
         events += [event for output in engine.step() for event in reply.read(output)]
-    return Outcome(events)
+    return Outcome([*events, reply.done()])
 
 
 def saying(text, vocabulary):
@@ -59,6 +88,19 @@ def saying(text, vocabulary):
             logits[_prefix_tokens(rest, vocabulary)] = 10
             if whole := vocabulary.encode(rest.decode(errors="ignore"), continuing=True):
                 logits[whole[0]] += 10 * rest.startswith(vocabulary.piece(whole[0]))
+        return logits
+
+    return script
+
+
+def babbling(seed, vocabulary):
+    """A model that writes anything at all, but likes to close what it has opened."""
+    random = np.random.default_rng(seed)
+    closers = [vocabulary.encode(text, continuing=True)[0] for text in '"]},']
+
+    def script(written):
+        logits = random.random(vocabulary.size, np.float32)
+        logits[[*closers, *vocabulary.ends]] += random.random() < 0.4
         return logits
 
     return script

@@ -11,7 +11,17 @@ from sse_starlette import ServerSentEvent
 from simonlm.api.openai.errors import error_body
 from simonlm.api.replies import Choice, Events, Whole
 from simonlm.errors import SimonError
-from simonlm.events import Done, Event, Finished, Logprob, Reasoning, Started, Text
+from simonlm.events import (
+    CallArguments,
+    CallStarted,
+    Done,
+    Event,
+    Finished,
+    Logprob,
+    Reasoning,
+    Started,
+    Text,
+)
 from simonlm.request import ChatRequest
 
 Json = dict[str, object]
@@ -69,6 +79,12 @@ class ChatReply:
                 return self._chunk(event.choice, {"content": event.text}, logprobs=logprobs)
             case Reasoning():
                 return self._chunk(event.choice, {"reasoning_content": event.text})
+            case CallStarted():
+                call = {"index": event.index, **_call(event.id, event.name, "")}
+                return self._chunk(event.choice, {"tool_calls": [call]})
+            case CallArguments():
+                call = {"index": event.index, "function": {"arguments": event.text}}
+                return self._chunk(event.choice, {"tool_calls": [call]})
             case Finished():
                 return self._chunk(event.choice, {}, finish_reason=event.reason)
         raise AssertionError(event)
@@ -79,6 +95,9 @@ class ChatReply:
 
     def _whole_choice(self, index: int, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.text)}
+        if choice.calls:
+            calls = [_call(call.id, call.name, "".join(call.arguments)) for call in choice.calls]
+            message |= {"content": message["content"] or None, "tool_calls": calls}
         if choice.reasoning:
             message["reasoning_content"] = "".join(choice.reasoning)
         return {
@@ -96,6 +115,10 @@ class ChatReply:
             for entry in logprobs
         ]
         return {"content": content}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprob(entry: Logprob) -> Json:

@@ -6,14 +6,12 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from simonlm.api.body import Wire
 from simonlm.api.openai.chat_messages import WireMessage, to_messages
+from simonlm.api.openai.chat_tools import ResponseFormat, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Sampling
+from simonlm.request import ChatRequest, Effort, Sampling
 
 # Fields that would change the answer in ways that we don't offer, with the values that don't.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "audio": (),
@@ -35,16 +33,41 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "chat_template": (),
 }
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1000)]],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
 ]
+# Ours, vLLM's and llama-server's.
+BUDGET_NAMES = (
+    "thinking_budget",
+    "thinking_token_budget",
+    "thinking_budget_tokens",
+    "reasoning_budget",
+)
+
+
+def _as_thinking(value: object) -> object:
+    return {"enabled": value} if isinstance(value, bool) else value
 
 
 class StreamOptions(Wire):
     include_usage: bool = False
+
+
+class Thinking(Wire):
+    """OpenRouter's `reasoning` object, or Anthropic's `thinking`."""
+
+    type: str = ""
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+    )
+
+    @property
+    def switch(self) -> bool | None:
+        return {"enabled": True, "disabled": False}.get(self.type, self.enabled)
 
 
 class ChatBody(Wire, extra="allow"):
@@ -72,12 +95,26 @@ class ChatBody(Wire, extra="allow"):
     top_logprobs: int = Field(0, ge=0, le=20)
     reasoning_effort: Effort | None = None
     think: bool | None = None
+    thinking_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
+    thinking: Annotated[Thinking, BeforeValidator(_as_thinking)] = Field(
+        Thinking(), validation_alias=AliasChoices("thinking", "reasoning")
+    )
+    tools: list[WireTool] = Field([])
+    tool_choice: WireChoice = WireChoice(type="auto")
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    truncation: Literal["auto", "disabled"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     cache_salt: str = ""
 
     def to_request(self) -> ChatRequest:
         self._refuse_what_we_cant_honour()
         max_tokens = self.max_completion_tokens or self.max_tokens
+        tools, warnings = to_tools(self.tools)
+        budget = (
+            self.thinking.budget if self.thinking_budget in (None, -1) else self.thinking_budget
+        )
+        effort = self.reasoning_effort or self.thinking.effort
         return ChatRequest(
             messages=to_messages(self.messages),
             model=self.model,
@@ -87,9 +124,16 @@ class ChatBody(Wire, extra="allow"):
             stop=tuple(filter(None, self.stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
             ignore_eos=self.ignore_eos,
-            think=self._think(),
+            think=self._think(effort, budget),
+            effort=effort,
+            thinking_budget=budget,
+            tools=tools,
+            tool_choice=self.tool_choice.to_choice(self.parallel_tool_calls),
+            schema=self.response_format.to_schema(),
+            truncate=None if self.truncation is None else self.truncation == "auto",
             template_kwargs={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
             cache_salt=self.cache_salt,
+            warnings=warnings,
         )
 
     def _refuse_what_we_cant_honour(self) -> None:
@@ -101,12 +145,13 @@ class ChatBody(Wire, extra="allow"):
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("`top_logprobs` needs `logprobs: true`; add it", "top_logprobs")
 
-    def _think(self) -> bool | None:
+    def _think(self, effort: Effort | None, budget: int | None) -> bool | None:
         """Off if any of the switches says so."""
         switch = self.chat_template_kwargs.get("enable_thinking")
         if not isinstance(switch, bool | None):
             name = "chat_template_kwargs.enable_thinking"
             raise BadRequest(f"`{name}` must be true or false, without quotes", name)
-        effort = self.reasoning_effort and self.reasoning_effort != "none"
-        said = [value for value in (self.think, switch, effort) if value is not None]
+        implied = effort and effort != "none", None if budget is None else budget > 0
+        switches = self.think, switch, self.thinking.switch, *implied
+        said = [value for value in switches if value is not None]
         return all(said) if said else None

@@ -22,11 +22,16 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         body = await read_body(http, ChatBody, settings)
         request = body.to_request()
         events = service.chat(request)
-        reply = ChatReply(request, await replies.begin(http, events))
-        if not body.stream:
-            return JSONResponse(reply.whole(await replies.fold(http, events)))
-        chunks = reply.chunks(events, body.stream_options.include_usage)
-        return replies.stream(chunks, events, reply.heartbeat, settings)
+        started = await replies.begin(http, events)
+        reply = ChatReply(request, started)
+        response: Response
+        if body.stream:
+            chunks = reply.chunks(events, body.stream_options.include_usage)
+            response = replies.stream(chunks, events, reply.heartbeat, settings)
+        else:
+            response = JSONResponse(reply.whole(await replies.fold(http, events)))
+        response.headers.update(replies.headers(started))
+        return response
 
     @router.get("/models")
     async def list_models() -> Response:

@@ -1,0 +1,72 @@
+"""`POST /v1/tasks/NAME`, in the shape of a Hugging Face Inference Endpoint."""
+
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field, model_validator
+from starlette.responses import JSONResponse, Response
+
+from simonlm.api import replies
+from simonlm.api.body import Wire, read_body
+from simonlm.errors import OutputTooLong
+from simonlm.request import Sampling
+from simonlm.service.service import Service
+from simonlm.service.tasks import task_named, task_request
+from simonlm.settings import Settings
+
+
+class Parameters(Wire):
+    max_new_tokens: int | None = Field(None, ge=1)
+    do_sample: bool = True
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        given = self.model_dump(exclude={"max_new_tokens", "do_sample"})
+        return Sampling(temperature=None if self.do_sample else 0).over(Sampling(**given))
+
+
+class TaskBody(BaseModel):
+    inputs: Any
+    parameters: Parameters
+
+    @model_validator(mode="before")
+    @classmethod
+    def _itself_if_no_inputs(cls, given: dict[str, Any]) -> dict[str, Any]:
+        rest = {key: value for key, value in given.items() if key not in cls.model_fields}
+        inputs = given.get("inputs")
+        return {
+            "inputs": rest if inputs is None else inputs,
+            "parameters": given.get("parameters") or {},
+        }
+
+
+def task_routes(service: Service, settings: Settings) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.post("/tasks/{name}")
+    async def run_task(name: str, http: Request) -> Response:
+        task = task_named(name, service.tasks)
+        body = await read_body(http, TaskBody, settings)
+        given = body.parameters
+        events = service.chat(task_request(task, body.inputs, given.sampling, given.max_new_tokens))
+        started = await replies.begin(http, events)
+        whole = await replies.fold(http, events)
+        (choice,) = whole.choices
+        if choice.reason == "length":
+            raise OutputTooLong(
+                f"the result doesn't fit in {whole.done.usage.completion_tokens} tokens; "
+                "raise `parameters.max_new_tokens`",
+                "parameters.max_new_tokens",
+            )
+        result = {"generated_text": ["".join(choice.text)]}
+        warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
+        headers = {"X-SimonLM-Model": quote(started.model), **replies.headers(started)}
+        return JSONResponse(result | warnings, headers=headers)
+
+    return router

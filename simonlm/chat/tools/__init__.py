@@ -1,0 +1,1 @@
+"""Tool calls: one file for each format that models are trained on."""

@@ -1,0 +1,59 @@
+"""How one model uses tools, found by trying its template."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from simonlm.chat.template import Refused, Template
+from simonlm.chat.tools.format import Format
+from simonlm.chat.tools.gemma4 import Gemma4
+from simonlm.chat.tools.hermes import HEAD, Hermes
+from simonlm.chat.tools.llama3 import Llama3
+from simonlm.chat.tools.mistral import Mistral, MistralList
+from simonlm.chat.tools.qwen_xml import QwenXml
+from simonlm.request import Json, Message, Schema, Tool, ToolCall
+
+FORMATS = (Hermes(), QwenXml(), Gemma4(), Llama3(), MistralList(), Mistral(True), Mistral(False))
+EXAMPLE = ToolCall("example01", "tool_name", {"key": "value"})
+_KEY = {"key": {"type": "string", "description": "A key."}}
+_TOOL = Tool(EXAMPLE.name, "A tool.", Schema({"type": "object", "properties": _KEY}))
+
+
+@dataclass(frozen=True)
+class Protocol:
+    format: Format
+    lists_tools: bool = False
+    """Whether the template tells the model of the tools and the format. If not, we do."""
+    writes_calls: bool = False
+    """Whether it writes earlier calls. If not, they go into their message's text."""
+
+    def instruction(self, tools: Sequence[Tool]) -> str:
+        listing = "\n".join(json.dumps(describe(t)["function"], ensure_ascii=False) for t in tools)
+        return (
+            f"You can use these tools:\n{listing}\n\n"
+            f"To use one, write this, and wait for its result:\n{self.format.write(EXAMPLE)}"
+        )
+
+
+def protocol_of(template: Template) -> Protocol:
+    def render(*messages: Message) -> str:
+        try:
+            return template.render([Message("user", "Hi"), *messages], {"tools": [describe(_TOOL)]})
+        except Refused:
+            return ""
+
+    listed = render()
+    called = render(
+        Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
+    )
+    for candidate in FORMATS:
+        if candidate.write(EXAMPLE) in called:
+            return Protocol(candidate, _TOOL.name in listed, writes_calls=True)
+    # SmolLM3's template teaches the format, but drops the calls.
+    return Protocol(Hermes(), _TOOL.name in listed and Hermes.opener + HEAD[:-2] in listed)
+
+
+def describe(tool: Tool) -> Json:
+    """As templates expect it."""
+    about = {"name": tool.name, "description": tool.description, "parameters": tool.parameters.body}
+    return {"type": "function", "function": about}
