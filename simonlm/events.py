@@ -78,8 +78,23 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Timings:
+    """How the tokens were obtained, and the time from the request's arrival to each moment."""
+
+    cached_tokens: int
+    evaluated_tokens: int
+    guessed_tokens: int
+    accepted_tokens: int
+    forced_tokens: int
+    queue_ms: float
+    first_token_ms: float
+    total_ms: float
+
+
+@dataclass(frozen=True)
 class Done:
     usage: Usage
+    timings: Timings
     warnings: tuple[str, ...]
 
 

@@ -1,5 +1,6 @@
 """What a client asks for, in no dialect's words."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -87,6 +88,9 @@ class ChatRequest:
     """What the answer must be."""
     truncate: bool | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prediction: str = ""
+    """What the client expects the answer to be. It only makes a reply sooner."""
     cache_salt: str = ""
+    received_at: float = field(default_factory=time.monotonic, compare=False)
     warnings: tuple[str, ...] = ()
     """What the dialect had to leave out, to be told in the reply."""

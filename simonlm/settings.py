@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from dotenv.parser import parse_stream
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from simonlm.errors import ConfigError
@@ -77,6 +77,17 @@ class Settings(BaseSettings):
         None, "Replies written at once; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
     )
     max_tokens: int | None = _setting(None, "Default and cap for a reply's tokens.", ge=1)
+
+    reuse_prefixes: bool = _setting(True, "Reuse what other requests have evaluated.")
+    disk_cache_bytes: ByteSize = _setting(
+        4 * 10**9, "Most that saved prefixes may take, such as 10GB; 0 saves none.", ge=0
+    )
+    work_ahead: bool = _setting(True, "While idle, evaluate the next turn and `warm` prompts.")
+    guess: bool = _setting(True, "Guess tokens from n-grams, and check them in the same step.")
+    force_tokens: bool = _setting(True, "Add what a grammar forces without sampling it.")
+    device_shortlist: bool | None = _setting(
+        None, "Take the best tokens inside llama.cpp's graph; by default on a GPU."
+    )
 
     max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
     max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)

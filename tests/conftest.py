@@ -29,6 +29,12 @@ def smollm2():
 
 
 @pytest.fixture(scope="session")
+def exact():
+    """SmolLM2 in F16. 8-bit kernels round their inputs, which makes any change of batch show."""
+    return models.gguf(models.SMOLLM2.model_copy(update={"quant": "F16"}))
+
+
+@pytest.fixture(scope="session")
 def smollm3():
     return models.gguf(models.SMOLLM3)
 

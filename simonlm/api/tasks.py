@@ -1,5 +1,6 @@
 """`POST /v1/tasks/NAME`, in the shape of a Hugging Face Inference Endpoint."""
 
+import json
 from typing import Any
 from urllib.parse import quote
 
@@ -67,6 +68,8 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
         result = {"generated_text": ["".join(choice.text)]}
         warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
         headers = {"X-SimonLM-Model": quote(started.model), **replies.headers(started)}
+        # In a header, since an Endpoint's clients know the body's one key.
+        headers["X-SimonLM-Timings"] = json.dumps(vars(whole.done.timings))
         return JSONResponse(result | warnings, headers=headers)
 
     return router

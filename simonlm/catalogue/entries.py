@@ -45,6 +45,7 @@ class ModelEntry(SamplingKeys, frozen=True):
     n_gpu_layers: int | None = Field(None, ge=-1)
     max_tokens: int | None = Field(None, ge=1)
     think: bool | None = None
+    warm: Names = ()
     overflow: Literal["error", "trim"] = "error"
     tool_loop_limit: int | None = Field(None, ge=1)
 

@@ -9,12 +9,13 @@ from simonlm.chat.schemas.enforcing import enforceable
 from simonlm.chat.template import CHATML, Template
 from simonlm.chat.thinking import thoughts_of
 from simonlm.chat.tools.offer import offer_of, settle
+from simonlm.chat.tools.past_calls import pair_results
 from simonlm.chat.tools.protocol import protocol_of
 from simonlm.chat.truncation import History, loss, truncate
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.job import Job
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Sampling
+from simonlm.request import ChatRequest, Message, Sampling
 
 NO_TEMPLATE = "has no chat template, so ChatML is used; replies may be poor"
 NOT_CONTINUED = "a schema or a forced call can't continue a message, so the reply is a new turn"
@@ -77,9 +78,35 @@ class Chat:
             visible=self._drawer.visible(wanted.offer),
             checkpoints=self._boundaries(prompt.tokens),
             salt=request.cache_salt,
+            prediction=self._predicted(request.prediction),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
         return Reply(job, request, self.protocol.format, wanted.offer.callable, lost)
+
+    def next_turn(self, job_id: int, reply: Reply) -> Job:
+        """A job that evaluates the conversation as the template will render it next time."""
+        history, said = list(reply.request.messages), reply.as_message()
+        if history[-1].role == "assistant":  # The reply has continued it.
+            said = replace(said, content=history.pop().content + said.content)
+        coming = (
+            Message("tool", "", call_id=said.calls[0].id) if said.calls else Message("user", "")
+        )
+        paired = pair_results([*history, said, coming])
+        later_results = max(0, len(said.calls) - 1)
+        messages = tuple(paired[: len(paired) - later_results])
+        return self.ahead_of(job_id, replace(reply.request, messages=messages))
+
+    def ahead_of(self, job_id: int, request: ChatRequest) -> Job:
+        """A job that evaluates all that comes before the text of the request's last message."""
+        tokens = self._prompter.before_last_message(request)
+        if not tokens:
+            raise BadRequest("the template puts nothing before the message")
+        boundaries = self._boundaries(tokens)
+        return Job(job_id, tokens, checkpoints=boundaries, salt=request.cache_salt, background=True)
+
+    def _predicted(self, text: str) -> tuple[int, ...]:
+        usable = text[: 8 * self._profile.n_ctx]
+        return tuple(self._vocabulary.encode(usable, continuing=True, controls=False))
 
     def _prompt(self, wanted: Wanted, history: History) -> Prompt:
         request = replace(wanted.request, messages=tuple(history))

@@ -12,6 +12,8 @@ from simonlm.chat.tools.protocol import Protocol
 from simonlm.request import Message
 
 History = list[Message]
+# Claude Code begins its system prompt with this line, which in some versions is never the same.
+NOISE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 
 def mend(
@@ -27,6 +29,13 @@ def mend(
                 return history
     template.render(history, variables)  # Its own reason, if it gives one, is the better one.
     raise Refused("the model's chat template drops messages; use a chat model", "messages")
+
+
+def without_noise(history: Sequence[Message]) -> History:
+    """Less what means nothing to a model, and would keep the rest from being cached."""
+    count = _leading_system(history)
+    quiet = [replace(m, content=NOISE.sub("", m.content)) for m in history[:count]]
+    return [*quiet, *history[count:]]
 
 
 def with_instruction(history: Sequence[Message], text: str) -> History:

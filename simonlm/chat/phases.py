@@ -45,6 +45,7 @@ class Drawer:
         calling = self._format.opener + self._format.markers
         self._visible = self._special(thoughts.opener + thoughts.closer)
         self._visible_in_calls = self._special(calling)
+        self._never_first = set(vocabulary.controls.values()) - self._visible - self._visible_in_calls
 
     def visible(self, offer: Offer) -> frozenset[int]:
         """The control tokens that are markers in such a reply."""
@@ -78,6 +79,8 @@ class Drawer:
         ends = self._vocabulary.ends
         banned = ends if request.ignore_eos else frozenset()
         late = banned | self._thought_tokens
+        # Kept from ending at once, a model would open the user's turn instead.
+        silent = late | ends | self._never_first
         again = {opener: AFTERTHOUGHT, closer: THOUGHT_OVER}
         stray = {opener: AFTERTHOUGHT, closer: ANSWER} if self._thoughts.trained else {}
         tags = {opener: THOUGHT, closer: THOUGHT_OVER}
@@ -86,7 +89,7 @@ class Drawer:
             START: Phase(tags, otherwise=ANSWER, banned=late if request.think is False else banned),
             THOUGHT: thought,
             AFTERTHOUGHT: replace(thought, budget=0),
-            THOUGHT_OVER: Phase(again, otherwise=ANSWER, skips_space=True, banned=late | ends),
+            THOUGHT_OVER: Phase(again, otherwise=ANSWER, skips_space=True, banned=silent),
             ANSWER: Phase({stop.encode(): END for stop in request.stop} | stray, banned=late),
         }
 

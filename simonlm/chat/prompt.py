@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from simonlm.chat.history import History, mend, with_instruction
+from simonlm.chat.history import History, mend, with_instruction, without_noise
 from simonlm.chat.quoting import SEAM, Quoter
 from simonlm.chat.schemas import showing
 from simonlm.chat.template import RESERVED, Refused, Template
@@ -46,13 +46,7 @@ class Prompter:
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         self._refuse_if_hopeless([message.content for message in request.messages])
-        variables = self._variables(request)
-        messages = list(request.messages)
-        if request.tools and not self._template_lists(request, variables):
-            messages = with_instruction(messages, self._protocol.instruction(request.tools))
-        if request.schema:
-            messages = with_instruction(messages, showing.instruction(request.schema.body))
-        history = [self._quote(message) for message in messages]
+        history, variables = self._inputs(request)
         if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
             history.pop()
         if history[-1].role == "assistant" and history[-1].content and may_continue:
@@ -64,6 +58,22 @@ class Prompter:
         if len(tokens) >= self._n_ctx:
             raise self._too_long(f"{len(tokens):,}")
         return Prompt(tokens, position)
+
+    def before_last_message(self, request: ChatRequest) -> list[int]:
+        """The prompt as far as it doesn't depend on what the last message says."""
+        (*earlier, last), variables = self._inputs(request)
+        text = self._render([*earlier, replace(last, content=CUT)], variables).partition(CUT)[0]
+        # The last token may yet merge with the message's first.
+        return self._encode(text)[: self._n_ctx][:-1]
+
+    def _inputs(self, request: ChatRequest) -> tuple[History, dict[str, Any]]:
+        variables = self._variables(request)
+        messages = without_noise(request.messages)
+        if request.tools and not self._template_lists(request, variables):
+            messages = with_instruction(messages, self._protocol.instruction(request.tools))
+        if request.schema:
+            messages = with_instruction(messages, showing.instruction(request.schema.body))
+        return [self._quote(message) for message in messages], variables
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         for name in RESERVED.intersection(request.template_kwargs):

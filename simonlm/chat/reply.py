@@ -1,5 +1,7 @@
 """From the engine's outputs for one job to events."""
 
+import json
+import time
 from collections.abc import Iterator
 
 from simonlm.chat.choice import Choice
@@ -7,8 +9,8 @@ from simonlm.chat.phases import AFTERTHOUGHT, THOUGHT
 from simonlm.chat.schemas.validation import violation
 from simonlm.chat.tools.format import Format, Schemas
 from simonlm.engine.job import End, Job, Tally, Token
-from simonlm.events import Done, Event, Truncation, Usage
-from simonlm.request import ChatRequest
+from simonlm.events import Done, Event, Timings, Truncation, Usage
+from simonlm.request import ChatRequest, Message, ToolCall
 
 
 class Reply:
@@ -48,7 +50,31 @@ class Reply:
         """The last event. It can take a while if the reply needs checking."""
         cached = min(tally.cached for tally in self._tallies)
         usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
-        return Done(usage, (*self.request.warnings, *self._violations()))
+        warnings = (*self.request.warnings, *self._violations())
+        return Done(usage, self._timings(cached), warnings)
+
+    def as_message(self) -> Message:
+        """The first choice as most clients will send it back: without its thoughts."""
+        choice = self.choices[0]
+        made = (call for call in choice.calls if call.complete)
+        calls = tuple(ToolCall(c.id, c.name, json.loads(c.arguments)) for c in made)
+        return Message("assistant", choice.text, calls=calls)
+
+    def _timings(self, cached: int) -> Timings:
+        def milliseconds(moment: float) -> float:
+            return round(1000 * (moment - self.request.received_at), 1)
+
+        tallies = self._tallies
+        return Timings(
+            cached_tokens=cached,
+            evaluated_tokens=sum(tally.evaluated for tally in tallies),
+            guessed_tokens=sum(tally.guessed for tally in tallies),
+            accepted_tokens=sum(tally.accepted for tally in tallies),
+            forced_tokens=sum(tally.forced for tally in tallies),
+            queue_ms=milliseconds(min(tally.admitted_at for tally in tallies)),
+            first_token_ms=milliseconds(min(tally.first_token_at for tally in tallies)),
+            total_ms=milliseconds(time.monotonic()),
+        )
 
     def _violations(self) -> Iterator[str]:
         """Checked even where the grammar claims it all: a stop string or rounding can break it."""

@@ -50,7 +50,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 def _flag(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     shown = str(field.default) if isinstance(field.default, str | int | float) else False
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         annotation: object = Annotated[bool | None, typer.Option(help=field.description)]
     else:
         # Text, so that a flag and a variable are parsed alike, by the settings.

@@ -59,6 +59,21 @@ def convert(
     typer.echo(out)
 
 
+@app.command()
+@with_settings("cache_dir")
+def cache(
+    settings: Settings,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove them all.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show or clear the prefixes that are saved on disk."""
+    from simonlm.cli import cache as prefixes
+
+    if clear:
+        prefixes.clear(settings.cache_dir)
+    prefixes.show(settings, as_json)
+
+
 def _welcome(settings: Settings, port: int, model: str) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

@@ -2,13 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+SHORTLIST = 80
+
+
+class Shortlist(NamedTuple):
+    """The SHORTLIST best tokens of a row of logits, in any order."""
+
+    ids: NDArray[np.int32]
+    scores: Logits
+
+
+Row = Logits | Shortlist
 
 
 class NoRoom(Exception):
@@ -24,6 +35,8 @@ class Run:
     tokens: list[int]
     outputs: int
     """How many of the last tokens need their logits."""
+    shortlisted: bool = False
+    """Whether a shortlist will do. Only for a single output."""
 
 
 class Vocabulary(Protocol):
@@ -58,7 +71,7 @@ class Context(Protocol):
     memory: Literal["full", "window", "recurrent"]
     """What a slot remembers of its past, and so how freely it rewinds."""
 
-    def decode(self, runs: Sequence[Run]) -> Logits:
+    def decode(self, runs: Sequence[Run]) -> Sequence[Row]:
         """One row for each output, in order, valid until the next call."""
 
     def grow(self, cells: int) -> bool:
@@ -75,3 +88,11 @@ class Context(Protocol):
 
     def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
         """Drop all after `length` tokens. A checkpoint must have been taken at that length."""
+
+    def state_size(self, slot: int) -> int: ...
+
+    def save(self, slot: int) -> bytearray:
+        """The slot's whole state."""
+
+    def load(self, slot: int, state: bytearray) -> bool:
+        """Into an empty slot, which stays empty if that fails."""

@@ -1,17 +1,22 @@
 """Continuous batching: `submit`, `cancel` and `step`, all from one thread."""
 
+import collections.abc
 import logging
+import secrets
 import time
+from dataclasses import replace
 
-from simonlm.engine.backend import Context, Logits, NoRoom, Run, Vocabulary
+from simonlm.engine.backend import Context, NoRoom, Row, Run, Vocabulary
 from simonlm.engine.costs import FULL_CHUNK, Costs
 from simonlm.engine.generation import Generation
-from simonlm.engine.job import Failure, Job, Output
-from simonlm.engine.plan import plan
+from simonlm.engine.job import Failure, Job, Output, Shortcuts
+from simonlm.engine.keeper import Keeper
+from simonlm.engine.plan import guess_lengths, plan
 from simonlm.engine.pool import Pool
 from simonlm.engine.scheduler import Scheduler
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.sizing import Sizes
+from simonlm.engine.store import Store
 from simonlm.errors import SimonError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -20,26 +25,51 @@ SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
 FULL_STEP_SECONDS = 2.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
+LONGEST_GUESS = 31
+MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
+"""What a guess must promise. A recurrent model evaluates again all that came with a wrong one."""
+ALL_SHORTCUTS = Shortcuts()
+
+Rows = collections.abc.Sequence[Row]
 
 
 class Engine:
-    def __init__(self, context: Context, vocabulary: Vocabulary, sizes: Sizes) -> None:
-        self.pool = Pool(context, sizes.kv_tokens)
+    def __init__(
+        self,
+        context: Context,
+        vocabulary: Vocabulary,
+        sizes: Sizes,
+        shortcuts: Shortcuts = ALL_SHORTCUTS,
+        store: Store | None = None,
+    ) -> None:
+        self.pool = pool = Pool(context, sizes.kv_tokens)
+        self.costs = Costs()
         self._context = context
         self._vocabulary = vocabulary
         self._sizes = sizes
-        self._scheduler = Scheduler(self.pool, sizes.parallel, context.memory == "full")
-        self._costs = Costs()
+        self._shortcuts = shortcuts
+        self._keeper = keeper = Keeper(store, pool, context, self.costs) if store else None
+        if keeper:
+            pool.before_eviction = keeper.save
+        self._scheduler = Scheduler(pool, keeper, sizes.parallel, context.memory == "full")
 
     @property
     def busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
+    @property
+    def unsaved(self) -> bool:
+        return bool(self._keeper and self._keeper.unweighed)
+
     def submit(self, job: Job) -> None:
         if not job.prompt or len(job.prompt) + job.max_tokens > self._sizes.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
-        choices = (Generation(job, choice, self._vocabulary) for choice in range(job.choices))
-        self._scheduler.waiting += choices
+        if not self._shortcuts.reuse_prefixes:
+            job = replace(job, salt=secrets.token_hex())
+        self._scheduler.waiting += [
+            Generation(job, choice, self._vocabulary, self._shortcuts)
+            for choice in range(job.choices)
+        ]
 
     def cancel(self, job: int) -> None:
         """Stop the job. What it has evaluated stays cached."""
@@ -48,60 +78,94 @@ class Engine:
     def step(self) -> list[Output]:
         try:
             runs = self._plan()
-            logits = self._decode(list(runs.values()))
+            rows = self._decode(runs)
         except NoRoom:
             return self._relieve()
-        return self._advance(runs, logits)
+        return self._advance(runs, rows)
+
+    def save_one(self) -> None:
+        """Call it while idle, for as long as there is anything `unsaved`."""
+        if self._keeper:
+            self._keeper.save_next()
+
+    def close(self) -> None:
+        for sequence in list(self._scheduler.running):
+            self._scheduler.retire(sequence)
+        if self._keeper:
+            self._keeper.save_all()
 
     def _plan(self) -> dict[Sequence, Run]:
         self._scheduler.admit()
         if not self._scheduler.make_room():
             raise NoRoom
         running = self._scheduler.running
-        watched = not all(sequence.reading for sequence in running)
-        budget = self._costs.tokens_in(SHARED_STEP_SECONDS)
-        if not watched:
-            budget = max(FULL_CHUNK, self._costs.tokens_in(FULL_STEP_SECONDS))
+        budget = self.costs.tokens_in(SHARED_STEP_SECONDS)
+        if all(s.reading and not s.generation.job.background for s in running):
+            budget = max(FULL_CHUNK, self.costs.tokens_in(FULL_STEP_SECONDS))
         counts = plan([sequence.demand() for sequence in running], budget, self._context.max_batch)
+        self._add_guesses(running, counts)
         return {s: s.run(count) for s, count in zip(running, counts, strict=True) if count}
 
-    def _decode(self, runs: list[Run]) -> Logits:
-        began = time.perf_counter()
-        logits = self._context.decode(runs)
-        self._costs.record(sum(len(run.tokens) for run in runs), time.perf_counter() - began)
-        return logits
+    def _add_guesses(self, running: list[Sequence], counts: list[int]) -> None:
+        context, size = self._context, sum(counts)
+        free = min(context.max_batch, context.cells - self.pool.used) - size
+        most = min(LONGEST_GUESS, free, context.max_outputs - len(running))
+        if any(sequence.reading for sequence in running):
+            most = 0  # A step with a prompt in it has no time to spare.
+        guesses = []
+        for sequence, count in zip(running, counts, strict=True):
+            # Or each wrong guess would add to what a recurrent model has to evaluate again.
+            ready = count == sequence.pending and (count == 1 or context.memory != "recurrent")
+            guesses.append(sequence.generation.guess(most if ready else 0))
+            sequence.guess = []
+        offered = min(most, sum(len(tokens) for tokens, _ in guesses))
+        if offered > 0 and (costs := self.costs.curve(size, offered + 1)):
+            lengths = guess_lengths([odds for _, odds in guesses], costs, MARGINS[context.memory])
+            for sequence, (tokens, _), length in zip(running, guesses, lengths, strict=True):
+                sequence.guess = tokens[:length]
 
-    def _advance(self, runs: dict[Sequence, Run], logits: Logits) -> list[Output]:
+    def _decode(self, runs: dict[Sequence, Run]) -> Rows:
+        began = time.perf_counter()
+        for sequence in runs:
+            if sequence.guess and self._context.memory == "recurrent":
+                sequence.before_guess = self._context.checkpoint(sequence.slot.id)
+        rows = self._context.decode(list(runs.values()))
+        size, reading = sum(len(r.tokens) for r in runs.values()), any(s.reading for s in runs)
+        self.costs.record(size, time.perf_counter() - began, reading)
+        return rows
+
+    def _advance(self, runs: dict[Sequence, Run], rows: Rows) -> list[Output]:
         outputs: list[Output] = []
         failed: dict[int, SimonError] = {}
         row = 0
         for sequence, run in runs.items():
             generation = sequence.generation
             try:
-                self._advance_one(sequence, run, logits[row : row + run.outputs])
+                self._advance_one(sequence, run, rows[row : row + run.outputs])
             except SimonError as error:
                 failed[generation.job.id] = error
             except Exception:
                 log.exception("job %d failed", generation.job.id)
                 failed[generation.job.id] = SimonError("sampling failed; the server's log says why")
             row += run.outputs
-            outputs += generation.take_outputs()
-            if generation.finished:
-                self._scheduler.retire(sequence)
+            if not sequence.reading:  # Forced tokens can be there before the prompt is read.
+                outputs += generation.take_outputs()
+                if generation.finished:
+                    self._scheduler.retire(sequence)
         return outputs + [self._fail(job, error) for job, error in failed.items()]
 
-    def _advance_one(self, sequence: Sequence, run: Run, rows: Logits) -> None:
-        generation = sequence.generation
-        self.pool.record(sequence.slot, run.tokens)
-        if sequence.reading:
-            generation.tally.evaluated += len(run.tokens)
-        if len(sequence.slot.tokens) in sequence.checkpoints:
-            self.pool.checkpoint(sequence.slot)
-        if run.outputs:
+    def _advance_one(self, sequence: Sequence, run: Run, rows: Rows) -> None:
+        slot, tally, guessed = sequence.slot, sequence.generation.tally, len(sequence.guess)
+        self.pool.record(slot, run.tokens)
+        tally.evaluated += max(0, min(len(slot.tokens), slot.prompt) - run.position)
+        if sequence.reading and len(slot.tokens) in sequence.checkpoints:
+            self.pool.checkpoint(slot)
+        if sequence.pending <= 0:
             sequence.reading = False
-            generation.sample(rows[0])
-        elif not sequence.pending:
-            generation.finish("stop")
+            tally.first_token_at = tally.first_token_at or time.monotonic()
+        before, sequence.before_guess = sequence.before_guess, None
+        if rows and (wrong := guessed - sequence.sample(rows)):
+            self.pool.take_back(slot, wrong, {run.position: before} if before else {})
 
     def _relieve(self) -> list[Output]:
         """Give way when the books promised room that isn't there.

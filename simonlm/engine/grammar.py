@@ -38,6 +38,13 @@ class Grammar:
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
+    def forced(self) -> list[int]:
+        """The tokens that must come next: those that `allowed` would leave alone, one by one."""
+        return self._matcher.compute_ff_tokens()
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()

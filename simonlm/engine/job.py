@@ -10,6 +10,16 @@ from simonlm.events import Logprob
 from simonlm.request import Sampling
 
 
+@dataclass(frozen=True)
+class Shortcuts:
+    """The ways of doing less for the same reply. Each is a setting of the same name."""
+
+    reuse_prefixes: bool = True
+    work_ahead: bool = True
+    guess: bool = True
+    force_tokens: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     id: int
@@ -27,6 +37,10 @@ class Job:
     """Lengths of the prompt from which a later prompt is likely to differ."""
     salt: str = ""
     """Prefixes are shared only between jobs with the same salt."""
+    prediction: tuple[int, ...] = ()
+    """What the client expects the reply to be."""
+    background: bool = False
+    """No one waits for it, so it takes short steps and can be cancelled soon."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +56,15 @@ class Token:
 
 @dataclass
 class Tally:
-    """How one choice's tokens were obtained."""
+    """How one choice's tokens were obtained, and when, by `time.monotonic`."""
 
     cached: int = 0
     evaluated: int = 0
+    guessed: int = 0
+    accepted: int = 0
+    forced: int = 0
+    admitted_at: float = 0.0
+    first_token_at: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How one step's tokens are divided among the running sequences. Pure arithmetic."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,3 +37,22 @@ def plan(demands: Sequence[Demand], budget: int, max_batch: int) -> list[int]:
         counts[i] += more
         left -= more
     return counts
+
+
+def guess_lengths(
+    odds: Sequence[Sequence[float]], costs: Sequence[float], margin: float
+) -> list[int]:
+    """How much of each sequence's guess to check, for the most tokens a second.
+
+    `odds` are those of getting as far as each guessed token. `costs[n]` is a step's with n of them
+    in all. Guessing must beat not guessing by `margin`.
+    """
+    likeliest = sorted(((p, i) for i, each in enumerate(odds) for p in each), reverse=True)
+    expected = float(len(odds))
+    best, best_rate = 0, margin * expected / costs[0]
+    for count, ((p, _), cost) in enumerate(zip(likeliest, costs[1:], strict=False), 1):
+        expected += p
+        if expected / cost > best_rate:
+            best, best_rate = count, expected / cost
+    chosen = Counter(i for _, i in likeliest[:best])
+    return [chosen[i] for i in range(len(odds))]

@@ -6,10 +6,10 @@ number of distinct cells, so a prefix that slots share counts once. `check` veri
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from simonlm.engine.backend import Context
+from simonlm.engine.backend import Context, NoRoom
 
 MAX_CHECKPOINTS = 8
 TRIM_STEP = 256
@@ -24,6 +24,8 @@ class Slot:
     salt: str = ""
     busy: bool = False
     last_used: int = 0
+    prompt: int = 0
+    """How long the prompt of its last job was."""
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -38,6 +40,7 @@ class Pool:
     def __init__(self, context: Context, limit: int) -> None:
         self.limit = limit
         self.slots = [Slot(number) for number in range(context.slots)]
+        self.before_eviction: Callable[[Slot], None] = lambda slot: None
         self._context = context
         self._holders: Counter[int] = Counter()
         self._serial = itertools.count(1)
@@ -62,8 +65,7 @@ class Pool:
         if source and not source.busy and length == len(source.tokens):
             slot = source
         else:
-            empty = (slot for slot in self.slots if not slot.busy and not slot.tokens)
-            slot = next(empty, None) or self._idle()[0]
+            slot = self._spare()
             if slot is source:
                 self.rewind(slot, length)
             else:
@@ -73,9 +75,26 @@ class Pool:
         slot.salt, slot.busy = salt, True
         return slot
 
+    def adopt(
+        self,
+        tokens: list[int],
+        salt: str,
+        state: bytearray,
+        checkpoints: dict[int, bytearray],
+        length: int,
+    ) -> None:
+        """Hold the first `length` tokens of a saved state as an idle prefix, if there is room."""
+        slot = self._spare()
+        self.rewind(slot, 0)
+        if self.make_room(len(tokens)) and self._context.load(slot.id, state):
+            self.record(slot, tokens)
+            slot.salt, slot.checkpoints, slot.prompt = salt, checkpoints, length
+            slot.last_used = next(self._serial)
+            self.rewind(slot, length)
+
     def release(self, slot: Slot) -> None:
         """The slot's tokens stay, for any job that starts with them."""
-        for other in self._idle():
+        for other in self.idle():
             size = len(other.tokens)
             repeated = other.salt == slot.salt and other.tokens == slot.tokens[:size]
             if repeated and self._resumable(slot, size) == size:
@@ -102,14 +121,23 @@ class Pool:
         length = self._resumable(slot, length)
         if length == len(slot.tokens):
             return
-        direct = not length or self._context.can_rewind(slot.id, length)
-        self._context.rewind(slot.id, length, None if direct else slot.checkpoints[length])
+        if not length or self._context.can_rewind(slot.id, length):
+            self._context.rewind(slot.id, length)
+        elif not self._restore(slot, length, slot.checkpoints[length]):
+            length = 0
         for cell in slot.cells[length:]:
             self._holders[cell] -= 1
             if not self._holders[cell]:
                 del self._holders[cell]
         del slot.tokens[length:], slot.cells[length:]
         slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
+
+    def take_back(self, slot: Slot, count: int, lent: dict[int, bytearray]) -> None:
+        """Drop a wrong guess. `lent` checkpoints serve this once, and crowd out no others."""
+        own = slot.checkpoints
+        slot.checkpoints = lent | own
+        self.rewind(slot, len(slot.tokens) - count)
+        slot.checkpoints = {at: state for at, state in own.items() if at <= len(slot.tokens)}
 
     def could_hold(self, more: int, prefix: Iterable[int] = ()) -> bool:
         """Whether `more` new cells fit beside the busy slots and the cells of `prefix`."""
@@ -122,7 +150,7 @@ class Pool:
         if self.used + more <= self._context.cells:
             return True
         # Growing for every idle prefix would fill a laptop's memory. The longest is worth it.
-        kept = [slot for slot in self.slots if slot.busy] + self._idle()[-1:]
+        kept = [slot for slot in self.slots if slot.busy] + self.idle()[-1:]
         self._grow(self._distinct(kept) + more)
         while (short := self.used + more - self._context.cells) > 0:
             if not self.evict(short):
@@ -131,7 +159,8 @@ class Pool:
 
     def evict(self, cells: int) -> bool:
         """Take `cells` or more off the end of the least valuable idle prefix, if there is one."""
-        for slot in self._idle()[:1]:
+        for slot in self.idle()[:1]:
+            self.before_eviction(slot)
             self.rewind(slot, max(0, len(slot.tokens) - max(cells, TRIM_STEP)))
             return True
         return False
@@ -142,11 +171,17 @@ class Pool:
         for slot in self.slots:
             assert len(slot.tokens) == len(slot.cells) >= max(slot.checkpoints, default=0)
 
-    def _idle(self) -> list[Slot]:
+    def idle(self) -> list[Slot]:
         """Idle prefixes in the order they go: the least recently used first, the longest last."""
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
         longest = max(idle, key=lambda slot: (len(slot.tokens), slot.last_used), default=None)
         return sorted(idle, key=lambda slot: (slot is longest, slot.last_used))
+
+    def _spare(self) -> Slot:
+        if empty := next((slot for slot in self.slots if not slot.busy and not slot.tokens), None):
+            return empty
+        self.before_eviction(slot := self.idle()[0])
+        return slot
 
     def _resumable(self, slot: Slot, length: int) -> int:
         if length in (0, len(slot.tokens)) or self._context.can_rewind(slot.id, length):
@@ -155,11 +190,21 @@ class Pool:
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:
         self._context.share(source.id, target.id, length)
-        if length < len(source.tokens) and not self._context.can_rewind(source.id, length):
-            self._context.rewind(target.id, length, source.checkpoints[length])
+        direct = length == len(source.tokens) or self._context.can_rewind(source.id, length)
+        if not (direct or self._restore(target, length, source.checkpoints[length])):
+            return
         target.tokens, target.cells = source.tokens[:length], source.cells[:length]
         target.checkpoints = {at: s for at, s in source.checkpoints.items() if at <= length}
         self._holders.update(target.cells)
+
+    def _restore(self, slot: Slot, length: int, checkpoint: bytearray) -> bool:
+        """A window's checkpoint needs cells of its own. Without them the slot ends up empty."""
+        try:
+            self._context.rewind(slot.id, length, checkpoint)
+        except NoRoom:
+            self._context.rewind(slot.id, 0)
+            return False
+        return True
 
     def _grow(self, wanted: int) -> None:
         cells = self._context.cells

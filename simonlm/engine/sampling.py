@@ -11,10 +11,13 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from simonlm.engine.backend import Logits, Mask
+from simonlm.engine.backend import SHORTLIST, Logits, Mask, Row, Shortlist
 from simonlm.request import Sampling
 
 Ids = NDArray[np.intp]
+NEVER = np.float32(-np.inf)
+ROOM_FOR_BANS = 16
+"""Banned tokens are ends and other control tokens, of which a model favours two or three."""
 _ROWS = 128
 
 
@@ -28,31 +31,43 @@ class Sampler:
         self._repetition = settings.repetition_penalty or 1.0
         self._seen = set(prompt) if self._repetition != 1 else set()
         self._written: Counter[int] = Counter()
+        penalised = self._repetition != 1 or settings.presence_penalty or settings.frequency_penalty
+        self._adjusts = bool(penalised or bias)
+        self._greedy = settings.temperature is not None and settings.temperature < 1e-4
 
-    def pick(
-        self, logits: Logits, banned: Collection[int] = (), allowed: Mask | None = None
-    ) -> int:
+    def can_use_shortlist(self) -> bool:
+        needed = 1 if self._greedy else self._settings.top_k or 0
+        return not self._adjusts and 0 < needed <= SHORTLIST - ROOM_FOR_BANS
+
+    def pick(self, row: Row, banned: Collection[int] = (), allowed: Mask | None = None) -> int:
         """`allowed` overrules `banned`, which might otherwise leave no token at all."""
+        if isinstance(row, Shortlist):
+            ids, scores = row
+            if banned:
+                scores = np.where([token in banned for token in ids.tolist()], NEVER, scores)
+            return int(ids[self._draw(scores)])
         if allowed is None:
-            scores = self._adjusted(logits, banned)
-        else:
-            scores = np.where(allowed, self._adjusted(logits, ()), np.float32(-np.inf))
-        temperature = self._settings.temperature
-        if temperature is not None and temperature < 1e-4:
+            return self._draw(self._adjusted(row, banned))
+        return self._draw(np.where(allowed, self._adjusted(row, ()), NEVER))
+
+    def accept(self, token: int, drawn: bool = True) -> None:
+        if not drawn:  # A seed gives the same reply whether a token is forced or drawn.
+            self._random.random()
+        self._seen.add(token)
+        self._written[token] += 1
+
+    def _draw(self, scores: Logits) -> int:
+        if self._greedy:
             return int(scores.argmax())
-        ids, weights = self._candidates(scores, temperature or 1.0)
+        ids, weights = self._candidates(scores, self._settings.temperature or 1.0)
         cumulative = weights.cumsum(dtype=np.float64)
         at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
 
-    def accept(self, token: int) -> None:
-        self._seen.add(token)
-        self._written[token] += 1
-
     def _adjusted(self, logits: Logits, banned: Collection[int]) -> Logits:
         presence = self._settings.presence_penalty or 0.0
         frequency = self._settings.frequency_penalty or 0.0
-        if not (banned or self._bias.size or self._repetition != 1 or presence or frequency):
+        if not (banned or self._adjusts):
             return logits
         scores = logits.copy()
         scores[self._biased] += self._bias
@@ -63,7 +78,7 @@ class Sampler:
         if presence or frequency:
             counts = np.fromiter(self._written.values(), np.float32)
             scores[np.fromiter(self._written, np.intp)] -= presence + frequency * counts
-        scores[list(banned)] = -np.inf
+        scores[list(banned)] = NEVER
         return scores
 
     def _candidates(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:

@@ -1,6 +1,9 @@
 """Who runs and who waits: admission, sharing a cold prefix, and pausing when the pool is full."""
 
+import time
+
 from simonlm.engine.generation import Generation
+from simonlm.engine.keeper import Keeper
 from simonlm.engine.pool import Pool, common_length
 from simonlm.engine.sequence import Sequence
 
@@ -11,11 +14,14 @@ HEADROOM = 32
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, parallel: int, rewinds_freely: bool) -> None:
+    def __init__(
+        self, pool: Pool, keeper: Keeper | None, parallel: int, rewinds_freely: bool
+    ) -> None:
         self.waiting: list[Generation] = []
         self.running: list[Sequence] = []
         """Oldest first."""
         self._pool = pool
+        self._keeper = keeper
         self._parallel = parallel
         self._rewinds_freely = rewinds_freely
 
@@ -33,10 +39,15 @@ class Scheduler:
             prefix = source.cells[:cached] if source else ()
             if self.running and not self._pool.could_hold(wanted, prefix):
                 return  # No one overtakes, so a long prompt is never starved.
-            self.waiting.remove(generation)
+            tally = generation.tally
+            tally.admitted_at = tally.admitted_at or time.monotonic()
+            if self._keeper:
+                self._keeper.restore(reusable, salt, cached)
             slot = self._pool.acquire(reusable, salt)
-            if not generation.tally.evaluated:
-                generation.tally.cached = len(slot.tokens)
+            self.waiting.remove(generation)
+            slot.prompt = len(generation.job.prompt)
+            if not tally.first_token_at and not tally.evaluated:
+                tally.cached = min(len(slot.tokens), slot.prompt)
             self.running.append(Sequence(generation, slot, self._rewinds_freely))
 
     def make_room(self) -> bool:

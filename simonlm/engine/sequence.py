@@ -1,9 +1,11 @@
 """A generation that is running: it has a slot, and tokens that the slot still lacks."""
 
-from simonlm.engine.backend import Run
+import collections.abc
+
+from simonlm.engine.backend import Row, Run
 from simonlm.engine.generation import Generation
 from simonlm.engine.plan import Demand
-from simonlm.engine.pool import Slot
+from simonlm.engine.pool import Slot, common_length
 
 CHECKPOINT_INTERVAL = 512
 
@@ -14,6 +16,10 @@ class Sequence:
         self.slot = slot
         self.reading = True
         """True until the prompt is evaluated, and after a pause the reply so far."""
+        self.guess: list[int] = []
+        """For this step to check."""
+        self.before_guess: bytearray | None = None
+        """A recurrent model's state, to go back to if the guess is wrong."""
         self.checkpoints: set[int] = set()
         if not rewinds_freely:
             inside = range(CHECKPOINT_INTERVAL, len(generation.tokens), CHECKPOINT_INTERVAL)
@@ -29,6 +35,23 @@ class Sequence:
         return Demand(min([self.pending, *to_checkpoint]), self.reading)
 
     def run(self, count: int) -> Run:
-        done = len(self.slot.tokens)
-        samples = count == self.pending and bool(self.generation.job.phases)
-        return Run(self.slot.id, done, self.generation.tokens[done : done + count], int(samples))
+        done, generation = len(self.slot.tokens), self.generation
+        tokens = generation.tokens[done : done + count] + self.guess
+        outputs = 1 + len(self.guess) if count == self.pending and not generation.finished else 0
+        # A reply that has guessed will guess again, and changing back and forth is dear.
+        generation.shortlisted &= not self.guess
+        return Run(self.slot.id, done, tokens, outputs, generation.shortlisted)
+
+    def sample(self, rows: collections.abc.Sequence[Row]) -> int:
+        """Go on for as long as the guess holds. Returns how many of its tokens were right."""
+        generation, guess, self.guess = self.generation, self.guess, []
+        start = len(generation.tokens)
+        while not generation.finished:
+            new = generation.tokens[start:]
+            if new != guess[: len(new)]:
+                break
+            generation.sample(rows[len(new)])
+        right = common_length(generation.tokens[start:], guess)
+        generation.tally.guessed += len(guess)
+        generation.tally.accepted += right
+        return right

@@ -33,6 +33,7 @@ class Wishes:
     n_gpu_layers: int | None = None
     n_threads: int | None = None
     parallel: int | None = None
+    device_shortlist: bool | None = None
 
 
 @dataclass(frozen=True)

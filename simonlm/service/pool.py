@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Mapping
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.sizing import Wishes
 from simonlm.errors import SimonError, Unavailable
 from simonlm.settings import Settings
 from simonlm.worker.messages import Load
@@ -56,21 +55,10 @@ class ModelPool:
 
     async def _load(self, name: str) -> Worker:
         entry, settings = self._entries[name], self._settings
-        layers = entry.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
-        wishes = Wishes(
-            n_ctx=settings.n_ctx or entry.n_ctx,
-            kv_tokens=settings.kv_tokens,
-            n_gpu_layers=layers,
-            n_threads=settings.n_threads,
-            parallel=settings.parallel,
-        )
         path = None
         try:
             path = await fetch_model(entry, settings)
-            load = Load(
-                name, path, wishes, entry.sampling, settings.log_level, entry.tool_loop_limit
-            )
-            self._workers[name] = await Worker.start(load)
+            self._workers[name] = await Worker.start(Load(name, path, entry, settings))
         except SimonError as error:
             kind = Unavailable if path and path.exists() else CantFetch
             raise kind(f"{name} is unavailable: {error}") from None

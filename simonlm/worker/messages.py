@@ -3,20 +3,33 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.sizing import Wishes
 from simonlm.errors import SimonError
 from simonlm.events import Event
-from simonlm.request import ChatRequest, Sampling
+from simonlm.request import ChatRequest
+from simonlm.settings import Settings
 
 
 @dataclass(frozen=True)
 class Load:
     name: str
     path: Path
-    wishes: Wishes
-    sampling: Sampling
-    log_level: str
-    tool_loop_limit: int | None = None
+    entry: ModelEntry
+    settings: Settings
+
+    @property
+    def wishes(self) -> Wishes:
+        entry, settings = self.entry, self.settings
+        layers = entry.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
+        return Wishes(
+            n_ctx=settings.n_ctx or entry.n_ctx,
+            kv_tokens=settings.kv_tokens,
+            n_gpu_layers=layers,
+            n_threads=settings.n_threads,
+            parallel=settings.parallel,
+            device_shortlist=settings.device_shortlist,
+        )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def main() -> None:
     load: Load | None = parent.receive()
     if load is None:
         return
-    logs.configure(load.log_level)
+    logs.configure(load.settings.log_level)
     try:
         model = Model(load.path, load.wishes)
         runner = Runner(model, load, parent.send)

@@ -3,16 +3,21 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 
 from simonlm.chat.chat import Chat, Profile
 from simonlm.chat.reply import Reply
 from simonlm.engine.engine import Engine
-from simonlm.engine.job import Failure
+from simonlm.engine.job import Failure, Shortcuts
 from simonlm.engine.llama.model import Model
+from simonlm.engine.store import Store
 from simonlm.errors import SimonError
-from simonlm.request import ChatRequest, Sampling
+from simonlm.request import ChatRequest, Message, Sampling
+from simonlm.worker.ahead import Ahead
 from simonlm.worker.messages import Cancel, Load, Step
 from simonlm.worker.teller import Teller
 
@@ -22,19 +27,46 @@ FALLBACK_SAMPLING = Sampling(temperature=0.7, top_p=0.95, top_k=40)
 HELPER_THREADS = 4
 
 
+QUIET_SECONDS = 0.2
+"""A program sends its next request sooner than this, and shouldn't find the engine busy."""
+AHEAD = -1
+"""The id of the job that no client waits for."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    reply: Reply
+
+
+Inbound = Reply | Failure | Cancel | Answered
+
+
 class Runner:
     def __init__(self, model: Model, load: Load, send: Callable[[Step], None]) -> None:
-        sampling = load.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
+        entry, settings = load.entry, load.settings
+        sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
         n_ctx = model.sizes.n_ctx
-        profile = Profile(load.name, n_ctx, model.template, sampling, load.tool_loop_limit)
+        profile = Profile(load.name, n_ctx, model.template, sampling, entry.tool_loop_limit)
         self._chat = Chat(profile, model.vocabulary)
         for warning in self._chat.warnings:
             log.warning("%s", warning)
-        self._engine = Engine(model.context, model.vocabulary, model.sizes)
+        shortcuts = Shortcuts(**{name: getattr(settings, name) for name in vars(Shortcuts())})
+        store = None
+        if settings.disk_cache_bytes and shortcuts.reuse_prefixes:
+            identity = model.identity, settings.api_key
+            store = Store(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
+        self._engine = Engine(model.context, model.vocabulary, model.sizes, shortcuts, store)
         self._helpers = ThreadPoolExecutor(HELPER_THREADS, "helper")
-        self._teller = Teller(load.name, send, self._helpers, self.cancel)
-        self._inbox: queue.SimpleQueue[Reply | Failure | Cancel | None] = queue.SimpleQueue()
+        self._teller = Teller(load.name, send, self._helpers, self.cancel, self._answered)
+        self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
+        self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
+        self._ahead = Ahead(self._engine)
+        for prompt in reversed(entry.warm) if self._works_ahead else ():
+            request = ChatRequest(
+                (Message("system", prompt), Message("user", "")), think=entry.think
+            )
+            self._ahead.add(partial(self._chat.ahead_of, AHEAD, request))
 
     def submit(self, job: int, request: ChatRequest) -> None:
         self._preparing.add(job)
@@ -50,12 +82,31 @@ class Runner:
     def run(self) -> None:
         """Until `stop`. This thread owns the llama.cpp context."""
         threading.Thread(target=self._teller.run, daemon=True).start()
+        worked_at = 0.0
         while True:
-            while not self._engine.busy or not self._inbox.empty():
-                if (message := self._inbox.get()) is None:
-                    return
-                self._take(message)
-            self._teller.tell([*self._engine.step()])
+            working = self._engine.busy and not self._ahead.running
+            patience = None
+            if working:
+                patience = 0.0
+            elif self._ahead.pending and not self._preparing:
+                patience = max(0.0, worked_at + QUIET_SECONDS - time.monotonic())
+            try:
+                message = self._inbox.get(timeout=patience)
+            except queue.Empty:
+                if working:
+                    self._teller.tell([*self._engine.step()])
+                    worked_at = time.monotonic()
+                elif not self._preparing:
+                    self._ahead.work()
+                continue
+            if message is None:
+                return self._engine.close()
+            self._take(message)
+
+    def _answered(self, reply: Reply) -> None:
+        # Choices and records are seldom the start of a conversation.
+        if self._works_ahead and reply.request.n == 1 and not reply.request.schema:
+            self._inbox.put(Answered(reply))
 
     def _prepare(self, job: int, request: ChatRequest) -> None:
         """Beside the engine's thread, so that a large request stalls no stream."""
@@ -69,13 +120,18 @@ class Runner:
             failed = SimonError("the request could not be prepared; the server's log says why")
             self._inbox.put(Failure(job, failed))
 
-    def _take(self, message: Reply | Failure | Cancel) -> None:
-        if not isinstance(message, Reply):
+    def _take(self, message: Inbound) -> None:
+        if isinstance(message, Answered):
+            self._ahead.add(partial(self._chat.next_turn, AHEAD, message.reply))
+        elif not isinstance(message, Reply):
             self._preparing.discard(message.job)
             self._engine.cancel(message.job)
-        elif message.job.id in self._preparing:
-            self._preparing.discard(message.job.id)
-            self._engine.submit(message.job)
-        else:
-            return
-        self._teller.tell([message])
+            self._teller.tell([message])
+        elif (job := message.job).id in self._preparing:
+            self._preparing.discard(job.id)
+            self._ahead.interrupt()
+            try:
+                self._engine.submit(job)
+                self._teller.tell([message])
+            except SimonError as error:
+                self._teller.tell([Failure(job.id, error)])

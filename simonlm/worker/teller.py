@@ -24,11 +24,13 @@ class Teller:
         send: Callable[[Step], None],
         helpers: Executor,
         cancel: Callable[[int], None],
+        on_done: Callable[[Reply], None],
     ) -> None:
         self._model = model
         self._send = send
         self._helpers = helpers
         self._cancel = cancel
+        self._on_done = on_done
         self._news: queue.SimpleQueue[list[News]] = queue.SimpleQueue()
         self._replies: dict[int, Reply] = {}
 
@@ -71,3 +73,4 @@ class Teller:
 
     def _finish(self, reply: Reply) -> None:
         self._send([(reply.job.id, reply.done())])
+        self._on_done(reply)

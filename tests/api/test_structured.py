@@ -58,7 +58,7 @@ def test_seeded_schemas_give_no_invalid_reply(server, seeds):
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_seeded_forced_calls_give_no_invalid_reply(server, seeds):
     def attempt(seed):
-        pick = random.Random(seed)
+        pick = random.Random(seed // 8)  # Each listing of tools is read once, for eight calls.
         schemas = {name: random_object(pick) for name in ("save", "send")}
         tools = [
             {"type": "function", "function": {"name": n, "parameters": s}}

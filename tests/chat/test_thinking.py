@@ -102,6 +102,13 @@ def test_at_its_cap_a_thought_is_closed_and_the_model_answers(fields, cap):
     assert outcome.reasoning.startswith("0 1 2") and outcome.done.usage.reasoning_tokens == cap
 
 
+def test_a_model_that_would_end_after_its_thought_does_not_open_another_turn():
+    vocab = ByteVocabulary("<|im_start|>")
+    reply = prepare(chat_for(template(QWEN3), vocab), max_tokens=60)
+    outcome = answer(reply, vocab, saying("<think>Hm.</think><|im_start|>user", vocab))
+    assert outcome.text and "user" not in outcome.text
+
+
 def test_a_thought_that_repeats_itself_is_closed():
     circle = "Wait, let me check that again, and again, and again from the start. "
     outcome = reply_to("<think>So. " + circle * 50)

@@ -19,17 +19,6 @@ def story(model, sentences):
     return model.vocabulary.encode("".join(STORY % number for number in range(sentences)))
 
 
-@pytest.fixture(scope="module")
-def exact(tmp_path_factory):
-    """In F16, since 8-bit kernels round their inputs, which makes any change of batch show."""
-    from scripts import models
-    from simonlm.catalogue.convert.convert import convert
-
-    path = tmp_path_factory.mktemp("exact") / "f16.gguf"
-    convert(models.safetensors(models.SMOLLM2), path, "F16")
-    return path
-
-
 def assert_same_probabilities(one, other):
     for a, b in zip(one, other, strict=True):
         theirs = {entry.token: entry.logprob for entry in b.alternatives}
@@ -62,7 +51,7 @@ def test_eight_jobs_at_once_do_not_mix(exact, load):
 def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     model = load(exact)
     decode, rows = model.context.decode, []
-    model.context.decode = lambda runs: rows.append(decode(runs).copy()) or rows[-1]
+    model.context.decode = lambda runs: rows.append([r.copy() for r in decode(runs)]) or rows[-1]
     engine, shared = engine_of(model), story(model, 8)
 
     def logits_after(prompt, salt):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.sizing import Sizes
-from tests.support.jobs import Results, job, run
+from tests.support.jobs import Results, cheap_guesses, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
 
@@ -41,6 +41,7 @@ arrivals = st.tuples(prompts, st.integers(1, 60), st.integers(0, 8), st.booleans
 @given(st.lists(arrivals, min_size=1, max_size=12))
 def test_each_job_gets_what_it_would_alone_however_tight_the_pool(memory, arrivals):
     engine, context = engine_with(limit=200, cells=50, memory=memory)
+    cheap_guesses(engine)
     results, expected = Results(), {}
     for number, (prompt, count, steps, leaves) in enumerate(arrivals):
         engine.submit(job(number, prompt, count, checkpoints=(20,)))

@@ -46,3 +46,9 @@ def run(engine, *jobs, results=None):
         results.add(engine.step())
         engine.pool.check()
     raise AssertionError("the engine makes no progress")
+
+
+def cheap_guesses(engine):
+    """As on a machine where a longer step costs almost nothing more."""
+    engine.costs.curve = lambda smallest, count: [1 + n / 100 for n in range(count)]
+    return engine

@@ -64,7 +64,7 @@ class ScriptedContext:
             self._held[run.slot] += [(next(self._serial), token) for token in run.tokens]
             tokens = self.tokens(run.slot)
             rows += [self.script(tokens[: len(tokens) - i]) for i in reversed(range(run.outputs))]
-        return np.array(rows, np.float32)
+        return [np.asarray(row, np.float32) for row in rows]
 
     def grow(self, cells):
         if self.can_grow:
@@ -85,6 +85,17 @@ class ScriptedContext:
         del self._held[slot][length:]
         if length and self.memory != "full":
             assert checkpoint == self.checkpoint(slot)
+
+    def state_size(self, slot):
+        return len(self.save(slot))
+
+    def save(self, slot):
+        return bytearray(self.tokens(slot))
+
+    def load(self, slot, state):
+        assert not self._held[slot] and len(set().union(*self._held)) + len(state) <= self.cells
+        self._held[slot] = [(next(self._serial), token) for token in state]
+        return True
 
 
 def one_hot(token, size=257):

@@ -139,7 +139,8 @@ def _usage(done: Done) -> Json:
 
 
 def _remarks(done: Done) -> Json:
-    return {"warnings": list(done.warnings)} if done.warnings else {}
+    warnings: Json = {"warnings": list(done.warnings)} if done.warnings else {}
+    return {"timings": vars(done.timings), **warnings}
 
 
 def _sse(chunk: Json) -> bytes:

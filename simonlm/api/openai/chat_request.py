@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from simonlm.api.body import Wire
-from simonlm.api.openai.chat_messages import WireMessage, to_messages
+from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages
 from simonlm.api.openai.chat_tools import ResponseFormat, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Sampling
@@ -53,6 +53,10 @@ def _as_thinking(value: object) -> object:
 
 class StreamOptions(Wire):
     include_usage: bool = False
+
+
+class Prediction(Wire):
+    content: Parts = Field([])
 
 
 class Thinking(Wire):
@@ -105,6 +109,7 @@ class ChatBody(Wire, extra="allow"):
     response_format: ResponseFormat = ResponseFormat()
     truncation: Literal["auto", "disabled"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
+    prediction: Prediction = Prediction()
     cache_salt: str = ""
 
     def to_request(self) -> ChatRequest:
@@ -132,6 +137,7 @@ class ChatBody(Wire, extra="allow"):
             schema=self.response_format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
             template_kwargs={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
+            prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
             warnings=warnings,
         )

@@ -3,11 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from simonlm.chat.tools.format import Format
 from simonlm.request import Message, ToolCall
 
 NO_RESULT = "(no result)"
+AFTER_RESULTS = "Answer the user in plain text now, unless you need another tool."
+"""Without it, SmolLM3 thinks the result over and then makes the same call again."""
 
 
 @dataclass
@@ -61,13 +64,12 @@ def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
 def as_text(history: Sequence[Message], written_as: Format) -> list[Message]:
     """For templates that know nothing of calls."""
     turns: list[Message] = []
-    for before, message in zip([None, *history], history, strict=False):
-        if message.role == "tool":
-            result = f"<tool_response>\n{message.content}\n</tool_response>"
-            if before and before.role == "tool":
-                result = f"{turns.pop().content}\n{result}"
-            turns.append(Message("user", result))
-        else:
+    for are_results, group in groupby(history, key=lambda message: message.role == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{m.content}\n</tool_response>\n" for m in group)
+            turns.append(Message("user", "".join(results) + AFTER_RESULTS))
+            continue
+        for message in group:
             parts = filter(None, [message.content, *map(written_as.write, message.calls)])
             turns.append(replace(message, content="\n".join(parts), calls=()))
     return turns

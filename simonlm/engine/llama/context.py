@@ -3,12 +3,14 @@
 import ctypes
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
-from simonlm.engine.backend import Logits, NoRoom, Run
+from simonlm.engine.backend import Logits, NoRoom, Row, Run
 from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.shortlists import Shortlists
 from simonlm.engine.sizing import Sizes
 from simonlm.errors import ModelError
 
@@ -18,15 +20,17 @@ MAX_BATCH = 512
 IDLE_SLOTS = 24
 IDLE_RECURRENT_SLOTS = 4
 """Each slot of a recurrent model holds a whole state, used or not."""
-PARTIAL_STATE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 
 
 class LlamaContext:
-    def __init__(self, model: Any, sizes: Sizes, threads: int) -> None:
+    def __init__(self, model: Any, sizes: Sizes, threads: int, shortlists: bool) -> None:
         self._llama = llama = binding()
         self._model = model
         self._handle: Any = None
         self._threads = threads
+        self._takes_shortlists = shortlists
+        self._shortlists: Shortlists | None = None
         self._width = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._window = llama.llama_model_n_swa(model)
         self.memory: Literal["full", "window", "recurrent"] = "window" if self._window else "full"
@@ -46,8 +50,12 @@ class LlamaContext:
     def close(self) -> None:
         self._llama.llama_free(self._handle)
         self._handle = None
+        if self._shortlists:
+            self._shortlists.free()
 
-    def decode(self, runs: Sequence[Run]) -> Logits:
+    def decode(self, runs: Sequence[Run]) -> Sequence[Row]:
+        if self._shortlists:
+            self._shortlists.arrange(self._handle, runs)
         status = self._llama.llama_decode(self._handle, self._batch.fill(runs)) if runs else 0
         if status == 1:
             complaint()
@@ -57,10 +65,10 @@ class LlamaContext:
         if not (rows := sum(run.outputs for run in runs)):
             # A GPU works on after the call, which would make this step look free.
             self._llama.llama_synchronize(self._handle)
-            return np.empty((0, self._width), np.float32)
-        address = ctypes.addressof(self._llama.llama_get_logits(self._handle).contents)
-        floats = (ctypes.c_float * (rows * self._width)).from_address(address)
-        return np.frombuffer(floats, np.float32).reshape(rows, self._width)
+            return []
+        if self._shortlists:
+            return self._read_rows(self._shortlists, runs)
+        return list(self._logits(rows))
 
     def grow(self, cells: int) -> bool:
         # The whole state, unlike a sequence's, remembers which cells are shared.
@@ -88,20 +96,50 @@ class LlamaContext:
         return bool(0 <= oldest <= max(0, length - self._window))
 
     def checkpoint(self, slot: int) -> bytearray:
-        llama, handle = self._llama, self._handle
-        state = bytearray(llama.llama_state_seq_get_size_ext(handle, slot, PARTIAL_STATE))
-        llama.llama_state_seq_get_data_ext(handle, _bytes(state), len(state), slot, PARTIAL_STATE)
-        return state
+        return self._get_state(slot, PARTIAL_STATE)
 
     def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
-        restore = self._llama.llama_state_seq_set_data_ext
-        if checkpoint and not restore(
-            self._handle, _bytes(checkpoint), len(checkpoint), slot, PARTIAL_STATE
-        ):
-            complaint()
+        if checkpoint and not self._set_state(slot, checkpoint, PARTIAL_STATE):
             raise NoRoom
         if not self._llama.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"slot {slot} can't rewind to {length} tokens")
+
+    def state_size(self, slot: int) -> int:
+        return int(self._llama.llama_state_seq_get_size_ext(self._handle, slot, WHOLE_STATE))
+
+    def save(self, slot: int) -> bytearray:
+        return self._get_state(slot, WHOLE_STATE)
+
+    def load(self, slot: int, state: bytearray) -> bool:
+        if not (loaded := self._set_state(slot, state, WHOLE_STATE)):
+            self.rewind(slot, 0)
+        return loaded
+
+    def _get_state(self, slot: int, part: int) -> bytearray:
+        llama, handle = self._llama, self._handle
+        state = bytearray(llama.llama_state_seq_get_size_ext(handle, slot, part))
+        llama.llama_state_seq_get_data_ext(handle, _bytes(state), len(state), slot, part)
+        return state
+
+    def _set_state(self, slot: int, state: bytearray, part: int) -> bool:
+        restore = self._llama.llama_state_seq_set_data_ext
+        if not (read := restore(self._handle, _bytes(state), len(state), slot, part)):
+            log.debug("a state was not restored: %s", complaint())
+        return bool(read)
+
+    def _logits(self, rows: int) -> Logits:
+        address = ctypes.addressof(self._llama.llama_get_logits(self._handle).contents)
+        floats = (ctypes.c_float * (rows * self._width)).from_address(address)
+        return np.frombuffer(floats, np.float32).reshape(rows, self._width)
+
+    def _read_rows(self, shortlists: Shortlists, runs: Sequence[Run]) -> list[Row]:
+        rows: list[Row] = []
+        for run, end in zip(runs, accumulate(len(run.tokens) for run in runs), strict=True):
+            if run.outputs and run.shortlisted and (best := shortlists.read(self._handle, end - 1)):
+                rows.append(best)
+            elif run.outputs:
+                rows.extend(self._logits(len(rows) + run.outputs)[len(rows) :])
+        return rows
 
     def _open(self, cells: int) -> bool:
         params = self._llama.llama_context_default_params()
@@ -113,6 +151,7 @@ class LlamaContext:
         params.kv_unified = True  # Sharing part of a sequence aborts without it.
         params.swa_full = True  # So that a window's cells never run out before the pool's.
         params.no_perf = True
+        self._shortlists = Shortlists(params, self.slots) if self._takes_shortlists else None
         self._handle = self._llama.llama_init_from_model(self._model, params)
         if self._handle:
             self._memory = self._llama.llama_get_memory(self._handle)

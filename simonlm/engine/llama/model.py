@@ -46,9 +46,17 @@ class Model:
             ) from None
         self.metadata: dict[str, str] = self._weights.metadata
         self.vocabulary = LlamaVocabulary(self._weights.model)
-        self.context = LlamaContext(self._weights.model, sizes, threads)
+        on_gpu = sizes.gpu_layers > shape.layers
+        shortlists = on_gpu if wishes.device_shortlist is None else wishes.device_shortlist
+        self.context = LlamaContext(self._weights.model, sizes, threads, shortlists)
+        files = [
+            (f, (s := Path(f).stat()).st_size, s.st_mtime_ns) for f in parts(str(path.absolute()))
+        ]
+        # The KV cache's type is fixed, and the device decides on flash attention and so its layout.
+        self.identity = files, binding().__version__, bool(sizes.gpu_layers)
+        """All that a saved state depends on."""
         # Brings the mapped weights in, so that the first request doesn't wait for the disk.
-        self.context.decode([Run(0, 0, [0, 0], 1)])
+        self.context.decode([Run(0, 0, [0, 0], 1, shortlisted=True)])
         self.context.rewind(0, 0)
 
         device = " + ".join(gpu.name for gpu in gpus) if sizes.gpu_layers else "the CPU"

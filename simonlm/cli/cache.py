@@ -1,0 +1,41 @@
+"""`simonlm cache`: the saved prefixes."""
+
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import typer
+
+from simonlm.engine.store import files_in, folder_in, read_header
+from simonlm.errors import ConfigError
+from simonlm.settings import Settings
+
+
+def show(settings: Settings, as_json: bool) -> None:
+    folder = folder_in(settings.cache_dir)
+    models: dict[str, Counter[str]] = defaultdict(Counter)
+    for path, status in files_in(folder).items():
+        saved = read_header(path)
+        name, tokens = (saved.model, len(saved.tokens)) if saved else ("(unreadable)", 0)
+        models[name].update(prefixes=1, tokens=tokens, bytes=status.st_size)
+    used, limit = sum(row["bytes"] for row in models.values()), settings.disk_cache_bytes
+    if as_json:
+        summary = {"folder": str(folder), "bytes": used, "limit": limit, "models": models}
+        typer.echo(json.dumps(summary))
+        return
+    typer.echo(f"{folder}: {used / 1e6:,.0f} of {limit / 1e6:,.0f} MB")
+    for name, row in sorted(models.items()):
+        counts = f"{row['prefixes']} saved, {row['tokens']:,} tokens, {row['bytes'] / 1e6:,.0f} MB"
+        typer.echo(f"  {name}: {counts}")
+    if models:
+        typer.echo(
+            "They hold the text of prompts and replies. `simonlm cache --clear` removes them."
+        )
+
+
+def clear(cache_dir: Path) -> None:
+    for path in files_in(folder_in(cache_dir)):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ConfigError(f"can't remove {path}: {error.strerror}; check its owner") from None

@@ -1,0 +1,68 @@
+"""Guessing how a reply goes on, from where its last tokens have stood before.
+
+A guess is checked by sampling as usual and comparing, so it never changes what is written.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+LONGEST_SEARCH = 8
+NEARBY = 64
+# The odds that a match goes on for one more token, by its length, until this reply shows better.
+LENGTHS = (1, 2, 3, 5, 11, 23)
+PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.93, 0.96)
+PRIOR_WEIGHT = 4
+MEMORY = 0.98
+BORDER = chr(0x10FFFF)
+
+
+class Guesser:
+    """Tokens are held as the characters of a string, which Python searches at C's speed."""
+
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
+        self._text = "".join(map(chr, prediction)) + BORDER + "".join(map(chr, prompt))
+        self._next = 0
+        """Where the token that is expected next stands."""
+        self._matched = LENGTHS[-1] if prediction else 0
+        self._hits = [0.0] * len(PRIORS)
+        self._tries = [0.0] * len(PRIORS)
+
+    def add(self, token: int, chosen: bool) -> None:
+        """Each token that the model has chosen tests the odds, whether it was guessed or not."""
+        hit = self._matched > 0 and self._text[self._next] == chr(token)
+        if self._matched and chosen:
+            kind = bisect_left(LENGTHS, self._matched)
+            self._hits[kind] = self._hits[kind] * MEMORY + hit
+            self._tries[kind] = self._tries[kind] * MEMORY + 1
+        self._text += chr(token)
+        if hit:
+            self._next += 1
+            self._matched += 1
+        else:
+            self._search(min(self._matched + 1, LONGEST_SEARCH))
+
+    def guess(self, most: int, least_odds: float) -> tuple[list[int], list[float]]:
+        """The next tokens, and for each the odds that it and all before it are right."""
+        ahead = self._text[self._next : self._next + most] if self._matched else ""
+        tokens, odds, so_far = [], [], 1.0
+        for matched, character in enumerate(ahead.partition(BORDER)[0], self._matched):
+            kind = bisect_left(LENGTHS, matched)
+            hits = self._hits[kind] + PRIOR_WEIGHT * PRIORS[kind]
+            so_far *= hits / (self._tries[kind] + PRIOR_WEIGHT)
+            if so_far < least_odds:
+                break
+            tokens.append(ord(character))
+            odds.append(so_far)
+        return tokens, odds
+
+    def _search(self, longest: int) -> None:
+        text, lost = self._text, self._next
+        end = len(text) - 1
+        for length in range(longest, 0, -1):
+            gram = text[-length:]
+            # After an edit, a copy most often goes on just beyond where it left off.
+            at = text.find(gram, max(0, lost - length), min(end, lost + NEARBY))
+            if at >= 0 or (at := text.rfind(gram, 0, end)) >= 0:
+                self._next, self._matched = at + length, length
+                return
+        self._matched = 0

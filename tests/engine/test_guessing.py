@@ -1,0 +1,77 @@
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from simonlm.engine.costs import Costs
+from simonlm.engine.engine import Engine
+from simonlm.engine.guessing import Guesser
+from simonlm.engine.job import Shortcuts
+from simonlm.engine.plan import guess_lengths
+from simonlm.engine.sizing import Sizes
+from simonlm.request import Sampling
+from tests.support.jobs import cheap_guesses, job, run
+from tests.support.scripted import ByteVocabulary, ScriptedContext
+
+CPU = [1, 1.6, 2.4, 2.8, 3.6, 4.3, 5, 5.2]
+CHAIN = np.array([[0.1, 0.8, 0.1], [0.2, 0.1, 0.7], [0.6, 0.3, 0.1]])
+
+
+def after(guesser, text):
+    for token in text:
+        guesser.add(token, chosen=True)
+    return bytes(guesser.guess(6, 0.01)[0])
+
+
+def test_a_copy_is_followed_and_found_again_just_after_an_edit():
+    guesser = Guesser(b"x = one(a); y = two(b); z = two(c)|", ())
+    assert after(guesser, b"x = on") == b"e(a); "
+    assert after(guesser, b"e(a); Q = tw") == b"o(b); "
+
+
+def test_a_prediction_is_guessed_from_its_first_token_to_its_last():
+    assert after(Guesser(b"prompt", b"abc"), b"") == b"abc"
+
+
+def test_the_odds_fall_when_matches_keep_breaking():
+    hopeful, burnt = Guesser(b"ab", ()), Guesser(b"ab", ())
+    after(burnt, bytes(token for other in range(128, 200) for token in (ord("z"), other)))
+    for guesser in (hopeful, burnt):
+        after(guesser, b"a")
+    assert burnt.guess(1, 0)[1][0] < hopeful.guess(1, 0)[1][0] / 4
+
+
+@pytest.mark.parametrize(("odds", "length"), [(0.5, 0), (0.75, 1), (0.9, 3), (0.99, 7)])
+def test_a_guess_is_as_long_as_pays(odds, length):
+    assert guess_lengths([[odds**n for n in range(1, 8)]], CPU, 1.05) == [length]
+
+
+def test_the_likeliest_tokens_get_the_room():
+    assert guess_lengths([[0.2], [0.99, 0.98], []], [3, 3.2, 3.4, 4], 1.05) == [0, 2, 0]
+
+
+def test_the_curve_is_learnt_and_a_change_of_size_has_its_price():
+    costs = Costs()
+    assert costs.curve(1, 4) == []
+    for size in [1, 1, 1, 4, 4, 4] * 4 + [1, 1, 1]:
+        steady = costs._sizes == (size, size)
+        costs.record(size, {1: 1.5, 4: 2.0}[size] + (0 if steady else 5), reading=False)
+    assert costs.curve(1, 4)[::3] == [1.5, 12.0]
+
+
+def test_sampling_with_guesses_keeps_the_distribution_and_even_the_tokens():
+    def written(guess):
+        context = ScriptedContext(lambda tokens: np.log(CHAIN[tokens[-1]]), cells=8192)
+        engine = Engine(
+            context, ByteVocabulary(), Sizes(8192, 8192, 8192, 4), Shortcuts(guess=guess)
+        )
+        jobs = [job(n, [0], 500, sampling=Sampling(seed=n)) for n in range(8)]
+        return run(cheap_guesses(engine), *jobs)
+
+    guessing = written(True)
+    assert all(t.guessed > t.accepted > 100 for t in guessing.tallies.values())
+    assert guessing.tokens == written(False).tokens
+    pairs = Counter(pair for tokens in guessing.tokens.values() for pair in pairwise(tokens))
+    counts = np.array([[pairs[a, b] for b in range(3)] for a in range(3)])
+    assert counts / counts.sum(axis=1, keepdims=True) == pytest.approx(CHAIN, abs=0.04)

@@ -1,0 +1,124 @@
+"""Warm logits equal cold ones, on real llama.cpp, for each kind of memory."""
+
+import random
+
+import pytest
+
+from scripts import random_models
+from simonlm.engine.job import Shortcuts
+from simonlm.engine.store import Store
+from simonlm.request import Sampling
+from tests.support.jobs import cheap_guesses, engine_of, job, run
+
+MEMORIES = {"qwen3": "full", "gemma3": "window", "qwen35": "recurrent", "lfm2": "recurrent"}
+SYSTEM = 150
+assert SYSTEM > 4 * random_models.WINDOW
+
+
+@pytest.fixture(params=MEMORIES)
+def open_tiny(request, tmp_path, load):
+    path = random_models.tiny(request.param, tmp_path / "tiny.gguf")
+
+    def open_model(**wishes):
+        model = load(path, n_threads=1, **wishes)
+        assert model.context.memory == MEMORIES[request.param]
+        return model
+
+    return open_model
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(3, 259), k=length)
+
+
+def ask(number, prompt, count=4, **fields):
+    return job(number, prompt, count, frozenset({2}), logprobs=20, checkpoints=(SYSTEM,), **fields)
+
+
+def figures(logprobs):
+    return [other.logprob for entry in logprobs for other in entry.alternatives]
+
+
+def assert_as_cold(model, results, number, prompt):
+    """Each of the reply's rows is what the same tokens give from nothing, in a new context."""
+    written, engine = results.tokens[number], engine_of(model, shortcuts=Shortcuts(guess=False))
+    cold = run(engine, ask(0, prompt, len(written)))
+    assert cold.tallies[0].cached == 0 and cold.tokens[0] == written
+    assert figures(results.logprobs[number]) == pytest.approx(figures(cold.logprobs[0]), abs=0.02)
+
+
+def test_the_check_would_notice_one_wrong_token_far_back(open_tiny):
+    prompt = text(0, 40)
+    results = run(engine_of(open_tiny()), ask(0, [*prompt[:34], 7, *prompt[35:]]))
+    with pytest.raises(AssertionError):
+        assert_as_cold(open_tiny(), results, 0, prompt)
+
+
+def test_a_prompt_that_differs_beyond_the_window_reuses_what_came_before(open_tiny):
+    engine, prompt = engine_of(open_tiny()), text(0, SYSTEM) + text(2, 10)
+    run(engine, ask(0, text(0, SYSTEM) + text(1, 300)))
+    results = run(engine, ask(1, prompt))
+    assert results.tallies[1].cached == SYSTEM
+    assert_as_cold(open_tiny(), results, 1, prompt)
+
+
+def test_jobs_that_arrive_together_share_their_prefix(open_tiny):
+    prompts = [text(0, 100) + text(n + 1, 5 + n) for n in range(3)]
+    results = run(engine_of(open_tiny()), *(ask(n, prompt) for n, prompt in enumerate(prompts)))
+    assert [results.tallies[n].cached for n in range(3)] == [0, 100, 100]
+    for number, prompt in enumerate(prompts):
+        assert_as_cold(open_tiny(), results, number, prompt)
+
+
+def test_a_rejected_guess_leaves_no_trace(open_tiny):
+    prompt = text(0, SYSTEM + 20)
+    reply = run(engine_of(open_tiny()), ask(0, prompt, 40)).tokens[0]
+    prediction = [token if at % 9 < 8 else 3 + token % 7 for at, token in enumerate(reply)]
+    engine = cheap_guesses(engine_of(open_tiny()))
+    results = run(engine, ask(0, prompt, 40, prediction=tuple(prediction)))
+    assert results.tallies[0].guessed > results.tallies[0].accepted > 5
+    assert_as_cold(open_tiny(), results, 0, prompt)
+    assert run(engine, ask(1, prompt[:SYSTEM] + text(1, 9))).tallies[1].cached == SYSTEM
+
+
+@pytest.mark.parametrize("kept", [SYSTEM, SYSTEM + 300])
+def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept):
+    def engine():
+        return engine_of(open_tiny(), store=Store(tmp_path, 10**9, "tiny", "same"))
+
+    first, old = engine(), text(0, SYSTEM) + text(1, 300)
+    first.costs.record = lambda *_: None  # Or evaluating would be quicker than any disk.
+    run(first, ask(0, old, 1))
+    first.close()
+    prompt = old[:kept] + text(2, 10)
+    results = run(engine(), ask(1, prompt))
+    assert results.tallies[1].cached == kept
+    assert_as_cold(open_tiny(), results, 1, prompt)
+
+
+def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    engine = cheap_guesses(engine_of(open_tiny(kv_tokens=512)))
+    prompts = [text(n % 2, SYSTEM) + text(10 + n, 20 * n + 1) for n in range(7)]
+    results = run(engine, *(ask(n, prompt, 60) for n, prompt in enumerate(prompts)))
+    assert not results.failures
+    for number, prompt in enumerate(prompts):
+        assert_as_cold(open_tiny(), results, number, prompt)
+
+
+def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    kinds = [{"top_k": 20}, {"temperature": 0}, {"top_k": 20, "presence_penalty": 1}, {}]
+
+    def tokens(device):
+        model, seen = open_tiny(device_shortlist=device, kv_tokens=1024, parallel=3), set()
+        decode = model.context.decode
+        model.context.decode = lambda runs: [seen.add(type(r).__name__) or r for r in decode(runs)]
+        jobs = [
+            job(n, text(n, 60), 12, frozenset({2}), sampling=Sampling(seed=n, **kinds[n % 4]))
+            for n in range(40)
+        ]
+        return run(engine_of(model, shortcuts=Shortcuts(guess=False)), *jobs).tokens, seen
+
+    (host, _), (device, seen) = tokens(False), tokens(True)
+    assert host == device and seen == {"Shortlist", "ndarray"}

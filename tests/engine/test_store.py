@@ -1,0 +1,102 @@
+"""What goes to disk and what comes back, over a scripted context."""
+
+import stat
+
+import pytest
+
+from simonlm.engine.engine import Engine
+from simonlm.engine.sizing import Sizes
+from simonlm.engine.store import Store
+from tests.support.jobs import job, run
+from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
+from tests.support.server import wait_until
+
+
+@pytest.fixture
+def start(tmp_path):
+    def new_engine(identity="model", limit=10**6, cells=4096, per_token=0.01):
+        context = ScriptedContext(lambda tokens: one_hot(1), cells)
+        store = Store(tmp_path, limit, "name", identity)
+        engine = Engine(context, ByteVocabulary(), Sizes(cells, cells, cells, 2), store=store)
+        engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
+        return engine
+
+    return new_engine
+
+
+@pytest.fixture
+def files(tmp_path):
+    return lambda: sorted((tmp_path / "prefixes").glob("*"))
+
+
+def cached(engine, prompt, **fields):
+    count = run(engine, job(0, prompt, 2, **fields)).tallies[0].cached
+    engine.close()
+    return count
+
+
+def test_a_prefix_outlives_its_engine_up_to_where_a_prompt_differs(start, files):
+    assert cached(start(), [7] * 300) == 0
+    assert cached(start(), [7] * 200 + [8] * 50) == 200
+    (file,) = files()
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (file, file.parent)] == [0o600, 0o700]
+
+
+def test_nothing_is_shared_across_salts_or_identities(start, files):
+    cached(start(), [7] * 300, salt="secret")
+    assert b"secret" not in files()[0].read_bytes()
+    assert cached(start(), [7] * 300) == cached(start("other"), [7] * 300, salt="secret") == 0
+    assert cached(start(), [7] * 300, salt="secret") == 299
+
+
+def test_an_idle_engine_saves(start, files):
+    run(engine := start(), job(0, [7] * 300), job(1, [8] * 300), job(2, [9] * 20))
+    while engine.unsaved:
+        engine.save_one()
+    wait_until(lambda: [file.suffix for file in files()] == [".kv"] * 2, 10)
+
+
+def test_an_evicted_prefix_is_saved_first(start):
+    engine = start(cells=512)
+    run(engine, job(0, [7] * 400), job(1, [8] * 400))
+    engine.close()
+    assert cached(engine, [7] * 400) == 399
+
+
+def test_a_longer_prefix_replaces_the_one_it_began_with(start, files):
+    for length in (300, 320, 600):
+        cached(start(), [7] * length)
+    assert len(files()) == 1 and cached(start(), [7] * 600) == 599
+
+
+def test_past_the_cap_the_least_recently_used_go(start, files):
+    for token in (1, 2, 1, 3):
+        cached(start(limit=2500), [token] * 300)
+    assert len(files()) == 2
+    assert [cached(start(), [token] * 300) for token in (1, 3, 2)] == [299, 299, 0]
+
+
+def test_a_machine_that_evaluates_faster_than_it_reads_leaves_the_disk_alone(start, files):
+    cached(start(), [7] * 300)
+    assert (
+        cached(start(per_token=1e-12), [7] * 300) == cached(start(per_token=1e-12), [8] * 300) == 0
+    )
+    assert len(files()) == 1
+
+
+@pytest.mark.parametrize("at", [0, 9, 13, 40, 700, -1])
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_damaged_file_is_a_miss_and_is_made_good(start, files, at, cut):
+    cached(start(), [7] * 300)
+    (file,) = files()
+    data = bytearray(file.read_bytes())
+    data[at] ^= 0x55
+    file.write_bytes(data[:at] if cut else data)
+    assert cached(start(), [7] * 300) == 0
+    assert cached(start(), [7] * 300) == 299
+
+
+def test_a_folder_that_cannot_be_written_is_only_a_warning(start, tmp_path, caplog):
+    (tmp_path / "prefixes").write_text("a file in the way")
+    assert cached(start(), [7] * 300) == 0
+    assert "was not saved" in caplog.text

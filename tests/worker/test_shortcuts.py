@@ -1,0 +1,111 @@
+"""Each way of doing less, through a real server, against one that has them all off."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.conversation import json_format
+from tests.support.server import SIMONLM, Server, user, wait_until
+
+RULES = " ".join(f"Rule {n}: the keeper counts the ships." for n in range(25))
+CODE = "def total(items):\n    result = 0\n    for item in items:\n        result += item\n"
+PERSON = {
+    "properties": {
+        "full_name_of_the_person": {"type": "string"},
+        "age_in_years": {"type": "integer"},
+    },
+    "required": ["full_name_of_the_person", "age_in_years"],
+}
+OFF = ["--no-reuse-prefixes", "--no-work-ahead", "--no-guess", "--no-force-tokens"]
+
+
+def under(system, question="Who counts?"):
+    return [{"role": "system", "content": system}, *user(question)]
+
+
+def text_of(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def cache(folder, *flags):
+    command = [SIMONLM, "cache", "--json", "--cache-dir", folder / "cache", *flags]
+    return json.loads(subprocess.check_output(command))
+
+
+@pytest.fixture(scope="module")
+def pair(exact, tmp_path_factory):
+    with (
+        Server(tmp_path_factory.mktemp("on"), exact) as on,
+        Server(tmp_path_factory.mktemp("off"), exact, *OFF) as off,
+    ):
+        yield on.ready(), off.ready()
+
+
+def both(pair, count, **fields):
+    on, off = (server.chat(**fields) for server in pair)
+    assert text_of(on) == text_of(off) and off["timings"][count] == 0
+    return on
+
+
+def test_a_reused_prefix_gives_the_same_answer_whatever_noise_comes_first(pair):
+    for noise in ("a1", "b2"):
+        system = f"x-anthropic-billing-header: cch={noise};\n{RULES}"
+        reply = both(pair, "cached_tokens", messages=under(system))
+    timings = reply["timings"]
+    assert (timings["cached_tokens"] + 1, timings["evaluated_tokens"]) == (
+        reply["usage"]["prompt_tokens"],
+        1,
+    )
+    assert 0 < timings["queue_ms"] < timings["first_token_ms"] < timings["total_ms"]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 3}])
+def test_forced_tokens_give_the_same_answer(pair, sampling):
+    asked = {"prompt": "Ada is 36.", "response_format": json_format(PERSON), "max_tokens": 60}
+    assert both(pair, "forced_tokens", **asked, **sampling)["timings"]["forced_tokens"] > 12
+    assert pair[0].chat(**asked, logprobs=True)["timings"]["forced_tokens"] == 0
+
+
+def test_a_reply_that_is_all_forced_needs_no_sampling(pair):
+    reply = both(pair, "forced_tokens", response_format=json_format({"const": {"a": True}}))
+    assert text_of(reply) == '{"a": true}'
+
+
+def test_guesses_give_the_same_answer(pair):
+    asked = {"prompt": f"Repeat this code exactly:\n{CODE}", "max_tokens": 60}
+    first = both(pair, "guessed_tokens", **asked)
+    prediction = {"type": "content", "content": text_of(first)}
+    assert both(pair, "guessed_tokens", **asked, prediction=prediction)["timings"][
+        "accepted_tokens"
+    ]
+
+
+def test_the_last_chunk_of_a_stream_has_the_timings(pair):
+    *earlier, last = pair[0].chunks()
+    assert last["timings"]["total_ms"] > 0 and not any("timings" in chunk for chunk in earlier)
+
+
+def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, tmp_path):
+    (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{smollm2}"\nwarm = "{RULES}"')
+    first = serve("m").ready()
+    wait_until(lambda: list(tmp_path.glob("cache/prefixes/*.kv")))
+    expected = first.chat(messages=under(RULES))
+    assert expected["timings"]["cached_tokens"] > 250
+    first.children()[0].kill()
+    first.stop()
+
+    (tmp_path / "models.toml").unlink()
+    again = serve(smollm2).ready().chat(messages=under(RULES))
+    assert again["timings"]["cached_tokens"] == expected["timings"]["cached_tokens"]
+    assert text_of(again) == text_of(expected)
+
+    keyed = serve(smollm2, SIMONLM_API_KEY="k").ready()
+    keyed.http.headers["x-api-key"] = "k"
+    assert keyed.chat(messages=under(RULES))["timings"]["cached_tokens"] == 0
+    keyed.stop()  # At once, so it is the stop that saves.
+    assert {name: row["prefixes"] for name, row in cache(tmp_path)["models"].items()} == {
+        "m": 1,
+        "Q8_0": 1,
+    }
+    assert cache(tmp_path, "--clear")["bytes"] == 0 and not list(tmp_path.glob("cache/prefixes/*"))
