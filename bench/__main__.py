@@ -1,22 +1,29 @@
 import argparse
 
-from bench import parity
-from scripts import models
+from bench import mask, parity, shortcuts, streams
+from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
 
 SUITES = {
     "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 3 * rounds, 128),
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
+    "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
+    "shortcuts": lambda rounds: shortcuts.run(models.gguf(models.SMOLLM3), rounds, rows),
+    "mixed": lambda rounds: shortcuts.run_mixed(models.gguf(models.SMOLLM3), rounds),
+    "streams": lambda rounds: streams.run(random_models.qwen3_shaped(), rounds, arguments.gpu),
 }
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=")
-parser.add_argument("suites", nargs="*", help=f"among {', '.join(SUITES)}; by default all")
+parser.add_argument("suites", nargs="*", help=f"among {', '.join(SUITES)}; by default all but streams")
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--row", action="append", choices=shortcuts.WORKLOADS, help="of shortcuts")
+parser.add_argument("--gpu", action="store_true", help="run streams, on an NVIDIA GPU")
 arguments = parser.parse_args()
+rows = arguments.row or list(shortcuts.WORKLOADS)
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}; choose among {', '.join(SUITES)}")
 logs.configure("info")
-for name in arguments.suites or SUITES:
+for name in arguments.suites or [name for name in SUITES if (name == "streams") == arguments.gpu]:
     print(f"## {name}, {usable_cores()} threads\n", flush=True)
     SUITES[name](arguments.rounds)

@@ -10,6 +10,7 @@ from bench.servers import Server, ours, peer
 POOL = 4096
 TARGET = 0.95
 MEMORY_TARGET = 200
+NO_SHORTCUTS = "--no-guess --no-work-ahead --disk-cache-bytes=0"
 
 
 def run(model: Path, rounds: int, tokens: int) -> None:
@@ -38,7 +39,7 @@ def run(model: Path, rounds: int, tokens: int) -> None:
     ]
     # The peer's prompt cache is off, because it would count against its memory.
     with (
-        ours(model, f"--kv-tokens={POOL}") as us,
+        ours(model, f"--kv-tokens={POOL} {NO_SHORTCUTS}") as us,
         peer(model, f"-c {POOL} -np 8 -kvu -cram 0") as them,
     ):
         for server in (us, them):

@@ -1,0 +1,55 @@
+"""What a grammar adds to a step. In this process, since over HTTP noise would drown it."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from bench import material
+from simonlm.chat.chat import Chat, Profile
+from simonlm.engine.backend import Row, Run
+from simonlm.engine.engine import Engine
+from simonlm.engine.job import Shortcuts
+from simonlm.engine.llama.model import Model
+from simonlm.engine.sizing import Wishes
+from simonlm.request import ChatRequest, Message, Sampling, Schema
+
+TARGET = 3
+
+
+def run(path: Path, rounds: int) -> None:
+    model = Model(path, Wishes())
+    sampling = Sampling(temperature=0.6, top_k=20, top_p=0.95, seed=1)
+    chat = Chat(Profile(path.stem, model.sizes.n_ctx, model.template, sampling), model.vocabulary)
+    decode, decoding = model.context.decode, []
+
+    def timed(runs: Sequence[Run]) -> Sequence[Row]:
+        began = time.perf_counter()
+        rows = decode(runs)
+        decoding.append(time.perf_counter() - began)
+        return rows
+
+    model.context.decode = timed
+    # Every token is then sampled under a mask, in a step of its own.
+    plain_steps = Shortcuts(guess=False, force_tokens=False)
+    engine = Engine(model.context, model.vocabulary, model.sizes, plain_steps)
+
+    def share(number: int, schema: Schema | None) -> float:
+        """The part of the reply's steps that is spent outside llama.cpp, in percent."""
+        messages = (Message("user", f"Extract the order as JSON.\n{material.order(number)}"),)
+        request = ChatRequest(messages, think=False, schema=schema, max_tokens=64)
+        engine.submit(chat.prepare(number, request).job)
+        while not engine.step():
+            pass
+        decoding.clear()
+        began = time.perf_counter()
+        while engine.busy:
+            engine.step()
+        return 100 * (1 - sum(decoding) / (time.perf_counter() - began))
+
+    pairs = [(share(n, None), share(n, Schema(material.ORDER))) for n in range(rounds)]
+    free, masked = map(median, zip(*pairs, strict=True))
+    verdict = f"under {TARGET}%" + ("" if masked - free < TARGET else ", missed")
+    print("| A step outside llama.cpp | With a schema | The mask | Target |", "| --- " * 4 + "|", sep="\n")
+    print(f"| {free:.2f}% | {masked:.2f}% | {masked - free:.2f}% | {verdict} |\n", flush=True)
+    model.close()

@@ -1,0 +1,107 @@
+"""Our defaults against the best of three llama-servers, on work that need not all be done."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from bench import material, prompts
+from bench.client import Body, ask, ask_together, body, span
+from bench.race import Workload, race
+from bench.servers import OURS, Server, ours, peer
+
+TUNED = "--spec-type ngram-simple --cache-reuse 64 -kvu"
+PEERS = {"defaults": "", "tuned, -np 8": f"{TUNED} -np 8", "tuned, -np 1": f"{TUNED} -np 1"}
+PEER_POOL = 16384
+"""With the model's whole window each, three peers wouldn't fit in memory together."""
+SMALL_POOL = 1024
+READING_SECONDS = 10
+
+
+def prose(server: Server, number: int) -> float:
+    question = f"Write about {prompts.topic(number)}."
+    return 1000 / ask(server, body(question, max_tokens=64, ignore_eos=True)).rate
+
+
+def rewrite(server: Server, number: int) -> float:
+    change, code = material.REWRITES[number % len(material.REWRITES)]
+    question = f"```\n{code}\n```\nIn this function, {change}. Reply with the whole function only."
+    return 1000 / ask(server, body(question, max_tokens=256)).rate
+
+
+def extract(server: Server, number: int) -> float:
+    def request(text: str) -> Body:
+        system = "Extract the order in the message as JSON."
+        return body(text, system, response_format=material.ORDER_FORMAT, max_tokens=200)
+
+    if number == 0:
+        ask(server, request(material.order(-1)))
+        server.settle()
+    return span([ask(server, request(material.order(number)))])
+
+
+def second_turn(server: Server, number: int) -> float:
+    question, follow_up = material.QUESTIONS[number % len(material.QUESTIONS)]
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_budget_tokens": 32}
+    request = body(question, "You are a helpful assistant.", max_tokens=200, **thinking)
+    answer = ask(server, request).text
+    time.sleep(READING_SECONDS)
+    more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
+    return ask(server, request | {"messages": request["messages"] + more, "max_tokens": 4}).wait
+
+
+def crowd(server: Server, number: int) -> float:
+    system = prompts.handbook(f"crowd {number}", 700)
+    questions = [f"Write about {prompts.topic(number + n)}." for n in range(8)]
+    requests = [body(text, system, max_tokens=32, ignore_eos=True) for text in questions]
+    return span(ask_together(server, requests))
+
+
+def restart(server: Server, number: int) -> float:
+    system = prompts.handbook(f"restart {number}", 1500)
+    if server.name == OURS:  # The peers write nothing to disk, so they have nothing to learn.
+        ask(server, body("Hello.", system, max_tokens=1))
+    server.stop()
+    server.start()
+    return ask(server, body(f"Write about {prompts.topic(number)}.", system, max_tokens=2)).wait
+
+
+def mixed(server: Server, number: int) -> float:
+    if number == 0:
+        ask(server, body("Hello.", prompts.handbook("filler", SMALL_POOL - 200), max_tokens=1))
+        server.settle()
+    systems = [prompts.handbook(f"mixed {number} {n}", 120) for n in range(4)]
+    requests = [
+        body(f"Write about {prompts.topic(number + n)}.", system, max_tokens=40, ignore_eos=True)
+        for n, system in enumerate(systems)
+    ]
+    return span(ask_together(server, requests, apart=3))
+
+
+WORKLOADS = {
+    "prose": Workload("New prose", "ms a token", 0.97, prose),
+    "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite),
+    "extract": Workload("Extract 8 fields", "s", 1.4, extract),
+    "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
+    "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd),
+    "restart": Workload("Known prompt, restarted", "s to first token", 20, restart),
+}
+
+
+def run(model: Path, rounds: int, names: Sequence[str]) -> None:
+    _race(model, "", PEER_POOL, [WORKLOADS[name] for name in names], rounds)
+
+
+def run_mixed(model: Path, rounds: int) -> None:
+    workload = Workload("Mixed load, full pool", "s", 1, mixed)
+    _race(model, f"--kv-tokens={SMALL_POOL}", SMALL_POOL, [workload], rounds)
+
+
+def _race(model: Path, flags: str, pool: int, workloads: list[Workload], rounds: int) -> None:
+    peers = [peer(model, f"-c {pool} {own}", name) for name, own in PEERS.items()]
+    with ExitStack() as stack:
+        servers = [stack.enter_context(server) for server in (ours(model, flags), *peers)]
+        for server in servers:
+            ask(server, body("Hello.", max_tokens=4))
+            server.settle()
+        race(servers, workloads, rounds)
