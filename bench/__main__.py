@@ -15,7 +15,9 @@ SUITES = {
 }
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=")
-parser.add_argument("suites", nargs="*", help=f"among {', '.join(SUITES)}; by default all but streams")
+parser.add_argument(
+    "suites", nargs="*", help=f"among {', '.join(SUITES)}; by default all but streams"
+)
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--row", action="append", choices=shortcuts.WORKLOADS, help="of shortcuts")
 parser.add_argument("--gpu", action="store_true", help="run streams, on an NVIDIA GPU")

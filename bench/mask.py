@@ -50,6 +50,10 @@ def run(path: Path, rounds: int) -> None:
     pairs = [(share(n, None), share(n, Schema(material.ORDER))) for n in range(rounds)]
     free, masked = map(median, zip(*pairs, strict=True))
     verdict = f"under {TARGET}%" + ("" if masked - free < TARGET else ", missed")
-    print("| A step outside llama.cpp | With a schema | The mask | Target |", "| --- " * 4 + "|", sep="\n")
+    print(
+        "| A step outside llama.cpp | With a schema | The mask | Target |",
+        "| --- " * 4 + "|",
+        sep="\n",
+    )
     print(f"| {free:.2f}% | {masked:.2f}% | {masked - free:.2f}% | {verdict} |\n", flush=True)
     model.close()

@@ -45,7 +45,9 @@ class Drawer:
         calling = self._format.opener + self._format.markers
         self._visible = self._special(thoughts.opener + thoughts.closer)
         self._visible_in_calls = self._special(calling)
-        self._never_first = set(vocabulary.controls.values()) - self._visible - self._visible_in_calls
+        self._never_first = (
+            set(vocabulary.controls.values()) - self._visible - self._visible_in_calls
+        )
 
     def visible(self, offer: Offer) -> frozenset[int]:
         """The control tokens that are markers in such a reply."""

@@ -1,12 +1,17 @@
 """How long a step takes on this machine, learnt from the steps taken so far."""
 
+import math
 from collections import defaultdict, deque
-from statistics import median
+from statistics import median, median_low
 
 FULL_CHUNK = 64
 """The CPU's attention kernel works in tiles of this many tokens; fewer are a third slower."""
 MIN_CHUNK = 16
+TILE = 4
+"""The CPU multiplies this many tokens at once, so sizes between its multiples are dear."""
 SAMPLES = 6
+TRUSTED = 2
+"""Samples. One slow step must not rule a size out."""
 STALE_AFTER = 1000
 """Steps. A size that once looked dear gets another try."""
 GROWTH = 0.6
@@ -17,8 +22,8 @@ class Costs:
     def __init__(self) -> None:
         self.per_prompt_token: float | None = None
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
-        self._best: dict[int, tuple[float, int]] = {}
-        self._changes: deque[float] = deque([0.0], maxlen=2 * SAMPLES)
+        self._seen_at: dict[int, int] = {}
+        self._changed, self._steady = (deque([0.0], maxlen=2 * SAMPLES) for _ in range(2))
         self._sizes = 0, 0
         self._steps = 0
 
@@ -29,26 +34,35 @@ class Costs:
             self.per_prompt_token = (rate + (self.per_prompt_token or rate)) / 2
         elif not reading:
             self._samples[tokens].append(seconds)
-            best = min(self._samples[tokens])  # Noise only ever adds.
-            self._best[tokens] = best, self._steps
+            self._seen_at[tokens] = self._steps
             # A GPU builds its graph again over the two steps after a change of size.
-            if self._sizes != (tokens, tokens):
-                self._changes.append(2 * (seconds - best))
+            excess = self._steady if self._sizes == (tokens, tokens) else self._changed
+            excess.append(seconds - min(self._samples[tokens]))
         self._sizes = self._sizes[1], tokens
 
     def curve(self, smallest: int, count: int) -> list[float]:
         """What the next step would cost with `smallest` tokens, with one more, and so on."""
-        fresh = self._steps - STALE_AFTER
-        known = {size: cost for size, (cost, step) in self._best.items() if step > fresh}
-        if not (below := [size for size in known if size <= smallest]):
+        fresh = (size for size, step in self._seen_at.items() if step > self._steps - STALE_AFTER)
+        known = {size: min(self._samples[size]) for size in fresh}  # Noise only ever adds.
+        if not any(size <= smallest for size in known):
             return []
-        change, anchor, costs = median(self._changes), max(below), []
-        for size in range(smallest, smallest + count):
-            anchor = size if size in known else anchor
-            cost = known[anchor] * (size / anchor) ** GROWTH
-            # Going back to the plain size is part of the price of leaving it.
-            costs.append(cost + (0 if size in (smallest, self._sizes[1]) else change))
+        # Going back to the plain size is part of the price of leaving it.
+        change = 2 * max(0, median_low(self._changed) - median(self._steady))
+        costs = [known.get(smallest) or self._hope(smallest, known)]
+        for size in range(smallest + 1, smallest + count):
+            if size > TILE and size % TILE:
+                costs.append(math.inf)
+                continue
+            cost = known.get(size, math.inf)
+            if size not in known or len(self._samples[size]) < TRUSTED:
+                cost = min(cost, max(self._hope(size, known), costs[0]))
+            costs.append(cost + (0 if size == self._sizes[1] else change))
         return costs
+
+    def _hope(self, size: int, known: dict[int, float]) -> float:
+        """Less than it is likely to cost, so that it gets tried. Never under a prompt's rate."""
+        grown = min(cost * (size / less) ** GROWTH for less, cost in known.items() if less <= size)
+        return max(grown, size * (self.per_prompt_token or 0))
 
     def tokens_in(self, seconds: float) -> int:
         """The size of a step that reads a prompt for about this long."""

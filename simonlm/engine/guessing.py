@@ -11,7 +11,8 @@ NEARBY = 64
 # The odds that a match goes on for one more token, by its length, until this reply shows better.
 LENGTHS = (1, 2, 3, 5, 11, 23)
 PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.93, 0.96)
-PRIOR_WEIGHT = 4
+PRIOR_WEIGHT = 12
+"""In tries. With fewer, a short run of luck leads to a long guess that fails."""
 MEMORY = 0.98
 BORDER = chr(0x10FFFF)
 

@@ -75,3 +75,12 @@ def test_sampling_with_guesses_keeps_the_distribution_and_even_the_tokens():
     pairs = Counter(pair for tokens in guessing.tokens.values() for pair in pairwise(tokens))
     counts = np.array([[pairs[a, b] for b in range(3)] for a in range(3)])
     assert counts / counts.sum(axis=1, keepdims=True) == pytest.approx(CHAIN, abs=0.04)
+
+
+def test_one_slow_step_rules_out_neither_its_size_nor_larger_ones():
+    costs = Costs()
+    for size, seconds in [(1, 1.0)] * 4 + [(2, 9.0)]:
+        costs.record(size, seconds, reading=False)
+    assert max(costs.curve(1, 4)) < 3
+    costs.record(2, 9.0, reading=False)
+    assert costs.curve(1, 4)[1] == 9
