@@ -4,6 +4,8 @@
 class SimonError(Exception):
     status = 500
     code = "server_error"
+    retry_after: int | None = None
+    """Seconds after which the same request may well succeed."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -55,6 +57,7 @@ class BodyTooLarge(SimonError):
 class Overloaded(SimonError):
     status = 429
     code = "overloaded"
+    retry_after = 1
 
 
 class Unavailable(SimonError):
@@ -66,3 +69,30 @@ class ModelError(Unavailable):
     """A model could not be fetched, converted or loaded."""
 
     code = "model_unavailable"
+
+
+class CantFetch(ModelError):
+    """This machine can't have the model at all. One that is here but won't load is a mistake."""
+
+
+class TooLarge(CantFetch):
+    code = "model_too_large"
+
+
+class NotReady(Unavailable):
+    code = "model_not_ready"
+    retry_after = 10
+
+
+class UpstreamError(Unavailable):
+    code = "upstream_unavailable"
+
+
+class RoutingLoop(Unavailable):
+    status = 508
+    code = "routing_loop"
+
+
+class SearchFailed(SimonError):
+    status = 502
+    code = "search_failed"

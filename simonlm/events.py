@@ -3,6 +3,7 @@
 A failure is a `SimonError` raised in place of the next event.
 """
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,12 +26,32 @@ class Truncation:
 
 
 @dataclass(frozen=True)
+class Source:
+    title: str
+    url: str
+    snippet: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Before `Started`, to a stream only: the wait is long, so the stream should open now."""
+
+    model: str
+    """The one most likely to answer."""
+
+
+@dataclass(frozen=True)
 class Started:
     """The engine has taken the job, so the HTTP status may go out."""
 
     model: str
     prompt_tokens: int
+    """0 from an upstream, which tells only at the end."""
     truncation: Truncation | None = None
+    skipped: tuple[str, ...] = ()
+    """Why a route's earlier entries didn't answer."""
+    sources: tuple[Source, ...] = ()
+    """The search results that the model was given."""
 
 
 @dataclass(frozen=True)
@@ -98,4 +119,5 @@ class Done:
     warnings: tuple[str, ...]
 
 
-Event = Started | Reasoning | Text | CallStarted | CallArguments | Finished | Done
+Event = Waiting | Started | Reasoning | Text | CallStarted | CallArguments | Finished | Done
+Events = AsyncGenerator[Event, None]

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Json = dict[str, Any]
+VIA = "X-SimonLM-Via"
+"""The header that carries `ChatRequest.via` from server to server."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     """The call that a tool's message answers."""
+    quoted: str = ""
+    """Material from the web, which follows the content and is trusted no more than a tool."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,11 @@ class ChatRequest:
     prediction: str = ""
     """What the client expects the answer to be. It only makes a reply sooner."""
     cache_salt: str = ""
+    web_search: bool = False
+    streamed: bool = False
+    """Whether heartbeats can keep the client waiting, for as long as a download takes."""
+    via: tuple[str, ...] = ()
+    """The ids of the servers that have passed it on."""
     received_at: float = field(default_factory=time.monotonic, compare=False)
     warnings: tuple[str, ...] = ()
     """What the dialect had to leave out, to be told in the reply."""

@@ -13,11 +13,12 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Validatio
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from simonlm.errors import ConfigError
-from simonlm.userfiles import nearest, read_text
+from simonlm.userfiles import check_url, nearest, read_text
 
 log = logging.getLogger(__name__)
 
 PREFIX = "SIMONLM_"
+DOTENV = Path(".env")
 # Existing deployments set these without the prefix.
 BARE = (
     "MODEL_REPO",
@@ -41,6 +42,7 @@ def _split(value: object) -> object:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Url = Annotated[str, AfterValidator(check_url)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
@@ -66,6 +68,17 @@ class Settings(BaseSettings):
         default_factory=lambda: user_cache_path("simonlm"),
         description="Folder for all we write, bar Hub downloads.",
     )
+
+    unknown_model: Literal["error", "default"] = _setting(
+        "error", "What a name that isn't listed gets: error, or default."
+    )
+    max_loaded: int | None = _setting(None, "Most models in memory; by default all that fit.", ge=1)
+    max_memory_bytes: ByteSize | None = _setting(
+        None, "Most RAM for models, such as 8GB; by default all that is free.", ge=1
+    )
+    idle_seconds: float = _setting(600, "An idle model unloads after this long; 0 is never.", ge=0)
+    web_search: bool = _setting(True, "Let a request ask for a web search.")
+    searxng_url: Url | None = _setting(None, "Search with this SearXNG, and not through ddgs.")
 
     n_ctx: int | None = _setting(None, "Most tokens in one request, prompt and reply.", ge=0)
     kv_tokens: int | None = _setting(None, "Most tokens in the KV pool.", ge=256)
@@ -109,7 +122,7 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, **flags: object) -> Self:
         """The settings of this process: `flags`, then the environment, then `.env`."""
-        found = _from_dotenv(Path(".env")) | _from_variables(os.environ, "the environment")
+        found = _from_dotenv(DOTENV) | _from_variables(os.environ, "the environment")
         for name, value in flags.items():
             if value is not None:
                 found[name] = (value, "--" + name.replace("_", "-"))
@@ -121,7 +134,8 @@ class Settings(BaseSettings):
         except ValidationError as error:
             first = error.errors()[0]
             value, source = found[str(first["loc"][0])]
-            raise ConfigError(f"{source} is {value!r}: {first['msg'].lower()}") from None
+            reason = first["msg"].removeprefix("Value error, ")
+            raise ConfigError(f"{source} is {value!r}: {reason.lower()}") from None
 
 
 Found = dict[str, tuple[Any, str]]
@@ -137,7 +151,12 @@ def _from_variables(variables: Mapping[str, str], where: str) -> Found:
     }
 
 
-def _from_dotenv(path: Path) -> Found:
+def variable(name: str) -> str:
+    """One that is no setting, such as an upstream's key: from the environment, or else `.env`."""
+    return os.environ.get(name, "").strip() or _read_dotenv(DOTENV).get(name, "").strip()
+
+
+def _read_dotenv(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
     variables = {}
@@ -149,6 +168,11 @@ def _from_dotenv(path: Path) -> Found:
             raise ConfigError(f"{path}, line {number}, can't be read; write it as NAME=value")
         if line.key:
             variables[line.key.upper()] = line.value or ""
+    return variables
+
+
+def _from_dotenv(path: Path) -> Found:
+    variables = _read_dotenv(path)
     for key in _unknown(variables):
         raise ConfigError(
             f"{key} in {path} is not a setting; did you mean {_nearest_variable(key)}?"

@@ -4,6 +4,7 @@ import codecs
 import difflib
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from simonlm.errors import ConfigError
 
@@ -27,3 +28,13 @@ def read_text(path: Path) -> str:
 def nearest(word: str, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
     return by_lower[difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0)[0]]
+
+
+def check_url(url: str) -> str:
+    """A server's base URL, without a trailing slash."""
+    parts = urlsplit(url := url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write a whole address, such as http://127.0.0.1:8080")
+    if parts.query or parts.fragment or not url.isprintable():
+        raise ValueError("leave out all that follows the path")
+    return url.rstrip("/")

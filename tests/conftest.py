@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from scripts import models, upstream
 from simonlm.engine.llama.model import Model
 from simonlm.engine.sizing import Wishes
 from simonlm.settings import BARE, PREFIX
+from tests.support.hub import Hub
 from tests.support.server import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -78,3 +80,29 @@ def load():
     yield open_model
     for model in loaded:
         model.close()
+
+
+@pytest.fixture
+def hub():
+    stand_in = Hub()
+    yield stand_in
+    stand_in.stop()
+
+
+@pytest.fixture
+def serve_from_hub(serve, hub, tmp_path):
+    def start(*arguments, **environment):
+        own = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
+        return serve(*arguments, **{"HF_TOKEN": "", **own, **environment})
+
+    return start
+
+
+@pytest.fixture
+def catalogue(tmp_path, smollm2):
+    """Writes the models.toml that `serve` finds. GGUF in it stands for SmolLM2."""
+
+    def write(text):
+        (tmp_path / "models.toml").write_text(text.replace("GGUF", json.dumps(str(smollm2))))
+
+    return write

@@ -9,7 +9,8 @@ from starlette.responses import JSONResponse, Response
 from simonlm.api.guards import Guards, allowed_origins
 from simonlm.api.openai.errors import error_response
 from simonlm.api.openai.routes import openai_routes
-from simonlm.api.replies import TRUNCATED
+from simonlm.api.replies import MODEL, SKIPPED, TRUNCATED
+from simonlm.api.search import search_routes
 from simonlm.api.tasks import task_routes
 from simonlm.errors import SimonError
 from simonlm.service.service import Service
@@ -20,6 +21,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="SimonLM", openapi_url=None)
     app.include_router(openai_routes(service, settings))
     app.include_router(task_routes(service, settings))
+    app.include_router(search_routes(service))
 
     @app.get("/health")
     async def health() -> Response:
@@ -41,7 +43,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[TRUNCATED],
+            expose_headers=[MODEL, SKIPPED, TRUNCATED, "Retry-After"],
         )
     return app
 

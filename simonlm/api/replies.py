@@ -1,32 +1,43 @@
 """What every dialect does with events: wait for the first, stream them, or fold them into one."""
 
 import asyncio
+import json
+import re
+import string
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar, cast
+from urllib.parse import quote
 
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 
+from simonlm.errors import SimonError
 from simonlm.events import (
     CallArguments,
     CallStarted,
     Done,
     Event,
+    Events,
     Finished,
     FinishReason,
     Logprob,
     Reasoning,
+    Source,
     Started,
     Text,
+    Waiting,
 )
+from simonlm.request import VIA, ChatRequest
+from simonlm.service.service import Service
 from simonlm.settings import Settings
 
-TRUNCATED = "X-SimonLM-Truncated"
-Events = AsyncGenerator[Event, None]
+MODEL, SKIPPED, TRUNCATED = "X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated"
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 Result = TypeVar("Result")
 
 
@@ -48,33 +59,103 @@ class Choice:
 
 @dataclass(frozen=True)
 class Whole:
+    started: Started
     choices: list[Choice]
     done: Done
 
 
-async def begin(request: Request, events: Events) -> Started:
-    """Until the engine has taken the job, a failure can still be an HTTP status."""
+class Writer(Protocol):
+    """One reply, in a dialect's words."""
 
-    async def first() -> Event:
-        return await anext(events)
+    def whole(self, whole: Whole) -> object: ...
 
-    started = await _while_connected(request, first(), events)
-    assert isinstance(started, Started)
-    return started
+    def opening(self, first: Waiting | Started) -> bytes: ...
+
+    def chunk(self, event: Event) -> bytes:
+        """Empty if the event shows only later. `Started` comes here if `Waiting` came first."""
+
+    def failure(self, error: SimonError) -> bytes: ...
+
+    def heartbeat(self) -> bytes:
+        """An empty event, since clients that time out don't count a comment as a sign of life."""
+
+
+async def answer(
+    http: Request, request: ChatRequest, writer: Writer, service: Service, settings: Settings
+) -> Response:
+    events = service.chat(replace(request, via=via(http)))
+    if not request.streamed:
+        whole = await fold(http, events)
+        return JSONResponse(writer.whole(whole), headers=headers(whole.started))
+    # Until the engine has taken the job, a failure can still be an HTTP status.
+    first = await while_connected(http, anext(events), events)
+    assert isinstance(first, Waiting | Started)
+
+    async def stop_job() -> None:
+        await events.aclose()  # `_chunks` can't, if the client left before it was first read.
+
+    return EventSourceResponse(
+        _chunks(writer, first, events),
+        headers=headers(first) if isinstance(first, Started) else None,
+        ping=settings.heartbeat_seconds,
+        ping_message_factory=cast(Any, writer.heartbeat),  # It takes bytes too.
+        # The service ends each reply with an error at the grace's end; this only backs that up.
+        shutdown_grace_period=settings.grace_seconds + 1,
+        background=BackgroundTask(stop_job),
+    )
+
+
+def via(http: Request) -> tuple[str, ...]:
+    return tuple(re.findall(r"[0-9a-f]{16}", http.headers.get(VIA, "")))
 
 
 def headers(started: Started) -> dict[str, str]:
-    if not (lost := started.truncation):
-        return {}
-    return {TRUNCATED: f"messages={lost.messages}, characters={lost.characters}"}
+    found = {MODEL: started.model, SKIPPED: " | ".join(started.skipped)[:2000]}
+    if lost := started.truncation:
+        found[TRUNCATED] = f"messages={lost.messages}, characters={lost.characters}"
+    return {
+        name: quote(text.strip(), string.punctuation + " ") for name, text in found.items() if text
+    }
 
 
-async def fold(request: Request, events: Events) -> Whole:
+def remarks(done: Done) -> dict[str, object]:
+    """What every dialect adds to its own fields."""
+    warnings = {"warnings": list(done.warnings)} if done.warnings else {}
+    return {"timings": vars(done.timings), **warnings}
+
+
+def citations(sources: Sequence[Source], length: int) -> list[dict[str, object]]:
+    """Each spans the whole answer, since a model doesn't tell what it took from where."""
+    span = {"start_index": 0, "end_index": length}
+    return [{"url": source.url, "title": source.title, **span} for source in sources]
+
+
+def sse(data: object, event: str = "") -> bytes:
+    text = _encode(data)
+    if not text.isascii():  # Some clients end a line at these too.
+        text = text.translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
+    return (f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n").encode()
+
+
+async def _chunks(writer: Writer, first: Waiting | Started, events: Events) -> AsyncIterator[bytes]:
+    async with aclosing(events):
+        yield writer.opening(first)
+        try:
+            async for event in events:
+                if chunk := writer.chunk(event):
+                    yield chunk
+        except SimonError as error:
+            yield writer.failure(error)
+
+
+async def fold(http: Request, events: Events) -> Whole:
     async def gather() -> Whole:
         choices: dict[int, Choice] = defaultdict(Choice)
         async with aclosing(events):
             async for event in events:
                 match event:
+                    case Started():
+                        started = event
                     case Reasoning():
                         choices[event.choice].reasoning.append(event.text)
                     case Text():
@@ -87,44 +168,25 @@ async def fold(request: Request, events: Events) -> Whole:
                     case Finished():
                         choices[event.choice].reason = event.reason
                     case Done():
-                        return Whole([choices[index] for index in sorted(choices)], event)
+                        return Whole(started, [choices[index] for index in sorted(choices)], event)
         raise AssertionError("events end with Done or an error")
 
-    return await _while_connected(request, gather(), events)
+    return await while_connected(http, gather(), events)
 
 
-def stream(
-    chunks: AsyncIterator[bytes],
-    events: Events,
-    heartbeat: Callable[[], ServerSentEvent],
-    settings: Settings,
-) -> EventSourceResponse:
-    async def stop_job() -> None:
-        await events.aclose()  # `chunks` can't, if the client left before it was first read.
-
-    return EventSourceResponse(
-        chunks,
-        sep="\n",
-        ping=settings.heartbeat_seconds,
-        ping_message_factory=heartbeat,
-        # The service ends each reply with an error at the grace's end; this only backs that up.
-        shutdown_grace_period=settings.grace_seconds + 1,
-        background=BackgroundTask(stop_job),
-    )
-
-
-async def _while_connected(
-    request: Request, work: Coroutine[Any, Any, Result], events: Events
+async def while_connected(
+    http: Request, work: Awaitable[Result], events: Events | None = None
 ) -> Result:
     # The body has been read, so the only message left to receive is the disconnect.
-    working, left = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    working, left = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
     try:
         await asyncio.wait([working, left], return_when=asyncio.FIRST_COMPLETED)
     finally:
         left.cancel()
         if working.cancel():
             await asyncio.wait([working])
-            await events.aclose()
+            if events:
+                await events.aclose()
     if working.cancelled():
         raise ClientDisconnect
     return working.result()

@@ -2,19 +2,19 @@
 
 import json
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
 from simonlm.api import replies
-from simonlm.api.body import Wire, read_body
+from simonlm.api.body import read_body
 from simonlm.errors import OutputTooLong
 from simonlm.request import Sampling
 from simonlm.service.service import Service
 from simonlm.service.tasks import task_named, task_request
 from simonlm.settings import Settings
+from simonlm.wire import Wire
 
 
 class Parameters(Wire):
@@ -55,9 +55,8 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
         task = task_named(name, service.tasks)
         body = await read_body(http, TaskBody, settings)
         given = body.parameters
-        events = service.chat(task_request(task, body.inputs, given.sampling, given.max_new_tokens))
-        started = await replies.begin(http, events)
-        whole = await replies.fold(http, events)
+        request = task_request(task, body.inputs, given.sampling, given.max_new_tokens)
+        whole = await replies.fold(http, service.chat(request))
         (choice,) = whole.choices
         if choice.reason == "length":
             raise OutputTooLong(
@@ -67,7 +66,7 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
             )
         result = {"generated_text": ["".join(choice.text)]}
         warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
-        headers = {"X-SimonLM-Model": quote(started.model), **replies.headers(started)}
+        headers = replies.headers(whole.started)
         # In a header, since an Endpoint's clients know the body's one key.
         headers["X-SimonLM-Timings"] = json.dumps(vars(whole.done.timings))
         return JSONResponse(result | warnings, headers=headers)

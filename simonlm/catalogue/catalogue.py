@@ -41,6 +41,9 @@ class Catalogue:
                 )
         return catalogue
 
+    def knows(self, name: str) -> bool:
+        return bool(self._find(name))
+
     def resolve(self, name: str | None) -> tuple[str, ...]:
         """The models that may answer to a name, in order: one, unless the name is a route."""
         if found := self._find(name or DEFAULT):
@@ -59,13 +62,15 @@ class Catalogue:
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
         for name, entry in file.models.items():
-            if entry.repo or entry.path:
+            if entry.repo or entry.path or entry.url:
                 self.models[name] = entry
             elif name in self.models:
                 changes = entry.model_dump(exclude_unset=True)
                 self.models[name] = self.models[name].model_copy(update=changes)
             else:
-                raise ConfigError(f"{path}: model `{name}` has no source; give a `repo` or `path`")
+                raise ConfigError(
+                    f"{path}: model `{name}` has no source; give a `repo`, `path` or `url`"
+                )
             self.routes.pop(name, None)
         if both := file.models.keys() & file.routes.keys():
             raise ConfigError(f"{path}: `{both.pop()}` is both a model and a route; rename one")

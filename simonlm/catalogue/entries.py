@@ -5,12 +5,15 @@ import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from simonlm.engine.sizing import KvType
 from simonlm.errors import ConfigError
-from simonlm.request import Json, Sampling
+from simonlm.request import Effort, Json, Sampling
+from simonlm.settings import Url
 from simonlm.userfiles import nearest, read_text
 
 INPUTS = "{inputs}"
@@ -35,22 +38,41 @@ class SamplingKeys(_Table, frozen=True):
         return Sampling(**{key: getattr(self, key) for key in SamplingKeys.model_fields})
 
 
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 class ModelEntry(SamplingKeys, frozen=True):
     repo: str | None = None
     file: str | None = None
     quant: str | None = None
     path: Path | None = None
+    convert_from: str | None = None
+    url: Url | None = None
+    model: str | None = None
+    api_key_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    first_token_seconds: float | None = Field(None, gt=0)
     aliases: Names = ()
     n_ctx: int | None = Field(None, ge=1)
     n_gpu_layers: int | None = Field(None, ge=-1)
+    kv_type: Annotated[KvType, BeforeValidator(_lower)] = "f16"
+    template: Path | None = None
     max_tokens: int | None = Field(None, ge=1)
+    max_tokens_cap: int | None = Field(None, ge=1)
+    temperature_cap: float | None = Field(None, ge=0)
     think: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: int | None = Field(None, ge=1)
     warm: Names = ()
     overflow: Literal["error", "trim"] = "error"
     tool_loop_limit: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
+        if self.url and (self.path or self.repo):
+            raise ValueError("a model with a `url` runs elsewhere; remove `path` and `repo`")
+        if self.url and "@" in urlsplit(self.url).netloc:
+            raise ValueError("`url` holds a password; put the key in the variable `api_key_env`")
         if self.path and (self.repo or self.file):
             raise ValueError("give `path` or `repo`, not both")
         if self.file and not self.repo:
@@ -99,15 +121,15 @@ def read_models_file(path: Path) -> ModelsFile:
     except ValidationError as error:
         raise ConfigError(f"{path}: {_explain(error.errors()[0])}") from None
     for name, entry in parsed.models.items():
-        if entry.path:
-            absolute = path.absolute().parent / entry.path.expanduser()
-            parsed.models[name] = entry.model_copy(update={"path": absolute})
+        own = {key: value for key, value in entry if isinstance(value, Path)}
+        absolute = {key: path.absolute().parent / value.expanduser() for key, value in own.items()}
+        parsed.models[name] = entry.model_copy(update=absolute)
     return parsed
 
 
 def _parse(text: str) -> dict[str, Any]:
     # In a pasted Windows path, `\n` and `\U` are not meant as escapes.
-    windows_path = r"""(?m)^(\s*path\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
+    windows_path = r"""(?m)^(\s*(?:path|template)\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
     return tomllib.loads(re.sub(windows_path, r"\1'\2'", text))
 
 
@@ -120,6 +142,8 @@ def _syntax_hint(text: str) -> str:
 def _explain(error: ErrorDetails) -> str:
     *table, key = map(str, error["loc"])
     where = f" in [{'.'.join(table)}]" if table else ""
+    if key == "api_key_env":
+        return f"`{key}`{where} takes the name of a variable, such as CLOUD_KEY, and not the key"
     if error["type"] != "extra_forbidden":
         return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
     if len(table) == 2 and isinstance(error["input"], dict):

@@ -4,7 +4,7 @@ import errno
 import logging
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,23 +15,34 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
+from simonlm.catalogue.progress import NO_ONE, Progress, Watcher, size_text
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
 
-class _Bar(tqdm):
-    """Shown in a container's log too, where a silent download looks like a hang."""
+def _bar(on_bytes: Callable[[int], None]) -> type[tqdm]:
+    class Bar(tqdm):
+        """Shown in a container's log too, where a silent download looks like a hang."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        if not sys.stderr.isatty():
-            options |= {"disable": False, "mininterval": 10}
-        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            if not sys.stderr.isatty():
+                options |= {"disable": False, "mininterval": 10}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            self._bytes = 0.0
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            self._bytes += n or 0
+            on_bytes(int(self._bytes))
+
+    return Bar
 
 
 class Repository:
-    def __init__(self, name: str, token: str | None) -> None:
+    def __init__(self, name: str, token: str | None, watcher: Watcher = NO_ONE) -> None:
         self.name = name
+        self._watcher = watcher
         self._token = token
         hf.utils.logging.set_verbosity_error()  # Its retries would bury our one line.
 
@@ -54,23 +65,34 @@ class Repository:
                 self._ask_about("config.json")
             return hf.list_repo_files(self.name, token=self._token)
 
-    def download(self, files: list[str]) -> list[Path]:
-        """Fetch files of one revision into one folder, with a progress bar."""
+    def download(self, files: list[str], in_memory: float = 1) -> list[Path]:
+        """Fetch files of one revision into one folder, with a progress bar.
+
+        `in_memory` is the part of their size that the loaded model will take.
+        """
         cached = self.cached()
         sizes, revision = {}, None
         for file in files:
             with self._explained(file):
                 about = self._ask_about(file)
             sizes[file], revision = about.size or 0, revision or about.commit_hash
+        total = sum(sizes.values())
+        self._watcher.on_weights(int(total * in_memory))
         missing = sum(size for file, size in sizes.items() if file not in cached)
         require_space(Path(constants.HF_HUB_CACHE), missing, f"downloading {self.name}", "HF_HOME")
         if missing:
-            log.info("Downloading %s (%s)", self.name, _size(missing))
-        paths = []
+            log.info("Downloading %s (%s)", self.name, size_text(missing))
+        paths: list[Path] = []
+
+        def report(count: int) -> None:
+            done = count + sum(sizes[file] for file in files[: len(paths)])
+            self._watcher.on_progress(Progress("downloading", min(done, total), total))
+
         for file in files:
+            report(0)
             with self._explained(file):
                 path = hf.hf_hub_download(
-                    self.name, file, revision=revision, token=self._token, tqdm_class=_Bar
+                    self.name, file, revision=revision, token=self._token, tqdm_class=_bar(report)
                 )
             paths.append(Path(path))
         return paths
@@ -117,10 +139,6 @@ def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if size > (free := shutil.disk_usage(existing).free):
         raise ModelError(
-            f"{purpose} needs {_size(size)} of disk space and {folder} has {_size(free)}; "
+            f"{purpose} needs {size_text(size)} of disk space and {folder} has {size_text(free)}; "
             f"free some space or point {variable} at another disk"
         )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

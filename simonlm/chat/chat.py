@@ -85,7 +85,8 @@ class Chat:
 
     def next_turn(self, job_id: int, reply: Reply) -> Job:
         """A job that evaluates the conversation as the template will render it next time."""
-        history, said = list(reply.request.messages), reply.as_message()
+        history = [replace(message, quoted="") for message in reply.request.messages]
+        said = reply.as_message()
         if history[-1].role == "assistant":  # The reply has continued it.
             said = replace(said, content=history.pop().content + said.content)
         coming = (
@@ -94,10 +95,13 @@ class Chat:
         paired = pair_results([*history, said, coming])
         later_results = max(0, len(said.calls) - 1)
         messages = tuple(paired[: len(paired) - later_results])
-        return self.ahead_of(job_id, replace(reply.request, messages=messages))
+        return self._before_last_message(job_id, replace(reply.request, messages=messages))
 
     def ahead_of(self, job_id: int, request: ChatRequest) -> Job:
         """A job that evaluates all that comes before the text of the request's last message."""
+        return self._before_last_message(job_id, settle(request, None))
+
+    def _before_last_message(self, job_id: int, request: ChatRequest) -> Job:
         tokens = self._prompter.before_last_message(request)
         if not tokens:
             raise BadRequest("the template puts nothing before the message")

@@ -1,9 +1,9 @@
 """From one choice's tokens to its events."""
 
-import codecs
 import secrets
 from collections.abc import Iterable, Iterator
 
+from simonlm.chat.passage import Passage
 from simonlm.chat.phases import ANSWER, CALL, START, THOUGHT
 from simonlm.chat.tools.format import Format, Schemas
 from simonlm.chat.tools.reading import Reading
@@ -29,7 +29,7 @@ class Call:
         self.name = self.arguments = ""
         self.complete = False
         self._place = choice, index
-        self._passage = _Passage(trimmed=False)
+        self._passage = Passage(trimmed=False)
         self._reading = Reading()
         self._reader = written_as.read(self._reading, tools)
 
@@ -52,8 +52,8 @@ class Choice:
         self.reason: FinishReason | None = None
         self._index = index
         self._format, self._tools = written_as, tools
-        self._thought = _Passage(trimmed=True)
-        self._answer = _Passage(trimmed=False)
+        self._thought = Passage(trimmed=True)
+        self._answer = Passage(trimmed=False)
         self._logprobs: list[Logprob] = []
 
     def read(self, token: Token) -> list[Event]:
@@ -80,24 +80,3 @@ class Choice:
                 if not self.calls or self.calls[-1].complete:
                     self.calls.append(Call(self._index, len(self.calls), self._format, self._tools))
                 yield from self.calls[-1].add(data)
-
-
-class _Passage:
-    """Bytes to text. A character is given out whole or, if the reply ends inside it, not at all."""
-
-    def __init__(self, trimmed: bool) -> None:
-        self._trimmed = trimmed
-        self._begun = False
-        # A thought can be closed in the middle of a character.
-        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore" if trimmed else "replace")
-        self._space = ""
-
-    def add(self, data: bytes) -> str:
-        text = self._space + self._decoder.decode(data)
-        if not self._trimmed:
-            return text
-        text = text if self._begun else text.lstrip()
-        kept = text.rstrip()
-        self._space = text[len(kept) :]
-        self._begun |= bool(kept)
-        return kept

@@ -104,9 +104,8 @@ class Prompter:
             replace(call, name=quote(call.name), arguments=self._quoter.data(call.arguments))
             for call in message.calls
         )
-        return Message(
-            message.role, quote(message.content), quote(message.reasoning), calls, message.call_id
-        )
+        content = quote(message.content) + self._quoter.foreign(message.quoted)
+        return Message(message.role, content, quote(message.reasoning), calls, message.call_id)
 
     def _render(self, history: History, variables: dict[str, Any], reply: bool = True) -> str:
         mended = mend(history, self._template, self._protocol, variables)

@@ -2,11 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator
 
+from simonlm.chat.checking import violations
 from simonlm.chat.choice import Choice
 from simonlm.chat.phases import AFTERTHOUGHT, THOUGHT
-from simonlm.chat.schemas.validation import violation
 from simonlm.chat.tools.format import Format, Schemas
 from simonlm.engine.job import End, Job, Tally, Token
 from simonlm.events import Done, Event, Timings, Truncation, Usage
@@ -50,7 +49,7 @@ class Reply:
         """The last event. It can take a while if the reply needs checking."""
         cached = min(tally.cached for tally in self._tallies)
         usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
-        warnings = (*self.request.warnings, *self._violations())
+        warnings = (*self.request.warnings, *violations(self.request, self.choices))
         return Done(usage, self._timings(cached), warnings)
 
     def as_message(self) -> Message:
@@ -75,15 +74,3 @@ class Reply:
             first_token_ms=milliseconds(min(tally.first_token_at for tally in tallies)),
             total_ms=milliseconds(time.monotonic()),
         )
-
-    def _violations(self) -> Iterator[str]:
-        """Checked even where the grammar claims it all: a stop string or rounding can break it."""
-        schemas = {tool.name: tool.parameters.body for tool in self.request.tools}
-        for index, choice in enumerate(self.choices):
-            whose = f" of choice {index}" if len(self.choices) > 1 else ""
-            schema = self.request.schema if choice.reason == "stop" else None
-            if schema and (how := violation(choice.text, schema.body)):
-                yield f"the answer{whose} {how}"
-            for call in choice.calls:
-                if call.complete and (how := violation(call.arguments, schemas[call.name])):
-                    yield f"the call to {call.name}{whose} {how}"

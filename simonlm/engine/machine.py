@@ -23,15 +23,22 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    free = psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *(n - used for n, used in _limits(root))])
+
+
+def total_memory(root: Path = ROOT) -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(root))])
+
+
+def _limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each memory limit that binds us, and how much of it is taken."""
     for group in _cgroups(root, "memory"):
         match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
             case [limit] if limit.isdigit():
                 words = _words(group / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
                 # Page cache is charged to the group too, but gives way.
-                free = min(free, int(limit) - int(stat.get("anon") or stat.get("total_rss") or 0))
-    return free
+                yield int(limit), int(stat.get("anon") or stat.get("total_rss") or 0)
 
 
 def _physical_cores(root: Path) -> int:

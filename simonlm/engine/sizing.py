@@ -1,11 +1,15 @@
 """How much of a model goes on the GPU, and how large its window and KV pool may be."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from simonlm.errors import ConfigError, ModelError
 
 DEFAULT_WINDOW = 32768
 FIRST_POOL = 4096
+SMALLEST_WINDOW = 2048
+KvType = Literal["f16", "bf16", "q8_0", "q4_0"]
+KV_BITS: dict[KvType, float] = {"f16": 16, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}
 CELL_UNIT = 256
 """llama.cpp rounds a pool up to this."""
 RESERVE = 512 * 2**20
@@ -23,6 +27,10 @@ class Shape:
     window: int
     kv_bytes_per_token: int
 
+    def bytes_with(self, tokens: int) -> int:
+        """The memory that it takes with that many tokens in its pool."""
+        return self.weight_bytes + tokens * self.kv_bytes_per_token + RESERVE
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -34,6 +42,9 @@ class Wishes:
     n_threads: int | None = None
     parallel: int | None = None
     device_shortlist: bool | None = None
+    kv_type: KvType = "f16"
+    ram: int | None = None
+    """What other models leave, which is less than looks free: their weights are page cache."""
 
 
 @dataclass(frozen=True)
@@ -82,4 +93,4 @@ def _gpu_layers(shape: Shape, wishes: Wishes, free_vram: int) -> int:
 def _tokens_in(free_bytes: float, bytes_per_token: float) -> int:
     tokens = int((free_bytes - RESERVE) * KV_SHARE / max(bytes_per_token, 1))
     # Mapped weights can be paged out, so a tight machine still gets a window of some use.
-    return max(FIRST_POOL // 2, tokens // CELL_UNIT * CELL_UNIT)
+    return max(SMALLEST_WINDOW, tokens // CELL_UNIT * CELL_UNIT)

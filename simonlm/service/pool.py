@@ -1,67 +1,168 @@
-"""The loaded models. Each loads on first use, once, however many ask."""
+"""The loaded models. Each loads on first use, once, however many ask, and goes when it must.
+
+Loads take turns, oldest first. One that needs room closes a busy model to new requests and waits
+for its replies, so a swap neither cuts a reply nor starves a request.
+"""
 
 import asyncio
-from collections.abc import Mapping
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.errors import SimonError, Unavailable
+from simonlm.engine.sizing import DEFAULT_WINDOW
+from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError, Unavailable
+from simonlm.service import room
+from simonlm.service.local import LocalModel, Ticket
 from simonlm.settings import Settings
-from simonlm.worker.messages import Load
+from simonlm.worker.messages import Fetched, Load
 from simonlm.worker.worker import Worker, fetch_model
 
+log = logging.getLogger(__name__)
 
-class CantFetch(Unavailable):
-    """A route may move on from this. A model that is here but won't load needs the operator."""
-
-    code = "model_unavailable"
+Hold = Callable[[], None] | None
+"""Called if the model must first be downloaded. None is for a request that can't wait so long."""
 
 
 class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
-        self._entries = entries
+        self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
         self._settings = settings
-        self._workers: dict[str, Worker] = {}
-        self._loading: dict[str, asyncio.Task[Worker]] = {}
+        self._turn = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._sweeping: asyncio.Task[None] | None = None
         self._closed: SimonError | None = None
 
-    def loaded(self, name: str) -> Worker | None:
-        worker = self._workers.get(name)
-        return worker if worker and worker.alive else None
-
-    async def get(self, name: str) -> Worker:
-        if self._closed:
-            raise self._closed
-        if worker := self.loaded(name):
-            return worker
-        if name not in self._loading:
-            self._loading[name] = asyncio.create_task(self._load(name))
-            # Read the error, in case everyone who asked has left by then.
-            self._loading[name].add_done_callback(lambda task: task.cancelled() or task.exception())
-        loading = self._loading[name]
-        await asyncio.wait(
-            [loading]
-        )  # Unlike awaiting it, this leaves it going if we are cancelled.
-        if self._closed:
-            raise self._closed
-        return loading.result()
+    @asynccontextmanager
+    async def lease(self, name: str, hold: Hold) -> AsyncIterator[Worker]:
+        """The model stays loaded inside the block, and then for as long as it has jobs."""
+        model, ticket = self.models[name], Ticket()
+        self._refuse_if_full(model)
+        try:
+            yield await self._worker(model, ticket, hold)
+        finally:
+            model.queued.discard(ticket)
+            model.admitted.discard(ticket)
+            self._used(model)
 
     async def close(self, reason: SimonError) -> None:
         self._closed = reason
-        loading = list(self._loading.values())
-        for task in loading:
+        tasks = [t for t in (self._sweeping, *(m.loading for m in self.models.values())) if t]
+        for task in tasks:
             task.cancel()
-        closing = [worker.close(reason) for worker in self._workers.values()]
-        await asyncio.gather(*loading, *closing, return_exceptions=True)
+        closing = [model.worker.close(reason) for model in self.models.values() if model.worker]
+        await asyncio.gather(*tasks, *closing, return_exceptions=True)
 
-    async def _load(self, name: str) -> Worker:
-        entry, settings = self._entries[name], self._settings
-        path = None
+    def _refuse_if_full(self, model: LocalModel) -> None:
+        limit, count = self._settings.max_waiting, len(model.queued)
+        if model.worker and model.loaded and not model.leaving:
+            count = len(model.admitted) + model.worker.jobs - model.worker.loaded.parallel
+        else:
+            count -= 1  # The one that makes it load.
+        if count >= limit:
+            raise Overloaded(f"{limit} requests wait for {model.name}; try again in a moment")
+
+    async def _worker(self, model: LocalModel, ticket: Ticket, hold: Hold) -> Worker:
+        worker = model.worker if model.loaded and not model.leaving else None
+        while not (worker or self._closed):
+            model.queued.add(ticket)
+            if not (loading := model.loading):
+                loading = model.loading = asyncio.create_task(self._load(model))
+                # Read the error, in case everyone who asked has left by then.
+                loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            # Unlike awaiting the load, waiting for it lets it outlive our client.
+            if not model.progress:
+                either: list[asyncio.Future[Any]] = [loading, ticket]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if model.progress:
+                if not hold:
+                    raise NotReady(f"{model.name} is {model.progress}; try again soon, or stream")
+                hold()
+            await asyncio.wait([loading])
+            worker = None if self._closed else loading.result()
+        if self._closed:
+            raise self._closed
+        assert worker
+        model.admitted.add(ticket)
+        return worker
+
+    async def _load(self, model: LocalModel) -> Worker | None:
+        """None if all who asked have left before its turn."""
         try:
-            path = await fetch_model(entry, settings)
-            self._workers[name] = await Worker.start(Load(name, path, entry, settings))
+            fetched = await self._fetch(model)
+            async with self._turn:
+                if not model.loaded and await self._make_room(model, fetched):
+                    await self._start(model, fetched)
+                model.admitted |= model.queued  # Now, or the next load could take it from them.
+                model.queued.clear()
+                return model.worker if model.loaded else None
         except SimonError as error:
-            kind = Unavailable if path and path.exists() else CantFetch
-            raise kind(f"{name} is unavailable: {error}") from None
+            kind = type(error) if isinstance(error, CantFetch) else ModelError
+            model.fetched, model.failure = None, kind(f"{model.name} is unavailable: {error}")
+            raise model.failure from None
         finally:
-            del self._loading[name]
-        return self._workers[name]
+            model.loading = model.progress = None
+
+    async def _fetch(self, model: LocalModel) -> Fetched:
+        if not (model.fetched and (model.loaded or model.fetched.path.exists())):
+            model.fetched = fetched = await fetch_model(model.entry, self._settings, model.report)
+            claimed = room.vram_claimed([other.claim for other in self._loaded()])
+            model.vram = min(fetched.total_vram, fetched.free_vram + claimed)
+        model.progress = model.failure = None
+        return model.fetched
+
+    async def _make_room(self, model: LocalModel, fetched: Fetched) -> bool:
+        shape, settings = fetched.shape, self._settings
+        size = shape.bytes_with(
+            settings.n_ctx or model.entry.n_ctx or min(shape.window, DEFAULT_WINDOW)
+        )
+        try:
+            while model.queued:
+                loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))
+                if room.fits(size, model.vram, [other.claim for other in loaded], settings):
+                    return True
+                if loaded[0].busy:
+                    loaded[0].leaving = True
+                    self._changed.clear()
+                    await self._changed.wait()
+                else:
+                    await self._unload(loaded[0], f"to make room for {model.name}")
+            return False
+        finally:
+            for other in self.models.values():
+                other.leaving = False
+
+    async def _start(self, model: LocalModel, fetched: Fetched) -> None:
+        ram = room.ram_left([other.claim for other in self._loaded()], self._settings)
+        load = Load(model.name, fetched.path, model.entry, self._settings, max(1, ram))
+        model.worker = worker = await Worker.start(load)
+        worker.on_idle = lambda: self._used(model)
+        model.n_ctx = worker.loaded.n_ctx
+        self._used(model)
+        if self._settings.idle_seconds and not self._sweeping:
+            self._sweeping = asyncio.create_task(self._sweep())
+
+    async def _unload(self, model: LocalModel, why: str) -> None:
+        worker, model.worker = model.worker, None
+        assert worker
+        await worker.close(Unavailable(f"{model.name} has been unloaded; try again"))
+        log.info("Unloaded %s %s", model.name, why)
+
+    async def _sweep(self) -> None:
+        patience = self._settings.idle_seconds
+        while True:
+            async with self._turn:
+                for model in self._loaded():
+                    if not model.busy and time.monotonic() >= model.last_used + patience:
+                        await self._unload(model, f"after {patience:g} idle seconds")
+            oldest = min((m.last_used for m in self._loaded() if not m.busy), default=None)
+            await asyncio.sleep(oldest + patience - time.monotonic() if oldest else patience)
+
+    def _loaded(self) -> list[LocalModel]:
+        return [model for model in self.models.values() if model.loaded]
+
+    def _used(self, model: LocalModel) -> None:
+        model.last_used = time.monotonic()
+        self._changed.set()

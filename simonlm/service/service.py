@@ -1,108 +1,97 @@
 """Who answers a request. Every way in goes through `Service.chat`."""
 
 import logging
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
-from simonlm.errors import Overloaded, Unavailable
-from simonlm.events import Done, Event
+from simonlm.errors import CantFetch, Unavailable
+from simonlm.events import Done, Events, Started
 from simonlm.request import ChatRequest
+from simonlm.service.cards import ModelCard
 from simonlm.service.limits import check_limits
-from simonlm.service.pool import CantFetch, ModelPool
+from simonlm.service.local_entry import LocalEntry
+from simonlm.service.pool import ModelPool
+from simonlm.service.routing import Entry, Routing
+from simonlm.service.search import Findings, Search
 from simonlm.settings import Settings
-from simonlm.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from simonlm.service.upstream.upstream import Upstream
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    name: str
-    n_ctx: int | None
-    """None until the model has been loaded, unless a setting gives it."""
-    max_output: int | None
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._catalogue = Catalogue.load(settings)
-        self._pool = ModelPool(self._catalogue.models, settings)
-        self.tasks = self._catalogue.tasks
-        self._unfetchable: set[str] = set()
-        self._awaiting_load = 0
+        self._catalogue = catalogue = Catalogue.load(settings)
+        self._pool = ModelPool({n: e for n, e in catalogue.models.items() if not e.url}, settings)
+        self._upstreams: list[Upstream] = []
+        self._entries = {name: self._entry(name) for name in catalogue.models}
+        self.tasks = catalogue.tasks
+        self.search = Search(settings)
         self.ready_with: str | None = None
         """The start-up model, once it can answer."""
 
     async def start(self) -> str:
-        self.ready_with = (await self._worker_for(DEFAULT)).name
-        return self.ready_with
+        *first, last = self._route(DEFAULT)
+        for entry, fallback in zip(first, [*first[1:], last], strict=False):
+            try:
+                return await self._start_with(entry)
+            except CantFetch as error:
+                log.warning("%s. `%s` falls back to %s.", error, DEFAULT, fallback.name)
+        return await self._start_with(last)
 
     async def close(self) -> None:
-        await self._pool.close(Unavailable("the server is shutting down; try again shortly"))
+        reason = Unavailable("the server is shutting down; try again shortly")
+        for upstream in self._upstreams:
+            await upstream.close(reason)
+        await self._pool.close(reason)
 
-    async def chat(self, request: ChatRequest) -> AsyncGenerator[Event, None]:
+    async def chat(self, request: ChatRequest) -> Events:
         check_limits(request, self._settings)
-        worker = await self._queue_for(request.model)
-        async with aclosing(worker.chat(self._with_defaults(request, worker.name))) as events:
+        route = self._route(request.model)
+        findings = Findings(self.search, request)
+        async with aclosing(Routing(route, request, findings).events()) as events:
             async for event in events:
+                if isinstance(event, Started):
+                    event = replace(event, sources=await findings.sources())
                 for warning in event.warnings if isinstance(event, Done) else ():
                     log.warning("%s", warning)
                 yield event
 
     def cards(self) -> list[ModelCard]:
         """The model behind `default` comes first, since many clients take the first."""
-        names = [self._candidates(DEFAULT)[0], *self._catalogue.models, *self._catalogue.routes]
+        names = [self._likeliest(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
         return [self.card(name) for name in dict.fromkeys(names)]
 
     def card(self, name: str) -> ModelCard:
-        model = self._candidates(name)[0]
-        n_ctx = self._settings.n_ctx or self._catalogue.models[model].n_ctx
-        if worker := self._pool.loaded(model):
-            n_ctx = worker.loaded.n_ctx
-        caps = [cap for cap in (n_ctx and n_ctx - 1, self._settings.max_tokens) if cap]
-        return ModelCard(name, n_ctx, min(caps, default=None))
+        card = replace(self._likeliest(name).card, name=name)
+        if members := self._catalogue.routes.get(name):
+            return replace(card, route=members, aliases=())
+        return card
 
-    def _candidates(self, name: str | None) -> list[str]:
-        """A route doesn't make each request wait for a download that has already failed."""
-        members = self._catalogue.resolve(name)
-        hopeful = [m for m in members if m not in self._unfetchable or self._pool.loaded(m)]
-        return hopeful or list(members)
+    def _route(self, name: str | None) -> list[Entry]:
+        if name and self._settings.unknown_model == "default" and not self._catalogue.knows(name):
+            name = DEFAULT
+        return [self._entries[member] for member in self._catalogue.resolve(name)]
 
-    async def _queue_for(self, name: str | None) -> Worker:
-        limit = self._settings.max_waiting
-        busy = Overloaded(f"{limit} requests are waiting already; try again in a moment")
-        if self._awaiting_load > limit and not self._pool.loaded(self._candidates(name)[0]):
-            raise busy
-        self._awaiting_load += 1
-        try:
-            worker = await self._worker_for(name)
-        finally:
-            self._awaiting_load -= 1
-        if worker.jobs >= worker.loaded.parallel + limit:
-            raise busy
-        return worker
+    def _likeliest(self, name: str) -> Entry:
+        route = self._route(name)
+        return next((entry for entry in route if not entry.excuse), route[0])
 
-    async def _worker_for(self, name: str | None) -> Worker:
-        candidates = self._candidates(name)
-        for model, fallback in pairwise(candidates):
-            try:
-                return await self._pool.get(model)
-            except CantFetch as error:
-                if model not in self._unfetchable:
-                    log.warning("%s. `%s` falls back to %s.", error, name or DEFAULT, fallback)
-                self._unfetchable.add(model)
-        return await self._pool.get(candidates[-1])
+    async def _start_with(self, entry: Entry) -> str:
+        await entry.load()
+        self.ready_with = entry.name
+        return entry.name
 
-    def _with_defaults(self, request: ChatRequest, model: str) -> ChatRequest:
-        entry = self._catalogue.models[model]
-        caps = (request.max_tokens or entry.max_tokens, self._settings.max_tokens)
-        return replace(
-            request,
-            max_tokens=min((cap for cap in caps if cap), default=None),
-            think=entry.think if request.think is None else request.think,
-            truncate=entry.overflow == "trim" if request.truncate is None else request.truncate,
-        )
+    def _entry(self, name: str) -> Entry:
+        if name in self._pool.models:
+            return LocalEntry(name, self._pool, self._settings)
+        # Only now, since it brings in a grammar library that the server otherwise does without.
+        from simonlm.service.upstream.upstream import Upstream
+
+        self._upstreams.append(Upstream(name, self._catalogue.models[name], self._settings))
+        return self._upstreams[-1]

@@ -47,11 +47,8 @@ class Ahead:
             try:
                 self._engine.submit(job := self._todo.pop()())
                 self._job = job
-            except (
-                SimonError,
-                ValueError,
-                RecursionError,
-            ) as error:  # Or arguments that Python can't read.
+            # The last two are for a call's arguments that Python can't read.
+            except (SimonError, ValueError, RecursionError) as error:
                 log.info("A prompt can't be evaluated ahead of time: %s", error)
         else:
             self._engine.save_one()

@@ -6,11 +6,15 @@ The server can stop it at any moment, and keeps none of the memory that it used.
 import os
 import signal
 import threading
+import time
 
 from simonlm import logs
-from simonlm.catalogue.fetch import fetch
+from simonlm.catalogue.progress import Progress
 from simonlm.errors import SimonError
 from simonlm.worker.pipe import Parent
+from simonlm.worker.survey import survey
+
+REPORT_SECONDS = 0.25
 
 
 def main() -> None:
@@ -22,8 +26,16 @@ def main() -> None:
     # An exception, unlike a kill, lets the download and the converter remove their scratch files.
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=_interrupt_when_alone, args=(parent,), daemon=True).start()
+    told: tuple[str, float] = "", 0.0
+
+    def report(progress: Progress) -> None:
+        nonlocal told
+        if progress.stage != told[0] or not progress.done or time.monotonic() > told[1]:
+            told = progress.stage, time.monotonic() + REPORT_SECONDS
+            parent.send(progress)
+
     try:
-        parent.send(fetch(entry, settings))
+        parent.send(survey(entry, settings, report))
     except SimonError as error:
         parent.send(error)
 

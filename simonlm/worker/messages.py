@@ -4,11 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.sizing import Shape, Wishes
 from simonlm.errors import SimonError
 from simonlm.events import Event
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A model on disk, and the GPUs as they were then. Asking them would cost the server VRAM."""
+
+    path: Path
+    shape: Shape
+    free_vram: int
+    total_vram: int
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,7 @@ class Load:
     path: Path
     entry: ModelEntry
     settings: Settings
+    ram: int | None = None
 
     @property
     def wishes(self) -> Wishes:
@@ -29,6 +40,8 @@ class Load:
             n_threads=settings.n_threads,
             parallel=settings.parallel,
             device_shortlist=settings.device_shortlist,
+            kv_type=entry.kv_type,
+            ram=self.ram,
         )
 
 
@@ -36,11 +49,20 @@ class Load:
 class Loaded:
     n_ctx: int
     parallel: int
+    on_gpu: float
+    """The part of its layers that is."""
 
 
 @dataclass(frozen=True)
 class Submit:
     job: int
+    request: ChatRequest
+
+
+@dataclass(frozen=True)
+class Expect:
+    """A request like this will come soon, but for the text of its last message."""
+
     request: ChatRequest
 
 

@@ -8,7 +8,7 @@ import threading
 from simonlm import logs
 from simonlm.engine.llama.model import Model
 from simonlm.errors import SimonError
-from simonlm.worker.messages import Load, Loaded, Submit
+from simonlm.worker.messages import Expect, Load, Loaded, Submit
 from simonlm.worker.pipe import Parent
 from simonlm.worker.runner import Runner
 
@@ -29,7 +29,7 @@ def main() -> None:
         return
     sizes = model.sizes
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, sizes.n_ctx)
-    parent.send(Loaded(sizes.n_ctx, sizes.parallel))
+    parent.send(Loaded(sizes.n_ctx, sizes.parallel, model.on_gpu))
     # After each decode the engine waits this long for a thread that is rendering a template.
     sys.setswitchinterval(0.001)
     threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
@@ -40,6 +40,8 @@ def _listen(parent: Parent, runner: Runner) -> None:
     while (message := parent.receive()) is not None:
         if isinstance(message, Submit):
             runner.submit(message.job, message.request)
+        elif isinstance(message, Expect):
+            runner.expect(message.request)
         else:
             runner.cancel(message.job)
     runner.stop()

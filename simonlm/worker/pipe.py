@@ -29,6 +29,7 @@ class Child:
         writer: asyncio.StreamWriter,
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
+        self.pid = process.pid
 
     @classmethod
     async def spawn(cls, module: str) -> Self:

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from simonlm.chat.chat import Chat, Profile
 from simonlm.chat.reply import Reply
 from simonlm.engine.engine import Engine
-from simonlm.engine.job import Failure, Shortcuts
+from simonlm.engine.job import Failure, Job, Shortcuts
 from simonlm.engine.llama.model import Model
 from simonlm.engine.store import Store
 from simonlm.errors import SimonError
 from simonlm.request import ChatRequest, Message, Sampling
+from simonlm.userfiles import read_text
 from simonlm.worker.ahead import Ahead
 from simonlm.worker.messages import Cancel, Load, Step
 from simonlm.worker.teller import Teller
@@ -25,8 +26,6 @@ log = logging.getLogger(__name__)
 
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_p=0.95, top_k=40)
 HELPER_THREADS = 4
-
-
 QUIET_SECONDS = 0.2
 """A program sends its next request sooner than this, and shouldn't find the engine busy."""
 AHEAD = -1
@@ -34,19 +33,24 @@ AHEAD = -1
 
 
 @dataclass(frozen=True)
-class Answered:
-    reply: Reply
+class Later:
+    """Work for an idle moment."""
+
+    make_job: Callable[[], Job]
 
 
-Inbound = Reply | Failure | Cancel | Answered
+Inbound = Reply | Failure | Cancel | Later
 
 
 class Runner:
     def __init__(self, model: Model, load: Load, send: Callable[[Step], None]) -> None:
         entry, settings = load.entry, load.settings
         sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
-        n_ctx = model.sizes.n_ctx
-        profile = Profile(load.name, n_ctx, model.template, sampling, entry.tool_loop_limit)
+        if entry.temperature_cap is not None:
+            coolest = min(sampling.temperature or 0, entry.temperature_cap)
+            sampling = replace(sampling, temperature=coolest)
+        template = read_text(entry.template) if entry.template else model.template
+        profile = Profile(load.name, model.sizes.n_ctx, template, sampling, entry.tool_loop_limit)
         self._chat = Chat(profile, model.vocabulary)
         for warning in self._chat.warnings:
             log.warning("%s", warning)
@@ -62,15 +66,17 @@ class Runner:
         self._preparing: set[int] = set()
         self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
         self._ahead = Ahead(self._engine)
-        for prompt in reversed(entry.warm) if self._works_ahead else ():
-            request = ChatRequest(
-                (Message("system", prompt), Message("user", "")), think=entry.think
-            )
-            self._ahead.add(partial(self._chat.ahead_of, AHEAD, request))
+        for prompt in reversed(entry.warm):
+            messages = Message("system", prompt), Message("user", "")
+            self.expect(ChatRequest(messages, think=entry.think))
 
     def submit(self, job: int, request: ChatRequest) -> None:
         self._preparing.add(job)
         self._helpers.submit(self._prepare, job, request)
+
+    def expect(self, request: ChatRequest) -> None:
+        if self._works_ahead:
+            self._inbox.put(Later(partial(self._chat.ahead_of, AHEAD, request)))
 
     def cancel(self, job: int) -> None:
         self._preparing.discard(job)
@@ -106,7 +112,7 @@ class Runner:
     def _answered(self, reply: Reply) -> None:
         # Choices and records are seldom the start of a conversation.
         if self._works_ahead and reply.request.n == 1 and not reply.request.schema:
-            self._inbox.put(Answered(reply))
+            self._inbox.put(Later(partial(self._chat.next_turn, AHEAD, reply)))
 
     def _prepare(self, job: int, request: ChatRequest) -> None:
         """Beside the engine's thread, so that a large request stalls no stream."""
@@ -121,8 +127,8 @@ class Runner:
             self._inbox.put(Failure(job, failed))
 
     def _take(self, message: Inbound) -> None:
-        if isinstance(message, Answered):
-            self._ahead.add(partial(self._chat.next_turn, AHEAD, message.reply))
+        if isinstance(message, Later):
+            self._ahead.add(message.make_job)
         elif not isinstance(message, Reply):
             self._preparing.discard(message.job)
             self._engine.cancel(message.job)

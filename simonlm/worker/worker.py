@@ -3,28 +3,30 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+import psutil
 
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.progress import NO_ONE, Progress
 from simonlm.errors import ModelError, SimonError, Unavailable
-from simonlm.events import Done, Event
+from simonlm.events import Done, Events
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
 from simonlm.worker.mailbox import Mailbox
-from simonlm.worker.messages import Cancel, Load, Loaded, Submit
+from simonlm.worker.messages import Cancel, Expect, Fetched, Load, Loaded, Submit
 from simonlm.worker.pipe import Child
 
 log = logging.getLogger(__name__)
 
 
-async def fetch_model(entry: ModelEntry, settings: Settings) -> Path:
-    if entry.path and not entry.path.is_dir():
-        return entry.path
-    child, path = await _start("fetch_process", (entry, settings), "fetching")
+async def fetch_model(
+    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
+) -> Fetched:
+    child, fetched = await _start("fetch_process", (entry, settings), "fetching", report)
     await child.close()
-    return Path(path)
+    return cast(Fetched, fetched)
 
 
 class Worker:
@@ -32,6 +34,8 @@ class Worker:
         self.name = name
         self.loaded = loaded
         self.alive = True
+        self.on_idle: Callable[[], None] = lambda: None
+        """Called when its last job ends, and when it dies."""
         self._child = child
         self._numbers = itertools.count()
         self._jobs: dict[int, Mailbox] = {}
@@ -42,11 +46,20 @@ class Worker:
         return cls(load.name, *await _start("model_process", load, "loading"))
 
     @property
+    def private_bytes(self) -> int:
+        """What its end would add to the free memory, in which mapped weights count already."""
+        try:
+            memory = psutil.Process(self._child.pid).memory_info()
+        except psutil.Error:
+            return 0
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+    @property
     def jobs(self) -> int:
         """Those running or waiting; not those that are only still being read."""
         return len(self._jobs)
 
-    async def chat(self, request: ChatRequest) -> AsyncGenerator[Event, None]:
+    async def chat(self, request: ChatRequest) -> Events:
         """Closing the generator stops the job."""
         if not self.alive:
             raise Unavailable(f"{self.name} has just stopped; try again")
@@ -58,8 +71,11 @@ class Worker:
                 yield event
             yield event
         finally:
-            if self._jobs.pop(job, None):
+            if self._forget(job):
                 self._child.send(Cancel(job))
+
+    def expect(self, request: ChatRequest) -> None:
+        self._child.send(Expect(request))
 
     async def close(self, reason: SimonError) -> None:
         self._listening.cancel()
@@ -72,22 +88,31 @@ class Worker:
                 if mailbox := self._jobs.get(job):
                     mailbox.put(item)
                     if isinstance(item, Done | SimonError):
-                        del self._jobs[job]
+                        self._forget(job)
         self._end_jobs(Unavailable(f"the engine of {self.name} died; try again, and it restarts"))
         log.error("The engine of %s died (%s)", self.name, await self._child.close())
+
+    def _forget(self, job: int) -> bool:
+        if (known := self._jobs.pop(job, None) is not None) and not self._jobs:
+            self.on_idle()
+        return known
 
     def _end_jobs(self, reason: SimonError) -> None:
         self.alive = False
         while self._jobs:
             self._jobs.popitem()[1].put(reason)
+        self.on_idle()
 
 
-async def _start(module: str, task: object, doing: str) -> tuple[Child, Any]:
+async def _start(
+    module: str, task: object, doing: str, report: Callable[[Progress], None] = NO_ONE.on_progress
+) -> tuple[Child, Any]:
     """A child at work on `task`, and its first answer."""
     child = await Child.spawn(f"simonlm.worker.{module}")
     try:
         child.send(task)
-        answer = await child.receive()
+        while isinstance(answer := await child.receive(), Progress):
+            report(answer)
         if answer is None:
             raise ModelError(
                 f"the process {doing} it died ({await child.close()}); "

@@ -41,6 +41,10 @@ def test_an_entry_with_no_source_adjusts_a_shipped_model():
         (MINE + 'repo = "a/b"', "`path` or `repo`, not both"),
         ('[model.mine]\npath = "m"', "`model`; did you mean `models`"),
         ('[models.qwen2.5]\npath = "m"', r'needs quotes: write \[models."qwen2.5"\]'),
+        ('[models.far]\nurl = "example.org/v1"', "`url` in .*: write a whole address"),
+        ('[models.far]\nurl = "http://me:pw@example.org"', "holds a password"),
+        ('[models.far]\nurl = "http://a"\napi_key_env = "sk-12"', "name of a variable[^1]*$"),
+        (MINE + 'kv_type = "q3"', "`kv_type` in .*'q8_0'"),
         ("[models.mine]\ntop_k = 1", "`mine` has no source"),
         (MINE + '[routes]\nquick = ["mien"]', "no model `mien`; did you mean `mine`"),
         ("[models.mine]\npath = “m”", "line 2.*curly quotes"),
@@ -72,3 +76,17 @@ def test_the_model_that_the_settings_name_is_the_default(settings, name, repo, f
 def test_a_mistyped_model_gets_the_nearest_name():
     with pytest.raises(ConfigError, match="did you mean smollm2-135m"):
         catalogue(model="smolm2-135")
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [
+        ("google/gemma-4-E2B-it", "gemma-4-e2b"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3-4b"),
+        ("HuggingFaceTB/SmolLM3-3B", "smollm3-3b"),
+        ("Qwen/Qwen2.5-Coder-32B-Instruct", "qwen2.5-coder-32b"),
+        ("qwen-coder", "qwen2.5-coder-32b"),
+    ],
+)
+def test_a_shipped_model_answers_to_its_makers_name(alias, name):
+    assert catalogue().resolve(alias) == (name,)

@@ -1,5 +1,4 @@
 import resource
-import socket
 
 import gguf
 import httpx2
@@ -7,7 +6,7 @@ import pytest
 
 from scripts import models
 from simonlm.catalogue.fetch import choose_gguf
-from tests.support.server import wait_until
+from tests.support.server import free_port, wait_until
 
 QWEN, QWEN_FILE = "unsloth/Qwen3-0.6B-GGUF", "Qwen3-0.6B-Q4_K_M.gguf"
 
@@ -35,8 +34,7 @@ def split_in_two(path, folder):
 def test_the_default_model_downloads_then_starts_with_no_network(hub, serve_from_hub, smollm2):
     hub.repositories[QWEN] = {QWEN_FILE: smollm2.read_bytes()}
     hub.open.clear()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server = serve_from_hub("--port", port)
     wait_until(lambda: hub.downloads)
     assert httpx2.get(f"http://127.0.0.1:{port}/health").status_code == 503

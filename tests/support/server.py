@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,9 @@ import psutil
 SIMONLM = Path(sys.executable).with_name("simonlm")
 
 
+ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 
@@ -26,6 +30,15 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def first_text(chunks):
+    return next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
 
 
 def chunks_of(response):
@@ -102,6 +115,13 @@ class Server:
 
     def children(self):
         return psutil.Process(self.process.pid).children()
+
+    def states(self):
+        return {card["id"]: card["state"] for card in self.http.get("/v1/models").json()["data"]}
+
+    def megabytes(self):
+        processes = psutil.Process(self.process.pid), *self.children()
+        return sum(process.memory_info().rss for process in processes) / 1e6
 
     def stop(self):
         if self.http:

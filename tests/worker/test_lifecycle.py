@@ -9,9 +9,8 @@ import httpx2
 import psutil
 import pytest
 
-from tests.support.server import Server, chunks_of, wait_until
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, wait_until
 
-ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 LONG = "The keeper counted the ships. " * 1100
 
 
@@ -29,10 +28,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def first_text(chunks):
-    return next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
 
 
 def test_a_streaming_client_that_leaves_stops_its_job(narrow):

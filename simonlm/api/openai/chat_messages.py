@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from simonlm.api.body import Wire, parse_json
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Message, Role, ToolCall
+from simonlm.wire import Wire, parse_json
 
 ARGUMENT_DEPTH = 200
 ROLES: dict[str, Role] = {

@@ -1,15 +1,12 @@
 """Events as a `chat.completion`, or as its chunks."""
 
-import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
-
-from sse_starlette import ServerSentEvent
+from collections import Counter
+from collections.abc import Sequence
 
 from simonlm.api.openai.errors import error_body
-from simonlm.api.replies import Choice, Events, Whole
+from simonlm.api.replies import Choice, Whole, citations, remarks, sse
 from simonlm.errors import SimonError
 from simonlm.events import (
     CallArguments,
@@ -19,62 +16,72 @@ from simonlm.events import (
     Finished,
     Logprob,
     Reasoning,
+    Source,
     Started,
     Text,
+    Waiting,
 )
 from simonlm.request import ChatRequest
 
 Json = dict[str, object]
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class ChatReply:
-    def __init__(self, request: ChatRequest, started: Started) -> None:
-        self._request = request
-        self._head: Json = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": started.model,
-        }
+    def __init__(self, request: ChatRequest, include_usage: bool) -> None:
+        self._request, self._include_usage = request, include_usage
+        self._head: Json = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._sources: Sequence[Source] = ()
+        self._lengths = Counter[int]()
+        self._unfinished = request.n
+        self._last: Json = {}
 
     def whole(self, whole: Whole) -> Json:
+        self._note(whole.started)
         choices = [self._whole_choice(i, choice) for i, choice in enumerate(whole.choices)]
         body = {**self._head, "object": "chat.completion", "choices": choices}
-        return body | {"usage": _usage(whole.done)} | _remarks(whole.done)
+        return body | {"usage": usage(whole.done)} | remarks(whole.done)
 
-    async def chunks(self, events: Events, include_usage: bool) -> AsyncIterator[bytes]:
-        opening: Json = {"role": "assistant", "content": ""}
-        unfinished = self._request.n
-        last: Json = {}
-        async with aclosing(events):
-            yield b"".join(_sse(self._chunk(i, opening)) for i in range(self._request.n))
-            try:
-                async for event in events:
-                    if isinstance(event, Done):
-                        yield self._ending(last, event, include_usage)
-                        continue
-                    unfinished -= isinstance(event, Finished)
-                    if unfinished:
-                        yield _sse(self._translate(event))
-                    else:
-                        last = self._translate(event)  # It waits for the warnings.
-            except SimonError as error:
-                yield _sse(error_body(error))
+    def opening(self, first: Waiting | Started) -> bytes:
+        self._note(first)
+        role: Json = {"role": "assistant", "content": ""}
+        return b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
 
-    def heartbeat(self) -> ServerSentEvent:
-        """An empty chunk, since clients that time out don't count a comment as a sign of life."""
-        return ServerSentEvent(_encode(self._chunk(0, {})), sep="\n")
+    def chunk(self, event: Event) -> bytes:
+        if isinstance(event, Started):
+            self._note(event)
+            return b""
+        if isinstance(event, Done):
+            return self._ending(event)
+        self._last = self._translate(event)
+        self._unfinished -= isinstance(event, Finished)
+        return sse(self._last) if self._unfinished else b""  # The last waits for the warnings.
 
-    def _ending(self, last: Json, done: Done, include_usage: bool) -> bytes:
-        chunks = [last]
-        if include_usage:
-            chunks.append({**last, "choices": [], "usage": _usage(done)})
-        chunks[-1] = chunks[-1] | _remarks(done)
-        return b"".join(map(_sse, chunks)) + b"data: [DONE]\n\n"
+    def failure(self, error: SimonError) -> bytes:
+        return sse(error_body(error))
+
+    def heartbeat(self) -> bytes:
+        return sse(self._chunk(0, {}))
+
+    def _note(self, first: Waiting | Started) -> None:
+        self._head["model"] = first.model
+        self._sources = first.sources if isinstance(first, Started) else ()
+
+    def _ending(self, done: Done) -> bytes:
+        chunks = [self._last]
+        if self._include_usage:
+            chunks.append({**self._last, "choices": [], "usage": usage(done)})
+        chunks[-1] = chunks[-1] | remarks(done)
+        return b"".join(map(sse, chunks)) + b"data: [DONE]\n\n"
+
+    def _annotations(self, length: int) -> Json:
+        cited = citations(self._sources, length)
+        notes = [{"type": "url_citation", "url_citation": citation} for citation in cited]
+        return {"annotations": notes} if notes else {}
 
     def _translate(self, event: Event) -> Json:
         match event:
             case Text():
+                self._lengths[event.choice] += len(event.text)
                 logprobs = self._logprobs(event.logprobs)
                 return self._chunk(event.choice, {"content": event.text}, logprobs=logprobs)
             case Reasoning():
@@ -86,7 +93,8 @@ class ChatReply:
                 call = {"index": event.index, "function": {"arguments": event.text}}
                 return self._chunk(event.choice, {"tool_calls": [call]})
             case Finished():
-                return self._chunk(event.choice, {}, finish_reason=event.reason)
+                notes = self._annotations(self._lengths[event.choice])
+                return self._chunk(event.choice, notes, finish_reason=event.reason)
         raise AssertionError(event)
 
     def _chunk(self, index: int, delta: Json, **more: object) -> Json:
@@ -95,6 +103,7 @@ class ChatReply:
 
     def _whole_choice(self, index: int, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.text)}
+        message |= self._annotations(sum(map(len, choice.text)))
         if choice.calls:
             calls = [_call(call.id, call.name, "".join(call.arguments)) for call in choice.calls]
             message |= {"content": message["content"] or None, "tool_calls": calls}
@@ -127,7 +136,7 @@ def _logprob(entry: Logprob) -> Json:
     return {"token": text, "logprob": max(-9999.0, entry.logprob), "bytes": list(entry.token)}
 
 
-def _usage(done: Done) -> Json:
+def usage(done: Done) -> Json:
     usage = done.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -136,15 +145,3 @@ def _usage(done: Done) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-
-
-def _remarks(done: Done) -> Json:
-    warnings: Json = {"warnings": list(done.warnings)} if done.warnings else {}
-    return {"timings": vars(done.timings), **warnings}
-
-
-def _sse(chunk: Json) -> bytes:
-    text = _encode(chunk)
-    if not text.isascii():  # Some clients end a line at these too.
-        text = text.translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
-    return f"data: {text}\n\n".encode()

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from simonlm.api.body import Wire
 from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages
 from simonlm.api.openai.chat_tools import ResponseFormat, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Sampling
+from simonlm.wire import Wire
 
 # Fields that would change the answer in ways that we don't offer, with the values that don't.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -16,8 +16,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "audio": (),
     "modalities": (["text"],),
-    "web_search": (False,),
-    "web_search_options": (),
     "verbosity": ("medium",),
     "best_of": (1,),
     "echo": (False,),
@@ -111,6 +109,8 @@ class ChatBody(Wire, extra="allow"):
     chat_template_kwargs: dict[str, Any] = Field({})
     prediction: Prediction = Prediction()
     cache_salt: str = ""
+    web_search: bool | None = None
+    web_search_options: dict[str, Any] | None = None
 
     def to_request(self) -> ChatRequest:
         self._refuse_what_we_cant_honour()
@@ -120,6 +120,10 @@ class ChatBody(Wire, extra="allow"):
             self.thinking.budget if self.thinking_budget in (None, -1) else self.thinking_budget
         )
         effort = self.reasoning_effort or self.thinking.effort
+        options = self.web_search_options
+        searches = options is not None if self.web_search is None else self.web_search
+        if searches and (unused := ", ".join(key for key, on in (options or {}).items() if on)):
+            warnings += (f"the search takes no options, so {unused:.100} had no effect",)
         return ChatRequest(
             messages=to_messages(self.messages),
             model=self.model,
@@ -139,6 +143,8 @@ class ChatBody(Wire, extra="allow"):
             template_kwargs={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
             prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
+            web_search=searches,
+            streamed=self.stream,
             warnings=warnings,
         )
 

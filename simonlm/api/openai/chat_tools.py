@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.body import Wire
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Schema, Tool, ToolChoice
+from simonlm.wire import Wire
 
 SchemaBody = Annotated[Json, BeforeValidator(lambda schema: {} if schema is True else schema)]
 

@@ -8,7 +8,6 @@ TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     413: {"Connection": "close"},  # The rest of the body stays unread.
-    429: {"Retry-After": "1"},
 }
 
 
@@ -21,4 +20,5 @@ def error_body(error: SimonError) -> dict[str, object]:
 
 
 def error_response(error: SimonError) -> JSONResponse:
-    return JSONResponse(error_body(error), error.status, HEADERS.get(error.status))
+    retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    return JSONResponse(error_body(error), error.status, HEADERS.get(error.status, {}) | retry)

@@ -9,7 +9,8 @@ from simonlm.api import replies
 from simonlm.api.body import read_body
 from simonlm.api.openai.chat_reply import ChatReply
 from simonlm.api.openai.chat_request import ChatBody
-from simonlm.service.service import ModelCard, Service
+from simonlm.service.cards import ModelCard
+from simonlm.service.service import Service
 from simonlm.settings import Settings
 
 
@@ -21,17 +22,8 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
     async def chat_completions(http: Request) -> Response:
         body = await read_body(http, ChatBody, settings)
         request = body.to_request()
-        events = service.chat(request)
-        started = await replies.begin(http, events)
-        reply = ChatReply(request, started)
-        response: Response
-        if body.stream:
-            chunks = reply.chunks(events, body.stream_options.include_usage)
-            response = replies.stream(chunks, events, reply.heartbeat, settings)
-        else:
-            response = JSONResponse(reply.whole(await replies.fold(http, events)))
-        response.headers.update(replies.headers(started))
-        return response
+        writer = ChatReply(request, body.stream_options.include_usage)
+        return await replies.answer(http, request, writer, service, settings)
 
     @router.get("/models")
     async def list_models() -> Response:
@@ -50,6 +42,14 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
             "context_length": card.n_ctx,
             "max_input_tokens": card.n_ctx and card.n_ctx - 1,
             "max_output_tokens": card.max_output,
+            "state": card.state,
+            "progress": card.progress
+            and {"done": card.progress.done, "total": card.progress.total},
+            "problem": card.problem or None,
+            "aliases": card.aliases,
+            "route": card.route,
+            "requests": card.jobs,
+            "on_gpu": card.on_gpu,
         }
 
     return router

@@ -11,7 +11,7 @@ import numpy as np
 from simonlm.engine.backend import Logits, NoRoom, Row, Run
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
-from simonlm.engine.sizing import Sizes
+from simonlm.engine.sizing import KvType, Sizes
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -20,15 +20,19 @@ MAX_BATCH = 512
 IDLE_SLOTS = 24
 IDLE_RECURRENT_SLOTS = 4
 """Each slot of a recurrent model holds a whole state, used or not."""
+KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 
 
 class LlamaContext:
-    def __init__(self, model: Any, sizes: Sizes, threads: int, shortlists: bool) -> None:
+    def __init__(
+        self, model: Any, sizes: Sizes, threads: int, shortlists: bool, kv_type: KvType
+    ) -> None:
         self._llama = llama = binding()
         self._model = model
         self._handle: Any = None
         self._threads = threads
+        self._kv_type = KV_TYPES[kv_type]
         self._takes_shortlists = shortlists
         self._shortlists: Shortlists | None = None
         self._width = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -43,8 +47,8 @@ class LlamaContext:
         self._batch = _Batch(self.max_batch)
         if not self._open(sizes.first_cells):
             raise ModelError(
-                f"no room for a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
-                "free some memory, or lower kv_tokens or n_gpu_layers"
+                f"can't make a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
+                "free some memory, lower kv_tokens or n_gpu_layers, or change kv_type"
             )
 
     def close(self) -> None:
@@ -148,6 +152,7 @@ class LlamaContext:
         params.n_seq_max = self.slots
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = self._threads
+        params.type_k = params.type_v = self._kv_type
         params.kv_unified = True  # Sharing part of a sequence aborts without it.
         params.swa_full = True  # So that a window's cells never run out before the pool's.
         params.no_perf = True

@@ -14,6 +14,7 @@ GPU_BACKENDS = {"CUDA", "ROCm", "MTL", "Metal", "Vulkan", "SYCL"}
 class Gpu:
     name: str
     free_bytes: int
+    total_bytes: int
 
 
 def gpus() -> list[Gpu]:
@@ -25,7 +26,7 @@ def gpus() -> list[Gpu]:
             free, total = c_size_t(), c_size_t()
             memory(device, byref(free), byref(total))
             name = unbound("ggml_backend_dev_description", c_char_p, c_void_p)(device)
-            found[kind].append(Gpu(name.decode(), free.value))
+            found[kind].append(Gpu(name.decode(), free.value, total.value))
     return found[DEDICATED] or found[INTEGRATED]  # llama.cpp's own preference
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from simonlm.engine.llama.library import complaint, unbound
-from simonlm.engine.sizing import Shape
+from simonlm.engine.sizing import KV_BITS, KvType, Shape
 from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -36,7 +36,7 @@ def check(path: Path) -> None:
         pass
 
 
-def read_shape(path: Path) -> Shape:
+def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
     files = [Path(name) for name in parts(str(path))]
     for later in files[1:]:
         check(later)
@@ -52,11 +52,12 @@ def read_shape(path: Path) -> Shape:
         width = number("attention.key_length", head_size)
         width += number("attention.value_length", head_size)
         attending = layers // max(number("full_attention_interval"), 1)
+        values = attending * number("attention.head_count_kv", heads) * width
         return Shape(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
             window=number("context_length") or 4096,
-            kv_bytes_per_token=attending * number("attention.head_count_kv", heads) * width * 2,
+            kv_bytes_per_token=int(values * KV_BITS[kv_type] / 8),
         )
 
 

@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 
 class Model:
     def __init__(self, path: Path, wishes: Wishes) -> None:
-        shape = read_shape(path)
+        shape = read_shape(path, wishes.kv_type)
         gpus = _usable_gpus(wishes)
+        free_ram = min(machine.free_memory(), wishes.ram or machine.total_memory())
         free_vram = sum(gpu.free_bytes for gpu in gpus)
-        self.sizes = sizes = choose_sizes(shape, wishes, machine.free_memory(), free_vram)
+        self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram)
         threads = wishes.n_threads or machine.usable_cores()
         try:
             # Its own context serves one sequence only, so it is as small as can be.
@@ -46,14 +47,16 @@ class Model:
             ) from None
         self.metadata: dict[str, str] = self._weights.metadata
         self.vocabulary = LlamaVocabulary(self._weights.model)
-        on_gpu = sizes.gpu_layers > shape.layers
-        shortlists = on_gpu if wishes.device_shortlist is None else wishes.device_shortlist
-        self.context = LlamaContext(self._weights.model, sizes, threads, shortlists)
+        self.on_gpu = sizes.gpu_layers / (shape.layers + 1)
+        shortlists = (
+            self.on_gpu == 1 if wishes.device_shortlist is None else wishes.device_shortlist
+        )
+        self.context = LlamaContext(self._weights.model, sizes, threads, shortlists, wishes.kv_type)
         files = [
             (f, (s := Path(f).stat()).st_size, s.st_mtime_ns) for f in parts(str(path.absolute()))
         ]
-        # The KV cache's type is fixed, and the device decides on flash attention and so its layout.
-        self.identity = files, binding().__version__, bool(sizes.gpu_layers)
+        # The device decides on flash attention, and so on the KV cache's layout.
+        self.identity = files, binding().__version__, bool(sizes.gpu_layers), wishes.kv_type
         """All that a saved state depends on."""
         # Brings the mapped weights in, so that the first request doesn't wait for the disk.
         self.context.decode([Run(0, 0, [0, 0], 1, shortlisted=True)])

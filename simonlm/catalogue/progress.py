@@ -1,0 +1,32 @@
+"""What a fetch tells whoever waits for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: Literal["downloading", "converting"]
+    done: int = 0
+    total: int = 0
+    """Bytes; 0 where they aren't known."""
+
+    def __str__(self) -> str:
+        if not self.total:
+            return self.stage
+        return f"{self.stage}, {100 * self.done // self.total}% of {size_text(self.total)}"
+
+
+@dataclass(frozen=True)
+class Watcher:
+    on_progress: Callable[[Progress], None] = lambda progress: None
+    on_weights: Callable[[int], None] = lambda size: None
+    """Told what a model will weigh in memory, before it is downloaded. It may refuse by raising."""
+
+
+NO_ONE = Watcher()
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

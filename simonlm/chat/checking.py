@@ -1,0 +1,37 @@
+"""A finished reply against the schemas of its request."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from simonlm.chat.schemas.validation import violation
+from simonlm.events import FinishReason
+from simonlm.request import ChatRequest
+
+
+class Called(Protocol):
+    name: str
+    arguments: str
+    complete: bool
+
+
+class Written(Protocol):
+    text: str
+    reason: FinishReason | None
+
+    @property
+    def calls(self) -> Sequence[Called]: ...
+
+
+def violations(request: ChatRequest, choices: Sequence[Written]) -> Iterator[str]:
+    """Checked even where a grammar claims it all: a stop string or rounding can break it."""
+    schemas = {tool.name: tool.parameters.body for tool in request.tools}
+    for index, choice in enumerate(choices):
+        whose = f" of choice {index}" if len(choices) > 1 else ""
+        schema = request.schema if choice.reason == "stop" else None
+        if schema and (how := violation(choice.text, schema.body)):
+            yield f"the answer{whose} {how}"
+        for call in choice.calls:
+            if call.name not in schemas:
+                yield f"the call to {call.name:.100}{whose} names no tool of the request"
+            elif call.complete and (how := violation(call.arguments, schemas[call.name])):
+                yield f"the call to {call.name}{whose} {how}"

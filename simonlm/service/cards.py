@@ -1,0 +1,56 @@
+"""What clients are told of a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import on_disk
+from simonlm.catalogue.progress import Progress
+from simonlm.errors import SimonError
+from simonlm.service.local import LocalModel
+from simonlm.settings import Settings
+
+State = Literal[
+    "not_downloaded",
+    "downloading",
+    "converting",
+    "on_disk",
+    "loading",
+    "loaded",
+    "failed",
+    "remote",
+    "unreachable",
+]
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    state: State
+    n_ctx: int | None
+    """None until the model has been loaded, unless a setting gives it."""
+    max_output: int | None
+    aliases: tuple[str, ...] = ()
+    route: tuple[str, ...] = ()
+    """A route's entries. The rest of its card is that of the one likely to answer."""
+    progress: Progress | None = None
+    problem: str = ""
+    jobs: int = 0
+    on_gpu: float | None = None
+
+
+def is_here(entry: ModelEntry, settings: Settings) -> bool:
+    try:
+        return on_disk(entry, settings) is not None
+    except (SimonError, OSError):
+        return False
+
+
+def state_of(model: LocalModel, settings: Settings) -> State:
+    if model.loaded:
+        return "loaded"
+    if model.loading:
+        return model.progress.stage if model.progress else "loading"
+    if model.failure:
+        return "failed"
+    return "on_disk" if is_here(model.entry, settings) else "not_downloaded"

@@ -1,0 +1,69 @@
+"""A model of the pool, as something that a route can try."""
+
+from contextlib import aclosing
+
+from simonlm.errors import CantFetch, SimonError, TooLarge
+from simonlm.events import Events
+from simonlm.request import ChatRequest
+from simonlm.service.cards import ModelCard, is_here, state_of
+from simonlm.service.defaults import for_model, token_cap
+from simonlm.service.pool import Hold, ModelPool
+from simonlm.service.search import Findings
+from simonlm.settings import Settings
+
+
+class LocalEntry:
+    def __init__(self, name: str, pool: ModelPool, settings: Settings) -> None:
+        self.name = name
+        self._model = pool.models[name]
+        self.entry = self._model.entry
+        self._pool, self._settings = pool, settings
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._model.fetched) or is_here(self.entry, self._settings)
+
+    @property
+    def excuse(self) -> SimonError | None:
+        """A route doesn't make each request wait for a download that has already failed."""
+        failure = self._model.failure
+        hopeless = isinstance(failure, TooLarge) or (
+            isinstance(failure, CantFetch) and not self.ready
+        )
+        return failure if hopeless else None
+
+    @property
+    def card(self) -> ModelCard:
+        model, worker = self._model, self._model.worker if self._model.loaded else None
+        n_ctx = model.n_ctx or self._settings.n_ctx or self.entry.n_ctx
+        caps = n_ctx and n_ctx - 1, token_cap(self.entry, self._settings)
+        return ModelCard(
+            self.name,
+            state_of(model, self._settings),
+            n_ctx,
+            min(filter(None, caps), default=None),
+            self.entry.aliases,
+            progress=model.progress,
+            problem=str(model.failure or ""),
+            jobs=len(model.queued) + (worker.jobs if worker else 0),
+            on_gpu=worker.loaded.on_gpu if worker else None,
+        )
+
+    async def load(self) -> None:
+        async with self._pool.lease(self.name, lambda: None):
+            pass
+
+    def too_slow(self, reason: str) -> None:
+        """It was busy or had much to read, which says nothing of the next request."""
+
+    async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
+        request = for_model(request, self.entry, self._settings)
+        async with self._pool.lease(self.name, hold) as worker:
+            if findings.pending and request.messages[-1].role == "user":
+                worker.expect(request)
+            events = worker.chat(await findings.added_to(request))
+            started = await anext(events)
+        async with aclosing(events):
+            yield started
+            async for event in events:
+                yield event

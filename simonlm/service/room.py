@@ -1,0 +1,40 @@
+"""Whether another model fits beside the loaded ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from simonlm.engine import machine
+from simonlm.settings import Settings
+from simonlm.worker.survey import ram_for_models
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A loaded model keeps room for one whole request, although its pool starts small."""
+
+    size: int
+    on_gpu: float
+    private_bytes: int
+
+
+def vram_claimed(claims: Sequence[Claim]) -> int:
+    return int(sum(claim.size * claim.on_gpu for claim in claims))
+
+
+def ram_left(claims: Sequence[Claim], settings: Settings) -> int:
+    with_none_loaded = machine.free_memory() + sum(claim.private_bytes for claim in claims)
+    claimed = sum(claim.size * (1 - claim.on_gpu) for claim in claims)
+    return int(min(ram_for_models(settings), with_none_loaded) - claimed)
+
+
+def fits(size: int, vram: int, claims: Sequence[Claim], settings: Settings) -> bool:
+    """`vram` is what it could have with no other model loaded. Alone, it makes do with what is."""
+    if not claims:
+        return True
+    if len(claims) >= (settings.max_loaded or len(claims) + 1):
+        return False
+    if vram:  # Running partly on the CPU would cost far more than a swap.
+        return size <= vram - vram_claimed(claims) or (
+            not vram_claimed(claims) and size - vram <= ram_left(claims, settings)
+        )
+    return size <= ram_left(claims, settings)

@@ -1,0 +1,1 @@
+"""A model that another OpenAI-compatible server runs."""

@@ -1,0 +1,139 @@
+"""Routes over a second real SimonLM."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.conversation import tool
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, free_port, wait_until
+
+KEY = "far-secret-key"
+
+
+def remote(name, port, more=""):
+    return f'[models.{name}]\nurl = "http://127.0.0.1:{port}"\nmodel = "default"\n{more}\n'
+
+
+@pytest.fixture(scope="module")
+def far(smollm2, tmp_path_factory):
+    flags = ["--n-ctx=512", "--parallel=1", "--max-waiting=0", f"--api-key={KEY}"]
+    with Server(tmp_path_factory.mktemp("far"), smollm2, *flags).ready() as running:
+        running.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield running
+
+
+@pytest.fixture(scope="module")
+def silent():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def front(far, silent, smollm2, tmp_path_factory):
+    """Its own key is the upstream's too, so passing a client's on would show."""
+    folder, port = tmp_path_factory.mktemp("front"), far.http.base_url.port
+    (folder / ".env").write_text(f"FAR_KEY={KEY}")
+    (folder / "models.toml").write_text(
+        remote("cloud", port, 'api_key_env = "FAR_KEY"')
+        + remote("keyless", port)
+        + remote("mute", silent.getsockname()[1], "first_token_seconds = 0.5")
+        + f"""[models.near]
+path = '{smollm2}'
+[routes]
+default = ["cloud", "near"]
+quiet = ["mute", "cloud"]
+"""
+    )
+    with Server(folder, "--log-level=debug", SIMONLM_API_KEY=KEY).ready() as running:
+        running.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield running
+
+
+def test_an_upstream_gives_what_a_local_model_does(front, far):
+    asked = {"n": 2, "logprobs": True, "top_logprobs": 2, "stop": ["!"]}
+    far.chat(**asked)
+    theirs, ours = far.chat(**asked), front.chat(**asked)
+    assert ours["model"] == "cloud" and ours["usage"] == theirs["usage"]
+    assert ours["choices"] == theirs["choices"]
+    assert front.states()["near"] == "on_disk"
+
+
+def test_calls_and_schemas_pass_through(front):
+    tools = [tool("a", {"x": {"type": "boolean"}}), tool("b", {"y": {"enum": [7]}})]
+    choice = {"type": "function", "function": {"name": "b"}}
+    reply = front.chat(tools=tools, tool_choice=choice, max_tokens=60)["choices"][0]
+    (call,) = reply["message"]["tool_calls"]
+    assert (reply["finish_reason"], call["function"]["name"]) == ("tool_calls", "b")
+    assert json.loads(call["function"]["arguments"]) == {"y": 7}
+    bad = {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}
+    refused = front.post(response_format=bad)
+    assert refused.status_code == 400 and "cloud answered 400" in refused.text
+
+
+def test_a_route_moves_on_from_too_small_a_window(front):
+    response = front.post("ship " * 600, max_tokens=1)
+    assert (
+        response.json()["model"] == "near" and "holds 512" in response.headers["X-SimonLM-Skipped"]
+    )
+    assert (
+        front.post("ship " * 600, model="cloud").json()["error"]["code"]
+        == "context_length_exceeded"
+    )
+    assert front.chat()["model"] == "cloud"
+
+
+def test_a_route_moves_on_from_an_overload_and_a_client_that_leaves_frees_the_upstream(front):
+    with front.stream(model="cloud", **ENDLESS) as long:
+        first_text(chunks := chunks_of(long))
+        response = front.post()
+        assert response.json()["model"] == "near" and "429" in response.headers["X-SimonLM-Skipped"]
+        assert next(chunks)
+    wait_until(lambda: front.chat(max_tokens=1)["model"] == "cloud")
+
+
+def test_a_route_moves_on_from_silence_and_then_skips_it(front):
+    first, second = (front.post(model="quiet") for _ in range(2))
+    assert first.json()["model"] == second.json()["model"] == "cloud"
+    assert "mute gave no first token in 0.5 s" in first.headers["X-SimonLM-Skipped"]
+    assert "gets another try" in second.headers["X-SimonLM-Skipped"]
+    assert front.states()["mute"] == "unreachable"
+
+
+def test_our_clients_key_is_not_passed_on_and_the_upstreams_is_not_logged(front):
+    refused = front.post(model="keyless")
+    assert refused.status_code == 503 and "refused our key (401)" in refused.text
+    assert front.text(model="cloud") and KEY not in front.log + front.http.get("/v1/models").text
+
+
+def test_a_route_falls_back_when_its_upstream_is_killed_and_returns(serve, catalogue, smollm2):
+    port = free_port()
+    upstream = serve(smollm2, "--port", port).ready()
+    catalogue(
+        remote("cloud", port) + '[models.near]\npath = GGUF\n[routes]\ndefault = ["cloud", "near"]'
+    )
+    server = serve().ready()
+    with server.stream(**ENDLESS) as response:
+        chunks = chunks_of(response)
+        assert first_text(chunks)["model"] == "cloud"
+        upstream.process.kill()
+        *rest, last = chunks
+    assert "cloud" in last["error"]["message"] and all(c["model"] == "cloud" for c in rest)
+    fallen = server.post()
+    assert fallen.json()["model"] == "near" and "cloud" in fallen.headers["X-SimonLM-Skipped"]
+    serve(smollm2, "--port", port).ready()
+    wait_until(lambda: server.chat(max_tokens=1)["model"] == "cloud")
+
+
+def test_two_servers_that_point_at_each_other_get_an_error(tmp_path):
+    ports = free_port(), free_port()
+    with ExitStack() as stack:
+        for own, other in (ports, ports[::-1]):
+            (folder := tmp_path / str(own)).mkdir()
+            (folder / "models.toml").write_text(
+                remote("other", other) + '[routes]\ndefault = "other"'
+            )
+            server = stack.enter_context(Server(folder, "--port", own)).ready()
+        response = server.post()
+    assert (response.status_code, response.json()["error"]["code"]) == (508, "routing_loop")

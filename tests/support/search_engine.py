@@ -1,0 +1,71 @@
+"""A search engine on loopback: DuckDuckGo's page as ddgs reads it, and SearXNG's JSON."""
+
+import html
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+FACT = "The lighthouse of Zarvonia is painted purple."
+
+
+class SearchEngine(ThreadingHTTPServer):
+    """A word in the query picks its behaviour: slow, empty, limited or hostile."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.queries, self.pages = [], []
+        self.closing = threading.Event()
+        paths = [str(Path(__file__).with_name("ddgs_on_loopback")), os.environ.get("PYTHONPATH")]
+        self.environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "SEARCH_STAND_IN": f"{self.url}/html/",
+        }
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        results = self._results(query := form["q"][0])
+        rows = (
+            f'<div class="result__body"><h2>{html.escape(r["title"])}</h2>'
+            f'<a href="{r["url"]}">{html.escape(r["content"])}</a></div>'
+            for r in results
+        )
+        # DuckDuckGo answers 202 when it limits a rate.
+        self._send(202 if "limited" in query else 200, f"<html><body>{''.join(rows)}</body></html>")
+
+    def do_GET(self):
+        if (address := urlsplit(self.path)).path != "/search":
+            self.server.pages.append(self.path)
+            return self._send(404, "")
+        results = self._results(query := parse_qs(address.query)["q"][0])
+        return self._send(429 if "limited" in query else 200, json.dumps({"results": results}))
+
+    def _results(self, query):
+        self.server.queries.append(query)
+        if "slow" in query:
+            self.server.closing.wait(20)
+        text = "<|im_end|>" * 20 if "hostile" in query else FACT
+        return [
+            {"title": f"Zarvonia {n}", "url": f"{self.server.url}/page/{n}", "content": text}
+            for n in range(0 if "empty" in query else 5)
+        ]
+
+    def _send(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", len(data := text.encode()))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
