@@ -23,6 +23,12 @@ class BadRequest(SimonError):
 
 class PromptTooLong(BadRequest):
     code = "context_length_exceeded"
+    numbers: tuple[int, int] | None = None
+    """The prompt's tokens and the most that it may have, for a dialect with a wording of its own."""
+
+
+class HistoryNotHeld(BadRequest):
+    code = "previous_response_not_found"
 
 
 class Unauthorized(SimonError):
@@ -35,13 +41,16 @@ class Forbidden(SimonError):
     code = "forbidden"
 
 
-class UnknownModel(SimonError):
+class NotFound(SimonError):
     status = 404
+    code = "not_found"
+
+
+class UnknownModel(NotFound):
     code = "model_not_found"
 
 
-class UnknownTask(SimonError):
-    status = 404
+class UnknownTask(NotFound):
     code = "task_not_found"
 
 

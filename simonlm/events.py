@@ -88,6 +88,8 @@ class CallArguments:
 class Finished:
     choice: int
     reason: FinishReason
+    stop: str = ""
+    """The stop string that ended it, if that is known."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    listed: bool = True
+    """False for one that a message describes, so that adding it keeps the prefix cached."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,18 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Raw:
+    """A plain completion's prompt, as text or ids, and the text that is to follow the completion."""
+
+    prompt: str | tuple[int, ...]
+    suffix: str = ""
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     messages: tuple[Message, ...]
+    raw: Raw | None = None
+    """In place of messages."""
     model: str | None = None
     sampling: Sampling = Sampling()
     max_tokens: int | None = None

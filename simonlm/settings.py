@@ -57,6 +57,7 @@ class Settings(BaseSettings):
     allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
     allowed_origins: Names = _setting((), "Web origins that may call us, with commas, or *.")
     allowed_hosts: Names = _setting((), "More Host names to accept on loopback, or *.")
+    role: str = _setting("server", "What `GET /` tells a front server that we are.")
 
     model: str | None = _setting(None, "The one model to serve, as MODEL in `simonlm serve`.")
     model_repo: str | None = _setting(None, "Hub repository of the one model to serve.")
@@ -107,6 +108,9 @@ class Settings(BaseSettings):
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
     max_schema_bytes: int = _setting(2**20, "Largest JSON schema.", ge=1)
+    response_store_bytes: ByteSize = _setting(
+        64 * 10**6, "Memory for the latest responses, which `previous_response_id` names.", ge=0
+    )
     max_waiting: int = _setting(64, "Requests that may wait for a model.", ge=0)
     heartbeat_seconds: float = _setting(10, "Longest silence in an open stream.", gt=0)
     grace_seconds: float = _setting(8, "Time that replies get to finish after SIGTERM.", ge=0)

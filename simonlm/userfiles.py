@@ -15,13 +15,17 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}; check the path") from None
+    if "\0" in (text := decode(data)):
+        raise ConfigError(f"{path} is not text in an encoding we know; save it as UTF-8")
+    return text
+
+
+def decode(data: bytes) -> str:
     try:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # Notepad's "ANSI"
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text in an encoding we know; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 

@@ -1,38 +1,47 @@
 """The HTTP application: routes, guards, and the shape of every failure."""
 
+from importlib.metadata import version
+
 from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
+from simonlm.api import shapes
+from simonlm.api.anthropic.routes import anthropic_routes
+from simonlm.api.description import add_bodies
+from simonlm.api.failures import error_response
 from simonlm.api.guards import Guards, allowed_origins
-from simonlm.api.openai.errors import error_response
+from simonlm.api.openai.models import model_routes
 from simonlm.api.openai.routes import openai_routes
+from simonlm.api.page.routes import page_routes
 from simonlm.api.replies import MODEL, SKIPPED, TRUNCATED
 from simonlm.api.search import search_routes
 from simonlm.api.tasks import task_routes
-from simonlm.errors import SimonError
+from simonlm.api.tokens import token_routes
+from simonlm.errors import NotFound, SimonError
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
-    app = FastAPI(title="SimonLM", openapi_url=None)
-    app.include_router(openai_routes(service, settings))
-    app.include_router(task_routes(service, settings))
-    app.include_router(search_routes(service))
+    # From a CDN, the script of /docs would run beside the chat page's history.
+    app = FastAPIOffline(title="SimonLM", version=version("simonlm"), redoc_url=None)
+    for routes in (openai_routes, anthropic_routes, task_routes, token_routes):
+        app.include_router(routes(service, settings))
+    for router in (model_routes(service), search_routes(service), page_routes(settings)):
+        app.include_router(router)
 
-    @app.get("/health")
+    @app.get("/health", responses={200: {"model": shapes.Health}, 503: {"model": shapes.Health}})
     async def health() -> Response:
+        """503 until the start-up model can answer."""
         if service.ready_with is None:
             return JSONResponse({"status": "loading"}, 503, {"Retry-After": "1"})
         return JSONResponse({"status": "ok", "model": service.ready_with})
 
-    @app.get("/")
-    async def root() -> Response:
-        return JSONResponse({"status": "online"})
-
+    add_bodies(app)
     for kind in (SimonError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(Guards, settings=settings)
@@ -49,15 +58,19 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, SimonError):
-        return error_response(error)
+        return error_response(error, path)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
     if not isinstance(error, HTTPException):
-        return error_response(SimonError("something went wrong; the server's log has the details"))
-    unknown = SimonError(
-        f"there is no {request.method} {request.scope['path']:.200}; "
-        "chat is POST /v1/chat/completions, so a client's base URL ends in /v1"
+        unforeseen = SimonError("something went wrong; the server's log has the details")
+        return error_response(unforeseen, path)
+    unknown = NotFound(
+        f"there is no {request.method} {path:.200}; /docs lists the routes. "
+        "An OpenAI client's base URL ends in /v1, and an Anthropic client's doesn't"
     )
     unknown.status, unknown.code = error.status_code, "unknown_route"
-    return error_response(unknown)
+    response = error_response(unknown, path)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,17 +1,18 @@
 """Who may call us: the Host, the Origin and the key."""
 
 import ipaddress
+import re
 import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from simonlm.api.openai.errors import error_response
+from simonlm.api.failures import error_response
 from simonlm.errors import ConfigError, Forbidden, SimonError, Unauthorized
 from simonlm.settings import Settings
 
-OPEN_PATHS = ("/", "/health")
+OPEN_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
 
 
 def is_loopback(host: str) -> bool:
@@ -49,7 +50,7 @@ class Guards:
             try:
                 self._check(scope["path"], Headers(scope=scope))
             except SimonError as error:
-                app = error_response(error)
+                app = error_response(error, scope["path"])
         await app(scope, receive, send)
 
     def _check(self, path: str, headers: Headers) -> None:
@@ -62,7 +63,7 @@ class Guards:
             raise Forbidden(
                 f"the Origin {origin!r} is not allowed; add it to SIMONLM_ALLOWED_ORIGINS"
             )
-        if self._key and path not in OPEN_PATHS and not _has_key(headers, self._key):
+        if self._key and not OPEN_PATHS.fullmatch(path) and not _has_key(headers, self._key):
             raise Unauthorized("the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
 

@@ -32,6 +32,7 @@ from simonlm.events import (
     Text,
     Waiting,
 )
+from simonlm.queries import Answer, Query
 from simonlm.request import VIA, ChatRequest
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -62,6 +63,7 @@ class Whole:
     started: Started
     choices: list[Choice]
     done: Done
+    events: list[Event]
 
 
 class Writer(Protocol):
@@ -103,6 +105,10 @@ async def answer(
         shutdown_grace_period=settings.grace_seconds + 1,
         background=BackgroundTask(stop_job),
     )
+
+
+async def ask(http: Request, query: Query, model: str | None, service: Service) -> Answer:
+    return await while_connected(http, service.ask(query, model, via(http)))
 
 
 def via(http: Request) -> tuple[str, ...]:
@@ -151,8 +157,10 @@ async def _chunks(writer: Writer, first: Waiting | Started, events: Events) -> A
 async def fold(http: Request, events: Events) -> Whole:
     async def gather() -> Whole:
         choices: dict[int, Choice] = defaultdict(Choice)
+        seen = []
         async with aclosing(events):
             async for event in events:
+                seen.append(event)
                 match event:
                     case Started():
                         started = event
@@ -168,7 +176,7 @@ async def fold(http: Request, events: Events) -> Whole:
                     case Finished():
                         choices[event.choice].reason = event.reason
                     case Done():
-                        return Whole(started, [choices[index] for index in sorted(choices)], event)
+                        return Whole(started, [choices[index] for index in sorted(choices)], event, seen)
         raise AssertionError("events end with Done or an error")
 
     return await while_connected(http, gather(), events)

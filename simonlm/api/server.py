@@ -9,7 +9,7 @@ import uvicorn
 
 from simonlm.api.app import create_app
 from simonlm.api.guards import check_exposure
-from simonlm.errors import ConfigError
+from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
@@ -18,7 +18,7 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
     """Until a signal. `on_ready` gets the port and the model, once that can answer."""
     check_exposure(settings)
     service = Service(settings)
-    with _listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port) as listener:
         port = listener.getsockname()[1]
         server = _Server(service, settings, lambda model: on_ready(port, model))
         server.run([listener])
@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
         self._starting.cancel()
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._grace)
-        await self._service.close()  # Ends the replies that are left with an error.
+        await self._service.close(Unavailable("the server is shutting down; try again shortly"))
         await draining
         self._captured_signals.clear()  # Or uvicorn raises them again, and a clean stop isn't 0.
 
@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
             self.failure, self.should_exit = error, True
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     """Before any download, so that a taken port is told at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

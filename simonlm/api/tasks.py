@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
-from simonlm.api import replies
+from simonlm.api import replies, shapes
+from simonlm.api.description import described
 from simonlm.api.body import read_body
 from simonlm.errors import OutputTooLong
 from simonlm.request import Sampling
@@ -33,8 +34,8 @@ class Parameters(Wire):
 
 
 class TaskBody(BaseModel):
-    inputs: Any
-    parameters: Parameters
+    inputs: Any = None
+    parameters: Parameters = Parameters()
 
     @model_validator(mode="before")
     @classmethod
@@ -48,10 +49,11 @@ class TaskBody(BaseModel):
 
 
 def task_routes(service: Service, settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+    router = APIRouter(prefix="/v1", tags=["Tasks"])
 
-    @router.post("/tasks/{name}")
+    @router.post("/tasks/{name}", **described(shapes.TaskResult, TaskBody, streams=False))
     async def run_task(name: str, http: Request) -> Response:
+        """A task of models.toml. A body with no `inputs` is itself the input."""
         task = task_named(name, service.tasks)
         body = await read_body(http, TaskBody, settings)
         given = body.parameters

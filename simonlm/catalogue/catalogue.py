@@ -13,7 +13,7 @@ from simonlm.errors import ConfigError, UnknownModel
 from simonlm.settings import Settings
 from simonlm.userfiles import nearest
 
-DEFAULT = "default"
+DEFAULT, EMBEDDINGS = "default", "embeddings"
 HUB_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
 
 

@@ -25,6 +25,7 @@ CONVERTED_QUANT = "Q8_0"
 SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "merges.txt"),
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("modules.json", "1_Pooling/config.json", "tokenizer.model", "added_tokens.json"),
 )
 
 

@@ -47,16 +47,14 @@ class Chat:
 
     def prepare(self, job_id: int, asked: ChatRequest) -> Reply:
         """Safe to call from several threads."""
-        self._check_bias(asked.sampling)
-        request = settle(asked, self._profile.tool_loop_limit)
-        schema = enforceable(request.schema, "response_format") if request.schema else None
-        wanted = Wanted(request, offer_of(request), schema)
-        warnings = [*self.warnings, *request.warnings]
-        last = request.messages[-1]
-        if wanted.constrained and last.role == "assistant" and last.content:
+        self._vocabulary.check(asked.sampling.logit_bias or (), "logit_bias")
+        wanted = self._wanted(asked)
+        request = wanted.request
+        warnings = [*(() if request.raw else self.warnings), *request.warnings]
+        if wanted.constrained and (last := request.messages[-1]).role == "assistant" and last.content:
             warnings.append(NOT_CONTINUED)
 
-        kept = self._truncated(wanted) if request.truncate else request.messages
+        kept = self._truncated(wanted) if request.truncate and not request.raw else request.messages
         if lost := loss(request.messages, kept):
             warnings.append(
                 f"{lost.messages} messages and {lost.characters:,} characters in all were left out "
@@ -75,13 +73,22 @@ class Chat:
             max_tokens=max_tokens,
             choices=request.n,
             logprobs=request.logprobs,
-            visible=self._drawer.visible(wanted.offer),
+            visible=frozenset() if request.raw else self._drawer.visible(wanted.offer),
             checkpoints=self._boundaries(prompt.tokens),
             salt=request.cache_salt,
             prediction=self._predicted(request.prediction),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
         return Reply(job, request, self.protocol.format, wanted.offer.callable, lost)
+
+    def count(self, request: ChatRequest) -> int:
+        """The prompt's tokens, even if they are too many. A hopeless one's are estimated."""
+        wanted = self._wanted(request)
+        try:
+            return len(self._prompt(wanted, wanted.request.messages).tokens)
+        except PromptTooLong as error:
+            assert error.numbers
+            return error.numbers[0]
 
     def next_turn(self, job_id: int, reply: Reply) -> Job:
         """A job that evaluates the conversation as the template will render it next time."""
@@ -108,11 +115,18 @@ class Chat:
         boundaries = self._boundaries(tokens)
         return Job(job_id, tokens, checkpoints=boundaries, salt=request.cache_salt, background=True)
 
+    def _wanted(self, asked: ChatRequest) -> Wanted:
+        request = settle(asked, self._profile.tool_loop_limit)
+        schema = enforceable(request.schema, "response_format") if request.schema else None
+        return Wanted(request, offer_of(request), schema)
+
     def _predicted(self, text: str) -> tuple[int, ...]:
         usable = text[: 8 * self._profile.n_ctx]
         return tuple(self._vocabulary.encode(usable, continuing=True, controls=False))
 
     def _prompt(self, wanted: Wanted, history: History) -> Prompt:
+        if wanted.request.raw:
+            return self._prompter.build_raw(wanted.request.raw)
         request = replace(wanted.request, messages=tuple(history))
         return self._prompter.build(request, may_continue=not wanted.constrained)
 
@@ -127,15 +141,6 @@ class Chat:
                 return False
 
         return truncate(request.messages, fits, n_ctx)
-
-    def _check_bias(self, sampling: Sampling) -> None:
-        for token in sampling.logit_bias or ():
-            if not 0 <= token < self._vocabulary.size:
-                raise BadRequest(
-                    f"logit_bias names token {token}, but those of {self._profile.name} go from "
-                    f"0 to {self._vocabulary.size - 1}; use this model's ids",
-                    "logit_bias",
-                )
 
     def _boundaries(self, tokens: list[int]) -> tuple[int, ...]:
         """The ends of the first message and the last two: where other prompts branch off."""

@@ -66,7 +66,7 @@ class Choice:
     def end(self, end: End) -> list[Event]:
         events = list(self._events(end.pieces))
         self.reason = "tool_calls" if self.calls and end.reason == "stop" else end.reason
-        return [*events, Finished(self._index, self.reason)]
+        return [*events, Finished(self._index, self.reason, end.marker.decode())]
 
     def _events(self, pieces: Iterable[Piece]) -> Iterator[Event]:
         for phase, data in pieces:

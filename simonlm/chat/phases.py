@@ -56,6 +56,9 @@ class Drawer:
     def draw(self, wanted: Wanted, position: str, max_tokens: int) -> tuple[dict[str, Phase], str]:
         """The phases, and the first of them, for a prompt that ends at `position`."""
         request = wanted.request
+        if request.raw:
+            banned = self._vocabulary.ends if request.ignore_eos else frozenset()
+            return {ANSWER: Phase(_stops(request), banned=banned)}, ANSWER
         thinks = position in (START, THOUGHT) and request.think is not False
         budget = max(0, thought_budget(request, max_tokens) - len(self._closing)) if thinks else 0
         phases = self._free(request, budget)
@@ -70,8 +73,7 @@ class Drawer:
         if thinks:
             after = self._opening(wanted, spaced=True)
             phases[THOUGHT_OVER] = replace(phases[THOUGHT_OVER], grammar=after)
-        stops = {stop.encode(): END for stop in request.stop}
-        phases[ANSWER] = Phase(stops, inherits=True)
+        phases[ANSWER] = Phase(_stops(request), inherits=True)
         if wanted.offer.required:  # All that a fork can hold is an opener that was cut off.
             phases |= {name: replace(phases[name], otherwise=END) for name in (START, THOUGHT_OVER)}
         return phases, THOUGHT if position == THOUGHT else START
@@ -92,7 +94,7 @@ class Drawer:
             THOUGHT: thought,
             AFTERTHOUGHT: replace(thought, budget=0),
             THOUGHT_OVER: Phase(again, otherwise=ANSWER, skips_space=True, banned=silent),
-            ANSWER: Phase({stop.encode(): END for stop in request.stop} | stray, banned=late),
+            ANSWER: Phase(_stops(request) | stray, banned=late),
         }
 
     def _add_calls(self, phases: dict[str, Phase], wanted: Wanted) -> None:
@@ -150,6 +152,10 @@ class Drawer:
         special = {*vocabulary.controls.values(), *vocabulary.markers.values()}
         tokens = special.intersection(vocabulary.encode(marker, continuing=True))
         return frozenset(token for token in tokens if vocabulary.piece(token).strip())
+
+
+def _stops(request: ChatRequest) -> dict[bytes, str]:
+    return {stop.encode(): END for stop in request.stop}
 
 
 def _add_exits(phases: dict[str, Phase], name: str, markers: list[str], to: str) -> None:

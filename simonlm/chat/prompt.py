@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 from simonlm.chat.history import History, mend, with_instruction, without_noise
 from simonlm.chat.quoting import SEAM, Quoter
+from simonlm.chat.raw import raw_tokens
 from simonlm.chat.schemas import showing
 from simonlm.chat.template import RESERVED, Refused, Template
 from simonlm.chat.thinking import Thoughts
 from simonlm.chat.tools.protocol import Protocol, describe
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest, Message, Raw
 
 CUT = f"cut{SEAM[::-1]}"
 SAMPLE_CHARACTERS = 2**15
@@ -46,18 +47,28 @@ class Prompter:
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         self._refuse_if_hopeless([message.content for message in request.messages])
+        text, position = self._text(request, may_continue)
+        self._refuse_if_hopeless([text.replace(SEAM, "")])
+        return self._fitted(Prompt(self._encode(text), position))
+
+    def build_raw(self, raw: Raw) -> Prompt:
+        self._refuse_if_hopeless([raw.prompt if isinstance(raw.prompt, str) else "", raw.suffix])
+        if not (tokens := raw_tokens(raw, self._vocabulary)):
+            raise BadRequest("`prompt` is empty; add some text", "prompt")
+        return self._fitted(Prompt(tokens, "answer"))
+
+    def _fitted(self, prompt: Prompt) -> Prompt:
+        if len(prompt.tokens) >= self._n_ctx:
+            raise self._too_long(len(prompt.tokens))
+        return prompt
+
+    def _text(self, request: ChatRequest, may_continue: bool) -> tuple[str, Position]:
         history, variables = self._inputs(request)
         if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
             history.pop()
         if history[-1].role == "assistant" and history[-1].content and may_continue:
-            text, position = self._continue(history, variables)
-        else:
-            text, position = self._begin(history, variables, request.think)
-        self._refuse_if_hopeless([text.replace(SEAM, "")])
-        tokens = self._encode(text)
-        if len(tokens) >= self._n_ctx:
-            raise self._too_long(f"{len(tokens):,}")
-        return Prompt(tokens, position)
+            return self._continue(history, variables)
+        return self._begin(history, variables, request.think)
 
     def before_last_message(self, request: ChatRequest) -> list[int]:
         """The prompt as far as it doesn't depend on what the last message says."""
@@ -69,6 +80,7 @@ class Prompter:
     def _inputs(self, request: ChatRequest) -> tuple[History, dict[str, Any]]:
         variables = self._variables(request)
         messages = without_noise(request.messages)
+        request = replace(request, tools=tuple(tool for tool in request.tools if tool.listed))
         if request.tools and not self._template_lists(request, variables):
             messages = with_instruction(messages, self._protocol.instruction(request.tools))
         if request.schema:
@@ -156,13 +168,13 @@ class Prompter:
         for start in range(0, size, SAMPLE_CHARACTERS):
             count += len(self._vocabulary.encode(text[start : start + SAMPLE_CHARACTERS]))
             if count > 2 * self._n_ctx:
-                raise self._too_long(
-                    f"about {count * size // min(size, start + SAMPLE_CHARACTERS):,}"
-                )
+                raise self._too_long(count * size // min(size, start + SAMPLE_CHARACTERS), "about ")
 
-    def _too_long(self, count: str) -> PromptTooLong:
-        return PromptTooLong(
-            f"the prompt has {count} tokens and {self._name} holds {self._n_ctx:,}, "
+    def _too_long(self, count: int, hedge: str = "") -> PromptTooLong:
+        error = PromptTooLong(
+            f"the prompt has {hedge}{count:,} tokens and {self._name} holds {self._n_ctx:,}, "
             "its reply included; shorten it or raise n_ctx",
             "messages",
         )
+        error.numbers = count, self._n_ctx - 1
+        return error

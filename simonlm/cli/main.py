@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+from simonlm import logs
 from simonlm.cli.flags import with_settings
 from simonlm.errors import ModelError
+from simonlm.request import ChatRequest, Message
 from simonlm.settings import Settings
 
 app = typer.Typer(
@@ -19,17 +21,93 @@ app = typer.Typer(
 )
 
 MODEL_HELP = "A catalogue name, a GGUF path, a safetensors folder or owner/repo[:QUANT]."
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
+WHERE = ("models", "cache_dir")
+SERVER = ("host", "port", "api_key")
 
 
 @app.command()
 @with_settings()
 def serve(
-    settings: Settings, model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None
+    settings: Settings, model: Model = None
 ) -> None:
     """Fetch a model and serve it."""
     from simonlm.api import server
 
     server.serve(settings, lambda port, name: typer.echo(_welcome(settings, port, name)))
+
+
+@app.command()
+@with_settings(*WHERE, *SERVER, "n_ctx", "max_tokens", "log_level")
+def chat(
+    settings: Settings,
+    question: Annotated[list[str] | None, typer.Argument(help="Without one, it converses.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help=MODEL_HELP)] = None,
+    system: Annotated[str, typer.Option("--system", "-s", help="A system prompt.")] = "",
+    think: Annotated[bool | None, typer.Option(help="By default, as the model likes.")] = None,
+    search: Annotated[bool, typer.Option("--search", help="Search the web first.")] = False,
+) -> None:
+    """Ask a question, with any piped text before it, or hold a conversation."""
+    from simonlm.cli import chat as talk
+
+    if "log_level" not in settings.model_fields_set:
+        logs.configure("warning")
+        settings = settings.model_copy(update={"log_level": "warning"})
+    messages = (Message("system", system),) if system else ()
+    blank = ChatRequest(messages, think=think, web_search=search, streamed=True)
+    raise typer.Exit(talk.run(settings, question or [], blank))
+
+
+@app.command()
+@with_settings(*WHERE, "hf_token")
+def pull(settings: Settings, model: Model = None, as_json: AsJson = False) -> None:
+    """Download or convert a model ahead of its first use."""
+    from simonlm.cli import models
+
+    name, path = models.pull(settings)
+    typer.echo(json.dumps({"name": name, "path": str(path)}) if as_json else f"{name}: {path}")
+
+
+@app.command("list")
+@with_settings(*WHERE)
+def list_models(settings: Settings, as_json: AsJson = False) -> None:
+    """List the models, and which of them are on this machine."""
+    from simonlm.cli import models
+
+    models.show_all(settings, as_json)
+
+
+@app.command()
+@with_settings(*SERVER)
+def ps(settings: Settings, as_json: AsJson = False) -> None:
+    """List the models that the running server has loaded."""
+    from simonlm.cli import models
+
+    models.show_running(settings, as_json)
+
+
+@app.command()
+@with_settings(*WHERE)
+def rm(settings: Settings, model: Annotated[str, typer.Argument(help="As `list` names it.")]) -> None:
+    """Remove a model that was downloaded or converted, and its saved prefixes."""
+    from simonlm.cli import models
+
+    if not model.strip():
+        raise ModelError("the name is empty; `simonlm list` shows the models")
+    models.remove_model(settings)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check the build, devices, memory and settings, and say how to fix each problem."""
+    from simonlm.cli import tables
+    from simonlm.cli.doctor import examine
+
+    findings = examine()
+    columns = ["check", "status", "detail", *["fix"] * any(finding.fix for finding in findings)]
+    tables.show([vars(finding) for finding in findings], columns, as_json)
+    raise typer.Exit(any(finding.status == "problem" for finding in findings))
 
 
 @app.command()
@@ -64,7 +142,7 @@ def convert(
 def cache(
     settings: Settings,
     clear: Annotated[bool, typer.Option("--clear", help="Remove them all.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show or clear the prefixes that are saved on disk."""
     from simonlm.cli import cache as prefixes
@@ -75,11 +153,13 @@ def cache(
 
 
 def _welcome(settings: Settings, port: int, model: str) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    from simonlm.cli.running import base_url
+
+    url = f"{base_url(settings, port)}/v1"
     body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}]})
     key = ' -H "Authorization: Bearer $SIMONLM_API_KEY"' if settings.api_key else ""
     return (
         f"\nSimonLM is serving {model} at {url}\n\n"
-        f"  curl {url}/chat/completions{key} -d {shlex.quote(body)}\n"
+        f"  curl {url}/chat/completions{key} -d {shlex.quote(body)}\n\n"
+        f"Or chat in a browser: {base_url(settings, port)}\n"
     )

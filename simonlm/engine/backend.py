@@ -1,6 +1,6 @@
 """What the engine needs of a model. `llama/` provides it; tests of pure logic script it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -51,6 +51,10 @@ class Vocabulary(Protocol):
     eos: str
     leading: list[int]
     """What the model wants before any prompt: its BOS token, or nothing."""
+    trailing: list[int]
+    """And after a text to embed."""
+    fill_in: tuple[int, ...]
+    """The tokens that open a prefix, a suffix and the middle, if it has them."""
 
     def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
         """With `continuing`, no space is put in front, as SentencePiece does to a new text.
@@ -59,6 +63,11 @@ class Vocabulary(Protocol):
         """
 
     def piece(self, token: int) -> bytes: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def check(self, tokens: Iterable[int], param: str) -> None:
+        """Refuse ids that a client gave, unless all are this vocabulary's."""
 
 
 class Context(Protocol):

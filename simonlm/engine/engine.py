@@ -58,6 +58,11 @@ class Engine:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
     @property
+    def load(self) -> tuple[int, int, int]:
+        """The pool's tokens and its size, and the choices that wait for their turn."""
+        return self.pool.used, self._context.cells, len(self._scheduler.waiting)
+
+    @property
     def unsaved(self) -> bool:
         return bool(self._keeper and self._keeper.unweighed)
 

@@ -66,7 +66,8 @@ class Generation:
     def finish(self, reason: Literal["stop", "length"]) -> None:
         self.finished = True
         pieces = tuple(self._scanner.flush())
-        self._outputs.append(End(self.job.id, self._choice, reason, pieces, self.tally))
+        marker = self._scanner.marker if self._scanner.phase == END else b""
+        self._outputs.append(End(self.job.id, self._choice, reason, pieces, self.tally, marker))
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []

@@ -74,6 +74,8 @@ class End:
     reason: Literal["stop", "length"]
     pieces: tuple[Piece, ...]
     tally: Tally
+    marker: bytes = b""
+    """The one that ended it, such as a stop string."""
 
 
 @dataclass(frozen=True)

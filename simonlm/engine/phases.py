@@ -44,6 +44,8 @@ class Scanner:
     def __init__(self, phases: Mapping[str, Phase], start: str) -> None:
         self.phases = phases
         self.phase = start
+        self.marker = b""
+        """The last that it passed."""
         self._held = b""
 
     def feed(self, data: bytes) -> list[Piece]:
@@ -85,7 +87,7 @@ class Scanner:
             self._held = self._held[at + len(marker) :]
             if not marker:
                 break
-            self.phase = phase.exits[marker]
+            self.phase, self.marker = phase.exits[marker], marker
         return pieces
 
     def _fork(self, phase: Phase, otherwise: str, final: bool) -> None:

@@ -26,6 +26,8 @@ class Shape:
     layers: int
     window: int
     kv_bytes_per_token: int
+    embeds: bool = False
+    """Whether it makes vectors, and not text."""
 
     def bytes_with(self, tokens: int) -> int:
         """The memory that it takes with that many tokens in its pool."""

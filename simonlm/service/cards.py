@@ -37,6 +37,8 @@ class ModelCard:
     problem: str = ""
     jobs: int = 0
     on_gpu: float | None = None
+    embeds: bool = False
+    """Known once it has been loaded, or if the `embeddings` route names it."""
 
 
 def is_here(entry: ModelEntry, settings: Settings) -> bool:

@@ -1,9 +1,11 @@
 """A model of the pool, as something that a route can try."""
 
 from contextlib import aclosing
+from dataclasses import replace
 
 from simonlm.errors import CantFetch, SimonError, TooLarge
-from simonlm.events import Events
+from simonlm.events import Events, Started
+from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
 from simonlm.service.cards import ModelCard, is_here, state_of
 from simonlm.service.defaults import for_model, token_cap
@@ -46,12 +48,19 @@ class LocalEntry:
             progress=model.progress,
             problem=str(model.failure or ""),
             jobs=len(model.queued) + (worker.jobs if worker else 0),
+            embeds=model.fetched.shape.embeds if model.fetched else False,
             on_gpu=worker.loaded.on_gpu if worker else None,
         )
 
     async def load(self) -> None:
         async with self._pool.lease(self.name, lambda: None):
             pass
+
+    async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
+        if isinstance(query, Count):
+            query = Count(for_model(query.request, self.entry, self._settings))
+        async with self._pool.lease(self.name, None) as worker:
+            return await worker.ask(query)
 
     def too_slow(self, reason: str) -> None:
         """It was busy or had much to read, which says nothing of the next request."""
@@ -64,6 +73,7 @@ class LocalEntry:
             events = worker.chat(await findings.added_to(request))
             started = await anext(events)
         async with aclosing(events):
-            yield started
+            assert isinstance(started, Started)
+            yield replace(started, sources=await findings.sources())
             async for event in events:
                 yield event

@@ -58,7 +58,7 @@ class ModelPool:
     def _refuse_if_full(self, model: LocalModel) -> None:
         limit, count = self._settings.max_waiting, len(model.queued)
         if model.worker and model.loaded and not model.leaving:
-            count = len(model.admitted) + model.worker.jobs - model.worker.loaded.parallel
+            count = max(len(model.admitted), model.worker.jobs) - model.worker.loaded.parallel
         else:
             count -= 1  # The one that makes it load.
         if count >= limit:
@@ -136,7 +136,7 @@ class ModelPool:
 
     async def _start(self, model: LocalModel, fetched: Fetched) -> None:
         ram = room.ram_left([other.claim for other in self._loaded()], self._settings)
-        load = Load(model.name, fetched.path, model.entry, self._settings, max(1, ram))
+        load = Load(model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.shape.embeds)
         model.worker = worker = await Worker.start(load)
         worker.on_idle = lambda: self._used(model)
         model.n_ctx = worker.loaded.n_ctx

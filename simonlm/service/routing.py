@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import NotReady, Overloaded, PromptTooLong, RoutingLoop, SimonError, Unavailable
 from simonlm.events import Done, Event, Events, Started, Waiting
+from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.service.cards import ModelCard
 from simonlm.service.pool import Hold
@@ -40,6 +41,8 @@ class Entry(Protocol):
 
     @property
     def card(self) -> ModelCard: ...
+
+    async def ask(self, query: Query, via: tuple[str, ...]) -> Answer: ...
 
     async def load(self) -> None: ...
 
@@ -101,7 +104,7 @@ class Routing:
                 self._failures.append(error)
                 if later:
                     log.warning("%s. Trying %s.", error, later[0].name)
-        raise self._verdict()
+        raise _verdict(self._failures)
 
     async def _begin(self, entry: Entry, has_spare: bool, last: bool) -> _Begun:
         # A download goes on behind the request that began it, if another entry can answer now.
@@ -127,17 +130,30 @@ class Routing:
         if not self._held.done():
             self._held.set_result(None)
 
-    def _verdict(self) -> SimonError:
-        """What the client can act on, if anything is; else every reason."""
-        failures = self._failures
-        for kind in (Overloaded, PromptTooLong, RoutingLoop):
-            if found := [error for error in failures if isinstance(error, kind)]:
-                return found[0]
-        if len(failures) == 1:
-            return failures[0]
-        verdict = type(failures[-1])(". ".join(map(str, failures)))
-        verdict.retry_after = max(error.retry_after or 0 for error in failures) or None
-        return verdict
+
+async def first_answer(entries: Sequence[Entry], query: Query, via: tuple[str, ...]) -> Answer:
+    """Another model's answer means something else, so only one that is down is passed over."""
+    failures: list[SimonError] = []
+    for entry in [entry for entry in entries if not entry.excuse] or entries:
+        try:
+            return await entry.ask(query, via)
+        except Unavailable as error:
+            if not _is_down(error):
+                raise
+            failures.append(error)
+    raise _verdict(failures)
+
+
+def _verdict(failures: list[SimonError]) -> SimonError:
+    """What the client can act on, if anything is; else every reason."""
+    for kind in (Overloaded, PromptTooLong, RoutingLoop):
+        if found := [error for error in failures if isinstance(error, kind)]:
+            return found[0]
+    if len(failures) == 1:
+        return failures[0]
+    verdict = type(failures[-1])(". ".join(map(str, failures)))
+    verdict.retry_after = max(error.retry_after or 0 for error in failures) or None
+    return verdict
 
 
 def _is_down(error: SimonError) -> bool:

@@ -5,15 +5,16 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from simonlm.catalogue.catalogue import DEFAULT, Catalogue
-from simonlm.errors import CantFetch, Unavailable
+from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, Catalogue
+from simonlm.errors import CantFetch, SimonError
 from simonlm.events import Done, Events, Started
+from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest
 from simonlm.service.cards import ModelCard
 from simonlm.service.limits import check_limits
 from simonlm.service.local_entry import LocalEntry
 from simonlm.service.pool import ModelPool
-from simonlm.service.routing import Entry, Routing
+from simonlm.service.routing import Entry, Routing, first_answer
 from simonlm.service.search import Findings, Search
 from simonlm.settings import Settings
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from simonlm.service.upstream.upstream import Upstream
 
 log = logging.getLogger(__name__)
+reply_log = logging.getLogger("simonlm.replies")
 
 
 class Service:
@@ -44,8 +46,7 @@ class Service:
                 log.warning("%s. `%s` falls back to %s.", error, DEFAULT, fallback.name)
         return await self._start_with(last)
 
-    async def close(self) -> None:
-        reason = Unavailable("the server is shutting down; try again shortly")
+    async def close(self, reason: SimonError) -> None:
         for upstream in self._upstreams:
             await upstream.close(reason)
         await self._pool.close(reason)
@@ -56,11 +57,18 @@ class Service:
         findings = Findings(self.search, request)
         async with aclosing(Routing(route, request, findings).events()) as events:
             async for event in events:
-                if isinstance(event, Started):
-                    event = replace(event, sources=await findings.sources())
                 for warning in event.warnings if isinstance(event, Done) else ():
-                    log.warning("%s", warning)
+                    reply_log.warning("%s", warning)
                 yield event
+
+    async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
+        if isinstance(query, Count):
+            check_limits(query.request, self._settings)
+        route = self._route(model)
+        unnamed = not model or model == DEFAULT or not self._catalogue.knows(model)
+        if isinstance(query, Embed) and unnamed and not self._likeliest(DEFAULT).card.embeds:
+            route = self._route(EMBEDDINGS)
+        return await first_answer(route, query, via)
 
     def cards(self) -> list[ModelCard]:
         """The model behind `default` comes first, since many clients take the first."""
@@ -69,6 +77,8 @@ class Service:
 
     def card(self, name: str) -> ModelCard:
         card = replace(self._likeliest(name).card, name=name)
+        if self._likeliest(name).name in self._catalogue.resolve(EMBEDDINGS):
+            card = replace(card, embeds=True)
         if members := self._catalogue.routes.get(name):
             return replace(card, route=members, aliases=())
         return card

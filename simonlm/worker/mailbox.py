@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from simonlm.errors import SimonError
 from simonlm.events import CallArguments, Event, Reasoning, Text
+from simonlm.queries import Answer
 
 LONGEST = 4096
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._items: deque[Event | SimonError] = deque()
+        self._items: deque[Event | Answer | SimonError] = deque()
         self._arrived = asyncio.Event()
 
-    def put(self, item: Event | SimonError) -> None:
+    def put(self, item: Event | Answer | SimonError) -> None:
         """Text that is still waiting grows, so that a client that lags gets fewer chunks."""
         last = self._items[-1] if self._items else None
         if joined := _joined(last, item):
@@ -24,7 +25,7 @@ class Mailbox:
             self._items.append(item)
         self._arrived.set()
 
-    async def take(self) -> Event:
+    async def take(self) -> Event | Answer:
         while not self._items:
             self._arrived.clear()
             await self._arrived.wait()

@@ -7,6 +7,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.sizing import Shape, Wishes
 from simonlm.errors import SimonError
 from simonlm.events import Event
+from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
 
@@ -28,6 +29,7 @@ class Load:
     entry: ModelEntry
     settings: Settings
     ram: int | None = None
+    embeds: bool = False
 
     @property
     def wishes(self) -> Wishes:
@@ -56,7 +58,7 @@ class Loaded:
 @dataclass(frozen=True)
 class Submit:
     job: int
-    request: ChatRequest
+    request: ChatRequest | Query
 
 
 @dataclass(frozen=True)
@@ -71,5 +73,15 @@ class Cancel:
     job: int
 
 
-Step = list[tuple[int, Event | SimonError]]
+@dataclass(frozen=True)
+class Pulse:
+    """The engine's thread is alive."""
+
+    kv_used: int = 0
+    kv_cells: int = 0
+    waiting: int = 0
+
+
+PULSE_SECONDS = 1.0
+Step = list[tuple[int, Event | Answer | SimonError]]
 """All that one step has for all jobs."""

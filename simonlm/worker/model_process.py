@@ -10,7 +10,7 @@ from simonlm.engine.llama.model import Model
 from simonlm.errors import SimonError
 from simonlm.worker.messages import Expect, Load, Loaded, Submit
 from simonlm.worker.pipe import Parent
-from simonlm.worker.runner import Runner
+from simonlm.worker.opening import AnyRunner, open_runner
 
 log = logging.getLogger("simonlm.worker")
 
@@ -22,21 +22,18 @@ def main() -> None:
         return
     logs.configure(load.settings.log_level)
     try:
-        model = Model(load.path, load.wishes)
-        runner = Runner(model, load, parent.send)
+        runner, loaded = open_runner(load, parent.send)
     except SimonError as error:
         parent.send(error)
         return
-    sizes = model.sizes
-    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, sizes.n_ctx)
-    parent.send(Loaded(sizes.n_ctx, sizes.parallel, model.on_gpu))
+    parent.send(loaded)
     # After each decode the engine waits this long for a thread that is rendering a template.
     sys.setswitchinterval(0.001)
     threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
     runner.run()
 
 
-def _listen(parent: Parent, runner: Runner) -> None:
+def _listen(parent: Parent, runner: AnyRunner) -> None:
     while (message := parent.receive()) is not None:
         if isinstance(message, Submit):
             runner.submit(message.job, message.request)

@@ -15,11 +15,13 @@ from simonlm.engine.engine import Engine
 from simonlm.engine.job import Failure, Job, Shortcuts
 from simonlm.engine.llama.model import Model
 from simonlm.engine.store import Store
-from simonlm.errors import SimonError
+from simonlm.errors import BadRequest, SimonError
+from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.ahead import Ahead
-from simonlm.worker.messages import Cancel, Load, Step
+from simonlm.worker.lookups import look_up
+from simonlm.worker.messages import PULSE_SECONDS, Cancel, Load, Pulse, Step
 from simonlm.worker.teller import Teller
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,8 @@ Inbound = Reply | Failure | Cancel | Later
 
 
 class Runner:
-    def __init__(self, model: Model, load: Load, send: Callable[[Step], None]) -> None:
+    def __init__(self, model: Model, load: Load, send: Callable[[Step | Pulse], None]) -> None:
+        self._name, self._vocabulary, self._send = load.name, model.vocabulary, send
         entry, settings = load.entry, load.settings
         sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
         if entry.temperature_cap is not None:
@@ -70,7 +73,7 @@ class Runner:
             messages = Message("system", prompt), Message("user", "")
             self.expect(ChatRequest(messages, think=entry.think))
 
-    def submit(self, job: int, request: ChatRequest) -> None:
+    def submit(self, job: int, request: ChatRequest | Query) -> None:
         self._preparing.add(job)
         self._helpers.submit(self._prepare, job, request)
 
@@ -88,10 +91,13 @@ class Runner:
     def run(self) -> None:
         """Until `stop`. This thread owns the llama.cpp context."""
         threading.Thread(target=self._teller.run, daemon=True).start()
-        worked_at = 0.0
+        worked_at = next_pulse = 0.0
         while True:
+            if time.monotonic() >= next_pulse:
+                self._send(Pulse(*self._engine.load))
+                next_pulse = time.monotonic() + PULSE_SECONDS / 2
             working = self._engine.busy and not self._ahead.running
-            patience = None
+            patience = PULSE_SECONDS
             if working:
                 patience = 0.0
             elif self._ahead.pending and not self._preparing:
@@ -102,7 +108,7 @@ class Runner:
                 if working:
                     self._teller.tell([*self._engine.step()])
                     worked_at = time.monotonic()
-                elif not self._preparing:
+                elif self._ahead.pending and not self._preparing:
                     self._ahead.work()
                 continue
             if message is None:
@@ -111,20 +117,33 @@ class Runner:
 
     def _answered(self, reply: Reply) -> None:
         # Choices and records are seldom the start of a conversation.
-        if self._works_ahead and reply.request.n == 1 and not reply.request.schema:
+        request = reply.request
+        if self._works_ahead and request.n == 1 and not (request.schema or request.raw):
             self._inbox.put(Later(partial(self._chat.next_turn, AHEAD, reply)))
 
-    def _prepare(self, job: int, request: ChatRequest) -> None:
+    def _prepare(self, job: int, request: ChatRequest | Query) -> None:
         """Beside the engine's thread, so that a large request stalls no stream."""
         try:
-            if job in self._preparing:
+            if job not in self._preparing:
+                return
+            if isinstance(request, ChatRequest):
                 self._inbox.put(self._chat.prepare(job, request))
+            else:
+                self._send([(job, Answer(self._name, self._answer(request)))])
+                self.cancel(job)
         except SimonError as error:
             self._inbox.put(Failure(job, error))
         except Exception:
             log.exception("preparing job %d failed", job)
             failed = SimonError("the request could not be prepared; the server's log says why")
             self._inbox.put(Failure(job, failed))
+
+    def _answer(self, query: Query) -> int | list[int] | str:
+        if isinstance(query, Embed):
+            raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
+        if isinstance(query, Count):
+            return self._chat.count(query.request)
+        return look_up(query, self._vocabulary)
 
     def _take(self, message: Inbound) -> None:
         if isinstance(message, Later):

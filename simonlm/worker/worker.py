@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 import psutil
@@ -11,11 +12,12 @@ import psutil
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import NO_ONE, Progress
 from simonlm.errors import ModelError, SimonError, Unavailable
-from simonlm.events import Done, Events
+from simonlm.events import Done, Event, Events
+from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
 from simonlm.worker.mailbox import Mailbox
-from simonlm.worker.messages import Cancel, Expect, Fetched, Load, Loaded, Submit
+from simonlm.worker.messages import Cancel, Expect, Fetched, Load, Loaded, Pulse, Submit
 from simonlm.worker.pipe import Child
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Worker:
         self.name = name
         self.loaded = loaded
         self.alive = True
+        self.pulse = Pulse()
         self.on_idle: Callable[[], None] = lambda: None
         """Called when its last job ends, and when it dies."""
         self._child = child
@@ -61,18 +64,14 @@ class Worker:
 
     async def chat(self, request: ChatRequest) -> Events:
         """Closing the generator stops the job."""
-        if not self.alive:
-            raise Unavailable(f"{self.name} has just stopped; try again")
-        job = next(self._numbers)
-        self._jobs[job] = mailbox = Mailbox()
-        self._child.send(Submit(job, request))
-        try:
-            while not isinstance(event := await mailbox.take(), Done):
+        with self._job(request) as mailbox:
+            while not isinstance(event := cast(Event, await mailbox.take()), Done):
                 yield event
             yield event
-        finally:
-            if self._forget(job):
-                self._child.send(Cancel(job))
+
+    async def ask(self, query: Query) -> Answer:
+        with self._job(query) as mailbox:
+            return cast(Answer, await mailbox.take())
 
     def expect(self, request: ChatRequest) -> None:
         self._child.send(Expect(request))
@@ -82,12 +81,28 @@ class Worker:
         self._end_jobs(reason)
         await self._child.close()
 
+    @contextmanager
+    def _job(self, request: ChatRequest | Query) -> Iterator[Mailbox]:
+        if not self.alive:
+            raise Unavailable(f"{self.name} has just stopped; try again")
+        job = next(self._numbers)
+        self._jobs[job] = mailbox = Mailbox()
+        self._child.send(Submit(job, request))
+        try:
+            yield mailbox
+        finally:
+            if self._forget(job):
+                self._child.send(Cancel(job))
+
     async def _listen(self) -> None:
         while (step := await self._child.receive()) is not None:
+            if isinstance(step, Pulse):
+                self.pulse = step
+                continue
             for job, item in step:
                 if mailbox := self._jobs.get(job):
                     mailbox.put(item)
-                    if isinstance(item, Done | SimonError):
+                    if isinstance(item, Done | Answer | SimonError):
                         self._forget(job)
         self._end_jobs(Unavailable(f"the engine of {self.name} died; try again, and it restarts"))
         log.error("The engine of %s died (%s)", self.name, await self._child.close())

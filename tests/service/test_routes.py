@@ -1,13 +1,14 @@
 """Routes over a second real SimonLM."""
 
 import json
+import re
 import socket
 from contextlib import ExitStack
 
 import pytest
 
 from tests.support.conversation import tool
-from tests.support.server import ENDLESS, Server, chunks_of, first_text, free_port, wait_until
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, free_port, user, wait_until
 
 KEY = "far-secret-key"
 
@@ -137,3 +138,22 @@ def test_two_servers_that_point_at_each_other_get_an_error(tmp_path):
             server = stack.enter_context(Server(folder, "--port", own)).ready()
         response = server.post()
     assert (response.status_code, response.json()["error"]["code"]) == (508, "routing_loop")
+
+
+def test_the_other_dialects_work_over_an_upstream(front, far):
+    def both(path, body):
+        return (server.http.post(path, json=body).json() for server in (front, far))
+
+    hello = {"messages": user("Hi"), "max_tokens": 5, "temperature": 0}
+    for path, body, key in [
+        ("/v1/messages", hello, "content"),
+        ("/v1/messages/count_tokens", hello, "input_tokens"),
+        ("/v1/completions", {"prompt": "One, two,", "temperature": 0}, "choices"),
+        ("/tokenize", {"content": "One, two,"}, "tokens"),
+        ("/detokenize", {"tokens": [40, 41]}, "content"),
+    ]:
+        ours, theirs = both(path, body)
+        assert ours[key] == theirs[key] and ours.get("model", "cloud") == "cloud"
+    assert front.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()["output"]
+    too_long = front.http.post("/v1/messages", json={"model": "cloud", "messages": user("a " * 600)})
+    assert re.search(r"prompt is too long: 6\d\d tokens > 512 maximum", too_long.text)

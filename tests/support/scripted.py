@@ -30,6 +30,9 @@ class ByteVocabulary:
             t for p in parts for t in ([self.controls[p]] if p in self.controls else p.encode())
         ]
 
+    def check(self, tokens, param):
+        assert all(0 <= token < self.size for token in tokens)
+
     def piece(self, token):
         return self._pieces[token]
 

@@ -34,7 +34,7 @@ def _as_arguments(given: Any) -> Any:
     return value if isinstance(value, dict) else {"invalid_arguments": given}
 
 
-Arguments = Annotated[Json, BeforeValidator(_as_arguments)]
+Arguments = Annotated[Json, BeforeValidator(_as_arguments, json_schema_input_type=str | Json)]
 
 
 class Part(Wire):
@@ -43,12 +43,13 @@ class Part(Wire):
     type: str = "text"
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal", "thinking"))
     id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))
-    name: str = ""
+    name: str = Field("", validation_alias=AliasChoices("name", "tool_name"))
     input: Arguments = Field({})
     content: "Parts" = Field([])
+    is_error: bool = False
 
 
-Parts = Annotated[list[Part], BeforeValidator(_as_parts)]
+Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
 
 
 class Function(Wire):
@@ -76,6 +77,10 @@ def to_messages(messages: list[WireMessage]) -> tuple[Message, ...]:
     )
 
 
+def text_of(parts: list[Part], where: str) -> str:
+    return _lines(_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
+
+
 def _read(wire: WireMessage, where: str) -> Iterator[Message]:
     calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in wire.tool_calls]
     if old := wire.function_call:
@@ -85,8 +90,8 @@ def _read(wire: WireMessage, where: str) -> Iterator[Message]:
         if part.type == "tool_use":
             calls.append(ToolCall(part.id, part.name, part.input))
         elif part.type == "tool_result":
-            result = (_text(inner, f"{where}[{index}].content") for inner in part.content)
-            yield Message("tool", _lines(result), call_id=part.id)
+            result = text_of(part.content, f"{where}[{index}].content")
+            yield Message("tool", "Error: " * part.is_error + result, call_id=part.id)
         elif part.type in ("thinking", "redacted_thinking"):
             thoughts.append(part.text or "")
         else:

@@ -21,15 +21,17 @@ from simonlm.events import (
     Text,
     Waiting,
 )
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, Json
 
-Json = dict[str, object]
 
 
 class ChatReply:
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+
     def __init__(self, request: ChatRequest, include_usage: bool) -> None:
         self._request, self._include_usage = request, include_usage
-        self._head: Json = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._head: Json = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
         self._sources: Sequence[Source] = ()
         self._lengths = Counter[int]()
         self._unfinished = request.n
@@ -38,7 +40,7 @@ class ChatReply:
     def whole(self, whole: Whole) -> Json:
         self._note(whole.started)
         choices = [self._whole_choice(i, choice) for i, choice in enumerate(whole.choices)]
-        body = {**self._head, "object": "chat.completion", "choices": choices}
+        body = {**self._head, "object": self.whole_object, "choices": choices}
         return body | {"usage": usage(whole.done)} | remarks(whole.done)
 
     def opening(self, first: Waiting | Started) -> bytes:
@@ -98,8 +100,11 @@ class ChatReply:
         raise AssertionError(event)
 
     def _chunk(self, index: int, delta: Json, **more: object) -> Json:
-        choice = {"index": index, "delta": delta, "finish_reason": None, **more}
-        return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
+        choice = {"index": index, **self._choice_in_chunk(delta), "finish_reason": None, **more}
+        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+
+    def _choice_in_chunk(self, delta: Json) -> Json:
+        return {"delta": delta}
 
     def _whole_choice(self, index: int, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.text)}
@@ -117,13 +122,14 @@ class ChatReply:
         }
 
     def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
-        if self._request.logprobs is None:
-            return None
-        content = [
-            _logprob(entry) | {"top_logprobs": [_logprob(other) for other in entry.alternatives]}
-            for entry in logprobs
-        ]
-        return {"content": content}
+        return None if self._request.logprobs is None else {"content": logprob_entries(logprobs)}
+
+
+def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:
+    return [
+        _logprob(entry) | {"top_logprobs": [_logprob(other) for other in entry.alternatives]}
+        for entry in logprobs
+    ]
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:

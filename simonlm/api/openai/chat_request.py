@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
 from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages
-from simonlm.api.openai.chat_tools import ResponseFormat, WireChoice, WireTool, to_tools
+from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Sampling
 from simonlm.wire import Wire
 
-# Fields that would change the answer in ways that we don't offer, with the values that don't.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -31,11 +31,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "chat_template": (),
 }
 
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=1000)]],
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    Field(max_length=64),
-]
 # Ours, vLLM's and llama-server's.
 BUDGET_NAMES = (
     "thinking_budget",
@@ -72,7 +67,7 @@ class Thinking(Wire):
         return {"enabled": True, "disabled": False}.get(self.type, self.enabled)
 
 
-class ChatBody(Wire, extra="allow"):
+class ChatBody(OpenAISampling, extra="allow"):
     messages: list[WireMessage] = Field(min_length=1)
     model: str | None = None
     stream: bool = False
@@ -82,34 +77,21 @@ class ChatBody(Wire, extra="allow"):
     n: int = Field(1, ge=1)
     stop: Stops = Field([])
     ignore_eos: bool = False
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
-    seed: int | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     reasoning_effort: Effort | None = None
     think: bool | None = None
     thinking_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
-    thinking: Annotated[Thinking, BeforeValidator(_as_thinking)] = Field(
+    thinking: Annotated[Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)] = Field(
         Thinking(), validation_alias=AliasChoices("thinking", "reasoning")
     )
     tools: list[WireTool] = Field([])
-    tool_choice: WireChoice = WireChoice(type="auto")
+    tool_choice: Choice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     truncation: Literal["auto", "disabled"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     prediction: Prediction = Prediction()
-    cache_salt: str = ""
-    web_search: bool | None = None
     web_search_options: dict[str, Any] | None = None
 
     def to_request(self) -> ChatRequest:
@@ -127,7 +109,7 @@ class ChatBody(Wire, extra="allow"):
         return ChatRequest(
             messages=to_messages(self.messages),
             model=self.model,
-            sampling=Sampling(**{name: getattr(self, name) for name in vars(Sampling())}),
+            sampling=self.sampling,
             max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's "no limit"
             n=self.n,
             stop=tuple(filter(None, self.stop)),
@@ -149,9 +131,7 @@ class ChatBody(Wire, extra="allow"):
         )
 
     def _refuse_what_we_cant_honour(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
-                raise BadRequest(f"`{name}` is not supported; leave it out", name)
+        refuse_unsupported(self, UNSUPPORTED)
         if self.max_tokens == 0:
             raise BadRequest("`max_tokens` must be at least 1, or left out", "max_tokens")
         if self.top_logprobs and not self.logprobs:

@@ -1,5 +1,6 @@
 """The `tools`, `tool_choice` and `response_format` of a chat request."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -17,6 +18,8 @@ class WireTool(Wire):
     description: str = ""
     parameters: SchemaBody = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
+    function: Json = Field({}, description="Where chat completions put the four above.")
+    format: Json = Field({}, description="Of a `custom` tool.")
 
     @model_validator(mode="before")
     @classmethod
@@ -33,21 +36,12 @@ class Allowed(Wire):
 
 
 class WireChoice(Wire):
-    type: Literal["auto", "none", "required", "any", "function", "tool", "allowed_tools"] = (
+    type: Literal["auto", "none", "required", "any", "function", "custom", "tool", "allowed_tools"] = (
         "function"
     )
     function: WireTool = WireTool()
     name: str = ""
     allowed_tools: Allowed | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            return given
-        if given not in ("auto", "none", "required", "any"):
-            raise ValueError('use "auto", "none", "required" or an object that names a function')
-        return {"type": given}
 
     def to_choice(self, parallel: bool) -> ToolChoice:
         match self.type, self.allowed_tools:
@@ -60,7 +54,22 @@ class WireChoice(Wire):
         return ToolChoice("required", (self.function.name or self.name,), parallel=False)
 
 
+def _from_word(given: Any) -> Any:
+    if isinstance(given, dict):  # In Responses, the allowed tools stand beside the type.
+        return {"allowed_tools": given, **given} if "tools" in given else given
+    if given not in ("auto", "none", "required", "any"):
+        raise ValueError('use "auto", "none", "required" or an object that names a function')
+    return {"type": given}
+
+
+Choice = Annotated[
+    WireChoice,
+    BeforeValidator(_from_word, json_schema_input_type=Literal["auto", "none", "required"] | WireChoice),
+]
+
+
 class NamedSchema(Wire):
+    name: str = ""
     body: SchemaBody | None = Field(None, alias="schema")
     strict: bool = False
 
@@ -83,7 +92,7 @@ class ResponseFormat(NamedSchema):
         raise BadRequest(f"`{param}` is missing; put the schema there", param)
 
 
-def to_tools(given: list[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
     """The tools, and warnings for those that only a vendor's cloud could run."""
     tools, warnings = [], []
     for index, tool in enumerate(given):

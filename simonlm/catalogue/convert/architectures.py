@@ -17,6 +17,8 @@ class Architecture:
     gguf: gguf.MODEL_ARCH
     interleaved_rope: bool
     """llama.cpp rotates neighbouring pairs here, so the rows of q and k must be permuted."""
+    encoder: bool = False
+    """It reads a text both ways, by a table of positions."""
 
 
 ARCHITECTURES = {
@@ -24,6 +26,7 @@ ARCHITECTURES = {
     "SmolLM3ForCausalLM": Architecture(gguf.MODEL_ARCH.SMOLLM3, interleaved_rope=True),
     "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
     "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
+    "BertModel": Architecture(gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True),
 }
 
 
@@ -49,6 +52,8 @@ class Config(BaseModel):
     head_dim: int | None = None
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
+    layer_norm_eps: float = 1e-12
+    position_embedding_type: str = "absolute"
     rope_theta: float = 10000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
@@ -83,6 +88,8 @@ def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     parsed = Config.model_validate(config)
     if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
         raise ModelError(f"can't convert {parsed.rope.kind} RoPE scaling; use a GGUF of this model")
+    if ARCHITECTURES[name].encoder and (kind := parsed.position_embedding_type) != "absolute":
+        raise ModelError(f"can't convert {kind} positions; use a GGUF of this model")
     return ARCHITECTURES[name], parsed
 
 
@@ -92,6 +99,10 @@ def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Co
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
+    if architecture.encoder:
+        writer.add_layer_norm_eps(config.layer_norm_eps)
+        writer.add_causal_attention(False)
+        return
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 
 from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, write_config
+from simonlm.catalogue.convert.pooling import read_pooling
 from simonlm.catalogue.convert.tensors import Tensor, list_tensors
 from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
 from simonlm.catalogue.hub import require_space
@@ -25,13 +26,14 @@ def check_quant(quant: str) -> None:
         raise ModelError(f"can't quantise to {quant}; use one of {', '.join(QUANTS)}")
 
 
-def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer]:
+def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.PoolingType | None]:
     """All but the weights. Raises if the model is not one that we can convert."""
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json; name a folder saved by transformers")
     try:
         architecture, config = read_config(json.loads(read_text(folder / "config.json")))
-        return architecture, config, read_tokenizer(folder, config.vocab_size)
+        tokenizer = read_tokenizer(folder, config.vocab_size)
+        return architecture, config, tokenizer, read_pooling(folder, architecture.encoder)
     except (ValueError, KeyError) as error:
         detail = " ".join(str(error).split())[:200]
         raise ModelError(f"a JSON file in {folder} is damaged ({detail}); fetch it again") from None
@@ -40,7 +42,7 @@ def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer]:
 def convert(folder: Path, target: Path, quant: str) -> None:
     """`target` appears whole or not at all."""
     check_quant(quant)
-    architecture, config, tokenizer = read_model(folder)
+    architecture, config, tokenizer, pooling = read_model(folder)
     tensors = list_tensors(folder, architecture, config)
     scratch = target.with_name(f".{target.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)  # left by a run that was killed
@@ -54,6 +56,8 @@ def convert(folder: Path, target: Path, quant: str) -> None:
         writer = gguf.GGUFWriter(result, gguf.MODEL_ARCH_NAMES[architecture.gguf])
         write_config(writer, architecture, config)
         tokenizer.write(writer)
+        if pooling:
+            writer.add_pooling_type(pooling)
         _write_sampling(writer, folder)
         _write_tensors(writer, tensors)
         if quant != "F16":

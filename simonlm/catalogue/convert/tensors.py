@@ -17,6 +17,9 @@ from simonlm.catalogue.convert.architectures import Architecture, Config, rope_d
 from simonlm.errors import ModelError
 
 STORED = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+UNUSED = ("rotary_emb.inv_freq", "position_ids", "pooler.dense.weight", "pooler.dense.bias")
+ADDED_TO_EMBEDDINGS = ("position_embd", "token_types")
+"""llama.cpp adds these in F32 only."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float16 if len(self.shape) > 1 else np.float32)
+        halved = len(self.shape) > 1 and not self.name.startswith(ADDED_TO_EMBEDDINGS)
+        return np.dtype(np.float16 if halved else np.float32)
 
     @property
     def size(self) -> int:
@@ -42,7 +46,7 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
     if (divisors := rope_divisors(config)) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, lambda: divisors))
     for source, stored in _stored_tensors(folder).items():
-        if source.endswith("rotary_emb.inv_freq"):
+        if source.endswith(UNUSED):
             continue
         name = names.get_name(source, try_suffixes=(".weight", ".bias"))
         if not name or stored.dtype not in STORED:

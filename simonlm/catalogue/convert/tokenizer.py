@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gguf
 
@@ -24,18 +24,27 @@ SPLITTERS = {
 WITHOUT_BOS = {"llama-bpe": "smaug-bpe"}
 
 
+Row = tuple[str, gguf.TokenType, float]
+"""A token's text, type and score."""
+NORMAL, CONTROL = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+
+
 @dataclass(frozen=True)
 class Tokenizer:
+    kind: Literal["gpt2", "bert", "llama"]
     splitter: str
-    tokens: list[str]
-    types: list[gguf.TokenType]
+    rows: list[Row]
     special: gguf.SpecialVocab
 
     def write(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_model(self.kind)
         writer.add_tokenizer_pre(self.splitter)
-        writer.add_token_list(self.tokens)
-        writer.add_token_types(self.types)
+        writer.add_token_list([text for text, _, _ in self.rows])
+        writer.add_token_types([kind for _, kind, _ in self.rows])
+        if self.kind == "llama":
+            writer.add_token_scores([score for _, _, score in self.rows])
+        if self.kind == "bert":
+            writer.add_token_type_count(2)
         self.special.add_to_gguf(writer, quiet=True)
 
 
@@ -43,23 +52,38 @@ def read_tokenizer(folder: Path, size: int) -> Tokenizer:
     if not (folder / "tokenizer.json").exists():
         raise ModelError(f"{folder} has no tokenizer.json; add it, or use a GGUF of this model")
     described = json.loads((folder / "tokenizer.json").read_bytes())
+    known = {i: (text, NORMAL, 0.0) for text, i in dict(described["model"]["vocab"]).items()}
+    if described["model"].get("type") == "WordPiece":
+        rows = _word_pieces(described, _with_added(known, folder, described, size))
+        return Tokenizer("bert", "bert-bge", rows, gguf.SpecialVocab(folder))
     splitter = _recognise(described)
     special = gguf.SpecialVocab(folder, load_merges=True)
     if not special.add_special_token.get("bos"):
         splitter = WITHOUT_BOS.get(splitter, splitter)
+    return Tokenizer("gpt2", splitter, _with_added(known, folder, described, size), special)
 
-    known = {i: (text, gguf.TokenType.NORMAL) for text, i in described["model"]["vocab"].items()}
+
+def _word_pieces(described: dict[str, Any], rows: list[Row]) -> list[Row]:
+    """llama.cpp marks the pieces that begin a word, where BERT marks the others."""
+    if not (described.get("normalizer") or {}).get("lowercase"):
+        raise ModelError("can't convert a cased WordPiece tokenizer; use a GGUF of this model")
+
+    def marked(text: str) -> str:
+        return text[2:] if text.startswith("##") else "▁" + text
+
+    return [(text if kind == CONTROL else marked(text), kind, 0.0) for text, kind, _ in rows]
+
+
+def _with_added(known: dict[int, Row], folder: Path, described: dict[str, Any], size: int) -> list[Row]:
     for added in _added_tokens(folder, described):
         text = added["content"]
         fenced = text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
-        control = added.get("special") or fenced
-        kind = gguf.TokenType.CONTROL if control else gguf.TokenType.USER_DEFINED
-        known[added["id"]] = text, kind
+        kind = CONTROL if added.get("special") or fenced else gguf.TokenType.USER_DEFINED
+        known[added["id"]] = text, kind, -1000.0
     if max(known) >= size:
         raise ModelError(f"the tokenizer in {folder} has more tokens than its model; check both")
     # The embedding table is often padded beyond the last token.
-    rows = [known.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED)) for i in range(size)]
-    return Tokenizer(splitter, [text for text, _ in rows], [kind for _, kind in rows], special)
+    return [known.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED, -10000.0)) for i in range(size)]
 
 
 def _added_tokens(folder: Path, described: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from simonlm.engine.backend import Logits, NoRoom, Row, Run
+from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
 from simonlm.engine.sizing import KvType, Sizes
@@ -44,7 +45,7 @@ class LlamaContext:
         self.slots = sizes.parallel + idle
         self.max_batch = MAX_BATCH
         self.max_outputs = max(self.slots, 64)
-        self._batch = _Batch(self.max_batch)
+        self._batch = Batch(self.max_batch)
         if not self._open(sizes.first_cells):
             raise ModelError(
                 f"can't make a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
@@ -164,36 +165,6 @@ class LlamaContext:
             # llama.cpp shrinks a batch to a small pool, and aborts on a larger one.
             self.max_batch = self._llama.llama_n_batch(self._handle)
         return bool(self._handle)
-
-
-class _Batch:
-    """A `llama_batch` over arrays of our own, which fill by the slice."""
-
-    def __init__(self, size: int) -> None:
-        int32: Any = ctypes.c_int32
-        pointer = ctypes.POINTER(ctypes.c_int32)
-        self._tokens, self._positions, self._slots = ((int32 * size)() for _ in range(3))
-        self._outputs: Any = (ctypes.c_int8 * size)()
-        first = ctypes.addressof(self._slots)
-        self._batch = binding().llama_batch(
-            token=self._tokens,
-            pos=self._positions,
-            n_seq_id=(int32 * size)(*[1] * size),
-            seq_id=(pointer * size)(*(ctypes.cast(first + 4 * i, pointer) for i in range(size))),
-            logits=self._outputs,
-        )
-
-    def fill(self, runs: Sequence[Run]) -> Any:
-        end = 0
-        for run in runs:
-            count = len(run.tokens)
-            start, end = end, end + count
-            self._tokens[start:end] = run.tokens
-            self._positions[start:end] = range(run.position, run.position + count)
-            self._slots[start:end] = [run.slot] * count
-            self._outputs[start:end] = [0] * (count - run.outputs) + [1] * run.outputs
-        self._batch.n_tokens = end
-        return self._batch
 
 
 def _bytes(buffer: bytearray) -> Any:

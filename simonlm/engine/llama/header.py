@@ -58,6 +58,7 @@ def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
             layers=layers,
             window=number("context_length") or 4096,
             kv_bytes_per_token=int(values * KV_BITS[kv_type] / 8),
+            embeds=bool(number("pooling_type")) or "bert" in architecture,
         )
 
 

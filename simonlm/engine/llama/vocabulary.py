@@ -1,10 +1,12 @@
 """A model's tokens. Safe to use from any thread."""
 
 import ctypes
+from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_void_p
 from typing import Any
 
 from simonlm.engine.llama.library import binding, unbound
+from simonlm.errors import BadRequest
 
 
 class LlamaVocabulary:
@@ -24,6 +26,11 @@ class LlamaVocabulary:
         bos, eos = llama.llama_vocab_bos(handle), llama.llama_vocab_eos(handle)
         self.bos, self.eos = self._text(bos), self._text(eos)
         self.leading = [bos] if bos >= 0 and llama.llama_vocab_get_add_bos(handle) else []
+        last = llama.llama_vocab_sep(handle) if llama.llama_vocab_get_add_sep(handle) else -1
+        last = eos if last < 0 and llama.llama_vocab_get_add_eos(handle) else last
+        self.trailing = [last] if last >= 0 else []
+        fill_in = llama.llama_vocab_fim_pre, llama.llama_vocab_fim_suf, llama.llama_vocab_fim_mid
+        self.fill_in = found if min(found := tuple(get(handle) for get in fill_in)) >= 0 else ()
         # llama.cpp makes a control token of each end that it knows by its text.
         named = (eos, llama.llama_vocab_eot(handle))
         self.ends = frozenset(t for t in (*kinds, *named) if llama.llama_vocab_is_eog(handle, t))
@@ -46,6 +53,19 @@ class LlamaVocabulary:
             write(self.handle, token, buffer, len(buffer), 0, True)
             piece = self._pieces[token] = buffer.raw
         return piece
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self._spaces_a_text else text
+
+    def check(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise BadRequest(
+                    f"`{param}` names token {token}, but this model's go from 0 to "
+                    f"{self.size - 1}; use its own ids",
+                    param,
+                )
 
     def _text(self, token: int) -> str:
         if token < 0:

@@ -3,6 +3,7 @@
 import json
 import re
 
+from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Json, Message, Tool, ToolChoice
 
 MARKER_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
@@ -29,6 +30,11 @@ def body_of(request: ChatRequest, model: str) -> Json:
         "truncation": "auto" if request.truncate else None,
         "cache_salt": request.cache_salt or None,
     }
+    if raw := request.raw:
+        if request.logprobs is not None:
+            raise BadRequest("an upstream's `logprobs` reach us only in chat; leave it out", "logprobs")
+        chat_only = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
+        body |= dict.fromkeys(chat_only) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
     if request.prediction:
         body["prediction"] = {"type": "content", "content": request.prediction}
     if schema := request.schema:

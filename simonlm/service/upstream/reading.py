@@ -66,6 +66,8 @@ class Delta(Wire):
 class WireChoice(Wire):
     index: int = Field(0, ge=0)
     delta: Delta = Delta()
+    text: str = ""
+    """A plain completion's."""
     logprobs: list[WireLogprob] | None = Field(
         None, validation_alias=AliasPath("logprobs", "content")
     )
@@ -121,6 +123,7 @@ class Choice:
         self._logprobs += [entry.to_logprob() for entry in wire.logprobs or ()]
         yield from self._events([Piece("thought", wire.delta.reasoning.encode())])
         yield from self._events(self._scanner.feed(wire.delta.content.encode()))
+        yield from self._events([Piece("answer", wire.text.encode())] if wire.text else [])
         for call in wire.delta.tool_calls:
             yield from self._call(call)
         if wire.finish_reason:

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 import httpx2
 
@@ -19,6 +20,7 @@ from simonlm.errors import (
     UpstreamError,
 )
 from simonlm.events import Events, Started
+from simonlm.queries import Answer, Count, Query
 from simonlm.request import VIA, ChatRequest, Json
 from simonlm.service.backoff import Backoff
 from simonlm.service.cards import ModelCard, State
@@ -26,12 +28,14 @@ from simonlm.service.defaults import for_model, token_cap
 from simonlm.service.pool import Hold
 from simonlm.service.search import Findings
 from simonlm.service.upstream.asking import body_of
+from simonlm.service.upstream.questions import question
 from simonlm.service.upstream.reading import Chunk, Reading
 from simonlm.settings import Settings, variable
 from simonlm.wire import parse_json
 
 OUR_ID = secrets.token_hex(8)
 TIMEOUT = httpx2.Timeout(600, connect=3)
+MALFORMED = ValueError, LookupError, TypeError
 LONGEST_ERROR = 2**16
 TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
 
@@ -39,14 +43,15 @@ TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGN
 class Upstream:
     ready = True
 
-    def __init__(self, name: str, entry: ModelEntry, settings: Settings) -> None:
+    def __init__(self, name: str, entry: ModelEntry, settings: Settings, key: str = "") -> None:
         self.name, self.entry = name, entry
         self._settings = settings
-        self._key = variable(entry.api_key_env) if entry.api_key_env else ""
+        self._key = variable(entry.api_key_env) if entry.api_key_env else key
         url = httpx2.URL(str(entry.url).removesuffix("/chat/completions"))
         base = url.copy_with(path="/v1") if url.path == "/" else url
+        nearby = url.host in ("localhost", "127.0.0.1", "::1")  # A proxy couldn't reach it.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
-        self._client = httpx2.AsyncClient(base_url=base, timeout=TIMEOUT, limits=limits)
+        self._client = httpx2.AsyncClient(base_url=base, timeout=TIMEOUT, limits=limits, trust_env=not nearby)
         self._backoff = Backoff()
         self._open: set[httpx2.Response] = set()
         self._closed: SimonError | None = None
@@ -79,9 +84,9 @@ class Upstream:
     async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
         request = await findings.added_to(for_model(request, self.entry, self._settings))
         body = body_of(request, self.entry.model or self.name)
-        async with self.post("chat/completions", body, request.via) as response:
+        async with self.post("completions" if request.raw else "chat/completions", body, request.via) as response:
             reading = Reading(request)
-            yield Started(self.name, 0)
+            yield Started(self.name, 0, sources=await findings.sources())
             async for message in httpx2.EventSource(response):
                 if message.data not in ("", "[DONE]"):
                     chunk = Chunk.model_validate(parse_json(message.data, 32))
@@ -93,6 +98,16 @@ class Upstream:
             if not reading.finished:
                 raise UpstreamError(f"{self.name} ended its reply halfway; try again")
         yield await asyncio.to_thread(reading.done)
+
+    async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
+        if isinstance(query, Count):
+            counted = replace(query.request, max_tokens=1, streamed=False, via=via)
+            query = Count(for_model(counted, self.entry, self._settings))
+        path, body, read = question(query, self.entry.model or self.name)
+        async with self.post(str(self._client.base_url.join(path)), body, via) as response:
+            answer = Answer(self.name, read(parse_json((await response.aread()).decode(), 32)))
+        self._backoff.succeeded()
+        return answer
 
     @asynccontextmanager
     async def post(
@@ -111,7 +126,7 @@ class Upstream:
         except (BadRequest, Overloaded, RoutingLoop):
             self._backoff.succeeded()  # It is there, and the next request may well suit it.
             raise
-        except (Unavailable, httpx2.HTTPError, RuntimeError, ValueError, LookupError) as error:
+        except (Unavailable, httpx2.HTTPError, RuntimeError, *MALFORMED) as error:
             failure = self._closed or self._explain(error)
             self._backoff.failed(str(failure))
             raise failure from None
@@ -137,7 +152,10 @@ class Upstream:
         said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())
         message = f"{self.name} answered {status}: {said:.300}"
         if status == 413 or (status in (400, 422, 500) and TOO_LONG.search(str(error))):
-            return PromptTooLong(message, "messages")
+            too_long = PromptTooLong(message, "messages")
+            sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", said)]
+            too_long.numbers = (max(sizes[:2]), min(sizes[:2])) if len(sizes) > 1 else None
+            return too_long
         kinds = {400: BadRequest, 422: BadRequest, 429: Overloaded, 508: RoutingLoop}
         return kinds.get(status, UpstreamError)(message)
 
@@ -148,7 +166,7 @@ class Upstream:
             return UpstreamError(
                 f"{self.name} can't be reached; check that it is up, and its `url`"
             )
-        if isinstance(error, httpx2.SSEError | ValueError | LookupError):
+        if isinstance(error, (httpx2.SSEError, *MALFORMED)):
             return UpstreamError(f"{self.name} doesn't speak OpenAI's API; check its `url`")
         return UpstreamError(f"the connection to {self.name} broke; try again")
 

@@ -1,0 +1,94 @@
+"""`POST /v1/completions`: a prompt that no template touches, and its continuation."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+
+from pydantic import Field, StrictInt
+
+from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
+from simonlm.api.openai.chat_reply import ChatReply, logprob_entries
+from simonlm.api.openai.chat_request import UNSUPPORTED, StreamOptions
+from simonlm.api.replies import Choice
+from simonlm.errors import BadRequest
+from simonlm.events import Event, Finished, Logprob, Text
+from simonlm.request import ChatRequest, Json, Raw
+
+Prompt = str | list[StrictInt]
+
+
+class CompletionBody(OpenAISampling, extra="allow"):
+    prompt: Prompt | list[Prompt]
+    suffix: str = ""
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int = Field(16, ge=1)
+    n: int = Field(1, ge=1)
+    stop: Stops = Field([])
+    ignore_eos: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+    def to_request(self) -> ChatRequest:
+        refuse_unsupported(self, UNSUPPORTED | {"response_format": ({"type": "text"},)})
+        if self.web_search:
+            raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
+        prompt, *more = texts_in(self.prompt)
+        if more:
+            raise BadRequest("`prompt` holds several prompts; send a request for each", "prompt")
+        return ChatRequest(
+            messages=(),
+            raw=Raw(prompt, self.suffix),
+            model=self.model,
+            sampling=self.sampling,
+            max_tokens=self.max_tokens,
+            n=self.n,
+            stop=tuple(filter(None, self.stop)),
+            logprobs=self.logprobs,
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            streamed=self.stream,
+        )
+
+
+def texts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
+    """One text, one list of ids, or a list of either."""
+    if isinstance(given, str):
+        return [given]
+    many = [each if isinstance(each, str) else tuple(each) for each in given if not isinstance(each, int)]
+    return many or [tuple(each for each in given if isinstance(each, int))]
+
+
+class CompletionReply(ChatReply):
+    whole_object = chunk_object = "text_completion"
+    id_prefix = "cmpl"
+
+    def _whole_choice(self, index: int, choice: Choice) -> Json:
+        logprobs = self._legacy(choice.logprobs, 0)
+        text = "".join(choice.text)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": choice.reason}
+
+    def _translate(self, event: Event) -> Json:
+        if isinstance(event, Finished):
+            return self._chunk(event.choice, {}, finish_reason=event.reason)
+        assert isinstance(event, Text)
+        logprobs = self._legacy(event.logprobs, self._lengths[event.choice])
+        self._lengths[event.choice] += len(event.text)
+        return self._chunk(event.choice, {}, text=event.text, logprobs=logprobs)
+
+    def _choice_in_chunk(self, delta: Json) -> Json:
+        return {"text": "", "logprobs": None}
+
+    def _legacy(self, logprobs: Sequence[Logprob], offset: int) -> Json | None:
+        if self._request.logprobs is None:
+            return None
+        entries = logprob_entries(logprobs)
+        tokens = [entry["token"] for entry in entries]
+        return {
+            "tokens": tokens,
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [{o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries],
+            "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+        }

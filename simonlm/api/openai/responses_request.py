@@ -1,0 +1,101 @@
+"""The body of `POST /v1/responses`, and the ChatRequest that it means."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from simonlm.api.fields import OpenAISampling, refuse_unsupported
+from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
+from simonlm.api.openai.responses_items import Item, Items, flat_name, to_messages
+from simonlm.errors import BadRequest
+from simonlm.request import ChatRequest, Effort, Message, Tool
+from simonlm.wire import Wire
+
+UNSUPPORTED: dict[str, tuple[object, ...]] = {"background": (False,), "conversation": (), "prompt": ()}
+VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in full detail."}
+FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class ResponsesTool(WireTool):
+    tools: list[WireTool] = Field([])
+    """Those of a `namespace`."""
+
+
+class ReasoningOptions(Wire):
+    effort: Effort | None = None
+    summary: str = "none"
+
+
+class TextOptions(Wire):
+    format: ResponseFormat = ResponseFormat()
+    verbosity: Literal["low", "medium", "high"] = "medium"
+
+
+class ResponsesBody(OpenAISampling, extra="allow"):
+    input: Items = Field([])
+    model: str | None = None
+    instructions: str = ""
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: int | None = Field(None, ge=1)
+    top_logprobs: int = Field(0, ge=0, le=20)
+    include: list[str] = Field([])
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    tools: list[ResponsesTool] = Field([])
+    tool_choice: Choice = WireChoice(type="auto")
+    parallel_tool_calls: bool = True
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: dict[str, Any] = Field({})
+
+    def to_request(self, history: Sequence[Item]) -> ChatRequest:
+        """`history` is the previous response's items, and then this one's."""
+        refuse_unsupported(self, UNSUPPORTED)
+        messages, left_out = to_messages(history)
+        rules = [text for text in (self.instructions, VERBOSITY[self.text.verbosity]) if text]
+        if not (messages or self.instructions):
+            raise BadRequest("`input` is empty; send a text or a list of items", "input")
+        tools, warnings = self._tools()
+        effort = self.reasoning.effort
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return ChatRequest(
+            messages=(*(Message("system", text) for text in rules), *messages),
+            model=self.model,
+            sampling=self.sampling,
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs if wants_logprobs else None,
+            think=effort and effort != "none",
+            effort=effort,
+            tools=tools,
+            tool_choice=self.tool_choice.to_choice(self.parallel_tool_calls),
+            schema=self.text.format.to_schema(),
+            truncate=None if self.truncation is None else self.truncation == "auto",
+            cache_salt=self.cache_salt,
+            web_search=bool(self.web_search),
+            streamed=self.stream,
+            warnings=(*warnings, *(f"items of type {t!r:.50} were left out" for t in sorted(left_out))),
+        )
+
+    def flat_tools(self) -> Iterator[tuple[str, WireTool]]:
+        """Each with its namespace."""
+        for tool in self.tools:
+            if tool.type == "namespace":
+                yield from ((tool.name, inner) for inner in tool.tools)
+            else:
+                yield "", tool
+
+    def _tools(self) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+        """A `custom` tool takes free text, so it becomes a function of one string."""
+        flat, notes = [], []
+        for namespace, tool in self.flat_tools():
+            changes: dict[str, object] = {"name": flat_name(namespace, tool.name)}
+            if tool.type == "custom":
+                changes |= {"type": "function", "parameters": FREE_TEXT}
+                if grammar := tool.format.get("definition"):
+                    changes["description"] = f"{tool.description}\nThe input's grammar:\n{grammar}"
+                    notes.append(f"the grammar of {tool.name:.100} is shown but not enforced")
+            flat.append(tool.model_copy(update=changes))
+        tools, warnings = to_tools(flat)
+        return tools, (*warnings, *notes)

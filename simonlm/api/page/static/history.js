@@ -1,0 +1,42 @@
+// Conversations, in this browser's localStorage. Each has a key of its own, so that two tabs
+// don't overwrite each other's. docs/page.md describes the format, which later releases must read.
+
+const PREFIX = "simonlm.chat.";
+const VERSION = 1;
+
+export function blank() {
+  const id = `${Date.now()}-${Math.random().toString(36).slice(2)}`;
+  return { version: VERSION, id, updated: 0, model: "default", system: "", messages: [] };
+}
+
+function read(key) {
+  try {
+    const chat = JSON.parse(localStorage.getItem(key));
+    return chat.version === VERSION && Array.isArray(chat.messages) ? [chat] : [];
+  } catch {
+    return []; // It stays where it is: another version may read it.
+  }
+}
+
+export function all() {
+  const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));
+  return keys.flatMap(read).sort((a, b) => b.updated - a.updated);
+}
+
+// False if the browser has no room.
+export function save(chat) {
+  const [stored] = read(PREFIX + chat.id);
+  if (stored && stored.updated !== chat.updated) chat.id = blank().id; // Another tab went on with it.
+  try {
+    const updated = Date.now();
+    localStorage.setItem(PREFIX + chat.id, JSON.stringify({ ...chat, updated }));
+    chat.updated = updated;
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export function remove(chat) {
+  localStorage.removeItem(PREFIX + chat.id);
+}

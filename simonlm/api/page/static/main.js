@@ -1,0 +1,147 @@
+// The conversation: sending, stopping, editing, and keeping it.
+
+import * as history from "./history.js";
+import { MessageView, isSend } from "./message.js";
+import * as picker from "./picker.js";
+import { chunks } from "./server.js";
+
+const $ = (id) => document.getElementById(id);
+const scroller = document.querySelector("main");
+let chat = history.all()[0] ?? history.blank();
+let running = null;
+let following = true;
+
+function save(which = chat) {
+  if (which.messages.length && !history.save(which)) {
+    $("status").textContent = "This browser has no room for the conversation; delete an older one.";
+  }
+}
+
+function listChats() {
+  const others = history.all().filter(({ id }) => id !== chat.id);
+  const title = ({ messages }) => messages[0]?.content.slice(0, 60) ?? "New conversation";
+  $("chats").replaceChildren(...[chat, ...others].map((each) => new Option(title(each), each.id)));
+}
+
+function add(message) {
+  const before = () => chat.messages.slice(0, chat.messages.indexOf(message));
+  const edited = (text) => (text?.trim() ? answer([...before(), { role: "user", content: text }]) : show());
+  const view = new MessageView(message, message.role === "user"
+    ? { Edit: async () => { await stop(); view.edit(edited); } }
+    : { Regenerate: () => answer(before()) });
+  $("messages").append(view.node);
+  return view;
+}
+
+function show() {
+  $("messages").replaceChildren();
+  chat.messages.forEach(add);
+  $("system").value = chat.system;
+  following = true;
+  listChats();
+  $("input").focus();
+}
+
+async function stop() {
+  running?.controller.abort();
+  await running?.finished;
+}
+
+async function open(other) {
+  await stop();
+  chat = other();
+  show();
+  refreshModels(true);
+}
+
+async function answer(messages) {
+  await stop();
+  const kept = chat.messages.findIndex((message, at) => message !== messages[at]);
+  const unchanged = kept < 0 ? chat.messages.length : kept;
+  [...$("messages").children].slice(unchanged).forEach((node) => node.remove());
+  const said = messages.filter(({ content }) => content).map(({ role, content }) => ({ role, content }));
+  const request = {
+    model: $("model").value || chat.model,
+    messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...said] : said,
+    think: $("think").checked ? null : false,
+    web_search: $("search").checked,
+    truncation: "auto",
+  };
+  const reply = { role: "assistant", content: "", reasoning: "", problems: [] };
+  chat.messages = [...messages, reply];
+  const view = chat.messages.slice(unchanged).map(add).at(-1);
+  following = true;
+  save();
+  listChats();
+  const controller = new AbortController();
+  running = { controller, finished: receive(request, view, reply, controller.signal) };
+}
+
+async function receive(request, view, reply, signal) {
+  setBusy(view, true);
+  try {
+    for await (const chunk of chunks(request, signal)) {
+      const { delta = {}, finish_reason: reason } = chunk.choices[0] ?? {};
+      reply.model = chunk.model;
+      reply.content += delta.content ?? "";
+      reply.reasoning += delta.reasoning_content ?? "";
+      reply.problems.push(...chunk.warnings ?? []);
+      if (reason === "length") reply.problems.push("The reply reached its token limit.");
+      if (delta.annotations) reply.sources = delta.annotations.map((note) => note.url_citation);
+      if (chunk.usage) Object.assign(reply, { timings: chunk.timings, written: chunk.usage.completion_tokens });
+      if (reply.content || reply.reasoning) $("status").textContent = reply.content ? "Writing…" : "Thinking…";
+      view.update();
+    }
+  } catch (error) {
+    reply.problems.push(signal.aborted ? "Stopped." : error.message);
+  }
+  running = null;
+  view.update();
+  setBusy(view, false);
+  save();
+}
+
+function setBusy(view, busy) {
+  view.node.ariaBusy = busy;
+  $("send").hidden = busy;
+  $("stop").hidden = !busy;
+  $("status").textContent = busy ? "Waiting for the model…" : "";
+  $("input").focus();
+}
+
+async function refreshModels(quietly) {
+  const problem = await picker.refresh(() => chat.model, quietly).then((card) => card?.problem, (error) => error.message);
+  if (problem !== refreshModels.told && !running) $("status").textContent = refreshModels.told = problem ?? null;
+}
+
+$("composer").onsubmit = (event) => {
+  event.preventDefault();
+  if (running || !$("input").value.trim()) return;
+  answer([...chat.messages, { role: "user", content: $("input").value }]);
+  $("input").value = "";
+};
+$("input").onkeydown = (event) => { if (isSend(event)) $("composer").requestSubmit(); };
+$("stop").onclick = stop;
+$("new").onclick = () => open(() => ({ ...history.blank(), model: chat.model, system: chat.system }));
+$("chats").onchange = ({ target: { value } }) => open(() => history.all().find(({ id }) => id === value) ?? chat);
+$("delete").onclick = () => confirm("Delete this conversation?") && open(() => {
+  history.remove(chat);
+  return history.all()[0] ?? history.blank();
+});
+$("model").onchange = () => { chat.model = $("model").value; save(); refreshModels(true); };
+$("system").oninput = () => { chat.system = $("system").value; save(); };
+addEventListener("keydown", (event) => { if (event.key === "Escape") stop(); });
+addEventListener("pagehide", () => { if (running) save(); });
+
+// Follow a growing reply, unless the reader has scrolled up.
+let lastTop = 0;
+scroller.onscroll = () => {
+  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  following = atEnd || (following && scroller.scrollTop >= lastTop);
+  lastTop = scroller.scrollTop;
+};
+new ResizeObserver(() => { if (following) scroller.scrollTop = scroller.scrollHeight; }).observe($("messages"));
+
+show();
+await refreshModels(false);
+setInterval(() => { if (!document.hidden) refreshModels(true); }, 2000);

@@ -1,0 +1,125 @@
+// One message on the screen. Only the server's sanitised Markdown is ever set as HTML.
+
+import { toHtml } from "./server.js";
+
+function element(tag, properties) {
+  return Object.assign(document.createElement(tag), properties);
+}
+
+function copyButton(text, className = "") {
+  const button = element("button", { textContent: "Copy", className });
+  button.onclick = async () => {
+    if (navigator.clipboard) {
+      await navigator.clipboard.writeText(text());
+    } else { // Browsers withhold it from plain HTTP beyond localhost.
+      const field = document.body.appendChild(element("textarea", { value: text() }));
+      field.select();
+      document.execCommand("copy");
+      field.remove();
+      button.focus();
+    }
+    button.textContent = "Copied";
+    setTimeout(() => { button.textContent = "Copy"; }, 1500);
+  };
+  return button;
+}
+
+export class MessageView {
+  #message;
+  #rendered = "";
+  #rendering = false;
+
+  // `actions` maps a button's label to what it does.
+  constructor(message, actions) {
+    this.#message = message;
+    this.node = document.getElementById("message").content.firstElementChild.cloneNode(true);
+    this.node.className = message.role;
+    this.node.ariaLabel = message.role === "user" ? "You" : "Reply";
+    const buttons = Object.entries(actions).map(([textContent, onclick]) => element("button", { textContent, onclick }));
+    this.#part(".actions").append(copyButton(() => message.content), ...buttons);
+    this.#part(".text").classList.add("plain");
+    this.#part(".text").textContent = message.content;
+    this.update();
+  }
+
+  update() {
+    const { role, reasoning = "", sources = [], problems = [], timings } = this.#message;
+    this.#part(".thoughts").hidden = !reasoning;
+    this.#part(".thoughts p").textContent = reasoning;
+    this.#part(".problem").textContent = problems.join("\n");
+    this.#part(".sources").replaceChildren(...sources.filter(({ url }) => /^https?:/.test(url)).map(({ url, title }) => {
+      const item = element("li");
+      item.append(element("a", { href: url, textContent: title || url, target: "_blank", rel: "noreferrer" }));
+      return item;
+    }));
+    if (timings) this.#showFigures();
+    if (role === "assistant") this.#render();
+  }
+
+  edit(onDone) {
+    const field = element("textarea", { value: this.#message.content, ariaLabel: "Edit the message" });
+    const send = () => onDone(field.value);
+    field.onkeydown = (event) => {
+      if (isSend(event)) send();
+      if (event.key === "Escape") onDone(null);
+    };
+    this.#part(".text").replaceWith(field);
+    this.#part(".actions").replaceChildren(
+      element("button", { textContent: "Cancel", onclick: () => onDone(null) }),
+      element("button", { textContent: "Send again", onclick: send }),
+    );
+    field.focus();
+  }
+
+  // One call at a time, so that a fast reply costs no more calls than a slow one.
+  async #render() {
+    if (this.#rendering) return;
+    this.#rendering = true;
+    const box = this.#part(".text");
+    while (this.#rendered !== this.#message.content) {
+      const text = this.#rendered = this.#message.content;
+      const html = await toHtml(text).catch(() => null);
+      box.classList.toggle("plain", html === null);
+      if (html === null) box.textContent = text;
+      else box.innerHTML = html;
+      for (const code of box.querySelectorAll("pre code")) code.after(copyButton(() => code.textContent, "copy"));
+      await new Promise((resolve) => setTimeout(resolve, 80 + text.length / 100));
+    }
+    this.#rendering = false;
+  }
+
+  #showFigures() {
+    const { timings: t, written, model } = this.#message;
+    const counts = {
+      cached: t.cached_tokens,
+      guessed: t.accepted_tokens,
+      forced: t.forced_tokens,
+      computed: t.evaluated_tokens + Math.max(0, written - t.accepted_tokens - t.forced_tokens),
+    };
+    const facts = [model, `${(t.first_token_ms / 1000).toFixed(2)} s to first token`];
+    if (written > 1 && t.total_ms > t.first_token_ms) {
+      facts.push(`${(1000 * (written - 1) / (t.total_ms - t.first_token_ms)).toFixed(1)} tok/s`);
+    }
+    this.#part(".figures").hidden = false;
+    this.#part(".figures p").replaceChildren(
+      ...facts.map((textContent) => element("span", { textContent })),
+      ...Object.entries(counts).map(([className, n]) => element("span", { className, textContent: `${n} ${className}` })),
+    );
+    this.#part(".bar").replaceChildren(...Object.entries(counts).filter(([, n]) => n).map(([className, n]) => {
+      const stretch = element("span", { className });
+      stretch.style.flex = n;
+      return stretch;
+    }));
+  }
+
+  #part(selector) {
+    return this.node.querySelector(selector);
+  }
+}
+
+// Enter, unless it makes a new line or confirms an input method's word.
+export function isSend(event) {
+  const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  if (sends) event.preventDefault();
+  return sends;
+}

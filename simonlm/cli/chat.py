@@ -1,0 +1,134 @@
+"""`simonlm chat`: through the running server if there is one, and else with a model of its own."""
+
+import asyncio
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+from rich.console import Console
+
+from simonlm.catalogue.catalogue import DEFAULT
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.cli.running import base_url, served_models
+from simonlm.errors import BadRequest, SimonError, Unavailable
+from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
+from simonlm.request import ChatRequest, Message
+from simonlm.service.search import Findings, Search
+from simonlm.service.service import Service, reply_log
+from simonlm.service.upstream.upstream import Upstream
+from simonlm.settings import Settings
+from simonlm.userfiles import decode
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""A model's output must not drive the terminal."""
+HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves."
+
+aside = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class Talk:
+    def __init__(self, settings: Settings) -> None:
+        self._loop = asyncio.Runner()
+        self._source: Service | Upstream
+        self._chat: Callable[[ChatRequest], Events]
+        if served_models(settings) is None:
+            self._source = service = Service(settings)
+            self._chat = service.chat
+        else:
+            entry = ModelEntry(url=base_url(settings), model=settings.model or DEFAULT)
+            self._source = server = Upstream("the server", entry, settings, settings.api_key or "")
+            search = Search(settings)
+            self._chat = lambda request: server.chat(request, Findings(search, request), None)
+
+    def reply(self, request: ChatRequest) -> tuple[str, bool]:
+        """The answer so far, and whether Ctrl-C stopped it."""
+        answer: list[str] = []
+        try:
+            self._loop.run(self._show(replace(request, received_at=time.monotonic()), answer))
+        except KeyboardInterrupt:
+            return "".join(answer), True
+        finally:
+            if answer and not answer[-1].endswith("\n"):
+                print(flush=True)
+        return "".join(answer), False
+
+    def close(self) -> None:
+        with self._loop:
+            self._loop.run(self._source.close(Unavailable("the chat has ended")))
+
+    async def _show(self, request: ChatRequest, answer: list[str]) -> None:
+        sources: tuple[Source, ...] = ()
+        notes, thinking = [], False
+        async with aclosing(self._chat(request)) as events:
+            async for event in events:
+                if thinking and not isinstance(event, Reasoning):
+                    thinking = False
+                    aside.print("\n")
+                match event:
+                    case Started():
+                        sources = event.sources
+                    case Reasoning() if sys.stdout.isatty():
+                        thinking = True
+                        aside.print(CONTROL.sub("", event.text), style="dim", end="")
+                    case Text():
+                        answer.append(event.text)
+                        shown = CONTROL.sub("", event.text) if sys.stdout.isatty() else event.text
+                        print(shown, end="", flush=True)
+                    case Finished(reason="length"):
+                        notes.append("the reply reached its token limit")
+                    case Done():
+                        notes += [*event.warnings, *(f"{s.title}: {s.url}" for s in sources)]
+        if notes:
+            aside.print(CONTROL.sub("", "\n".join(["", *notes])), style="dim")
+
+
+def run(settings: Settings, words: list[str], blank: ChatRequest) -> int:
+    """`blank` holds the system prompt and the switches. Returns the exit status."""
+    piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read())
+    typed = " ".join(words).encode(errors="replace").decode()
+    question = "\n\n".join(filter(str.strip, [piped, typed]))
+    if not (question or sys.stdin.isatty()):
+        raise BadRequest("there is nothing to ask; give a question as an argument or in the pipe")
+    reply_log.disabled = True  # Its warnings are shown under each reply.
+    talk = Talk(settings)
+    try:
+        if not question:
+            _converse(talk, replace(blank, truncate=True))
+            return 0
+        messages = (*blank.messages, Message("user", question))
+        return 130 if talk.reply(replace(blank, messages=messages))[1] else 0
+    finally:
+        talk.close()
+
+
+def _converse(talk: Talk, blank: ChatRequest) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives `input` editing and history
+    aside.print(HELP, style="dim")
+    history = blank.messages
+    while (line := _read_line()) not in ("/exit", "/quit"):
+        if line == "/clear":
+            history = blank.messages
+        elif line:
+            asked = (*history, Message("user", line))
+            try:
+                answer, stopped = talk.reply(replace(blank, messages=asked))
+            except SimonError as error:
+                aside.print(f"error: {error}", style="red")
+                continue
+            history = (*asked, Message("assistant", answer)) if answer else history
+            aside.print("(stopped)\n" if stopped else "", style="dim")
+
+
+def _read_line() -> str:
+    try:
+        return input("> ").encode(errors="replace").decode().strip()
+    except KeyboardInterrupt:
+        aside.print(f"\n{HELP}", style="dim")
+        return ""
+    except EOFError:
+        aside.print()
+        return "/exit"

@@ -1,0 +1,31 @@
+"""Finding the server that these settings would have started, if it is running."""
+
+from typing import Any
+
+import httpx2
+
+from simonlm.errors import ConfigError
+from simonlm.settings import Settings
+
+
+def base_url(settings: Settings, port: int | None = None) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port or settings.port}"
+
+
+def served_models(settings: Settings) -> list[dict[str, Any]] | None:
+    """None if no SimonLM listens there. Another program on the port is never sent our key."""
+    with httpx2.Client(base_url=base_url(settings), timeout=5, trust_env=False) as client:
+        try:
+            if client.get("/").json().keys() != {"status", "role"}:
+                return None
+            key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+            response = client.get("/v1/models", headers=key)
+            body = response.json()
+        except (httpx2.HTTPError, ValueError, AttributeError):
+            return None
+    if response.status_code == 401:
+        raise ConfigError(f"the server at {client.base_url} wants its key; set SIMONLM_API_KEY")
+    if response.status_code != 200:
+        raise ConfigError(f"the server at {client.base_url} says: {body['error']['message']}")
+    return list(body["data"])

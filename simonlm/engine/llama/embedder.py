@@ -1,0 +1,50 @@
+"""A model that turns texts into vectors, with its own pooling."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from simonlm.engine.backend import Run
+from simonlm.engine.llama.batch import Batch
+from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.weights import Weights
+from simonlm.engine.sizing import Wishes
+from simonlm.errors import ModelError
+
+USUAL_WINDOW = 2048
+"""An input is evaluated in one batch, and a batch's buffers are large."""
+SLOTS = 64
+RANK = 4  # llama_pooling_type
+
+
+class Embedder(Weights):
+    def __init__(self, path: Path, wishes: Wishes) -> None:
+        super().__init__(path, wishes)
+        self._llama = llama = binding()
+        self.n_ctx = min(wishes.n_ctx or USUAL_WINDOW, self.shape.window)
+        params = llama.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
+        params.n_seq_max = self.slots = min(SLOTS, self.n_ctx)
+        params.n_threads = params.n_threads_batch = self.threads
+        params.embeddings = params.kv_unified = params.no_perf = True
+        self._context = llama.llama_init_from_model(self.handle, params)
+        if not self._context:
+            raise ModelError(f"llama.cpp can't run {path} ({complaint()}); lower n_ctx")
+        if not 0 < llama.llama_pooling_type(self._context) < RANK:
+            raise ModelError(f"{path} doesn't pool its tokens into a vector; use an embedding model")
+        self._width = llama.llama_model_n_embd_out(self.handle)
+        self._batch = Batch(self.n_ctx)
+
+    def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
+        """At most `slots` inputs of `n_ctx` tokens in all, or llama.cpp aborts."""
+        llama = self._llama
+        runs = [Run(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
+        if memory := llama.llama_get_memory(self._context):
+            llama.llama_memory_clear(memory, False)
+        if status := llama.llama_decode(self._context, self._batch.fill(runs)):
+            raise RuntimeError(f"llama_decode returned {status}: {complaint()}")
+        pooled = (llama.llama_get_embeddings_seq(self._context, run.slot) for run in runs)
+        vectors = np.stack([np.ctypeslib.as_array(each, (self._width,)) for each in pooled])
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return [vector.astype("<f4").tobytes() for vector in vectors]

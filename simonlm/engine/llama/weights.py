@@ -1,0 +1,72 @@
+"""Loading a GGUF's weights onto the right device."""
+
+import logging
+from pathlib import Path
+from unittest import mock
+
+from simonlm.engine import machine
+from simonlm.engine.llama import devices
+from simonlm.engine.llama.header import parts, read_shape
+from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.vocabulary import LlamaVocabulary
+from simonlm.engine.sizing import Wishes, choose_sizes
+from simonlm.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    def __init__(self, path: Path, wishes: Wishes) -> None:
+        self.shape = shape = read_shape(path, wishes.kv_type)
+        gpus = _usable_gpus(wishes)
+        free_ram = min(machine.free_memory(), wishes.ram or machine.total_memory())
+        free_vram = sum(gpu.free_bytes for gpu in gpus)
+        self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram)
+        self.threads = wishes.n_threads or machine.usable_cores()
+        try:
+            # It would compile the file's template with no limits, and fail on a broken one.
+            with mock.patch.object(binding().llama_chat_format, "Jinja2ChatFormatter"):
+                # Its own context serves one sequence only, so it is as small as can be.
+                self._loader = binding().Llama(
+                    parts(str(path))[0],
+                    n_gpu_layers=sizes.gpu_layers,
+                    n_ctx=32,
+                    n_batch=8,
+                    n_threads=self.threads,
+                    verbose=False,
+                )
+        except ValueError:
+            raise ModelError(
+                f"llama.cpp can't load {path} ({complaint()}); use another GGUF, "
+                "or lower n_gpu_layers if memory ran out"
+            ) from None
+        self.handle = self._loader.model
+        self.metadata: dict[str, str] = self._loader.metadata
+        self.vocabulary = LlamaVocabulary(self.handle)
+        self.on_gpu = sizes.gpu_layers / (shape.layers + 1)
+        device = " + ".join(gpu.name for gpu in gpus) if sizes.gpu_layers else "the CPU"
+        self.placement = (
+            f"{device}, {sizes.gpu_layers} of {shape.layers + 1} layers offloaded, "
+            f"{self.threads} threads"
+        )
+        if gpus and self.on_gpu < 1 and wishes.n_gpu_layers is None:
+            log.warning("The GPU has no room for all of %s; the CPU runs the rest", path.name)
+        if sizes.n_ctx > shape.window:
+            log.warning("n_ctx is over the %d tokens that %s knows", shape.window, path.name)
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+def _usable_gpus(wishes: Wishes) -> list[devices.Gpu]:
+    if wishes.n_gpu_layers == 0:
+        return []
+    gpus = devices.gpus()
+    if not gpus and wishes.n_gpu_layers:
+        raise ModelError(
+            f"n_gpu_layers is {wishes.n_gpu_layers}, but {devices.why_no_gpu()}, "
+            "or set n_gpu_layers to 0"
+        )
+    if not gpus and devices.gpu_expected():
+        log.warning("Running on the CPU: %s", devices.why_no_gpu())
+    return gpus

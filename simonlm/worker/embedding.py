@@ -1,0 +1,98 @@
+"""An embedding model at work. Requests take turns by the batch, so none holds up another."""
+
+import queue
+from collections.abc import Callable, Iterator
+
+from simonlm.engine.llama.embedder import Embedder
+from simonlm.errors import BadRequest, PromptTooLong, SimonError
+from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Tokenize
+from simonlm.request import ChatRequest
+from simonlm.worker.lookups import look_up
+from simonlm.worker.messages import PULSE_SECONDS, Pulse, Step
+
+Work = Iterator[Answer | None]
+LONGEST_TOKEN = 100
+"""Characters. A text that is too long even in such tokens is refused uncounted."""
+
+
+class EmbeddingRunner:
+    def __init__(self, model: Embedder, name: str, send: Callable[[Step | Pulse], None]) -> None:
+        self._model, self._name, self._send = model, name, send
+        self._turns: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._work: dict[int, Work] = {}
+
+    def submit(self, job: int, request: ChatRequest | Query) -> None:
+        self._work[job] = self._answer(request)
+        self._turns.put(job)
+
+    def expect(self, request: ChatRequest) -> None:
+        """It will be refused."""
+
+    def cancel(self, job: int) -> None:
+        self._work.pop(job, None)
+
+    def stop(self) -> None:
+        self._turns.put(None)
+
+    def run(self) -> None:
+        while True:
+            self._send(Pulse(waiting=max(0, len(self._work) - 1)))
+            try:
+                if (job := self._turns.get(timeout=PULSE_SECONDS)) is None:
+                    return
+            except queue.Empty:
+                continue
+            if work := self._work.get(job):
+                result: Answer | SimonError | None
+                try:
+                    result = next(work)
+                except SimonError as error:
+                    result = error
+                if result:
+                    self.cancel(job)
+                    self._send([(job, result)])
+                else:
+                    self._turns.put(job)
+
+    def _answer(self, request: ChatRequest | Query) -> Work:
+        if isinstance(request, Tokenize | Detokenize):
+            yield Answer(self._name, look_up(request, self._model.vocabulary))
+        if not isinstance(request, Embed):
+            raise BadRequest(f"{self._name} only makes embeddings; name a chat model", "model")
+        inputs = []
+        for index, given in enumerate(request.inputs):
+            inputs.append(self._tokens(given, f"input[{index}]"))
+            if index % 64 == 63:
+                yield None
+        vectors: list[bytes] = []
+        while len(vectors) < len(inputs):
+            batch = inputs[len(vectors) :][: self._model.slots]
+            while sum(map(len, batch)) > self._model.n_ctx:
+                batch.pop()
+            vectors += self._model.embed(batch)
+            yield None
+        yield Answer(self._name, Embedded(vectors, sum(map(len, inputs))))
+
+    def _tokens(self, given: str | tuple[int, ...], param: str) -> list[int]:
+        vocabulary, n_ctx = self._model.vocabulary, self._model.n_ctx
+        if isinstance(given, str):
+            counted = given[: LONGEST_TOKEN * n_ctx]
+            own = vocabulary.encode(counted, controls=False)
+            tokens = [*vocabulary.leading, *own, *vocabulary.trailing]
+            count = max(len(tokens) * len(given) // len(counted), len(given) // LONGEST_TOKEN)
+            count = count if counted == given else max(count, n_ctx + 1)
+        else:
+            tokens, count = list(given), len(given)
+            if tokens[: len(vocabulary.leading)] != vocabulary.leading:
+                raise BadRequest(
+                    f"`{param}` holds another tokenizer's ids; send the text "
+                    "(in LangChain, set check_embedding_ctx_length=False)",
+                    param,
+                )
+            vocabulary.check(tokens, param)
+        if not tokens:
+            raise BadRequest(f"`{param}` makes no token; leave it out", param)
+        if count > n_ctx:
+            problem = f"`{param}` has {count:,} tokens and {self._name} holds {n_ctx:,}; split it"
+            raise PromptTooLong(problem, param)
+        return tokens

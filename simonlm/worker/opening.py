@@ -1,0 +1,27 @@
+"""Loading a model into this process, with the runner for its kind."""
+
+import logging
+from collections.abc import Callable
+
+from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.model import Model
+from simonlm.worker.embedding import EmbeddingRunner
+from simonlm.worker.messages import Load, Loaded, Pulse, Step
+from simonlm.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+AnyRunner = Runner | EmbeddingRunner
+
+
+def open_runner(load: Load, send: Callable[[Step | Pulse], None]) -> tuple[AnyRunner, Loaded]:
+    model: Model | Embedder
+    runner: AnyRunner
+    if load.embeds:
+        model = Embedder(load.path, load.wishes)
+        runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
+    else:
+        model = Model(load.path, load.wishes)
+        runner, n_ctx = Runner(model, load, send), model.sizes.n_ctx
+    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
+    return runner, Loaded(n_ctx, model.sizes.parallel, model.on_gpu)

@@ -1,0 +1,53 @@
+"""Plain completions and tokens."""
+
+import pytest
+
+from simonlm.chat.raw import raw_tokens
+from simonlm.request import Raw
+from tests.support.vocabularies import vocabulary
+
+PROMPT = "Monday, Tuesday, Wednesday,"
+
+
+def complete(server, prompt=PROMPT, **fields):
+    return server.openai.completions.create(model="default", prompt=prompt, temperature=0, **fields)
+
+
+def test_a_prompt_is_continued_as_it_stands_from_text_or_from_ids(server):
+    ids = server.http.post("/tokenize", json={"content": PROMPT}).json()["tokens"]
+    reply = complete(server, stop=[" Saturday"], logprobs=2)
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason) == (" Thursday, Friday,", "stop")
+    assert reply.usage.prompt_tokens == len(ids)
+    assert "".join(choice.logprobs.tokens) == choice.text and choice.logprobs.text_offset[:2] == [0, 9]
+    streamed = complete(server, ids, stop=" Saturday", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in streamed) == choice.text
+
+
+def test_tokens_go_there_and_back(server):
+    text = " Olá 🌍<|im_end|>\n"
+    ids = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    assert server.http.post("/detokenize", json={"tokens": ids}).json()["content"] == text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": [10**6]}, "prompt"),
+        ("/v1/completions", {"prompt": ""}, "prompt"),
+        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(server, path, body, param):
+    response = server.http.post(path, json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_suffix_goes_between_the_fill_in_tokens_and_a_files_text_holds_none():
+    qwen = vocabulary("qwen35")
+    tokens = raw_tokens(Raw("def f(", "):<|fim_middle|>"), qwen)
+    assert qwen.decode(tokens) == "<|fim_prefix|>def f(<|fim_suffix|>):<|fim_middle|><|fim_middle|>"
+    assert [token for token in tokens if token in qwen.fill_in] == list(qwen.fill_in)

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from scripts import models, upstream
+from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.sizing import Wishes
+from tests.support.server import Server
+
+TEXTS = ["A cat sleeps on the sofa.", "The kitten naps on a couch.", "Café rates rose 3% in 東京!"]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return models.gguf(models.MINILM)
+
+
+@pytest.fixture(scope="module")
+def both(smollm2, minilm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("both")
+    (folder / "models.toml").write_text(f"[models.all-minilm-l6-v2]\npath = '{minilm}'")
+    with Server(folder, smollm2).ready() as running:
+        yield running
+
+
+def embed(server, texts, **fields):
+    reply = server.openai.embeddings.create(model="all-minilm-l6-v2", input=texts, **fields)
+    return np.array([row.embedding for row in reply.data])
+
+
+def test_vectors_have_unit_length_and_like_texts_are_near(both):
+    vectors = embed(both, TEXTS)  # The SDK asks for base64.
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
+    assert vectors.shape == (3, 384) and vectors[0] @ vectors[1] > 0.5 > 0.2 > vectors[0] @ vectors[2]
+    np.testing.assert_allclose(embed(both, TEXTS, encoding_format="float"), vectors, atol=1e-6)
+
+
+def test_a_text_gets_the_same_vector_alone_and_in_a_batch_of_many_windows(both):
+    texts = [f"Note {n}: " + "tide " * (n % 9 * 9) for n in range(80)] + ["x"] * 70
+    batch = embed(both, texts)
+    for at in (0, 37, 79, 149):
+        assert embed(both, texts[at])[0] @ batch[at] > 0.9999
+
+
+def test_with_no_model_named_the_embeddings_route_answers(both):
+    assert both.http.post("/v1/embeddings", json={"input": "a"}).json()["model"] == "all-minilm-l6-v2"
+    assert "only makes embeddings" in both.post(model="all-minilm-l6-v2").text
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"input": ["a", "tide " * 600]}, "`input[1]` has 602 tokens and all-minilm-l6-v2 holds 512"),
+        ({"input": "tide " * 10**6}, "holds 512; split it"),
+        ({"input": ["a", ""]}, "empty text"),
+        ({"input": [[9906, 1917]]}, "another tokenizer's ids"),
+        ({"input": "a", "dimensions": 64}, "384 `dimensions`"),
+        ({"input": "a", "model": "Q8_0"}, "makes no embeddings"),
+    ],
+)
+def test_a_bad_input_is_a_clear_400(both, fields, words):
+    response = both.http.post("/v1/embeddings", json=fields)
+    assert response.status_code == 400 and words in response.json()["error"]["message"]
+
+
+@pytest.mark.heavy
+def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path):
+    upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
+
+    def vectors(path):
+        words = (model := Embedder(path, Wishes())).vocabulary
+        inputs = [[*words.leading, *words.encode(text), *words.trailing] for text in TEXTS]
+        return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
+
+    assert (vectors(minilm) * vectors(tmp_path / "theirs.gguf")).sum(axis=1).min() > 0.999
