@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install install-dev test test-all lint bench clean
+.PHONY: run install install-dev test test-all test-container lint bench stress clean
 
 run: install
 	@exec $(BIN)/simonlm serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -13,10 +13,13 @@ install-dev:
 	@$(PYTHON) scripts/install.py --dev
 
 test: install-dev
-	$(BIN)/pytest -m "not heavy" $(ARGS)
+	$(BIN)/pytest -m "not heavy and not container" $(ARGS)
 
 test-all: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not container" $(ARGS)
+
+test-container: install-dev
+	$(BIN)/pytest -m container $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -26,6 +29,9 @@ lint: install-dev
 
 bench: install-dev
 	$(BIN)/python -m bench $(ARGS)
+
+stress: install-dev
+	$(BIN)/python -m bench.stress $(ARGS)
 
 clean:
 	rm -rf .venv

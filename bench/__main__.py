@@ -6,7 +6,7 @@ from simonlm import logs
 from simonlm.engine.machine import usable_cores
 
 SUITES = {
-    "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 3 * rounds, 128),
+    "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 2 * rounds, 128),
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
     "shortcuts": lambda rounds: shortcuts.run(models.gguf(models.SMOLLM3), rounds, rows),

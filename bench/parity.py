@@ -33,7 +33,7 @@ def run(model: Path, rounds: int, tokens: int) -> None:
         return reply.evaluated / (reply.ended - reply.sent)
 
     workloads = [
-        Workload("One stream", "tok/s", TARGET, one_stream),
+        Workload("One stream", "tok/s", TARGET, one_stream, repeats=3),
         Workload("Eight streams", "tok/s", TARGET, eight_streams),
         Workload("Prefill", "tok/s", TARGET, prefill),
     ]

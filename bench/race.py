@@ -14,6 +14,8 @@ class Workload:
     target: float
     measure: Callable[[Server, int], float]
     """One figure, given the round's number. Each round has other prompts."""
+    repeats: int = 1
+    """More rounds, for one that is short and noisy."""
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "tok/s" else theirs / ours
@@ -24,7 +26,7 @@ def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) 
     rows = []
     for workload in workloads:
         figures: dict[str, list[float]] = {server.name: [] for server in servers}
-        for number in range(rounds):
+        for number in range(rounds * workload.repeats):
             turn = number % len(servers)  # Each goes first as often as the others.
             for server in [*servers[turn:], *servers[:turn]]:
                 figures[server.name].append(workload.measure(server, number))

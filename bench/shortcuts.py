@@ -15,7 +15,8 @@ PEERS = {"defaults": "", "tuned, -np 8": f"{TUNED} -np 8", "tuned, -np 1": f"{TU
 PEER_POOL = 16384
 """With the model's whole window each, three peers wouldn't fit in memory together."""
 SMALL_POOL = 1024
-READING_SECONDS = 10
+WORDS_A_SECOND = 6
+"""A quick reader's."""
 
 
 def prose(server: Server, number: int) -> float:
@@ -43,9 +44,9 @@ def extract(server: Server, number: int) -> float:
 def second_turn(server: Server, number: int) -> float:
     question, follow_up = material.QUESTIONS[number % len(material.QUESTIONS)]
     thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_budget_tokens": 32}
-    request = body(question, "You are a helpful assistant.", max_tokens=200, **thinking)
+    request = body(question, max_tokens=200, **thinking)  # Under a system prompt it seldom thinks.
     answer = ask(server, request).text
-    time.sleep(READING_SECONDS)
+    time.sleep(len(answer.split()) / WORDS_A_SECOND)
     more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
     return ask(server, request | {"messages": request["messages"] + more, "max_tokens": 4}).wait
 

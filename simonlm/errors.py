@@ -24,7 +24,7 @@ class BadRequest(SimonError):
 class PromptTooLong(BadRequest):
     code = "context_length_exceeded"
     numbers: tuple[int, int] | None = None
-    """The prompt's tokens and the most that it may have, for a dialect with a wording of its own."""
+    """The prompt's tokens and the most that it may have, for a dialect's own wording."""
 
 
 class HistoryNotHeld(BadRequest):

@@ -1,8 +1,26 @@
 """One log format for the server and its children."""
 
+import json
 import logging
+from datetime import UTC, datetime
+from typing import Any
 
 
-def configure(level: str) -> None:
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "facts", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure(level: str, as_json: bool = False) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    if as_json:
+        logging.getLogger().handlers[0].setFormatter(_JsonLines())
     logging.getLogger("simonlm").setLevel(level.upper())

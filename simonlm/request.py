@@ -76,7 +76,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Raw:
-    """A plain completion's prompt, as text or ids, and the text that is to follow the completion."""
+    """A plain completion's prompt, as text or ids, and the text that is to follow the reply."""
 
     prompt: str | tuple[int, ...]
     suffix: str = ""

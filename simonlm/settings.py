@@ -63,6 +63,7 @@ class Settings(BaseSettings):
     model_repo: str | None = _setting(None, "Hub repository of the one model to serve.")
     model_file: str | None = _setting(None, "Its GGUF file, or a path if there is no repository.")
     api_model_id: str | None = _setting(None, "The name that clients see for that model.")
+    task: str | None = _setting(None, "The task that an Inference Endpoint runs.")
     models: UserPath | None = _setting(None, "Path of your own models.toml.")
     hf_token: str | None = _setting(None, "Hub token, for gated repositories.", repr=False)
     cache_dir: UserPath = Field(
@@ -87,6 +88,7 @@ class Settings(BaseSettings):
     n_gpu_layers: int | None = _setting(
         None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
     )
+    require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
     parallel: int | None = _setting(
         None, "Replies written at once; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
     )
@@ -114,6 +116,8 @@ class Settings(BaseSettings):
     max_waiting: int = _setting(64, "Requests that may wait for a model.", ge=0)
     heartbeat_seconds: float = _setting(10, "Longest silence in an open stream.", gt=0)
     grace_seconds: float = _setting(8, "Time that replies get to finish after SIGTERM.", ge=0)
+    hang_seconds: float = _setting(120, "An engine that is silent this long is restarted.", gt=0)
+    log_json: bool = _setting(False, "Write the log as JSON lines.")
     log_level: LogLevel = _setting("info", "debug, info, warning or error.")
 
     @classmethod

@@ -1,10 +1,14 @@
 import json
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 from scripts import models, upstream
+from scripts.install import ROOT
 from simonlm.engine.llama.model import Model
 from simonlm.engine.sizing import Wishes
 from simonlm.settings import BARE, PREFIX
@@ -106,3 +110,16 @@ def catalogue(tmp_path, smollm2):
         (tmp_path / "models.toml").write_text(text.replace("GGUF", json.dumps(str(smollm2))))
 
     return write
+
+
+@pytest.fixture(scope="module")
+def browser():
+    def find():
+        return next(
+            filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+        )
+
+    if not find():
+        subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find())

@@ -4,10 +4,11 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request
 from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from simonlm.api import shapes
 from simonlm.api.anthropic.routes import anthropic_routes
@@ -17,7 +18,8 @@ from simonlm.api.guards import Guards, allowed_origins
 from simonlm.api.openai.models import model_routes
 from simonlm.api.openai.routes import openai_routes
 from simonlm.api.page.routes import page_routes
-from simonlm.api.replies import MODEL, SKIPPED, TRUNCATED
+from simonlm.api.replies import MODEL, SKIPPED, TRUNCATED, UNFORESEEN
+from simonlm.api.request_log import REQUEST_ID, RequestLog
 from simonlm.api.search import search_routes
 from simonlm.api.tasks import task_routes
 from simonlm.api.tokens import token_routes
@@ -41,6 +43,13 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             return JSONResponse({"status": "loading"}, 503, {"Retry-After": "1"})
         return JSONResponse({"status": "ok", "model": service.ready_with})
 
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(
+            generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
+
     add_bodies(app)
     for kind in (SimonError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
@@ -52,8 +61,9 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[MODEL, SKIPPED, TRUNCATED, "Retry-After"],
+            expose_headers=[MODEL, SKIPPED, TRUNCATED, REQUEST_ID, "Retry-After"],
         )
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -64,8 +74,7 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
     if not isinstance(error, HTTPException):
-        unforeseen = SimonError("something went wrong; the server's log has the details")
-        return error_response(unforeseen, path)
+        return error_response(SimonError(UNFORESEEN), path)
     unknown = NotFound(
         f"there is no {request.method} {path:.200}; /docs lists the routes. "
         "An OpenAI client's base URL ends in /v1, and an Anthropic client's doesn't"

@@ -37,7 +37,9 @@ def add_bodies(app: FastAPI) -> None:
         description = generate()
         if "security" not in description:
             ordered = sorted(_bodies, key=lambda body: body.__name__)
-            _, found = models_json_schema([(b, "validation") for b in ordered], ref_template=REFERENCE)
+            _, found = models_json_schema(
+                [(b, "validation") for b in ordered], ref_template=REFERENCE
+            )
             description["components"]["schemas"] |= found["$defs"]
             key = {"type": "http", "scheme": "bearer", "description": "If SIMONLM_API_KEY is set"}
             description["components"]["securitySchemes"] = {"key": key}

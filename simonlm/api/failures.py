@@ -6,6 +6,7 @@ from simonlm.api.anthropic import errors as anthropic
 from simonlm.api.anthropic.routes import PREFIX
 from simonlm.api.openai import errors as openai
 from simonlm.errors import SimonError
+from simonlm.service.metrics import facts
 
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -14,6 +15,7 @@ HEADERS = {
 
 
 def error_response(error: SimonError, path: str) -> JSONResponse:
+    facts.get({})["outcome"] = error.code
     body = (anthropic if path.startswith(PREFIX) else openai).error_body(error)
     retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     return JSONResponse(body, error.status, HEADERS.get(error.status, {}) | retry)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import string
 from collections import defaultdict
@@ -37,6 +38,9 @@ from simonlm.request import VIA, ChatRequest
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
+log = logging.getLogger(__name__)
+
+UNFORESEEN = "something went wrong; the server's log has the details"
 MODEL, SKIPPED, TRUNCATED = "X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated"
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 Result = TypeVar("Result")
@@ -152,34 +156,40 @@ async def _chunks(writer: Writer, first: Waiting | Started, events: Events) -> A
                     yield chunk
         except SimonError as error:
             yield writer.failure(error)
+        except Exception:
+            log.exception("a stream failed")
+            yield writer.failure(SimonError(UNFORESEEN))
 
 
 async def fold(http: Request, events: Events) -> Whole:
-    async def gather() -> Whole:
-        choices: dict[int, Choice] = defaultdict(Choice)
-        seen = []
-        async with aclosing(events):
-            async for event in events:
-                seen.append(event)
-                match event:
-                    case Started():
-                        started = event
-                    case Reasoning():
-                        choices[event.choice].reasoning.append(event.text)
-                    case Text():
-                        choices[event.choice].text.append(event.text)
-                        choices[event.choice].logprobs += event.logprobs
-                    case CallStarted():
-                        choices[event.choice].calls.append(Call(event.id, event.name))
-                    case CallArguments():
-                        choices[event.choice].calls[event.index].arguments.append(event.text)
-                    case Finished():
-                        choices[event.choice].reason = event.reason
-                    case Done():
-                        return Whole(started, [choices[index] for index in sorted(choices)], event, seen)
-        raise AssertionError("events end with Done or an error")
+    return await while_connected(http, gather(events), events)
 
-    return await while_connected(http, gather(), events)
+
+async def gather(events: Events) -> Whole:
+    choices: dict[int, Choice] = defaultdict(Choice)
+    seen = []
+    async with aclosing(events):
+        async for event in events:
+            seen.append(event)
+            match event:
+                case Started():
+                    started = event
+                case Reasoning():
+                    choices[event.choice].reasoning.append(event.text)
+                case Text():
+                    choices[event.choice].text.append(event.text)
+                    choices[event.choice].logprobs += event.logprobs
+                case CallStarted():
+                    choices[event.choice].calls.append(Call(event.id, event.name))
+                case CallArguments():
+                    choices[event.choice].calls[event.index].arguments.append(event.text)
+                case Finished():
+                    choices[event.choice].reason = event.reason
+                case Done():
+                    return Whole(
+                        started, [choices[index] for index in sorted(choices)], event, seen
+                    )
+    raise AssertionError("events end with Done or an error")
 
 
 async def while_connected(

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
 from simonlm.api import replies, shapes
-from simonlm.api.description import described
 from simonlm.api.body import read_body
+from simonlm.api.description import described
 from simonlm.errors import OutputTooLong
 from simonlm.request import Sampling
 from simonlm.service.service import Service
@@ -29,7 +29,7 @@ class Parameters(Wire):
 
     @property
     def sampling(self) -> Sampling:
-        given = self.model_dump(exclude={"max_new_tokens", "do_sample"})
+        given = self.model_dump(include=set(vars(Sampling())))
         return Sampling(temperature=None if self.do_sample else 0).over(Sampling(**given))
 
 
@@ -48,6 +48,18 @@ class TaskBody(BaseModel):
         }
 
 
+def task_result(whole: replies.Whole) -> dict[str, Any]:
+    (choice,) = whole.choices
+    if choice.reason == "length":
+        raise OutputTooLong(
+            f"the result doesn't fit in {whole.done.usage.completion_tokens} tokens; "
+            "raise `parameters.max_new_tokens`",
+            "parameters.max_new_tokens",
+        )
+    warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
+    return {"generated_text": ["".join(choice.text)], **warnings}
+
+
 def task_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["Tasks"])
 
@@ -59,18 +71,9 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
         given = body.parameters
         request = task_request(task, body.inputs, given.sampling, given.max_new_tokens)
         whole = await replies.fold(http, service.chat(request))
-        (choice,) = whole.choices
-        if choice.reason == "length":
-            raise OutputTooLong(
-                f"the result doesn't fit in {whole.done.usage.completion_tokens} tokens; "
-                "raise `parameters.max_new_tokens`",
-                "parameters.max_new_tokens",
-            )
-        result = {"generated_text": ["".join(choice.text)]}
-        warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
         headers = replies.headers(whole.started)
         # In a header, since an Endpoint's clients know the body's one key.
         headers["X-SimonLM-Timings"] = json.dumps(vars(whole.done.timings))
-        return JSONResponse(result | warnings, headers=headers)
+        return JSONResponse(task_result(whole), headers=headers)
 
     return router

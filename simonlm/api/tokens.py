@@ -17,7 +17,9 @@ from simonlm.wire import Wire
 class TokenizeBody(Wire, extra="allow"):
     content: str = Field(validation_alias=AliasChoices("content", "prompt", "text"))
     model: str | None = None
-    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
+    add_special: bool = Field(
+        False, validation_alias=AliasChoices("add_special", "add_special_tokens")
+    )
 
 
 class DetokenizeBody(Wire):
@@ -33,15 +35,21 @@ def token_routes(service: Service, settings: Settings) -> APIRouter:
         """A text's token ids. Control tokens in it are read as such."""
         body = await read_body(http, TokenizeBody, settings)
         refuse_unsupported(body, {"with_pieces": (False,), "parse_special": (True,)})
-        answer = await replies.ask(http, Tokenize(body.content, body.add_special), body.model, service)
+        answer = await replies.ask(
+            http, Tokenize(body.content, body.add_special), body.model, service
+        )
         assert isinstance(answer.value, list)
-        return JSONResponse({"model": answer.model, "tokens": answer.value, "count": len(answer.value)})
+        return JSONResponse(
+            {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
+        )
 
     @router.post("/detokenize", **described(shapes.Detokenized, DetokenizeBody, streams=False))
     async def detokenize(http: Request) -> Response:
         """The text of token ids."""
         body = await read_body(http, DetokenizeBody, settings)
         answer = await replies.ask(http, Detokenize(tuple(body.tokens)), body.model, service)
-        return JSONResponse({"model": answer.model, "content": answer.value, "prompt": answer.value})
+        return JSONResponse(
+            {"model": answer.model, "content": answer.value, "prompt": answer.value}
+        )
 
     return router

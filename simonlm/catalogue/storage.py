@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import constants
+from huggingface_hub import constants, scan_cache_dir
 
 from simonlm.catalogue.fetch import choose_gguf
 from simonlm.engine.llama.header import SPLIT, parts
@@ -21,7 +21,11 @@ def fetched_repositories(settings: Settings) -> dict[str, Path]:
     for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*")):
         repo = folder.name.removeprefix("models--").replace("--", "/", 1)
         for path in sorted(folder.glob("snapshots/**/*.gguf")):
-            if choose_gguf([path.name], None) and parts(path.name)[0] == path.name and path.exists():
+            if (
+                choose_gguf([path.name], None)
+                and parts(path.name)[0] == path.name
+                and path.exists()
+            ):
                 found[":".join([repo, *QUANT.findall(SPLIT.sub("", path.name))[-1:]])] = path
     return found
 
@@ -31,12 +35,18 @@ def size_of(path: Path) -> int:
 
 
 def remove(path: Path) -> int:
-    """With all its parts, and the Hub cache's blobs that they link to. Returns the bytes freed."""
-    size = size_of(path)
+    """With all its parts. Returns their size."""
+    size, files = size_of(path), set(map(Path, parts(str(path))))
     try:
-        for part in map(Path, parts(str(path))):
-            part.resolve().unlink(missing_ok=True)
-            part.unlink(missing_ok=True)
+        if path.is_relative_to(constants.HF_HUB_CACHE):  # Repositories may share its blobs.
+            cache = scan_cache_dir()
+            files = {file.parent.resolve() / file.name for file in files}
+            cached = (
+                f for repo in cache.repos for version in repo.revisions for f in version.files
+            )
+            cache.delete_files(*(f for f in cached if f.file_path in files)).execute()
+        for file in files:
+            file.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(f"can't remove {path}: {error.strerror}; check its owner") from None
     return size

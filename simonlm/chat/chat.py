@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from simonlm.chat.guard import Guard, TooCostly, unguarded
 from simonlm.chat.phases import Drawer, Wanted
 from simonlm.chat.prompt import Prompt, Prompter
 from simonlm.chat.reply import Reply
@@ -30,6 +31,7 @@ class Profile:
     template: str | None
     sampling: Sampling
     tool_loop_limit: int | None = None
+    guard: Guard = unguarded
 
 
 class Chat:
@@ -37,7 +39,9 @@ class Chat:
         self._profile = profile
         self._vocabulary = vocabulary
         self.warnings = () if profile.template else (f"{profile.name} {NO_TEMPLATE}",)
-        template = Template(profile.template or CHATML, vocabulary.bos, vocabulary.eos)
+        template = Template(
+            profile.template or CHATML, vocabulary.bos, vocabulary.eos, profile.guard
+        )
         thoughts = thoughts_of(template.source)
         self.protocol = protocol = protocol_of(template)
         self._drawer = Drawer(vocabulary, thoughts, protocol)
@@ -51,7 +55,11 @@ class Chat:
         wanted = self._wanted(asked)
         request = wanted.request
         warnings = [*(() if request.raw else self.warnings), *request.warnings]
-        if wanted.constrained and (last := request.messages[-1]).role == "assistant" and last.content:
+        if (
+            wanted.constrained
+            and (last := request.messages[-1]).role == "assistant"
+            and last.content
+        ):
             warnings.append(NOT_CONTINUED)
 
         kept = self._truncated(wanted) if request.truncate and not request.raw else request.messages
@@ -79,7 +87,9 @@ class Chat:
             prediction=self._predicted(request.prediction),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
-        return Reply(job, request, self.protocol.format, wanted.offer.callable, lost)
+        return Reply(
+            job, request, self.protocol.format, wanted.offer.callable, lost, self._profile.guard
+        )
 
     def count(self, request: ChatRequest) -> int:
         """The prompt's tokens, even if they are too many. A hopeless one's are estimated."""
@@ -117,8 +127,13 @@ class Chat:
 
     def _wanted(self, asked: ChatRequest) -> Wanted:
         request = settle(asked, self._profile.tool_loop_limit)
-        schema = enforceable(request.schema, "response_format") if request.schema else None
-        return Wanted(request, offer_of(request), schema)
+        guard, param = self._profile.guard, "response_format"
+        try:
+            schema = guard(enforceable, request.schema, param) if request.schema else None
+            param = "tools"
+            return Wanted(request, offer_of(request, guard), schema)
+        except TooCostly as error:
+            raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
 
     def _predicted(self, text: str) -> tuple[int, ...]:
         usable = text[: 8 * self._profile.n_ctx]

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from simonlm.chat.guard import Guard, TooCostly
 from simonlm.chat.schemas.validation import violation
 from simonlm.events import FinishReason
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, Json
 
 
 class Called(Protocol):
@@ -22,16 +23,23 @@ class Written(Protocol):
     def calls(self) -> Sequence[Called]: ...
 
 
-def violations(request: ChatRequest, choices: Sequence[Written]) -> Iterator[str]:
+def violations(request: ChatRequest, choices: Sequence[Written], guard: Guard) -> Iterator[str]:
     """Checked even where a grammar claims it all: a stop string or rounding can break it."""
+
+    def check(text: str, schema: Json) -> str | None:
+        try:
+            return guard(violation, text, schema)
+        except TooCostly as error:
+            return f"could not be checked against its schema, which {error}"
+
     schemas = {tool.name: tool.parameters.body for tool in request.tools}
     for index, choice in enumerate(choices):
         whose = f" of choice {index}" if len(choices) > 1 else ""
         schema = request.schema if choice.reason == "stop" else None
-        if schema and (how := violation(choice.text, schema.body)):
+        if schema and (how := check(choice.text, schema.body)):
             yield f"the answer{whose} {how}"
         for call in choice.calls:
             if call.name not in schemas:
                 yield f"the call to {call.name:.100}{whose} names no tool of the request"
-            elif call.complete and (how := violation(call.arguments, schemas[call.name])):
+            elif call.complete and (how := check(call.arguments, schemas[call.name])):
                 yield f"the call to {call.name}{whose} {how}"

@@ -5,6 +5,7 @@ import time
 
 from simonlm.chat.checking import violations
 from simonlm.chat.choice import Choice
+from simonlm.chat.guard import Guard
 from simonlm.chat.phases import AFTERTHOUGHT, THOUGHT
 from simonlm.chat.tools.format import Format, Schemas
 from simonlm.engine.job import End, Job, Tally, Token
@@ -20,7 +21,9 @@ class Reply:
         written_as: Format,
         tools: Schemas,
         truncation: Truncation | None,
+        guard: Guard,
     ) -> None:
+        self._guard = guard
         self.job = job
         self.request = request
         self.truncation = truncation
@@ -49,7 +52,7 @@ class Reply:
         """The last event. It can take a while if the reply needs checking."""
         cached = min(tally.cached for tally in self._tallies)
         usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
-        warnings = (*self.request.warnings, *violations(self.request, self.choices))
+        warnings = (*self.request.warnings, *violations(self.request, self.choices, self._guard))
         return Done(usage, self._timings(cached), warnings)
 
     def as_message(self) -> Message:

@@ -1,9 +1,8 @@
 """A model's own chat template, run in Jinja's sandbox the way transformers runs it."""
 
+import functools
 import json
-import time
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from simonlm.chat.guard import Guard, TooCostly, unguarded
 from simonlm.errors import BadRequest, ModelError
 from simonlm.request import Message
 
@@ -21,9 +21,7 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
-RENDER_SECONDS = 5.0
-
-_deadline: ContextVar[float] = ContextVar("deadline")
+LONGEST = 2**26
 
 
 class Refused(BadRequest):
@@ -31,13 +29,10 @@ class Refused(BadRequest):
 
 
 class Template:
-    def __init__(self, source: str, bos: str, eos: str) -> None:
+    def __init__(self, source: str, bos: str, eos: str, guard: Guard = unguarded) -> None:
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        try:
-            self._compiled = _Sandbox().from_string(source)
-        except jinja2.TemplateError as error:
-            raise ModelError(f"the chat template is broken ({error}); use another GGUF") from None
+        self._guard = guard
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, reply: bool = True
@@ -46,20 +41,12 @@ class Template:
         # FireFunction's template can't do without these two.
         usual = {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")}
         given = {**usual, **variables, **self._tokens, "add_generation_prompt": reply}
-        _deadline.set(time.monotonic() + RENDER_SECONDS)
+        given["messages"] = [self._plain(message) for message in messages]
         try:
-            return self._compiled.render(given, messages=[self._plain(m) for m in messages])
-        except TimeoutError:
-            raise BadRequest(
-                f"the chat template took over {RENDER_SECONDS:.0f} s; send fewer messages",
-                "messages",
-            ) from None
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise Refused(
-                f"the model's chat template refuses this request ({error!s:.300}); "
-                "check the messages and chat_template_kwargs",
-                "messages",
-            ) from None
+            return self._guard(_render, self.source, given)
+        except TooCostly as error:
+            advice = "send less, or give the model another `template`"
+            raise BadRequest(f"the chat template {error}; {advice}", "messages") from None
 
     def _plain(self, message: Message) -> dict[str, Any]:
         plain: dict[str, Any] = {"role": message.role, "content": message.content}
@@ -81,6 +68,31 @@ class Template:
         return plain
 
 
+def _render(source: str, given: Mapping[str, Any]) -> str:
+    compiled = _compile(source)
+    try:
+        if len(text := compiled.render(given)) > LONGEST:
+            raise MemoryError
+        return text
+    except MemoryError:
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise Refused(
+            f"the model's chat template refuses this request ({error!s:.300}); "
+            "check the messages and chat_template_kwargs",
+            "messages",
+        ) from None
+
+
+@functools.lru_cache(1)
+def _compile(source: str) -> jinja2.Template:
+    try:
+        return _Sandbox().from_string(source)
+    except (jinja2.TemplateError, SyntaxError) as error:
+        advice = "give the model another `template`"
+        raise ModelError(f"the chat template is broken ({error}); {advice}") from None
+
+
 class _Generation(Extension):
     """`{% generation %}` marks the text to train on. Here it only has to parse."""
 
@@ -92,31 +104,12 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Also keeps to a deadline, checked at each lookup and call."""
-
     def __init__(self) -> None:
         extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.filters["tojson"] = _to_json
         self.globals["raise_exception"] = _raise
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        _check_deadline()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        _check_deadline()
-        return super().getitem(obj, argument)
-
-    def call(self, context: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_deadline()
-        return super().call(context, obj, *args, **kwargs)
-
-
-def _check_deadline() -> None:
-    if time.monotonic() > _deadline.get(float("inf")):
-        raise TimeoutError
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from simonlm.catalogue.catalogue import DEFAULT
+from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.cli.running import base_url, served_models
 from simonlm.errors import BadRequest, SimonError, Unavailable
@@ -34,11 +34,11 @@ class Talk:
         self._loop = asyncio.Runner()
         self._source: Service | Upstream
         self._chat: Callable[[ChatRequest], Events]
-        if served_models(settings) is None:
+        if not (name := _name_on_the_server(settings)):
             self._source = service = Service(settings)
             self._chat = service.chat
         else:
-            entry = ModelEntry(url=base_url(settings), model=settings.model or DEFAULT)
+            entry = ModelEntry(url=base_url(settings), model=name)
             self._source = server = Upstream("the server", entry, settings, settings.api_key or "")
             search = Search(settings)
             self._chat = lambda request: server.chat(request, Findings(search, request), None)
@@ -83,6 +83,16 @@ class Talk:
                         notes += [*event.warnings, *(f"{s.title}: {s.url}" for s in sources)]
         if notes:
             aside.print(CONTROL.sub("", "\n".join(["", *notes])), style="dim")
+
+
+def _name_on_the_server(settings: Settings) -> str | None:
+    """None if no server runs, or if it doesn't have the model."""
+    cards = served_models(settings) or []
+    names = {name.lower() for card in cards for name in (card["id"], *card["aliases"])}
+    if not names or (wanted := settings.model or DEFAULT).lower() in names:
+        return wanted if names else None
+    own, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
+    return own if own.lower() in names else None
 
 
 def run(settings: Settings, words: list[str], blank: ChatRequest) -> int:

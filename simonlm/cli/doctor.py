@@ -1,11 +1,10 @@
-"""`simonlm doctor`: what this machine and these settings can do, and how to mend what they can't."""
+"""`simonlm doctor`: what this machine and its settings can do, and how to mend the rest."""
 
 import ctypes.util
 import os
 import platform
 import re
 import shutil
-
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,12 +59,16 @@ def _problem(check: str, error: SimonError) -> Finding:
 def _build() -> Iterator[Finding]:
     yield Finding("simonlm", f"{version('simonlm')}, Python {platform.python_version()}")
     targets = ", ".join(["CPU", *sorted(devices.built_for())])
-    features = re.findall(r"\b(AVX\w*|NEON|AMX\w*|SVE) = 1", binding().llama_print_system_info().decode())
+    features = re.findall(
+        r"\b(AVX\w*|NEON|AMX\w*|SVE) = 1", binding().llama_print_system_info().decode()
+    )
     detail = f"llama-cpp-python {binding().__version__} for {targets} ({' '.join(features)})"
     if features:
         yield Finding("build", detail)
     else:
-        yield Finding("build", detail, "warning", "it has no vector instructions; `make clean install`")
+        yield Finding(
+            "build", detail, "warning", "it has no vector instructions; `make clean install`"
+        )
 
 
 def _devices() -> Iterator[Finding]:

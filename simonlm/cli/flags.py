@@ -33,7 +33,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
                 settings = Settings.load(
                     **{k: given[k] for k in Settings.model_fields & given.keys()}
                 )
-                logs.configure(settings.log_level)
+                logs.configure(settings.log_level, settings.log_json)
                 command(settings=settings, **{name: given[name] for name in own})
             except SimonError as error:
                 typer.echo(f"error: {error}", err=True)

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import json
+import logging
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -29,13 +30,18 @@ SERVER = ("host", "port", "api_key")
 
 @app.command()
 @with_settings()
-def serve(
-    settings: Settings, model: Model = None
-) -> None:
+def serve(settings: Settings, model: Model = None) -> None:
     """Fetch a model and serve it."""
     from simonlm.api import server
 
-    server.serve(settings, lambda port, name: typer.echo(_welcome(settings, port, name)))
+    def announce(port: int, name: str) -> None:
+        text = _welcome(settings, port, name)
+        if settings.log_json:
+            logging.getLogger("simonlm").info("%s", text.strip().partition("\n")[0])
+        else:
+            typer.echo(text)
+
+    server.serve(settings, announce)
 
 
 @app.command()
@@ -89,7 +95,9 @@ def ps(settings: Settings, as_json: AsJson = False) -> None:
 
 @app.command()
 @with_settings(*WHERE)
-def rm(settings: Settings, model: Annotated[str, typer.Argument(help="As `list` names it.")]) -> None:
+def rm(
+    settings: Settings, model: Annotated[str, typer.Argument(help="As `list` names it.")]
+) -> None:
     """Remove a model that was downloaded or converted, and its saved prefixes."""
     from simonlm.cli import models
 

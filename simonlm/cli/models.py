@@ -41,13 +41,17 @@ def show_all(settings: Settings, as_json: bool) -> None:
         absent = "remote" if entry and entry.url else "not_downloaded"
         about = {"bytes": size_of(path) if path else None, "path": path and str(path)}
         aliases = entry.aliases if entry else ()
-        rows.append({"name": name, "state": "on_disk" if path else absent, "aliases": aliases, **about})
+        rows.append(
+            {"name": name, "state": "on_disk" if path else absent, "aliases": aliases, **about}
+        )
     tables.show(rows, ["name", "state", "bytes", "aliases"], as_json)
 
 
 def show_running(settings: Settings, as_json: bool) -> None:
     if (cards := served_models(settings)) is None:
-        raise ConfigError(f"no server answers at {base_url(settings)}; start one, or give its --port")
+        raise ConfigError(
+            f"no server answers at {base_url(settings)}; start one, or give its --port"
+        )
     active = ("loaded", "loading", "downloading", "converting")
     rows = [card for card in cards if card["state"] in active and not card["route"]]
     for row in rows:
@@ -65,7 +69,7 @@ def remove_model(settings: Settings) -> None:
     if more:
         raise ConfigError(f"{settings.model} is a route; name one of {', '.join([name, *more])}")
     entry = catalogue.models[name]
-    if not (path := on_disk(entry, settings)):
+    if not (path := fetched_repositories(settings).get(name) or on_disk(entry, settings)):
         raise ModelError(f"{name} is not on this machine; `simonlm list` shows what is")
     converted = path.is_relative_to(settings.cache_dir / "converted")
     if entry.path and not converted:

@@ -15,7 +15,9 @@ def show(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) 
     if as_json:
         print(json.dumps(rows))
         return
-    table = Table(*(name.upper().replace("BYTES", "SIZE") for name in columns), box=None, pad_edge=False)
+    table = Table(
+        *(name.upper().replace("BYTES", "SIZE") for name in columns), box=None, pad_edge=False
+    )
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:

@@ -44,6 +44,7 @@ class Wishes:
     n_threads: int | None = None
     parallel: int | None = None
     device_shortlist: bool | None = None
+    require_gpu: bool = False
     kv_type: KvType = "f16"
     ram: int | None = None
     """What other models leave, which is less than looks free: their weights are page cache."""

@@ -12,7 +12,7 @@ class Backoff:
         self.reason = ""
         self._forgiven = forgiven
         self._failures = 0
-        self._until = 0.0
+        self._until = self._counted_until = 0.0
 
     @property
     def seconds_left(self) -> float:
@@ -20,8 +20,10 @@ class Backoff:
 
     def failed(self, reason: str) -> None:
         self.reason = reason
-        self._failures += 1
+        # One outage fails every request in flight, and counts once.
+        self._failures += time.monotonic() >= self._counted_until
         self.trying()
+        self._counted_until = self._until
 
     def trying(self) -> None:
         """One request finds out whether it is back, while the others still stay away."""
@@ -30,4 +32,5 @@ class Backoff:
             self._until = time.monotonic() + pause
 
     def succeeded(self) -> None:
-        self.reason, self._failures, self._until = "", 0, 0.0
+        self.reason, self._failures = "", 0
+        self._until = self._counted_until = 0.0

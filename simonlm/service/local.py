@@ -1,15 +1,19 @@
 """What the pool knows of one model that runs on this machine."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
-from simonlm.errors import SimonError
+from simonlm.errors import CantFetch, SimonError
+from simonlm.service.backoff import Backoff
 from simonlm.service.room import Claim
 from simonlm.worker.messages import Fetched
 from simonlm.worker.worker import Worker
 
+HEALTHY = 300
+"""Seconds. An engine that lived this long has not been dying over and over."""
 Ticket = asyncio.Future[None]
 """A request's place until the engine has its job. It is done once a download stands in the way."""
 
@@ -27,11 +31,16 @@ class LocalModel:
     loading: asyncio.Task[Worker | None] | None = None
     progress: Progress | None = None
     failure: SimonError | None = None
+    failed_at: float = 0.0
     queued: set[Ticket] = field(default_factory=set)
     admitted: set[Ticket] = field(default_factory=set)
     leaving: bool = False
     """It takes no new request, so that it can make way once its replies are done."""
     last_used: float = 0.0
+    loads: int = 0
+    restarts: int = 0
+    loaded_at: float = 0.0
+    deaths: Backoff = field(default_factory=lambda: Backoff(forgiven=2))
 
     @property
     def loaded(self) -> bool:
@@ -45,8 +54,23 @@ class LocalModel:
     def claim(self) -> Claim:
         assert self.worker and self.fetched
         loaded = self.worker.loaded
-        size = self.fetched.shape.bytes_with(loaded.n_ctx)
-        return Claim(size, loaded.on_gpu, self.worker.private_bytes)
+        size = self.fetched.shape.bytes_with(max(loaded.n_ctx, self.worker.pulse.kv_cells))
+        on_gpu = loaded.on_gpu if self.fetched.total_vram else 0  # A Mac's GPU uses the RAM.
+        return Claim(size, on_gpu, self.worker.private_bytes)
+
+    def fetch_failure(self, within: float) -> SimonError | None:
+        recent = time.monotonic() < self.failed_at + within and not self.loading
+        return self.failure if recent and isinstance(self.failure, CantFetch) else None
+
+    def started(self, worker: Worker) -> None:
+        self.restarts += bool(self.worker)
+        self.loads += 1
+        self.worker, self.n_ctx, self.loaded_at = worker, worker.loaded.n_ctx, time.monotonic()
+
+    def died(self, reason: str) -> None:
+        if self.worker and self.worker.died_at and self.worker.died_at > self.loaded_at + HEALTHY:
+            self.deaths.succeeded()
+        self.deaths.failed(reason)
 
     def report(self, progress: Progress) -> None:
         self.progress = progress

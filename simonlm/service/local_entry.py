@@ -3,7 +3,7 @@
 from contextlib import aclosing
 from dataclasses import replace
 
-from simonlm.errors import CantFetch, SimonError, TooLarge
+from simonlm.errors import Overloaded, SimonError, TooLarge
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
@@ -12,6 +12,8 @@ from simonlm.service.defaults import for_model, token_cap
 from simonlm.service.pool import Hold, ModelPool
 from simonlm.service.search import Findings
 from simonlm.settings import Settings
+
+RETRY_SECONDS = 600
 
 
 class LocalEntry:
@@ -28,11 +30,8 @@ class LocalEntry:
     @property
     def excuse(self) -> SimonError | None:
         """A route doesn't make each request wait for a download that has already failed."""
-        failure = self._model.failure
-        hopeless = isinstance(failure, TooLarge) or (
-            isinstance(failure, CantFetch) and not self.ready
-        )
-        return failure if hopeless else None
+        failure = self._model.fetch_failure(within=RETRY_SECONDS)
+        return failure if failure and (isinstance(failure, TooLarge) or not self.ready) else None
 
     @property
     def card(self) -> ModelCard:
@@ -62,8 +61,9 @@ class LocalEntry:
         async with self._pool.lease(self.name, None) as worker:
             return await worker.ask(query)
 
-    def too_slow(self, reason: str) -> None:
+    def too_slow(self, reason: str) -> SimonError:
         """It was busy or had much to read, which says nothing of the next request."""
+        return Overloaded(reason)
 
     async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
         request = for_model(request, self.entry, self._settings)

@@ -6,6 +6,7 @@ for its replies, so a swap neither cuts a reply nor starves a request.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -17,7 +18,7 @@ from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonErr
 from simonlm.service import room
 from simonlm.service.local import LocalModel, Ticket
 from simonlm.settings import Settings
-from simonlm.worker.messages import Fetched, Load
+from simonlm.worker.messages import Fetched, Load, Share
 from simonlm.worker.worker import Worker, fetch_model
 
 log = logging.getLogger(__name__)
@@ -40,12 +41,21 @@ class ModelPool:
         """The model stays loaded inside the block, and then for as long as it has jobs."""
         model, ticket = self.models[name], Ticket()
         self._refuse_if_full(model)
+        self._refuse_if_failing(model)
         try:
             yield await self._worker(model, ticket, hold)
         finally:
             model.queued.discard(ticket)
             model.admitted.discard(ticket)
             self._used(model)
+
+    def begin(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
+        """Fetch it, and load it if anyone waits for it by then."""
+        if not model.loading:
+            model.loading = asyncio.create_task(self._load(model))
+            # Read the error, in case no one else does.
+            model.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return model.loading
 
     async def close(self, reason: SimonError) -> None:
         self._closed = reason
@@ -64,14 +74,20 @@ class ModelPool:
         if count >= limit:
             raise Overloaded(f"{limit} requests wait for {model.name}; try again in a moment")
 
+    def _refuse_if_failing(self, model: LocalModel) -> None:
+        # Or a client that was told to come back would start the fetch again, and never learn why.
+        if failure := model.fetch_failure(within=1.5 * NotReady.retry_after):
+            raise type(failure)(str(failure))
+        if not model.loaded and (seconds := math.ceil(model.deaths.seconds_left)):
+            error = ModelError(f"{model.name} rests for {seconds} s: {model.deaths.reason}")
+            error.retry_after = seconds
+            raise error
+
     async def _worker(self, model: LocalModel, ticket: Ticket, hold: Hold) -> Worker:
         worker = model.worker if model.loaded and not model.leaving else None
         while not (worker or self._closed):
             model.queued.add(ticket)
-            if not (loading := model.loading):
-                loading = model.loading = asyncio.create_task(self._load(model))
-                # Read the error, in case everyone who asked has left by then.
-                loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            loading = self.begin(model)
             # Unlike awaiting the load, waiting for it lets it outlive our client.
             if not model.progress:
                 either: list[asyncio.Future[Any]] = [loading, ticket]
@@ -86,6 +102,7 @@ class ModelPool:
             raise self._closed
         assert worker
         model.admitted.add(ticket)
+        self._used(model)
         return worker
 
     async def _load(self, model: LocalModel) -> Worker | None:
@@ -101,6 +118,7 @@ class ModelPool:
         except SimonError as error:
             kind = type(error) if isinstance(error, CantFetch) else ModelError
             model.fetched, model.failure = None, kind(f"{model.name} is unavailable: {error}")
+            model.failed_at = time.monotonic()
             raise model.failure from None
         finally:
             model.loading = model.progress = None
@@ -115,9 +133,8 @@ class ModelPool:
 
     async def _make_room(self, model: LocalModel, fetched: Fetched) -> bool:
         shape, settings = fetched.shape, self._settings
-        size = shape.bytes_with(
-            settings.n_ctx or model.entry.n_ctx or min(shape.window, DEFAULT_WINDOW)
-        )
+        usual = min(shape.window, DEFAULT_WINDOW, settings.kv_tokens or DEFAULT_WINDOW)
+        size = shape.bytes_with(settings.n_ctx or model.entry.n_ctx or usual)
         try:
             while model.queued:
                 loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))
@@ -136,10 +153,22 @@ class ModelPool:
 
     async def _start(self, model: LocalModel, fetched: Fetched) -> None:
         ram = room.ram_left([other.claim for other in self._loaded()], self._settings)
-        load = Load(model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.shape.embeds)
-        model.worker = worker = await Worker.start(load)
-        worker.on_idle = lambda: self._used(model)
-        model.n_ctx = worker.loaded.n_ctx
+        load = Load(
+            model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.shape.embeds
+        )
+        try:
+            worker = await Worker.start(load)
+        except SimonError as error:
+            model.deaths.failed(str(error))
+            raise
+        model.started(worker)
+
+        def on_idle() -> None:
+            if worker.died_at:
+                model.died("its engine keeps dying; the server's log says how")
+            self._used(model)
+
+        worker.on_idle = on_idle
         self._used(model)
         if self._settings.idle_seconds and not self._sweeping:
             self._sweeping = asyncio.create_task(self._sweep())
@@ -166,3 +195,9 @@ class ModelPool:
     def _used(self, model: LocalModel) -> None:
         model.last_used = time.monotonic()
         self._changed.set()
+        on_cpu = [m for m in self._loaded() if m.worker and m.worker.loaded.on_gpu < 1]
+        busy = [other for other in on_cpu if other.busy]
+        newest = sorted(on_cpu, key=lambda other: other.last_used)[-1:]
+        for other in on_cpu:
+            assert other.worker
+            other.worker.share(Share(max(1, len(busy)), (busy or newest) == [other]))

@@ -14,7 +14,7 @@ from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.service.cards import ModelCard
 from simonlm.service.pool import Hold
-from simonlm.service.search import Findings
+from simonlm.service.search import DEADLINE, Findings
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Entry(Protocol):
 
     async def load(self) -> None: ...
 
-    def too_slow(self, reason: str) -> None: ...
+    def too_slow(self, reason: str) -> SimonError: ...
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ class Routing:
                 self._failures.append(excuse)
                 continue
             self._trying = entry.name
+            # An upstream's excuse may run out while this one is silent.
+            last = not (later or any(other.entry.url for other in self._entries[at + 1 :]))
             try:
-                return await self._begin(
-                    entry, has_spare=any(o.ready for o in later), last=not later
-                )
+                return await self._begin(entry, any(other.ready for other in later), last)
             except (Unavailable, Overloaded, PromptTooLong) as error:
                 self._failures.append(error)
                 if later:
@@ -114,16 +114,15 @@ class Routing:
         seconds = None if last else seconds
         first: list[Event] = []
         try:
-            if seconds:
-                await self._findings.sources()  # The search's time is not the entry's.
-            async with asyncio.timeout(seconds):
+            # The search's time is not the entry's.
+            async with asyncio.timeout(seconds and seconds + DEADLINE * self._findings.pending):
                 async for event in events:
                     first.append(event)
                     if not (seconds and isinstance(event, Started)):
                         break
         except TimeoutError:
-            entry.too_slow(reason := f"{entry.name} gave no first token in {seconds:g} s")
-            raise Unavailable(f"{reason}; raise its first_token_seconds to wait longer") from None
+            reason = f"{entry.name} gave no first token in {seconds:g} s, its first_token_seconds"
+            raise entry.too_slow(reason) from None
         return _Begun(first, events)
 
     def _hold(self) -> None:

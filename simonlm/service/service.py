@@ -1,11 +1,13 @@
 """Who answers a request. Every way in goes through `Service.chat`."""
 
 import logging
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, Catalogue
+from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import CantFetch, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Count, Embed, Query
@@ -13,6 +15,7 @@ from simonlm.request import ChatRequest
 from simonlm.service.cards import ModelCard
 from simonlm.service.limits import check_limits
 from simonlm.service.local_entry import LocalEntry
+from simonlm.service.metrics import Metrics
 from simonlm.service.pool import ModelPool
 from simonlm.service.routing import Entry, Routing, first_answer
 from simonlm.service.search import Findings, Search
@@ -26,13 +29,18 @@ reply_log = logging.getLogger("simonlm.replies")
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, local: Callable[[str, ModelEntry], Entry] | None = None
+    ) -> None:
+        """`local` makes what runs a model, for a host on which the pool can't."""
+        self._local = local
         self._settings = settings
         self._catalogue = catalogue = Catalogue.load(settings)
         self._pool = ModelPool({n: e for n, e in catalogue.models.items() if not e.url}, settings)
         self._upstreams: list[Upstream] = []
         self._entries = {name: self._entry(name) for name in catalogue.models}
         self.tasks = catalogue.tasks
+        self.metrics = Metrics(list(self._pool.models.values()))
         self.search = Search(settings)
         self.ready_with: str | None = None
         """The start-up model, once it can answer."""
@@ -52,23 +60,30 @@ class Service:
         await self._pool.close(reason)
 
     async def chat(self, request: ChatRequest) -> Events:
-        check_limits(request, self._settings)
-        route = self._route(request.model)
-        findings = Findings(self.search, request)
-        async with aclosing(Routing(route, request, findings).events()) as events:
-            async for event in events:
-                for warning in event.warnings if isinstance(event, Done) else ():
-                    reply_log.warning("%s", warning)
-                yield event
+        with self.metrics.observing() as seen:
+            check_limits(request, self._settings)
+            routing = Routing(self._route(request.model), request, Findings(self.search, request))
+            async with aclosing(routing.events()) as events:
+                async for event in events:
+                    if isinstance(event, Started):
+                        seen.model = event.model
+                    elif isinstance(event, Done):
+                        seen.done = event
+                        for warning in event.warnings:
+                            reply_log.warning("%s", " ".join(warning.split()))
+                    yield event
 
     async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
-        if isinstance(query, Count):
-            check_limits(query.request, self._settings)
-        route = self._route(model)
-        unnamed = not model or model == DEFAULT or not self._catalogue.knows(model)
-        if isinstance(query, Embed) and unnamed and not self._likeliest(DEFAULT).card.embeds:
-            route = self._route(EMBEDDINGS)
-        return await first_answer(route, query, via)
+        with self.metrics.observing() as seen:
+            if isinstance(query, Count):
+                check_limits(query.request, self._settings)
+            route = self._route(model)
+            unnamed = not model or model == DEFAULT or not self._catalogue.knows(model)
+            if isinstance(query, Embed) and unnamed and not self._likeliest(DEFAULT).card.embeds:
+                route = self._route(EMBEDDINGS)
+            answer = await first_answer(route, query, via)
+            seen.model = answer.model
+            return answer
 
     def cards(self) -> list[ModelCard]:
         """The model behind `default` comes first, since many clients take the first."""
@@ -94,11 +109,18 @@ class Service:
 
     async def _start_with(self, entry: Entry) -> str:
         await entry.load()
+        spares = [
+            e for e in self._route(DEFAULT) if entry.entry.url and e.name in self._pool.models
+        ]
+        if spares and not spares[0].ready:  # By the time it is needed, the network may be gone.
+            self._pool.begin(self._pool.models[spares[0].name])
         self.ready_with = entry.name
         return entry.name
 
     def _entry(self, name: str) -> Entry:
         if name in self._pool.models:
+            if self._local:
+                return self._local(name, self._catalogue.models[name])
             return LocalEntry(name, self._pool, self._settings)
         # Only now, since it brings in a grammar library that the server otherwise does without.
         from simonlm.service.upstream.upstream import Upstream

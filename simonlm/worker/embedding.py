@@ -8,7 +8,7 @@ from simonlm.errors import BadRequest, PromptTooLong, SimonError
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Tokenize
 from simonlm.request import ChatRequest
 from simonlm.worker.lookups import look_up
-from simonlm.worker.messages import PULSE_SECONDS, Pulse, Step
+from simonlm.worker.messages import PULSE_SECONDS, Pulse, Share, Step
 
 Work = Iterator[Answer | None]
 LONGEST_TOKEN = 100
@@ -19,6 +19,7 @@ class EmbeddingRunner:
     def __init__(self, model: Embedder, name: str, send: Callable[[Step | Pulse], None]) -> None:
         self._model, self._name, self._send = model, name, send
         self._turns: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._share = Share()
         self._work: dict[int, Work] = {}
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
@@ -27,6 +28,9 @@ class EmbeddingRunner:
 
     def expect(self, request: ChatRequest) -> None:
         """It will be refused."""
+
+    def share(self, share: Share) -> None:
+        self._share = share
 
     def cancel(self, job: int) -> None:
         self._work.pop(job, None)
@@ -69,6 +73,7 @@ class EmbeddingRunner:
             batch = inputs[len(vectors) :][: self._model.slots]
             while sum(map(len, batch)) > self._model.n_ctx:
                 batch.pop()
+            self._model.set_threads(self._share.of(self._model.threads))
             vectors += self._model.embed(batch)
             yield None
         yield Answer(self._name, Embedded(vectors, sum(map(len, inputs))))
@@ -83,10 +88,15 @@ class EmbeddingRunner:
             count = count if counted == given else max(count, n_ctx + 1)
         else:
             tokens, count = list(given), len(given)
-            if tokens[: len(vocabulary.leading)] != vocabulary.leading:
+            # Only the special tokens tell this model's ids from those that LangChain sends.
+            marks = [*vocabulary.leading, *vocabulary.trailing]
+            ends = (
+                tokens[: len(vocabulary.leading)] + tokens[len(tokens) - len(vocabulary.trailing) :]
+            )
+            if not marks or ends != marks:
                 raise BadRequest(
-                    f"`{param}` holds another tokenizer's ids; send the text "
-                    "(in LangChain, set check_embedding_ctx_length=False)",
+                    f"`{param}` may hold another tokenizer's ids; send the text (in LangChain, set "
+                    "check_embedding_ctx_length=False), or ids from /tokenize with `add_special`",
                     param,
                 )
             vocabulary.check(tokens, param)

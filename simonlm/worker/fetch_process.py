@@ -11,7 +11,7 @@ import time
 from simonlm import logs
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import SimonError
-from simonlm.worker.pipe import Parent
+from simonlm.worker.line import Parent
 from simonlm.worker.survey import survey
 
 REPORT_SECONDS = 0.25
@@ -22,7 +22,7 @@ def main() -> None:
     if (task := parent.receive()) is None:
         return
     entry, settings = task
-    logs.configure(settings.log_level)
+    logs.configure(settings.log_level, settings.log_json)
     # An exception, unlike a kill, lets the download and the converter remove their scratch files.
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=_interrupt_when_alone, args=(parent,), daemon=True).start()

@@ -42,6 +42,7 @@ class Load:
             n_threads=settings.n_threads,
             parallel=settings.parallel,
             device_shortlist=settings.device_shortlist,
+            require_gpu=settings.require_gpu,
             kv_type=entry.kv_type,
             ram=self.ram,
         )
@@ -66,6 +67,19 @@ class Expect:
     """A request like this will come soon, but for the text of its last message."""
 
     request: ChatRequest
+
+
+@dataclass(frozen=True)
+class Share:
+    """A model's part of the CPU. llama.cpp's threads spin while they wait for each other, so two
+    models that each take every core run a hundred times slower.
+    """
+
+    parts: int = 1
+    may_work_ahead: bool = True
+
+    def of(self, threads: int) -> int:
+        return max(1, threads // self.parts)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 
 from simonlm import logs
-from simonlm.engine.llama.model import Model
 from simonlm.errors import SimonError
-from simonlm.worker.messages import Expect, Load, Loaded, Submit
-from simonlm.worker.pipe import Parent
+from simonlm.worker.line import EXIT_SECONDS, Parent
+from simonlm.worker.messages import Expect, Load, Share, Submit
 from simonlm.worker.opening import AnyRunner, open_runner
+from simonlm.worker.sandbox import Sandbox
 
 log = logging.getLogger("simonlm.worker")
 
@@ -20,14 +21,14 @@ def main() -> None:
     load: Load | None = parent.receive()
     if load is None:
         return
-    logs.configure(load.settings.log_level)
+    logs.configure(load.settings.log_level, load.settings.log_json)
     try:
-        runner, loaded = open_runner(load, parent.send)
+        runner, loaded = open_runner(load, parent.send, Sandbox())
     except SimonError as error:
         parent.send(error)
         return
     parent.send(loaded)
-    # After each decode the engine waits this long for a thread that is rendering a template.
+    # After each decode the engine waits this long for a thread that is preparing a request.
     sys.setswitchinterval(0.001)
     threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
     runner.run()
@@ -39,8 +40,12 @@ def _listen(parent: Parent, runner: AnyRunner) -> None:
             runner.submit(message.job, message.request)
         elif isinstance(message, Expect):
             runner.expect(message.request)
+        elif isinstance(message, Share):
+            runner.share(message)
         else:
             runner.cancel(message.job)
+    # With the server gone, no one else would end an engine that hangs.
+    signal.setitimer(signal.ITIMER_REAL, EXIT_SECONDS + 1)
     runner.stop()
 
 

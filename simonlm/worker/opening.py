@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from simonlm.chat.guard import Guard
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.model import Model
 from simonlm.worker.embedding import EmbeddingRunner
@@ -14,7 +15,9 @@ log = logging.getLogger(__name__)
 AnyRunner = Runner | EmbeddingRunner
 
 
-def open_runner(load: Load, send: Callable[[Step | Pulse], None]) -> tuple[AnyRunner, Loaded]:
+def open_runner(
+    load: Load, send: Callable[[Step | Pulse], None], guard: Guard
+) -> tuple[AnyRunner, Loaded]:
     model: Model | Embedder
     runner: AnyRunner
     if load.embeds:
@@ -22,6 +25,6 @@ def open_runner(load: Load, send: Callable[[Step | Pulse], None]) -> tuple[AnyRu
         runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
     else:
         model = Model(load.path, load.wishes)
-        runner, n_ctx = Runner(model, load, send), model.sizes.n_ctx
+        runner, n_ctx = Runner(model, load, send, guard), model.sizes.n_ctx
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
     return runner, Loaded(n_ctx, model.sizes.parallel, model.on_gpu)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from simonlm.chat.chat import Chat, Profile
+from simonlm.chat.guard import Guard
 from simonlm.chat.reply import Reply
 from simonlm.engine.engine import Engine
 from simonlm.engine.job import Failure, Job, Shortcuts
@@ -21,7 +22,7 @@ from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.ahead import Ahead
 from simonlm.worker.lookups import look_up
-from simonlm.worker.messages import PULSE_SECONDS, Cancel, Load, Pulse, Step
+from simonlm.worker.messages import PULSE_SECONDS, Cancel, Load, Pulse, Share, Step
 from simonlm.worker.teller import Teller
 
 log = logging.getLogger(__name__)
@@ -41,19 +42,24 @@ class Later:
     make_job: Callable[[], Job]
 
 
-Inbound = Reply | Failure | Cancel | Later
+Inbound = Reply | Failure | Cancel | Later | Share
 
 
 class Runner:
-    def __init__(self, model: Model, load: Load, send: Callable[[Step | Pulse], None]) -> None:
-        self._name, self._vocabulary, self._send = load.name, model.vocabulary, send
+    def __init__(
+        self, model: Model, load: Load, send: Callable[[Step | Pulse], None], guard: Guard
+    ) -> None:
+        self._name, self._send = load.name, send
+        self._model = model  # Its weights are freed when nothing refers to it.
         entry, settings = load.entry, load.settings
         sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
         if entry.temperature_cap is not None:
             coolest = min(sampling.temperature or 0, entry.temperature_cap)
             sampling = replace(sampling, temperature=coolest)
         template = read_text(entry.template) if entry.template else model.template
-        profile = Profile(load.name, model.sizes.n_ctx, template, sampling, entry.tool_loop_limit)
+        profile = Profile(
+            load.name, model.sizes.n_ctx, template, sampling, entry.tool_loop_limit, guard
+        )
         self._chat = Chat(profile, model.vocabulary)
         for warning in self._chat.warnings:
             log.warning("%s", warning)
@@ -68,6 +74,7 @@ class Runner:
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
         self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
+        self._share = Share()
         self._ahead = Ahead(self._engine)
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
@@ -80,6 +87,9 @@ class Runner:
     def expect(self, request: ChatRequest) -> None:
         if self._works_ahead:
             self._inbox.put(Later(partial(self._chat.ahead_of, AHEAD, request)))
+
+    def share(self, share: Share) -> None:
+        self._inbox.put(share)
 
     def cancel(self, job: int) -> None:
         self._preparing.discard(job)
@@ -100,20 +110,25 @@ class Runner:
             patience = PULSE_SECONDS
             if working:
                 patience = 0.0
-            elif self._ahead.pending and not self._preparing:
+            elif self._has_idle_work:
                 patience = max(0.0, worked_at + QUIET_SECONDS - time.monotonic())
             try:
                 message = self._inbox.get(timeout=patience)
             except queue.Empty:
                 if working:
-                    self._teller.tell([*self._engine.step()])
+                    began = time.monotonic()
+                    self._teller.tell_step(self._engine.step(), time.monotonic() - began)
                     worked_at = time.monotonic()
-                elif self._ahead.pending and not self._preparing:
+                elif patience < PULSE_SECONDS and self._has_idle_work:
                     self._ahead.work()
                 continue
             if message is None:
                 return self._engine.close()
             self._take(message)
+
+    @property
+    def _has_idle_work(self) -> bool:
+        return self._ahead.pending and self._share.may_work_ahead and not self._preparing
 
     def _answered(self, reply: Reply) -> None:
         # Choices and records are seldom the start of a conversation.
@@ -143,10 +158,13 @@ class Runner:
             raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
         if isinstance(query, Count):
             return self._chat.count(query.request)
-        return look_up(query, self._vocabulary)
+        return look_up(query, self._model.vocabulary)
 
     def _take(self, message: Inbound) -> None:
-        if isinstance(message, Later):
+        if isinstance(message, Share):
+            self._share = message
+            self._model.context.set_threads(message.of(self._model.threads))
+        elif isinstance(message, Later):
             self._ahead.add(message.make_job)
         elif not isinstance(message, Reply):
             self._preparing.discard(message.job)

@@ -21,8 +21,11 @@ def ram_for_models(settings: Settings) -> int:
 
 def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]) -> Fetched:
     layers = entry.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
-    gpus = [] if layers == 0 else devices.gpus()
-    vram = sum(gpu.total_bytes for gpu in gpus)
+
+    def gpus() -> list[devices.Gpu]:
+        return [] if layers == 0 else [gpu for gpu in devices.gpus() if not gpu.shares_ram]
+
+    vram = sum(gpu.total_bytes for gpu in gpus())
 
     def require_room(shape: Shape) -> None:
         window = settings.n_ctx or entry.n_ctx or min(shape.window, SMALLEST_WINDOW)
@@ -46,4 +49,4 @@ def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], N
     except ModelError as error:
         raise (error if path.exists() else CantFetch(str(error))) from None
     require_room(shape)
-    return Fetched(path, shape, sum(gpu.free_bytes for gpu in gpus), vram)
+    return Fetched(path, shape, sum(gpu.free_bytes for gpu in gpus()), vram)

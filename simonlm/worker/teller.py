@@ -2,17 +2,20 @@
 
 import logging
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 
 from simonlm.chat.reply import Reply
-from simonlm.engine.job import Failure, Output
+from simonlm.engine.job import Failure, Output, Token
 from simonlm.errors import SimonError
 from simonlm.events import Started
 from simonlm.worker.messages import Cancel, Step
 
 log = logging.getLogger(__name__)
 
+LONGEST_HOLD = 0.03
+"""Seconds: about two frames of a screen."""
 News = Reply | Cancel | Output
 """A reply whose job the engine has taken, its cancellation, or something that the engine made."""
 
@@ -33,10 +36,22 @@ class Teller:
         self._on_done = on_done
         self._news: queue.SimpleQueue[list[News]] = queue.SimpleQueue()
         self._replies: dict[int, Reply] = {}
+        self._held: list[Output] = []
+        self._told_at = 0.0
 
     def tell(self, news: list[News]) -> None:
-        if news:
+        """This and `tell_step` are for the engine's thread."""
+        if news := [*self._held, *news]:
+            self._held, self._told_at = [], time.monotonic()
             self._news.put(news)
+
+    def tell_step(self, outputs: list[Output], seconds: float) -> None:
+        """Each message takes a core from the next step, so quick steps share one."""
+        in_time = time.monotonic() + seconds < self._told_at + LONGEST_HOLD
+        if in_time and all(isinstance(output, Token) for output in outputs):
+            self._held += outputs
+        else:
+            self.tell([*outputs])
 
     def run(self) -> None:
         while True:

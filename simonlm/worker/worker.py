@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, cast
@@ -11,42 +12,64 @@ import psutil
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import NO_ONE, Progress
-from simonlm.errors import ModelError, SimonError, Unavailable
+from simonlm.errors import CantFetch, ModelError, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
+from simonlm.worker.child import Child
 from simonlm.worker.mailbox import Mailbox
-from simonlm.worker.messages import Cancel, Expect, Fetched, Load, Loaded, Pulse, Submit
-from simonlm.worker.pipe import Child
+from simonlm.worker.messages import (
+    PULSE_SECONDS,
+    Cancel,
+    Expect,
+    Fetched,
+    Load,
+    Loaded,
+    Pulse,
+    Share,
+    Submit,
+)
 
 log = logging.getLogger(__name__)
+
+
+class _Died(ModelError):
+    pass
 
 
 async def fetch_model(
     entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
 ) -> Fetched:
-    child, fetched = await _start("fetch_process", (entry, settings), "fetching", report)
+    try:
+        child, fetched = await _start("fetch_process", (entry, settings), "fetching", report)
+    except _Died as error:
+        raise CantFetch(str(error)) from None
     await child.close()
     return cast(Fetched, fetched)
 
 
 class Worker:
-    def __init__(self, name: str, child: Child, loaded: Loaded) -> None:
-        self.name = name
+    def __init__(self, load: Load, child: Child, loaded: Loaded) -> None:
+        self.name = load.name
         self.loaded = loaded
         self.alive = True
+        self.died_at: float | None = None
         self.pulse = Pulse()
         self.on_idle: Callable[[], None] = lambda: None
         """Called when its last job ends, and when it dies."""
         self._child = child
         self._numbers = itertools.count()
         self._jobs: dict[int, Mailbox] = {}
+        self._share = Share()
+        self._silent_seconds = 0.0
+        self._fate = "died"
         self._listening = asyncio.create_task(self._listen())
+        self._watching = asyncio.create_task(self._watch(load.settings.hang_seconds))
 
     @classmethod
     async def start(cls, load: Load) -> Self:
-        return cls(load.name, *await _start("model_process", load, "loading"))
+        return cls(load, *await _start("model_process", load, "loading"))
 
     @property
     def private_bytes(self) -> int:
@@ -73,11 +96,17 @@ class Worker:
         with self._job(query) as mailbox:
             return cast(Answer, await mailbox.take())
 
+    def share(self, share: Share) -> None:
+        if share != self._share:
+            self._child.send(share)
+        self._share = share
+
     def expect(self, request: ChatRequest) -> None:
         self._child.send(Expect(request))
 
     async def close(self, reason: SimonError) -> None:
         self._listening.cancel()
+        self._watching.cancel()
         self._end_jobs(reason)
         await self._child.close()
 
@@ -97,15 +126,26 @@ class Worker:
     async def _listen(self) -> None:
         while (step := await self._child.receive()) is not None:
             if isinstance(step, Pulse):
-                self.pulse = step
+                self.pulse, self._silent_seconds = step, 0
                 continue
             for job, item in step:
                 if mailbox := self._jobs.get(job):
                     mailbox.put(item)
                     if isinstance(item, Done | Answer | SimonError):
                         self._forget(job)
-        self._end_jobs(Unavailable(f"the engine of {self.name} died; try again, and it restarts"))
-        log.error("The engine of %s died (%s)", self.name, await self._child.close())
+        self._watching.cancel()
+        self.died_at = time.monotonic()
+        news = f"the engine of {self.name} {self._fate}; try again, and it restarts"
+        self._end_jobs(Unavailable(news))
+        log.error("The engine of %s %s (%s)", self.name, self._fate, await self._child.close())
+
+    async def _watch(self, limit: float) -> None:
+        """It counts its own ticks, so the time that the server itself was stopped doesn't count."""
+        while self._silent_seconds < limit + PULSE_SECONDS:
+            await asyncio.sleep(PULSE_SECONDS)
+            self._silent_seconds += PULSE_SECONDS
+        self._fate = f"hung for {limit:g} s"
+        self._child.kill()
 
     def _forget(self, job: int) -> bool:
         if (known := self._jobs.pop(job, None) is not None) and not self._jobs:
@@ -123,13 +163,18 @@ async def _start(
     module: str, task: object, doing: str, report: Callable[[Progress], None] = NO_ONE.on_progress
 ) -> tuple[Child, Any]:
     """A child at work on `task`, and its first answer."""
-    child = await Child.spawn(f"simonlm.worker.{module}")
+    try:
+        child = await Child.spawn(f"simonlm.worker.{module}")
+    except OSError as error:
+        raise ModelError(
+            f"no process can be started ({error.strerror}); check the limits"
+        ) from None
     try:
         child.send(task)
         while isinstance(answer := await child.receive(), Progress):
             report(answer)
         if answer is None:
-            raise ModelError(
+            raise _Died(
                 f"the process {doing} it died ({await child.close()}); "
                 "check the free memory, or run with --log-level debug to see why"
             )

@@ -1,4 +1,4 @@
-"""Requests of the shapes that the chat agents send. Codex's and Claude Code's are with their dialects."""
+"""Requests in the chat agents' shapes. Codex's and Claude Code's are with their dialects."""
 
 from tests.support.conversation import called, result, tool
 from tests.support.server import user
@@ -7,11 +7,15 @@ PATH = {"path": {"type": "string", "description": "A file."}}
 
 
 def test_a_request_of_opencodes_shape_is_answered(server):
-    read = tool("read", PATH | {"limit": {"type": "integer", "maximum": 9007199254740991}}, ["path"])
+    read = tool(
+        "read", PATH | {"limit": {"type": "integer", "maximum": 9007199254740991}}, ["path"]
+    )
     read["function"]["parameters"]["$schema"] = "https://json-schema.org/draft/2020-12/schema"
     messages = [
         {"role": "system", "content": "You edit code."},
-        *user([{"type": "text", "text": "What is in a.txt?"}, {"type": "text", "text": "Be brief."}]),
+        *user(
+            [{"type": "text", "text": "What is in a.txt?"}, {"type": "text", "text": "Be brief."}]
+        ),
         called(("c1", "read", '{"path": "a.txt"}'), content=""),
         result("c1", "1: purple"),
     ]
@@ -22,7 +26,10 @@ def test_a_request_of_opencodes_shape_is_answered(server):
 
 def test_a_request_of_qwen_codes_shape_is_answered(server):
     overlapping = {"oneOf": [{"type": "integer", "minimum": 0, "maximum": 5}, {"enum": [3, 9]}]}
-    tools = [{"type": "function", "function": {"name": "list"}}, tool("wait", {"time": overlapping})]
+    tools = [
+        {"type": "function", "function": {"name": "list"}},
+        tool("wait", {"time": overlapping}),
+    ]
     for name in ("list", "wait"):
         choice = {"type": "function", "function": {"name": name}}
         chunks = server.chunks(tools=tools, tool_choice=choice, max_tokens=60)

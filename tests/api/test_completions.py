@@ -19,7 +19,10 @@ def test_a_prompt_is_continued_as_it_stands_from_text_or_from_ids(server):
     (choice,) = reply.choices
     assert (choice.text, choice.finish_reason) == (" Thursday, Friday,", "stop")
     assert reply.usage.prompt_tokens == len(ids)
-    assert "".join(choice.logprobs.tokens) == choice.text and choice.logprobs.text_offset[:2] == [0, 9]
+    assert "".join(choice.logprobs.tokens) == choice.text and choice.logprobs.text_offset[:2] == [
+        0,
+        9,
+    ]
     streamed = complete(server, ids, stop=" Saturday", stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == choice.text
 
@@ -47,7 +50,7 @@ def test_what_cannot_be_done_is_refused_by_name(server, path, body, param):
 
 
 def test_a_suffix_goes_between_the_fill_in_tokens_and_a_files_text_holds_none():
-    qwen = vocabulary("qwen35")
-    tokens = raw_tokens(Raw("def f(", "):<|fim_middle|>"), qwen)
-    assert qwen.decode(tokens) == "<|fim_prefix|>def f(<|fim_suffix|>):<|fim_middle|><|fim_middle|>"
-    assert [token for token in tokens if token in qwen.fill_in] == list(qwen.fill_in)
+    coder = vocabulary("starcoder")
+    tokens = raw_tokens(Raw("def f(", "):<fim_middle>"), coder)
+    assert coder.decode(tokens) == "<fim_prefix>def f(<fim_suffix>):<fim_middle><fim_middle>"
+    assert [token for token in tokens if token in coder.fill_in] == list(coder.fill_in)

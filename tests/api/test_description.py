@@ -10,7 +10,10 @@ from tests.support.server import user
 
 CALL = {"tools": [tool("lamp")], "tool_choice": "required", "parallel_tool_calls": False}
 EXCHANGES = [
-    ("/v1/chat/completions", {"messages": user("Hi"), "max_tokens": 2, "stop": "x", "logprobs": True}),
+    (
+        "/v1/chat/completions",
+        {"messages": user("Hi"), "max_tokens": 2, "stop": "x", "logprobs": True},
+    ),
     ("/v1/chat/completions", {"messages": user([{"type": "text", "text": "Hi"}]), **CALL}),
     ("/v1/chat/completions", {"messages": user("Hi"), "model": "unknown"}),
     ("/v1/completions", {"prompt": "Hi", "logprobs": 1}),

@@ -30,7 +30,9 @@ def embed(server, texts, **fields):
 def test_vectors_have_unit_length_and_like_texts_are_near(both):
     vectors = embed(both, TEXTS)  # The SDK asks for base64.
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-    assert vectors.shape == (3, 384) and vectors[0] @ vectors[1] > 0.5 > 0.2 > vectors[0] @ vectors[2]
+    assert (
+        vectors.shape == (3, 384) and vectors[0] @ vectors[1] > 0.5 > 0.2 > vectors[0] @ vectors[2]
+    )
     np.testing.assert_allclose(embed(both, TEXTS, encoding_format="float"), vectors, atol=1e-6)
 
 
@@ -42,14 +44,19 @@ def test_a_text_gets_the_same_vector_alone_and_in_a_batch_of_many_windows(both):
 
 
 def test_with_no_model_named_the_embeddings_route_answers(both):
-    assert both.http.post("/v1/embeddings", json={"input": "a"}).json()["model"] == "all-minilm-l6-v2"
+    assert (
+        both.http.post("/v1/embeddings", json={"input": "a"}).json()["model"] == "all-minilm-l6-v2"
+    )
     assert "only makes embeddings" in both.post(model="all-minilm-l6-v2").text
 
 
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"input": ["a", "tide " * 600]}, "`input[1]` has 602 tokens and all-minilm-l6-v2 holds 512"),
+        (
+            {"input": ["a", "tide " * 600]},
+            "`input[1]` has 602 tokens and all-minilm-l6-v2 holds 512",
+        ),
         ({"input": "tide " * 10**6}, "holds 512; split it"),
         ({"input": ["a", ""]}, "empty text"),
         ({"input": [[9906, 1917]]}, "another tokenizer's ids"),

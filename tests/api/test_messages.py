@@ -34,7 +34,10 @@ def test_every_event_is_one_that_the_sdk_knows_and_each_block_is_closed(shows_th
     assert blocks == ["thinking"] * shows_thoughts + ["text", "tool_use"]
     closed = [event["index"] for event in events if event["type"] == "content_block_stop"]
     assert closed == list(range(len(blocks)))
-    assert (events[-2]["delta"]["stop_reason"], events[-2]["usage"]["input_tokens"]) == ("tool_use", 5)
+    assert (events[-2]["delta"]["stop_reason"], events[-2]["usage"]["input_tokens"]) == (
+        "tool_use",
+        5,
+    )
 
 
 def test_a_stop_sequence_is_named_and_the_cache_and_the_count_add_up(claude):
@@ -43,14 +46,20 @@ def test_a_stop_sequence_is_named_and_the_cache_and_the_count_add_up(claude):
     reply = ask(claude, question, system=system, stop_sequences=["Rome", "Paris"])
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "Paris")
     count = claude.count_tokens(model="default", messages=user(question), system=system)
-    assert (reply.usage.input_tokens, reply.usage.cache_read_input_tokens) == (1, count.input_tokens - 1)
+    assert (reply.usage.input_tokens, reply.usage.cache_read_input_tokens) == (
+        1,
+        count.input_tokens - 1,
+    )
 
 
 def test_errors_have_anthropics_shape_and_the_words_that_clients_act_on(claude, server):
     with pytest.raises(anthropic.BadRequestError) as caught:
         ask(claude, "ship " * 9000)
     count = claude.count_tokens(model="default", messages=user("ship " * 9000)).input_tokens
-    assert f"prompt is too long: {count} tokens > 8191 maximum" in caught.value.body["error"]["message"]
+    assert (
+        f"prompt is too long: {count} tokens > 8191 maximum"
+        in caught.value.body["error"]["message"]
+    )
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         ask(claude, "Hi", model="claude-unknown")
     threaded = server.http.post("/v1/messages", json={"messages": user("Hi"), "thread": {}})
@@ -66,7 +75,11 @@ def test_a_request_of_claude_codes_shape_keeps_its_prefix_when_a_tool_is_loaded(
             "max_tokens": 32000,
             "system": [
                 {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"},
-                {"type": "text", "text": "You help with code.", "cache_control": {"type": "ephemeral"}},
+                {
+                    "type": "text",
+                    "text": "You help with code.",
+                    "cache_control": {"type": "ephemeral"},
+                },
             ],
             "messages": messages,
             "tools": tools,
@@ -89,11 +102,17 @@ def test_a_request_of_claude_codes_shape_keeps_its_prefix_when_a_tool_is_loaded(
     found = [{"type": "tool_reference", "tool_name": "Lamp"}]
     messages += [
         {"role": "assistant", "content": [call]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call["id"], "content": found}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": call["id"], "content": found}],
+        },
     ]
     call, second = turn(2, messages, [find, lamp, other], "Lamp")
     assert call["name"] == "Lamp"
-    assert second["cache_read_input_tokens"] >= first["input_tokens"] + first["cache_read_input_tokens"]
+    assert (
+        second["cache_read_input_tokens"]
+        >= first["input_tokens"] + first["cache_read_input_tokens"]
+    )
 
 
 def test_a_deferred_tool_is_unknown_until_it_is_referenced():
@@ -104,3 +123,15 @@ def test_a_deferred_tool_is_unknown_until_it_is_referenced():
     after = MessagesBody.model_validate({"messages": user([found]), "tools": tools}).to_request()
     assert [tool.listed for tool in after.tools] == [True, False]
     assert re.search("Lamp.*Lights", after.messages[0].content)
+
+
+def test_a_history_can_add_and_remove_tools_and_a_tools_image_is_only_a_warning():
+    blocks = [
+        {"type": "tool_result", "content": [{"type": "image", "source": {}}]},
+        {"type": "tool_addition", "tool": {"definition": {"name": "Lamp"}}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "Find"}},
+    ]
+    body = {"messages": user(blocks), "tools": [{"name": "Find"}]}
+    request = MessagesBody.model_validate(body).to_request()
+    assert [(tool.name, tool.listed) for tool in request.tools] == [("Lamp", False)]
+    assert "can't read" in request.messages[0].content and "left out" in request.warnings[0]

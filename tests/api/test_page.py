@@ -1,23 +1,20 @@
 """The chat page, in a real browser."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from scripts.install import ROOT
 from simonlm.api.page.markdown import to_html
 from tests.support.search_engine import SearchEngine
 from tests.support.server import Server
 
 HOSTILE = '<img src=x onerror="document.title=1"> ![a](http://127.0.0.1:9/a.png) [b](javascript:1)'
-# The template begins each reply, so that a real stream holds what we need to see.
+# SmolLM2 doesn't think, unless its template opens a thought for it.
 TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}<|im_end|>
 {% endfor %}<|im_start|>assistant
-{% if messages[-1].content == 'Think.' %}<think>{% endif %}"""
+{% if enable_thinking is not false %}<think>{% endif %}"""
 
 
 def test_markdown_runs_nothing_and_loads_nothing():
@@ -29,18 +26,10 @@ def test_markdown_runs_nothing_and_loads_nothing():
 def test_a_browser_gets_the_page_and_a_front_server_its_role(server):
     assert server.http.get("/").json() == {"status": "online", "role": "server"}
     page = server.http.get("/", headers={"Accept": "text/html,*/*"})
-    assert "<title>SimonLM" in page.text and "default-src 'none'" in page.headers["Content-Security-Policy"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    def find():
-        return next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-
-    if not find():
-        subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find())
+    assert (
+        "<title>SimonLM" in page.text
+        and "default-src 'none'" in page.headers["Content-Security-Policy"]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +37,12 @@ def site(smollm2, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("site"), SearchEngine()
     (folder / "t.jinja").write_text(TEMPLATE)
     (folder / "models.toml").write_text(
-        f"[models.tiny]\npath = '{smollm2}'\ntemperature = 0\ntemplate = 't.jinja'\nthinking_budget = 12"
+        f"[models.tiny]\npath = '{smollm2}'\ntemplate = 't.jinja'\n"
+        "temperature = 0\nthinking_budget = 12\nmax_tokens = 300"
     )
-    with Server(folder, "tiny", "--api-key=sesame", f"--searxng-url={engine.url}").ready() as running:
+    with Server(
+        folder, "tiny", "--api-key=sesame", f"--searxng-url={engine.url}"
+    ).ready() as running:
         yield running
     engine.stop()
 
@@ -61,7 +53,9 @@ def visit(browser, site):
     expect.set_options(timeout=60_000)
 
     def open_page(**options):
-        contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
+        contexts.append(
+            browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+        )
         page = contexts[-1].new_page()
         page.on("request", lambda r: r.url.startswith(site.url) or strays.append(r.url))
         page.on("pageerror", lambda error: strays.append(error))
@@ -69,6 +63,7 @@ def visit(browser, site):
         page.get_by_label("This server needs its API key").last.fill("sesame")
         page.keyboard.press("Enter")
         expect(page.get_by_label("Model")).to_contain_text("tiny · loaded")
+        page.get_by_label("Thinking").uncheck()
         return page
 
     yield open_page
@@ -111,9 +106,11 @@ def test_html_in_a_reply_stays_text(visit):
 @pytest.mark.heavy
 def test_on_a_phone_a_message_can_be_edited_regenerated_searched_and_its_code_copied(visit):
     page = visit(viewport={"width": 360, "height": 640}, color_scheme="dark")
+    page.get_by_label("Thinking").check()
     reply = say(page, "Think.")
     expect(reply.locator(".thoughts p")).not_to_be_empty()
     expect(reply.locator(".thoughts p")).to_be_hidden()
+    page.get_by_label("Thinking").uncheck()
     page.get_by_role("button", name="Edit").click()
     page.get_by_label("Edit the message").fill("Write a Python function that adds two numbers.")
     page.keyboard.press("Enter")
@@ -124,4 +121,6 @@ def test_on_a_phone_a_message_can_be_edited_regenerated_searched_and_its_code_co
     page.get_by_role("button", name="Regenerate").click()
     expect(reply.get_by_label("Sources").get_by_role("link")).to_have_count(3)
     expect(page.locator("article")).to_have_count(2)
-    assert page.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= 360)")
+    assert page.evaluate(
+        "[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= 360)"
+    )

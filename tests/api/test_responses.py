@@ -75,17 +75,21 @@ def test_a_conversation_goes_on_from_an_id_without_the_old_instructions(server):
     create = server.openai.responses.create
     first = create(**BRIEF, instructions="Be kind. " * 30, input="My name is Odile.")
     second = create(**BRIEF, input="What is my name?", previous_response_id=first.id)
-    assert "Odile" in second.output_text and second.usage.input_tokens < first.usage.input_tokens + 30
+    assert (
+        "Odile" in second.output_text and second.usage.input_tokens < first.usage.input_tokens + 30
+    )
     assert server.openai.responses.retrieve(second.id).output_text == second.output_text
     unkept = create(**BRIEF, input="Hi", store=False)
     server.openai.responses.delete(first.id)
     for gone in (first, unkept):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="is not held"):
             create(**BRIEF, input="And?", previous_response_id=gone.id)
 
 
 def test_a_cut_reply_is_incomplete(server):
-    reply = server.openai.responses.create(model="default", input="Tell a story.", max_output_tokens=3)
+    reply = server.openai.responses.create(
+        model="default", input="Tell a story.", max_output_tokens=3
+    )
     assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
@@ -97,7 +101,11 @@ def test_a_request_of_codexs_shape_is_answered(server):
     body = {
         "model": "default",
         "instructions": "You work in a terminal.",
-        "input": [message("developer", "Ask first."), message("developer", "Be brief."), message("user", "Light it.")],
+        "input": [
+            message("developer", "Ask first."),
+            message("developer", "Be brief."),
+            message("user", "Light it."),
+        ],
         "tools": [
             {"type": "namespace", "name": "home", "description": "", "tools": [lamp]},
             {"type": "web_search", "external_web_access": False},
@@ -113,7 +121,9 @@ def test_a_request_of_codexs_shape_is_answered(server):
     with server.http.stream("POST", "/v1/responses", json=body) as stream:
         response = list(chunks_of(stream))[-1]["response"]
     (call,) = response["output"]
-    assert (call["namespace"], call["name"]) == ("home", "lamp") and "on" in json.loads(call["arguments"])
+    assert (call["namespace"], call["name"]) == ("home", "lamp") and "on" in json.loads(
+        call["arguments"]
+    )
     assert "web_search" in response["warnings"][0]
 
 
@@ -123,10 +133,20 @@ def test_a_request_of_codexs_shape_is_answered(server):
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"input": [{"type": "item_reference", "id": "msg_0"}]}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0]",
+        ),
         ({"input": []}, "input"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(server, fields, param):
     response = server.http.post("/v1/responses", json={"input": "Hi", **fields})
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_an_item_can_add_a_tool():
+    added = {"type": "additional_tools", "tools": [{"type": "function", "name": "lamp"}]}
+    body = ResponsesBody.model_validate({"input": [{"role": "user", "content": "Hi"}, added]})
+    request = body.to_request(body.input)
+    assert [tool.name for tool in request.tools] == ["lamp"] and not request.warnings

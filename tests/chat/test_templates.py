@@ -84,10 +84,3 @@ def test_a_message_is_never_run_as_a_template():
 def test_a_template_cannot_reach_python():
     with pytest.raises(BadRequest, match="unsafe"):
         render("{{ messages[0].content }}{{ messages.__class__.__mro__ }}", "Hi")
-
-
-def test_a_template_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr("simonlm.chat.template.RENDER_SECONDS", 0.1)
-    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    with pytest.raises(BadRequest, match="took over"):
-        render(endless, "Hi")

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.server import SIMONLM, free_port
 
+pytestmark = pytest.mark.heavy
+
 QUESTION = "What is the capital of France?"
 
 
@@ -32,7 +34,7 @@ def simonlm(tmp_path, hub, monkeypatch):
 
 
 def test_chat_reads_a_pipe_and_prints_only_the_answer_with_a_model_of_its_own(simonlm, catalogue):
-    catalogue("[models.tiny]\npath = GGUF\ntemperature = 0\nmax_tokens = 20")
+    catalogue("[models.tiny]\npath = GGUF\ntemperature = 0\nmax_tokens = 7")
     answer = simonlm("chat", "-m", "tiny", piped=QUESTION.encode("utf-16"))
     assert answer == "The capital of France is Paris.\n"
     assert "nothing to ask" in simonlm("chat", status=1)
@@ -42,7 +44,7 @@ def test_chat_and_ps_use_a_running_server(simonlm, server):
     assert "no server answers" in simonlm("ps", status=1)
     port = f"--port={server.http.base_url.port}"
     assert simonlm("chat", port, "--model=tiny", "--max-tokens=4", *QUESTION.split()).strip()
-    assert "no model 'nope'" in simonlm("chat", port, "--model=nope", "Hi", status=1)
+    assert "'nope' is not a model's name" in simonlm("chat", port, "--model=nope", "Hi", status=1)
     (row,) = json.loads(simonlm("ps", port, "--json"))
     assert (row["name"], row["state"], row["device"]) == ("tiny", "loaded", "CPU")
 
@@ -82,5 +84,8 @@ def test_doctor_gives_the_fix_for_each_problem_and_shows_no_key(simonlm, catalog
     (tmp_path / ".env").write_text("HF_TOKEN=hf_secret\nSIMONLM_HOST=0.0.0.0")
     report = simonlm("doctor", "--json", status=1)
     fixes = [row["fix"] for row in json.loads(report) if row["status"] == "problem"]
-    assert fixes[0].startswith("set SIMONLM_API_KEY") and fixes[1:] == ["correct the path", "set B_KEY"]
+    assert fixes[0].startswith("set SIMONLM_API_KEY") and fixes[1:] == [
+        "correct the path",
+        "set B_KEY",
+    ]
     assert "hf_secret" not in report

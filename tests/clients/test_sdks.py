@@ -46,10 +46,14 @@ def test_openai_responses_parses_a_stream_and_finishes_a_tool_round_trip(server)
     with responses.stream(**asked, input=QUESTION, text_format=Lamp) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Lamp)
     asked["tools"] = [openai.pydantic_function_tool(Lamp)]
-    with responses.stream(**asked, input=QUESTION, tool_choice="required", parallel_tool_calls=False) as s:
+    with responses.stream(
+        **asked, input=QUESTION, tool_choice="required", parallel_tool_calls=False
+    ) as s:
         first = s.get_final_response()
     result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": FACT}
-    second = responses.parse(**asked, input=[result], previous_response_id=first.id, max_output_tokens=60)
+    second = responses.parse(
+        **asked, input=[result], previous_response_id=first.id, max_output_tokens=60
+    )
     assert "purple" in second.output_text
 
 
@@ -81,7 +85,9 @@ def test_the_agents_sdk_finishes_a_tool_round_trip(v1, lamp_colour):
         "keeper",
         tools=[agents.function_tool(lamp_colour)],
         model=agents.OpenAIResponsesModel("default", openai.AsyncOpenAI(**v1)),
-        model_settings=agents.ModelSettings(temperature=0, tool_choice="lamp_colour", max_tokens=60),
+        model_settings=agents.ModelSettings(
+            temperature=0, tool_choice="lamp_colour", max_tokens=60
+        ),
     )
     assert "purple" in agents.Runner.run_sync(agent, QUESTION).final_output
     assert lamp_colour.rooms
@@ -105,5 +111,7 @@ def test_pydantic_ai_gets_a_structured_reply(v1, dialect):
     from pydantic_ai.providers.openai import OpenAIProvider
 
     model = getattr(openai, dialect)("default", provider=OpenAIProvider(**v1))
-    agent = Agent(model, output_type=Lamp, model_settings={"temperature": 0, "parallel_tool_calls": False})
+    agent = Agent(
+        model, output_type=Lamp, model_settings={"temperature": 0, "parallel_tool_calls": False}
+    )
     assert isinstance(agent.run_sync(QUESTION).output, Lamp)

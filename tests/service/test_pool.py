@@ -1,13 +1,16 @@
 """Many models behind one port, with real processes."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from scripts import models
 from tests.support.hub import Hub
-from tests.support.server import Server, chunks_of, first_text, wait_until
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, wait_until
+
+pytestmark = pytest.mark.heavy
 
 TWO = """
 [models.a]
@@ -111,6 +114,8 @@ path = "broken.gguf"
 [models.far]
 repo = "own/far"
 file = "m.gguf"
+[models.junk]
+repo = "own/junk"
 [models.huge]
 repo = "own/far"
 file = "m.gguf"
@@ -175,3 +180,24 @@ def test_an_unknown_name_can_go_to_the_default_route_and_caps_hold(shop):
     assert replies[0]["model"] == "near" and replies[0]["usage"]["completion_tokens"] == 9
     assert replies[0]["choices"] == replies[1]["choices"]
     assert "`temperature` was lowered to 0" in replies[0]["warnings"][0]
+
+
+def test_two_busy_models_divide_the_cores(several):
+    def threads_at_work(engine):
+        before = {thread.id: thread.user_time for thread in engine.threads()}
+        time.sleep(1)
+        return sum(t.user_time - before.get(t.id, 0) > 0.1 for t in engine.threads())
+
+    server = several("--n-threads=2").ready()
+    (engine,) = server.children()
+    with server.stream(model="a", **ENDLESS):
+        with server.stream(model="b", **ENDLESS):
+            wait_until(lambda: threads_at_work(engine) == 1, 20)
+        wait_until(lambda: threads_at_work(engine) == 2, 20)
+
+
+def test_a_client_that_comes_back_learns_why_the_download_failed(shop):
+    shop.hub.repositories["own/junk"] = {"m.gguf": b"<html>"}
+    wait_until(lambda: "not a GGUF" in shop.post(model="junk").text)
+    before = shop.hub.requests
+    assert "not a GGUF" in shop.post(model="junk").text and shop.hub.requests == before

@@ -10,6 +10,8 @@ import pytest
 from tests.support.conversation import tool
 from tests.support.server import ENDLESS, Server, chunks_of, first_text, free_port, user, wait_until
 
+pytestmark = pytest.mark.heavy
+
 KEY = "far-secret-key"
 
 
@@ -154,6 +156,10 @@ def test_the_other_dialects_work_over_an_upstream(front, far):
     ]:
         ours, theirs = both(path, body)
         assert ours[key] == theirs[key] and ours.get("model", "cloud") == "cloud"
-    assert front.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()["output"]
-    too_long = front.http.post("/v1/messages", json={"model": "cloud", "messages": user("a " * 600)})
+    assert front.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()[
+        "output"
+    ]
+    too_long = front.http.post(
+        "/v1/messages", json={"model": "cloud", "messages": user("a " * 600)}
+    )
     assert re.search(r"prompt is too long: 6\d\d tokens > 512 maximum", too_long.text)

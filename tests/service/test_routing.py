@@ -9,6 +9,7 @@ from simonlm.errors import CantFetch, Overloaded, UpstreamError
 from simonlm.events import Done, Started, Text, Waiting
 from simonlm.request import ChatRequest, Message
 from simonlm.service import routing
+from simonlm.service.backoff import Backoff
 from simonlm.service.search import Findings
 
 
@@ -57,3 +58,10 @@ def test_a_spare_is_downloaded_for_a_model_that_is_down_but_not_for_a_busy_one()
 def test_when_none_can_answer_the_error_has_every_reason():
     with pytest.raises(UpstreamError, match=r"no a\. no b"):
         events_of(Scripted("a", CantFetch("no a")), Scripted("b", UpstreamError("no b")))
+
+
+def test_one_outage_counts_once_however_many_requests_it_fails():
+    backoff = Backoff()
+    for _ in range(6):
+        backoff.failed("down")
+    assert 0 < backoff.seconds_left <= 2

@@ -35,7 +35,7 @@ def test_a_fact_reaches_the_model_only_when_asked_for_and_its_sources_are_cited(
     cited = [note["url_citation"] for note in message["annotations"]]
     assert [c["url"] for c in cited] == [f"{engine.url}/page/{n}" for n in range(3)]
     assert cited[0]["end_index"] == len(message["content"])
-    asked = {"model": "default", "messages": user(QUESTION), "max_tokens": 5}
+    asked = {"model": "default", "messages": user(QUESTION), "stop": " "}
     with online.openai.chat.completions.stream(**asked, web_search_options={}) as stream:
         assert len(stream.get_final_completion().choices[0].message.annotations) == 3
     assert engine.queries == [QUESTION] and not engine.pages

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -37,6 +38,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def first_text(chunks):
     return next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
 
@@ -48,7 +56,7 @@ def chunks_of(response):
 
 
 class Server:
-    def __init__(self, folder, *arguments, program=SIMONLM, **environment):
+    def __init__(self, folder, *arguments, program=SIMONLM, command=None, **environment):
         handle, name = tempfile.mkstemp(".log", dir=folder)
         self._log = Path(name)
         isolated = {
@@ -56,9 +64,10 @@ class Server:
             "XDG_CONFIG_HOME": str(folder / "config"),
             "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in environment else "1",
             "SIMONLM_PORT": "0",
+            "GOMP_SPINCOUNT": "1000",  # Two servers may share the cores.
         }
         self.process = subprocess.Popen(
-            [program, "serve", *map(str, arguments)],
+            list(map(str, command or [program, "serve", *arguments])),
             cwd=folder,
             env={**os.environ, **isolated, **{k: str(v) for k, v in environment.items()}},
             stdout=handle,
@@ -76,7 +85,21 @@ class Server:
             assert self.process.poll() is None, self.log
             return re.search(r"serving .* at (http://\S+)/v1", self.log)
 
-        self.url = wait_until(announced, 600)[1]
+        return self._connect(wait_until(announced, 600)[1])
+
+    def answering(self, port):
+        """For another `command`, which doesn't announce itself as we do."""
+
+        def healthy():
+            assert self.process.poll() is None, self.log
+            with suppress(httpx2.TransportError):
+                return self.http.get("/health").is_success
+
+        self._connect(f"http://127.0.0.1:{port}")
+        return wait_until(healthy) and self
+
+    def _connect(self, url):
+        self.url = url
         self.http = httpx2.Client(base_url=self.url, timeout=600)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
@@ -120,7 +143,10 @@ class Server:
         return {card["id"]: card["state"] for card in self.http.get("/v1/models").json()["data"]}
 
     def megabytes(self):
-        processes = psutil.Process(self.process.pid), *self.children()
+        processes = (
+            psutil.Process(self.process.pid),
+            *psutil.Process(self.process.pid).children(True),
+        )
         return sum(process.memory_info().rss for process in processes) / 1e6
 
     def stop(self):

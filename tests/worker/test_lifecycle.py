@@ -6,10 +6,9 @@ import socket
 from contextlib import ExitStack
 
 import httpx2
-import psutil
 import pytest
 
-from tests.support.server import ENDLESS, Server, chunks_of, first_text, wait_until
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, is_gone, wait_until
 
 LONG = "The keeper counted the ships. " * 1100
 
@@ -21,13 +20,6 @@ def narrow(smollm2, tmp_path_factory):
     with Server(tmp_path_factory.mktemp("narrow"), smollm2, *flags).ready() as running:
         running.http.timeout = 30
         yield running
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_streaming_client_that_leaves_stops_its_job(narrow):

@@ -1,23 +1,18 @@
 """The body of `POST /v1/messages`, and the ChatRequest that it means."""
 
-import json
-from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
+from simonlm.api.anthropic.tools import AnthropicTool, offered
 from simonlm.api.fields import Extras, Stops, refuse_unsupported
-from simonlm.api.openai.chat_messages import Part, Parts, WireMessage, to_messages
-from simonlm.api.openai.chat_tools import ResponseFormat, WireTool, to_tools
+from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages, unread
+from simonlm.api.openai.chat_tools import ResponseFormat
 from simonlm.errors import HistoryNotHeld
-from simonlm.request import ChatRequest, Effort, Sampling, Tool, ToolChoice
+from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
 from simonlm.wire import Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {"compaction": (), "container": ()}
-
-
-class AnthropicTool(WireTool):
-    defer_loading: bool = False
 
 
 class AnthropicChoice(Wire):
@@ -35,7 +30,7 @@ class AnthropicChoice(Wire):
 
 
 class AnthropicThinking(Wire):
-    type: Literal["disabled", "enabled", "adaptive"] = "disabled"
+    type: Literal["disabled", "enabled", "adaptive", "between_tools"] = "disabled"
     budget_tokens: int | None = Field(None, ge=1)
     display: str = ""
 
@@ -76,11 +71,12 @@ class MessagesBody(Extras, extra="allow"):
         if self.thread is not None:
             raise HistoryNotHeld("this server keeps no `thread`; send the whole history", "thread")
         refuse_unsupported(self, UNSUPPORTED)
-        tools, warnings = self._tools()
+        tools, warnings = offered(self.tools, self.messages, self.tool_choice.name)
         system = [WireMessage(role="system", content=self.system)] if self.system else []
         wanted = self.output_config.format or self.output_format
+        messages = to_messages(system) + to_messages(self._current())
         return ChatRequest(
-            messages=to_messages(system) + to_messages(self.messages),
+            messages=messages,
             model=self.model,
             sampling=Sampling(self.temperature, self.top_p, self.top_k, seed=self.seed),
             max_tokens=self.max_tokens,
@@ -94,38 +90,21 @@ class MessagesBody(Extras, extra="allow"):
             cache_salt=self.cache_salt,
             web_search=bool(self.web_search),
             streamed=self.stream,
-            warnings=warnings + self._left_out(),
+            warnings=warnings + self._left_out() + unread(messages),
         )
 
-    def _tools(self) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-        """A deferred tool is described where a result refers to it, so the prefix stays cached."""
-        own = [t.model_copy(update={"type": "function"}) if t.type == "custom" else t for t in self.tools]
-        tools, warnings = to_tools(own)
-        # Only Anthropic's cloud could run its own tool search, so then all are shown at once.
-        hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
-        deferred = {t.name for t in self.tools if t.defer_loading and not hosted_search}
-        by_name, referenced = {tool.name: tool for tool in tools}, set()
-        for part in self._references():
-            part.type, part.text = "text", _describe(part.name, by_name.get(part.name))
-            referenced.add(part.name)
-        deferred -= {self.tool_choice.name} - referenced
-        known = (tool for tool in tools if tool.name not in deferred - referenced)
-        return tuple(replace(tool, listed=tool.name not in deferred) for tool in known), warnings
-
-    def _references(self) -> list[Part]:
-        blocks = [block for message in self.messages for block in message.content]
-        parts = [*blocks, *(part for block in blocks for part in block.content)]
-        return [part for part in parts if part.type == "tool_reference"]
+    def _current(self) -> list[WireMessage]:
+        users = [at for at, message in enumerate(self.messages) if message.role == "user"]
+        last = users[-1] if users else 0
+        return [
+            m for at, m in enumerate(self.messages) if m.clear_at in ("", "never") or at >= last
+        ]
 
     def _left_out(self) -> tuple[str, ...]:
         # Templates drop earlier thoughts by themselves.
         edits = [e.type for e in self.context_management.edits if "clear_thinking" not in e.type]
         notes = [f"the edit {edit!r:.50} of `context_management` was not made" for edit in edits]
-        return (*notes, *["`mcp_servers` can't run here and were left out"] * bool(self.mcp_servers))
-
-
-def _describe(name: str, tool: Tool | None) -> str:
-    if not tool:
-        return f"The tool {name} is not available."
-    described = {"name": name, "description": tool.description, "parameters": tool.parameters.body}
-    return f"You may now call this tool: {json.dumps(described, ensure_ascii=False)}"
+        return (
+            *notes,
+            *["`mcp_servers` can't run here and were left out"] * bool(self.mcp_servers),
+        )

@@ -26,7 +26,10 @@ def anthropic_routes(service: Service, settings: Settings) -> APIRouter:
         writer = MessageReply(request, shows_thoughts=body.thinking.display != "omitted")
         return await replies.answer(http, request, writer, service, settings)
 
-    @router.post("/count_tokens", **described(shapes.TokenCount, MessagesBody, shapes.AnthropicError, streams=False))
+    @router.post(
+        "/count_tokens",
+        **described(shapes.TokenCount, MessagesBody, shapes.AnthropicError, streams=False),
+    )
     async def count_tokens(http: Request) -> Response:
         """The length of the prompt that the messages and tools make."""
         body = await read_body(http, MessagesBody, settings)

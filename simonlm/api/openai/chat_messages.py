@@ -10,6 +10,8 @@ from simonlm.request import Json, Message, Role, ToolCall
 from simonlm.wire import Wire, parse_json
 
 ARGUMENT_DEPTH = 200
+TEXTS = ("text", "input_text", "output_text", "refusal")
+UNREAD = "(an image or a file, which this model can't read)"
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -47,6 +49,7 @@ class Part(Wire):
     input: Arguments = Field({})
     content: "Parts" = Field([])
     is_error: bool = False
+    tool: Json = Field({})
 
 
 Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
@@ -69,6 +72,8 @@ class WireMessage(Wire, coerce_numbers_to_str=True):
     tool_calls: list[WireCall] = Field([])
     function_call: Function | None = None
     tool_call_id: str = ""
+    clear_at: str = ""
+    """Anthropic's: a system message that lasts only until the next user message."""
 
 
 def to_messages(messages: list[WireMessage]) -> tuple[Message, ...]:
@@ -81,6 +86,16 @@ def text_of(parts: list[Part], where: str) -> str:
     return _lines(_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
 
 
+def result_of(parts: list[Part], where: str) -> str:
+    """A tool's image is no 400: it stays in an agent's history, and no one there can remove it."""
+    return text_of([Part(text=UNREAD) if p.type not in TEXTS else p for p in parts], where)
+
+
+def unread(messages: Iterable[Message]) -> tuple[str, ...]:
+    found = any(message.role == "tool" and UNREAD in message.content for message in messages)
+    return ("what isn't text in a tool's result was left out",) if found else ()
+
+
 def _read(wire: WireMessage, where: str) -> Iterator[Message]:
     calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in wire.tool_calls]
     if old := wire.function_call:
@@ -90,10 +105,12 @@ def _read(wire: WireMessage, where: str) -> Iterator[Message]:
         if part.type == "tool_use":
             calls.append(ToolCall(part.id, part.name, part.input))
         elif part.type == "tool_result":
-            result = text_of(part.content, f"{where}[{index}].content")
+            result = result_of(part.content, f"{where}[{index}].content")
             yield Message("tool", "Error: " * part.is_error + result, call_id=part.id)
         elif part.type in ("thinking", "redacted_thinking"):
             thoughts.append(part.text or "")
+        elif wire.role == "tool":
+            texts.append(result_of([part], where))
         else:
             texts.append(_text(part, f"{where}[{index}]"))
     if calls and wire.role != "assistant":
@@ -105,7 +122,7 @@ def _read(wire: WireMessage, where: str) -> Iterator[Message]:
 
 
 def _text(part: Part, where: str) -> str:
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
+    if part.type not in TEXTS:
         raise BadRequest(
             f"`{where}` is of type {part.type!r:.50}, and models here read only "
             "text, not images, audio or files; leave it out",

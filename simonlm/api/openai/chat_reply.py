@@ -24,14 +24,16 @@ from simonlm.events import (
 from simonlm.request import ChatRequest, Json
 
 
-
 class ChatReply:
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     id_prefix = "chatcmpl"
 
     def __init__(self, request: ChatRequest, include_usage: bool) -> None:
         self._request, self._include_usage = request, include_usage
-        self._head: Json = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+        }
         self._sources: Sequence[Source] = ()
         self._lengths = Counter[int]()
         self._unfinished = request.n

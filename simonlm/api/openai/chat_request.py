@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
-from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages
+from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages, unread
 from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Effort, Sampling
+from simonlm.request import ChatRequest, Effort
 from simonlm.wire import Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -82,9 +82,9 @@ class ChatBody(OpenAISampling, extra="allow"):
     reasoning_effort: Effort | None = None
     think: bool | None = None
     thinking_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
-    thinking: Annotated[Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)] = Field(
-        Thinking(), validation_alias=AliasChoices("thinking", "reasoning")
-    )
+    thinking: Annotated[
+        Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)
+    ] = Field(Thinking(), validation_alias=AliasChoices("thinking", "reasoning"))
     tools: list[WireTool] = Field([])
     tool_choice: Choice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
@@ -106,8 +106,9 @@ class ChatBody(OpenAISampling, extra="allow"):
         searches = options is not None if self.web_search is None else self.web_search
         if searches and (unused := ", ".join(key for key, on in (options or {}).items() if on)):
             warnings += (f"the search takes no options, so {unused:.100} had no effect",)
+        messages = to_messages(self.messages)
         return ChatRequest(
-            messages=to_messages(self.messages),
+            messages=messages,
             model=self.model,
             sampling=self.sampling,
             max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's "no limit"
@@ -127,7 +128,7 @@ class ChatBody(OpenAISampling, extra="allow"):
             cache_salt=self.cache_salt,
             web_search=searches,
             streamed=self.stream,
-            warnings=warnings,
+            warnings=warnings + unread(messages),
         )
 
     def _refuse_what_we_cant_honour(self) -> None:

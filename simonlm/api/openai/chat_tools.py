@@ -1,5 +1,6 @@
 """The `tools`, `tool_choice` and `response_format` of a chat request."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ class WireTool(Wire):
     parameters: SchemaBody = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
     function: Json = Field({}, description="Where chat completions put the four above.")
+    input_examples: list[Json] = Field([])
     format: Json = Field({}, description="Of a `custom` tool.")
 
     @model_validator(mode="before")
@@ -36,9 +38,9 @@ class Allowed(Wire):
 
 
 class WireChoice(Wire):
-    type: Literal["auto", "none", "required", "any", "function", "custom", "tool", "allowed_tools"] = (
-        "function"
-    )
+    type: Literal[
+        "auto", "none", "required", "any", "function", "custom", "tool", "allowed_tools"
+    ] = "function"
     function: WireTool = WireTool()
     name: str = ""
     allowed_tools: Allowed | None = None
@@ -64,12 +66,15 @@ def _from_word(given: Any) -> Any:
 
 Choice = Annotated[
     WireChoice,
-    BeforeValidator(_from_word, json_schema_input_type=Literal["auto", "none", "required"] | WireChoice),
+    BeforeValidator(
+        _from_word, json_schema_input_type=Literal["auto", "none", "required"] | WireChoice
+    ),
 ]
 
 
 class NamedSchema(Wire):
     name: str = ""
+    description: str = ""
     body: SchemaBody | None = Field(None, alias="schema")
     strict: bool = False
 
@@ -85,7 +90,8 @@ class ResponseFormat(NamedSchema):
         if self.type == "text":
             return None
         if named.body is not None:
-            return Schema(named.body, named.strict or self.strict)
+            about = {"description": named.description} if named.description else {}
+            return Schema(about | named.body, named.strict or self.strict)
         if self.type == "json_object":
             return Schema({"type": "object"})
         param = "response_format.json_schema.schema"
@@ -98,7 +104,8 @@ def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ..
     for index, tool in enumerate(given):
         if tool.type == "function":
             body = tool.parameters or {"type": "object", "properties": {}}
-            tools.append(Tool(tool.name, tool.description, Schema(body, tool.strict)))
+            examples = "".join(f"\nFor example: {json.dumps(e)}" for e in tool.input_examples)
+            tools.append(Tool(tool.name, tool.description + examples, Schema(body, tool.strict)))
         elif tool.type == "custom":
             param = f"tools[{index}]"
             raise BadRequest(f"`{param}` is a custom tool; make it a function", param)

@@ -1,8 +1,5 @@
 """`POST /v1/completions`: a prompt that no template touches, and its continuation."""
 
-import secrets
-import time
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -57,7 +54,11 @@ def texts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
     """One text, one list of ids, or a list of either."""
     if isinstance(given, str):
         return [given]
-    many = [each if isinstance(each, str) else tuple(each) for each in given if not isinstance(each, int)]
+    many = [
+        each if isinstance(each, str) else tuple(each)
+        for each in given
+        if not isinstance(each, int)
+    ]
     return many or [tuple(each for each in given if isinstance(each, int))]
 
 
@@ -89,6 +90,8 @@ class CompletionReply(ChatReply):
         return {
             "tokens": tokens,
             "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries],
+            "top_logprobs": [
+                {o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries
+            ],
             "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
         }

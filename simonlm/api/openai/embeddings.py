@@ -41,7 +41,9 @@ class EmbeddingsBody(Wire):
 
     def _encoded(self, vector: bytes) -> str | tuple[float, ...]:
         if self.dimensions not in (None, width := len(vector) // 4):
-            problem = f"this model's vectors have {width} `dimensions`, and can't be cut; leave it out"
+            problem = (
+                f"this model's vectors have {width} `dimensions`, and can't be cut; leave it out"
+            )
             raise BadRequest(problem, "dimensions")
         if self.encoding_format == "base64":
             return base64.b64encode(vector).decode()

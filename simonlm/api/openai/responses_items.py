@@ -6,12 +6,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from simonlm.api.openai.chat_messages import ROLES, Arguments, Parts, text_of
+from simonlm.api.openai.chat_messages import ROLES, Arguments, Parts, result_of, text_of
+from simonlm.api.openai.chat_tools import WireTool
 from simonlm.errors import BadRequest
 from simonlm.request import Message, ToolCall
 from simonlm.wire import Wire
 
 CALLS = ("function_call", "custom_tool_call")
+
+
+class ResponsesTool(WireTool):
+    tools: list[WireTool] = Field([])
+    """Those of a `namespace`."""
 
 
 class Item(Wire):
@@ -26,6 +32,8 @@ class Item(Wire):
     arguments: Arguments = Field({})
     input: str = ""
     output: Parts = Field([])
+    tools: list[ResponsesTool] = Field([])
+    """Those that join the request's own from here on."""
 
     @property
     def is_reference(self) -> bool:
@@ -61,9 +69,9 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
             call = ToolCall(item.call_id, flat_name(item.namespace, item.name), arguments)
             _add(messages, Message("assistant", "", calls=(call,)))
         elif item.type.removesuffix("_output") in CALLS:
-            result = text_of(item.output, f"{where}.output")
+            result = result_of(item.output, f"{where}.output")
             messages.append(Message("tool", result, call_id=item.call_id))
-        else:
+        elif not item.tools:
             left_out.add(item.type)
     return messages, left_out
 

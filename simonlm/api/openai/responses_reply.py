@@ -10,7 +10,7 @@ from typing import Any
 
 from simonlm.api.openai.chat_reply import logprob_entries
 from simonlm.api.openai.errors import error_detail
-from simonlm.api.openai.responses_items import flat_name
+from simonlm.api.openai.responses_items import Item, flat_name
 from simonlm.api.openai.responses_request import ResponsesBody
 from simonlm.api.replies import Whole, citations, remarks, sse
 from simonlm.errors import SimonError
@@ -37,9 +37,13 @@ PARTS = {
 
 
 class ResponseReply:
-    def __init__(self, body: ResponsesBody, on_done: Callable[[Json], None]) -> None:
+    def __init__(
+        self, body: ResponsesBody, on_done: Callable[[Json], None], history: Sequence[Item] = ()
+    ) -> None:
         self._on_done = on_done
-        self._tools = {flat_name(space, tool.name): (space, tool) for space, tool in body.flat_tools()}
+        self._tools = {
+            flat_name(space, tool.name): (space, tool) for space, tool in body.flat_tools(history)
+        }
         # Clients that ask for a summary show nothing else of the thoughts.
         self._thoughts = "reasoning_text" if body.reasoning.summary == "none" else "summary_text"
         self._response = _echo(body)
@@ -115,14 +119,21 @@ class ResponseReply:
     def _call(self, event: CallStarted) -> Json:
         namespace, tool = self._tools.get(event.name, ("", None))
         kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
-        item = {"type": kind, "id": _id("fc"), "call_id": event.id, "name": tool.name if tool else event.name}
+        item = {
+            "type": kind,
+            "id": _id("fc"),
+            "call_id": event.id,
+            "name": tool.name if tool else event.name,
+        }
         return item | {_arguments_key(item): ""} | ({"namespace": namespace} if namespace else {})
 
     def _open(self, item: Json) -> bytes:
         closed = self._close()
         item["status"] = "in_progress"
         self._output.append(item)
-        return closed + self._event("output_item.added", output_index=len(self._output) - 1, item=item)
+        return closed + self._event(
+            "output_item.added", output_index=len(self._output) - 1, item=item
+        )
 
     def _close(self) -> bytes:
         if not self._output:
@@ -139,7 +150,9 @@ class ResponseReply:
                 item["input"] = str(json.loads(item["input"])["input"])
             chunks = self._event("custom_tool_call_input.delta", -1, delta=item["input"])
             chunks += self._event("custom_tool_call_input.done", -1, input=item["input"])
-        return chunks + self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+        return chunks + self._event(
+            "output_item.done", output_index=len(self._output) - 1, item=item
+        )
 
     def _close_part(self, part: Json) -> bytes:
         holder, parts, texts = PARTS[part["type"]]
@@ -154,7 +167,9 @@ class ResponseReply:
     def _finish(self, done: Done) -> bytes:
         status = "incomplete" if self._cut else "completed"
         self._response |= {"status": status, "output": self._output, "usage": _usage(done)}
-        self._response |= {"incomplete_details": {"reason": "max_output_tokens"}} if self._cut else {}
+        self._response |= (
+            {"incomplete_details": {"reason": "max_output_tokens"}} if self._cut else {}
+        )
         self._response |= remarks(done)
         self._on_done(self._response)
         return self._event(status, response=self._response)

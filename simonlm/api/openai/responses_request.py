@@ -6,20 +6,21 @@ from typing import Any, Literal
 from pydantic import Field
 
 from simonlm.api.fields import OpenAISampling, refuse_unsupported
+from simonlm.api.openai.chat_messages import unread
 from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
-from simonlm.api.openai.responses_items import Item, Items, flat_name, to_messages
+from simonlm.api.openai.responses_items import Item, Items, ResponsesTool, flat_name, to_messages
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message, Tool
 from simonlm.wire import Wire
 
-UNSUPPORTED: dict[str, tuple[object, ...]] = {"background": (False,), "conversation": (), "prompt": ()}
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "background": (False,),
+    "conversation": (),
+    "context_management": ([],),
+    "prompt": (),
+}
 VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in full detail."}
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class ResponsesTool(WireTool):
-    tools: list[WireTool] = Field([])
-    """Those of a `namespace`."""
 
 
 class ReasoningOptions(Wire):
@@ -57,7 +58,7 @@ class ResponsesBody(OpenAISampling, extra="allow"):
         rules = [text for text in (self.instructions, VERBOSITY[self.text.verbosity]) if text]
         if not (messages or self.instructions):
             raise BadRequest("`input` is empty; send a text or a list of items", "input")
-        tools, warnings = self._tools()
+        tools, warnings = self._tools(history)
         effort = self.reasoning.effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return ChatRequest(
@@ -75,21 +76,29 @@ class ResponsesBody(OpenAISampling, extra="allow"):
             cache_salt=self.cache_salt,
             web_search=bool(self.web_search),
             streamed=self.stream,
-            warnings=(*warnings, *(f"items of type {t!r:.50} were left out" for t in sorted(left_out))),
+            warnings=(
+                *warnings,
+                *unread(messages),
+                *(f"items of type {t!r:.50} were left out" for t in sorted(left_out)),
+            ),
         )
 
-    def flat_tools(self) -> Iterator[tuple[str, WireTool]]:
+    def flat_tools(self, history: Sequence[Item]) -> Iterator[tuple[str, WireTool]]:
         """Each with its namespace."""
-        for tool in self.tools:
+        known = {tool.name for tool in self.tools}
+        added = {t.name: t for item in history for t in item.tools if t.name not in known}
+        for tool in (*self.tools, *added.values()):
             if tool.type == "namespace":
-                yield from ((tool.name, inner) for inner in tool.tools)
+                for at, inner in enumerate(tool.tools):
+                    about = f"{tool.description * (at == 0)}\n{inner.description}".strip()
+                    yield tool.name, inner.model_copy(update={"description": about})
             else:
                 yield "", tool
 
-    def _tools(self) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+    def _tools(self, history: Sequence[Item]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
         """A `custom` tool takes free text, so it becomes a function of one string."""
         flat, notes = [], []
-        for namespace, tool in self.flat_tools():
+        for namespace, tool in self.flat_tools(history):
             changes: dict[str, object] = {"name": flat_name(namespace, tool.name)}
             if tool.type == "custom":
                 changes |= {"type": "function", "parameters": FREE_TEXT}

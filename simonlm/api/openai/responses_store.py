@@ -31,7 +31,7 @@ class ResponseStore:
     def get(self, key: str, param: str) -> Kept:
         if key not in self._kept:
             raise HistoryNotHeld(
-                f"{key!r:.100} is not held: this server keeps only its latest responses, in memory; "
+                f"{key!r:.100} is not held: only the latest responses are, in memory; "
                 "send the whole conversation as `input`",
                 param,
             )

@@ -55,7 +55,8 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         """A response, whole or streamed."""
         body = await read_body(http, ResponsesBody, settings)
         history = store.history(body.previous_response_id, body.input)
-        writer = ResponseReply(body, partial(store.put, history) if body.store else lambda _: None)
+        keep = partial(store.put, history) if body.store else lambda _: None
+        writer = ResponseReply(body, keep, history)
         return await replies.answer(http, body.to_request(history), writer, service, settings)
 
     @router.get("/responses/{response_id}", **described(shapes.Response))

@@ -14,7 +14,12 @@ from simonlm.settings import Settings
 from simonlm.wire import Wire
 
 FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
-TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import gguf
 
+from simonlm.catalogue.convert import sentencepieces
+from simonlm.catalogue.convert.sentencepieces import Row
 from simonlm.errors import ModelError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -24,8 +26,6 @@ SPLITTERS = {
 WITHOUT_BOS = {"llama-bpe": "smaug-bpe"}
 
 
-Row = tuple[str, gguf.TokenType, float]
-"""A token's text, type and score."""
 NORMAL, CONTROL = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
 
 
@@ -35,6 +35,7 @@ class Tokenizer:
     splitter: str
     rows: list[Row]
     special: gguf.SpecialVocab
+    adds_space: bool | None = None
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model(self.kind)
@@ -43,16 +44,26 @@ class Tokenizer:
         writer.add_token_types([kind for _, kind, _ in self.rows])
         if self.kind == "llama":
             writer.add_token_scores([score for _, _, score in self.rows])
+        if self.adds_space is not None:
+            writer.add_add_space_prefix(self.adds_space)
         if self.kind == "bert":
             writer.add_token_type_count(2)
         self.special.add_to_gguf(writer, quiet=True)
 
 
 def read_tokenizer(folder: Path, size: int) -> Tokenizer:
-    if not (folder / "tokenizer.json").exists():
+    described = _read_json(folder / "tokenizer.json")
+    model = described.get("model", {})
+    spaced = model.get("byte_fallback") and model.get("type", "BPE") == "BPE"
+    if (spaced or not described) and (folder / "tokenizer.model").exists():
+        return _sentencepiece(
+            sentencepieces.from_model(folder / "tokenizer.model"), folder, described, size
+        )
+    if spaced:
+        return _sentencepiece(sentencepieces.from_json(model), folder, described, size)
+    if not described:
         raise ModelError(f"{folder} has no tokenizer.json; add it, or use a GGUF of this model")
-    described = json.loads((folder / "tokenizer.json").read_bytes())
-    known = {i: (text, NORMAL, 0.0) for text, i in dict(described["model"]["vocab"]).items()}
+    known = {i: (text, NORMAL, 0.0) for text, i in dict(model["vocab"]).items()}
     if described["model"].get("type") == "WordPiece":
         rows = _word_pieces(described, _with_added(known, folder, described, size))
         return Tokenizer("bert", "bert-bge", rows, gguf.SpecialVocab(folder))
@@ -61,6 +72,17 @@ def read_tokenizer(folder: Path, size: int) -> Tokenizer:
     if not special.add_special_token.get("bos"):
         splitter = WITHOUT_BOS.get(splitter, splitter)
     return Tokenizer("gpt2", splitter, _with_added(known, folder, described, size), special)
+
+
+def _sentencepiece(
+    known: dict[int, Row], folder: Path, described: dict[str, Any], size: int
+) -> Tokenizer:
+    rows = _with_added(known, folder, described, size)
+    rows = [
+        (t.replace("▁", " ") if k == gguf.TokenType.USER_DEFINED else t, k, s) for t, k, s in rows
+    ]
+    adds_space = _read_json(folder / "tokenizer_config.json").get("add_prefix_space")
+    return Tokenizer("llama", "default", rows, gguf.SpecialVocab(folder, n_vocab=size), adds_space)
 
 
 def _word_pieces(described: dict[str, Any], rows: list[Row]) -> list[Row]:
@@ -74,7 +96,9 @@ def _word_pieces(described: dict[str, Any], rows: list[Row]) -> list[Row]:
     return [(text if kind == CONTROL else marked(text), kind, 0.0) for text, kind, _ in rows]
 
 
-def _with_added(known: dict[int, Row], folder: Path, described: dict[str, Any], size: int) -> list[Row]:
+def _with_added(
+    known: dict[int, Row], folder: Path, described: dict[str, Any], size: int
+) -> list[Row]:
     for added in _added_tokens(folder, described):
         text = added["content"]
         fenced = text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
@@ -87,15 +111,19 @@ def _with_added(known: dict[int, Row], folder: Path, described: dict[str, Any], 
 
 
 def _added_tokens(folder: Path, described: dict[str, Any]) -> list[dict[str, Any]]:
-    config = folder / "tokenizer_config.json"
-    more = json.loads(config.read_bytes()).get("added_tokens_decoder") if config.exists() else None
+    more = _read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    oldest = [{"id": i, "content": t} for t, i in _read_json(folder / "added_tokens.json").items()]
     listed = [{**token, "id": int(number)} for number, token in (more or {}).items()]
-    return [*described.get("added_tokens", []), *listed]
+    return [*oldest, *described.get("added_tokens", []), *listed]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _recognise(described: dict[str, Any]) -> str:
     model = described["model"]
-    kind = "SentencePiece" if model.get("byte_fallback") else model.get("type", "BPE")
+    kind = model.get("type", "BPE")
     steps = tuple(map(_describe, _flatten(described.get("pre_tokenizer"), "pretokenizers")))
     normalizers = [step["type"] for step in _flatten(described.get("normalizer"), "normalizers")]
     if kind != "BPE" or steps not in SPLITTERS or set(normalizers) - {"NFC"}:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from simonlm.chat.guard import Guard
 from simonlm.chat.schemas.enforcing import enforceable_arguments
 from simonlm.chat.tools.format import Schemas
 from simonlm.chat.tools.past_calls import pair_results, repeats
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Tool, ToolChoice
 
+TOOLS_AT_ONCE = 64
+"""So few that honest ones stay far within the guard's time."""
 LOOP_NOTE = "\n\n(The same call has given this result {} times. Answer now, without a tool.)"
 
 
@@ -39,15 +42,22 @@ def settle(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
     )
 
 
-def offer_of(request: ChatRequest) -> Offer:
+def offer_of(request: ChatRequest, guard: Guard) -> Offer:
     choice = request.tool_choice
-    schemas = {
-        tool.name: enforceable_arguments(tool.parameters, f"tools[{index}]")
+    allowed = [
+        (index, tool)
         for index, tool in enumerate(request.tools)
         if choice.mode != "none" and tool.name in (choice.names or [tool.name])
-    }
+    ]
+    schemas: Schemas = {}
+    for at in range(0, len(allowed), TOOLS_AT_ONCE):
+        schemas = {**schemas, **guard(_enforceable, allowed[at : at + TOOLS_AT_ONCE])}
     tempted = bool(request.tools) or any(message.calls for message in request.messages)
     return Offer(schemas, choice.mode == "required", choice.parallel, tempted)
+
+
+def _enforceable(tools: Sequence[tuple[int, Tool]]) -> Schemas:
+    return {t.name: enforceable_arguments(t.parameters, f"tools[{index}]") for index, t in tools}
 
 
 def _check(tools: Sequence[Tool], choice: ToolChoice) -> None:

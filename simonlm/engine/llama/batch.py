@@ -34,5 +34,3 @@ class Batch:
             self._outputs[start:end] = [0] * (count - run.outputs) + [1] * run.outputs
         self._batch.n_tokens = end
         return self._batch
-
-

@@ -75,6 +75,10 @@ class LlamaContext:
             return self._read_rows(self._shortlists, runs)
         return list(self._logits(rows))
 
+    def set_threads(self, count: int) -> None:
+        self._threads = count
+        self._llama.llama_set_n_threads(self._handle, count, count)
+
     def grow(self, cells: int) -> bool:
         # The whole state, unlike a sequence's, remembers which cells are shared.
         state = (ctypes.c_uint8 * self._llama.llama_state_get_size(self._handle))()

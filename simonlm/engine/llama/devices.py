@@ -1,6 +1,7 @@
 """The GPUs that llama.cpp can use here."""
 
 import shutil
+import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ class Gpu:
     name: str
     free_bytes: int
     total_bytes: int
+    shares_ram: bool
 
 
 def gpus() -> list[Gpu]:
@@ -26,7 +28,8 @@ def gpus() -> list[Gpu]:
             free, total = c_size_t(), c_size_t()
             memory(device, byref(free), byref(total))
             name = unbound("ggml_backend_dev_description", c_char_p, c_void_p)(device)
-            found[kind].append(Gpu(name.decode(), free.value, total.value))
+            shares_ram = kind == INTEGRATED or sys.platform == "darwin"
+            found[kind].append(Gpu(name.decode(), free.value, total.value, shares_ram))
     return found[DEDICATED] or found[INTEGRATED]  # llama.cpp's own preference
 
 

@@ -32,9 +32,14 @@ class Embedder(Weights):
         if not self._context:
             raise ModelError(f"llama.cpp can't run {path} ({complaint()}); lower n_ctx")
         if not 0 < llama.llama_pooling_type(self._context) < RANK:
-            raise ModelError(f"{path} doesn't pool its tokens into a vector; use an embedding model")
+            raise ModelError(
+                f"{path} doesn't pool its tokens into a vector; use an embedding model"
+            )
         self._width = llama.llama_model_n_embd_out(self.handle)
         self._batch = Batch(self.n_ctx)
+
+    def set_threads(self, count: int) -> None:
+        self._llama.llama_set_n_threads(self._context, count, count)
 
     def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
         """At most `slots` inputs of `n_ctx` tokens in all, or llama.cpp aborts."""

@@ -15,7 +15,9 @@ class Model(Weights):
     def __init__(self, path: Path, wishes: Wishes) -> None:
         super().__init__(path, wishes)
         sizes = self.sizes
-        shortlists = self.on_gpu == 1 if wishes.device_shortlist is None else wishes.device_shortlist
+        shortlists = (
+            self.on_gpu == 1 if wishes.device_shortlist is None else wishes.device_shortlist
+        )
         self.context = LlamaContext(self.handle, sizes, self.threads, shortlists, wishes.kv_type)
         files = [
             (f, (s := Path(f).stat()).st_size, s.st_mtime_ns) for f in parts(str(path.absolute()))
@@ -47,5 +49,3 @@ class Model(Weights):
     def close(self) -> None:
         self.context.close()
         super().close()
-
-

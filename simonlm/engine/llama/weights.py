@@ -67,6 +67,8 @@ def _usable_gpus(wishes: Wishes) -> list[devices.Gpu]:
             f"n_gpu_layers is {wishes.n_gpu_layers}, but {devices.why_no_gpu()}, "
             "or set n_gpu_layers to 0"
         )
+    if not gpus and wishes.require_gpu:
+        raise ModelError(f"require_gpu is set, but {devices.why_no_gpu()}")
     if not gpus and devices.gpu_expected():
         log.warning("Running on the CPU: %s", devices.why_no_gpu())
     return gpus

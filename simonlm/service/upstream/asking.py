@@ -32,8 +32,15 @@ def body_of(request: ChatRequest, model: str) -> Json:
     }
     if raw := request.raw:
         if request.logprobs is not None:
-            raise BadRequest("an upstream's `logprobs` reach us only in chat; leave it out", "logprobs")
-        chat_only = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
+            raise BadRequest(
+                "an upstream's `logprobs` reach us only in chat; leave it out", "logprobs"
+            )
+        chat_only = (
+            "messages",
+            "reasoning_effort",
+            "thinking_budget_tokens",
+            "chat_template_kwargs",
+        )
         body |= dict.fromkeys(chat_only) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
     if request.prediction:
         body["prediction"] = {"type": "content", "content": request.prediction}

@@ -23,7 +23,11 @@ def question(query: Query, model: str) -> tuple[str, Json, Callable[[Any], Any]]
         return "../tokenize", body, lambda got: [int(token) for token in got["tokens"]]
     if isinstance(query, Detokenize):
         body = {"model": model, "tokens": query.tokens}
-        return "../detokenize", body, lambda got: str(got["content" if "content" in got else "prompt"])
+        return (
+            "../detokenize",
+            body,
+            lambda got: str(got["content" if "content" in got else "prompt"]),
+        )
     return "embeddings", {"model": model, "input": query.inputs}, _embedded
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import AliasChoices, AliasPath, Field
 
 from simonlm.chat.checking import violations
+from simonlm.chat.guard import Guard
 from simonlm.chat.passage import Passage
 from simonlm.engine.phases import Phase, Piece, Scanner
 from simonlm.events import (
@@ -182,7 +183,7 @@ class Reading:
                     self._silent, self._first_ms = False, self._milliseconds()
                 yield event
 
-    def done(self) -> Done:
+    def done(self, guard: Guard) -> Done:
         """It can take a while, since the reply is checked against its schemas."""
         given, cached = self._usage, self._usage.cached or 0
         usage = Usage(given.prompt_tokens, cached, given.completion_tokens, given.reasoning or 0)
@@ -194,7 +195,7 @@ class Reading:
             first_token_ms=self._first_ms,
             total_ms=self._milliseconds(),
         )
-        warnings = [*self._warnings, *violations(self._request, self._choices)]
+        warnings = [*self._warnings, *violations(self._request, self._choices, guard)]
         if self._request.tool_choice.mode == "required" and not all(c.calls for c in self._choices):
             warnings.append("`tool_choice` asks for a call, but the upstream made none")
         return Done(usage, timings, tuple(dict.fromkeys(warnings)))

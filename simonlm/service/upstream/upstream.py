@@ -32,10 +32,12 @@ from simonlm.service.upstream.questions import question
 from simonlm.service.upstream.reading import Chunk, Reading
 from simonlm.settings import Settings, variable
 from simonlm.wire import parse_json
+from simonlm.worker.sandbox import Sandbox
 
 OUR_ID = secrets.token_hex(8)
 TIMEOUT = httpx2.Timeout(600, connect=3)
 MALFORMED = ValueError, LookupError, TypeError
+LOOP = "{} leads round a circle of servers; check the `url`s in the models.toml of each"
 LONGEST_ERROR = 2**16
 TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
 
@@ -51,8 +53,11 @@ class Upstream:
         base = url.copy_with(path="/v1") if url.path == "/" else url
         nearby = url.host in ("localhost", "127.0.0.1", "::1")  # A proxy couldn't reach it.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
-        self._client = httpx2.AsyncClient(base_url=base, timeout=TIMEOUT, limits=limits, trust_env=not nearby)
+        self._client = httpx2.AsyncClient(
+            base_url=base, timeout=TIMEOUT, limits=limits, trust_env=not nearby
+        )
         self._backoff = Backoff()
+        self._sandbox = Sandbox()
         self._open: set[httpx2.Response] = set()
         self._closed: SimonError | None = None
 
@@ -78,13 +83,16 @@ class Upstream:
         self._closed = reason
         await self._client.aclose()
 
-    def too_slow(self, reason: str) -> None:
+    def too_slow(self, reason: str) -> SimonError:
         self._backoff.failed(reason)
+        return UpstreamError(reason)
 
     async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
         request = await findings.added_to(for_model(request, self.entry, self._settings))
         body = body_of(request, self.entry.model or self.name)
-        async with self.post("completions" if request.raw else "chat/completions", body, request.via) as response:
+        async with self.post(
+            "completions" if request.raw else "chat/completions", body, request.via
+        ) as response:
             reading = Reading(request)
             yield Started(self.name, 0, sources=await findings.sources())
             async for message in httpx2.EventSource(response):
@@ -97,7 +105,7 @@ class Upstream:
                         yield event
             if not reading.finished:
                 raise UpstreamError(f"{self.name} ended its reply halfway; try again")
-        yield await asyncio.to_thread(reading.done)
+        yield await asyncio.to_thread(reading.done, self._sandbox)
 
     async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
         if isinstance(query, Count):
@@ -120,6 +128,11 @@ class Upstream:
         try:
             async with self._client.stream("POST", path, json=body, headers=headers) as response:
                 self._open.add(response)
+                if response.status_code in (404, 405, 501) and not path.endswith("completions"):
+                    what = path.rpartition("/")[2]
+                    raise BadRequest(
+                        f"{self.name} doesn't offer {what}; name another model", "model"
+                    )
                 if response.status_code != 200:
                     raise self._refusal(response.status_code, await _error_body(response))
                 yield response
@@ -135,10 +148,7 @@ class Upstream:
 
     def _headers(self, via: tuple[str, ...]) -> dict[str, str]:
         if OUR_ID in via:
-            raise RoutingLoop(
-                f"this request has come back to the server that sent it to {self.name}; "
-                "check the `url`s in each server's models.toml"
-            )
+            raise RoutingLoop(LOOP.format(self.name))
         if (name := self.entry.api_key_env) and not re.fullmatch(r"[!-~]+", self._key):
             raise UpstreamError(f"{self.name} needs its key; set {name} to it, and restart")
         key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
@@ -156,8 +166,16 @@ class Upstream:
             sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", said)]
             too_long.numbers = (max(sizes[:2]), min(sizes[:2])) if len(sizes) > 1 else None
             return too_long
-        kinds = {400: BadRequest, 422: BadRequest, 429: Overloaded, 508: RoutingLoop}
-        return kinds.get(status, UpstreamError)(message)
+        if status in (400, 422):
+            return BadRequest(message)
+        if status == 508:
+            return RoutingLoop(LOOP.format(self.name))
+        # These are logged and shown to other clients, and their text might quote a prompt.
+        code = re.fullmatch(
+            r"[a-z_]{1,40}", str(error.get("code")) if isinstance(error, dict) else ""
+        )
+        told = f"{self.name} answered {status}{f' ({code[0]})' if code else ''}; see its log"
+        return Overloaded(told) if status == 429 else UpstreamError(told)
 
     def _explain(self, error: Exception) -> SimonError:
         if isinstance(error, SimonError):

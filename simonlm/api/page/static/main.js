@@ -25,7 +25,7 @@ function listChats() {
 
 function add(message) {
   const before = () => chat.messages.slice(0, chat.messages.indexOf(message));
-  const edited = (text) => (text?.trim() ? answer([...before(), { role: "user", content: text }]) : show());
+  const edited = (text) => (text?.trim() ? answer([...before(), { role: "user", content: text }]) : open(() => chat));
   const view = new MessageView(message, message.role === "user"
     ? { Edit: async () => { await stop(); view.edit(edited); } }
     : { Regenerate: () => answer(before()) });
@@ -63,18 +63,26 @@ async function answer(messages) {
   const request = {
     model: $("model").value || chat.model,
     messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...said] : said,
-    think: $("think").checked ? null : false,
+    think: $("think").indeterminate ? null : $("think").checked,
     web_search: $("search").checked,
     truncation: "auto",
   };
   const reply = { role: "assistant", content: "", reasoning: "", problems: [] };
+  const dropped = chat.messages.slice(unchanged);
+  if (dropped.length > 2) chat.id = history.blank().id; // The later turns stay, under the old id.
   chat.messages = [...messages, reply];
   const view = chat.messages.slice(unchanged).map(add).at(-1);
   following = true;
-  save();
+  if (dropped.length !== 1) save();
   listChats();
   const controller = new AbortController();
   running = { controller, finished: receive(request, view, reply, controller.signal) };
+  await running.finished;
+  if (dropped.length === 1 && dropped[0].content && !reply.content) { // Regenerating gave nothing.
+    Object.assign(reply, dropped[0], { problems: reply.problems });
+    view.update();
+    save();
+  }
 }
 
 async function receive(request, view, reply, signal) {
@@ -142,6 +150,7 @@ scroller.onscroll = () => {
 };
 new ResizeObserver(() => { if (following) scroller.scrollTop = scroller.scrollHeight; }).observe($("messages"));
 
+$("think").indeterminate = true;
 show();
 await refreshModels(false);
 setInterval(() => { if (!document.hidden) refreshModels(true); }, 2000);

@@ -1,0 +1,78 @@
+"""Our own time and memory, from a body to a job, as a request grows tenfold."""
+
+import json
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import prompts
+from bench.client import Body, body
+from simonlm.api.body import parse_body
+from simonlm.api.openai.chat_request import ChatBody
+from simonlm.chat.chat import Chat, Profile
+from simonlm.engine.llama.model import Model
+from simonlm.engine.sizing import Wishes
+from simonlm.request import Sampling
+
+ABOUT_LINEAR = 20
+
+
+def _schema(size: int, salt: int) -> Body:
+    fields = {f"field_{salt}_{n}": {"type": "string", "maxLength": 40} for n in range(size)}
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def _history(size: int, salt: int) -> Body:
+    roles = ["user", "assistant"] * size + ["user"]
+    return {
+        "messages": [{"role": r, "content": prompts.topic(salt + n)} for n, r in enumerate(roles)]
+    }
+
+
+def _tools(size: int, salt: int) -> Body:
+    functions = [{"name": f"tool_{n}", "parameters": _schema(4, salt + n)} for n in range(size)]
+    return body("Go.", tools=[{"type": "function", "function": each} for each in functions])
+
+
+def _format(size: int, salt: int) -> Body:
+    named = {"schema": _schema(size, salt)}
+    return body("Go.", response_format={"type": "json_schema", "json_schema": named})
+
+
+SHAPES: dict[str, tuple[int, Callable[[int, int], Body]]] = {
+    "prompt tokens": (8000, lambda size, salt: body("Go.", prompts.handbook(str(salt), size))),
+    "turns": (50, _history),
+    "tools": (30, _tools),
+    "schema fields": (40, _format),
+}
+
+
+def run(path: Path) -> bool:
+    model = Model(path, Wishes())
+    chat = Chat(Profile("growth", 2**20, model.template, Sampling()), model.vocabulary)
+    salts = iter(range(10**6))
+
+    def seconds(request: Body) -> float:
+        sent, began = json.dumps(request).encode(), time.perf_counter()
+        chat.prepare(0, parse_body(sent, ChatBody, 200).to_request())
+        return time.perf_counter() - began
+
+    def measure(size: int, make: Callable[[int, int], Body]) -> tuple[float, float]:
+        """Each request is new, so that no grammar is cached. Only Python's memory is seen."""
+        quickest = min(seconds(make(size, next(salts))) for _ in range(3))
+        tracemalloc.start()
+        seconds(make(size, next(salts)))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return 1000 * quickest, peak / 1e6
+
+    print("\n| Usual size | ms | At ten times | MB | At ten times |\n" + "| --- " * 5 + "|")
+    linear = True
+    for name, (size, make) in SHAPES.items():
+        (ms, mb), (more_ms, more_mb) = measure(size, make), measure(10 * size, make)
+        print(
+            f"| {size:,} {name} | {ms:.1f} | {more_ms / ms:.1f}× | {mb:.1f} | {more_mb / mb:.1f}× |"
+        )
+        linear &= max(more_ms / ms, more_mb / mb) < ABOUT_LINEAR
+    return linear

@@ -1,0 +1,3 @@
+from simonlm.hosts.endpoint import EndpointHandler
+
+__all__ = ["EndpointHandler"]

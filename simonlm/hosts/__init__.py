@@ -1,0 +1,1 @@
+"""Hugging Face's ways in: a ZeroGPU Space and an Inference Endpoint."""

@@ -1,0 +1,88 @@
+"""The handler of a Hugging Face Inference Endpoint."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from simonlm import logs
+from simonlm.api.body import parse_body
+from simonlm.api.fields import Stops
+from simonlm.api.openai.chat_messages import WireMessage, to_messages
+from simonlm.api.replies import gather
+from simonlm.api.tasks import Parameters, TaskBody, task_result
+from simonlm.catalogue.entries import read_models_file
+from simonlm.errors import ConfigError, Unavailable
+from simonlm.request import ChatRequest, Raw
+from simonlm.service.service import Service
+from simonlm.service.tasks import task_named, task_request
+from simonlm.settings import Settings
+from simonlm.wire import Wire
+
+Result = TypeVar("Result")
+
+
+class PlainParameters(Parameters):
+    stop: Stops = Field([])
+    return_full_text: bool = False
+
+
+class PlainBody(Wire):
+    inputs: str | list[WireMessage] = Field(min_length=1)
+    parameters: PlainParameters = PlainParameters()
+
+
+class EndpointHandler:
+    def __init__(self, path: str = "") -> None:
+        own = Path(path).absolute() / "models.toml"
+        self._settings = settings = Settings.load(
+            model=str(own.parent), models=own if own.exists() else None, idle_seconds=0
+        )
+        logs.configure(settings.log_level, settings.log_json)
+        self._service = Service(settings)
+        names = (
+            [settings.task]
+            if settings.task
+            else [*read_models_file(own).tasks]
+            if own.exists()
+            else []
+        )
+        if len(names) > 1:
+            raise ConfigError(f"{own} has several tasks; set SIMONLM_TASK to one of them")
+        self._task = task_named(names[0], self._service.tasks) if names else None
+        # The host calls from threads of its own, and their requests should share batches.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._run(self._service.start())
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any] | list[dict[str, str]]:
+        """The host answers an exception with a 400 and its message."""
+        sent, depth = json.dumps(data).encode(), self._settings.max_json_depth
+        if self._task:
+            body = parse_body(sent, TaskBody, depth)
+            given = body.parameters
+            request = task_request(self._task, body.inputs, given.sampling, given.max_new_tokens)
+            return task_result(self._run(gather(self._service.chat(request))))
+        plain = parse_body(sent, PlainBody, depth)
+        inputs, asked = plain.inputs, plain.parameters
+        request = ChatRequest(
+            () if isinstance(inputs, str) else to_messages(inputs),
+            Raw(inputs) if isinstance(inputs, str) else None,
+            sampling=asked.sampling,
+            max_tokens=asked.max_new_tokens or 512,
+            stop=tuple(filter(None, asked.stop)),
+        )
+        (choice,) = self._run(gather(self._service.chat(request))).choices
+        before = inputs if asked.return_full_text and isinstance(inputs, str) else ""
+        return [{"generated_text": before + "".join(choice.text)}]
+
+    def close(self) -> None:
+        self._run(self._service.close(Unavailable("the handler is closed")))
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -1,0 +1,48 @@
+"""A model in this very process, for a host that allows no children and makes one call at a time."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import replace
+
+from simonlm.chat.guard import unguarded
+from simonlm.errors import SimonError
+from simonlm.events import Done, Event
+from simonlm.queries import Answer, Query
+from simonlm.request import ChatRequest
+from simonlm.worker.messages import Load, Pulse, Step
+from simonlm.worker.opening import open_runner
+
+Item = Event | Answer | SimonError
+
+
+class InProcess:
+    def __init__(self, load: Load) -> None:
+        self.name = load.name
+        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._numbers = itertools.count()
+        # Between calls there is no GPU to work on.
+        settings = load.settings.model_copy(update={"work_ahead": False, "disk_cache_bytes": 0})
+        self._runner, _ = open_runner(replace(load, settings=settings), self._send, unguarded)
+        self._thread = threading.Thread(target=self._runner.run, daemon=True)
+        self._thread.start()
+
+    def answer(self, request: ChatRequest | Query) -> Generator[Item, None, None]:
+        """A failure is the last item. Closing the generator stops the job."""
+        self._runner.submit(job := next(self._numbers), request)
+        try:
+            while self._thread.is_alive():
+                with suppress(queue.Empty):
+                    for item in (item for n, item in self._steps.get(timeout=1) if n == job):
+                        yield item
+                        if isinstance(item, Done | Answer | SimonError):
+                            return
+            raise RuntimeError(f"the engine of {self.name} failed")
+        finally:
+            self._runner.cancel(job)
+
+    def _send(self, message: Step | Pulse) -> None:
+        if not isinstance(message, Pulse):
+            self._steps.put(message)

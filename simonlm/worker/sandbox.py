@@ -1,0 +1,93 @@
+"""A `Guard` that runs work in small processes, which limits on time and memory can end.
+
+Jinja's own sandbox keeps a template from our data, but not from filling the memory or holding the
+GIL for ever. And a hostile schema can keep llguidance busy for years, or overflow its stack.
+"""
+
+import os
+import queue
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+from simonlm.chat.guard import Result, TooCostly
+from simonlm.errors import SimonError
+from simonlm.worker.line import Line, Parent
+
+SECONDS = 5
+MEMORY_BYTES = 2**30
+PATIENCE = 0.5
+"""Seconds to wait for a process that is busy, before starting another."""
+
+Process = tuple[Line, "subprocess.Popen[bytes]"]
+
+
+class Sandbox:
+    """For any thread."""
+
+    def __init__(self) -> None:
+        self._idle: queue.LifoQueue[Process] = queue.LifoQueue()
+        self._all: set[Process] = set()
+
+    def __call__(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
+        line, _ = process = self._take()
+        try:
+            line.send((work, arguments))
+            answer = line.receive()
+        except RecursionError:  # From pickle.
+            answer = None
+        if answer is None:
+            self._discard(process)
+            raise TooCostly(f"takes over {SECONDS} s or too much memory")
+        self._idle.put(process)
+        if isinstance(result := answer[0], Exception):
+            raise result
+        return cast(Result, result)
+
+    def _take(self) -> Process:
+        with suppress(queue.Empty):
+            while (idle := self._idle.get(bool(self._all), PATIENCE))[1].poll() is not None:
+                self._discard(idle)
+            return idle
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            # Each of numpy's threads would count against the memory.
+            environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            started = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
+        self._all.add(process := (Line(ours), started))
+        return process
+
+    def _discard(self, process: Process) -> None:
+        self._all.discard(process)
+        process[0].close()
+        process[1].wait()
+
+
+def main() -> None:
+    parent = Parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    while (message := parent.receive()) is not None:
+        work, arguments = message
+        signal.alarm(SECONDS)  # Unhandled, it ends the process.
+        try:
+            parent.send([work(*arguments)])
+        except SimonError as error:
+            parent.send([error])
+        except (MemoryError, RecursionError):
+            return
+        except Exception:
+            parent.send([RuntimeError(traceback.format_exc())])
+        signal.alarm(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Dockerfile.cpu's own instructions, carried out in clean Debian roots, by root."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts.install import ROOT
+from tests.support.server import Server, free_port
+
+# What reaches the package indexes from this machine.
+NETWORK = [
+    "etc/resolv.conf",
+    "etc/hosts",
+    "etc/pip.conf",
+    "etc/apt/apt.conf.d",
+    "usr/local/share/ca-certificates",
+]
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def instructions(name):
+    text = (ROOT / name).read_text().replace("\\\n", " ")
+    return [tuple(line.split(maxsplit=1)) for line in text.splitlines() if line.strip()]
+
+
+def copy(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cp", "-aT", source, target], check=True)
+
+
+def test_the_two_images_differ_only_in_their_bases_and_the_gpu():
+    def same(name):
+        steps = (step for step in instructions(name) if step[0] not in ("FROM", "ARG"))
+        return [
+            (verb, re.sub(r" (cpu|cuda)$|\s+SIMONLM_REQUIRE_GPU=1", "", rest))
+            for verb, rest in steps
+        ]
+
+    assert same("Dockerfile.cpu") == same("Dockerfile.cuda")
+
+
+@pytest.fixture
+def image(tmp_path):
+    clean, stages, settings = tmp_path / "clean", [], {"ENV": {}}
+    subprocess.run(["debootstrap", "--variant=minbase", "bookworm", clean], check=True)
+    for path in NETWORK:
+        if Path("/", path).exists():
+            copy(Path("/", path).resolve(), clean / path)
+    passed = {
+        k: v
+        for k, v in os.environ.items()
+        if re.search(r"(?i)^pip_(index|cert|trusted)|_proxy$", k)
+    }
+    for verb, rest in instructions("Dockerfile.cpu"):
+        if verb == "FROM":
+            copy(clean, root := tmp_path / f"stage-{len(stages)}")
+            stages.append(root)
+            settings["WORKDIR"] = "/"
+        elif verb == "COPY":
+            *sources, target = rest.split()
+            origin = stages[0] if sources[0].startswith("--from") else ROOT
+            place = root / os.path.join(settings["WORKDIR"], target).lstrip("/")  # noqa: PTH118
+            for source in (origin / s.lstrip("/") for s in sources if not s.startswith("--")):
+                copy(source, place / source.name if source.is_file() else place)
+        elif verb == "RUN":
+            script = f"cd {settings['WORKDIR']} && {rest}"
+            subprocess.run(
+                [shutil.which("chroot"), root, "sh", "-c", script],
+                env=passed | {"PATH": PATH},
+                check=True,
+            )
+        elif verb == "ENV":
+            settings["ENV"] |= dict(
+                pair.replace("$PATH", PATH).split("=") for pair in shlex.split(rest)
+            )
+        else:
+            settings[verb] = rest
+    return root, settings
+
+
+@pytest.mark.container
+@pytest.mark.timeout(3600)
+def test_the_cpu_image_serves_without_root_or_a_compiler_and_stops_cleanly(
+    image, smollm2, tmp_path
+):
+    root, settings = image
+    shutil.copy(smollm2, root / "data/model.gguf")
+    assert not [*root.glob("usr/bin/gcc*"), *root.glob("usr/bin/cc")]
+    (kernels,) = root.glob("opt/simonlm/lib/*/site-packages/llama_cpp/lib/libggml-cpu.so")
+    code = subprocess.check_output(["objdump", "-d", kernels], text=True)
+    assert "%ymm" in code and "%zmm" not in code
+
+    port = free_port()
+    variables = settings["ENV"] | {
+        "PORT": port,
+        "SIMONLM_HOST": "127.0.0.1",
+        "MODEL_FILE": "/data/model.gguf",
+    }
+    inside = [
+        "chroot",
+        f"--userspec={settings['USER']}",
+        root,
+        "env",
+        "-i",
+        "-C",
+        settings["WORKDIR"],
+    ]
+    inside += [f"{name}={value}" for name, value in variables.items()]
+    check = [*inside, *json.loads(settings["HEALTHCHECK"].partition("CMD")[2])]
+    assert subprocess.run(check, capture_output=True).returncode == 1
+    own_mounts = ["unshare", "--mount", f"--mount-proc={root}/proc"]
+    command = [
+        *own_mounts,
+        *inside,
+        *json.loads(settings["ENTRYPOINT"]),
+        *json.loads(settings["CMD"]),
+    ]
+    with Server(tmp_path, command=command).ready() as server:
+        assert "Paris" in server.text("What is the capital of France?")
+        assert psutil.Process(server.process.pid).uids().effective != 0
+        assert subprocess.run(check).returncode == 0
+    assert server.process.returncode == 0

@@ -1,0 +1,77 @@
+"""The ready folder's app, with the real gradio and spaces."""
+
+import base64
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+from playwright.sync_api import expect
+
+from scripts.install import ROOT
+from tests.support.server import Server, free_port, user, wait_until
+from tests.support.zero_gpu import DeviceApi
+
+pytestmark = pytest.mark.heavy
+
+TOKEN = f"a.{base64.urlsafe_b64encode(b'{ }').decode()}.c"
+
+
+@contextmanager
+def space(folder, model, **environment):
+    bare = {"MODEL_FILE": model, "API_MODEL_ID": "tiny", "N_CTX": 1024, "MAX_TOKENS": 30}
+    port = {"SIMONLM_PORT": "", "PORT": free_port(), "GRADIO_ANALYTICS_ENABLED": "False"}
+    command = [sys.executable, ROOT / "deploy/space/app.py"]
+    with Server(folder, command=command, **bare, **port, **environment) as server:
+        yield server.answering(port["PORT"])
+
+
+def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, tmp_path, browser):
+    def say(page, text):
+        page.get_by_role("textbox").fill(text)
+        page.keyboard.press("Enter")
+
+    with space(tmp_path, smollm2) as server:
+        assert len(server.chunks(max_tokens=99, ignore_eos=True)) > 4
+        assert (
+            server.http.post("/v1/messages", json={"messages": user("Hi")}).json()["model"]
+            == "tiny"
+        )
+        first, second = browser.new_page(), browser.new_page()
+        for page in (first, second):
+            page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+            page.goto(server.url)
+        for turn, text in enumerate(["My name is Odile.", "What is my name?"], 1):
+            say(first, text)
+            wait_until(
+                lambda turn=turn: f'outcome="ok"}} {2 + turn}' in server.http.get("/metrics").text
+            )
+            expect(first.get_by_test_id("bot")).to_have_count(turn)
+            expect(first.get_by_role("textbox")).to_be_editable()
+        say(second, "What is the capital of France?")
+        expect(second.get_by_test_id("bot")).to_contain_text("Paris", timeout=60_000)
+        expect(second.get_by_test_id("user")).to_have_count(1)
+
+
+def test_each_gpu_call_runs_in_a_forked_worker_and_a_spent_quota_is_429(smollm2, tmp_path):
+    api = DeviceApi()
+    zero = {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": api.url}
+    with space(tmp_path, smollm2, **zero, SIMONLM_API_KEY="sesame") as server:
+        assert server.post().status_code == httpx2.get(f"{server.url}/config").status_code == 401
+        server.http.headers.update({"Authorization": "Bearer sesame", "X-IP-Token": TOKEN})
+        assert len(server.chunks(max_tokens=30, ignore_eos=True)) > 4
+        assert server.post("ship " * 9000).json()["error"]["code"] == "context_length_exceeded"
+        assert "Paris" in server.text("What is the capital of France?")
+        workers = set(map(int, api.values("/allow", "pid")))
+        assert len(workers) == 3 and server.process.pid not in workers
+        assert "libllama" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert set(api.values("/schedule", "token")) == {TOKEN}
+        _, long, short = map(int, api.values("/schedule", "durationSeconds"))
+        assert long > short >= 10
+        api.reuses_workers = True
+        assert server.chat("What is the capital of France?")["timings"]["evaluated_tokens"] == 1
+        api.spent = True
+        spent = server.post(stream=True)
+        assert (spent.status_code, spent.headers["Retry-After"]) == (429, "90")
+    api.shutdown()

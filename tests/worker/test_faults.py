@@ -1,0 +1,159 @@
+"""Engines that hang or keep dying, hostile templates and schemas, and what the operator sees."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from simonlm.chat.template import Template
+from simonlm.errors import BadRequest
+from simonlm.request import Message
+from simonlm.worker.sandbox import Sandbox
+from tests.support.conversation import json_format
+from tests.support.server import ENDLESS, Server, chunks_of, first_text, is_gone, wait_until
+
+pytestmark = pytest.mark.heavy
+
+SECRET = "the-safe-code-is-7391"
+ENDLESS_LOOP = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
+TRAP = "{% if messages[-1].content == 'boom' %}BOMB{% endif %}{{ messages[-1].content }}"
+
+
+@pytest.fixture(scope="module")
+def pair(smollm2, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    (folder / "trap.jinja").write_text(TRAP.replace("BOMB", ENDLESS_LOOP))
+    (folder / "models.toml").write_text(
+        f"[models.a]\npath = '{smollm2}'\n[models.b]\npath = '{smollm2}'\ntemplate = 'trap.jinja'"
+    )
+    with Server(folder, "b", "--hang-seconds=4", "--log-json").ready() as running:
+        yield running
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = (s for family in families for s in family.samples if s.name == f"simonlm_{name}")
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def engine_of_a(server):
+    assert server.text(model="a", max_tokens=2)
+    return max(server.children(), key=lambda child: child.create_time())
+
+
+def test_a_request_has_an_id_one_line_in_the_log_and_its_metrics(pair):
+    headers = {"X-Request-Id": "trace-1", "Authorization": f"Bearer {SECRET}"}
+    body = pair.body(SECRET, {"ignore_eos": True})
+    assert (
+        pair.http.post("/v1/chat/completions", json=body, headers=headers).headers["X-Request-Id"]
+        == "trace-1"
+    )
+    refused = pair.http.get("/web-search", params={"q": SECRET * 99})
+    wait_until(lambda: refused.headers["X-Request-Id"] in pair.log)
+    lines = [json.loads(line) for line in pair.log.splitlines()]
+    (line,) = [line for line in lines if line.get("id") == "trace-1"]
+    assert (line["status"], line["model"], line["outcome"], line["completion_tokens"]) == (
+        200,
+        "b",
+        "ok",
+        12,
+    )
+    assert SECRET not in pair.log
+    assert metric(pair, "requests_total", model="b", outcome="ok") == 1
+    assert metric(pair, "tokens_total") == line["prompt_tokens"] + 12
+    assert metric(pair, "first_token_seconds_count") == metric(pair, "per_token_seconds_count") == 1
+    wait_until(lambda: metric(pair, "kv_used_tokens", model="b") >= 12)
+
+
+def test_a_hung_engine_is_replaced_one_that_keeps_dying_rests_and_others_go_on(pair):
+    engine = engine_of_a(pair)
+    with pair.stream(model="a", **ENDLESS) as response:
+        first_text(chunks := chunks_of(response))
+        engine.suspend()
+        assert pair.chat(model="b")
+        assert "hung for 4 s" in list(chunks)[-1]["error"]["message"]
+    for _ in range(2):
+        engine_of_a(pair).kill()
+        wait_until(lambda: pair.states()["a"] != "loaded")
+    resting = pair.post(model="a")
+    assert "keeps dying" in resting.text and resting.headers["Retry-After"] in "12"
+    wait_until(lambda: pair.post(model="a").is_success)
+    assert [metric(pair, "restarts_total", model=name) for name in "ab"] == [3, 0]
+
+
+def test_a_template_that_never_ends_is_refused_and_stalls_no_one(pair):
+    with ThreadPoolExecutor() as clients:
+        trapped = clients.submit(pair.post, "boom")
+        time.sleep(0.5)
+        assert pair.chat(max_tokens=2) and not trapped.done()
+        assert "takes over 5 s" in trapped.result().json()["error"]["message"]
+    assert pair.chat(max_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "bomb",
+    [
+        "{{ 'a' * 10**11 }}",
+        "{{ 'a' | center(10**8) }}",
+        "{% set n = namespace(s=1) %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+    ],
+)
+def test_a_template_that_expands_without_end_is_refused(bomb):
+    with pytest.raises(BadRequest, match="another `template`"):
+        Template(TRAP.replace("BOMB", bomb), "", "", Sandbox()).render(
+            [Message("user", "boom")], {}
+        )
+
+
+def chain(link, length, order=1):
+    links = [(f"d{n}", link({"$ref": f"#/$defs/d{n + 1}"})) for n in range(length)]
+    return {
+        "$defs": dict([*links, (f"d{length}", {"type": "boolean"})][::order]),
+        "$ref": "#/$defs/d0",
+    }
+
+
+HOSTILE = {
+    "doubling": chain(lambda ref: {"allOf": [ref, ref]}, 60),
+    "branching": chain(lambda ref: {"oneOf": [ref, {"type": "array", "items": ref}]}, 60),
+    "long chain": chain(lambda ref: {"type": "array", "items": ref}, 12000),
+    "long chain, last first": chain(lambda ref: {"type": "array", "items": ref}, 12000, -1),
+    "only itself": {"$ref": "#"},
+    "huge bounds": {
+        "type": "array",
+        "items": {"type": "string", "minLength": 10**9},
+        "minItems": 10**9,
+    },
+    "huge pattern": {"type": "string", "pattern": "^(((a{1000}){1000}){1000})$"},
+    "product": {
+        "allOf": [{"anyOf": [{"required": [f"{n}{m}"]} for m in "abcd"]} for n in range(30)]
+    },
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_a_hostile_schema_ends_soon_and_harms_no_one(pair, name):
+    body = pair.body("Hi", {"response_format": json_format(HOSTILE[name]), "max_tokens": 8})
+    response = pair.http.post("/v1/chat/completions", json=body, timeout=60)
+    assert response.status_code in (200, 400), response.text
+    assert pair.chat(max_tokens=2) and metric(pair, "restarts_total", model="b") == 0
+
+
+def test_a_killed_server_leaves_nothing_behind_even_a_template_at_work(serve, catalogue, tmp_path):
+    (tmp_path / "trap.jinja").write_text(TRAP.replace("BOMB", ENDLESS_LOOP))
+    catalogue("[models.a]\npath = GGUF\ntemplate = 'trap.jinja'")
+    server = serve("a").ready()
+    (engine,) = server.children()
+    with ThreadPoolExecutor() as clients:
+        clients.submit(server.post, "boom")
+        time.sleep(0.5)
+        family = [engine, *engine.children()]
+        server.process.kill()
+    wait_until(lambda: all(map(is_gone, family)), 30)
+
+
+def test_a_gpu_can_be_required(serve, smollm2):
+    server = serve(smollm2, "--require-gpu", CUDA_VISIBLE_DEVICES="")
+    assert "require_gpu is set, but llama.cpp" in server.failure()
