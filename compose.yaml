@@ -53,6 +53,7 @@ services:
       worker-1: {condition: service_healthy}
     command: >-
       python -m sglang_router.launch_router --host 0.0.0.0 --port 8000 --policy cache_aware
+      --cb-failure-threshold 2
       --worker-urls http://worker-0:8000 http://worker-1:8000 --api-key ${SIMONLM_API_KEY}
     ports: ["${PORT:-8000}:8000"]
 

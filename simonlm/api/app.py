@@ -76,8 +76,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return error_response(SimonError(UNFORESEEN), path)
     unknown = NotFound(
-        f"there is no {request.method} {path:.200}; /docs lists the routes. "
-        "An OpenAI client's base URL ends in /v1, and an Anthropic client's doesn't"
+        f"there is no {request.method} {path:.200}; chat is POST /v1/chat/completions, so an "
+        "OpenAI client's base URL ends in /v1. /docs lists the routes"
     )
     unknown.status, unknown.code = error.status_code, "unknown_route"
     response = error_response(unknown, path)

@@ -64,6 +64,7 @@ def test_the_result_is_the_upstream_converters(architecture, config, source, arc
     assert_same_model(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", archive)
 
 
+@pytest.mark.heavy
 def test_qwens_tokenizer_gives_the_archives_expected_ids(archive, source, tmp_path):
     """Rebuilt from the archive's vocabulary, with the splitter of Qwen's own tokenizer.json."""
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-qwen2.gguf").fields
@@ -119,6 +120,7 @@ def test_what_we_cannot_convert_is_refused_by_name(source, tmp_path, file, chang
     assert not list(tmp_path.glob("*out.gguf*"))
 
 
+@pytest.mark.heavy
 def test_a_folder_is_converted_once_and_again_when_it_changes(serve, source, tmp_path):
     folder = random_checkpoint(tmp_path / "model", "Llama", source)
     assert "Converting" in serve(folder).ready().log
@@ -129,6 +131,7 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(serve, source, tmp
     assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 1
 
 
+@pytest.mark.heavy
 def test_the_convert_command_writes_the_quant_asked_for(source, tmp_path):
     folder = random_checkpoint(tmp_path / "model", "Llama", source)
     subprocess.run([SIMONLM, "convert", folder, "out.gguf", "--quant", "q4_0"], check=True)

@@ -69,6 +69,7 @@ def test_its_vocabulary_is_the_upstream_converters(trained, tmp_path):
         )
 
 
+@pytest.mark.heavy
 def test_llama_2s_vocabulary_as_a_tokenizer_json_gives_the_archives_ids(archive, tmp_path):
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-llama-spm.gguf").fields
     tokens, scores = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "scores"))

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from functools import partial
 
 import pexpect
 import pytest
@@ -51,7 +52,8 @@ def test_chat_and_ps_use_a_running_server(simonlm, server):
 
 def test_ctrl_c_stops_the_reply_and_not_the_program(simonlm, catalogue):
     catalogue("[models.tiny]\npath = GGUF\ntemperature = 0")
-    chat = pexpect.spawn(str(SIMONLM), ["chat", "-m", "tiny"], encoding="utf-8", timeout=60)
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    chat = pexpect.spawn(f"{SIMONLM}", ["chat", "-m", "tiny"], encoding="utf-8", preexec_fn=heeding)
     chat.expect("> ")
     chat.sendline("Write a very long story about a lighthouse, in ten chapters.")
     chat.expect(r"chapters\.\s+\S+ \S+ \S+ ")

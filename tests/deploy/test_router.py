@@ -19,6 +19,7 @@ def test_conversations_stay_with_their_worker_and_outlive_one(serve, smollm2, tm
     port = free_port()
     command = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"]
     command += ["--host", "127.0.0.1", "--port", port, "--api-key", "sesame"]
+    command += ["--cb-failure-threshold", 2]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     command += ["--worker-urls", *(worker.url for worker in workers)]
     with Server(tmp_path, command=command, HF_HUB_OFFLINE=1).answering(port) as router:

@@ -8,6 +8,8 @@ from scripts.install import ROOT
 from simonlm.errors import BadRequest
 from tests.support.server import user
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def handler(smollm2, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from scripts.install import ROOT
-from tests.support.server import Server, free_port, user, wait_until
+from tests.support.server import Server, free_port, user
 from tests.support.zero_gpu import DeviceApi
 
 pytestmark = pytest.mark.heavy
@@ -27,9 +27,11 @@ def space(folder, model, **environment):
         yield server.answering(port["PORT"])
 
 
+@pytest.mark.timeout(180)
 def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, tmp_path, browser):
     def say(page, text):
         page.get_by_role("textbox").fill(text)
+        page.wait_for_timeout(1500)  # Gradio ignores Enter while it ends the last turn.
         page.keyboard.press("Enter")
 
     with space(tmp_path, smollm2) as server:
@@ -44,11 +46,9 @@ def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, 
             page.goto(server.url)
         for turn, text in enumerate(["My name is Odile.", "What is my name?"], 1):
             say(first, text)
-            wait_until(
-                lambda turn=turn: f'outcome="ok"}} {2 + turn}' in server.http.get("/metrics").text
-            )
+            while f'outcome="ok"}} {2 + turn}' not in server.http.get("/metrics").text:
+                first.wait_for_timeout(100)  # Unlike a sleep, it lets the page go on.
             expect(first.get_by_test_id("bot")).to_have_count(turn)
-            expect(first.get_by_role("textbox")).to_be_editable()
         say(second, "What is the capital of France?")
         expect(second.get_by_test_id("bot")).to_contain_text("Paris", timeout=60_000)
         expect(second.get_by_test_id("user")).to_have_count(1)

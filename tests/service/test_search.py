@@ -10,6 +10,8 @@ from simonlm.settings import Settings
 from tests.support.search_engine import FACT, SearchEngine
 from tests.support.server import Server, user
 
+pytestmark = pytest.mark.heavy
+
 QUESTION = "What colour is the lighthouse of Zarvonia?"
 
 

@@ -71,6 +71,7 @@ def test_a_dead_engine_is_an_error_event_and_the_next_request_gets_a_new_one(nar
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.heavy
 def test_a_stop_lets_short_replies_finish_and_ends_the_rest_with_an_error(serve, smollm2, stop):
     server = serve(smollm2, "--grace-seconds=3").ready()
     (engine,) = server.children()

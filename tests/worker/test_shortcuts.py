@@ -86,6 +86,7 @@ def test_the_last_chunk_of_a_stream_has_the_timings(pair):
     assert last["timings"]["total_ms"] > 0 and not any("timings" in chunk for chunk in earlier)
 
 
+@pytest.mark.heavy
 def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, tmp_path):
     (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{smollm2}"\nwarm = "{RULES}"')
     first = serve("m").ready()
