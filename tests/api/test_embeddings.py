@@ -6,6 +6,8 @@ from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.sizing import Wishes
 from tests.support.server import Server
 
+pytestmark = pytest.mark.heavy
+
 TEXTS = ["A cat sleeps on the sofa.", "The kitten naps on a couch.", "Café rates rose 3% in 東京!"]
 
 
@@ -69,7 +71,6 @@ def test_a_bad_input_is_a_clear_400(both, fields, words):
     assert response.status_code == 400 and words in response.json()["error"]["message"]
 
 
-@pytest.mark.heavy
 def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path):
     upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
 

@@ -8,6 +8,8 @@ from scripts import models
 from simonlm.catalogue.fetch import choose_gguf
 from tests.support.server import SIMONLM, free_port, wait_until
 
+pytestmark = pytest.mark.heavy
+
 QWEN, QWEN_FILE = "unsloth/Qwen3-0.6B-GGUF", "Qwen3-0.6B-Q4_K_M.gguf"
 
 
@@ -45,7 +47,6 @@ def test_the_default_model_downloads_then_starts_with_no_network(hub, serve_from
     assert serve_from_hub().ready().text() and hub.requests == 0
 
 
-@pytest.mark.heavy
 def test_a_split_gated_model_downloads_by_quant(hub, serve_from_hub, smollm2, tmp_path):
     parts = split_in_two(smollm2, tmp_path)
     hub.repositories["own/split"] = {"m-Q4_K_M.gguf": b"", **parts}
@@ -60,7 +61,6 @@ def test_a_split_gated_model_downloads_by_quant(hub, serve_from_hub, smollm2, tm
     assert serve_from_hub("own/split:q8_0").ready().text() and hub.requests == 0
 
 
-@pytest.mark.heavy
 def test_default_falls_back_to_a_converted_model_and_says_so(hub, serve_from_hub):
     hub.repositories[QWEN] = 403
     folder = models.safetensors(models.SMOLLM2)
@@ -109,7 +109,6 @@ def test_a_download_too_large_for_the_disk_never_starts(hub, serve_from_hub):
 
 
 @pytest.mark.parametrize("converting", [False, True])
-@pytest.mark.heavy
 def test_a_write_that_fails_midway_leaves_nothing(hub, serve_from_hub, tmp_path, converting):
     hub.repositories["own/m"] = {"m.gguf": bytes(9_000_000)}
     source = models.safetensors(models.SMOLLM2) if converting else "own/m"

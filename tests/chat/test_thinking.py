@@ -105,9 +105,9 @@ def test_at_its_cap_a_thought_is_closed_and_the_model_answers(fields, cap):
 def test_a_model_that_would_end_after_its_thought_does_not_open_another_turn():
     vocab = ByteVocabulary("<|im_start|>")
     reply = prepare(chat_for(template(QWEN3), vocab), max_tokens=60)
-    script, written = saying("<think>Hm.</think><|im_start|>user", vocab), set()
-    outcome = answer(reply, vocab, lambda tokens: written.update(tokens) or script(tokens))
-    assert outcome.text and vocab.controls["<|im_start|>"] not in written
+    outcome = answer(reply, vocab, saying("<think>Hm.</think><|im_start|>user", vocab))
+    # Kept from the control token, which has no text, the script spells it out.
+    assert outcome.text == "<|im_start|>user"
 
 
 def test_a_thought_that_repeats_itself_is_closed():

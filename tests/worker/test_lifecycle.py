@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.server import ENDLESS, Server, chunks_of, first_text, is_gone, wait_until
 
+pytestmark = pytest.mark.heavy
+
 LONG = "The keeper counted the ships. " * 1100
 
 
@@ -71,7 +73,6 @@ def test_a_dead_engine_is_an_error_event_and_the_next_request_gets_a_new_one(nar
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.heavy
 def test_a_stop_lets_short_replies_finish_and_ends_the_rest_with_an_error(serve, smollm2, stop):
     server = serve(smollm2, "--grace-seconds=3").ready()
     (engine,) = server.children()
