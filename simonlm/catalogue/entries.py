@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from simonlm.engine.sizing import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
-from simonlm.settings import Url
+from simonlm.settings import Settings, Url
 from simonlm.userfiles import nearest, read_text
 
 INPUTS = "{inputs}"
@@ -66,6 +66,12 @@ class ModelEntry(SamplingKeys, frozen=True):
     warm: Names = ()
     overflow: Literal["error", "trim"] = "error"
     tool_loop_limit: int | None = Field(None, ge=1)
+
+    def n_ctx_under(self, settings: Settings) -> int | None:
+        return settings.n_ctx or self.n_ctx
+
+    def gpu_layers_under(self, settings: Settings) -> int | None:
+        return self.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -76,7 +76,7 @@ class GpuEntry:
 
     @property
     def card(self) -> ModelCard:
-        n_ctx, cap = self._settings.n_ctx or self.entry.n_ctx, token_cap(self.entry, self._settings)
+        n_ctx, cap = self.entry.n_ctx_under(self._settings), token_cap(self.entry, self._settings)
         state: State = "on_disk" if self.ready else "not_downloaded"
         return ModelCard(self.name, state, n_ctx, cap, self.entry.aliases, jobs=self._jobs)
 

@@ -36,7 +36,7 @@ class LocalEntry:
     @property
     def card(self) -> ModelCard:
         model, worker = self._model, self._model.worker if self._model.loaded else None
-        n_ctx = model.n_ctx or self._settings.n_ctx or self.entry.n_ctx
+        n_ctx = model.n_ctx or self.entry.n_ctx_under(self._settings)
         caps = n_ctx and n_ctx - 1, token_cap(self.entry, self._settings)
         return ModelCard(
             self.name,

@@ -134,7 +134,7 @@ class ModelPool:
     async def _make_room(self, model: LocalModel, fetched: Fetched) -> bool:
         shape, settings = fetched.shape, self._settings
         usual = min(shape.window, DEFAULT_WINDOW, settings.kv_tokens or DEFAULT_WINDOW)
-        size = shape.bytes_with(settings.n_ctx or model.entry.n_ctx or usual)
+        size = shape.bytes_with(model.entry.n_ctx_under(settings) or usual)
         try:
             while model.queued:
                 loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))

@@ -34,11 +34,10 @@ class Load:
     @property
     def wishes(self) -> Wishes:
         entry, settings = self.entry, self.settings
-        layers = entry.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
         return Wishes(
-            n_ctx=settings.n_ctx or entry.n_ctx,
+            n_ctx=entry.n_ctx_under(settings),
             kv_tokens=settings.kv_tokens,
-            n_gpu_layers=layers,
+            n_gpu_layers=entry.gpu_layers_under(settings),
             n_threads=settings.n_threads,
             parallel=settings.parallel,
             device_shortlist=settings.device_shortlist,

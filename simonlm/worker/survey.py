@@ -20,7 +20,7 @@ def ram_for_models(settings: Settings) -> int:
 
 
 def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]) -> Fetched:
-    layers = entry.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
+    layers = entry.gpu_layers_under(settings)
 
     def gpus() -> list[devices.Gpu]:
         return [] if layers == 0 else [gpu for gpu in devices.gpus() if not gpu.shares_ram]
@@ -28,7 +28,7 @@ def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], N
     vram = sum(gpu.total_bytes for gpu in gpus())
 
     def require_room(shape: Shape) -> None:
-        window = settings.n_ctx or entry.n_ctx or min(shape.window, SMALLEST_WINDOW)
+        window = entry.n_ctx_under(settings) or min(shape.window, SMALLEST_WINDOW)
         needed, ram = shape.bytes_with(window), ram_for_models(settings)
         if needed > ram + vram:
             pool = f" and {window:,} tokens of context" if shape.kv_bytes_per_token else ""
