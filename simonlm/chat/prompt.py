@@ -1,5 +1,6 @@
 """From a request's messages to token ids."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -121,7 +122,13 @@ class Prompter:
 
     def _render(self, history: History, variables: dict[str, Any], reply: bool = True) -> str:
         mended = mend(history, self._template, self._protocol, variables)
-        return self._template.render(mended, variables, reply=reply)
+        texts = [self._template.render(mended, variables, reply=reply)]
+        # A template that deletes text, as SmolLM3's does "/think", can join a marker's halves.
+        parted = [replace(m, content=self._quoter.everywhere(m.content)) for m in mended]
+        if parted != mended:
+            with suppress(Refused):
+                texts.append(self._template.render(parted, variables, reply=reply))
+        return min(texts, key=self._quoter.count_controls)
 
     def _begin(
         self, history: History, variables: dict[str, Any], think: bool | None

@@ -22,6 +22,8 @@ class Quoter:
         tags = [text for text in vocabulary.markers if text.startswith(("<", "["))]
         self._controls = _any_of(vocabulary.controls)
         self._all_markers = _any_of([*vocabulary.controls, *tags])
+        starts = {text[0] for text in vocabulary.controls if len(text) > 1}
+        self._after_starts = {ord(start): start + SEAM for start in starts if not start.isalnum()}
 
     def text(self, text: str) -> str:
         """For what a person or a model wrote."""
@@ -30,6 +32,13 @@ class Quoter:
     def foreign(self, text: str) -> str:
         """For what a tool returned, which may not even open a thought or a call."""
         return _sew(self._all_markers, text)
+
+    def everywhere(self, text: str) -> str:
+        """With a seam wherever a control token could begin. That changes ordinary ids too."""
+        return text.translate(self._after_starts)
+
+    def count_controls(self, prompt: str) -> int:
+        return len(self._controls.findall(prompt))
 
     def data(self, value: Any) -> Any:
         """For a JSON value."""
