@@ -84,7 +84,7 @@ class Chat:
             visible=frozenset() if request.raw else self._drawer.visible(wanted.offer),
             checkpoints=self._boundaries(prompt.tokens),
             salt=request.cache_salt,
-            prediction=self._predicted(request.prediction),
+            prediction=self._predicted(request, prompt.position),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
         return Reply(
@@ -135,9 +135,10 @@ class Chat:
         except TooCostly as error:
             raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
 
-    def _predicted(self, text: str) -> tuple[int, ...]:
-        usable = text[: 8 * self._profile.n_ctx]
-        return tuple(self._vocabulary.encode(usable, continuing=True, controls=False))
+    def _predicted(self, request: ChatRequest, position: str) -> tuple[int, ...]:
+        given = request.prediction[: 8 * self._profile.n_ctx]
+        text = given or self._drawer.likely_start(request, position)
+        return tuple(self._vocabulary.encode(text, continuing=True, controls=not given))
 
     def _prompt(self, wanted: Wanted, history: History) -> Prompt:
         if wanted.request.raw:

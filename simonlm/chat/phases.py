@@ -53,6 +53,11 @@ class Drawer:
         """The control tokens that are markers in such a reply."""
         return self._visible | self._visible_in_calls if offer.callable else self._visible
 
+    def likely_start(self, request: ChatRequest, position: str) -> str:
+        """What the reply is expected to begin with, if anything."""
+        thinks = position == START and self._thoughts.trained and request.think is not False
+        return self._thoughts.opener + "\n" if thinks else ""
+
     def draw(self, wanted: Wanted, position: str, max_tokens: int) -> tuple[dict[str, Phase], str]:
         """The phases, and the first of them, for a prompt that ends at `position`."""
         request = wanted.request

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from simonlm.engine.backend import Context, NoRoom, Row, Run, Vocabulary
-from simonlm.engine.costs import FULL_CHUNK, Costs
+from simonlm.engine.costs import FULL_CHUNK, TILE, Costs
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import Failure, Job, Output, Shortcuts
 from simonlm.engine.keeper import Keeper
@@ -28,6 +28,10 @@ FULL_STEP_SECONDS = 2.0
 LONGEST_GUESS = 31
 MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
 """What a guess must promise. A recurrent model evaluates again all that came with a wrong one."""
+LIKELY = 0.75
+"""The odds at which a token pays for its place in a prompt's last step."""
+SLOW_TOKEN_SECONDS = 0.002
+"""A quicker machine is a GPU, where a guess costs the reply its shortlist."""
 ALL_SHORTCUTS = Shortcuts()
 
 Rows = collections.abc.Sequence[Row]
@@ -115,8 +119,8 @@ class Engine:
         context, size = self._context, sum(counts)
         free = min(context.max_batch, context.cells - self.pool.used) - size
         most = min(LONGEST_GUESS, free, context.max_outputs - len(running))
-        if any(sequence.reading for sequence in running):
-            most = 0  # A step with a prompt in it has no time to spare.
+        if reading := any(sequence.reading for sequence in running):
+            most = min(most, self._room_behind_prompt(running))
         guesses = []
         for sequence, count in zip(running, counts, strict=True):
             # Or each wrong guess would add to what a recurrent model has to evaluate again.
@@ -124,10 +128,18 @@ class Engine:
             guesses.append(sequence.generation.guess(most if ready else 0))
             sequence.guess = []
         offered = min(most, sum(len(tokens) for tokens, _ in guesses))
-        if offered > 0 and (costs := self.costs.curve(size, offered + 1)):
+        if offered > 0 and reading:
+            ((tokens, odds),) = guesses
+            running[0].guess = tokens[: sum(p > LIKELY for p in odds)]
+        elif offered > 0 and (costs := self.costs.curve(size, offered + 1)):
             lengths = guess_lengths([odds for _, odds in guesses], costs, MARGINS[context.memory])
             for sequence, (tokens, _), length in zip(running, guesses, lengths, strict=True):
                 sequence.guess = tokens[:length]
+
+    def _room_behind_prompt(self, running: list[Sequence]) -> int:
+        """A step that reads has no time to spare, unless all that waits is that prompt's reply."""
+        slow = (self.costs.per_prompt_token or 0) > SLOW_TOKEN_SECONDS
+        return TILE - 1 if slow and len(running) == 1 and self._context.memory == "full" else 0
 
     def _decode(self, runs: dict[Sequence, Run]) -> Rows:
         began = time.perf_counter()

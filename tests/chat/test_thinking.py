@@ -114,3 +114,18 @@ def test_a_thought_that_repeats_itself_is_closed():
     circle = "Wait, let me check that again, and again, and again from the start. "
     outcome = reply_to("<think>So. " + circle * 50)
     assert 2 <= outcome.reasoning.count(circle) <= 4 and outcome.text
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        (QWEN3, {}, b"<think>\n"),
+        (QWEN3, {"prediction": {"type": "content", "content": "Yes."}}, b"Yes."),
+        (QWEN3, {"think": False}, b""),
+        (OPENS_IT, {}, b""),
+        (None, {}, b""),
+    ],
+)
+def test_a_reply_is_expected_to_open_its_thoughts_only_where_it_can(name, fields, expected):
+    reply = prepare(chat_for(name and template(name), BYTES), **fields)
+    assert bytes(reply.job.prediction) == expected

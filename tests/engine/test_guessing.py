@@ -12,7 +12,7 @@ from simonlm.engine.plan import guess_lengths
 from simonlm.engine.sizing import Sizes
 from simonlm.request import Sampling
 from tests.support.jobs import cheap_guesses, job, run
-from tests.support.scripted import ByteVocabulary, ScriptedContext
+from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
 CPU = [1, 1.6, 2.4, 2.8, 3.6, 4.3, 5, 5.2]
 CHAIN = np.array([[0.1, 0.8, 0.1], [0.2, 0.1, 0.7], [0.6, 0.3, 0.1]])
@@ -84,3 +84,16 @@ def test_one_slow_step_rules_out_neither_its_size_nor_larger_ones():
     assert max(costs.curve(1, 4)) < 3
     costs.record(2, 9.0, reading=False)
     assert costs.curve(1, 4)[1] == 9
+
+
+@pytest.mark.parametrize(
+    ("prediction", "per_token", "steps"),
+    [((2, 3, 4), 0.02, 1), ((2, 9), 0.02, 3), ((2, 3), 1e-4, 4)],
+)
+def test_on_a_cpu_a_likely_opening_is_checked_in_the_prompts_own_step(prediction, per_token, steps):
+    context = ScriptedContext(lambda tokens: one_hot(tokens[-1] + 1))
+    engine = Engine(context, ByteVocabulary(), Sizes(4096, 4096, 4096, 4))
+    engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
+    results = run(engine, job(0, [7, 1], 4, prediction=prediction))
+    assert (results.tokens[0], results.tallies[0].evaluated) == ([2, 3, 4, 5], 2)
+    assert context.steps == steps

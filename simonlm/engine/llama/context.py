@@ -23,11 +23,21 @@ IDLE_RECURRENT_SLOTS = 4
 """Each slot of a recurrent model holds a whole state, used or not."""
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
+NO_CELLS = 1  # From llama_decode
+WIDE_TILE, MOST_PADDING = 16, 4
+"""x86 multiplies 4-bit weights by 16 tokens at once, and by 12 to 15 more slowly than that."""
 
 
 class LlamaContext:
     def __init__(
-        self, model: Any, sizes: Sizes, threads: int, shortlists: bool, kv_type: KvType
+        self,
+        model: Any,
+        sizes: Sizes,
+        threads: int,
+        kv_type: KvType,
+        *,
+        shortlists: bool,
+        pads: bool,
     ) -> None:
         self._llama = llama = binding()
         self._model = model
@@ -43,8 +53,9 @@ class LlamaContext:
             self.memory = "recurrent"
         idle = IDLE_RECURRENT_SLOTS if self.memory == "recurrent" else IDLE_SLOTS
         self.slots = sizes.parallel + idle
+        self._pads = pads and self.memory == "full"
         self.max_batch = MAX_BATCH
-        self.max_outputs = max(self.slots, 64)
+        self.max_outputs = max(self.slots + self._pads, 64)
         self._batch = Batch(self.max_batch)
         if not self._open(sizes.first_cells):
             raise ModelError(
@@ -61,8 +72,8 @@ class LlamaContext:
     def decode(self, runs: Sequence[Run]) -> Sequence[Row]:
         if self._shortlists:
             self._shortlists.arrange(self._handle, runs)
-        status = self._llama.llama_decode(self._handle, self._batch.fill(runs)) if runs else 0
-        if status == 1:
+        status = self._evaluate(runs) if runs else 0
+        if status == NO_CELLS:
             complaint()
             raise NoRoom
         if status:
@@ -124,6 +135,18 @@ class LlamaContext:
             self.rewind(slot, 0)
         return loaded
 
+    def _evaluate(self, runs: Sequence[Run]) -> int:
+        size = sum(len(run.tokens) for run in runs)
+        short = -size % WIDE_TILE
+        if self._pads and 0 < short <= min(MOST_PADDING, self.max_batch - size):
+            padded = [*runs, Run(self.slots, 0, [0] * short, 0, shortlisted=False)]
+            status: int = self._llama.llama_decode(self._handle, self._batch.fill(padded))
+            self.rewind(self.slots, 0)
+            if status != NO_CELLS:
+                return status
+            complaint()
+        return int(self._llama.llama_decode(self._handle, self._batch.fill(runs)))
+
     def _get_state(self, slot: int, part: int) -> bytearray:
         llama, handle = self._llama, self._handle
         state = bytearray(llama.llama_state_seq_get_size_ext(handle, slot, part))
@@ -154,7 +177,7 @@ class LlamaContext:
         params = self._llama.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.max_batch
-        params.n_seq_max = self.slots
+        params.n_seq_max = self.slots + self._pads  # The padding has a slot of its own.
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = self._threads
         params.type_k = params.type_v = self._kv_type

@@ -1,5 +1,6 @@
 """A model that writes text: its weights, and a context sized for this machine."""
 
+import platform
 from pathlib import Path
 
 from simonlm.engine.backend import Run
@@ -10,6 +11,8 @@ from simonlm.engine.llama.weights import Weights
 from simonlm.engine.sizing import Wishes
 from simonlm.request import Sampling
 
+FOUR_BIT_TYPES = ("2", "14", "15")  # llama_ftype: Q4_0, Q4_K_S and Q4_K_M
+
 
 class Model(Weights):
     def __init__(self, path: Path, wishes: Wishes) -> None:
@@ -18,7 +21,11 @@ class Model(Weights):
         shortlists = (
             self.on_gpu == 1 if wishes.device_shortlist is None else wishes.device_shortlist
         )
-        self.context = LlamaContext(self.handle, sizes, self.threads, shortlists, wishes.kv_type)
+        four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
+        pads = four_bits and not sizes.gpu_layers and platform.machine() == "x86_64"
+        self.context = LlamaContext(
+            self.handle, sizes, self.threads, wishes.kv_type, shortlists=shortlists, pads=pads
+        )
         files = [
             (f, (s := Path(f).stat()).st_size, s.st_mtime_ns) for f in parts(str(path.absolute()))
         ]
