@@ -6,6 +6,9 @@ from statistics import median
 
 from bench.servers import Server
 
+HOPELESS = 2.5
+"""A peer that is this many times slower than another in a row sits out its later rounds."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -26,11 +29,13 @@ def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) 
     rows = []
     for workload in workloads:
         figures: dict[str, list[float]] = {server.name: [] for server in servers}
+        racing = servers
         for number in range(rounds * workload.repeats):
-            turn = number % len(servers)  # Each goes first as often as the others.
-            for server in [*servers[turn:], *servers[:turn]]:
+            turn = number % len(racing)  # Each goes first as often as the others.
+            for server in [*racing[turn:], *racing[:turn]]:
                 figures[server.name].append(workload.measure(server, number))
                 server.settle()
+            racing = [racing[0], *_contenders(racing[1:], workload, figures)]
         for name, values in figures.items():
             print(f"  {workload.name}, {name}: {' '.join(f'{v:.4g}' for v in values)}", flush=True)
         ours, *theirs = medians = [median(values) for values in figures.values()]
@@ -40,3 +45,14 @@ def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) 
         rows.append([f"{workload.name} ({workload.unit})", *cells, f"{ratio:.2f}×", verdict])
     head = ["Workload", *(server.name for server in servers), "Ours to the best", "Target"]
     print("", *(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), sep="\n")
+
+
+def _contenders(
+    peers: Sequence[Server], workload: Workload, figures: dict[str, list[float]]
+) -> list[Server]:
+    medians = {peer: median(figures[peer.name]) for peer in peers}
+    return [
+        peer
+        for peer, own in medians.items()
+        if all(workload.speedup(other, own) < HOPELESS for other in medians.values())
+    ]

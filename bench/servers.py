@@ -7,7 +7,8 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,9 +21,11 @@ OURS = "SimonLM"
 
 
 class Server:
-    def __init__(self, name: str, command: list[str | Path]) -> None:
+    def __init__(self, name: str, command: list[str | Path], thrift: str = "") -> None:
+        """`thrift` is flags that are only there to leave memory for the other servers."""
         self.name = name
         self._command = command
+        self._thrift = thrift.split()
         self._folder = tempfile.TemporaryDirectory()
 
     def __enter__(self) -> Self:
@@ -33,13 +36,14 @@ class Server:
         self.stop()
         self._folder.cleanup()
 
-    def start(self) -> None:
+    def start(self, thrifty: bool = True) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         log = Path(self._folder.name, "log")
+        command = self._command + self._thrift * thrifty
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [*self._command, "--host", "127.0.0.1", "--port", str(self.port)],
+                [*command, "--host", "127.0.0.1", "--port", str(self.port)],
                 cwd=self._folder.name,
                 env=os.environ | {"SIMONLM_CACHE_DIR": self._folder.name},
                 stdout=output,
@@ -54,6 +58,17 @@ class Server:
     def stop(self) -> None:
         self._process.terminate()
         self._process.wait()
+
+    @contextmanager
+    def at_full_size(self) -> Iterator[None]:
+        """For work whose time depends on what the thrifty flags change."""
+        if self._thrift:
+            self.stop()
+            self.start(thrifty=False)
+        yield
+        if self._thrift:
+            self.stop()
+            self.start()
 
     def megabytes(self) -> float:
         """Resident memory, of all its processes."""
@@ -79,6 +94,8 @@ def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
     return Server(name, [program, "serve", model, f"--n-threads={usable_cores()}", *flags.split()])
 
 
-def peer(model: Path, flags: str = "", name: str = "llama-server", gpu: bool = False) -> Server:
+def peer(
+    model: Path, flags: str = "", name: str = "llama-server", gpu: bool = False, thrift: str = ""
+) -> Server:
     threads = ["--threads", str(usable_cores())]
-    return Server(name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()])
+    return Server(name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()], thrift)

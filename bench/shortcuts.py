@@ -17,6 +17,12 @@ PEER_POOL = 16384
 SMALL_POOL = 1024
 WORDS_A_SECOND = 6
 """A quick reader's."""
+THINKING: Body = {
+    "chat_template_kwargs": {"enable_thinking": True},
+    "thinking_budget_tokens": 32,
+    # Without a new line before the peer's `</think>`, the model goes on with nonsense.
+    "reasoning_budget_message": "\n",
+}
 
 
 def prose(server: Server, number: int) -> float:
@@ -43,12 +49,14 @@ def extract(server: Server, number: int) -> float:
 
 def second_turn(server: Server, number: int) -> float:
     question, follow_up = material.QUESTIONS[number % len(material.QUESTIONS)]
-    thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_budget_tokens": 32}
-    request = body(question, max_tokens=200, **thinking)  # Under a system prompt it seldom thinks.
-    answer = ask(server, request).text
-    time.sleep(len(answer.split()) / WORDS_A_SECOND)
-    more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
-    return ask(server, request | {"messages": request["messages"] + more, "max_tokens": 4}).wait
+    request = body(question, max_tokens=200, **THINKING)  # Under a system prompt it seldom thinks.
+    with server.at_full_size():  # `--cache-reuse` shifts the whole pool, used or not.
+        answer = ask(server, request).text
+        time.sleep(len(answer.split()) / WORDS_A_SECOND)
+        more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
+        return ask(
+            server, request | {"messages": request["messages"] + more, "max_tokens": 16}
+        ).wait
 
 
 def crowd(server: Server, number: int) -> float:
@@ -99,7 +107,7 @@ def run_mixed(model: Path, rounds: int) -> None:
 
 
 def _race(model: Path, flags: str, pool: int, workloads: list[Workload], rounds: int) -> None:
-    peers = [peer(model, f"-c {pool} {own}", name) for name, own in PEERS.items()]
+    peers = [peer(model, own, name, thrift=f"-c {pool}") for name, own in PEERS.items()]
     with ExitStack() as stack:
         servers = [stack.enter_context(server) for server in (ours(model, flags), *peers)]
         for server in servers:
