@@ -9,6 +9,8 @@ FULL_CHUNK = 64
 MIN_CHUNK = 16
 TILE = 4
 """The CPU multiplies this many tokens at once, so sizes between its multiples are dear."""
+WIDE_TILE = 16
+"""And x86 this many, so that 24 tokens can cost more than 32."""
 SAMPLES = 6
 TRUSTED = 2
 """Samples. One slow step must not rule a size out."""
@@ -50,7 +52,7 @@ class Costs:
         change = 2 * max(0, median_low(self._changed) - median(self._steady))
         costs = [known.get(smallest) or self._hope(smallest, known)]
         for size in range(smallest + 1, smallest + count):
-            if size > TILE and size % TILE:
+            if size > TILE and size % (TILE if size <= 2 * TILE else WIDE_TILE):
                 costs.append(math.inf)
                 continue
             cost = known.get(size, math.inf)

@@ -7,7 +7,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 LONGEST_SEARCH = 8
-NEARBY = 64
+NEARBY = 32
+LONG_COPY = 12
+RESUMED = 4
+"""A match just beyond where a long copy broke off counts as this many tokens longer."""
 # The odds that a match goes on for one more token, by its length, until this reply shows better.
 LENGTHS = (1, 2, 3, 5, 11, 23)
 PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.93, 0.96)
@@ -25,6 +28,7 @@ class Guesser:
         self._next = 0
         """Where the token that is expected next stands."""
         self._matched = LENGTHS[-1] if prediction else 0
+        self._broke_off: int | None = None
         self._hits = [0.0] * len(PRIORS)
         self._tries = [0.0] * len(PRIORS)
 
@@ -40,6 +44,8 @@ class Guesser:
             self._next += 1
             self._matched += 1
         else:
+            if self._matched >= LONG_COPY:
+                self._broke_off = self._next
             self._search(min(self._matched + 1, LONGEST_SEARCH))
 
     def guess(self, most: int, least_odds: float) -> tuple[list[int], list[float]]:
@@ -57,13 +63,16 @@ class Guesser:
         return tokens, odds
 
     def _search(self, longest: int) -> None:
-        text, lost = self._text, self._next
+        text, edit = self._text, self._broke_off
         end = len(text) - 1
         for length in range(longest, 0, -1):
             gram = text[-length:]
             # After an edit, a copy most often goes on just beyond where it left off.
-            at = text.find(gram, max(0, lost - length), min(end, lost + NEARBY))
-            if at >= 0 or (at := text.rfind(gram, 0, end)) >= 0:
+            near = (0, 0) if edit is None else (max(0, edit - length + 1), min(end, edit + NEARBY))
+            if (at := text.find(gram, *near)) >= 0:
+                self._next, self._matched = at + length, length + RESUMED
+                return
+            if (at := text.rfind(gram, 0, end)) >= 0:
                 self._next, self._matched = at + length, length
                 return
         self._matched = 0

@@ -30,6 +30,22 @@ def test_a_copy_is_followed_and_found_again_just_after_an_edit():
     assert after(guesser, b"e(a); Q = tw") == b"o(b); "
 
 
+def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
+    def odds_after(reply):
+        guesser = Guesser(b"abcdefghijklmnopqrstuvwxyz", ())
+        assert after(guesser, reply) == b"stuvwx"
+        return guesser.guess(1, 0)[1][0]
+
+    assert odds_after(b"abcdefghijklmno123qr") > 0.8 > odds_after(b"123qr")
+
+
+def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
+    costs = Costs()
+    costs.record(1, 1.0, reading=False)
+    offered = [size for size, cost in enumerate(costs.curve(1, 32), 1) if cost < float("inf")]
+    assert offered == [1, 2, 3, 4, 8, 16, 32]
+
+
 def test_a_prediction_is_guessed_from_its_first_token_to_its_last():
     assert after(Guesser(b"prompt", b"abc"), b"") == b"abc"
 

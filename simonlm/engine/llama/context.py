@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from simonlm.engine.backend import Logits, NoRoom, Row, Run
+from simonlm.engine.costs import WIDE_TILE
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
@@ -24,7 +25,7 @@ IDLE_RECURRENT_SLOTS = 4
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_CELLS = 1  # From llama_decode
-WIDE_TILE, MOST_PADDING = 16, 4
+MOST_PADDING = 4
 """x86 multiplies 4-bit weights by 16 tokens at once, and by 12 to 15 more slowly than that."""
 
 
