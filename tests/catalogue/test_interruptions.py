@@ -1,4 +1,6 @@
-"""Kills in the middle of a fetch, and two servers on one cache."""
+"""Kills and a full disk in the middle of a write, and two servers on one cache."""
+
+import time
 
 import psutil
 import pytest
@@ -7,6 +9,7 @@ from scripts import models
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
+LONG = "The keeper counted the ships. " * 120
 
 
 def kill(server):
@@ -25,13 +28,46 @@ def test_a_start_after_a_kill_in_a_download_works(hub, serve_from_hub, smollm2, 
 
 
 def test_two_servers_convert_once_after_a_kill_in_a_conversion_and_share_prefixes(serve, tmp_path):
-    source, long = models.safetensors(models.SMOLLM2), "The keeper counted the ships. " * 40
+    source = models.safetensors(models.SMOLLM2)
     server = serve(source)
     wait_until(lambda: list(tmp_path.glob("cache/converted/*/.*.partial/F16.gguf")))
     kill(server)
     first, second = (started.ready() for started in [serve(source), serve(source)])
     assert (first.log + second.log).count("Converting") == 1
     assert not list(tmp_path.glob("cache/converted/*/.*.partial"))
-    first.chat(long)
+    first.chat(LONG)
     wait_until(lambda: list(tmp_path.glob("cache/prefixes/*.kv")))
-    assert second.chat(long)["timings"]["evaluated_tokens"] == 1
+    assert second.chat(LONG)["timings"]["evaluated_tokens"] == 1
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_FSIZE"), reason="needs Linux's prlimit")
+def test_a_cache_write_that_runs_out_of_room_costs_only_the_prefix(serve, smollm2, tmp_path):
+    server = serve(smollm2).ready()
+    (engine,) = server.children()
+    engine.rlimit(psutil.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+    answer = server.text(LONG)
+    wait_until(lambda: "A prefix was not saved" in server.log)
+    assert server.chat(LONG)["timings"]["evaluated_tokens"] == 1
+    server.stop()
+    assert not list(tmp_path.glob("cache/prefixes/*"))
+    assert serve(smollm2).ready().text(LONG) == answer
+
+
+def test_a_cache_write_cut_off_by_a_kill_is_a_miss(serve, smollm2, tmp_path):
+    folder = tmp_path / "cache/prefixes"
+    for attempt in map(str, range(5)):  # The write takes milliseconds, and can beat the kill.
+        server = serve(smollm2).ready()
+        (engine,), before = server.children(), set(folder.glob("*"))
+        answer = server.text(LONG, cache_salt=attempt)
+        deadline = time.monotonic() + 60
+        while set(folder.glob("*")) == before:
+            assert time.monotonic() < deadline
+        engine.kill()
+        server.stop()
+        if list(folder.glob("*.partial")):
+            break
+    else:
+        pytest.fail("every write finished before the kill")
+    reply = serve(smollm2).ready().chat(LONG, cache_salt=attempt)
+    assert reply["timings"]["cached_tokens"] == 0
+    assert reply["choices"][0]["message"]["content"] == answer
