@@ -1,4 +1,5 @@
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -107,6 +108,16 @@ def test_jobs_that_overfill_the_pool_pause_and_finish(smollm2, load):
     results = run(engine_of(model), *jobs)
     assert [len(results.tokens[n]) for n in range(4)] == [100] * 4
     assert model.context.cells == 256
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"), [("libcuda.so.1", "--gpus all"), ("libcudart.so.13", "cuBLAS wheels")]
+)
+def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(monkeypatch, missing, advice):
+    failing = mock.Mock(side_effect=RuntimeError(f"{missing}: cannot open shared object file"))
+    monkeypatch.setattr("simonlm.engine.llama.library._import", failing)
+    with pytest.raises(ModelError, match=advice):
+        binding.__wrapped__()
 
 
 def test_asking_for_a_gpu_where_there_is_none_is_an_error(smollm2, load, monkeypatch):

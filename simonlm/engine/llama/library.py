@@ -16,6 +16,11 @@ log = logging.getLogger(__name__)
 # In this order, since each needs the ones before it.
 CUDA_LIBRARIES = ("libcudart.so.*", "libcublasLt.so.*", "libcublas.so.*")
 GGML_LOG_ERROR = 4
+NO_DRIVER = "install NVIDIA's driver, start the container with --gpus all, or use a CPU build"
+NO_LIBRARY = (
+    "install the missing library (for CUDA, the toolkit or NVIDIA's runtime and cuBLAS wheels), "
+    "or run `make clean install`"
+)
 
 _errors: deque[str] = deque(maxlen=16)
 
@@ -26,10 +31,8 @@ def binding() -> Any:
     try:
         llama_cpp = _import()
     except (RuntimeError, OSError, ImportError) as error:
-        raise ModelError(
-            f"llama.cpp can't be loaded ({error}); install the missing library (for CUDA, the "
-            "toolkit or NVIDIA's runtime and cuBLAS wheels), or run `make clean install`"
-        ) from None
+        advice = NO_DRIVER if "libcuda.so" in str(error) else NO_LIBRARY
+        raise ModelError(f"llama.cpp can't be loaded ({error}); {advice}") from None
     # The binding's own logger maps the levels wrongly.
     llama_cpp.llama_log_set(ctypes.cast(_LISTENER, llama_cpp.llama_log_callback), None)
     llama_cpp.llama_backend_init()
