@@ -88,7 +88,7 @@ def mixed(server: Server, number: int) -> float:
 
 
 WORKLOADS = {
-    "prose": Workload("New prose", "ms a token", 0.97, prose),
+    "prose": Workload("New prose", "ms a token", 0.97, prose, repeats=3),
     "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite),
     "extract": Workload("Extract 8 fields", "s", 1.4, extract),
     "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
