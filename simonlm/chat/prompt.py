@@ -122,13 +122,14 @@ class Prompter:
 
     def _render(self, history: History, variables: dict[str, Any], reply: bool = True) -> str:
         mended = mend(history, self._template, self._protocol, variables)
-        texts = [self._template.render(mended, variables, reply=reply)]
+        text = self._template.render(mended, variables, reply=reply)
         # A template that deletes text, as SmolLM3's does "/think", can join a marker's halves.
         parted = [replace(m, content=self._quoter.everywhere(m.content)) for m in mended]
         if parted != mended:
             with suppress(Refused):
-                texts.append(self._template.render(parted, variables, reply=reply))
-        return min(texts, key=self._quoter.count_controls)
+                safe = self._template.render(parted, variables, reply=reply)
+                return min(text, safe, key=self._quoter.count_controls)
+        return text
 
     def _begin(
         self, history: History, variables: dict[str, Any], think: bool | None
