@@ -59,16 +59,18 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
+    def restart(self, thrifty: bool = True) -> None:
+        self.stop()
+        self.start(thrifty)
+
     @contextmanager
     def at_full_size(self) -> Iterator[None]:
         """For work whose time depends on what the thrifty flags change."""
         if self._thrift:
-            self.stop()
-            self.start(thrifty=False)
+            self.restart(thrifty=False)
         yield
         if self._thrift:
-            self.stop()
-            self.start()
+            self.restart()
 
     def megabytes(self) -> float:
         """Resident memory, of all its processes."""

@@ -70,8 +70,7 @@ def restart(server: Server, number: int) -> float:
     system = prompts.handbook(f"restart {number}", 1500)
     if server.name == OURS:  # The peers write nothing to disk, so they have nothing to learn.
         ask(server, body("Hello.", system, max_tokens=1))
-    server.stop()
-    server.start()
+    server.restart()
     return ask(server, body(f"Write about {prompts.topic(number)}.", system, max_tokens=2)).wait
 
 
