@@ -24,14 +24,17 @@ class Size:
     head: int = 16
 
 
-def tiny(architecture: str, path: Path) -> Path:
+SMALLEST = Size()
+
+
+def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
     """qwen3; gemma3, which has a sliding window; or the hybrids qwen35 and lfm2."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
     kinds = gguf.TokenType
     writer.add_token_types([kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256])
-    _write(writer, architecture, Size(), 259, np.float32)
+    _write(writer, architecture, size, 259, np.float32)
     return path
 
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
-FULL_STEP_SECONDS = 2.0
+FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
 LONGEST_GUESS = 31
 MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}

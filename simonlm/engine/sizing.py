@@ -44,6 +44,7 @@ class Wishes:
     n_threads: int | None = None
     parallel: int | None = None
     device_shortlist: bool | None = None
+    tune_kernels: bool = True
     require_gpu: bool = False
     kv_type: KvType = "f16"
     ram: int | None = None

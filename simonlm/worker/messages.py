@@ -41,6 +41,7 @@ class Load:
             n_threads=settings.n_threads,
             parallel=settings.parallel,
             device_shortlist=settings.device_shortlist,
+            tune_kernels=settings.tune_kernels,
             require_gpu=settings.require_gpu,
             kv_type=entry.kv_type,
             ram=self.ram,

@@ -78,7 +78,7 @@ def test_padding_a_step_changes_no_logit_and_takes_no_room(exact, load):
             model.handle, sizes, model.threads, "f16", shortlists=False, pads=pads
         )
         # The last of these steps fills the pool, so its padding has no room.
-        steps = [Run(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 25, 242, 256])]
+        steps = [Run(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 28, 242, 256])]
         rows[pads] = np.array([context.decode([step])[0].copy() for step in steps])
         context.close()
     assert np.abs(rows[True] - rows[False]).max() < 0.15

@@ -11,6 +11,7 @@ import numpy as np
 from simonlm.engine.backend import Logits, NoRoom, Row, Run
 from simonlm.engine.costs import WIDE_TILE
 from simonlm.engine.llama.batch import Batch
+from simonlm.engine.llama.kernels import Kind
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
 from simonlm.engine.sizing import KvType, Sizes
@@ -25,8 +26,8 @@ IDLE_RECURRENT_SLOTS = 4
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_CELLS = 1  # From llama_decode
-MOST_PADDING = 4
-"""x86 multiplies 4-bit weights by 16 tokens at once, and by 12 to 15 more slowly than that."""
+MOST_PADDING = 3
+"""x86 multiplies 4-bit weights by 16 tokens at once, and by 13 to 15 more slowly than that."""
 
 
 class LlamaContext:
@@ -39,11 +40,13 @@ class LlamaContext:
         *,
         shortlists: bool,
         pads: bool,
+        kinds: Sequence[Kind] = (),
     ) -> None:
         self._llama = llama = binding()
         self._model = model
         self._handle: Any = None
         self._threads = threads
+        self._kinds = kinds
         self._kv_type = KV_TYPES[kv_type]
         self._takes_shortlists = shortlists
         self._shortlists: Shortlists | None = None
@@ -141,12 +144,18 @@ class LlamaContext:
         short = -size % WIDE_TILE
         if self._pads and 0 < short <= min(MOST_PADDING, self.max_batch - size):
             padded = [*runs, Run(self.slots, 0, [0] * short, 0, shortlisted=False)]
-            status: int = self._llama.llama_decode(self._handle, self._batch.fill(padded))
+            status = self._compute(padded)
             self.rewind(self.slots, 0)
             if status != NO_CELLS:
                 return status
             complaint()
-        return int(self._llama.llama_decode(self._handle, self._batch.fill(runs)))
+        return self._compute(runs)
+
+    def _compute(self, runs: Sequence[Run]) -> int:
+        batch = self._batch.fill(runs)
+        for kind in self._kinds:
+            kind.suit(batch.n_tokens)
+        return int(self._llama.llama_decode(self._handle, batch))
 
     def _get_state(self, slot: int, part: int) -> bytearray:
         llama, handle = self._llama, self._handle

@@ -62,6 +62,12 @@ def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
         )
 
 
+def tensor_offsets(path: Path) -> dict[bytes, int]:
+    """Where each tensor of this one file begins, by name, counted from the first."""
+    with _opened(path) as header:
+        return header.offsets()
+
+
 class _Header:
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -82,6 +88,12 @@ class _Header:
         address = self._get("arr_data" if many else "val_data", c_void_p, index)
         count = self._get("arr_n", c_size_t, index) if many else 1
         return list((ctype * count).from_address(address)) if count else []
+
+    def offsets(self) -> dict[bytes, int]:
+        return {
+            self._get("tensor_name", c_char_p, index): self._get("tensor_offset", c_size_t, index)
+            for index in range(self._get("n_tensors", c_int64))
+        }
 
     def expected_size(self) -> int:
         if (last := self._get("n_tensors", c_int64) - 1) < 0:

@@ -6,7 +6,9 @@ from pathlib import Path
 from simonlm.engine.backend import Run
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import parts
+from simonlm.engine.llama.kernels import Kind, time_kinds
 from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.matrices import find_matrices
 from simonlm.engine.llama.weights import Weights
 from simonlm.engine.sizing import Wishes
 from simonlm.request import Sampling
@@ -22,9 +24,16 @@ class Model(Weights):
             self.on_gpu == 1 if wishes.device_shortlist is None else wishes.device_shortlist
         )
         four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
-        pads = four_bits and not sizes.gpu_layers and platform.machine() == "x86_64"
+        on_x86 = not sizes.gpu_layers and platform.machine() == "x86_64"
+        self.kinds = self._time_kernels(path) if on_x86 and wishes.tune_kernels else []
         self.context = LlamaContext(
-            self.handle, sizes, self.threads, wishes.kv_type, shortlists=shortlists, pads=pads
+            self.handle,
+            sizes,
+            self.threads,
+            wishes.kv_type,
+            shortlists=shortlists,
+            pads=four_bits and on_x86,
+            kinds=self.kinds,
         )
         files = [
             (f, (s := Path(f).stat()).st_size, s.st_mtime_ns) for f in parts(str(path.absolute()))
@@ -56,3 +65,10 @@ class Model(Weights):
     def close(self) -> None:
         self.context.close()
         super().close()
+
+    def _time_kernels(self, path: Path) -> list[Kind]:
+        matrices = find_matrices(self.handle, path, self.threads)
+        if self.spare_ram < self.shape.weight_bytes:
+            # Both layouts of a repacked matrix wouldn't stay in memory.
+            matrices = [matrix for matrix in matrices if not matrix.repacked]
+        return time_kinds(matrices, self.threads)

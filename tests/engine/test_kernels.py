@@ -1,0 +1,107 @@
+"""Choosing a CPU kernel for each step, on real llama.cpp and small Q4_K_M models."""
+
+import ctypes
+import math
+import platform
+import random
+from itertools import accumulate, count, pairwise
+
+import gguf
+import numpy as np
+import pytest
+
+from scripts import random_models
+from simonlm.engine.backend import Run
+from simonlm.engine.llama.kernels import tiled_from
+from simonlm.engine.llama.library import unbound
+from simonlm.engine.llama.matrices import Tensor
+from simonlm.engine.llama.quantize import quantize
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has both kernels")
+
+WIDE = random_models.Size(width=256, ffn=512, head=64)
+STEPS = [40, 1, 8, 33, 16, 64, 2]
+TOKENS = random.Random(0).choices(range(3, 259), k=sum(STEPS))
+ROUNDING = 0.25
+"""Of logits that spread over ±3. The kernels round their 8-bit inputs in different ways."""
+
+
+@pytest.fixture
+def quantised(tmp_path):
+    def make(architecture="qwen3", quant="Q4_K_M"):
+        whole = random_models.tiny(architecture, tmp_path / "whole.gguf", WIDE)
+        quantize(whole, tmp_path / f"{quant}.gguf", quant)
+        return tmp_path / f"{quant}.gguf"
+
+    return make
+
+
+def logits(model, threshold=None):
+    for kind in model.kinds:
+        kind.tiled_from = threshold
+    model.context.rewind(0, 0)
+    runs = [Run(0, a, TOKENS[a:b], 1) for a, b in pairwise(accumulate(STEPS, initial=0))]
+    return np.array([model.context.decode([run])[0].copy() for run in runs])
+
+
+def split(path):
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(path.with_name("part.gguf"), "qwen3", split_max_tensors=16)
+    for key, field in reader.fields.items():
+        if key.startswith(("qwen3.", "tokenizer.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return min(path.parent.glob("part-*.gguf"))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3", "qwen35", "lfm2", "split"])
+def test_every_choice_of_kernels_gives_the_same_logits(quantised, load, architecture):
+    path = split(quantised()) if architecture == "split" else quantised(architecture)
+    stock, model = logits(load(path, tune_kernels=False)), load(path)
+    assert {kind.matrices[0].repacked for kind in model.kinds} == {False, True}
+    never, switching, always = (logits(model, threshold) for threshold in (math.inf, 24, 8))
+    for rows in (never, switching, always):
+        assert np.abs(rows - stock).max() < ROUNDING < stock.std()
+    # Other kernels did run: they add up in another order.
+    assert len({rows.tobytes() for rows in (never, switching, always)}) == 3
+
+
+def test_a_step_is_tiled_from_the_measured_size_on(quantised, load):
+    model = load(quantised())
+    (kind,) = (kind for kind in model.kinds if kind.matrices[0].repacked)
+    kind.tiled_from = 24
+    for size, tiled in [(24, True), (23, False), (64, True), (1, False)]:
+        model.context.rewind(0, 0)
+        model.context.decode([Run(0, 0, TOKENS[:size], 1)])
+        assert {matrix.tensor.data == matrix.in_file for matrix in kind.matrices} == {tiled}
+
+
+def test_a_second_layout_is_not_read_where_memory_is_tight(quantised, load):
+    kinds = load(quantised(), ram=2**20).kinds
+    assert kinds and not any(matrix.repacked for kind in kinds for matrix in kind.matrices)
+
+
+def test_weights_with_only_one_kernel_are_left_alone(quantised, load):
+    assert load(quantised(quant="Q8_0")).kinds == []
+
+
+def test_our_tensor_is_as_large_as_ggmls():
+    ggml_object = 32
+    assert ctypes.sizeof(Tensor) + ggml_object == unbound("ggml_tensor_overhead", ctypes.c_size_t)()
+
+
+@pytest.mark.parametrize(("band", "expected"), [(5, 8), (12, 16), (13.9, 16), (20, math.inf)])
+def test_the_tiled_kernel_starts_where_it_wins_though_the_machine_slows_down(band, expected):
+    calls = count()
+
+    def seconds(tokens, tiled):
+        call = next(calls)
+        hiccup = 5 if call % 7 == 0 else 1
+        return (band * math.ceil(tokens / 16) if tiled else tokens) * 1.5 ** (call // 2) * hiccup
+
+    assert tiled_from(seconds) == expected
