@@ -88,6 +88,90 @@ REWRITES = [
             current[key] = value
     return sections""",
     ),
+    (
+        "return an error when the file is empty",
+        """func loadPrices(path string) (map[string]float64, error) {
+    file, err := os.Open(path)
+    if err != nil {
+        return nil, fmt.Errorf("open prices: %w", err)
+    }
+    defer file.Close()
+    rows, err := csv.NewReader(file).ReadAll()
+    if err != nil {
+        return nil, fmt.Errorf("read prices: %w", err)
+    }
+    prices := make(map[string]float64)
+    for index, row := range rows {
+        if len(row) < 2 {
+            continue
+        }
+        price, err := strconv.ParseFloat(row[1], 64)
+        if err != nil {
+            return nil, fmt.Errorf("row %d: %w", index+1, err)
+        }
+        name := strings.TrimSpace(row[0])
+        prices[name] = price
+    }
+    log.Printf("loaded %d prices", len(prices))
+    return prices, nil
+}""",
+    ),
+    (
+        "add a parameter `limit` and use it in place of 10",
+        """def busiest_hours(visits, timezone):
+    counts = {}
+    skipped = 0
+    for visit in visits:
+        if visit.started is None:
+            skipped += 1
+            continue
+        if visit.agent.lower().startswith("bot"):
+            skipped += 1
+            continue
+        local = visit.started.astimezone(timezone)
+        key = (local.weekday(), local.hour)
+        counts[key] = counts.get(key, 0) + 1
+    if skipped:
+        log.info("skipped %d visits", skipped)
+    if not counts:
+        return []
+    ranked = sorted(counts.items(), key=lambda item: -item[1])
+    total = sum(counts.values())
+    result = []
+    for (day, hour), count in ranked[:10]:
+        share = round(100 * count / total, 1)
+        label = f"{DAYS[day]} {hour:02}:00"
+        result.append((label, count, share))
+    return result""",
+    ),
+    (
+        "throw IllegalStateException in place of RuntimeException",
+        """public Booking reserve(Room room, Guest guest, LocalDate from, int nights) {
+    if (nights < 1) {
+        throw new IllegalArgumentException("too short");
+    }
+    LocalDate until = from.plusDays(nights);
+    for (Booking other : bookings.forRoom(room)) {
+        if (other.isCancelled()) {
+            continue;
+        }
+        if (other.overlaps(from, until)) {
+            throw new RuntimeException("the room is taken");
+        }
+    }
+    long cents = room.rate() * nights;
+    if (nights >= 7) {
+        cents -= cents / 10;
+    }
+    Booking booking = new Booking(room, guest, from, until);
+    booking.setPrice(cents);
+    bookings.save(booking);
+    if (guest.wantsEmail()) {
+        mailer.confirm(booking);
+    }
+    return booking;
+}""",
+    ),
 ]
 
 QUESTIONS = [

@@ -33,7 +33,8 @@ def prose(server: Server, number: int) -> float:
 def rewrite(server: Server, number: int) -> float:
     change, code = material.REWRITES[number % len(material.REWRITES)]
     question = f"```\n{code}\n```\nIn this function, {change}. Reply with the whole function only."
-    return 1000 / ask(server, body(question, max_tokens=256)).rate
+    # Greedy, so that the servers are timed on the same text: an added explanation can't be guessed.
+    return 1000 / ask(server, body(question, max_tokens=256, temperature=0)).rate
 
 
 def extract(server: Server, number: int) -> float:
@@ -88,8 +89,8 @@ def mixed(server: Server, number: int) -> float:
 
 WORKLOADS = {
     "prose": Workload("New prose", "ms a token", 0.97, prose, repeats=3),
-    "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite),
-    "extract": Workload("Extract 8 fields", "s", 1.4, extract),
+    "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite, repeats=2),
+    "extract": Workload("Extract 8 fields", "s", 1.4, extract, repeats=2),
     "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
     "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd),
     "restart": Workload("Known prompt, restarted", "s to first token", 20, restart),
