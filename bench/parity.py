@@ -10,7 +10,7 @@ from bench.servers import Server, ours, peer
 POOL = 4096
 TARGET = 0.95
 MEMORY_TARGET = 200
-NO_SHORTCUTS = "--no-guess --no-work-ahead --disk-cache-bytes=0"
+NO_SHORTCUTS = "--no-guess --no-work-ahead --no-tune-kernels --disk-cache-bytes=0"
 
 
 def run(model: Path, rounds: int, tokens: int) -> None:

@@ -56,7 +56,7 @@ class LocalModel:
         loaded = self.worker.loaded
         size = self.fetched.shape.bytes_with(max(loaded.n_ctx, self.worker.pulse.kv_cells))
         on_gpu = loaded.on_gpu if self.fetched.total_vram else 0  # A Mac's GPU uses the RAM.
-        return Claim(size, on_gpu, self.worker.private_bytes)
+        return Claim(size + loaded.second_layout, on_gpu, self.worker.private_bytes)
 
     def fetch_failure(self, within: float) -> SimonError | None:
         recent = time.monotonic() < self.failed_at + within and not self.loading

@@ -54,6 +54,8 @@ class Loaded:
     parallel: int
     on_gpu: float
     """The part of its layers that is."""
+    second_layout: int = 0
+    """Bytes of weights that it keeps in memory twice."""
 
 
 @dataclass(frozen=True)

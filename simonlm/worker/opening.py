@@ -27,4 +27,4 @@ def open_runner(
         model = Model(load.path, load.wishes)
         runner, n_ctx = Runner(model, load, send, guard), model.sizes.n_ctx
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
-    return runner, Loaded(n_ctx, model.sizes.parallel, model.on_gpu)
+    return runner, Loaded(n_ctx, model.sizes.parallel, model.on_gpu, model.second_layout)

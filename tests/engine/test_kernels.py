@@ -4,6 +4,7 @@ import ctypes
 import math
 import platform
 import random
+from functools import partial
 from itertools import accumulate, count, pairwise
 
 import gguf
@@ -13,17 +14,23 @@ import pytest
 from scripts import random_models
 from simonlm.engine.backend import Run
 from simonlm.engine.llama.kernels import tiled_from
-from simonlm.engine.llama.library import unbound
-from simonlm.engine.llama.matrices import Tensor
+from simonlm.engine.llama.library import binding, unbound
+from simonlm.engine.llama.matrices import Tensor, find_matrices
 from simonlm.engine.llama.quantize import quantize
-
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has both kernels")
 
 WIDE = random_models.Size(width=256, ffn=512, head=64)
 STEPS = [40, 1, 8, 33, 16, 64, 2]
 TOKENS = random.Random(0).choices(range(3, 259), k=sum(STEPS))
 ROUNDING = 0.25
 """Of logits that spread over ±3. The kernels round their 8-bit inputs in different ways."""
+
+
+@pytest.fixture
+def load(load):
+    features = binding().llama_print_system_info().decode()
+    if platform.machine() != "x86_64" or "AVX2 = 1" not in features or "AMX" in features:
+        pytest.skip("this build doesn't have both kernels")
+    return partial(load, n_gpu_layers=0)
 
 
 @pytest.fixture
@@ -82,8 +89,25 @@ def test_a_step_is_tiled_from_the_measured_size_on(quantised, load):
 
 
 def test_a_second_layout_is_not_read_where_memory_is_tight(quantised, load):
-    kinds = load(quantised(), ram=2**20).kinds
-    assert kinds and not any(matrix.repacked for kind in kinds for matrix in kind.matrices)
+    model = load(quantised(), ram=2**20)
+    assert model.kinds and not any(m.repacked for kind in model.kinds for m in kind.matrices)
+    assert model.second_layout == 0
+
+
+@pytest.mark.parametrize("threshold", [24, math.inf])
+def test_a_second_layout_is_counted_if_it_is_read(quantised, load, monkeypatch, threshold):
+    monkeypatch.setattr("simonlm.engine.llama.kernels.tiled_from", lambda *_: threshold)
+    tensors = gguf.GGUFReader(path := quantised()).tensors
+    four_bits = sum(t.n_bytes for t in tensors if t.tensor_type.name == "Q4_K" and "blk" in t.name)
+    # A matrix at the very end of the file is no longer mapped, so it has one layout only.
+    assert load(path).second_layout == pytest.approx(four_bits if threshold == 24 else 0, rel=0.1)
+
+
+def test_a_file_that_was_replaced_during_the_load_is_not_believed(quantised, load):
+    model = load(path := quantised(), tune_kernels=False)
+    assert find_matrices(model.handle, path, 1)
+    quantised(quant="Q5_K_M").replace(path)
+    assert find_matrices(model.handle, path, 1) == []
 
 
 def test_weights_with_only_one_kernel_are_left_alone(quantised, load):
@@ -95,7 +119,7 @@ def test_our_tensor_is_as_large_as_ggmls():
     assert ctypes.sizeof(Tensor) + ggml_object == unbound("ggml_tensor_overhead", ctypes.c_size_t)()
 
 
-@pytest.mark.parametrize(("band", "expected"), [(5, 8), (12, 16), (13.9, 16), (20, math.inf)])
+@pytest.mark.parametrize(("band", "expected"), [(5, 8), (10, 16), (12, 32), (20, math.inf)])
 def test_the_tiled_kernel_starts_where_it_wins_though_the_machine_slows_down(band, expected):
     calls = count()
 
@@ -104,4 +128,8 @@ def test_the_tiled_kernel_starts_where_it_wins_though_the_machine_slows_down(ban
         hiccup = 5 if call % 7 == 0 else 1
         return (band * math.ceil(tokens / 16) if tiled else tokens) * 1.5 ** (call // 2) * hiccup
 
-    assert tiled_from(seconds) == expected
+    assert tiled_from(seconds, repacked=True) == expected
+
+
+def test_plain_weights_are_tiled_for_a_prompt_even_if_the_timing_says_nothing():
+    assert tiled_from(lambda tokens, tiled: 1, repacked=False) == 64

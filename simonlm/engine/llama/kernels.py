@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
-from itertools import cycle
+from functools import cache
+from itertools import cycle, pairwise
 from statistics import median
 
 import numpy as np
@@ -55,19 +56,26 @@ def time_kinds(matrices: Sequence[Matrix], threads: int) -> list[Kind]:
     for matrix in matrices:
         groups[matrix.tensor.type, matrix.repacked].append(matrix)
     kinds = []
-    for (number, _), group in groups.items():
-        kinds.append(Kind(group, tiled_from(_stopwatch(_typical(group), threads))))
+    for (number, repacked), group in groups.items():
+        seconds = _stopwatch(_typical(group), threads)
+        kinds.append(Kind(group, tiled_from(seconds, repacked)))
         name = unbound("ggml_type_name", c_char_p, c_int)(number).decode()
         log.debug("%d %s matrices are tiled from %s tokens", len(group), name, kinds[-1].tiled_from)
     return kinds
 
 
-def tiled_from(seconds: Callable[[int, bool], float]) -> float:
+def tiled_from(seconds: Callable[[int, bool], float], repacked: bool) -> float:
     """`seconds` times one multiplication, given its tokens and whether it is tiled."""
-    for size in SIZES:
-        if median(seconds(size, True) / seconds(size, False) for _ in range(PAIRS)) < MARGIN:
+
+    @cache
+    def wins(size: int) -> bool:
+        return median(seconds(size, True) / seconds(size, False) for _ in range(PAIRS)) < MARGIN
+
+    for size, larger in pairwise([*SIZES, SIZES[-1]]):
+        if wins(size) and wins(larger):
             return size
-    return math.inf
+    # With no clear winner, a prompt gets the kernel that ggml would have given it.
+    return math.inf if repacked else SIZES[-1]
 
 
 def _typical(matrices: list[Matrix]) -> Iterator[Matrix]:

@@ -1,7 +1,7 @@
 """A loaded model's matrices, and how to send each to one of ggml's two CPU kernels for it.
 
-ggml decides at every multiplication: a matrix whose `extra` is null goes to the tiled kernel, which
-reads the file's layout. llama.cpp has no call for this, so the fields are set here.
+ggml decides at every multiplication: from 8 tokens on, a matrix whose `extra` is null goes to the
+tiled kernel, which reads the file's layout. llama.cpp has no call for this, so we set the fields.
 """
 
 import ctypes
@@ -51,11 +51,15 @@ class Matrix:
     loaded: int
     """The same, or where their repacked copy is."""
     extra: int
-    """The repacked kernel. For the plain one any address will do, since it is never read."""
+    """The repacked kernel. For a plain matrix any address will do: ggml only tests it for null."""
 
     @property
     def repacked(self) -> bool:
         return self.loaded != self.in_file
+
+    @property
+    def size(self) -> int:
+        return int(self.tensor.ne[1] * self.tensor.nb[1])
 
     def tile(self, tiled: bool) -> None:
         self.tensor.data = self.in_file if tiled else self.loaded
@@ -79,6 +83,8 @@ def find_matrices(model: Any, path: Path, threads: int) -> list[Matrix]:
         if not (mapped := [tensor for tensor in own if _buffer(tensor) == MAPPED]):
             continue
         start = mapped[0].data - offsets[mapped[0].name]
+        if any(tensor.data != start + offsets[tensor.name] for tensor in mapped):
+            continue  # Another file has taken its place since it was loaded.
         # llama.cpp unmaps all before the first tensor that it reads in place, and after the last.
         first, last = min(t.data for t in mapped), max(t.data for t in mapped)
         for tensor in own:
@@ -100,7 +106,7 @@ def _weights_in_use(model: Any, threads: int, names: set[bytes]) -> tuple[list[T
         weights.update({ctypes.addressof(s): s for s in sources if s.name in names and not s.op})
         if op_name(node.op) == b"MUL_MAT":
             multiplied.add(sources[0].name)
-        return False
+        return False  # Don't stop the graph at this node.
 
     # A callback can't be taken off again, so it gets a context of its own.
     params = llama.llama_context_default_params()

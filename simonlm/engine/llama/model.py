@@ -1,5 +1,6 @@
 """A model that writes text: its weights, and a context sized for this machine."""
 
+import math
 import platform
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Model(Weights):
         four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
         on_x86 = not sizes.gpu_layers and platform.machine() == "x86_64"
         self.kinds = self._time_kernels(path) if on_x86 and wishes.tune_kernels else []
+        tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
+        self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
         self.context = LlamaContext(
             self.handle,
             sizes,

@@ -22,7 +22,9 @@ class Weights:
         free_ram = min(machine.free_memory(), wishes.ram or machine.total_memory())
         free_vram = sum(gpu.free_bytes for gpu in gpus)
         self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram)
-        self.spare_ram = free_ram - shape.bytes_with(sizes.n_ctx)
+        self.spare_ram = free_ram - shape.bytes_with(sizes.kv_tokens)
+        self.second_layout = 0
+        """Bytes of weights that are read both from the file and from their repacked copy."""
         self.threads = wishes.n_threads or machine.usable_cores()
         try:
             # It would compile the file's template with no limits, and fail on a broken one.
