@@ -25,7 +25,7 @@ SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
-LONGEST_GUESS = 31
+LONGEST_GUESS = 63
 MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
 """What a guess must promise. A recurrent model evaluates again all that came with a wrong one."""
 LIKELY = 0.75

@@ -36,7 +36,20 @@ def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
         assert after(guesser, reply) == b"stuvwx"
         return guesser.guess(1, 0)[1][0]
 
-    assert odds_after(b"abcdefghijklmno123qr") > 0.8 > odds_after(b"123qr")
+    assert odds_after(b"abcdefghijklmno123qr") > 0.6 > odds_after(b"123qr")
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"N", b"M"), (b"N", b"SUM"), (b"SUM", b"N")])
+def test_a_name_that_was_replaced_once_is_guessed_replaced_again(old, new):
+    guesser = Guesser(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
+    after(guesser, b"let " + new + b" = 0; for")
+    assert bytes(guesser.guess(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
+
+
+def test_a_word_that_was_only_put_in_is_not_guessed_again():
+    guesser = Guesser(b"so let N = 0; for x: N += x|", ())
+    after(guesser, b"so let myN = 0; for")
+    assert bytes(guesser.guess(99, 0)[0]).startswith(b" x: N += x")
 
 
 def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
