@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
+LONGEST_PAUSE_SECONDS = 1.5
+"""What that may grow to, to hold a full chunk. A CPU reads smaller ones at half the speed."""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
 LONGEST_GUESS = 63
@@ -108,12 +110,19 @@ class Engine:
         if not self._scheduler.make_room():
             raise NoRoom
         running = self._scheduler.running
-        budget = self.costs.tokens_in(SHARED_STEP_SECONDS)
-        if all(s.reading and not s.generation.job.background for s in running):
-            budget = max(FULL_CHUNK, self.costs.tokens_in(FULL_STEP_SECONDS))
-        counts = plan([sequence.demand() for sequence in running], budget, self._context.max_batch)
+        demands = [sequence.demand() for sequence in running]
+        counts = plan(demands, self._budget(running), self._context.max_batch)
         self._add_guesses(running, counts)
         return {s: s.run(count) for s, count in zip(running, counts, strict=True) if count}
+
+    def _budget(self, running: list[Sequence]) -> int:
+        """The tokens of a step that reads prompts."""
+        tokens_in = self.costs.tokens_in
+        awaited = [s.reading and not s.generation.job.background for s in running]
+        if all(awaited):
+            return max(FULL_CHUNK, tokens_in(FULL_STEP_SECONDS))
+        least = min(FULL_CHUNK, tokens_in(LONGEST_PAUSE_SECONDS)) if any(awaited) else 0
+        return max(least, tokens_in(SHARED_STEP_SECONDS))
 
     def _add_guesses(self, running: list[Sequence], counts: list[int]) -> None:
         context, size = self._context, sum(counts)

@@ -119,3 +119,21 @@ def test_a_job_with_no_phase_only_fills_the_cache():
     engine, _ = engine_with()
     assert not run(engine, job(0, [7] * 90, 0, phases={})).tokens
     assert run(engine, job(1, [7] * 100)).tallies[1].cached == 90
+
+
+@pytest.mark.parametrize(
+    ("per_token", "background", "size"),
+    [(0.001, False, 192), (0.02, False, 64), (0.04, False, 32), (0.2, False, 16), (0.02, True, 16)],
+)
+def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(
+    per_token, background, size
+):
+    engine, context = engine_with()
+    context.max_batch = 512
+    engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
+    engine.submit(job(0, [1], 9))
+    engine.step()
+    engine.submit(job(1, [2] * 500, background=background))
+    before = context.evaluated
+    engine.step()
+    assert context.evaluated - before == size
