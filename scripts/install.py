@@ -10,6 +10,7 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 BUILDS = CACHE / "simonlm-dev" / "wheels"
+PATCH = ROOT / "scripts" / "attention" / "patch.cmake"
 FLAGS = {"cpu": "-DGGML_METAL=OFF", "cuda": "-DGGML_CUDA=ON", "metal": "-DGGML_METAL=ON"}
 
 
@@ -53,7 +55,8 @@ def main() -> None:
     backend, words = choose_backend()
     flags = f"-DLLAVA_BUILD=OFF {FLAGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
 
-    build = BUILDS / f"{backend}-{_digest(binding, flags, _processor())}"
+    patch = [file.read_text() for file in (PATCH, PATCH.with_name("tiles.h"))]
+    build = BUILDS / f"{backend}-{_digest(binding, flags, *patch, _processor())}"
     if not (VENV / f"built-{build.name}").exists():
         wheel = _build(binding, flags, words, build)
         _pip(["install", "-q", "--force-reinstall", "--no-deps", wheel], "can't install llama.cpp")
@@ -73,7 +76,7 @@ def _build(binding: str, flags: str, words: str, folder: Path) -> Path:
         print(f"Using llama.cpp as built earlier for {words}.", flush=True)
         return wheels[0]
     print(f"Building llama.cpp for {words}. This takes some minutes, once.", flush=True)
-    os.environ["CMAKE_ARGS"] = flags
+    os.environ["CMAKE_ARGS"] = f"-DCMAKE_PROJECT_ggml_INCLUDE={shlex.quote(str(PATCH))} {flags}"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
     if nvcc := _nvcc():
         os.environ.setdefault("CUDACXX", nvcc)

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from statistics import median, median_low
 
 FULL_CHUNK = 64
-"""The CPU's attention kernel works in tiles of this many tokens, and fewer are read more slowly."""
+"""The CPU's kernels work in tiles of up to this many tokens, and fewer are read more slowly."""
 MIN_CHUNK = 16
 TILE = 4
 """The CPU multiplies this many tokens at once, so sizes between its multiples are dear."""

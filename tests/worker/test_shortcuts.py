@@ -17,7 +17,8 @@ PERSON = {
     },
     "required": ["full_name_of_the_person", "age_in_years"],
 }
-OFF = ["--no-reuse-prefixes", "--no-work-ahead", "--no-guess", "--no-force-tokens"]
+SHORTCUTS = ["reuse-prefixes", "work-ahead", "guess", "force-tokens", "tune-kernels"]
+OFF = [f"--no-{name}" for name in SHORTCUTS]
 
 
 def under(system, question="Who counts?"):

@@ -51,6 +51,14 @@ class Kind:
                 matrix.tile(tiled)
 
 
+def tile_attention(on: bool) -> None:
+    """Switch `scripts/attention/tiles.h`, for the whole process."""
+    try:
+        unbound("simonlm_tile_attention", None, c_bool)(on)
+    except AttributeError:
+        log.debug("this llama.cpp was built without our attention tiles")
+
+
 def time_kinds(matrices: Sequence[Matrix], threads: int) -> list[Kind]:
     groups: dict[tuple[int, bool], list[Matrix]] = defaultdict(list)
     for matrix in matrices:

@@ -7,7 +7,7 @@ from pathlib import Path
 from simonlm.engine.backend import Run
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import parts
-from simonlm.engine.llama.kernels import Kind, time_kinds
+from simonlm.engine.llama.kernels import Kind, tile_attention, time_kinds
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.matrices import find_matrices
 from simonlm.engine.llama.weights import Weights
@@ -26,6 +26,7 @@ class Model(Weights):
         )
         four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
         on_x86 = not sizes.gpu_layers and platform.machine() == "x86_64"
+        tile_attention(wishes.tune_kernels)
         self.kinds = self._time_kernels(path) if on_x86 and wishes.tune_kernels else []
         tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
         self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
