@@ -5,7 +5,8 @@ set -eu
 # Any x86-64 CPU with AVX2. By default llama.cpp uses every instruction of the one that builds it.
 printf '%s' "-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON"
 printf '%s' " -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_AVX512=OFF"
-printf ' -DCMAKE_PROJECT_ggml_INCLUDE="%s"' "$(cd "$(dirname "$0")" && pwd)/attention/patch.cmake"
+here=$(CDPATH='' cd "$(dirname "$0")" && pwd)
+printf ' -DCMAKE_PROJECT_ggml_INCLUDE="%s"' "$here/attention/patch.cmake"
 if [ "$1" = cuda ]; then
     # Turing, Ampere, Ada, Hopper and Blackwell.
     every="75-real;80-real;86-real;89-real;90;100-real;120a-real"

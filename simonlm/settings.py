@@ -101,7 +101,7 @@ class Settings(BaseSettings):
     work_ahead: bool = _setting(True, "While idle, evaluate the next turn and `warm` prompts.")
     guess: bool = _setting(True, "Guess tokens from n-grams, and check them in the same step.")
     force_tokens: bool = _setting(True, "Add what a grammar forces without sampling it.")
-    tune_kernels: bool = _setting(True, "On x86, give each size of step the quicker CPU kernel.")
+    tune_kernels: bool = _setting(True, "On x86, give each size of step the quicker CPU kernels.")
     device_shortlist: bool | None = _setting(
         None, "Take the best tokens inside llama.cpp's graph; by default on a GPU."
     )

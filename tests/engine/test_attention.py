@@ -59,7 +59,9 @@ def test_a_quantised_cache_is_left_to_ggml(both):
     assert on.tobytes() == off.tobytes()
 
 
-@pytest.mark.parametrize(("sizes", "tiled"), [([30, 2], True), ([2, 2, 2, 2, 2, 3], False)])
+@pytest.mark.parametrize(
+    ("sizes", "tiled"), [([30, 2], True), ([8, 8, 8], True), ([2, 2, 2, 2, 2, 3], False)]
+)
 def test_a_step_of_several_sequences_is_tiled_only_if_few_pairs_are_masked(both, sizes, tiled):
     prompts = [[Run(slot, 0, TOKENS[slot : slot + 128], 0)] for slot in range(len(sizes))]
     step = [Run(slot, 128, TOKENS[:size], size) for slot, size in enumerate(sizes)]
