@@ -19,9 +19,20 @@ class Workload:
     """One figure, given the round's number. Each round has other prompts."""
     repeats: int = 1
     """More rounds, for one that is short and noisy."""
+    over_defaults: float | None = None
+    """A second target, over the first peer alone."""
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "tok/s" else theirs / ours
+
+    def row(self, ours: float, *theirs: float) -> list[str]:
+        ratios = [self.speedup(ours, figure) for figure in theirs]
+        ratio, verdict = f"{min(ratios):.2f}×", _verdict(min(ratios), self.target)
+        if self.over_defaults:
+            ratio += f" ({ratios[0]:.2f}× its defaults)"
+            verdict += f" ({_verdict(ratios[0], self.over_defaults)})"
+        figures = [f"{figure:.3g}" for figure in (ours, *theirs)]
+        return [f"{self.name} ({self.unit})", *figures, ratio, verdict]
 
 
 def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) -> None:
@@ -38,13 +49,13 @@ def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) 
             racing = [racing[0], *_contenders(racing[1:], workload, figures)]
         for name, values in figures.items():
             print(f"  {workload.name}, {name}: {' '.join(f'{v:.4g}' for v in values)}", flush=True)
-        ours, *theirs = medians = [median(values) for values in figures.values()]
-        ratio = min(workload.speedup(ours, figure) for figure in theirs)
-        verdict = f"{workload.target:g}×" + ("" if ratio >= workload.target else ", missed")
-        cells = [f"{figure:.3g}" for figure in medians]
-        rows.append([f"{workload.name} ({workload.unit})", *cells, f"{ratio:.2f}×", verdict])
+        rows.append(workload.row(*(median(values) for values in figures.values())))
     head = ["Workload", *(server.name for server in servers), "Ours to the best", "Target"]
     print("", *(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), sep="\n")
+
+
+def _verdict(ratio: float, target: float) -> str:
+    return f"{target:g}×" + ("" if ratio >= target else ", missed")
 
 
 def _contenders(

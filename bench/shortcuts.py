@@ -92,7 +92,7 @@ WORKLOADS = {
     "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite, repeats=2),
     "extract": Workload("Extract 8 fields", "s", 1.4, extract, repeats=2),
     "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
-    "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd),
+    "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd, over_defaults=2.5),
     "restart": Workload("Known prompt, restarted", "s to first token", 20, restart),
 }
 
