@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shutil
 import subprocess
 
@@ -9,6 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from scripts import models, upstream
 from scripts.install import ROOT
+from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.model import Model
 from simonlm.engine.sizing import Wishes
 from simonlm.settings import BARE, PREFIX
@@ -84,6 +86,15 @@ def load():
     yield open_model
     for model in loaded:
         model.close()
+
+
+@pytest.fixture
+def avx2_features():
+    """What llama.cpp was built for. Skips the test unless that is x86 with AVX2."""
+    features = binding().llama_print_system_info().decode()
+    if platform.machine() != "x86_64" or "AVX2 = 1" not in features:
+        pytest.skip("needs x86 with AVX2")
+    return features
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Our patch to ggml's CPU attention, against ggml's own choice, on the build of `make install`."""
 
-import platform
 import random
 from itertools import accumulate, pairwise
 
@@ -9,7 +8,6 @@ import pytest
 
 from scripts import random_models
 from simonlm.engine.backend import Run
-from simonlm.engine.llama.library import binding
 
 TOKENS = random.Random(0).choices(range(3, 259), k=512)
 ROUNDING = 0.01
@@ -17,11 +15,8 @@ MOST_OUTPUTS = 64
 
 
 @pytest.fixture
-def both(load, tmp_path):
+def both(load, tmp_path, avx2_features):
     """The logits of the same steps with the patch on, and with it off."""
-    features = binding().llama_print_system_info().decode()
-    if platform.machine() != "x86_64" or "AVX2 = 1" not in features:
-        pytest.skip("the patch is for x86 with AVX2")
 
     def evaluate(steps, architecture="qwen3", head=64, threads=2, **wishes):
         size = random_models.Size(head=head)

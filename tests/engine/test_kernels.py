@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import platform
 import random
 from functools import partial
 from itertools import accumulate, count, pairwise
@@ -14,7 +13,7 @@ import pytest
 from scripts import random_models
 from simonlm.engine.backend import Run
 from simonlm.engine.llama.kernels import tiled_from
-from simonlm.engine.llama.library import binding, unbound
+from simonlm.engine.llama.library import unbound
 from simonlm.engine.llama.matrices import Tensor, find_matrices
 from simonlm.engine.llama.quantize import quantize
 
@@ -26,9 +25,8 @@ ROUNDING = 0.25
 
 
 @pytest.fixture
-def load(load):
-    features = binding().llama_print_system_info().decode()
-    if platform.machine() != "x86_64" or "AVX2 = 1" not in features or "AMX" in features:
+def load(load, avx2_features):
+    if "AMX" in avx2_features:
         pytest.skip("this build doesn't have both kernels")
     return partial(load, n_gpu_layers=0)
 
