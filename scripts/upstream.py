@@ -45,7 +45,8 @@ def source() -> Path:
         with tarfile.open(archive) as tar:
             # With the submodule's .git in place, ninja regenerates the build for ever.
             tar.extractall(scratch, [m for m in tar if ".git" not in m.name.split("/")])
-        next(Path(scratch).glob("*/vendor/llama.cpp")).rename(tree)
+        if not tree.exists():  # Another process may have fetched it meanwhile.
+            next(Path(scratch).glob("*/vendor/llama.cpp")).rename(tree)
     return tree
 
 
