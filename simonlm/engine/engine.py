@@ -56,7 +56,7 @@ class Engine:
         self._shortcuts = shortcuts
         self._keeper = keeper = Keeper(store, pool, context, self.costs) if store else None
         if keeper:
-            pool.before_eviction = keeper.save
+            pool.before_eviction = keeper.save_evicted
         self._scheduler = Scheduler(pool, keeper, sizes.parallel, context.memory == "full")
 
     @property
@@ -185,7 +185,7 @@ class Engine:
         self.pool.record(slot, run.tokens)
         tally.evaluated += max(0, min(len(slot.tokens), slot.prompt) - run.position)
         if sequence.reading and len(slot.tokens) in sequence.checkpoints:
-            self.pool.checkpoint(slot)
+            self.pool.checkpoint(slot, keep=sequence.generation.job.checkpoints)
         if sequence.pending <= 0:
             sequence.reading = False
             tally.first_token_at = tally.first_token_at or time.monotonic()

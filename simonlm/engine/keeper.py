@@ -15,6 +15,8 @@ GROWTH = 1 / 8
 """A growing conversation is written again each time it has gained this much, not every turn."""
 OPENING = 8
 """The tokens that open a reply, which the next turn's prompt may not have."""
+PATIENCE_SECONDS = 1.0
+"""How long an eviction waits for the disk to finish with another prefix."""
 
 
 class Keeper:
@@ -22,6 +24,7 @@ class Keeper:
         self._store, self._pool, self._context, self._costs = store, pool, context, costs
         self._bytes_per_second = 1e9
         self._weighed: dict[Slot, int] = {}
+        self._evicted: dict[Slot, int] = {}
         self._writer = ThreadPoolExecutor(1, "store")
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
@@ -74,6 +77,13 @@ class Keeper:
             copy = Slot(slot.id, list(slot.tokens), [], dict(slot.checkpoints), slot.salt)
             state = self._context.save(slot.id)
             self._writing = self._writer.submit(self._write, copy, len(prompt), state, outdated)
+
+    def save_evicted(self, slot: Slot) -> None:
+        """Only before its first cut: a prefix is evicted a little at a time."""
+        if slot.prompt >= WORTH_SAVING and self._evicted.get(slot) != slot.last_used:
+            self._evicted[slot] = slot.last_used
+            wait([self._writing], timeout=PATIENCE_SECONDS)
+            self.save(slot, last_chance=True)
 
     def save_next(self) -> None:
         if not wait([self._writing], timeout=0.01).not_done:

@@ -6,7 +6,7 @@ number of distinct cells, so a prefix that slots share counts once. `check` veri
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from simonlm.engine.backend import Context, NoRoom
@@ -108,12 +108,14 @@ class Pool:
         slot.cells += cells
         self._holders.update(cells)
 
-    def checkpoint(self, slot: Slot) -> None:
+    def checkpoint(self, slot: Slot, keep: Collection[int]) -> None:
+        """Make one here. Those at the lengths in `keep`, which are few, never give way to it."""
         slot.checkpoints[len(slot.tokens)] = self._context.checkpoint(slot.id)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
             # The one whose loss leaves the smallest gap goes, so that the rest stay spread out.
             at = [0, *sorted(slot.checkpoints)]
-            crowded = min(range(1, len(at) - 1), key=lambda i: at[i + 1] - at[i - 1])
+            spare = (i for i in range(1, len(at) - 1) if at[i] not in keep)
+            crowded = min(spare, key=lambda i: at[i + 1] - at[i - 1])
             del slot.checkpoints[at[crowded]]
 
     def rewind(self, slot: Slot, length: int) -> None:
@@ -149,8 +151,11 @@ class Pool:
         """Grow or evict until `more` cells are free. False if only a busy slot is left to go."""
         if self.used + more <= self._context.cells:
             return True
-        # Growing for every idle prefix would fill a laptop's memory. The longest is worth it.
-        kept = [slot for slot in self.slots if slot.busy] + self.idle()[-1:]
+        # Growing for every idle prefix would fill a laptop's memory. The longest is worth it, and
+        # the latest, which a side request has just interrupted.
+        idle = self.idle()
+        latest = sorted(idle, key=lambda slot: slot.last_used)[-1:]
+        kept = [slot for slot in self.slots if slot.busy] + idle[-1:] + latest
         self._grow(self._distinct(kept) + more)
         while (short := self.used + more - self._context.cells) > 0:
             if not self.evict(short):

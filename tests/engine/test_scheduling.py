@@ -106,6 +106,21 @@ def test_side_requests_do_not_cost_a_long_conversation_its_prefix():
     assert run(engine, job(20, [99] * 750)).tallies[20].cached == 700
 
 
+def test_the_pool_grows_for_the_latest_conversation_though_an_old_one_is_longer():
+    engine, _ = engine_with(cells=1024)
+    for number, length in enumerate([700, 250, 220]):
+        run(engine, job(number, [10 + number] * length))
+    assert run(engine, job(3, [11] * 260)).tallies[3].cached == 250
+
+
+def test_a_long_system_prompt_keeps_the_checkpoint_at_its_end():
+    engine, _ = engine_with(limit=8192, cells=8192, memory="recurrent")
+    for number in range(3):
+        prompt = [7] * 4200 + [10 + number] * 40
+        tally = run(engine, job(number, prompt, checkpoints=(4200, 4230))).tallies[number]
+        assert tally.cached == (4200 if number else 0)
+
+
 def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
     engine, context = engine_with(limit=4096, cells=256)
     context.can_grow = False

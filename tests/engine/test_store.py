@@ -1,6 +1,7 @@
 """What goes to disk and what comes back, over a scripted context."""
 
 import stat
+import time
 
 import pytest
 
@@ -61,6 +62,26 @@ def test_an_evicted_prefix_is_saved_first(start):
     run(engine, job(0, [7] * 400), job(1, [8] * 400))
     engine.close()
     assert cached(engine, [7] * 400) == 399
+
+
+def test_prefixes_that_are_evicted_together_are_all_saved(start, monkeypatch):
+    write = Store.write
+    monkeypatch.setattr(Store, "write", lambda *given: time.sleep(0.05) or write(*given))
+    engine = start(cells=512)
+    for number, length in enumerate([200, 200, 500]):
+        run(engine, job(number, [number] * length))
+    engine.close()
+    assert [cached(start(), [number] * 200) for number in (0, 1)] == [199, 199]
+
+
+def test_an_eviction_saves_a_gain_that_is_too_small_for_an_idle_moment(start):
+    cached(start(), [7] * 2000)
+    run(engine := start(), job(0, [7] * 2200))
+    while engine.unsaved:
+        engine.save_one()
+    run(engine, job(1, [8] * 4000))
+    engine.close()
+    assert cached(start(), [7] * 2200) == 2199
 
 
 def test_a_longer_prefix_replaces_the_one_it_began_with(start, files):
