@@ -45,13 +45,17 @@ class Sequence:
     def sample(self, rows: collections.abc.Sequence[Row]) -> int:
         """Go on for as long as the guess holds. Returns how many of its tokens were right."""
         generation, guess, self.guess = self.generation, self.guess, []
-        start = len(generation.tokens)
+        start, tally = len(generation.tokens), generation.tally
+        drawn: list[int] = []
         while not generation.finished:
             new = generation.tokens[start:]
             if new != guess[: len(new)]:
                 break
+            forced = tally.forced
             generation.sample(rows[len(new)])
+            drawn += range(len(new), len(generation.tokens) - start - (tally.forced - forced))
         right = common_length(generation.tokens[start:], guess)
-        generation.tally.guessed += len(guess)
-        generation.tally.accepted += right
+        accepted = sum(at < right for at in drawn)  # A forced token counts only as that.
+        tally.guessed += accepted + len(guess) - right
+        tally.accepted += accepted
         return right

@@ -11,8 +11,10 @@ from simonlm.engine.job import Shortcuts
 from simonlm.engine.plan import guess_lengths
 from simonlm.engine.sizing import Sizes
 from simonlm.request import Sampling
+from tests.support.conversation import chat_for, json_format, prepare
 from tests.support.jobs import cheap_guesses, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
+from tests.support.vocabularies import template
 
 CPU = [1, 1.6, 2.4, 2.8, 3.6, 4.3, 5, 5.2]
 CHAIN = np.array([[0.1, 0.8, 0.1], [0.2, 0.1, 0.7], [0.6, 0.3, 0.1]])
@@ -126,3 +128,20 @@ def test_on_a_cpu_a_likely_opening_is_checked_in_the_prompts_own_step(prediction
     results = run(engine, job(0, [7, 1], 4, prediction=prediction))
     assert (results.tokens[0], results.tallies[0].evaluated) == ([2, 3, 4, 5], 2)
     assert context.steps == steps
+
+
+def test_a_forced_token_inside_a_right_guess_is_counted_once():
+    vocabulary, text = ByteVocabulary(), '{"first": "abcdefghijkl", "second": "mnopqrstuvwx"}'
+    fields = {name: {"type": "string"} for name in ("first", "second")}
+    asked = prepare(
+        chat_for(template("microsoft-Phi-3.5-mini-instruct"), vocabulary),
+        response_format=json_format({"properties": fields, "required": [*fields]}, strict=True),
+        prediction={"type": "content", "content": text},
+        max_tokens=100,
+    ).job
+    whole = [*asked.prompt, *text.encode(), 256]
+    context = ScriptedContext(lambda tokens: one_hot(whole[len(tokens)]))
+    results = run(cheap_guesses(Engine(context, vocabulary, Sizes(4096, 4096, 4096, 1))), asked)
+    tally = results.tallies[asked.id]
+    assert bytes(results.tokens[asked.id]).decode() == text
+    assert tally.guessed == tally.accepted > 20 and tally.accepted + tally.forced <= len(text)
