@@ -14,9 +14,9 @@ REMEMBERED = 8
 
 
 class Ahead:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, warm_prompts: int = 0) -> None:
         self._engine = engine
-        self._todo: deque[Callable[[], Job]] = deque(maxlen=REMEMBERED)
+        self._todo: deque[Callable[[], Job]] = deque(maxlen=REMEMBERED + warm_prompts)
         self._job: Job | None = None
 
     @property

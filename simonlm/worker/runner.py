@@ -75,7 +75,7 @@ class Runner:
         self._preparing: set[int] = set()
         self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
         self._share = Share()
-        self._ahead = Ahead(self._engine)
+        self._ahead = Ahead(self._engine, len(entry.warm))
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.expect(ChatRequest(messages, think=entry.think))

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -61,6 +62,19 @@ def test_a_reused_prefix_gives_the_same_answer_whatever_noise_comes_first(pair):
     assert 0 < timings["queue_ms"] < timings["first_token_ms"] < timings["total_ms"]
 
 
+def test_a_turn_that_was_read_ahead_gives_the_same_answer(pair):
+    def was_read_ahead(pause):
+        messages = user(f"Name {pause} colours.")
+        first = pair[0].chat(messages=messages)
+        messages += [{"role": "assistant", "content": text_of(first)}, *user("And one more?")]
+        time.sleep(pause)
+        second = both(pair, "cached_tokens", messages=messages)
+        # The first turn left no more than its own tokens, and none of the next message's opening.
+        return second["timings"]["cached_tokens"] > first["usage"]["total_tokens"]
+
+    assert any(was_read_ahead(pause) for pause in (1, 3, 10))
+
+
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 3}])
 def test_forced_tokens_give_the_same_answer(pair, sampling):
     asked = {"prompt": "Ada is 36.", "response_format": json_format(PERSON), "max_tokens": 60}
@@ -85,6 +99,15 @@ def test_guesses_give_the_same_answer(pair):
 def test_the_last_chunk_of_a_stream_has_the_timings(pair):
     *earlier, last = pair[0].chunks()
     assert last["timings"]["total_ms"] > 0 and not any("timings" in chunk for chunk in earlier)
+
+
+@pytest.mark.heavy
+def test_every_warm_prompt_is_read_however_many_there_are(serve, smollm2, tmp_path):
+    prompts = [f"{number}: {RULES[:500]}" for number in range(10)]
+    entry = f'[models.m]\npath = "{smollm2}"\nwarm = {json.dumps(prompts)}'
+    (tmp_path / "models.toml").write_text(entry)
+    serve("m").ready()
+    wait_until(lambda: len(list(tmp_path.glob("cache/prefixes/*.kv"))) == len(prompts))
 
 
 @pytest.mark.heavy
