@@ -36,7 +36,7 @@ class Model(Weights):
             self.threads,
             wishes.kv_type,
             shortlists=shortlists,
-            pads=four_bits and on_x86,
+            pads=four_bits and on_x86 and wishes.tune_kernels,
             kinds=self.kinds,
         )
         files = [
