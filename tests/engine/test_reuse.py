@@ -1,11 +1,13 @@
 """Warm logits equal cold ones, on real llama.cpp, for each kind of memory."""
 
+import os
 import random
 
 import pytest
 
 from scripts import random_models
 from simonlm.engine.job import Shortcuts
+from simonlm.engine.llama.library import binding
 from simonlm.engine.store import Store
 from simonlm.request import Sampling
 from tests.support.jobs import cheap_guesses, engine_of, job, run
@@ -104,6 +106,31 @@ def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, mo
     assert not results.failures
     for number, prompt in enumerate(prompts):
         assert_as_cold(open_tiny(), results, number, prompt)
+
+
+def test_a_reply_with_a_shortlist_from_the_device_can_still_guess(open_tiny):
+    def written(device, prediction=()):
+        engine = engine_of(open_tiny(device_shortlist=device), shortcuts=Shortcuts(guess=device))
+        jobs = [job(n, text(n, 60), 30, frozenset({2}), prediction=prediction) for n in range(3)]
+        return run(cheap_guesses(engine), *jobs)
+
+    host = written(False)
+    device = written(True, tuple(host.tokens[0][8:]))
+    assert device.tokens == host.tokens and device.tallies[0].accepted > 5
+
+
+def test_a_saved_state_is_keyed_by_the_file_the_library_and_the_cache_type(
+    tmp_path, load, monkeypatch
+):
+    path = random_models.tiny("qwen3", tmp_path / "tiny.gguf", random_models.Size(head=64))
+    first = load(path).identity
+    assert load(path, n_threads=1, kv_tokens=512).identity == first
+    assert load(path, kv_type="q8_0").identity != first
+    with monkeypatch.context() as patch:
+        patch.setattr(binding(), "__version__", "0.0.0")
+        assert load(path).identity != first
+    os.utime(path, (0, 0))
+    assert load(path).identity != first
 
 
 def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch):
