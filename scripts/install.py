@@ -22,7 +22,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 BUILDS = CACHE / "simonlm-dev" / "wheels"
-PATCH = ROOT / "scripts" / "attention" / "patch.cmake"
+PATCH = ROOT / "scripts" / "kernels" / "patch.cmake"
 FLAGS = {"cpu": "-DGGML_METAL=OFF", "cuda": "-DGGML_CUDA=ON", "metal": "-DGGML_METAL=ON"}
 
 
@@ -55,7 +55,7 @@ def main() -> None:
     backend, words = choose_backend()
     flags = f"-DLLAVA_BUILD=OFF {FLAGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
 
-    patch = [file.read_text() for file in (PATCH, PATCH.with_name("tiles.h"))]
+    patch = [file.read_text() for file in (PATCH, *sorted(PATCH.parent.glob("*.h")))]
     build = BUILDS / f"{backend}-{_digest(binding, flags, *patch, _processor())}"
     if not (VENV / f"built-{build.name}").exists():
         wheel = _build(binding, flags, words, build)

@@ -12,7 +12,7 @@ import pytest
 
 from scripts import random_models
 from simonlm.engine.backend import Run
-from simonlm.engine.llama.kernels import tiled_from
+from simonlm.engine.llama.kernels import Q6_K, prefetch_pays, tiled_from
 from simonlm.engine.llama.library import unbound
 from simonlm.engine.llama.matrices import Tensor, find_matrices
 from simonlm.engine.llama.quantize import quantize
@@ -84,6 +84,33 @@ def test_a_step_is_tiled_from_the_measured_size_on(quantised, load):
         model.context.rewind(0, 0)
         model.context.decode([Run(0, 0, TOKENS[:size], 1)])
         assert {matrix.tensor.data == matrix.in_file for matrix in kind.matrices} == {tiled}
+
+
+def test_only_a_step_of_one_token_prefetches_and_no_bit_changes(quantised, load, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.llama.kernels.prefetch_pays", lambda _: False)
+    model = load(quantised())
+    plain, calls = logits(model, 24), []
+    switch = unbound("simonlm_prefetch", None, ctypes.c_bool)
+    monkeypatch.setattr(
+        "simonlm.engine.llama.kernels.prefetch", lambda on: (calls.append(on), switch(on))
+    )
+    (kind,) = (kind for kind in model.kinds if kind.matrices[0].tensor.type == Q6_K)
+    kind.prefetches = True
+    assert logits(model, 24).tobytes() == plain.tobytes()
+    assert calls == [size == 1 for size in STEPS]
+
+
+@pytest.mark.parametrize(("cost", "expected"), [(0.8, True), (1, False), (1.2, False)])
+def test_weights_are_prefetched_only_where_that_is_quicker(monkeypatch, cost, expected):
+    switched = []
+    monkeypatch.setattr("simonlm.engine.llama.kernels.prefetch", switched.append)
+
+    def seconds(tokens, tiled):
+        hiccup = 5 if len(switched) % 7 == 0 else 1
+        return (cost if switched[-1] else 1) * hiccup
+
+    assert prefetch_pays(seconds) == expected
+    assert not switched[-1]
 
 
 def test_a_second_layout_is_not_read_where_memory_is_tight(quantised, load):

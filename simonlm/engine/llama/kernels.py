@@ -30,7 +30,9 @@ MARGIN = 0.9
 TIMED_ROWS = 4096
 PAIRS = 5
 """Timings of one kernel right after the other, so that a busy machine slows both."""
-F32 = 0  # ggml_type
+PREFETCH_PAIRS = 25
+"""More, since one token takes little time and the gain is smaller."""
+F32, Q6_K = 0, 14  # ggml_type
 SCRATCH_BYTES = 2**20
 """For the graph, and for each thread's tiles."""
 
@@ -42,9 +44,13 @@ class Kind:
     matrices: list[Matrix]
     tiled_from: float
     """The smallest step that the tiled kernel takes sooner."""
+    prefetches: bool = False
+    """In a step of one token, which waits for memory the most."""
     tiled: bool | None = None
 
     def suit(self, tokens: int) -> None:
+        if self.prefetches:
+            prefetch(tokens == 1)
         if (tiled := tokens >= self.tiled_from) != self.tiled:
             self.tiled = tiled
             for matrix in self.matrices:
@@ -52,11 +58,13 @@ class Kind:
 
 
 def tile_attention(on: bool) -> None:
-    """Switch `scripts/attention/tiles.h`, for the whole process."""
-    try:
-        unbound("simonlm_tile_attention", None, c_bool)(on)
-    except AttributeError:
-        log.debug("this llama.cpp was built without our attention tiles")
+    """Switch `scripts/kernels/tiles.h`, for the whole process."""
+    _switch("simonlm_tile_attention")(on)
+
+
+def prefetch(on: bool) -> None:
+    """Switch `scripts/kernels/prefetch.h`, for the whole process."""
+    _switch("simonlm_prefetch")(on)
 
 
 def time_kinds(matrices: Sequence[Matrix], threads: int) -> list[Kind]:
@@ -66,7 +74,8 @@ def time_kinds(matrices: Sequence[Matrix], threads: int) -> list[Kind]:
     kinds = []
     for (number, repacked), group in groups.items():
         seconds = _stopwatch(_typical(group), threads)
-        kinds.append(Kind(group, tiled_from(seconds, repacked)))
+        prefetches = number == Q6_K and not repacked and prefetch_pays(seconds)
+        kinds.append(Kind(group, tiled_from(seconds, repacked), prefetches))
         name = unbound("ggml_type_name", c_char_p, c_int)(number).decode()
         log.debug("%d %s matrices are tiled from %s tokens", len(group), name, kinds[-1].tiled_from)
     return kinds
@@ -84,6 +93,23 @@ def tiled_from(seconds: Callable[[int, bool], float], repacked: bool) -> float:
             return size
     # With no clear winner, a prompt gets the kernel that ggml would have given it.
     return math.inf if repacked else SIZES[-1]
+
+
+def prefetch_pays(seconds: Callable[[int, bool], float]) -> bool:
+    def one_token(on: bool) -> float:
+        prefetch(on)
+        return seconds(1, False)
+
+    return median(one_token(True) / one_token(False) for _ in range(PREFETCH_PAIRS)) < MARGIN
+
+
+@cache
+def _switch(name: str) -> Callable[[bool], None]:
+    try:
+        return unbound(name, None, c_bool)
+    except AttributeError:
+        log.debug("this llama.cpp was built without our patch, so it has no %s", name)
+        return lambda _: None
 
 
 def _typical(matrices: list[Matrix]) -> Iterator[Matrix]:
