@@ -1,8 +1,10 @@
-# Puts tiles.h and prefetch.h to work in the copy of llama.cpp that is being built. Give this file's
+# Puts this folder's headers to work in the copy of llama.cpp that is being built. Give this file's
 # absolute path as -DCMAKE_PROJECT_ggml_INCLUDE.
 
 set(attention_file "${PROJECT_SOURCE_DIR}/src/ggml-cpu/ops.cpp")
-set(products_file "${PROJECT_SOURCE_DIR}/src/ggml-cpu/arch/x86/quants.c")
+set(dot_file "${PROJECT_SOURCE_DIR}/src/ggml-cpu/arch/x86/quants.c")
+set(repacked_file "${PROJECT_SOURCE_DIR}/src/ggml-cpu/repack.cpp")
+set(plain_file "${PROJECT_SOURCE_DIR}/src/ggml-cpu/ggml-cpu.c")
 file(READ "${attention_file}" patched_text)
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" OR patched_text MATCHES "tiles_pay")
     return()
@@ -32,8 +34,24 @@ patch("tk = 0${key_loop}" "tk = tiles_transpose(K_f32, k, kv_tile, ${key_of})${k
 
 file(WRITE "${attention_file}" "${patched_text}")
 
-file(READ "${products_file}" patched_text)
+file(READ "${dot_file}" patched_text)
 patch("#include <math.h>" "#include <math.h>\n#include \"${CMAKE_CURRENT_LIST_DIR}/prefetch.h\"")
 set(six_bit_block "const uint8_t * GGML_RESTRICT q4 = x[i].ql;")
 patch("${six_bit_block}" "prefetch_beyond(x + i); ${six_bit_block}")
-file(WRITE "${products_file}" "${patched_text}")
+file(WRITE "${dot_file}" "${patched_text}")
+
+# Offer each thread's share of a multiplication to products.h first.
+file(READ "${repacked_file}" patched_text)
+patch("#include \"repack.h\"" "#include \"repack.h\"\n#include \"${CMAKE_CURRENT_LIST_DIR}/products.h\"")
+set(share "op, params->wdata, true, src0_start, src0_end, src1_start, src1_end")
+set(kernels "// If there are more than three rows in src1")
+patch("${kernels}" "if (INTER_SIZE == 8 && NB_COLS == 8 && simonlm_multiply(${share})) return; ${kernels}")
+file(WRITE "${repacked_file}" "${patched_text}")
+
+file(READ "${plain_file}" patched_text)
+set(ranges "int64_t, int64_t, int64_t, int64_t")
+set(declared "bool simonlm_multiply(struct ggml_tensor *, const void *, bool, ${ranges});")
+set(share "dst, wdata, false, ir0_start, ir0_end, ir1_start, ir1_end")
+set(kernels "// block-tiling attempt")
+patch("${kernels}" "${declared} if (simonlm_multiply(${share})) return; ${kernels}")
+file(WRITE "${plain_file}" "${patched_text}")

@@ -96,7 +96,7 @@ def test_the_cpu_image_serves_without_root_or_a_compiler_and_stops_cleanly(
     (kernels,) = root.glob("opt/simonlm/lib/*/site-packages/llama_cpp/lib/libggml-cpu.so")
     code = subprocess.check_output(["objdump", "-d", kernels], text=True)
     assert "%ymm" in code and "%zmm" not in code
-    assert "simonlm_tile_attention" in code and "simonlm_prefetch" in code
+    assert all(f"simonlm_{switch}" in code for switch in ("tile_attention", "prefetch", "products"))
 
     port = free_port()
     variables = settings["ENV"] | {

@@ -12,10 +12,19 @@ import pytest
 
 from scripts import random_models
 from simonlm.engine.backend import Run
-from simonlm.engine.llama.kernels import Q6_K, prefetch_pays, tiled_from
+from simonlm.engine.llama.kernels import (
+    BANDS,
+    Q4_K,
+    Q6_K,
+    our_bands,
+    prefetch_pays,
+    tiled_from,
+    use_ours,
+)
 from simonlm.engine.llama.library import unbound
 from simonlm.engine.llama.matrices import Tensor, find_matrices
 from simonlm.engine.llama.quantize import quantize
+from simonlm.engine.llama.stopwatch import multiply
 
 WIDE = random_models.Size(width=256, ffn=512, head=64)
 STEPS = [40, 1, 8, 33, 16, 64, 2]
@@ -41,9 +50,10 @@ def quantised(tmp_path):
     return make
 
 
-def logits(model, threshold=None):
+def logits(model, threshold=None, bands=()):
     for kind in model.kinds:
-        kind.tiled_from = threshold
+        kind.tiled_from, kind.our_bands = threshold, bands
+        use_ours(kind.matrices[0].tensor.type, False)
     model.context.rewind(0, 0)
     runs = [Run(0, a, TOKENS[a:b], 1) for a, b in pairwise(accumulate(STEPS, initial=0))]
     return np.array([model.context.decode([run])[0].copy() for run in runs])
@@ -70,10 +80,76 @@ def test_every_choice_of_kernels_gives_the_same_logits(quantised, load, architec
     stock, model = logits(load(path, tune_kernels=False)), load(path)
     assert {kind.matrices[0].repacked for kind in model.kinds} == {False, True}
     never, switching, always = (logits(model, threshold) for threshold in (math.inf, 24, 8))
-    for rows in (never, switching, always):
+    ours = logits(model, math.inf, BANDS)
+    for rows in (never, switching, always, ours):
         assert np.abs(rows - stock).max() < ROUNDING < stock.std()
     # Other kernels did run: they add up in another order.
-    assert len({rows.tobytes() for rows in (never, switching, always)}) == 3
+    assert len({rows.tobytes() for rows in (never, switching, always, ours)}) == 4
+
+
+def both_products(matrix, inputs, threads):
+    matrix.tile(False)
+    for ours in (False, True):
+        use_ours(matrix.tensor.type, ours)
+        yield multiply(matrix.tensor, inputs, threads)[0]
+
+
+@pytest.mark.parametrize("number", [Q4_K, Q6_K])
+def test_our_kernel_gives_ggmls_products(quantised, load, number):
+    (kind,) = (k for k in load(quantised()).kinds if k.matrices[0].tensor.type == number)
+    generator = np.random.default_rng(0)
+    for tokens in [*range(1, 21), 32, 33, 35, 70]:
+        matrix = kind.matrices[tokens % len(kind.matrices)]
+        inputs = generator.standard_normal((tokens, matrix.tensor.ne[0]), np.float32)
+        for threads in (3, 1):  # Three get shares that aren't multiples of four rows.
+            stock, ours = both_products(matrix, inputs, threads)
+            assert np.abs(ours - stock).max() < 1e-4 * stock.std()
+        if matrix.tensor.ne[1] % 4 == 0:  # Ours did run: it adds up in another order.
+            assert (ours.tobytes() != stock.tobytes()) == (tokens > 1)
+
+
+@pytest.mark.parametrize("number", [Q4_K, Q6_K])
+@pytest.mark.parametrize("byte", [0xFF, 0x80, 0x7F])
+def test_the_largest_weights_and_inputs_overflow_nothing(quantised, load, number, byte):
+    halves = {Q4_K: slice(0, 4), Q6_K: slice(-2, None)}[number]  # A block's float scales.
+    for tensor in gguf.GGUFReader(path := quantised(), "r+").tensors:
+        if tensor.tensor_type == number:
+            blocks = tensor.data.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
+            kept = blocks[:, halves].copy()
+            blocks[:] = 0xFF
+            blocks[:, slice(4, 16) if number == Q4_K else slice(-18, -2)] = byte
+            blocks[:, halves] = kept
+    (kind,) = (k for k in load(path).kinds if k.matrices[0].tensor.type == number)
+    inputs = np.ones((5, kind.matrices[0].tensor.ne[0]), np.float32)
+    stock, ours = both_products(kind.matrices[0], inputs, threads=1)
+    assert np.abs(ours - stock).max() < 1e-4 * np.abs(stock).max()
+
+
+def test_our_kernel_is_chosen_band_by_band(monkeypatch):
+    switched = []
+    monkeypatch.setattr("simonlm.engine.llama.kernels.use_ours", lambda _, on: switched.append(on))
+    costs = {2: 1, 4: 0.6, 16: 1.2}
+    assert our_bands(lambda tokens, tiled: costs[tokens] if switched[-1] else 1, Q4_K) == [4]
+
+
+@pytest.mark.parametrize(("band", "expected"), [(2, [2, 3]), (4, [4, 15]), (16, [15, 16])])
+def test_a_step_gets_our_kernel_by_its_size(quantised, load, monkeypatch, band, expected):
+    """15 tokens are padded to 16, unless our kernel would take them as they are."""
+    calls, chosen = [], []
+    monkeypatch.setattr("simonlm.engine.llama.kernels.our_bands", lambda *_: [band])
+    monkeypatch.setattr("simonlm.engine.llama.kernels.use_ours", lambda _, on: calls.append(on))
+    context = load(quantised()).context
+    for size in (1, 2, 3, 4, 15, 16):
+        context.rewind(0, 0)
+        context.decode([Run(0, 0, TOKENS[:size], 1)])
+        chosen += [size] * calls[-1]
+    assert chosen == expected
+
+
+def test_an_untuned_model_does_not_inherit_our_kernel(quantised, load):
+    stock = logits(load(path := quantised(), tune_kernels=False))
+    use_ours(Q4_K, True)
+    assert logits(load(path, tune_kernels=False)).tobytes() == stock.tobytes()
 
 
 def test_a_step_is_tiled_from_the_measured_size_on(quantised, load):
@@ -113,9 +189,11 @@ def test_weights_are_prefetched_only_where_that_is_quicker(monkeypatch, cost, ex
     assert not switched[-1]
 
 
-def test_a_second_layout_is_not_read_where_memory_is_tight(quantised, load):
+def test_a_second_layout_is_not_read_where_memory_is_tight(quantised, load, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.llama.kernels.tiled_from", lambda *_: 24)
     model = load(quantised(), ram=2**20)
-    assert model.kinds and not any(m.repacked for kind in model.kinds for m in kind.matrices)
+    thresholds = {kind.matrices[0].repacked: kind.tiled_from for kind in model.kinds}
+    assert thresholds == {True: math.inf, False: 24}
     assert model.second_layout == 0
 
 

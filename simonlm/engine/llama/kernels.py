@@ -1,40 +1,39 @@
 """Which CPU kernel multiplies each kind of matrix, by the size of the step. Timed at load.
 
 Left alone, ggml tiles from 8 tokens, where the tiled kernel can still be far the slower, and never
-tiles a matrix that it has repacked, though a prompt's chunk may then take half the time.
+tiles a matrix that it has repacked, though a prompt's chunk may then take half the time. What isn't
+tiled can go to our own kernel, `scripts/kernels/products.h`.
 """
 
-import ctypes
 import logging
 import math
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from collections.abc import Callable, Collection, Sequence
+from ctypes import c_bool, c_char_p, c_int
 from dataclasses import dataclass
-from functools import cache
-from itertools import cycle, pairwise
+from functools import cache, partial
+from itertools import pairwise
 from statistics import median
 
-import numpy as np
-
 from simonlm.engine.llama.library import unbound
-from simonlm.engine.llama.matrices import Matrix, Tensor
+from simonlm.engine.llama.matrices import Matrix
+from simonlm.engine.llama.stopwatch import Stopwatch, stopwatch
 
 log = logging.getLogger(__name__)
 
 SIZES = (8, 16, 24, 32, 64)
 """ggml never tiles fewer than 8 tokens."""
+BANDS = (2, 4, 16)
+"""From each of these sizes on, ggml has another untiled kernel for ours to beat."""
 MARGIN = 0.9
-"""The tiled kernel must win clearly, because it rounds the sizes in between up to 16."""
-TIMED_ROWS = 4096
+"""A kernel must win clearly: timings are noisy, and the tiled one rounds a size up to 16."""
 PAIRS = 5
 """Timings of one kernel right after the other, so that a busy machine slows both."""
-PREFETCH_PAIRS = 25
+ONE_TOKEN_PAIRS = 25
 """More, since one token takes little time and the gain is smaller."""
-F32, Q6_K = 0, 14  # ggml_type
-SCRATCH_BYTES = 2**20
-"""For the graph, and for each thread's tiles."""
+Q4_K, Q6_K = 12, 14  # ggml_type
+OUR_LAYOUTS = ((Q4_K, True), (Q6_K, False))
+"""The types that our kernel reads, and whether repacked."""
 
 
 @dataclass
@@ -42,8 +41,10 @@ class Kind:
     """Matrices of one type and layout."""
 
     matrices: list[Matrix]
-    tiled_from: float
+    tiled_from: float = math.inf
     """The smallest step that the tiled kernel takes sooner."""
+    our_bands: Collection[int] = ()
+    """Those in which our kernel is quicker than ggml's untiled one."""
     prefetches: bool = False
     """In a step of one token, which waits for memory the most."""
     tiled: bool | None = None
@@ -51,39 +52,61 @@ class Kind:
     def suit(self, tokens: int) -> None:
         if self.prefetches:
             prefetch(tokens == 1)
+        self.choose_untiled(tokens)
         if (tiled := tokens >= self.tiled_from) != self.tiled:
             self.tiled = tiled
             for matrix in self.matrices:
                 matrix.tile(tiled)
 
+    def choose_untiled(self, tokens: int) -> None:
+        if self.our_bands:
+            band = max((band for band in BANDS if band <= tokens), default=None)
+            use_ours(self.matrices[0].tensor.type, band in self.our_bands)
 
-def tile_attention(on: bool) -> None:
-    """Switch `scripts/kernels/tiles.h`, for the whole process."""
-    _switch("simonlm_tile_attention")(on)
+
+def reset(tile_attention: bool) -> None:
+    """The patch's switches are the whole process's, and an earlier model may have set them."""
+    _switch("simonlm_tile_attention", c_bool)(tile_attention)
+    prefetch(False)
+    for number, _ in OUR_LAYOUTS:
+        use_ours(number, False)
 
 
 def prefetch(on: bool) -> None:
-    """Switch `scripts/kernels/prefetch.h`, for the whole process."""
-    _switch("simonlm_prefetch")(on)
+    _switch("simonlm_prefetch", c_bool)(on)
 
 
-def time_kinds(matrices: Sequence[Matrix], threads: int) -> list[Kind]:
+def use_ours(number: int, on: bool) -> None:
+    _switch("simonlm_products", c_int, c_bool)(number, on)
+
+
+def time_kinds(matrices: Sequence[Matrix], threads: int, second_layout: bool) -> list[Kind]:
+    """`second_layout` is whether there is memory to tile repacked matrices."""
     groups: dict[tuple[int, bool], list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         groups[matrix.tensor.type, matrix.repacked].append(matrix)
-    kinds = []
-    for (number, repacked), group in groups.items():
-        seconds = _stopwatch(_typical(group), threads)
-        prefetches = number == Q6_K and not repacked and prefetch_pays(seconds)
-        kinds.append(Kind(group, tiled_from(seconds, repacked), prefetches))
-        name = unbound("ggml_type_name", c_char_p, c_int)(number).decode()
-        log.debug("%d %s matrices are tiled from %s tokens", len(group), name, kinds[-1].tiled_from)
-    return kinds
+    return [_time_kind(group, threads, second_layout) for group in groups.values()]
 
 
-def tiled_from(seconds: Callable[[int, bool], float], repacked: bool) -> float:
-    """`seconds` times one multiplication, given its tokens and whether it is tiled."""
+def _time_kind(matrices: list[Matrix], threads: int, second_layout: bool) -> Kind:
+    kind, number, repacked = Kind(matrices), matrices[0].tensor.type, matrices[0].repacked
+    seconds = stopwatch(matrices, threads)
 
+    def at_its_best(tokens: int, tiled: bool) -> float:
+        kind.choose_untiled(tokens)
+        return seconds(tokens, tiled)
+
+    if (number, repacked) in OUR_LAYOUTS:
+        kind.our_bands = our_bands(seconds, number)
+    kind.prefetches = number == Q6_K and not repacked and prefetch_pays(seconds)
+    if second_layout or not repacked:
+        kind.tiled_from = tiled_from(at_its_best, repacked)
+    name = unbound("ggml_type_name", c_char_p, c_int)(number).decode()
+    log.debug("%s: ours in bands %s, tiled from %s tokens", name, kind.our_bands, kind.tiled_from)
+    return kind
+
+
+def tiled_from(seconds: Stopwatch, repacked: bool) -> float:
     @cache
     def wins(size: int) -> bool:
         return median(seconds(size, True) / seconds(size, False) for _ in range(PAIRS)) < MARGIN
@@ -95,58 +118,27 @@ def tiled_from(seconds: Callable[[int, bool], float], repacked: bool) -> float:
     return math.inf if repacked else SIZES[-1]
 
 
-def prefetch_pays(seconds: Callable[[int, bool], float]) -> bool:
-    def one_token(on: bool) -> float:
-        prefetch(on)
-        return seconds(1, False)
+def our_bands(seconds: Stopwatch, number: int) -> list[int]:
+    return [band for band in BANDS if _pays(partial(use_ours, number), seconds, band)]
 
-    return median(one_token(True) / one_token(False) for _ in range(PREFETCH_PAIRS)) < MARGIN
+
+def prefetch_pays(seconds: Stopwatch) -> bool:
+    return _pays(prefetch, seconds, 1)
+
+
+def _pays(switch: Callable[[bool], None], seconds: Stopwatch, size: int) -> bool:
+    def untiled(on: bool) -> float:
+        switch(on)
+        return seconds(size, False)
+
+    pairs = max(PAIRS, ONE_TOKEN_PAIRS // size)
+    return median(untiled(True) / untiled(False) for _ in range(pairs)) < MARGIN
 
 
 @cache
-def _switch(name: str) -> Callable[[bool], None]:
+def _switch(name: str, *types: type) -> Callable[..., None]:
     try:
-        return unbound(name, None, c_bool)
+        return unbound(name, None, *types)
     except AttributeError:
         log.debug("this llama.cpp was built without our patch, so it has no %s", name)
-        return lambda _: None
-
-
-def _typical(matrices: list[Matrix]) -> Iterator[Matrix]:
-    """Slices of the shape that holds the most weights, in turn: a step finds none in the cache."""
-    shapes: dict[tuple[int, ...], list[Matrix]] = defaultdict(list)
-    for matrix in matrices:
-        for piece in matrix.slices(TIMED_ROWS):
-            shapes[tuple(piece.tensor.ne)].append(piece)
-    return cycle(shapes[max(shapes, key=lambda shape: math.prod(shape) * len(shapes[shape]))])
-
-
-class _InitParams(ctypes.Structure):
-    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
-
-
-def _stopwatch(matrices: Iterator[Matrix], threads: int) -> Callable[[int, bool], float]:
-    pointer = POINTER(Tensor)
-    new_tensor = unbound("ggml_new_tensor_2d", pointer, c_void_p, c_int, c_int64, c_int64)
-    multiply = unbound("ggml_mul_mat", pointer, c_void_p, pointer, pointer)
-    compute = unbound("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
-
-    def seconds(tokens: int, tiled: bool) -> float:
-        matrix = next(matrices)
-        matrix.tile(tiled)
-        width, height = matrix.tensor.ne[:2]
-        # The input, its quantised copy and the output. Filled, so that no page fault is timed.
-        floats = tokens * (2 * width + height) + (threads + 1) * SCRATCH_BYTES // 4
-        memory = np.ones(floats, np.float32)
-        params = _InitParams(memory.nbytes, memory.ctypes.data, no_alloc=False)
-        context = unbound("ggml_init", c_void_p, _InitParams)(params)
-        product = multiply(context, matrix.tensor, new_tensor(context, F32, width, tokens))
-        graph = unbound("ggml_new_graph", c_void_p, c_void_p)(context)
-        unbound("ggml_build_forward_expand", None, c_void_p, pointer)(graph, product)
-        began = time.perf_counter()
-        compute(context, graph, threads)
-        taken = time.perf_counter() - began
-        unbound("ggml_free", None, c_void_p)(context)
-        return taken
-
-    return seconds
+        return lambda *_: None

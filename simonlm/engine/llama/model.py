@@ -5,9 +5,10 @@ import platform
 from pathlib import Path
 
 from simonlm.engine.backend import Run
+from simonlm.engine.costs import TILE
+from simonlm.engine.llama import kernels
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import parts
-from simonlm.engine.llama.kernels import Kind, tile_attention, time_kinds
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.matrices import find_matrices
 from simonlm.engine.llama.weights import Weights
@@ -26,17 +27,19 @@ class Model(Weights):
         )
         four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
         on_x86 = not sizes.gpu_layers and platform.machine() == "x86_64"
-        tile_attention(wishes.tune_kernels)
+        kernels.reset(tile_attention=wishes.tune_kernels)
         self.kinds = self._time_kernels(path) if on_x86 and wishes.tune_kernels else []
         tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
         self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
+        # With our kernel, a step of 13 tokens is quicker than one of 16.
+        ours = any(TILE in kind.our_bands for kind in self.kinds if kind.matrices[0].repacked)
         self.context = LlamaContext(
             self.handle,
             sizes,
             self.threads,
             wishes.kv_type,
             shortlists=shortlists,
-            pads=four_bits and on_x86 and wishes.tune_kernels,
+            pads=four_bits and on_x86 and wishes.tune_kernels and not ours,
             kinds=self.kinds,
         )
         files = [
@@ -70,9 +73,6 @@ class Model(Weights):
         self.context.close()
         super().close()
 
-    def _time_kernels(self, path: Path) -> list[Kind]:
+    def _time_kernels(self, path: Path) -> list[kernels.Kind]:
         matrices = find_matrices(self.handle, path, self.threads)
-        if self.spare_ram < self.shape.weight_bytes:
-            # Both layouts of a repacked matrix wouldn't stay in memory.
-            matrices = [matrix for matrix in matrices if not matrix.repacked]
-        return time_kinds(matrices, self.threads)
+        return kernels.time_kinds(matrices, self.threads, self.spare_ram >= self.shape.weight_bytes)
