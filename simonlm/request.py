@@ -29,6 +29,8 @@ class Message:
     """The call that a tool's message answers."""
     quoted: str = ""
     """Material from the web, which follows the content and is trusted no more than a tool."""
+    name: str = ""
+    """The speaker, where several share a role."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ class Schema:
     body: Json
     strict: bool = False
     """Refuse the request, rather than check afterwards what a grammar can't enforce."""
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What an answer that isn't JSON must match. Exactly one of the three forms is set."""
+
+    param: str
+    """The request field that it came from, which an error names."""
+    choices: tuple[str, ...] = ()
+    regex: str = ""
+    grammar: str = ""
+    """GBNF, or llguidance's Lark."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,7 @@ class ChatRequest:
     model: str | None = None
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
+    """0 prefills the prompt and writes nothing."""
     n: int = 1
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
@@ -115,3 +130,16 @@ class ChatRequest:
     received_at: float = field(default_factory=time.monotonic, compare=False)
     warnings: tuple[str, ...] = ()
     """What the dialect had to leave out, to be told in the reply."""
+    constraint: Constraint | None = None
+    """It excludes `schema`."""
+    banned_words: tuple[str, ...] = ()
+    min_tokens: int = 0
+    """The model can't end the reply before it has this many tokens."""
+    stop_tokens: tuple[int, ...] = ()
+    """Token ids that end the reply, beside the model's own."""
+    continue_final_message: bool = True
+    """Whether a final assistant message is continued, or followed by a new turn."""
+    show_control_tokens: bool = False
+    """Whether a plain completion's text includes the control tokens that the model writes."""
+    search_query: str = ""
+    """What `web_search` looks for, in place of the last user message."""

@@ -108,6 +108,14 @@ class Settings(BaseSettings):
 
     max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
     max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)
+    max_json_values: int = _setting(2_000_000, "Most JSON values in a request body.", ge=100)
+    max_messages: int = _setting(20_000, "Most messages or items in a conversation.", ge=1)
+    max_connections: int = _setting(2048, "Most open connections.", ge=1)
+    read_seconds: float = _setting(30, "Longest wait for more of a request.", gt=0)
+    load_seconds: float = _setting(600, "A model that takes longer to load is given up.", gt=0)
+    upstream_silence_seconds: float = _setting(
+        120, "Longest silence of an upstream once its reply has begun.", gt=0
+    )
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
     max_schema_bytes: int = _setting(2**20, "Largest JSON schema.", ge=1)

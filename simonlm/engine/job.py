@@ -41,6 +41,11 @@ class Job:
     """What the client expects the reply to be."""
     background: bool = False
     """No one waits for it, so it takes short steps and can be cancelled soon."""
+    banned_words: tuple[str, ...] = ()
+    min_tokens: int = 0
+    """No token that ends the reply is sampled before it has this many."""
+    stop_tokens: frozenset[int] = frozenset()
+    """Tokens that end the reply, beside the vocabulary's."""
 
 
 @dataclass(frozen=True)

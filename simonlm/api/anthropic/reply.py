@@ -21,7 +21,12 @@ from simonlm.events import (
 )
 from simonlm.request import ChatRequest, Json
 
-REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+}
 SIGNATURE = "simonlm"
 """Clients drop a thinking block that has none."""
 
