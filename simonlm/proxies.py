@@ -1,0 +1,188 @@
+"""Proxy variables, read as curl reads them, for every HTTP client of ours.
+
+Give an httpx2 client `transport=Transport()` or `transport=AsyncTransport()`. The proxy is chosen
+for each request, so the target of a redirect gets its own choice. A proxy that is misspelt, down or
+unwilling raises `httpx2.ProxyError`, whose message names the variable and the next step.
+"""
+
+import ipaddress
+import os
+import socket
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import httpx2
+from socksio import SOCKSError
+
+# GNOME writes socks:// for a SOCKS5 proxy. httpx2 lets the proxy resolve names under either scheme.
+SCHEMES = {
+    "http": "http",
+    "https": "https",
+    "socks": "socks5h",
+    "socks5": "socks5h",
+    "socks5h": "socks5h",
+}
+DEFAULT_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20)
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+@dataclass(frozen=True)
+class Proxy:
+    variable: str
+    address: str
+    """The host and port, which are safe to show."""
+    url: str = field(repr=False)
+    """The whole URL, which may hold a password."""
+
+    def failure(self, detail: str) -> httpx2.ProxyError:
+        return httpx2.ProxyError(
+            f"the proxy at {self.address} failed ({detail.rstrip('.'):.200}); "
+            f"check {self.variable}, or name the host in NO_PROXY"
+        )
+
+
+def proxy_for(url: httpx2.URL | str) -> Proxy | None:
+    """The proxy that a request to `url` goes through, if any."""
+    url = httpx2.URL(url)
+    if is_this_machine(url.host) or _is_exempt(url):
+        return None
+    variable, value = _first_set(f"{url.scheme}_proxy", "all_proxy")
+    if not value:
+        # With no variables set, this gives the system's settings on macOS and Windows.
+        variable = "the system's proxy setting"
+        value = urllib.request.getproxies().get(url.scheme, "").strip()
+    return _parse(variable, value) if value else None
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether a connection to `host` stays on this machine, where a proxy couldn't reach it."""
+    if address := _as_address(host):
+        return address.is_loopback or address.is_unspecified
+    name = host.lower().removesuffix(".")
+    return name == "localhost" or name.endswith(".localhost")
+
+
+class Transport(httpx2.BaseTransport):
+    def __init__(self, limits: httpx2.Limits = DEFAULT_LIMITS) -> None:
+        self._limits = limits
+        self._transports: dict[Proxy | None, httpx2.HTTPTransport] = {}
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        proxy = proxy_for(request.url)
+        with _blaming(proxy):
+            if proxy not in self._transports:
+                url = proxy.url if proxy else None
+                self._transports[proxy] = httpx2.HTTPTransport(proxy=url, limits=self._limits)
+            response = self._transports[proxy].handle_request(request)
+        if proxy and response.status_code == 407:
+            response.close()
+            raise proxy.failure("407 Proxy Authentication Required")
+        return response
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+
+class AsyncTransport(httpx2.AsyncBaseTransport):
+    def __init__(self, limits: httpx2.Limits = DEFAULT_LIMITS) -> None:
+        self._limits = limits
+        self._transports: dict[Proxy | None, httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        proxy = proxy_for(request.url)
+        with _blaming(proxy):
+            if proxy not in self._transports:
+                url = proxy.url if proxy else None
+                self._transports[proxy] = httpx2.AsyncHTTPTransport(proxy=url, limits=self._limits)
+            response = await self._transports[proxy].handle_async_request(request)
+        if proxy and response.status_code == 407:
+            await response.aclose()
+            raise proxy.failure("407 Proxy Authentication Required")
+        return response
+
+    async def aclose(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()
+
+
+@contextmanager
+def _blaming(proxy: Proxy | None) -> Iterator[None]:
+    """Report a failure to connect through `proxy` as the proxy's."""
+    try:
+        yield
+    except SOCKSError:
+        assert proxy
+        raise proxy.failure("it doesn't speak SOCKS5") from None
+    except (httpx2.ProxyError, httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+        if not proxy:
+            raise
+        raise proxy.failure(str(error) or "it didn't answer in time") from None
+
+
+def _first_set(*names: str) -> tuple[str, str]:
+    """The first of the variables that has a value, and that value. Lower case wins over upper."""
+    for name in names:
+        for spelling in (name, name.upper()):
+            if value := os.environ.get(spelling, "").strip():
+                return spelling, value
+    return "", ""
+
+
+def _parse(variable: str, value: str) -> Proxy:
+    # The value is never quoted in an error, since it may hold a password.
+    with suppress(ValueError, httpx2.InvalidURL):
+        parts = urlsplit(value if "://" in value else f"http://{value}")
+        host, scheme = parts.hostname or "", SCHEMES.get(parts.scheme)
+        if scheme and host and " " not in host and "@" not in parts.path + parts.fragment:
+            port = parts.port or (443 if scheme == "https" else 1080)  # These are curl's defaults.
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            login, at, _ = parts.netloc.rpartition("@")
+            url = f"{scheme}://{login}{at}{address}"
+            httpx2.Proxy(url)
+            return Proxy(variable, address, url)
+    raise httpx2.ProxyError(
+        f"{variable} is not a proxy that we can use; write it as http://HOST:PORT, "
+        "https://HOST:PORT or socks5://HOST:PORT, or unset it"
+    )
+
+
+def _is_exempt(url: httpx2.URL) -> bool:
+    _, patterns = _first_set("no_proxy")
+    return any(_matches(pattern, url) for pattern in patterns.lower().replace(",", " ").split())
+
+
+def _matches(pattern: str, url: httpx2.URL) -> bool:
+    """Whether one entry of NO_PROXY covers `url`: `*`, a domain, an address or a network."""
+    if pattern == "*":
+        return True
+    address = _as_address(url.host)
+    with suppress(ValueError):
+        network = ipaddress.ip_network(pattern, strict=False)
+        return address is not None and address in network
+    try:
+        parts = urlsplit(pattern if "://" in pattern else f"//{pattern}")
+        name, port = (parts.hostname or "").lstrip("*").strip("."), parts.port
+    except ValueError:
+        return False  # curl also ignores an entry that it can't read.
+    if port and port != (url.port or (443 if url.scheme == "https" else 80)):
+        return False
+    if address:
+        return address == _as_address(name)
+    host = url.host.removesuffix(".")
+    return bool(name) and (host == name or host.endswith(f".{name}"))
+
+
+def _as_address(host: str) -> Address | None:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+            return address.ipv4_mapped
+        return address
+    with suppress(OSError, ValueError):
+        return ipaddress.IPv4Address(socket.inet_aton(host))  # It reads short forms such as 127.1.
+    return None

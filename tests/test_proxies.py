@@ -1,0 +1,149 @@
+"""Proxy variables, through real connections to a proxy on loopback."""
+
+import asyncio
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx2
+import pytest
+
+from simonlm.proxies import AsyncTransport, Transport, proxy_for
+from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
+from tests.support.server import free_port
+
+
+class Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(302 if self.path == "/moved" else 200)
+        self.send_header("Location", f"http://127.0.0.1:{self.server.server_port}/")
+        self.send_header("Content-Length", "2")
+        self.end_headers()
+        self.wfile.write(b"hi")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(params=["sync", "async"])
+def get(request):
+    def get_now(url):
+        with httpx2.Client(transport=Transport(), follow_redirects=True) as client:
+            return client.get(url).text
+
+    async def get_later(url):
+        async with httpx2.AsyncClient(transport=AsyncTransport(), follow_redirects=True) as client:
+            return (await client.get(url)).text
+
+    return get_now if request.param == "sync" else lambda url: asyncio.run(get_later(url))
+
+
+@pytest.mark.parametrize(
+    ("variable", "scheme", "protocol"),
+    [
+        ("http_proxy", "http://", "http"),
+        ("HTTP_PROXY", "", "http"),
+        ("ALL_PROXY", "socks5://", "socks"),
+        ("all_proxy", "SOCKS5H://", "socks"),
+        ("ALL_PROXY", "socks://", "socks"),
+    ],
+)
+def test_a_proxy_carries_all_but_loopback_even_after_a_redirect(
+    get, site, monkeypatch, variable, scheme, protocol
+):
+    with ProxyStandIn("me:p@ss") as proxy:
+        monkeypatch.setenv(variable, f"{scheme}me:p%40ss@{proxy.address}/")
+        assert get(site) == get(behind_the_proxy(site) + "/moved") == "hi"
+    assert proxy.asked == [(protocol, "far.invalid", httpx2.URL(site).port)]
+
+
+@pytest.mark.parametrize(
+    "value", ["socks4://a:1", "ftp://a", "http://", "http://a:port", "http://[", "me:secret/@a:1"]
+)
+def test_a_wrong_variable_is_named_and_spares_loopback(get, site, monkeypatch, value):
+    monkeypatch.setenv("ALL_PROXY", value)
+    assert get(site) == "hi"
+    with pytest.raises(httpx2.ProxyError, match=r"^ALL_PROXY is not a proxy") as caught:
+        get(behind_the_proxy(site))
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_proxy_that_is_down_or_refuses_is_named_without_its_password(
+    get, site, monkeypatch, scheme
+):
+    with ProxyStandIn("me:right") as proxy:
+        for address in (proxy.address, f"127.0.0.1:{free_port()}"):
+            monkeypatch.setenv("all_proxy", f"{scheme}://me:secret@{address}")
+            with pytest.raises(httpx2.ProxyError, match=f"{address} failed .*all_proxy") as caught:
+                get(behind_the_proxy(site))
+            assert "secret" not in str(caught.value)
+
+
+def test_a_socks_url_for_something_else_is_a_proxy_error(get, site, monkeypatch):
+    def answer_as_http():
+        with listener.accept()[0] as connection:
+            connection.recv(100)
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer_as_http, daemon=True).start()
+        monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{listener.getsockname()[1]}")
+        with pytest.raises(httpx2.ProxyError, match="doesn't speak SOCKS5"):
+            get(behind_the_proxy(site))
+
+
+def test_the_schemes_own_variable_wins_and_lower_case_over_upper(monkeypatch):
+    for name in ("ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy"):
+        monkeypatch.setenv(name, "proxy.invalid")
+        assert proxy_for("https://a.invalid").variable == name
+    monkeypatch.setenv("https_proxy", "")
+    assert proxy_for("https://a.invalid").variable == "HTTPS_PROXY"
+    assert proxy_for("http://a.invalid").variable == "all_proxy"
+    assert proxy_for("http://a.invalid").url == "http://proxy.invalid:1080"
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "direct"),
+    [
+        ("", "127.8.0.1", True),
+        ("", "127.1", True),
+        ("", "[::1]", True),
+        ("", "[::ffff:127.0.0.1]", True),
+        ("", "0.0.0.0", True),
+        ("", "LOCALHOST.", True),
+        ("", "gpu.localhost", True),
+        ("", "localhost.example", False),
+        ("*", "a.example", True),
+        ("b.example, .A.example", "a.example", True),
+        ("b.example a.example", "www.a.example", True),
+        ("*.a.example", "www.a.example", True),
+        ("a.example", "nota.example", False),
+        ("a.example:8080", "a.example:8080", True),
+        ("a.example:8080", "a.example", False),
+        ("192.0.2.0/24", "192.0.2.77", True),
+        ("192.0.2.0/26", "192.0.2.77", False),
+        ("2.77", "192.0.2.77", False),
+        ("2001:db8::/32", "[2001:db8::5]", True),
+        ("[2001:db8::5]", "[2001:db8::5]", True),
+        ("[,:,.", "a.example", False),
+    ],
+)
+def test_which_hosts_go_direct(monkeypatch, no_proxy, host, direct):
+    monkeypatch.setenv("ALL_PROXY", "proxy.invalid:3128")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert (proxy_for(f"http://{host}/") is None) == direct
