@@ -39,7 +39,9 @@ def violations(request: ChatRequest, choices: Sequence[Written], guard: Guard) -
         if schema and (how := check(choice.text, schema.body)):
             yield f"the answer{whose} {how}"
         for call in choice.calls:
-            if call.name not in schemas:
+            if not call.name and not call.complete:
+                yield f"a call{whose} was cut off before its name; raise `max_tokens`"
+            elif call.name not in schemas:
                 yield f"the call to {call.name:.100}{whose} names no tool of the request"
             elif call.complete and (how := check(call.arguments, schemas[call.name])):
                 yield f"the call to {call.name}{whose} {how}"

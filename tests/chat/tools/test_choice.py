@@ -78,6 +78,12 @@ def test_a_call_that_is_cut_off_is_length():
     assert (outcome.calls, outcome.reason) == ([("add", '{"a": ')], "length")
 
 
+def test_a_call_that_is_cut_inside_its_name_is_said_to_be_cut():
+    outcome = reply_to(ADD, max_tokens=ADD.index("dd"))
+    assert (outcome.calls, outcome.reason) == ([], "length")
+    assert outcome.done.warnings == ("a call was cut off before its name; raise `max_tokens`",)
+
+
 def test_a_token_that_runs_past_the_opener_cannot_break_the_call():
     vocab = vocabulary("qwen2")
     assert vocab.piece(vocab.encode('<tool_call>{"')[-1]) == b'>{"'
