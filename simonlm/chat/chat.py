@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from simonlm.chat.choice import Choice
 from simonlm.chat.guard import Guard, TooCostly, unguarded
 from simonlm.chat.phases import Drawer, Wanted
 from simonlm.chat.prompt import Prompt, Prompter
@@ -52,15 +53,14 @@ class Chat:
     def prepare(self, job_id: int, asked: ChatRequest) -> Reply:
         """Safe to call from several threads."""
         self._vocabulary.check(asked.sampling.logit_bias or (), "logit_bias")
+        self._vocabulary.check(asked.stop_tokens, "stop_token_ids")
         wanted = self._wanted(asked)
         request = wanted.request
         warnings = [*(() if request.raw else self.warnings), *request.warnings]
-        if (
-            wanted.constrained
-            and (last := request.messages[-1]).role == "assistant"
-            and last.content
-        ):
-            warnings.append(NOT_CONTINUED)
+        if request.continue_final_message and not wanted.may_continue and not request.raw:
+            last = request.messages[-1]
+            if last.role == "assistant" and last.content:
+                warnings.append(NOT_CONTINUED)
 
         kept = self._truncated(wanted) if request.truncate and not request.raw else request.messages
         if lost := loss(request.messages, kept):
@@ -70,7 +70,7 @@ class Chat:
             )
         prompt = self._prompt(wanted, kept)
         room = self._profile.n_ctx - len(prompt.tokens)
-        max_tokens = min(request.max_tokens or room, room)
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         phases, start = self._drawer.draw(wanted, prompt.position, max_tokens)
         job = Job(
             id=job_id,
@@ -81,15 +81,19 @@ class Chat:
             max_tokens=max_tokens,
             choices=request.n,
             logprobs=request.logprobs,
-            visible=frozenset() if request.raw else self._drawer.visible(wanted.offer),
+            visible=self._drawer.visible(wanted),
             checkpoints=self._boundaries(prompt.tokens),
             salt=request.cache_salt,
             prediction=self._predicted(request, prompt.position),
+            banned_words=request.banned_words,
+            min_tokens=request.min_tokens,
+            stop_tokens=frozenset(request.stop_tokens),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
-        return Reply(
-            job, request, self.protocol.format, wanted.offer.callable, lost, self._profile.guard
-        )
+        choices = [
+            Choice(index, self.protocol.format, wanted.offer.callable) for index in range(request.n)
+        ]
+        return Reply(job, request, choices, lost, self._profile.guard, prompt.continues)
 
     def count(self, request: ChatRequest) -> int:
         """The prompt's tokens, even if they are too many. A hopeless one's are estimated."""
@@ -104,8 +108,11 @@ class Chat:
         """A job that evaluates the conversation as the template will render it next time."""
         history = [replace(message, quoted="") for message in reply.request.messages]
         said = reply.as_message()
-        if history[-1].role == "assistant":  # The reply has continued it.
-            said = replace(said, content=history.pop().content + said.content)
+        if history[-1].role == "assistant" and not history[-1].content:
+            history.pop()
+        if reply.continues:
+            begun = history.pop()
+            said = replace(said, content=begun.content + said.content, name=begun.name)
         coming = (
             Message("tool", "", call_id=said.calls[0].id) if said.calls else Message("user", "")
         )
@@ -144,11 +151,12 @@ class Chat:
         if wanted.request.raw:
             return self._prompter.build_raw(wanted.request.raw)
         request = replace(wanted.request, messages=tuple(history))
-        return self._prompter.build(request, may_continue=not wanted.constrained)
+        return self._prompter.build(request, wanted.may_continue)
 
     def _truncated(self, wanted: Wanted) -> History:
         request, n_ctx = wanted.request, self._profile.n_ctx
-        most = n_ctx - min(request.max_tokens or n_ctx // 8, n_ctx // 4)
+        reserved = n_ctx // 8 if request.max_tokens is None else request.max_tokens
+        most = n_ctx - min(reserved, n_ctx // 4)
 
         def fits(history: History) -> bool:
             try:

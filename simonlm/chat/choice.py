@@ -50,6 +50,8 @@ class Choice:
         self.text = ""
         self.calls: list[Call] = []
         self.reason: FinishReason | None = None
+        self.ended_empty = False
+        """Whether the model itself ended the choice, with no text and no call."""
         self._index = index
         self._format, self._tools = written_as, tools
         self._thought = Passage(trimmed=True)
@@ -66,6 +68,7 @@ class Choice:
     def end(self, end: End) -> list[Event]:
         events = list(self._events(end.pieces))
         self.reason = "tool_calls" if self.calls and end.reason == "stop" else end.reason
+        self.ended_empty = self.reason == "stop" and not (self.text.strip() or end.marker)
         return [*events, Finished(self._index, self.reason, end.marker.decode())]
 
     def _events(self, pieces: Iterable[Piece]) -> Iterator[Event]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from simonlm.chat.template import Refused, Template
+from simonlm.chat.thinking import Thoughts
 from simonlm.chat.tools.past_calls import as_text, one_call_a_turn
 from simonlm.chat.tools.protocol import Protocol
 from simonlm.request import Message
@@ -36,6 +37,26 @@ def without_noise(history: Sequence[Message]) -> History:
     count = _leading_system(history)
     quiet = [replace(m, content=NOISE.sub("", m.content)) for m in history[:count]]
     return [*quiet, *history[count:]]
+
+
+def with_speaker(message: Message, thoughts: Thoughts) -> Message:
+    """Move the speaker's name into the text, where every template shows it and joining keeps it.
+
+    A tool message's name is its function's, which the call already gives.
+    """
+    if not (message.name and message.content) or message.role == "tool":
+        return message
+    thought, text = "", message.content
+    if message.role == "assistant":
+        if thoughts.left_open(text):
+            return message
+        # Templates drop the thoughts of earlier turns, along with any text before them.
+        before, closer, after = text.rpartition(thoughts.closer)
+        if closer:
+            thought, text = before + closer, after.lstrip()
+    if not text.startswith(f"{message.name}:"):
+        text = f"{message.name}: {text}"
+    return replace(message, content=thought + text, name="")
 
 
 def with_instruction(history: Sequence[Message], text: str) -> History:

@@ -32,6 +32,12 @@ class Wanted:
     def constrained(self) -> bool:
         return self.offer.required or self.schema is not None
 
+    @property
+    def may_continue(self) -> bool:
+        """Whether the reply may continue a final assistant message. JSON and calls come whole."""
+        whole = self.offer.required or self.schema is not None
+        return self.request.continue_final_message and not whole
+
 
 class Drawer:
     def __init__(self, vocabulary: Vocabulary, thoughts: Thoughts, protocol: Protocol) -> None:
@@ -49,9 +55,12 @@ class Drawer:
             set(vocabulary.controls.values()) - self._visible - self._visible_in_calls
         )
 
-    def visible(self, offer: Offer) -> frozenset[int]:
-        """The control tokens that are markers in such a reply."""
-        return self._visible | self._visible_in_calls if offer.callable else self._visible
+    def visible(self, wanted: Wanted) -> frozenset[int]:
+        """The control tokens that have text in such a reply."""
+        if wanted.request.raw:
+            shown = wanted.request.show_control_tokens
+            return frozenset(self._vocabulary.controls.values() if shown else ())
+        return self._visible | self._visible_in_calls if wanted.offer.callable else self._visible
 
     def likely_start(self, request: ChatRequest, position: str) -> str:
         """What the reply is expected to begin with, if anything."""

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from simonlm.chat.history import History, mend, with_instruction, without_noise
+from simonlm.chat.history import History, mend, with_instruction, with_speaker, without_noise
 from simonlm.chat.quoting import SEAM, Quoter
 from simonlm.chat.raw import raw_tokens
 from simonlm.chat.schemas import showing
@@ -26,6 +26,8 @@ class Prompt:
     tokens: list[int]
     position: Position
     """Where in its turn the model goes on."""
+    continues: bool = False
+    """Whether it ends inside the final assistant message."""
 
 
 class Prompter:
@@ -48,9 +50,16 @@ class Prompter:
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         self._refuse_if_hopeless([message.content for message in request.messages])
-        text, position = self._text(request, may_continue)
+        history, variables = self._inputs(request)
+        if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
+            history.pop()
+        continues = may_continue and history[-1].role == "assistant" and bool(history[-1].content)
+        if continues:
+            text, position = self._continue(history, variables)
+        else:
+            text, position = self._begin(history, variables, request.think)
         self._refuse_if_hopeless([text.replace(SEAM, "")])
-        return self._fitted(Prompt(self._encode(text), position))
+        return self._fitted(Prompt(self._encode(text), position, continues))
 
     def build_raw(self, raw: Raw) -> Prompt:
         self._refuse_if_hopeless([raw.prompt if isinstance(raw.prompt, str) else "", raw.suffix])
@@ -63,14 +72,6 @@ class Prompter:
             raise self._too_long(len(prompt.tokens))
         return prompt
 
-    def _text(self, request: ChatRequest, may_continue: bool) -> tuple[str, Position]:
-        history, variables = self._inputs(request)
-        if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
-            history.pop()
-        if history[-1].role == "assistant" and history[-1].content and may_continue:
-            return self._continue(history, variables)
-        return self._begin(history, variables, request.think)
-
     def before_last_message(self, request: ChatRequest) -> list[int]:
         """The prompt as far as it doesn't depend on what the last message says."""
         (*earlier, last), variables = self._inputs(request)
@@ -80,7 +81,7 @@ class Prompter:
 
     def _inputs(self, request: ChatRequest) -> tuple[History, dict[str, Any]]:
         variables = self._variables(request)
-        messages = without_noise(request.messages)
+        messages = [with_speaker(m, self._thoughts) for m in without_noise(request.messages)]
         request = replace(request, tools=tuple(tool for tool in request.tools if tool.listed))
         if request.tools and not self._template_lists(request, variables):
             messages = with_instruction(messages, self._protocol.instruction(request.tools))
@@ -134,6 +135,8 @@ class Prompter:
     def _begin(
         self, history: History, variables: dict[str, Any], think: bool | None
     ) -> tuple[str, Position]:
+        if history[-1].role == "assistant" and not self._opens_turn_after_assistant(variables):
+            history = [*history, Message("user", "")]
         text = self._render(history, variables)
         # Read from an exchange of our own, because a user's text may end in `<think>` too.
         opening = self._template.render([Message("user", CUT)], variables).rpartition(CUT)[2]
@@ -150,6 +153,15 @@ class Prompter:
                 return f"{text}\n{self._thoughts.closer}\n\n", "thought over"
             return text, "thought"
         return text, "thought over" if self._thoughts.closer in opening else "start"
+
+    def _opens_turn_after_assistant(self, variables: dict[str, Any]) -> bool:
+        """Some templates, such as Mistral's, prompt the model only at the end of a user's turn."""
+        exchange = [Message("user", "Hi"), Message("assistant", "Hello")]
+        try:
+            prompted = self._template.render(exchange, variables)
+            return prompted != self._template.render(exchange, variables, reply=False)
+        except Refused:
+            return False
 
     def _continue(self, history: History, variables: dict[str, Any]) -> tuple[str, Position]:
         """The prompt ends inside the final assistant message."""

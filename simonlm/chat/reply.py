@@ -2,15 +2,20 @@
 
 import json
 import time
+from dataclasses import replace
 
 from simonlm.chat.checking import violations
 from simonlm.chat.choice import Choice
 from simonlm.chat.guard import Guard
 from simonlm.chat.phases import AFTERTHOUGHT, THOUGHT
-from simonlm.chat.tools.format import Format, Schemas
 from simonlm.engine.job import End, Job, Tally, Token
 from simonlm.events import Done, Event, Timings, Truncation, Usage
 from simonlm.request import ChatRequest, Message, ToolCall
+
+NOTHING_ADDED = (
+    "the final assistant message was continued, and the model added nothing to it; for a new "
+    "turn, end with a user message or set `continue_final_message` to false"
+)
 
 
 class Reply:
@@ -18,16 +23,18 @@ class Reply:
         self,
         job: Job,
         request: ChatRequest,
-        written_as: Format,
-        tools: Schemas,
+        choices: list[Choice],
         truncation: Truncation | None,
         guard: Guard,
+        continues: bool,
     ) -> None:
         self._guard = guard
         self.job = job
         self.request = request
         self.truncation = truncation
-        self.choices = [Choice(index, written_as, tools) for index in range(job.choices)]
+        self.choices = choices
+        self.continues = continues
+        """Whether the reply continues the request's final message."""
         self._tallies: list[Tally] = []
         self._written = self._thought = 0
 
@@ -43,6 +50,9 @@ class Reply:
         choice = self.choices[output.choice]
         if isinstance(output, End):
             self._tallies.append(output.tally)
+            # A format's own marker can end a reply too, and that is not the client's stop string.
+            if output.marker and output.marker.decode() not in self.request.stop:
+                output = replace(output, marker=b"")
             return choice.end(output)
         self._written += 1
         self._thought += output.phase in (THOUGHT, AFTERTHOUGHT)
@@ -53,6 +63,8 @@ class Reply:
         cached = min(tally.cached for tally in self._tallies)
         usage = Usage(len(self.job.prompt), cached, self._written, self._thought)
         warnings = (*self.request.warnings, *violations(self.request, self.choices, self._guard))
+        if self.continues and all(choice.ended_empty for choice in self.choices):
+            warnings += (NOTHING_ADDED,)
         return Done(usage, self._timings(cached), warnings)
 
     def as_message(self) -> Message:

@@ -7,7 +7,7 @@ from simonlm.chat.chat import Chat, Profile
 from simonlm.engine.engine import Engine
 from simonlm.engine.sizing import Sizes
 from simonlm.events import CallArguments, CallStarted, Finished, Reasoning, Text
-from simonlm.request import Sampling
+from simonlm.request import ChatRequest, Message, Sampling
 from tests.support.scripted import ScriptedContext
 
 
@@ -19,6 +19,13 @@ def prepare(chat, messages="Hi", **fields):
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     return chat.prepare(0, ChatBody.model_validate({"messages": messages, **fields}).to_request())
+
+
+def prepare_request(chat, messages="Hi", **fields):
+    """As `prepare`, from the fields of a ChatRequest rather than of a JSON body."""
+    if isinstance(messages, str):
+        messages = [Message("user", messages)]
+    return chat.prepare(0, ChatRequest(tuple(messages), **fields))
 
 
 def tool(name, properties=None, required=None, **more):
