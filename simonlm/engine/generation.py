@@ -1,15 +1,18 @@
 """One choice being written: which token comes next, what it means, and when to stop."""
 
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from simonlm.engine.backend import Row, Shortlist, Vocabulary
+from simonlm.engine.backend import Mask, Row, Shortlist, Vocabulary
+from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.grammar import Grammar
 from simonlm.engine.guessing import Guesser
 from simonlm.engine.job import End, Job, Output, Shortcuts, Tally, Token
-from simonlm.engine.phases import END, Scanner
+from simonlm.engine.phases import END, Phase, Piece, Scanner
 from simonlm.engine.repetition import Repetition
-from simonlm.engine.sampling import Sampler, log_softmax, shortlist
+from simonlm.engine.sampling import ROOM_FOR_BANS, Sampler, log_softmax, shortlist
 from simonlm.events import Logprob
 
 LEAST_ODDS = 0.1
@@ -24,21 +27,35 @@ class Generation:
         self._choice = choice
         self._vocabulary = vocabulary
         self._hidden = set(vocabulary.controls.values()) - job.visible
-        self._scanner = Scanner(job.phases, job.start)
+        self._ends = vocabulary.ends | job.stop_tokens
+        phases = job.phases
+        if job.min_tokens:
+            phases = {name: _endless(phase, self._ends) for name, phase in phases.items()}
+        self._scanner = Scanner(phases, job.start)
+        self._unsettled = None if job.logprobs is None else _Unsettled(self._scanner)
+        self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
+        self._written_text = bytearray()
+        """Kept only where there are banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._guesser = Guesser(job.prompt, job.prediction) if shortcuts.guess else None
-        self._forces = shortcuts.force_tokens and job.logprobs is None
+        # A stop token takes effect only when it is sampled.
+        self._forces = (
+            shortcuts.force_tokens and job.logprobs is None and self._ends == vocabulary.ends
+        )
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._grammar: Grammar | None = None
-        plain = not self._constrained and job.logprobs is None
+        bans_many = job.banned_words or (job.min_tokens and len(self._ends) > ROOM_FOR_BANS // 2)
+        plain = not self._constrained and job.logprobs is None and not bans_many
         self.shortlisted = plain and self._sampler.can_use_shortlist()
         """Whether the best few tokens of a row are all that it needs."""
-        if job.phases:
+        if not job.phases:
+            self.finish("stop")
+        elif not job.max_tokens:
+            self.finish("length")
+        else:
             self._enter()
             self._add_the_inevitable()
-        else:
-            self.finish("stop")
 
     @property
     def written(self) -> int:
@@ -46,12 +63,19 @@ class Generation:
 
     def sample(self, row: Row) -> None:
         """Add the next token and any that must follow it, or finish."""
-        allowed = self._grammar.allowed() if self._grammar else None
-        token = self._sampler.pick(row, self._phase.banned, allowed)
-        if token in self._vocabulary.ends:
-            self._close_phase()
+        allowed = self._allowed(self._grammar) if self._grammar else None
+        if self._banned_words and not isinstance(row, Shortlist):
+            token = self._sampler.pick_unless(self._spells_banned_word, row, self._banned, allowed)
         else:
+            token = self._sampler.pick(row, self._banned, allowed)
+        if token not in self._ends or (token in self._ignored_ends and not self._grammar):
             self._extend(self._short_of_grammar(token), self._logprob(token, row))
+        elif token in self._vocabulary.ends and self._phase.closing:
+            self._close_phase()
+        elif token in self._hidden:
+            self.finish("stop", self._scanner.feed_hidden(self._vocabulary.piece(token)))
+        else:
+            self.finish("stop")
         self._add_the_inevitable()
 
     def guess(self, most: int) -> tuple[list[int], list[float]]:
@@ -63,9 +87,15 @@ class Generation:
         count = self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
         return tokens[:count], odds[:count]
 
-    def finish(self, reason: Literal["stop", "length"]) -> None:
+    def finish(self, reason: Literal["stop", "length"], last: Sequence[Piece] = ()) -> None:
         self.finished = True
-        pieces = tuple(self._scanner.flush())
+        pieces = (*last, *self._scanner.flush())
+        if self._unsettled:
+            self._outputs += self._unsettled.release(everything=True)
+            pieces = (*self._unsettled.pieces, *pieces)
+        if self._banned_words:
+            text = bytes(self._written_text)
+            self.tally.wrote_banned_word = self._banned_words.completed_by(b"", text)
         marker = self._scanner.marker if self._scanner.phase == END else b""
         self._outputs.append(End(self.job.id, self._choice, reason, pieces, self.tally, marker))
 
@@ -74,11 +104,52 @@ class Generation:
         return outputs
 
     def _enter(self) -> None:
-        self._phase = phase = self.job.phases[self._scanner.phase]
+        phase = self._look_up_phase()
         self._entered_at = self.written
         self._repetition = Repetition()
         if not phase.inherits:
             self._grammar = phase.grammar.copy() if phase.grammar else None
+
+    def _look_up_phase(self) -> Phase:
+        self._phase = phase = self._scanner.phases[self._scanner.phase]
+        self._banned = phase.banned
+        self._ignored_ends: set[int] = set()
+        """End tokens that are written like any hidden token, because a stop string has them."""
+        # `ignore_eos` bans the end tokens, but the request can still name one as a stop.
+        text_phase = self._scanner.text_phase
+        banned_ends = self._vocabulary.ends & text_phase.banned
+        if banned_ends and self.written >= self.job.min_tokens:
+            for token in banned_ends - self.job.stop_tokens:
+                if any(self._vocabulary.piece(token) in stop for stop in text_phase.stops):
+                    self._ignored_ends.add(token)
+            self._banned = phase.banned - self._ignored_ends - (banned_ends & self.job.stop_tokens)
+        return phase
+
+    def _allowed(self, grammar: Grammar) -> Mask:
+        allowed = grammar.allowed()
+        if self.written < self.job.min_tokens:
+            going_on = allowed.copy()
+            going_on[list(self._ends)] = False
+            if going_on.any():
+                return going_on
+        return allowed
+
+    def _spells_banned_word(self, token: int) -> bool:
+        words, text = self._banned_words, self._text(token)
+        if not words or token in self._ends:
+            return False
+        name = text.decode(errors="replace")
+        if token in (self._vocabulary.controls.get(name), self._vocabulary.markers.get(name)):
+            return name in words.words  # Banning "think" must not ban the token `</think>`.
+        if words.completed_by(self._written_text, text):
+            return True
+        if not self._grammar:
+            return False
+        # The token may commit the reply to a choice or a JSON string whose rest is forced.
+        ahead = self._grammar.copy()
+        ahead.accept(token)
+        forced = b"" if ahead.complete else b"".join(map(self._text, ahead.forced()))
+        return words.completed_by(self._written_text, text + forced.partition(b'"')[0])
 
     def _add_the_inevitable(self) -> None:
         while not self.finished:
@@ -129,18 +200,31 @@ class Generation:
         if self._phase.budget is not None:
             self._repetition.add(token)
         began = self._scanner.phase
-        pieces = self._scanner.feed(self._text(token))
+        if text := self._text(token):
+            pieces = self._scanner.feed(text)
+        else:
+            pieces = self._scanner.feed_hidden(self._vocabulary.piece(token))
+        if self._banned_words:
+            self._written_text += text
         if self._scanner.phase not in (began, END):
             self._enter()
         if self._scanner.phase != END and self._grammar and self._grammar.complete:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
                 self._enter()
-        self._outputs.append(Token(self.job.id, self._choice, token, began, tuple(pieces), logprob))
+        output = Token(self.job.id, self._choice, token, began, tuple(pieces), logprob)
+        if self._unsettled:
+            self._unsettled.add(output, len(text))
+            self._outputs += self._unsettled.release()
+        else:
+            self._outputs.append(output)
         if self._scanner.phase == END:
             self.finish("stop")
-        elif self.written >= self.job.max_tokens:
+        elif (written := self.written) >= self.job.max_tokens:
             self.finish("length")
+        elif written == self.job.min_tokens:
+            self._scanner.phases = self.job.phases
+            self._look_up_phase()
 
     def _text(self, token: int) -> bytes:
         return b"" if token in self._hidden else self._vocabulary.piece(token)
@@ -153,3 +237,43 @@ class Generation:
         best = shortlist(values, self.job.logprobs).tolist() if self.job.logprobs else []
         alternatives = tuple(Logprob(piece(other), float(values[other])) for other in best)
         return Logprob(piece(token), float(values[token]), alternatives)
+
+
+class _Unsettled:
+    """Holds each token back until it is known whether any of its text reaches the output.
+
+    A token that is hidden, or all inside a marker or a stop string, loses its log-probability.
+    """
+
+    def __init__(self, scanner: Scanner) -> None:
+        self.pieces: list[Piece] = []
+        """Text that goes out with the next token to be released."""
+        self._scanner = scanner
+        self._tokens: deque[tuple[Token, range]] = deque()
+        self._offset = 0
+
+    def add(self, token: Token, size: int) -> None:
+        self._tokens.append((token, range(self._offset, self._offset + size)))
+        self._offset += size
+        self.pieces += token.pieces
+
+    def release(self, everything: bool = False) -> list[Token]:
+        settled, left_out = self._scanner.settled, self._scanner.left_out
+        released = []
+        while self._tokens:
+            token, span = self._tokens[0]
+            shown = any(at < settled and at not in left_out for at in span)
+            if not (shown or span.stop <= settled or everything):
+                break
+            self._tokens.popleft()
+            released.append(replace(token, pieces=(), logprob=token.logprob if shown else None))
+        if released:
+            released[-1] = replace(released[-1], pieces=tuple(self.pieces))
+            self.pieces = []
+        return released
+
+
+def _endless(phase: Phase, ends: frozenset[int]) -> Phase:
+    """The phase as it is before the reply has `min_tokens`."""
+    exits = {marker: target for marker, target in phase.exits.items() if target != END}
+    return replace(phase, exits=exits, banned=phase.banned | ends)

@@ -29,6 +29,7 @@ class Job:
     start: str = ""
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 0
+    """With 0, the prompt is evaluated and the reply ends with "length"."""
     choices: int = 1
     logprobs: int | None = None
     visible: frozenset[int] = frozenset()
@@ -42,10 +43,11 @@ class Job:
     background: bool = False
     """No one waits for it, so it takes short steps and can be cancelled soon."""
     banned_words: tuple[str, ...] = ()
+    """Whole words that the reply avoids, unless a grammar leaves no other way on."""
     min_tokens: int = 0
-    """No token that ends the reply is sampled before it has this many."""
+    """No token that ends the reply is sampled before it has this many, and no stop matches."""
     stop_tokens: frozenset[int] = frozenset()
-    """Tokens that end the reply, beside the vocabulary's."""
+    """Tokens that end the reply, beside the vocabulary's. They are not part of it."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Token:
     pieces: tuple[Piece, ...]
     """The text that this token settles. Markers and stop strings are left out."""
     logprob: Logprob | None = None
+    """None also for a token whose text is in no piece."""
 
 
 @dataclass
@@ -70,6 +73,8 @@ class Tally:
     forced: int = 0
     admitted_at: float = 0.0
     first_token_at: float = 0.0
+    wrote_banned_word: bool = False
+    """True if a grammar required one, which the client should be warned of."""
 
 
 @dataclass(frozen=True)

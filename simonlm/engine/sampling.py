@@ -6,7 +6,7 @@ bias and penalties, temperature, top-k, top-p, min-p.
 
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ Ids = NDArray[np.intp]
 NEVER = np.float32(-np.inf)
 ROOM_FOR_BANS = 16
 """Banned tokens are ends and other control tokens, of which a model favours two or three."""
+REDRAW_CANDIDATES = 1024
+"""A rejected token is replaced by one of this many best, which bounds the cost of a step."""
 _ROWS = 128
 
 
@@ -46,15 +48,39 @@ class Sampler:
             if banned:
                 scores = np.where([token in banned for token in ids.tolist()], NEVER, scores)
             return int(ids[self._draw(scores)])
-        if allowed is None:
-            return self._draw(self._adjusted(row, banned))
-        return self._draw(np.where(allowed, self._adjusted(row, ()), NEVER))
+        return self._draw(self._scores(row, banned, allowed))
+
+    def pick_unless(
+        self,
+        rejects: Callable[[int], bool],
+        logits: Logits,
+        banned: Collection[int],
+        allowed: Mask | None,
+    ) -> int:
+        """Draw again while `rejects` is true of the token. If it always is, the first stands."""
+        scores = self._scores(logits, banned, allowed)
+        first = self._draw(scores)
+        if not rejects(first):
+            return first
+        ids = shortlist(scores, min(REDRAW_CANDIDATES, scores.size))
+        ids = ids[(scores[ids] > NEVER) & (ids != first)]
+        while ids.size:
+            at = self._draw(scores[ids])
+            if not rejects(token := int(ids[at])):
+                return token
+            ids = np.delete(ids, at)
+        return first
 
     def accept(self, token: int, drawn: bool = True) -> None:
         if not drawn:  # A seed gives the same reply whether a token is forced or drawn.
             self._random.random()
         self._seen.add(token)
         self._written[token] += 1
+
+    def _scores(self, logits: Logits, banned: Collection[int], allowed: Mask | None) -> Logits:
+        if allowed is None:
+            return self._adjusted(logits, banned)
+        return np.where(allowed, self._adjusted(logits, ()), NEVER)
 
     def _draw(self, scores: Logits) -> int:
         if self._greedy:
