@@ -1,6 +1,6 @@
 """One choice being written: which token comes next, what it means, and when to stop."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
@@ -45,6 +45,8 @@ class Generation:
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._grammar: Grammar | None = None
+        self._tokens_in: Counter[str] = Counter()
+        """How many tokens were written in each phase that has a budget, over all its visits."""
         bans_many = job.banned_words or (job.min_tokens and len(self._ends) > ROOM_FOR_BANS // 2)
         plain = not self._constrained and job.logprobs is None and not bans_many
         self.shortlisted = plain and self._sampler.can_use_shortlist()
@@ -164,7 +166,11 @@ class Generation:
         budget = self._phase.budget
         if budget is None:
             return False
-        return self.written - self._entered_at >= budget or self._repetition.found
+        if self._phase.closing:
+            spent = self._tokens_in[self._scanner.phase]
+        else:
+            spent = self.written - self._entered_at
+        return spent >= budget or self._repetition.found
 
     def _close_phase(self) -> None:
         if self._phase.closing:
@@ -199,6 +205,7 @@ class Generation:
             self._grammar.accept(token)
         if self._phase.budget is not None:
             self._repetition.add(token)
+            self._tokens_in[self._scanner.phase] += 1
         began = self._scanner.phase
         if text := self._text(token):
             pieces = self._scanner.feed(text)

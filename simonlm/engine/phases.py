@@ -29,7 +29,10 @@ class Phase:
     then: str = END
     """Where a complete grammar leads."""
     budget: int | None = None
-    """Most tokens in one visit. Past it, or if they repeat themselves, the phase is closed."""
+    """Most tokens in one visit, or in all visits of a phase that has `closing`.
+
+    Past it, or if they repeat themselves, the phase is closed.
+    """
     closing: tuple[int, ...] = ()
     """The tokens that close it, also when the model would end here. With none, the reply ends."""
 

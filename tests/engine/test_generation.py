@@ -222,3 +222,12 @@ def test_other_tokens_keep_their_proportions_when_a_word_is_banned():
 def test_backend_top_k_is_not_used_where_all_its_candidates_could_be_banned(fields, backend):
     asked = job(0, [7], **fields)
     assert Generation(asked, 0, BYTES, Shortcuts()).shortlisted == backend
+
+
+def test_a_thought_has_one_budget_for_all_its_visits():
+    phases = {
+        "text": Phase({b"(": "thought"}),
+        "thought": Phase({b")": "text"}, budget=5, closing=tuple(b")")),
+    }
+    written = Written(job(0, [7], 20, phases=phases), reciting("(ab)(cdef"))
+    assert bytes(token.id for token in written.tokens) == b"(ab)(cd)f"
