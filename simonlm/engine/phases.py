@@ -183,11 +183,10 @@ def _first_marker(data: bytes, markers: Collection[bytes], final: bool) -> tuple
     found = [(at + len(m), at, m) for m in markers if (at := data.find(m)) >= 0]
     if found:
         return min(found)[1:]
-    end = len(data)
-    for marker in () if final else markers:
-        at = data.find(marker[0], max(0, len(data) - len(marker) + 1))
-        while at >= 0 and not marker.startswith(data[at:]):
-            at = data.find(marker[0], at + 1)
-        if at >= 0:
-            end = min(end, at)
-    return end, b""
+    if markers and not final:
+        for at in range(len(data)):
+            tail = data[at:]
+            for marker in markers:
+                if marker.startswith(tail):
+                    return at, b""
+    return len(data), b""

@@ -34,6 +34,7 @@ def text(seed, length):
 
 
 def ask(number, prompt, count=4, **fields):
+    fields["visible"] = frozenset({0, 1})  # A hidden token has no log-probability.
     return job(number, prompt, count, frozenset({2}), logprobs=20, checkpoints=(SYSTEM,), **fields)
 
 
