@@ -22,7 +22,7 @@ class Lark:
 
     def text(self, text: str) -> str:
         """Exactly this text, which the client chose."""
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+        return literal(text)
 
     def marker(self, marker: str) -> str:
         """A format's own text. One vocabulary has a control token where another has letters."""
@@ -62,6 +62,10 @@ class Lark:
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def json_expression(schema: Json) -> str:

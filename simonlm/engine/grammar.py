@@ -14,9 +14,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class TooComplex(BadRequest):
-    def __init__(self, error: str) -> None:
-        reason = error.strip().partition("\n")[0]
-        super().__init__(f"the schemas can't be enforced ({reason:.300}); simplify them")
+    """llguidance has reached a limit, or a place from which no token leads on."""
 
 
 class Grammar:
@@ -52,7 +50,10 @@ class Grammar:
     def _check(self) -> None:
         """llguidance never raises: past a limit it just stops."""
         if self._matcher.is_error():
-            raise TooComplex(self._matcher.get_error())
+            reason = self._matcher.get_error().strip().partition("\n")[0]
+            raise TooComplex(
+                f"the schema or grammar can't be enforced ({reason:.300}); simplify it"
+            )
 
 
 class Compiler:
@@ -73,6 +74,24 @@ class Compiler:
         grammar = Grammar(matcher, self._vocabulary.size)
         grammar.allowed()  # Raises now, and not in the middle of a stream, if nothing is.
         return grammar
+
+
+def grammar_problem(lark: str) -> str:
+    """Why a grammar of text can't be compiled or begun, whatever the vocabulary; else empty."""
+    try:
+        lark.encode()
+    except UnicodeEncodeError:
+        return "it holds half of a surrogate pair"
+    matcher = LLMatcher(_byte_tokenizer(), lark, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    # The lines that start with a number or a caret quote the grammar.
+    lines = [line.strip() for line in matcher.get_error().partition("<state>")[0].splitlines()]
+    return " ".join(line for line in lines if line[:1].isalpha() or "): " in line[:16])
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
 
 
 class _Tokens:

@@ -1,0 +1,201 @@
+"""A client's list of choices, regular expression or grammar, as a part of our Lark grammar."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from llguidance import regex_to_lark
+
+from simonlm.chat.lark import Lark, literal
+from simonlm.engine.grammar import grammar_problem
+from simonlm.errors import BadRequest
+from simonlm.request import Constraint
+
+MAX_CHARACTERS = 2**20
+NO_TOKENS = "it names a token with `<...>`, but may only describe text; put the text in quotes"
+
+_STRING = r'"(?:\\.|[^"\\])*"'
+_IS_GBNF = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=")
+_GBNF_TOKEN = re.compile(
+    rf"#[^\n]*|{_STRING}|\[(?:\\.|[^\]\\])*\]|\{{[\d\s,]*\}}|::=|[\w-]+|\S", re.DOTALL
+)
+_GBNF_CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.S)
+_GBNF_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_LARK_TOKEN = re.compile(
+    rf"(?P<blank>(?:#|//)[^\n]*|[ \t]+)|{_STRING}i?|/(?:\\.|[^/\\])+/[imslux]*|%?[\w-]+|.", re.S
+)
+_LARK_OPTIONS = {"ignore_once", "no_forcing"}
+_NOT_UTF8 = "~/(?s:.*)/"
+
+
+def checked(constraint: Constraint) -> Constraint:
+    """The constraint as a Lark grammar that compiles. The client decides the cost: guard it."""
+    if sum(map(len, (*constraint.choices, constraint.regex, constraint.grammar))) > MAX_CHARACTERS:
+        raise _refusal(constraint, f"it has over {MAX_CHARACTERS:,} characters; shorten it")
+    grammar = _as_lark(constraint)
+    if problem := grammar_problem(grammar):
+        raise _refusal(constraint, f"{problem:.300}; correct it")
+    return Constraint(constraint.param, grammar=grammar)
+
+
+def constraint_expression(lark: Lark, constraint: Constraint) -> str:
+    """An expression for the text that a `checked` constraint allows.
+
+    A nested grammar has its own names. It can't close the braces early, since `checked` has
+    parsed it as a whole grammar.
+    """
+    return lark.rule(f"%lark {{\n{_as_lark(constraint)}\n}}")
+
+
+def _refusal(constraint: Constraint, reason: str) -> BadRequest:
+    return BadRequest(f"`{constraint.param}` can't be enforced: {reason}", constraint.param)
+
+
+def _as_lark(constraint: Constraint) -> str:
+    try:
+        if constraint.choices:
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, constraint.choices))
+        if constraint.regex:
+            return f"start: /{regex_to_lark(constraint.regex, 'dw')}/"
+        if _IS_GBNF.match(constraint.grammar):
+            return _from_gbnf(constraint.grammar)
+        if constraint.grammar:
+            return "".join(_text_only(constraint.grammar))
+        raise ValueError("it is empty; leave it out")
+    except ValueError as error:
+        raise _refusal(constraint, f"{error!s:.300}") from None
+
+
+def _text_only(grammar: str) -> Iterator[str]:
+    """The pieces of a client's Lark, changed so that it can match nothing but UTF-8 text.
+
+    To llguidance a control token is a byte 0xFF and a name. A grammar could reach one by naming
+    it, by negation (`~`), or with the option `allow_invalid_utf8`.
+    """
+    negated = False
+    for match in _LARK_TOKEN.finditer(grammar):
+        token = match[0]
+        if token == "<":
+            raise ValueError(NO_TOKENS)
+        if token in ('"', "/"):
+            raise ValueError(f"a `{token}` is never closed; correct it")
+        if token.startswith("%llguidance"):
+            _check_options(grammar, match.start() + len("%llguidance"))
+        if match["blank"]:
+            yield " "
+            continue
+        if not negated or token[0].isdigit():  # `a~3` is a repetition.
+            yield token
+        elif token == "(":
+            yield f"({_NOT_UTF8} | "
+        elif token[0] in '"/_' or token[0].isalpha():
+            yield f"({_NOT_UTF8} | {token})"
+        else:
+            raise ValueError("`~` must come before a name, a string, a regular expression or `(`")
+        negated = token == "~"
+
+
+def _check_options(grammar: str, start: int) -> None:
+    options, _ = json.JSONDecoder().raw_decode(grammar[start : start + 200].lstrip())
+    if not isinstance(options, dict) or options.keys() - _LARK_OPTIONS:
+        raise ValueError("`%llguidance` may only set `ignore_once` and `no_forcing`")
+
+
+def _from_gbnf(grammar: str) -> str:
+    """llama.cpp's GBNF as Lark.
+
+    `llguidance.gbnf_to_lark` is not used: it garbles `\\u` escapes, keeps `.` from matching a
+    newline, and confuses rules whose names differ in case.
+
+    llguidance's lexer is greedy and never backtracks, while GBNF has no lexer. The two agree if
+    the whole grammar is one terminal, which is fast but can't hold recursion, or if each
+    terminal is one character.
+    """
+    rules = _gbnf_rules(grammar)
+    regular = "root" in _without_recursion(rules)
+    names = {name: f"T{n}" if regular else f"r{n}" for n, name in enumerate(rules)}
+    lines = [f"start: {names['root']}"]
+    for name, body in rules.items():
+        parts = []
+        for previous, token in zip(["(", *body], [*body, ")"], strict=True):
+            if previous in ("(", "|") and token in ("|", ")"):
+                parts.append('""')
+            parts.append(names.get(token) or _gbnf_atom(token, regular))
+        lines.append(f"{names[name]}: {' '.join(parts[:-1])}")
+    return "\n".join(lines)
+
+
+def _gbnf_rules(grammar: str) -> dict[str, list[str]]:
+    tokens = []
+    for match in _GBNF_TOKEN.finditer(grammar):
+        if match[0] in ('"', "[", "{"):
+            raise ValueError(f"a `{match[0]}` is never closed; correct it")
+        if not match[0].startswith("#"):
+            tokens.append(match[0])
+    starts = [at - 1 for at, token in enumerate(tokens) if token == "::="]
+    ends = [*starts[1:], len(tokens)]
+    rules = {
+        tokens[start]: tokens[start + 2 : end] for start, end in zip(starts, ends, strict=True)
+    }
+    if "root" not in rules:
+        raise ValueError("it has no rule named `root`; add one")
+    return rules
+
+
+def _without_recursion(rules: dict[str, list[str]]) -> set[str]:
+    """The rules from which no recursive rule can be reached."""
+    waiting = {name: {token for token in body if token in rules} for name, body in rules.items()}
+    users = defaultdict(list)
+    for name, used in waiting.items():
+        for other in used:
+            users[other].append(name)
+    found = [name for name, used in waiting.items() if not used]
+    for name in found:  # The list grows while it is walked.
+        for user in users[name]:
+            waiting[user].remove(name)
+            if not waiting[user]:
+                found.append(user)
+    return set(found)
+
+
+def _gbnf_atom(token: str, regular: bool) -> str:
+    if token in ("(", ")", "|", "*", "+", "?"):
+        return token
+    if token == ".":
+        return "/(?s:.)/"
+    if token.startswith("{"):
+        return "".join(token.split())
+    if token.startswith('"'):
+        text = "".join(map(_gbnf_character, _GBNF_CHARACTER.findall(token[1:-1])))
+        if regular or len(text) < 2:
+            return literal(text)
+        return f"({' '.join(map(literal, text))})"
+    if token.startswith("["):
+        return _gbnf_class(token[1:-1])
+    if token in ("<", "!"):
+        raise ValueError(NO_TOKENS)
+    raise ValueError(f"`{token:.100}` is not one of its rules; define it")
+
+
+def _gbnf_class(inside: str) -> str:
+    """Each character is written as its number, since Rust's classes have more syntax."""
+    negation = "^" if inside.startswith("^") else ""
+    items = _GBNF_CHARACTER.findall(inside.removeprefix(negation))
+    numbers = [f"\\x{{{ord(_gbnf_character(item)):x}}}" for item in items]
+    parts, at = [], 0
+    while at < len(items):
+        is_range = at + 2 < len(items) and items[at + 1] == "-"
+        parts.append(f"{numbers[at]}-{numbers[at + 2]}" if is_range else numbers[at])
+        at += 3 if is_range else 1
+    return f"/[{negation}{''.join(parts)}]/"
+
+
+def _gbnf_character(written: str) -> str:
+    if len(written) > 2:
+        return chr(min(int(written[2:], 16), 0x10FFFF))
+    if len(written) == 1:
+        return written
+    if written[1].isalnum() and written[1] not in _GBNF_ESCAPES:
+        raise ValueError(f"GBNF has no escape `{written}`; write the characters out")
+    return _GBNF_ESCAPES.get(written[1], written[1])
