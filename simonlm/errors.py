@@ -58,6 +58,11 @@ class OutputTooLong(BadRequest):
     code = "output_too_long"
 
 
+class RequestTimeout(SimonError):
+    status = 408
+    code = "request_timeout"
+
+
 class BodyTooLarge(SimonError):
     status = 413
     code = "request_too_large"

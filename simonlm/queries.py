@@ -48,3 +48,4 @@ Query = Count | Tokenize | Detokenize | Embed
 class Answer:
     model: str
     value: int | list[int] | str | Embedded
+    warnings: tuple[str, ...] = ()

@@ -3,11 +3,75 @@
 import json
 import math
 import re
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
+
+from simonlm.errors import BodyTooLarge
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+SLICE = 2**18
+"""Characters that one C call may work through. It holds the GIL until it returns."""
+
+Element = TypeVar("Element")
+Many = Annotated[list[Element], Field(fail_fast=True)]
+"""A list whose validation stops at the first bad element. An error for each would fill memory."""
+
+
+class Budget:
+    """How much one request may hold, the JSON inside its strings included.
+
+    A value of a few bytes takes 30 to 1,000 once parsed, so a limit on bytes doesn't bound memory.
+    """
+
+    def __init__(self, max_values: int) -> None:
+        self._limits = {
+            "JSON values": max_values,
+            "strings, arrays and objects": max_values // 4,
+            "messages, content parts, calls and tools": max_values // 20,
+        }
+        self._left = dict(self._limits)
+
+    def spend_on_text(self, text: str) -> None:
+        """Count what `text` would parse to, without parsing it."""
+        in_string, backslash = False, ""
+        for piece in _slices(text):
+            piece = (backslash + piece).replace("\\\\", "").replace('\\"', "")
+            backslash = "\\" if piece.endswith("\\") else ""
+            between_quotes = piece.split('"')
+            syntax = "".join(between_quotes[1::2] if in_string else between_quotes[::2])
+            quotes = len(between_quotes) - 1
+            in_string ^= quotes % 2 == 1
+            containers = syntax.count("[") + syntax.count("{")
+            self._spend("strings, arrays and objects", quotes // 2 + containers)
+            self._spend("JSON values", syntax.count(",") + containers)
+
+    def spend_on_model(self) -> None:
+        self._spend("messages, content parts, calls and tools", 1)
+
+    def _spend(self, what: str, count: int) -> None:
+        self._left[what] -= count
+        if self._left[what] < 0:
+            raise BodyTooLarge(
+                f"the request has over {self._limits[what]:,} {what}; "
+                "send less or raise max_json_values"
+            )
+
+
+_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def budgeted(max_values: int) -> Iterator[None]:
+    """Inside the block, `parse_json` and every `Wire` model draw on one `Budget`."""
+    token = _budget.set(Budget(max_values))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
 
 
 class Wire(BaseModel, allow_inf_nan=False):
@@ -16,13 +80,19 @@ class Wire(BaseModel, allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
+        if budget := _budget.get():
+            budget.spend_on_model()
         if isinstance(given, dict):
             return {key: value for key, value in given.items() if value is not None}
         return given
 
 
 def parse_json(text: str, max_depth: int) -> Any:
-    value = json.loads(text, strict=False, parse_constant=_no_nan, parse_float=_finite)
+    if budget := _budget.get():
+        budget.spend_on_text(text)
+    value = json.loads(
+        text, strict=False, parse_constant=_no_nan, parse_float=_finite, parse_int=_integer
+    )
     return _clean(value, max_depth)
 
 
@@ -34,10 +104,17 @@ def _finite(text: str) -> float:
     return number if math.isfinite(number := float(text)) else _no_nan(text[:50])
 
 
+def _integer(text: str) -> int:
+    """Calling back into Python lets other threads take the GIL during a long list of numbers."""
+    return int(text)
+
+
 def _clean(value: Any, depth: int) -> Any:
     """Replace lone surrogates, which JavaScript makes when it cuts a string inside an emoji."""
     if isinstance(value, str):
-        return value if value.isascii() else SURROGATE.sub("\ufffd", value)
+        if value.isascii() or not any(SURROGATE.search(piece) for piece in _slices(value)):
+            return value
+        return "".join(SURROGATE.sub("\ufffd", piece) for piece in _slices(value))
     if not isinstance(value, dict | list):
         return value
     if not depth:
@@ -45,3 +122,7 @@ def _clean(value: Any, depth: int) -> Any:
     if isinstance(value, list):
         return [_clean(item, depth - 1) for item in value]
     return {_clean(key, 0): _clean(item, depth - 1) for key, item in value.items()}
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[start : start + SLICE] for start in range(0, len(text), SLICE))

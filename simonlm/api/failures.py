@@ -10,6 +10,7 @@ from simonlm.service.metrics import facts
 
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     413: {"Connection": "close"},  # The rest of the body stays unread.
 }
 

@@ -1,7 +1,6 @@
 """What every dialect does with events: wait for the first, stream them, or fold them into one."""
 
 import asyncio
-import json
 import logging
 import re
 import string
@@ -15,9 +14,10 @@ from urllib.parse import quote
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from simonlm.errors import SimonError
+from simonlm.api.encoding import json_response
+from simonlm.errors import OutputTooLong, SimonError
 from simonlm.events import (
     CallArguments,
     CallStarted,
@@ -42,7 +42,9 @@ log = logging.getLogger(__name__)
 
 UNFORESEEN = "something went wrong; the server's log has the details"
 MODEL, SKIPPED, TRUNCATED = "X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated"
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+MANY_EVENTS = 500
+MOST_LOGPROBS = 400_000
+"""In a reply that isn't streamed, alternatives included. Each takes about 300 bytes."""
 Result = TypeVar("Result")
 
 
@@ -73,6 +75,9 @@ class Whole:
 class Writer(Protocol):
     """One reply, in a dialect's words."""
 
+    slow_ending: bool
+    """Whether its last chunks repeat the whole reply, and so are written off the event loop."""
+
     def whole(self, whole: Whole) -> object: ...
 
     def opening(self, first: Waiting | Started) -> bytes: ...
@@ -92,7 +97,11 @@ async def answer(
     events = service.chat(replace(request, via=via(http)))
     if not request.streamed:
         whole = await fold(http, events)
-        return JSONResponse(writer.whole(whole), headers=headers(whole.started))
+        if writer.slow_ending or len(whole.events) > MANY_EVENTS:
+            return json_response(
+                await asyncio.to_thread(writer.whole, whole), headers(whole.started)
+            )
+        return json_response(writer.whole(whole), headers(whole.started))
     # Until the engine has taken the job, a failure can still be an HTTP status.
     first = await while_connected(http, anext(events), events)
     assert isinstance(first, Waiting | Started)
@@ -130,8 +139,11 @@ def headers(started: Started) -> dict[str, str]:
 
 def remarks(done: Done) -> dict[str, object]:
     """What every dialect adds to its own fields."""
-    warnings = {"warnings": list(done.warnings)} if done.warnings else {}
-    return {"timings": vars(done.timings), **warnings}
+    return {"timings": vars(done.timings), **warnings_of(done)}
+
+
+def warnings_of(result: Done | Answer) -> dict[str, Any]:
+    return {"warnings": list(result.warnings)} if result.warnings else {}
 
 
 def citations(sources: Sequence[Source], length: int) -> list[dict[str, object]]:
@@ -140,19 +152,16 @@ def citations(sources: Sequence[Source], length: int) -> list[dict[str, object]]
     return [{"url": source.url, "title": source.title, **span} for source in sources]
 
 
-def sse(data: object, event: str = "") -> bytes:
-    text = _encode(data)
-    if not text.isascii():  # Some clients end a line at these too.
-        text = text.translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
-    return (f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n").encode()
-
-
 async def _chunks(writer: Writer, first: Waiting | Started, events: Events) -> AsyncIterator[bytes]:
     async with aclosing(events):
         yield writer.opening(first)
         try:
             async for event in events:
-                if chunk := writer.chunk(event):
+                if writer.slow_ending and isinstance(event, Finished | Done):
+                    chunk = await asyncio.to_thread(writer.chunk, event)
+                else:
+                    chunk = writer.chunk(event)
+                if chunk:
                     yield chunk
         except SimonError as error:
             yield writer.failure(error)
@@ -167,7 +176,7 @@ async def fold(http: Request, events: Events) -> Whole:
 
 async def gather(events: Events) -> Whole:
     choices: dict[int, Choice] = defaultdict(Choice)
-    seen = []
+    seen, logprobs = [], 0
     async with aclosing(events):
         async for event in events:
             seen.append(event)
@@ -179,6 +188,13 @@ async def gather(events: Events) -> Whole:
                 case Text():
                     choices[event.choice].text.append(event.text)
                     choices[event.choice].logprobs += event.logprobs
+                    logprobs += sum(1 + len(entry.alternatives) for entry in event.logprobs)
+                    if logprobs > MOST_LOGPROBS:
+                        raise OutputTooLong(
+                            f"the reply has over {MOST_LOGPROBS:,} log-probabilities; "
+                            "stream it, or lower `n`, `max_tokens` or `top_logprobs`",
+                            "top_logprobs",
+                        )
                 case CallStarted():
                     choices[event.choice].calls.append(Call(event.id, event.name))
                 case CallArguments():

@@ -32,11 +32,14 @@ class AnthropicError(TypedDict):
     error: AnthropicErrorDetail
 
 
-class Remarks(TypedDict):
+class Warnings(TypedDict):
+    warnings: NotRequired[list[str]]
+
+
+class Remarks(Warnings):
     id: str
     model: str
     timings: Timings
-    warnings: NotRequired[list[str]]
 
 
 class Usage(TypedDict):
@@ -53,18 +56,25 @@ class FunctionCall(TypedDict):
     function: dict[Literal["name", "arguments"], str]
 
 
+class CustomCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: dict[Literal["name", "input"], str]
+
+
 class ChatMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[FunctionCall]]
+    tool_calls: NotRequired[list[FunctionCall | CustomCall]]
+    function_call: NotRequired[dict[Literal["name", "arguments"], str]]
     annotations: NotRequired[list[Json]]
 
 
 class Ending(TypedDict):
     index: int
     logprobs: Json | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["function_call"]
 
 
 class ChatChoice(Ending):
@@ -95,7 +105,7 @@ class Embedding(TypedDict):
     embedding: list[float] | str
 
 
-class Embeddings(TypedDict):
+class Embeddings(Warnings):
     object: Literal["list"]
     model: str
     data: list[Embedding]
@@ -103,9 +113,10 @@ class Embeddings(TypedDict):
 
 
 class OutputItem(TypedDict, total=False):
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "web_search_call"]
     id: str
-    status: Literal["completed", "incomplete"]
+    status: Literal["completed", "incomplete", "failed"]
+    action: Json
     role: Literal["assistant"]
     content: list[Json]
     summary: list[Json]
@@ -137,6 +148,19 @@ class Response(Remarks):
     parallel_tool_calls: bool
 
 
+class InputTokens(Warnings):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class InputItems(TypedDict):
+    object: Literal["list"]
+    data: list[Json]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
 class Deleted(TypedDict):
     id: str
     object: Literal["response"]
@@ -144,7 +168,9 @@ class Deleted(TypedDict):
 
 
 class Block(TypedDict, total=False):
-    type: Literal["thinking", "text", "tool_use"]
+    type: Literal["thinking", "text", "tool_use", "server_tool_use", "web_search_tool_result"]
+    tool_use_id: str
+    content: list[Json] | Json
     thinking: str
     signature: str
     text: str
@@ -157,23 +183,23 @@ class Message(Remarks):
     type: Literal["message"]
     role: Literal["assistant"]
     content: list[Block]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "refusal"]
     stop_sequence: str | None
     usage: dict[str, int]
     sources: NotRequired[list[Source]]
 
 
-class TokenCount(TypedDict):
+class TokenCount(Warnings):
     input_tokens: int
 
 
-class Tokens(TypedDict):
+class Tokens(Warnings):
     model: str
     tokens: list[int]
     count: int
 
 
-class Detokenized(TypedDict):
+class Detokenized(Warnings):
     model: str
     content: str
     prompt: str
@@ -195,16 +221,23 @@ class Model(TypedDict):
     requests: int
     on_gpu: float | None
     embeddings: bool
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_tokens: int | None
 
 
 class Models(TypedDict):
     object: Literal["list"]
     data: list[Model]
+    has_more: bool
+    first_id: str
+    last_id: str
 
 
-class TaskResult(TypedDict):
+class TaskResult(Warnings):
     generated_text: list[str]
-    warnings: NotRequired[list[str]]
 
 
 class SearchResults(TypedDict):

@@ -10,8 +10,9 @@ from starlette.responses import JSONResponse, Response
 from simonlm.api import replies, shapes
 from simonlm.api.body import read_body
 from simonlm.api.description import described
+from simonlm.api.fields import Seed
 from simonlm.errors import OutputTooLong
-from simonlm.request import Sampling
+from simonlm.request import ChatRequest, Sampling
 from simonlm.service.service import Service
 from simonlm.service.tasks import task_named, task_request
 from simonlm.settings import Settings
@@ -23,9 +24,9 @@ class Parameters(Wire):
     do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    seed: int | None = None
+    seed: Seed = None
 
     @property
     def sampling(self) -> Sampling:
@@ -56,8 +57,7 @@ def task_result(whole: replies.Whole) -> dict[str, Any]:
             "raise `parameters.max_new_tokens`",
             "parameters.max_new_tokens",
         )
-    warnings = {"warnings": list(whole.done.warnings)} if whole.done.warnings else {}
-    return {"generated_text": ["".join(choice.text)], **warnings}
+    return {"generated_text": ["".join(choice.text)], **replies.warnings_of(whole.done)}
 
 
 def task_routes(service: Service, settings: Settings) -> APIRouter:
@@ -67,9 +67,12 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
     async def run_task(name: str, http: Request) -> Response:
         """A task of models.toml. A body with no `inputs` is itself the input."""
         task = task_named(name, service.tasks)
-        body = await read_body(http, TaskBody, settings)
-        given = body.parameters
-        request = task_request(task, body.inputs, given.sampling, given.max_new_tokens)
+
+        def prepare(body: TaskBody) -> ChatRequest:
+            given = body.parameters
+            return task_request(task, body.inputs, given.sampling, given.max_new_tokens)
+
+        request = await read_body(http, TaskBody, settings, prepare)
         whole = await replies.fold(http, service.chat(request))
         headers = replies.headers(whole.started)
         # In a header, since an Endpoint's clients know the body's one key.

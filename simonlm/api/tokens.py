@@ -2,16 +2,17 @@
 
 from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field, StrictInt
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from simonlm.api import replies, shapes
 from simonlm.api.body import read_body
 from simonlm.api.description import described
+from simonlm.api.encoding import json_response
 from simonlm.api.fields import refuse_unsupported
 from simonlm.queries import Detokenize, Tokenize
 from simonlm.service.service import Service
 from simonlm.settings import Settings
-from simonlm.wire import Wire
+from simonlm.wire import Many, Wire
 
 
 class TokenizeBody(Wire, extra="allow"):
@@ -23,7 +24,7 @@ class TokenizeBody(Wire, extra="allow"):
 
 
 class DetokenizeBody(Wire):
-    tokens: list[StrictInt]
+    tokens: Many[StrictInt]
     model: str | None = None
 
 
@@ -33,23 +34,25 @@ def token_routes(service: Service, settings: Settings) -> APIRouter:
     @router.post("/tokenize", **described(shapes.Tokens, TokenizeBody, streams=False))
     async def tokenize(http: Request) -> Response:
         """A text's token ids. Control tokens in it are read as such."""
-        body = await read_body(http, TokenizeBody, settings)
+        body = await read_body(http, TokenizeBody, settings, lambda body: body)
         refuse_unsupported(body, {"with_pieces": (False,), "parse_special": (True,)})
         answer = await replies.ask(
             http, Tokenize(body.content, body.add_special), body.model, service
         )
         assert isinstance(answer.value, list)
-        return JSONResponse(
+        return json_response(
             {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
+            | replies.warnings_of(answer)
         )
 
     @router.post("/detokenize", **described(shapes.Detokenized, DetokenizeBody, streams=False))
     async def detokenize(http: Request) -> Response:
         """The text of token ids."""
-        body = await read_body(http, DetokenizeBody, settings)
+        body = await read_body(http, DetokenizeBody, settings, lambda body: body)
         answer = await replies.ask(http, Detokenize(tuple(body.tokens)), body.model, service)
-        return JSONResponse(
+        return json_response(
             {"model": answer.model, "content": answer.value, "prompt": answer.value}
+            | replies.warnings_of(answer)
         )
 
     return router

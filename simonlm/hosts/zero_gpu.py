@@ -91,7 +91,8 @@ class GpuEntry:
 
     async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
         request = await findings.added_to(for_model(request, self.entry, self._settings))
-        request = replace(request, max_tokens=request.max_tokens or USUAL_MAX_TOKENS)
+        if request.max_tokens is None:
+            request = replace(request, max_tokens=USUAL_MAX_TOKENS)
         async with aclosing(self._call(request)) as items:
             async for item in items:
                 if isinstance(item, Started):

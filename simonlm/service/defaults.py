@@ -23,11 +23,12 @@ def for_model(request: ChatRequest, entry: ModelEntry, settings: Settings) -> Ch
     if request.think is not False and not request.effort and request.thinking_budget is None:
         effort = None if entry.reasoning_effort == "none" else entry.reasoning_effort
         request = replace(request, effort=effort, thinking_budget=entry.thinking_budget)
-    limits = request.max_tokens or entry.max_tokens, token_cap(entry, settings)
+    asked = entry.max_tokens if request.max_tokens is None else request.max_tokens
+    limits = [limit for limit in (asked, token_cap(entry, settings)) if limit is not None]
     return replace(
         request,
         sampling=sampling,
-        max_tokens=min(filter(None, limits), default=None),
+        max_tokens=min(limits, default=None),
         truncate=entry.overflow == "trim" if request.truncate is None else request.truncate,
         warnings=warnings,
     )

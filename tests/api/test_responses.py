@@ -66,9 +66,9 @@ def test_the_store_forgets_the_oldest_and_says_so():
     store, responses = ResponseStore(50_000), [written()[-1]["response"] for _ in range(20)]
     for response in responses:
         store.put([], response)
-    assert len(store.history(responses[-1]["id"], [])) == 3
+    assert len(store.history(responses[-1]["id"], [], 100)) == 3
     with pytest.raises(HistoryNotHeld):
-        store.history(responses[0]["id"], [])
+        store.history(responses[0]["id"], [], 100)
 
 
 def test_a_conversation_goes_on_from_an_id_without_the_old_instructions(server):

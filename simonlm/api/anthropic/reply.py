@@ -6,7 +6,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from simonlm.api.anthropic.errors import error_body
-from simonlm.api.replies import Whole, remarks, sse
+from simonlm.api.encoding import sse
+from simonlm.api.replies import Whole, remarks
+from simonlm.api.search_tool import query_of
 from simonlm.errors import SimonError
 from simonlm.events import (
     CallArguments,
@@ -32,7 +34,13 @@ SIGNATURE = "simonlm"
 
 
 class MessageReply:
-    def __init__(self, request: ChatRequest, shows_thoughts: bool) -> None:
+    slow_ending = False
+
+    def __init__(
+        self, request: ChatRequest, shows_thoughts: bool, shows_search: bool = False
+    ) -> None:
+        """`shows_search` is for a request whose `web_search` tool runs."""
+        self._query = query_of(request) if shows_search else None
         self._stops, self._shows_thoughts = request.stop, shows_thoughts
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
@@ -50,7 +58,7 @@ class MessageReply:
     def whole(self, whole: Whole) -> Json:
         (choice,) = whole.choices
         self._note(whole.started)
-        content: list[Json] = []
+        content = self._search_blocks(whole.started)
         if choice.reasoning and self._shows_thoughts:
             thinking = "".join(choice.reasoning)
             content.append({"type": "thinking", "thinking": thinking, "signature": SIGNATURE})
@@ -66,12 +74,14 @@ class MessageReply:
         self._note(first)
         count = first.prompt_tokens if isinstance(first, Started) else 0
         usage = {"input_tokens": count, "output_tokens": 0}
-        return _event("message_start", message=self._message | {"usage": usage})
+        start = _event("message_start", message=self._message | {"usage": usage})
+        return start + self.chunk(first)
 
     def chunk(self, event: Event) -> bytes:
         match event:
             case Started():
                 self._note(event)
+                return b"".join(map(self._open, self._search_blocks(event)))
             case Reasoning() if self._shows_thoughts:
                 opened = self._continue({"type": "thinking", "thinking": "", "signature": ""})
                 return opened + self._delta("thinking_delta", thinking=event.text)
@@ -102,6 +112,20 @@ class MessageReply:
         self._message["model"] = first.model
         if isinstance(first, Started) and first.sources:
             self._extras = {"sources": [vars(source) for source in first.sources]}
+
+    def _search_blocks(self, started: Started) -> list[Json]:
+        if self._query is None:
+            return []
+        use_id = f"srvtoolu_{secrets.token_hex(12)}"
+        use = {"id": use_id, "name": "web_search", "input": {"query": self._query}}
+        results: object = [
+            {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
+            for s in started.sources
+        ] or {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+        return [
+            {"type": "server_tool_use", **use},
+            {"type": "web_search_tool_result", "tool_use_id": use_id, "content": results},
+        ]
 
     def _stop(self, finished: Finished) -> Json:
         if finished.reason == "stop" and finished.stop in self._stops:

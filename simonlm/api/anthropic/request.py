@@ -1,16 +1,20 @@
 """The body of `POST /v1/messages`, and the ChatRequest that it means."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
 from simonlm.api.anthropic.tools import AnthropicTool, offered
+from simonlm.api.content import Parts, typed_question, unread
 from simonlm.api.fields import Extras, Stops, refuse_unsupported
-from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages, unread
+from simonlm.api.foreign import with_foreign_fields
+from simonlm.api.openai.chat_messages import WireMessage, to_messages, user_turns
 from simonlm.api.openai.chat_tools import ResponseFormat
+from simonlm.api.search_tool import with_search_tool
 from simonlm.errors import HistoryNotHeld
 from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
-from simonlm.wire import Wire
+from simonlm.wire import Many, Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {"compaction": (), "container": ()}
 
@@ -45,20 +49,20 @@ class Edit(Wire):
 
 
 class ContextManagement(Wire):
-    edits: list[Edit] = Field([])
+    edits: Many[Edit] = Field([])
 
 
 class MessagesBody(Extras, extra="allow"):
-    messages: list[WireMessage] = Field(min_length=1)
+    messages: Many[WireMessage] = Field(min_length=1)
     model: str | None = None
     system: Parts = Field([])
     stream: bool = False
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=-1)
     stop_sequences: Stops = Field([])
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0)
-    tools: list[AnthropicTool] = Field([])
+    top_k: int | None = Field(None, ge=-1)
+    tools: Many[AnthropicTool] = Field([])
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: AnthropicThinking = AnthropicThinking()
     output_config: OutputConfig = OutputConfig()
@@ -67,7 +71,7 @@ class MessagesBody(Extras, extra="allow"):
     mcp_servers: list[Any] = Field([])
     thread: Any = None
 
-    def to_request(self) -> ChatRequest:
+    def to_request(self, may_search: bool = True) -> ChatRequest:
         if self.thread is not None:
             raise HistoryNotHeld("this server keeps no `thread`; send the whole history", "thread")
         refuse_unsupported(self, UNSUPPORTED)
@@ -75,13 +79,13 @@ class MessagesBody(Extras, extra="allow"):
         system = [WireMessage(role="system", content=self.system)] if self.system else []
         wanted = self.output_config.format or self.output_format
         messages = to_messages(system) + to_messages(self._current())
-        return ChatRequest(
+        request = ChatRequest(
             messages=messages,
             model=self.model,
             sampling=Sampling(self.temperature, self.top_p, self.top_k, seed=self.seed),
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, self.stop_sequences)),
-            think={"disabled": False, "enabled": True}.get(self.thinking.type),
+            think=self._think(),
             effort=self.output_config.effort,
             thinking_budget=self.thinking.budget_tokens,
             tools=tools,
@@ -89,9 +93,20 @@ class MessagesBody(Extras, extra="allow"):
             schema=wanted.to_schema() if wanted else None,
             cache_salt=self.cache_salt,
             web_search=bool(self.web_search),
+            search_query=typed_question(user_turns(self.messages)),
             streamed=self.stream,
             warnings=warnings + self._left_out() + unread(messages),
         )
+        request = with_search_tool(request, self.tools, may_search)
+        request = with_foreign_fields(request, self.model_extra)
+        if request.think is None and self.thinking.type == "disabled":
+            return replace(request, think=False)  # Anthropic's models think only when asked to.
+        return request
+
+    def _think(self) -> bool | None:
+        if "thinking" not in self.model_fields_set:
+            return None
+        return {"disabled": False, "enabled": True}.get(self.thinking.type)
 
     def _current(self) -> list[WireMessage]:
         users = [at for at, message in enumerate(self.messages) if message.role == "user"]
@@ -104,7 +119,6 @@ class MessagesBody(Extras, extra="allow"):
         # Templates drop earlier thoughts by themselves.
         edits = [e.type for e in self.context_management.edits if "clear_thinking" not in e.type]
         notes = [f"the edit {edit!r:.50} of `context_management` was not made" for edit in edits]
-        return (
-            *notes,
-            *["`mcp_servers` can't run here and were left out"] * bool(self.mcp_servers),
-        )
+        if self.mcp_servers:
+            notes.append("`mcp_servers` can't run here and were left out")
+        return tuple(dict.fromkeys(notes))

@@ -9,12 +9,15 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from simonlm.api.openai.chat_messages import Part, WireMessage
+from simonlm.api.anthropic.client_tools import definition_of
+from simonlm.api.content import Part
+from simonlm.api.openai.chat_messages import WireMessage
 from simonlm.api.openai.chat_tools import WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import Tool
 
 CHANGES = ("tool_reference", "tool_addition", "tool_removal")
+MOST_WARNINGS = 16
 
 
 class AnthropicTool(WireTool):
@@ -29,16 +32,20 @@ def offered(
     # Only Anthropic's cloud could run its own tool search, so then all are shown at once.
     hosted_search = any(tool.type.startswith("tool_search") for tool in given)
     deferred = {tool.name for tool in given if tool.defer_loading and not hosted_search}
-    known, later, removed = {tool.name: tool for tool in tools}, {}, set()
+    known = {tool.name: tool for tool in tools}
+    later: dict[str, Tool] = {}
+    removed: set[str] = set()
     blocks = [block for message in messages for block in message.content]
     for part in (p for block in blocks for p in (block, *block.content) if p.type in CHANGES):
         defined, more = _functions(_definitions(part))
         known |= {tool.name: tool for tool in defined}
-        warnings += more
+        warnings = tuple(dict.fromkeys([*warnings, *more]))[:MOST_WARNINGS]
         name = defined[0].name if defined else str(part.tool.get("name", part.name))
         if part.type != "tool_removal" and name in known:
             removed.discard(name)
-            later[name], part.text = known[name], _describe(known[name])
+            described_already = later.get(name) is known[name]
+            later[name] = known[name]
+            part.text = f"You may call {name}." if described_already else _describe(known[name])
         else:
             removed.add(name)
             part.text = f"The tool {name} is not available."
@@ -52,8 +59,16 @@ def offered(
 
 
 def _functions(given: Sequence[AnthropicTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    function = {"type": "function"}
-    return to_tools([t.model_copy(update=function) if t.type == "custom" else t for t in given])
+    return to_tools([_as_function(tool) for tool in given])
+
+
+def _as_function(tool: AnthropicTool) -> AnthropicTool:
+    if definition := definition_of(tool.type):
+        description, schema = definition
+        tool = tool.model_copy(update={"description": description, "parameters": schema})
+    elif tool.type != "custom":
+        return tool
+    return tool.model_copy(update={"type": "function"})
 
 
 def _definitions(part: Part) -> list[AnthropicTool]:

@@ -1,43 +1,29 @@
 """The body of `POST /v1/chat/completions`, and the ChatRequest that it means."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
-from simonlm.api.openai.chat_messages import Parts, WireMessage, to_messages, unread
+from simonlm.api.content import Parts, typed_question, unread
+from simonlm.api.fields import VERBOSITY, OpenAISampling, Stops, refuse_unsupported, thinking_switch
+from simonlm.api.foreign import BUDGET_NAMES, with_foreign_fields
+from simonlm.api.openai.chat_messages import WireMessage, images_left_out, to_messages, user_turns
 from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
+from simonlm.api.search_tool import with_search_tool
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Effort
-from simonlm.wire import Wire
+from simonlm.request import ChatRequest, Effort, Message
+from simonlm.wire import Many, Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
     "audio": (),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "best_of": (1,),
     "echo": (False,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
     "typical_p": (1,),
     "mirostat": (0,),
-    "grammar": ("",),
-    "json_schema": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "chat_template": (),
 }
-
-# Ours, vLLM's and llama-server's.
-BUDGET_NAMES = (
-    "thinking_budget",
-    "thinking_token_budget",
-    "thinking_budget_tokens",
-    "reasoning_budget",
-)
 
 
 def _as_thinking(value: object) -> object:
@@ -68,13 +54,13 @@ class Thinking(Wire):
 
 
 class ChatBody(OpenAISampling, extra="allow"):
-    messages: list[WireMessage] = Field(min_length=1)
+    messages: Many[WireMessage] = Field(min_length=1)
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=-1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    n: int = Field(1, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: Stops = Field([])
     ignore_eos: bool = False
     logprobs: bool = False
@@ -85,7 +71,7 @@ class ChatBody(OpenAISampling, extra="allow"):
     thinking: Annotated[
         Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)
     ] = Field(Thinking(), validation_alias=AliasChoices("thinking", "reasoning"))
-    tools: list[WireTool] = Field([])
+    tools: Many[WireTool] = Field([])
     tool_choice: Choice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
@@ -93,58 +79,93 @@ class ChatBody(OpenAISampling, extra="allow"):
     chat_template_kwargs: dict[str, Any] = Field({})
     prediction: Prediction = Prediction()
     web_search_options: dict[str, Any] | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    functions: Many[WireTool] = Field([], description="OpenAI's older form of `tools`.")
+    function_call: Choice | None = None
 
-    def to_request(self) -> ChatRequest:
+    @model_validator(mode="before")
+    @classmethod
+    def _with_ollamas_think_level(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("think") in ("low", "medium", "high", "max"):
+            return {"reasoning_effort": given["think"], **given, "think": True}
+        return given
+
+    @property
+    def wants_function_call(self) -> bool:
+        """A client that sends `functions` reads one call from the reply's `function_call`."""
+        return bool(self.functions and not self.tools)
+
+    @property
+    def custom_tools(self) -> frozenset[str]:
+        return frozenset(tool.name for tool in self.tools if tool.type == "custom")
+
+    def to_request(self, may_search: bool = True) -> ChatRequest:
         self._refuse_what_we_cant_honour()
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        tools, warnings = to_tools(self.tools)
+        tools, warnings = to_tools([*self.tools, *self.functions])
+        choice = self.tool_choice.to_choice(self.parallel_tool_calls)
+        if self.wants_function_call:
+            choice = (self.function_call or self.tool_choice).to_choice(parallel=False)
         budget = (
             self.thinking.budget if self.thinking_budget in (None, -1) else self.thinking_budget
         )
         effort = self.reasoning_effort or self.thinking.effort
-        options = self.web_search_options
-        searches = options is not None if self.web_search is None else self.web_search
-        if searches and (unused := ", ".join(key for key, on in (options or {}).items() if on)):
-            warnings += (f"the search takes no options, so {unused:.100} had no effect",)
-        messages = to_messages(self.messages)
-        return ChatRequest(
+        variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        messages = self._messages()
+        request = ChatRequest(
             messages=messages,
             model=self.model,
             sampling=self.sampling,
-            max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's "no limit"
+            banned_words=self.banned_words,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             n=self.n,
             stop=tuple(filter(None, self.stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
             ignore_eos=self.ignore_eos,
-            think=self._think(effort, budget),
+            think=thinking_switch([self.think, self.thinking.switch], variables, effort, budget),
             effort=effort,
             thinking_budget=budget,
             tools=tools,
-            tool_choice=self.tool_choice.to_choice(self.parallel_tool_calls),
+            tool_choice=choice,
             schema=self.response_format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
-            template_kwargs={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
+            template_kwargs=variables,
             prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
-            web_search=searches,
+            search_query=typed_question(user_turns(self.messages)),
             streamed=self.stream,
-            warnings=warnings + unread(messages),
+            warnings=warnings + unread(messages) + images_left_out(self.messages),
         )
+        request = with_search_tool(self._with_search(request), self.tools, may_search)
+        return with_foreign_fields(request, self.model_extra)
+
+    def _messages(self) -> tuple[Message, ...]:
+        messages = to_messages(self.messages)
+        if not (rule := VERBOSITY[self.verbosity]):
+            return messages
+        # The rule follows the client's own system prompt, which then stays cached.
+        at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+        return (*messages[:at], Message("system", rule), *messages[at:])
+
+    def _with_search(self, request: ChatRequest) -> ChatRequest:
+        searches = self.web_search_options is not None
+        if self.web_search is not None:
+            searches = self.web_search
+        if not searches:
+            return request
+        options = dict(self.web_search_options or {})
+        query = options.pop("query", None) or request.search_query
+        if not isinstance(query, str):
+            name = "web_search_options.query"
+            raise BadRequest(f"`{name}` must be a text; put it in quotes", name)
+        warnings = request.warnings
+        if unused := ", ".join(key for key, value in options.items() if value):
+            warnings += (f"the search takes only a `query`, so {unused:.100} had no effect",)
+        return replace(request, web_search=True, search_query=query, warnings=warnings)
 
     def _refuse_what_we_cant_honour(self) -> None:
         refuse_unsupported(self, UNSUPPORTED)
-        if self.max_tokens == 0:
-            raise BadRequest("`max_tokens` must be at least 1, or left out", "max_tokens")
+        for name in ("max_tokens", "max_completion_tokens"):
+            if getattr(self, name) == 0:
+                raise BadRequest(f"`{name}` must be at least 1, or left out", name)
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("`top_logprobs` needs `logprobs: true`; add it", "top_logprobs")
-
-    def _think(self, effort: Effort | None, budget: int | None) -> bool | None:
-        """Off if any of the switches says so."""
-        switch = self.chat_template_kwargs.get("enable_thinking")
-        if not isinstance(switch, bool | None):
-            name = "chat_template_kwargs.enable_thinking"
-            raise BadRequest(f"`{name}` must be true or false, without quotes", name)
-        implied = effort and effort != "none", None if budget is None else budget > 0
-        switches = self.think, switch, self.thinking.switch, *implied
-        said = [value for value in switches if value is not None]
-        return all(said) if said else None

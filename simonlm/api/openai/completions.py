@@ -1,45 +1,51 @@
 """`POST /v1/completions`: a prompt that no template touches, and its continuation."""
 
+import codecs
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
-from pydantic import Field, StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
-from simonlm.api.openai.chat_reply import ChatReply, logprob_entries
+from simonlm.api.foreign import with_foreign_fields
+from simonlm.api.openai.chat_reply import LEAST_LOGPROB, ChatReply
 from simonlm.api.openai.chat_request import UNSUPPORTED, StreamOptions
 from simonlm.api.replies import Choice
 from simonlm.errors import BadRequest
 from simonlm.events import Event, Finished, Logprob, Text
 from simonlm.request import ChatRequest, Json, Raw
+from simonlm.wire import Many
 
-Prompt = str | list[StrictInt]
+DEFAULT_MAX_TOKENS = 16
+Prompt = str | Many[StrictInt]
 
 
 class CompletionBody(OpenAISampling, extra="allow"):
-    prompt: Prompt | list[Prompt]
+    prompt: Prompt | Many[Prompt]
     suffix: str = ""
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int = Field(16, ge=1)
-    n: int = Field(1, ge=1)
+    max_tokens: int | None = Field(None, ge=-1)
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: Stops = Field([])
     ignore_eos: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
 
     def to_request(self) -> ChatRequest:
-        refuse_unsupported(self, UNSUPPORTED | {"response_format": ({"type": "text"},)})
+        refuse_unsupported(self, UNSUPPORTED)
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         prompt, *more = texts_in(self.prompt)
         if more:
             raise BadRequest("`prompt` holds several prompts; send a request for each", "prompt")
-        return ChatRequest(
+        request = ChatRequest(
             messages=(),
             raw=Raw(prompt, self.suffix),
             model=self.model,
             sampling=self.sampling,
+            banned_words=self.banned_words,
             max_tokens=self.max_tokens,
             n=self.n,
             stop=tuple(filter(None, self.stop)),
@@ -48,6 +54,7 @@ class CompletionBody(OpenAISampling, extra="allow"):
             cache_salt=self.cache_salt,
             streamed=self.stream,
         )
+        return with_foreign_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
 
 
 def texts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
@@ -85,13 +92,29 @@ class CompletionReply(ChatReply):
     def _legacy(self, logprobs: Sequence[Logprob], offset: int) -> Json | None:
         if self._request.logprobs is None:
             return None
-        entries = logprob_entries(logprobs)
-        tokens = [entry["token"] for entry in entries]
+        tokens = [entry.token.decode(errors="replace") for entry in logprobs]
         return {
             "tokens": tokens,
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries
-            ],
-            "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+            "token_logprobs": [max(LEAST_LOGPROB, entry.logprob) for entry in logprobs],
+            "top_logprobs": [partial(_alternatives, entry) for entry in logprobs],
+            "text_offset": [offset + start for start in _starts(logprobs)],
         }
+
+
+def _alternatives(entry: Logprob) -> dict[str, float]:
+    """Tokens that hold part of a character are told apart by their bytes, as OpenAI does."""
+    alternatives = {}
+    for other in entry.alternatives:
+        try:
+            name = other.token.decode()
+        except UnicodeDecodeError:
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in other.token)
+        alternatives[name] = max(LEAST_LOGPROB, other.logprob)
+    return alternatives
+
+
+def _starts(logprobs: Sequence[Logprob]) -> list[int]:
+    """Where each token begins in the text. Several tokens may make up one character."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    lengths = (len(decoder.decode(entry.token)) for entry in logprobs)
+    return list(accumulate(lengths, initial=0))[:-1]

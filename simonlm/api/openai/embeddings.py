@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
@@ -10,13 +11,13 @@ from simonlm.api.openai.completions import Prompt, texts_in
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Embed, Embedded
 from simonlm.request import Json
-from simonlm.wire import Wire
+from simonlm.wire import Many, Wire
 
 MOST_INPUTS = 2048
 
 
 class EmbeddingsBody(Wire):
-    input: Prompt | list[Prompt]
+    input: Prompt | Many[Prompt]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
@@ -32,19 +33,19 @@ class EmbeddingsBody(Wire):
     def reply(self, answer: Answer) -> Json:
         embedded = answer.value
         assert isinstance(embedded, Embedded)
+        if self.dimensions not in (None, width := len(embedded.vectors[0]) // 4):
+            problem = (
+                f"this model's vectors have {width} `dimensions`, and can't be cut; leave it out"
+            )
+            raise BadRequest(problem, "dimensions")
         data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            {"object": "embedding", "index": index, "embedding": partial(self._encoded, vector)}
             for index, vector in enumerate(embedded.vectors)
         ]
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], embedded.tokens)
         return {"object": "list", "model": answer.model, "data": data, "usage": usage}
 
     def _encoded(self, vector: bytes) -> str | tuple[float, ...]:
-        if self.dimensions not in (None, width := len(vector) // 4):
-            problem = (
-                f"this model's vectors have {width} `dimensions`, and can't be cut; leave it out"
-            )
-            raise BadRequest(problem, "dimensions")
         if self.encoding_format == "base64":
             return base64.b64encode(vector).decode()
-        return struct.unpack(f"<{width}f", vector)
+        return struct.unpack(f"<{len(vector) // 4}f", vector)

@@ -1,6 +1,6 @@
 """`GET /v1/models`."""
 
-import time
+from datetime import UTC, datetime
 
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
@@ -10,7 +10,7 @@ from simonlm.api.description import described
 from simonlm.service.cards import ModelCard
 from simonlm.service.service import Service
 
-STARTED = int(time.time())
+STARTED = datetime.now(UTC).replace(microsecond=0)
 
 
 def model_routes(service: Service) -> APIRouter:
@@ -19,7 +19,9 @@ def model_routes(service: Service) -> APIRouter:
     @router.get("", **described(shapes.Models))
     async def list_models() -> Response:
         """Every model and route, with its state."""
-        return JSONResponse({"object": "list", "data": [describe(c) for c in service.cards()]})
+        models = [describe(card) for card in service.cards()]
+        one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
+        return JSONResponse({"object": "list", "data": models, **one_page})
 
     @router.get("/{name:path}", **described(shapes.Model))
     async def get_model(name: str) -> Response:
@@ -34,7 +36,7 @@ def describe(card: ModelCard) -> shapes.Model:
     return {
         "id": card.name,
         "object": "model",
-        "created": STARTED,
+        "created": int(STARTED.timestamp()),
         "owned_by": "simonlm",
         "context_length": card.n_ctx,
         "max_input_tokens": card.n_ctx and card.n_ctx - 1,
@@ -47,4 +49,10 @@ def describe(card: ModelCard) -> shapes.Model:
         "requests": card.jobs,
         "on_gpu": card.on_gpu,
         "embeddings": card.embeds,
+        # Anthropic's SDK reads the same route, and expects these.
+        "type": "model",
+        "display_name": card.name,
+        "created_at": STARTED.isoformat(),
+        "lifecycle": "active",
+        "max_tokens": card.max_output,
     }

@@ -1,23 +1,28 @@
 """The items of a Responses request, as messages."""
 
+import secrets
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from simonlm.api.openai.chat_messages import ROLES, Arguments, Parts, result_of, text_of
+from simonlm.api.content import Arguments, Parts, Result, result_of, text_of
+from simonlm.api.openai.chat_messages import ROLES
 from simonlm.api.openai.chat_tools import WireTool
 from simonlm.errors import BadRequest
 from simonlm.request import Message, ToolCall
-from simonlm.wire import Wire
+from simonlm.wire import Many, Wire
 
 CALLS = ("function_call", "custom_tool_call")
 
 
 class ResponsesTool(WireTool):
-    tools: list[WireTool] = Field([])
+    tools: Many[WireTool] = Field([])
     """Those of a `namespace`."""
+    name: str = Field("", max_length=1000)
+    """A namespace's name is repeated in that of each of its tools."""
 
 
 class Item(Wire):
@@ -31,9 +36,17 @@ class Item(Wire):
     namespace: str = ""
     arguments: Arguments = Field({})
     input: str = ""
-    output: Parts = Field([])
-    tools: list[ResponsesTool] = Field([])
+    output: Result = Field([])
+    tools: Many[ResponsesTool] = Field([])
     """Those that join the request's own from here on."""
+    status: Any = None
+    as_sent: SkipJsonSchema[Any] = Field(None, exclude=True)
+    """The item's JSON, for the store."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_json(cls, given: Any) -> Any:
+        return given | {"as_sent": given} if isinstance(given, dict) else given
 
     @property
     def is_reference(self) -> bool:
@@ -44,11 +57,19 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-Items = Annotated[list[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
+Items = Annotated[Many[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
+
+
+class History(Wire):
+    input: Items
 
 
 def flat_name(namespace: str, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
 
 
 def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
@@ -60,31 +81,32 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
         if item.type in ("", "message"):
             if not item.role:
                 raise BadRequest(f"`{where}` has no `role`; add it", where)
-            _add(messages, Message(ROLES[item.role], text_of(item.content, f"{where}.content")))
+            messages.append(Message(ROLES[item.role], text_of(item.content, f"{where}.content")))
         elif item.type == "reasoning":
             thoughts = "\n".join(part.text or "" for part in item.content or item.summary)
-            _add(messages, Message("assistant", "", thoughts))
+            messages.append(Message("assistant", "", thoughts))
         elif item.type in CALLS:
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
             call = ToolCall(item.call_id, flat_name(item.namespace, item.name), arguments)
-            _add(messages, Message("assistant", "", calls=(call,)))
+            messages.append(Message("assistant", "", calls=(call,)))
         elif item.type.removesuffix("_output") in CALLS:
             result = result_of(item.output, f"{where}.output")
             messages.append(Message("tool", result, call_id=item.call_id))
-        elif not item.tools:
+        elif not item.tools and item.type != "web_search_call":
             left_out.add(item.type)
-    return messages, left_out
+    return _as_turns(messages), left_out
 
 
-def _add(messages: list[Message], new: Message) -> None:
-    """A turn's thoughts, text and calls are an item each."""
-    last = messages[-1] if messages else None
-    if not (last and last.role == new.role == "assistant"):
-        messages.append(new)
-        return
-    messages[-1] = replace(
-        last,
-        content="\n\n".join(filter(None, [last.content, new.content])),
-        reasoning="\n".join(filter(None, [last.reasoning, new.reasoning])),
-        calls=last.calls + new.calls,
-    )
+def _as_turns(messages: list[Message]) -> list[Message]:
+    """An assistant's thoughts, text and calls are an item each, and together one message."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        if role != "assistant":
+            turns += group
+            continue
+        pieces = list(group)
+        content = "\n\n".join(piece.content for piece in pieces if piece.content)
+        reasoning = "\n".join(piece.reasoning for piece in pieces if piece.reasoning)
+        calls = tuple(call for piece in pieces for call in piece.calls)
+        turns.append(Message("assistant", content, reasoning, calls))
+    return turns

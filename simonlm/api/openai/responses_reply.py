@@ -1,18 +1,17 @@
 """Events as a `response`, or as its stream, in the order that the SDK needs."""
 
 import itertools
-import json
-import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
+from simonlm.api.encoding import Later, sse
 from simonlm.api.openai.chat_reply import logprob_entries
+from simonlm.api.openai.chat_tools import custom_input
 from simonlm.api.openai.errors import error_detail
-from simonlm.api.openai.responses_items import Item, flat_name
+from simonlm.api.openai.responses_items import Item, flat_name, new_id
 from simonlm.api.openai.responses_request import ResponsesBody
-from simonlm.api.replies import Whole, citations, remarks, sse
+from simonlm.api.replies import Whole, citations, remarks
 from simonlm.errors import SimonError
 from simonlm.events import (
     CallArguments,
@@ -34,13 +33,22 @@ PARTS = {
     "reasoning_text": ("content", "content_part", "reasoning_text"),
     "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
+INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponseReply:
+    slow_ending = True
+
     def __init__(
-        self, body: ResponsesBody, on_done: Callable[[Json], None], history: Sequence[Item] = ()
+        self,
+        body: ResponsesBody,
+        on_done: Callable[[Json], None],
+        history: Sequence[Item] = (),
+        search_query: str | None = None,
     ) -> None:
-        self._on_done = on_done
+        """`search_query` is for a request whose `web_search` tool runs."""
+        self._on_done, self._search_query = on_done, search_query
+        self._streams = True
         self._tools = {
             flat_name(space, tool.name): (space, tool) for space, tool in body.flat_tools(history)
         }
@@ -52,21 +60,27 @@ class ResponseReply:
         self._calls: list[int] = []
         self._part: Json = {}
         self._sources: Sequence[Source] = ()
-        self._cut = False
+        self._incomplete = ""
+        """Why the reply was cut short, if it was."""
 
     def whole(self, whole: Whole) -> Json:
+        self._streams = False
         for event in whole.events:
             self.chunk(event)
         return self._response
 
     def opening(self, first: Waiting | Started) -> bytes:
         self._note(first)
-        return self._event("created", response=self._response) + self.heartbeat()
+        return (
+            self._event("created", response=self._response) + self.heartbeat() + self.chunk(first)
+        )
 
     def chunk(self, event: Event) -> bytes:
         match event:
             case Started():
                 self._note(event)
+                if self._search_query is not None:
+                    return self._open(_search_call(self._search_query, event.sources))
             case Reasoning():
                 return self._write(self._thoughts, event.text)
             case Text():
@@ -80,7 +94,7 @@ class ResponseReply:
                 if item["type"] == "function_call":
                     return self._event("function_call_arguments.delta", at, delta=event.text)
             case Finished():
-                self._cut = event.reason == "length"
+                self._incomplete = INCOMPLETE.get(event.reason, "")
                 return self._close()
             case Done():
                 return self._finish(event)
@@ -101,7 +115,7 @@ class ResponseReply:
         self._response["model"] = first.model
         self._sources = first.sources if isinstance(first, Started) else ()
 
-    def _write(self, kind: str, text: str, logprobs: list[Json] | None = None) -> bytes:
+    def _write(self, kind: str, text: str, logprobs: list[Later] | None = None) -> bytes:
         holder, parts, texts = PARTS[kind]
         place, chunks = {f"{holder}_index": 0}, b""
         if self._part.get("type") != kind:
@@ -121,7 +135,7 @@ class ResponseReply:
         kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
         item = {
             "type": kind,
-            "id": _id("fc"),
+            "id": new_id("fc"),
             "call_id": event.id,
             "name": tool.name if tool else event.name,
         }
@@ -139,15 +153,17 @@ class ResponseReply:
         if not self._output:
             return b""
         item, part, self._part = self._output[-1], self._part, {}
-        item["status"] = "incomplete" if self._cut else "completed"
+        item["status"] = "incomplete" if self._incomplete else "completed"
         if part:
             chunks = self._close_part(part)
         elif item["type"] == "function_call":
             said = {"name": item["name"], "arguments": item["arguments"]}
             chunks = self._event("function_call_arguments.done", -1, **said)
+        elif item["type"] == "web_search_call":
+            item["status"] = "completed" if self._sources else "failed"
+            chunks = self._event("web_search_call.completed", -1)
         else:
-            with suppress(ValueError, LookupError, TypeError):
-                item["input"] = str(json.loads(item["input"])["input"])
+            item["input"] = custom_input(item["input"])
             chunks = self._event("custom_tool_call_input.delta", -1, delta=item["input"])
             chunks += self._event("custom_tool_call_input.done", -1, input=item["input"])
         return chunks + self._event(
@@ -165,16 +181,17 @@ class ResponseReply:
         return done + self._event(f"{parts}.done", -1, **place, part=part)
 
     def _finish(self, done: Done) -> bytes:
-        status = "incomplete" if self._cut else "completed"
+        status = "incomplete" if self._incomplete else "completed"
         self._response |= {"status": status, "output": self._output, "usage": _usage(done)}
-        self._response |= (
-            {"incomplete_details": {"reason": "max_output_tokens"}} if self._cut else {}
-        )
+        if self._incomplete:
+            self._response["incomplete_details"] = {"reason": self._incomplete}
         self._response |= remarks(done)
         self._on_done(self._response)
         return self._event(status, response=self._response)
 
     def _event(self, name: str, item_at: int | None = None, /, **fields: Any) -> bytes:
+        if not self._streams:
+            return b""
         if item_at is not None:
             item_at %= len(self._output)
             fields |= {"item_id": self._output[item_at]["id"], "output_index": item_at}
@@ -185,7 +202,7 @@ class ResponseReply:
 def _echo(body: ResponsesBody) -> Json:
     same = {"metadata", "parallel_tool_calls", "previous_response_id", "store", "max_output_tokens"}
     return {
-        "id": _id("resp"),
+        "id": new_id("resp"),
         "object": "response",
         "created_at": int(time.time()),
         "status": "in_progress",
@@ -199,16 +216,18 @@ def _echo(body: ResponsesBody) -> Json:
     }
 
 
-def _id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
-
-
 def _message() -> Json:
-    return {"type": "message", "id": _id("msg"), "role": "assistant", "content": []}
+    return {"type": "message", "id": new_id("msg"), "role": "assistant", "content": []}
 
 
 def _reasoning() -> Json:
-    return {"type": "reasoning", "id": _id("rs"), "summary": [], "content": []}
+    return {"type": "reasoning", "id": new_id("rs"), "summary": [], "content": []}
+
+
+def _search_call(query: str, sources: Sequence[Source]) -> Json:
+    urls = [{"type": "url", "url": source.url} for source in sources]
+    action = {"type": "search", "query": query, "queries": [query], "sources": urls}
+    return {"type": "web_search_call", "id": new_id("ws"), "action": action}
 
 
 def _arguments_key(call: Json) -> str:

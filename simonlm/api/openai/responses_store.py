@@ -1,55 +1,107 @@
-"""The latest responses, in memory, for `previous_response_id` and references to items."""
+"""The latest responses, in memory, for `previous_response_id` and references to items.
 
+They are kept as encoded JSON. So their size is known exactly, and a history that is put together
+from them is parsed under the same limits as one that a client sends whole.
+"""
+
+import json
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from simonlm.api.openai.responses_items import Item
-from simonlm.errors import HistoryNotHeld
+from simonlm.api.encoding import to_json
+from simonlm.api.openai.responses_items import Item, new_id
+from simonlm.errors import BadRequest, HistoryNotHeld
 from simonlm.request import Json
 
-ITEM_BYTES = 2000
-"""What an item's objects take, beside its text."""
+OVERHEAD_BYTES = 300
+"""What Python's objects take for each item and each entry, beside the text."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredItem:
+    id: str
+    json: bytes
 
 
 @dataclass(frozen=True)
-class Kept:
-    items: list[Item]
-    size: int
-    response: Json | None = None
+class Stored:
+    """A response with its whole conversation, or one item of a response's output."""
+
+    inputs: tuple[StoredItem, ...]
+    outputs: tuple[StoredItem, ...]
+    response: bytes = b""
+
+    @property
+    def size(self) -> int:
+        items = (*self.inputs, *self.outputs)
+        text = sum(len(item.json) + 4 * len(item.id) for item in items) + len(self.response)
+        return text + OVERHEAD_BYTES * (len(items) + 1)
 
 
 class ResponseStore:
+    """For any thread."""
+
     def __init__(self, limit: int) -> None:
-        self._kept: LRUCache[str, Kept] = LRUCache(limit, lambda kept: kept.size)
+        self._stored: LRUCache[str, Stored] = LRUCache(limit, lambda stored: stored.size)
+        self._lock = threading.Lock()
 
-    def history(self, previous: str | None, items: list[Item]) -> list[Item]:
-        earlier = self.get(previous, "previous_response_id").items if previous else []
-        found = (self.get(i.id, "input").items if i.is_reference else [i] for i in items)
-        return [*earlier, *(item for each in found for item in each)]
+    def history(self, previous: str | None, items: Sequence[Item], most: int) -> list[StoredItem]:
+        """The previous response's conversation and then `items`, with references resolved."""
+        history = self._conversation(previous, "previous_response_id") if previous else []
+        for item in items:
+            if item.is_reference:
+                history += self._conversation(item.id, "input")
+            else:
+                history.append(StoredItem(item.id or new_id("item"), to_json(item.as_sent)))
+            if len(history) > most:
+                raise BadRequest(
+                    f"`input` makes a conversation of over {most:,} items; "
+                    "send fewer or raise max_messages",
+                    "input",
+                )
+        return history
 
-    def get(self, key: str, param: str) -> Kept:
-        if key not in self._kept:
+    def get(self, key: str, param: str) -> Stored:
+        with self._lock:
+            stored = self._stored.get(key)
+        if stored is None:
             raise HistoryNotHeld(
-                f"{key!r:.100} is not held: only the latest responses are, in memory; "
+                f"{key[:100]!r} is not held: only the latest responses are, in memory; "
                 "send the whole conversation as `input`",
                 param,
             )
-        return self._kept[key]
+        return stored
 
-    def put(self, history: list[Item], response: Json) -> None:
-        output = [Item.model_validate(item) for item in response["output"]]
-        entries = {item.id: Kept([item], _size([item])) for item in output}
-        items = [*history, *output]
-        entries[response["id"]] = Kept(items, _size(items) + len(str(response)), response)
-        self._kept.update({k: v for k, v in entries.items() if v.size <= self._kept.maxsize})
+    def put(self, history: Sequence[StoredItem], response: Json) -> None:
+        outputs = tuple(StoredItem(item["id"], to_json(item)) for item in response["output"])
+        entries = {item.id: Stored((), (item,)) for item in outputs}
+        entries[response["id"]] = Stored(tuple(history), outputs, to_json(response))
+        fitting = {key: new for key, new in entries.items() if new.size <= self._stored.maxsize}
+        with self._lock:
+            self._stored.update(fitting)
 
     def remove(self, key: str) -> None:
-        for item in (self._kept.pop(key).response or {}).get("output", ()):
-            self._kept.pop(item["id"], None)
+        with self._lock:
+            if stored := self._stored.pop(key, None):
+                for item in stored.outputs:
+                    self._stored.pop(item.id, None)
+
+    def _conversation(self, key: str, param: str) -> list[StoredItem]:
+        stored = self.get(key, param)
+        return [*stored.inputs, *stored.outputs]
 
 
-def _size(items: list[Item]) -> int:
-    parts = (part for item in items for part in (*item.content, *item.summary, *item.output))
-    rest = sum(ITEM_BYTES + len(item.input) + len(str(item.arguments)) for item in items)
-    return rest + sum(len(part.text or "") for part in parts)
+def listed(item: StoredItem) -> Json:
+    """An input item in the full form that `input_items` gives, however briefly it was sent."""
+    full: Json = {"status": "completed", **json.loads(item.json), "id": item.id}
+    if "role" in full:
+        full["type"] = "message"
+        if isinstance(text := full.get("content"), str):
+            if full["role"] == "assistant":
+                full["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+            else:
+                full["content"] = [{"type": "input_text", "text": text}]
+    return full

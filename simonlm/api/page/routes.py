@@ -1,6 +1,7 @@
 """`/`, its assets, and the rendering of its Markdown. The server keeps nothing of a visitor."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fastapi import APIRouter, Request
@@ -9,6 +10,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 
 from simonlm.api import shapes
 from simonlm.api.body import read_body
+from simonlm.api.replies import while_connected
 from simonlm.errors import NotFound
 from simonlm.settings import Settings
 from simonlm.wire import Wire
@@ -38,6 +40,7 @@ class MarkdownBody(Wire):
 
 def page_routes(settings: Settings) -> APIRouter:
     router = APIRouter(tags=["Page"])
+    renderer = ThreadPoolExecutor(1, "markdown")  # A queue of slow texts holds up only other texts.
 
     @router.head("/", include_in_schema=False)
     @router.get("/", responses={200: {"model": shapes.Presence, "content": {"text/html": {}}}})
@@ -59,7 +62,8 @@ def page_routes(settings: Settings) -> APIRouter:
     async def markdown(http: Request) -> Response:
         from simonlm.api.page.markdown import to_html
 
-        body = await read_body(http, MarkdownBody, settings)
-        return JSONResponse({"html": await asyncio.to_thread(to_html, body.text)})
+        text = await read_body(http, MarkdownBody, settings, lambda body: body.text)
+        html = await while_connected(http, asyncio.wrap_future(renderer.submit(to_html, text)))
+        return JSONResponse({"html": html})
 
     return router

@@ -1,0 +1,137 @@
+"""The routes of OpenAI's Responses API."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from simonlm.api import replies, shapes
+from simonlm.api.body import off_the_loop, parse_body, read_body
+from simonlm.api.description import described
+from simonlm.api.encoding import json_response
+from simonlm.api.openai.responses_items import History, Item
+from simonlm.api.openai.responses_reply import ResponseReply
+from simonlm.api.openai.responses_request import ResponsesBody
+from simonlm.api.openai.responses_store import ResponseStore, Stored, StoredItem, listed
+from simonlm.api.search_tool import query_of
+from simonlm.errors import BadRequest, BodyTooLarge, HistoryNotHeld, NotFound
+from simonlm.queries import Count
+from simonlm.request import ChatRequest
+from simonlm.service.service import Service
+from simonlm.settings import Settings
+from simonlm.wire import budgeted
+
+MOST_LISTED = 100
+
+Result = TypeVar("Result")
+Prepare = Callable[[ResponsesBody, list[StoredItem], list[Item]], Result]
+
+
+def responses_routes(service: Service, settings: Settings) -> APIRouter:
+    router = APIRouter(prefix="/responses")
+    store = ResponseStore(settings.response_store_bytes)
+
+    @router.post("", **described(shapes.Response, ResponsesBody))
+    async def responses(http: Request) -> Response:
+        """A response, whole or streamed."""
+        request, writer = await read_with_history(http, prepare_reply)
+        return await replies.answer(http, request, writer, service, settings)
+
+    @router.post("/input_tokens", **described(shapes.InputTokens, ResponsesBody, streams=False))
+    async def count_input_tokens(http: Request) -> Response:
+        """The length of the prompt that the input and tools make."""
+        request = await read_with_history(http, lambda body, _, items: body.to_request(items))
+        answer = await replies.ask(http, Count(request), request.model, service)
+        count = {"object": "response.input_tokens", "input_tokens": answer.value}
+        return JSONResponse(count | replies.warnings_of(answer))
+
+    @router.get("/{response_id}", **described(shapes.Response))
+    async def get_response(response_id: str) -> Response:
+        """One of the latest responses."""
+        return Response(stored_response(response_id).response, media_type="application/json")
+
+    @router.get("/{response_id}/input_items", **described(shapes.InputItems))
+    async def list_input_items(
+        response_id: str, after: str = "", limit: str = "20", order: str = "desc"
+    ) -> Response:
+        """A page of the items that a response was made from."""
+        items = _in_order(stored_response(response_id).inputs, order, after)
+        page = items[: _page_size(limit)]
+        return json_response(
+            {
+                "object": "list",
+                "data": [partial(listed, item) for item in page],
+                "first_id": page[0].id if page else None,
+                "last_id": page[-1].id if page else None,
+                "has_more": len(items) > len(page),
+            }
+        )
+
+    @router.delete("/{response_id}", **described(shapes.Deleted))
+    async def delete_response(response_id: str) -> Response:
+        """Forget a response."""
+        stored_response(response_id)
+        store.remove(response_id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+    async def read_with_history(http: Request, prepare: Prepare[Result]) -> Result:
+        """A small body can name a large history, so the two are parsed in separate steps."""
+        body, history = await read_body(http, ResponsesBody, settings, with_history)
+        size = sum(len(item.json) for item in history)
+        if size > settings.max_body_bytes:
+            raise BodyTooLarge(
+                f"`input` makes a conversation of over {settings.max_body_bytes:,} bytes; "
+                "begin a new one or raise max_body_bytes"
+            )
+
+        def parse() -> Result:
+            if not (body.previous_response_id or any(item.is_reference for item in body.input)):
+                return prepare(body, history, body.input)
+            whole = b'{"input":[%s]}' % b",".join(item.json for item in history)
+            with budgeted(settings.max_json_values):
+                items = parse_body(whole, History, settings.max_json_depth).input
+            return prepare(body, history, items)
+
+        return await off_the_loop(http, size + http.state.body_bytes, parse)
+
+    def with_history(body: ResponsesBody) -> tuple[ResponsesBody, list[StoredItem]]:
+        return body, store.history(body.previous_response_id, body.input, settings.max_messages)
+
+    def prepare_reply(
+        body: ResponsesBody, history: list[StoredItem], items: list[Item]
+    ) -> tuple[ChatRequest, ResponseReply]:
+        request = body.to_request(items, settings.web_search)
+        keep = partial(store.put, history) if body.store else lambda _: None
+        shows_search = request.web_search and any(tool.is_search for tool in body.tools)
+        return request, ResponseReply(
+            body, keep, items, query_of(request) if shows_search else None
+        )
+
+    def stored_response(response_id: str) -> Stored:
+        with suppress(HistoryNotHeld):
+            if (stored := store.get(response_id, "response_id")).response:
+                return stored
+        raise NotFound(f"{response_id!r:.100} is not among the latest responses; check the id")
+
+    return router
+
+
+def _in_order(items: tuple[StoredItem, ...], order: str, after: str) -> tuple[StoredItem, ...]:
+    if order not in ("asc", "desc"):
+        raise BadRequest("`order` must be asc or desc", "order")
+    items = items if order == "asc" else items[::-1]
+    if not after:
+        return items
+    places = {item.id: at for at, item in enumerate(items)}
+    if after not in places:
+        raise BadRequest("`after` is no item of this response; use a page's `last_id`", "after")
+    return items[places[after] + 1 :]
+
+
+def _page_size(limit: str) -> int:
+    if limit not in map(str, range(1, MOST_LISTED + 1)):
+        raise BadRequest(f"`limit` must be from 1 to {MOST_LISTED}", "limit")
+    return int(limit)
