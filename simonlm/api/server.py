@@ -3,11 +3,15 @@
 import asyncio
 import errno
 import socket
+import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
 from simonlm.api.app import create_app
+from simonlm.api.connections import BoundedConnection, ConnectionLimits
 from simonlm.api.guards import check_exposure
 from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
@@ -17,6 +21,8 @@ from simonlm.settings import Settings
 def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
     """Until a signal. `on_ready` gets the port and the model, once that can answer."""
     check_exposure(settings)
+    # After each system call, the event loop waits this long for a thread that parses a body.
+    sys.setswitchinterval(0.001)
     service = Service(settings)
     with listen(settings.host, settings.port) as listener:
         port = listener.getsockname()[1]
@@ -30,6 +36,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, settings: Settings, ready: Callable[[str], None]) -> None:
         config = uvicorn.Config(
             create_app(service, settings),
+            http=cast(Any, partial(BoundedConnection, limits=ConnectionLimits(settings))),
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -1,0 +1,149 @@
+"""Bounds and deadlines for HTTP connections.
+
+uvicorn waits for ever for a request's headers and for a client to read, takes headers of any
+size, and accepts connections until the process has no file descriptor left.
+"""
+
+import asyncio
+import logging
+import resource
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from simonlm.api.failures import error_response
+from simonlm.errors import Overloaded
+from simonlm.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_HEADER_BYTES = 2**16
+UNREAD_SECONDS = 600
+"""A client that reads nothing of its reply for this long is disconnected."""
+RESERVED_FILES = 64
+"""File descriptors for the log, the models' processes and files."""
+LOG_INTERVAL_SECONDS = 60
+
+
+class ConnectionLimits:
+    def __init__(self, settings: Settings) -> None:
+        self.read_seconds = settings.read_seconds
+        # A request may hold a second socket, to an upstream.
+        files = _raise_file_limit(2 * settings.max_connections + RESERVED_FILES)
+        self.most = max(1, min(settings.max_connections, (files - RESERVED_FILES) // 2))
+        self._remedy = "max_connections" if self.most == settings.max_connections else "`ulimit -n`"
+        self._quiet_until = 0.0
+
+    def note_reached(self) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + LOG_INTERVAL_SECONDS
+            log.warning(
+                "The limit of %d connections is reached, so idle ones are closed; raise %s",
+                self.most,
+                self._remedy,
+            )
+
+    def refusal(self) -> Overloaded:
+        return Overloaded(
+            f"all {self.most:,} connections are busy; try again, or raise {self._remedy}"
+        )
+
+
+class BoundedConnection(HttpToolsProtocol):
+    def __init__(self, *arguments: Any, limits: ConnectionLimits, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._limits = limits
+        self._active_at = time.monotonic()
+        self._header_bytes: int | None = 0
+        """What has arrived of the next request's headers. None from their end to its end."""
+        self._request_timer: asyncio.TimerHandle | None = None
+        self._unread_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        if len(self.connections) >= self._limits.most:
+            self._make_room()
+        super().connection_made(transport)
+        self._await_request(self._limits.read_seconds)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in (self._request_timer, self._unread_timer):
+            if timer:
+                timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._active_at = time.monotonic()
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {MAX_HEADER_BYTES:,} bytes; send fewer.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        if self._request_timer:
+            self._request_timer.cancel()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._active_at = time.monotonic()
+        if not self.pipeline:  # uvicorn's own keep-alive timer ends at the first byte to arrive.
+            self._await_request(self.timeout_keep_alive + self._limits.read_seconds)
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        self._active_at = time.monotonic()
+        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._unread_timer:
+            self._unread_timer.cancel()
+        super().resume_writing()
+
+    @property
+    def _waits_for_client(self) -> bool:
+        if self.cycle is None or self.cycle.response_complete:
+            return True
+        return self.cycle.more_body or self.flow.write_paused
+
+    def _await_request(self, seconds: float) -> None:
+        if self._request_timer:
+            self._request_timer.cancel()
+        self._request_timer = self.loop.call_later(seconds, self.transport.close)
+
+    def _make_room(self) -> None:
+        """Close the connection whose client has been silent the longest, or refuse this one."""
+        self._limits.note_reached()
+        others = cast(set[BoundedConnection], self.connections)
+        if waiting := [other for other in others if other._waits_for_client]:
+            silent = min(waiting, key=lambda other: other._active_at)
+            others.discard(silent)
+            silent.transport.abort()
+        if len(others) >= self._limits.most:
+            self.app = self._refuse
+
+    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.cycle.keep_alive = False
+        if scope["path"] == "/health":  # A probe that fails would get a busy server restarted.
+            await self.config.loaded_app(scope, receive, send)
+        else:
+            await error_response(self._limits.refusal(), scope["path"])(scope, receive, send)
+
+
+def _raise_file_limit(wanted: int) -> int:
+    """The files that we may have open. macOS starts a process with 256, and Linux with 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    with suppress(ValueError, OSError):
+        raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
