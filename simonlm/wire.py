@@ -37,16 +37,16 @@ class Budget:
 
     def spend_on_text(self, text: str) -> None:
         """Count what `text` would parse to, without parsing it."""
-        in_string, backslash = False, ""
+        in_string, backslash = 0, ""
         for piece in _slices(text):
             piece = (backslash + piece).replace("\\\\", "").replace('\\"', "")
             backslash = "\\" if piece.endswith("\\") else ""
             between_quotes = piece.split('"')
             syntax = "".join(between_quotes[1::2] if in_string else between_quotes[::2])
             quotes = len(between_quotes) - 1
-            in_string ^= quotes % 2 == 1
+            closed_strings, in_string = divmod(quotes + in_string, 2)
             containers = syntax.count("[") + syntax.count("{")
-            self._spend("strings, arrays and objects", quotes // 2 + containers)
+            self._spend("strings, arrays and objects", closed_strings + containers)
             self._spend("JSON values", syntax.count(",") + containers)
 
     def spend_on_model(self) -> None:
