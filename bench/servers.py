@@ -74,7 +74,19 @@ class Server:
 
     def megabytes(self) -> float:
         """Resident memory, of all its processes."""
-        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+        total = 0
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total / 1e6
+
+    def cap_memory(self, size: int) -> None:
+        """For each of its processes, and those that they start. Only Linux can do this."""
+        if sys.platform == "linux":
+            for process in self._processes():
+                soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+                if soft == psutil.RLIM_INFINITY or soft > size:
+                    process.rlimit(psutil.RLIMIT_DATA, (size, hard))
 
     def settle(self) -> None:
         """Wait until it is idle, so that its work is never on another server's clock."""

@@ -12,7 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from bench import growth
+from bench import growth, oversized
 from bench.client import Body, body
 from bench.servers import Server, ours
 from scripts import models
@@ -94,8 +94,11 @@ def crowd(server: Server, count: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="make stress ARGS=")
     parser.add_argument("--requests", type=int, default=2000, choices=range(40, 10**5), metavar="N")
-    count = parser.parse_args().requests
+    parser.add_argument("--input", help="run only the oversized inputs whose names hold this")
+    arguments = parser.parse_args()
     model = models.gguf(models.SMOLLM2)
+    if arguments.input is not None:
+        sys.exit(not oversized.run(model, arguments.input))
     with ours(model, FLAGS) as running:
-        passed = crowd(running, count)
-    sys.exit(not (growth.run(model) and passed))
+        passed = crowd(running, arguments.requests)
+    sys.exit(not all([passed, oversized.run(model), growth.run(model)]))
