@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from simonlm.chat.choice import Choice
+from simonlm.chat.bounds import check_json_fields
+from simonlm.chat.channels import HarmonyDrawer
+from simonlm.chat.choice import Choice, Untagged
+from simonlm.chat.constraints import checked
 from simonlm.chat.guard import Guard, TooCostly, unguarded
 from simonlm.chat.phases import Drawer, Wanted
 from simonlm.chat.prompt import Prompt, Prompter
 from simonlm.chat.reply import Reply
 from simonlm.chat.schemas.enforcing import enforceable
 from simonlm.chat.template import CHATML, Template
-from simonlm.chat.thinking import thoughts_of
+from simonlm.chat.thinking import HARMONY, thoughts_of
 from simonlm.chat.tools.offer import offer_of, settle
 from simonlm.chat.tools.past_calls import pair_results
 from simonlm.chat.tools.protocol import protocol_of
@@ -43,9 +46,13 @@ class Chat:
         template = Template(
             profile.template or CHATML, vocabulary.bos, vocabulary.eos, profile.guard
         )
-        thoughts = thoughts_of(template.source)
+        self._thoughts = thoughts = thoughts_of(template.source)
         self.protocol = protocol = protocol_of(template)
-        self._drawer = Drawer(vocabulary, thoughts, protocol)
+        drawer = HarmonyDrawer if thoughts is HARMONY else Drawer
+        self._drawer = drawer(vocabulary, thoughts, protocol)
+        self._message_ends = set(vocabulary.ends)
+        if thoughts is HARMONY:  # Its `<|end|>` ends a message, but not a generation.
+            self._message_ends.update(vocabulary.encode(HARMONY.closer, continuing=True)[-1:])
         self._prompter = Prompter(
             profile.name, profile.n_ctx, template, vocabulary, thoughts, protocol
         )
@@ -90,9 +97,8 @@ class Chat:
             stop_tokens=frozenset(request.stop_tokens),
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
-        choices = [
-            Choice(index, self.protocol.format, wanted.offer.callable) for index in range(request.n)
-        ]
+        form, untagged = self.protocol.format, self._untagged(wanted)
+        choices = [Choice(n, form, wanted.offer.callable, untagged) for n in range(request.n)]
         return Reply(job, request, choices, lost, self._profile.guard, prompt.continues)
 
     def count(self, request: ChatRequest) -> int:
@@ -123,7 +129,7 @@ class Chat:
 
     def ahead_of(self, job_id: int, request: ChatRequest) -> Job:
         """A job that evaluates all that comes before the text of the request's last message."""
-        return self._before_last_message(job_id, settle(request, None))
+        return self._before_last_message(job_id, _settled(request, None))
 
     def _before_last_message(self, job_id: int, request: ChatRequest) -> Job:
         tokens = self._prompter.before_last_message(request)
@@ -133,14 +139,25 @@ class Chat:
         return Job(job_id, tokens, checkpoints=boundaries, salt=request.cache_salt, background=True)
 
     def _wanted(self, asked: ChatRequest) -> Wanted:
-        request = settle(asked, self._profile.tool_loop_limit)
+        request = _settled(asked, self._profile.tool_loop_limit)
         guard, param = self._profile.guard, "response_format"
         try:
             schema = guard(enforceable, request.schema, param) if request.schema else None
+            constraint = request.constraint
+            if constraint:
+                param = constraint.param
+                constraint = guard(checked, constraint)
             param = "tools"
-            return Wanted(request, offer_of(request, guard), schema)
+            return Wanted(request, offer_of(request, guard), schema, constraint)
         except TooCostly as error:
             raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
+
+    def _untagged(self, wanted: Wanted) -> Untagged | None:
+        """Models that think are recent enough to know their tags, so their JSON is always text."""
+        expected = self.protocol.format.often_untagged and not self._thoughts.trained
+        if expected and wanted.offer.callable and not wanted.constrained:
+            return Untagged(wanted.offer.parallel, self.protocol.speaks_after)
+        return None
 
     def _predicted(self, request: ChatRequest, position: str) -> tuple[int, ...]:
         given = request.prediction[: 8 * self._profile.n_ctx]
@@ -168,5 +185,11 @@ class Chat:
 
     def _boundaries(self, tokens: list[int]) -> tuple[int, ...]:
         """The ends of the first message and the last two: where other prompts branch off."""
-        ends = [at + 1 for at, token in enumerate(tokens[:-1]) if token in self._vocabulary.ends]
+        ends = [at + 1 for at, token in enumerate(tokens[:-1]) if token in self._message_ends]
         return (*ends[:1], *ends[-2:])
+
+
+def _settled(asked: ChatRequest, loop_limit: int | None) -> ChatRequest:
+    request = settle(asked, loop_limit)
+    check_json_fields(request)
+    return request

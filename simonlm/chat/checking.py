@@ -33,11 +33,14 @@ def violations(request: ChatRequest, choices: Sequence[Written], guard: Guard) -
             return f"could not be checked against its schema, which {error}"
 
     schemas = {tool.name: tool.parameters.body for tool in request.tools}
+    listed = request.constraint if request.constraint and request.constraint.choices else None
     for index, choice in enumerate(choices):
         whose = f" of choice {index}" if len(choices) > 1 else ""
         schema = request.schema if choice.reason == "stop" else None
         if schema and (how := check(choice.text, schema.body)):
             yield f"the answer{whose} {how}"
+        if listed and choice.reason == "stop" and choice.text not in listed.choices:
+            yield f"the answer{whose} is none of `{listed.param}`"
         for call in choice.calls:
             if not call.name and not call.complete:
                 yield f"a call{whose} was cut off before its name; raise `max_tokens`"

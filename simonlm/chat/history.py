@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,9 @@ from simonlm.request import Message
 
 History = list[Message]
 # Claude Code begins its system prompt with this line, which in some versions is never the same.
-NOISE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
+NOISE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*")
+LABEL = f"label{secrets.token_hex(6)}n"
+"""It is secret, so that nothing that a client wrote is taken for a label."""
 
 
 def mend(
@@ -35,8 +38,11 @@ def mend(
 def without_noise(history: Sequence[Message]) -> History:
     """Less what means nothing to a model, and would keep the rest from being cached."""
     count = _leading_system(history)
-    quiet = [replace(m, content=NOISE.sub("", m.content)) for m in history[:count]]
-    return [*quiet, *history[count:]]
+    quiet = list(history)
+    for at, message in enumerate(history[:count]):
+        if noise := NOISE.match(message.content):
+            quiet[at] = replace(message, content=message.content[noise.end() :])
+    return quiet
 
 
 def with_speaker(message: Message, thoughts: Thoughts) -> Message:
@@ -65,13 +71,30 @@ def with_instruction(history: Sequence[Message], text: str) -> History:
     return [*history[:at], Message("system", text), *history[at:]]
 
 
+def shown_reasoning(
+    history: History, template: Template, protocol: Protocol, variables: Mapping[str, Any]
+) -> History:
+    """The history without the reasoning that the template drops, found by rendering labels."""
+    labelled = [
+        replace(message, reasoning=message.reasoning and f"{LABEL}{at}y")
+        for at, message in enumerate(history)
+    ]
+    text = template.render(mend(labelled, template, protocol, variables), variables)
+    shown = set(map(int, re.findall(rf"{LABEL}(\d+)y", text)))
+    last = len(history) - 1  # It is shown if it is continued.
+    return [
+        message if at in shown or at == last else replace(message, reasoning="")
+        for at, message in enumerate(history)
+    ]
+
+
 def shows_all(history: History, template: Template, variables: Mapping[str, Any]) -> bool:
     """Tried with a label for each text and call, since templates trim and rewrite the real ones."""
     in_place: list[bool] = []
 
     def label(stays: bool) -> str:
         in_place.append(stays)
-        return f"label{len(in_place) - 1}x"
+        return f"{LABEL}{len(in_place) - 1}x"
 
     labelled = []
     for at, message in enumerate(history):
@@ -79,9 +102,10 @@ def shows_all(history: History, template: Template, variables: Mapping[str, Any]
         stays = not message.calls and (at > 0 or message.role != "system")
         content = message.content and label(stays)
         calls = tuple(replace(call, arguments={"key": label(True)}) for call in message.calls)
-        labelled.append(replace(message, content=content, calls=calls))
+        reasoning = message.reasoning and "reasoning"
+        labelled.append(replace(message, content=content, reasoning=reasoning, calls=calls))
     try:
-        shown = re.findall(r"label(\d+)x", template.render(labelled, variables))
+        shown = re.findall(rf"{LABEL}(\d+)x", template.render(labelled, variables))
     except Refused:
         return False
     first_shown = [int(i) for i in dict.fromkeys(shown) if int(i) < len(in_place)]

@@ -6,6 +6,7 @@ start ──> thought ──> thought over ──> answer <──> call ──> 
 
 from dataclasses import dataclass, replace
 
+from simonlm.chat.constraints import constraint_expression
 from simonlm.chat.lark import SPACE, Lark
 from simonlm.chat.thinking import Thoughts, thought_budget
 from simonlm.chat.tools.offer import Offer
@@ -13,10 +14,11 @@ from simonlm.chat.tools.protocol import Protocol
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.grammar import Compiler, Grammar
 from simonlm.engine.phases import END, Phase
-from simonlm.request import ChatRequest, Json
+from simonlm.request import ChatRequest, Constraint, Json
 
 START, THOUGHT, THOUGHT_OVER, ANSWER = "start", "thought", "thought over", "answer"
 AFTERTHOUGHT, CALL, CALLED = "afterthought", "call", "called"
+GAP, CALL_IN_THOUGHT, CALLED_IN_THOUGHT = "gap", "call in thought", "called in thought"
 BETWEEN_CALLS = 24
 """Tokens of whitespace and the next opener."""
 
@@ -27,10 +29,16 @@ class Wanted:
     offer: Offer
     schema: Json | None
     """The enforceable form of the request's."""
+    constraint: Constraint | None = None
+    """The checked form of the request's."""
+
+    @property
+    def constrains_answer(self) -> bool:
+        return self.schema is not None or self.constraint is not None
 
     @property
     def constrained(self) -> bool:
-        return self.offer.required or self.schema is not None
+        return self.offer.required or self.constrains_answer
 
     @property
     def may_continue(self) -> bool:
@@ -46,14 +54,14 @@ class Drawer:
         self._protocol = protocol
         self._format = protocol.format
         self._compiler = Compiler(vocabulary)
-        self._closing = tuple(vocabulary.encode("\n" + thoughts.closer, continuing=True))
+        self._closing = self._tokens("\n" + thoughts.closer)
         self._thought_tokens = self._special(thoughts.opener) if thoughts.trained else frozenset()
         calling = self._format.opener + self._format.markers
         self._visible = self._special(thoughts.opener + thoughts.closer)
         self._visible_in_calls = self._special(calling)
-        self._never_first = (
-            set(vocabulary.controls.values()) - self._visible - self._visible_in_calls
-        )
+        may_be_first = self._special("".join(thoughts.answer_openers))
+        may_be_first |= self._visible | self._visible_in_calls
+        self._never_first = set(vocabulary.controls.values()) - may_be_first
 
     def visible(self, wanted: Wanted) -> frozenset[int]:
         """The control tokens that have text in such a reply."""
@@ -70,9 +78,16 @@ class Drawer:
     def draw(self, wanted: Wanted, position: str, max_tokens: int) -> tuple[dict[str, Phase], str]:
         """The phases, and the first of them, for a prompt that ends at `position`."""
         request = wanted.request
-        if request.raw:
-            banned = self._vocabulary.ends if request.ignore_eos else frozenset()
-            return {ANSWER: Phase(_stops(request), banned=banned)}, ANSWER
+        if not request.raw:
+            return self._draw_chat(wanted, position, max_tokens)
+        banned = self._vocabulary.ends if request.ignore_eos else frozenset()
+        grammar = self._answer_grammar(wanted) if wanted.constrains_answer else None
+        return {ANSWER: Phase(stops(request), banned=banned, grammar=grammar)}, ANSWER
+
+    def _draw_chat(
+        self, wanted: Wanted, position: str, max_tokens: int
+    ) -> tuple[dict[str, Phase], str]:
+        request = wanted.request
         thinks = position in (START, THOUGHT) and request.think is not False
         budget = max(0, thought_budget(request, max_tokens) - len(self._closing)) if thinks else 0
         phases = self._free(request, budget)
@@ -83,13 +98,10 @@ class Drawer:
         if not wanted.constrained:
             return phases, position
         thinks &= self._thoughts.trained
-        phases[START] = replace(phases[START], grammar=self._opening(wanted, may_think=thinks))
-        if thinks:
-            after = self._opening(wanted, spaced=True)
-            phases[THOUGHT_OVER] = replace(phases[THOUGHT_OVER], grammar=after)
-        phases[ANSWER] = Phase(_stops(request), inherits=True)
-        if wanted.offer.required:  # All that a fork can hold is an opener that was cut off.
-            phases |= {name: replace(phases[name], otherwise=END) for name in (START, THOUGHT_OVER)}
+        phases[START] = self._forced_fork(wanted, may_think=thinks and position == START)
+        phases[ANSWER] = Phase(stops(request), inherits=True)
+        if thinks or position == THOUGHT:
+            self._force_after_thought(phases, wanted)
         return phases, THOUGHT if position == THOUGHT else START
 
     def _free(self, request: ChatRequest, budget: int) -> dict[str, Phase]:
@@ -108,7 +120,7 @@ class Drawer:
             THOUGHT: thought,
             AFTERTHOUGHT: replace(thought, budget=0),
             THOUGHT_OVER: Phase(again, otherwise=ANSWER, skips_space=True, banned=silent),
-            ANSWER: Phase(_stops(request) | stray, banned=late),
+            ANSWER: Phase(stops(request) | stray, banned=late),
         }
 
     def _add_calls(self, phases: dict[str, Phase], wanted: Wanted) -> None:
@@ -116,18 +128,24 @@ class Drawer:
         for name in (START, THOUGHT_OVER):
             _add_exits(phases, name, self._openers(wanted), CALL)
         _add_exits(phases, ANSWER, [gap + form.opener for gap in ("", "\n", "\n\n")], CALL)
-        lark = Lark(self._vocabulary)
-        grammar = self._compile(lark, form.grammar(lark, offer.callable))
-        phases[CALL] = Phase(
-            grammar=grammar, then=CALLED if offer.parallel and form.parallel else END
-        )
-        speaks = form.speaks_after and self._protocol.lists_tools and not wanted.constrained
+        grammar, parallel = self._call_grammar(wanted), offer.parallel and form.parallel
+        next_call = (form.separator or form.opener).encode()
+        phases[CALL] = Phase(grammar=grammar, then=CALLED if parallel else END)
         phases[CALLED] = Phase(
-            {(form.separator or form.opener).encode(): CALL},
-            otherwise=ANSWER if speaks else END,
+            {next_call: CALL},
+            otherwise=ANSWER if self._protocol.speaks_after and not wanted.constrained else END,
             skips_space=True,
             budget=BETWEEN_CALLS,
         )
+        if form.ends_thought:
+            # Text after such a call is the rest of the thought, so it can't be the answer.
+            _add_exits(phases, THOUGHT, [form.opener], CALL_IN_THOUGHT)
+            phases[CALL_IN_THOUGHT] = Phase(
+                grammar=grammar, then=CALLED_IN_THOUGHT if parallel else END
+            )
+            phases[CALLED_IN_THOUGHT] = replace(
+                phases[CALLED], exits={next_call: CALL_IN_THOUGHT}, otherwise=END
+            )
 
     def _forbid_calls(self, phases: dict[str, Phase]) -> None:
         """Where an opener is plain text, it can't begin the answer, and later on it ends it."""
@@ -144,18 +162,70 @@ class Drawer:
         _add_exits(phases, ANSWER, [form.opener], END)
 
     def _openers(self, wanted: Wanted) -> list[str]:
-        # A bare opener could be the start of the JSON answer too.
-        bare = self._format.bare_opener if wanted.schema is None else ""
+        # A bare opener could be the start of a constrained answer too.
+        bare = "" if wanted.constrains_answer else self._format.bare_opener
         return list(filter(None, [self._format.opener, bare])) if wanted.offer.callable else []
 
-    def _opening(self, wanted: Wanted, may_think: bool = False, spaced: bool = False) -> Grammar:
-        """For a fork: the whole JSON answer, or just the marker that leads to another phase."""
+    def _forced_fork(self, wanted: Wanted, may_think: bool = False, spaced: bool = False) -> Phase:
+        """A fork whose grammar is the whole answer, or just a marker that leads to another phase.
+
+        It has no other exits, since a constrained answer may itself begin with a tag.
+        """
         lark = Lark(self._vocabulary)
-        markers = self._openers(wanted) + [self._thoughts.opener] * may_think
-        options = [lark.marker(marker) for marker in markers]
-        if wanted.schema is not None and not wanted.offer.required:
-            options.append(lark.json(wanted.schema))
-        return self._compile(lark, f"{SPACE}? " * spaced + lark.either(options))
+        exits = dict.fromkeys(self._openers(wanted), CALL)
+        if may_think:
+            exits[self._thoughts.opener] = THOUGHT
+        if wanted.constraint:
+            options = [self._marker_beside_constraint(lark, marker) for marker in exits]
+        else:
+            options = [lark.marker(marker) for marker in exits]
+        if not wanted.offer.required:
+            options.append(_answer_expression(lark, wanted))
+        start = lark.either(options)
+        return Phase(
+            {marker.encode(): phase for marker, phase in exits.items()},
+            # If a call is required, all that the fork can hold is an opener that was cut off.
+            otherwise=END if wanted.offer.required else ANSWER,
+            skips_space=spaced,
+            grammar=self._compile(lark, f"{SPACE}? {start}" if spaced else start),
+        )
+
+    def _force_after_thought(self, phases: dict[str, Phase], wanted: Wanted) -> None:
+        """Whitespace after a thought is dropped, unless the answer itself may begin with some.
+
+        In that case the model's usual gap is forced, and all that follows it is the answer.
+        """
+        spaces = [self._tokens(space) for space in " \t\n\r\v\f"]
+        answer = self._answer_grammar(wanted) if wanted.constraint else None
+        keeps_space = answer and any(answer.count_allowed(list(space)) for space in spaces)
+        phases[THOUGHT_OVER] = self._forced_fork(wanted, spaced=not keeps_space)
+        if keeps_space and self._thoughts.gap:
+            lark = Lark(self._vocabulary)
+            gap = self._compile(lark, lark.text(self._thoughts.gap))
+            phases[GAP] = Phase(grammar=gap, then=THOUGHT_OVER)
+            _add_exits(phases, THOUGHT, [self._thoughts.closer], GAP)
+
+    def _marker_beside_constraint(self, lark: Lark, marker: str) -> str:
+        """llguidance's lexer never backtracks, so a terminal `<think>` would hide `<` `title>`.
+
+        The marker is therefore written as its own token, or as single characters.
+        """
+        first = self._tokens(marker)[0]
+        if first not in self._special(marker):
+            return " ".join(map(lark.text, marker))
+        rest = marker.removeprefix(self._vocabulary.piece(first).decode())
+        return f"<[{first}]> {lark.marker(rest)}"
+
+    def _answer_grammar(self, wanted: Wanted) -> Grammar:
+        lark = Lark(self._vocabulary)
+        return self._compile(lark, _answer_expression(lark, wanted))
+
+    def _call_grammar(self, wanted: Wanted) -> Grammar:
+        lark = Lark(self._vocabulary)
+        return self._compile(lark, self._format.grammar(lark, wanted.offer.callable))
+
+    def _tokens(self, text: str) -> tuple[int, ...]:
+        return tuple(self._vocabulary.encode(text, continuing=True))
 
     def _compile(self, lark: Lark, start: str) -> Grammar:
         return self._compiler.compile(lark.grammar(start))
@@ -168,7 +238,14 @@ class Drawer:
         return frozenset(token for token in tokens if vocabulary.piece(token).strip())
 
 
-def _stops(request: ChatRequest) -> dict[bytes, str]:
+def _answer_expression(lark: Lark, wanted: Wanted) -> str:
+    if wanted.constraint:
+        return constraint_expression(lark, wanted.constraint)
+    assert wanted.schema is not None
+    return lark.json(wanted.schema)
+
+
+def stops(request: ChatRequest) -> dict[bytes, str]:
     return {stop.encode(): END for stop in request.stop}
 
 

@@ -1,22 +1,34 @@
 """From a request's messages to token ids."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
-from simonlm.chat.history import History, mend, with_instruction, with_speaker, without_noise
+from simonlm.chat.bounds import PromptBounds, shown_texts
+from simonlm.chat.channels import FINAL
+from simonlm.chat.history import (
+    History,
+    mend,
+    shown_reasoning,
+    with_instruction,
+    with_speaker,
+    without_noise,
+)
 from simonlm.chat.quoting import SEAM, Quoter
 from simonlm.chat.raw import raw_tokens
 from simonlm.chat.schemas import showing
 from simonlm.chat.template import RESERVED, Refused, Template
-from simonlm.chat.thinking import Thoughts
+from simonlm.chat.thinking import HARMONY, Thoughts, template_effort
 from simonlm.chat.tools.protocol import Protocol, describe
 from simonlm.engine.backend import Vocabulary
-from simonlm.errors import BadRequest, PromptTooLong
+from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Message, Raw
 
 CUT = f"cut{SEAM[::-1]}"
-SAMPLE_CHARACTERS = 2**15
+ENDING_CHARACTERS = 200
+"""A template that opens or closes a thought for the model does so this near the prompt's end."""
 
 Position = Literal["start", "thought", "thought over", "answer"]
 
@@ -40,16 +52,17 @@ class Prompter:
         thoughts: Thoughts,
         protocol: Protocol,
     ) -> None:
-        self._name = name
-        self._n_ctx = n_ctx
+        self._bounds = PromptBounds(name, n_ctx, vocabulary)
         self._template = template
         self._vocabulary = vocabulary
         self._thoughts = thoughts
         self._protocol = protocol
         self._quoter = Quoter(vocabulary)
+        self._closed_turns = tuple(
+            f"{text}\n" for text, token in vocabulary.controls.items() if token in vocabulary.ends
+        )
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
-        self._refuse_if_hopeless([message.content for message in request.messages])
         history, variables = self._inputs(request)
         if history[-1].role == "assistant" and not history[-1].content and len(history) > 1:
             history.pop()
@@ -58,28 +71,34 @@ class Prompter:
             text, position = self._continue(history, variables)
         else:
             text, position = self._begin(history, variables, request.think)
-        self._refuse_if_hopeless([text.replace(SEAM, "")])
-        return self._fitted(Prompt(self._encode(text), position, continues))
+        may_call = request.tools and request.tool_choice.mode != "none"
+        if self._thoughts is HARMONY and request.think is False and not (continues or may_call):
+            # Harmony has no switch for thinking, so the prompt opens the answer's message.
+            text, position = text + FINAL, "answer"
+        return Prompt(self._encode(text), position, continues)
 
     def build_raw(self, raw: Raw) -> Prompt:
-        self._refuse_if_hopeless([raw.prompt if isinstance(raw.prompt, str) else "", raw.suffix])
+        if isinstance(raw.prompt, str):
+            self._bounds.check_texts([raw.prompt, raw.suffix])
+        else:
+            self._bounds.check_tokens(len(raw.prompt))
+            self._bounds.check_texts([raw.suffix])
         if not (tokens := raw_tokens(raw, self._vocabulary)):
             raise BadRequest("`prompt` is empty; add some text", "prompt")
-        return self._fitted(Prompt(tokens, "answer"))
-
-    def _fitted(self, prompt: Prompt) -> Prompt:
-        if len(prompt.tokens) >= self._n_ctx:
-            raise self._too_long(len(prompt.tokens))
-        return prompt
+        self._bounds.check_tokens(len(tokens))
+        return Prompt(tokens, "answer")
 
     def before_last_message(self, request: ChatRequest) -> list[int]:
         """The prompt as far as it doesn't depend on what the last message says."""
-        (*earlier, last), variables = self._inputs(request)
+        *earlier, last = request.messages
+        blank = replace(last, content="", quoted="")
+        (*earlier, last), variables = self._inputs(replace(request, messages=(*earlier, blank)))
         text = self._render([*earlier, replace(last, content=CUT)], variables).partition(CUT)[0]
         # The last token may yet merge with the message's first.
-        return self._encode(text)[: self._n_ctx][:-1]
+        return self._encode(text)[:-1]
 
     def _inputs(self, request: ChatRequest) -> tuple[History, dict[str, Any]]:
+        self._bounds.check_texts(chain.from_iterable(map(shown_texts, request.messages)))
         variables = self._variables(request)
         messages = [with_speaker(m, self._thoughts) for m in without_noise(request.messages)]
         request = replace(request, tools=tuple(tool for tool in request.tools if tool.listed))
@@ -87,6 +106,11 @@ class Prompter:
             messages = with_instruction(messages, self._protocol.instruction(request.tools))
         if request.schema:
             messages = with_instruction(messages, showing.instruction(request.schema.body))
+        if sum(len(message.reasoning) for message in messages) > self._bounds.characters:
+            messages = shown_reasoning(messages, self._template, self._protocol, variables)
+            self._bounds.check_texts(message.reasoning for message in messages)
+        if request.tools or request.schema:
+            self._bounds.check_texts(m.content for m in messages if m.role == "system")
         return [self._quote(message) for message in messages], variables
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
@@ -98,6 +122,12 @@ class Prompter:
         if request.think is not None:
             # Templates know the switch by one of these two names.
             variables |= {"enable_thinking": request.think, "thinking": request.think}
+        effort = template_effort(request, self._thoughts)
+        if effort and "reasoning_effort" in self._template.source:
+            with_effort = {"reasoning_effort": effort} | variables
+            # A template that has other levels refuses ours, and then its default applies.
+            if self._takes(with_effort):
+                return with_effort
         return variables
 
     def _template_lists(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
@@ -105,11 +135,16 @@ class Prompter:
         if not self._protocol.lists_tools:
             return False
         tools = self._quoter.data([describe(tool) for tool in request.tools])
-        try:
-            self._template.render([Message("user", CUT)], variables | {"tools": tools})
-        except Refused:
+        if not self._takes(variables | {"tools": tools}):
             return False
         variables["tools"] = tools
+        return True
+
+    def _takes(self, variables: dict[str, Any]) -> bool:
+        try:
+            self._template.render([Message("user", CUT)], variables)
+        except Refused:
+            return False
         return True
 
     def _quote(self, message: Message) -> Message:
@@ -119,11 +154,17 @@ class Prompter:
             for call in message.calls
         )
         content = quote(message.content) + self._quoter.foreign(message.quoted)
-        return Message(message.role, content, quote(message.reasoning), calls, message.call_id)
+        # Only a result that answers no call still has the client's own id, which nothing needs.
+        call_id = quote(message.call_id[:64])
+        return Message(message.role, content, quote(message.reasoning), calls, call_id)
 
     def _render(self, history: History, variables: dict[str, Any], reply: bool = True) -> str:
         mended = mend(history, self._template, self._protocol, variables)
+        return self._render_mended(mended, variables, reply)
+
+    def _render_mended(self, mended: History, variables: dict[str, Any], reply: bool) -> str:
         text = self._template.render(mended, variables, reply=reply)
+        self._bounds.check_texts([text.replace(SEAM, "")])
         # A template that deletes text, as SmolLM3's does "/think", can join a marker's halves.
         parted = [replace(m, content=self._quoter.everywhere(m.content)) for m in mended]
         if parted != mended:
@@ -137,22 +178,34 @@ class Prompter:
     ) -> tuple[str, Position]:
         if history[-1].role == "assistant" and not self._opens_turn_after_assistant(variables):
             history = [*history, Message("user", "")]
-        text = self._render(history, variables)
-        # Read from an exchange of our own, because a user's text may end in `<think>` too.
-        opening = self._template.render([Message("user", CUT)], variables).rpartition(CUT)[2]
-        end = opening.partition("\n")[0]
-        if self._vocabulary.controls.get(end) in self._vocabulary.ends and text.endswith(
-            end + "\n"
-        ):
+        mended = mend(history, self._template, self._protocol, variables)
+        text = self._render_mended(mended, variables, reply=True)
+        thoughts, ending = self._thoughts, text[-ENDING_CHARACTERS:]
+        if thoughts is HARMONY:
+            return text, "start"
+        if thoughts.opener in ending or thoughts.closer in ending:
+            # Only the template's own text counts, since a message may end in `<think>` too.
+            ending = _common_suffix(ending, self._template_ending(mended, variables))
+        if text.endswith(self._closed_turns):
             # Gemma 4's template closes the model's turn after a call with text, and opens no other.
-            text = text.removesuffix(end + "\n") + opening
-        if not text.endswith(opening[-len(self._thoughts.opener) - 2 :]):
-            opening = ""  # After a tool's result, some templates open the turn differently.
-        if self._thoughts.left_open(opening):
+            after_user = self._template_ending([Message("user", "")], variables)
+            closed = after_user.partition("\n")[0] + "\n"
+            if closed in self._closed_turns and text.endswith(closed):
+                text, ending = text.removesuffix(closed) + after_user, after_user
+        if thoughts.left_open(ending):
             if think is False:
-                return f"{text}\n{self._thoughts.closer}\n\n", "thought over"
+                return f"{text}\n{thoughts.closer}{thoughts.gap}", "thought over"
             return text, "thought"
-        return text, "thought over" if self._thoughts.closer in opening else "start"
+        return text, "thought over" if thoughts.closer in ending else "start"
+
+    def _template_ending(self, mended: Sequence[Message], variables: dict[str, Any]) -> str:
+        """What the template writes after the last of the messages' text.
+
+        That depends on the history: Gemma 4's opens a thought only after a tool's result.
+        """
+        *earlier, last = mended
+        marked = [*earlier, replace(last, content=last.content + CUT)]
+        return self._template.render(marked, variables).rpartition(CUT)[2]
 
     def _opens_turn_after_assistant(self, variables: dict[str, Any]) -> bool:
         """Some templates, such as Mistral's, prompt the model only at the end of a user's turn."""
@@ -177,24 +230,13 @@ class Prompter:
         tokens, leading = self._quoter.encode(text), self._vocabulary.leading
         if not tokens:
             raise BadRequest("the messages make an empty prompt; add some text", "messages")
-        return tokens if tokens[: len(leading)] == leading else leading + tokens
+        if tokens[: len(leading)] != leading:
+            tokens = leading + tokens
+        self._bounds.check_tokens(len(tokens))
+        return tokens
 
-    def _refuse_if_hopeless(self, texts: list[str]) -> None:
-        """Count a huge prompt only as far as it takes to see that it can't fit."""
-        size = sum(map(len, texts)) + len(texts)
-        if size <= 8 * self._n_ctx and len(texts) < self._n_ctx:
-            return
-        text, count = "\n".join(texts), 0
-        for start in range(0, size, SAMPLE_CHARACTERS):
-            count += len(self._vocabulary.encode(text[start : start + SAMPLE_CHARACTERS]))
-            if count > 2 * self._n_ctx:
-                raise self._too_long(count * size // min(size, start + SAMPLE_CHARACTERS), "about ")
 
-    def _too_long(self, count: int, hedge: str = "") -> PromptTooLong:
-        error = PromptTooLong(
-            f"the prompt has {hedge}{count:,} tokens and {self._name} holds {self._n_ctx:,}, "
-            "its reply included; shorten it or raise n_ctx",
-            "messages",
-        )
-        error.numbers = count, self._n_ctx - 1
-        return error
+def _common_suffix(first: str, second: str) -> str:
+    while not second.endswith(first):
+        first = first[1:]
+    return first

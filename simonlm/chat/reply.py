@@ -16,6 +16,7 @@ NOTHING_ADDED = (
     "the final assistant message was continued, and the model added nothing to it; for a new "
     "turn, end with a user message or set `continue_final_message` to false"
 )
+BANNED_WORD = "the reply has a banned word, since its schema or grammar left no other way on"
 
 
 class Reply:
@@ -65,6 +66,8 @@ class Reply:
         warnings = (*self.request.warnings, *violations(self.request, self.choices, self._guard))
         if self.continues and all(choice.ended_empty for choice in self.choices):
             warnings += (NOTHING_ADDED,)
+        if any(tally.wrote_banned_word for tally in self._tallies):
+            warnings += (BANNED_WORD,)
         return Done(usage, self._timings(cached), warnings)
 
     def as_message(self) -> Message:

@@ -33,6 +33,8 @@ class Template:
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self._guard = guard
+        # gpt-oss's template, for one, knows a message's reasoning by another key.
+        self._reads_thinking = "reasoning_content" not in source
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, reply: bool = True
@@ -54,6 +56,8 @@ class Template:
         # thoughts inside the content.
         if message.reasoning or (message.role == "assistant" and "think>" not in message.content):
             plain["reasoning_content"] = message.reasoning
+        if message.reasoning and self._reads_thinking:
+            plain["thinking"] = message.reasoning
         if message.role == "tool":
             plain["tool_call_id"] = message.call_id
         if message.calls:

@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from simonlm.request import ChatRequest
 
 EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
+TEMPLATE_EFFORTS = {
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+    "max": "high",
+}
 ANSWER_ROOM = 1024
 
 
@@ -14,25 +22,49 @@ class Thoughts:
     closer: str
     trained: bool = True
     """False for a model that shows no sign of thinking, whose `<think>` is mostly just text."""
+    gap: str = ""
+    """What the model writes between the closer and its answer."""
+    answer_openers: tuple[str, ...] = ()
+    """Control tokens that the model may put before its answer."""
 
     def left_open(self, text: str) -> bool:
         return text.rfind(self.opener) > text.rfind(self.closer)
 
 
+HARMONY = Thoughts("<|channel|>analysis<|message|>", "<|end|>")
 STYLES = (
-    Thoughts("<think>", "</think>"),
+    HARMONY,
+    Thoughts("<think>", "</think>", gap="\n\n"),
     Thoughts("<|channel>thought", "<channel|>"),
     Thoughts("[THINK]", "[/THINK]"),
     Thoughts("<seed:think>", "</seed:think>"),
     Thoughts("<ifm|think>", "</ifm|think>"),
+    Thoughts("<mm:think>", "</mm:think>"),
+    Thoughts("<|inner_prefix|>", "<|inner_suffix|>"),
+    Thoughts(
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        answer_openers=("<|START_TEXT|>", "<|START_RESPONSE|>"),
+    ),
+    Thoughts("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", gap="\n"),
 )
 
 
 def thoughts_of(template: str) -> Thoughts:
     for style in STYLES:
-        if style.opener in template or style.closer in template:
+        # Harmony's closer ends every message, in Phi's templates too.
+        if style.opener in template or (style is not HARMONY and style.closer in template):
             return style
-    return Thoughts("<think>", "</think>", trained=False)
+    return Thoughts("<think>", "</think>", trained=False, gap="\n\n")
+
+
+def template_effort(request: ChatRequest, thoughts: Thoughts) -> str | None:
+    """The request's effort as one of the three levels that templates know."""
+    if not thoughts.trained:  # The template might turn on thoughts that we can't recognise.
+        return None
+    if request.think is False:
+        return "low" if thoughts is HARMONY else None
+    return TEMPLATE_EFFORTS.get(request.effort or "")
 
 
 def thought_budget(request: ChatRequest, max_tokens: int) -> int:

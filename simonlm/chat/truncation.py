@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from simonlm.chat.bounds import shown_texts
 from simonlm.events import Truncation
 from simonlm.request import Message
 
@@ -44,13 +45,13 @@ def truncate(history: History, fits: Callable[[History], bool], n_ctx: int) -> H
 def loss(whole: History, kept: History) -> Truncation | None:
     if kept is whole:
         return None
-    characters = sum(map(len, map(_text, whole))) - sum(map(len, map(_text, kept)))
+    characters = sum(map(_size, whole)) - sum(map(_size, kept))
     return Truncation(len(whole) - len(kept), characters)
 
 
 def _cuts(history: History, head: int, step: int) -> list[int]:
     """Where the kept turns may begin. Counted from the front, so later turns don't move them."""
-    offsets = [0, *accumulate(len(_text(message).encode()) + 16 for message in history)]
+    offsets = [0, *accumulate(_size(message, _utf8_length) + 16 for message in history)]
     starts = [
         at
         for at in range(head + 1, len(history))
@@ -82,5 +83,11 @@ def _shortened(history: History, limit: int) -> History:
     return [message if message.role == "system" else shorten(message) for message in history]
 
 
-def _text(message: Message) -> str:
-    return message.content + message.reasoning + "".join(str(c.arguments) for c in message.calls)
+def _size(message: Message, length: Callable[[str], int] = len) -> int:
+    return length(message.reasoning) + sum(map(length, shown_texts(message)))
+
+
+def _utf8_length(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(len(text[at : at + 2**20].encode()) for at in range(0, len(text), 2**20))

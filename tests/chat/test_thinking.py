@@ -1,7 +1,17 @@
 import pytest
 
-from tests.support.conversation import answer, chat_for, prepare, prompt_text, saying
+from tests.support.conversation import (
+    answer,
+    called,
+    chat_for,
+    prepare,
+    prompt_text,
+    result,
+    saying,
+    tool,
+)
 from tests.support.scripted import ByteVocabulary
+from tests.support.server import user
 from tests.support.vocabularies import template, vocabulary
 
 BYTES = ByteVocabulary()
@@ -129,3 +139,89 @@ def test_a_thought_that_repeats_itself_is_closed():
 def test_a_reply_is_expected_to_open_its_thoughts_only_where_it_can(name, fields, expected):
     reply = prepare(chat_for(name and template(name), BYTES), **fields)
     assert bytes(reply.job.prediction) == expected
+
+
+# Like Gemma 4's template of July 2026, this opens a thought only after a tool's result.
+THINKS_AFTER_RESULTS = (
+    "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    "<|tool_call>call:{{ c.function.name }}{{ '{' }}{% for k, v in c.function.arguments.items() %}"
+    '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>{% endfor %}{% endfor %}'
+    "{% if messages[-1].role != 'tool' %}<|turn>model\n"
+    "{% elif enable_thinking %}<|channel>thought\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("think", "outcome_of_tool", "expected"),
+    [
+        (True, "noon", ("Hm.", "Yes.")),
+        (None, "noon", ("", "Hm.\nYes.")),
+        (None, "<|channel>thought\n", ("", "Hm.\nYes.")),
+    ],
+)
+def test_a_thought_that_the_template_opens_after_a_result_is_reasoning(
+    think, outcome_of_tool, expected
+):
+    history = [*user("Hi"), called(("a", "now", "{}")), result("a", outcome_of_tool)]
+    reply = prepare(chat_for(THINKS_AFTER_RESULTS, BYTES), history, think=think)
+    outcome = answer(reply, BYTES, saying("Hm.\n<channel|>Yes.", BYTES))
+    assert (outcome.reasoning, outcome.text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "position"), [("Hi", "thought"), ("Hi /no_think", "thought over")]
+)
+def test_a_switch_in_the_users_text_decides_where_the_reply_begins(text, position):
+    reply = prepare(chat_for(template("NVIDIA-Nemotron-Nano-v2"), BYTES), text)
+    assert reply.job.start == position
+
+
+XML_CALL = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("name", "words", "output", "count"),
+    [
+        (OPENS_IT, None, f"Hm.\n{XML_CALL}", 1),
+        (OPENS_IT, "qwen35", f"Hm.{XML_CALL}\n{XML_CALL}\nSo.</think>", 2),
+        (
+            "google-gemma-4-31B-it",
+            "gemma-4",
+            "<|channel>thought\nHm.<|tool_call>call:now{}<tool_call|>",
+            1,
+        ),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", None, "[THINK]Hm.[TOOL_CALLS]now[ARGS]{}", 1),
+    ],
+)
+def test_a_call_that_begins_inside_a_thought_ends_it(name, words, output, count, choice):
+    vocab = vocabulary(words) if words else BYTES
+    outcome = reply_to(output, name, vocab, tools=[tool("now")], tool_choice=choice, think=True)
+    assert (outcome.reasoning, outcome.text, outcome.reason) == ("Hm.", "", "tool_calls")
+    assert outcome.calls == [("now", "{}")] * count
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("MiniMax-M3", "<mm:think>Hm.</mm:think>Yes."),
+        ("Apertus-8B-Instruct", "<|inner_prefix|>Hm.<|inner_suffix|>Yes."),
+        ("Cohere2MoE", "Hm.<|END_THINKING|><|START_TEXT|>Yes."),
+        ("Apriel-1.6-15b-Thinker-fixed", "Hm.\n[BEGIN FINAL RESPONSE]\nYes."),
+    ],
+)
+def test_other_makers_thoughts_are_reasoning(name, output):
+    outcome = reply_to(output, name, ByteVocabulary("<|END_THINKING|>", "<|START_TEXT|>"))
+    assert (outcome.reasoning, outcome.text) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("effort", "shown"), [("minimal", "low"), ("high", "usual"), (None, "usual")]
+)
+def test_a_template_gets_the_effort_only_if_it_knows_that_level(effort, shown):
+    source = (
+        "{% if reasoning_effort == 'high' %}{{ raise_exception('unknown') }}{% endif %}"
+        "{{ reasoning_effort or 'usual' }}: {{ messages[0].content }}<think>"
+    )
+    reply = prepare(chat_for(source, BYTES), reasoning_effort=effort)
+    assert prompt_text(reply, BYTES) == f"{shown}: Hi<think>"

@@ -24,6 +24,10 @@ class Format(ABC):
     parallel = True
     speaks_after = False
     """Whether text after a call is part of the answer, and not a model that failed to stop."""
+    ends_thought = True
+    """Whether the opener begins a call inside a thought too."""
+    often_untagged = False
+    """Whether some models leave out the tags, and write only the call's JSON."""
 
     @abstractmethod
     def write(self, call: ToolCall) -> str:

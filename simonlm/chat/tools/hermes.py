@@ -12,6 +12,8 @@ class Hermes(Format):
     opener = "<tool_call>"
     markers = TAIL
     speaks_after = True
+    ends_thought = False  # Qwen3 and SmolLM3 draft calls in their thoughts, and then make them.
+    often_untagged = True
 
     def write(self, call: ToolCall) -> str:
         return f"{self.opener}{HEAD}{call.name}{MIDDLE}{dumps(call.arguments)}{TAIL}"

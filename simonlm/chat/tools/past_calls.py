@@ -1,6 +1,7 @@
 """The calls and results in a history: putting them in order, and in forms that a template takes."""
 
 import hashlib
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -49,14 +50,17 @@ def pair_results(history: Sequence[Message]) -> list[Message]:
 def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
     """For templates that take a single call, and no text beside it."""
     turns: list[Message] = []
-    calls: list[ToolCall] = []
+    waiting: deque[Message] = deque()
     for message in history:
         if message.calls:
-            calls = list(message.calls)
-            turns += [replace(message, calls=())] if message.content else []
+            first, *others = message.calls
+            waiting = deque(Message("assistant", "", calls=(call,)) for call in others)
+            waiting.appendleft(Message("assistant", "", message.reasoning, (first,)))
+            if message.content:
+                turns.append(replace(message, reasoning="", calls=()))
             continue
-        if calls:
-            turns.append(Message("assistant", "", calls=(calls.pop(0),)))
+        if waiting:
+            turns.append(waiting.popleft())
         turns.append(message)
     return turns
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simonlm.chat.template import Refused, Template
+from simonlm.chat.thinking import HARMONY, thoughts_of
 from simonlm.chat.tools.format import Format
 from simonlm.chat.tools.gemma4 import Gemma4
+from simonlm.chat.tools.harmony import Harmony
 from simonlm.chat.tools.hermes import HEAD, Hermes
 from simonlm.chat.tools.llama3 import Llama3
 from simonlm.chat.tools.mistral import Mistral, MistralList
@@ -27,6 +29,11 @@ class Protocol:
     writes_calls: bool = False
     """Whether it writes earlier calls. If not, they go into their message's text."""
 
+    @property
+    def speaks_after(self) -> bool:
+        """Whether text after a call is the answer. A model that we taught makes up a result."""
+        return self.format.speaks_after and self.lists_tools
+
     def instruction(self, tools: Sequence[Tool]) -> str:
         listing = "\n".join(json.dumps(describe(t)["function"], ensure_ascii=False) for t in tools)
         return (
@@ -46,6 +53,8 @@ def protocol_of(template: Template) -> Protocol:
     called = render(
         Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
     )
+    if thoughts_of(template.source) is HARMONY:  # Its templates differ in the order of a header.
+        return Protocol(Harmony(), _TOOL.name in listed, f"functions.{_TOOL.name}" in called)
     for candidate in FORMATS:
         if candidate.write(EXAMPLE) in called:
             return Protocol(candidate, _TOOL.name in listed, writes_calls=True)

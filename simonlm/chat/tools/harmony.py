@@ -1,0 +1,38 @@
+"""gpt-oss's format: a Harmony message whose recipient is a function, with JSON as its body.
+
+The recipient may come before the channel or after it. `chat/channels.py` finds it in either place.
+"""
+
+from simonlm.chat.lark import Lark
+from simonlm.chat.tools.format import Format, Schemas, dumps, named_json
+from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.request import ToolCall
+
+START, END = "<|start|>", "<|end|>"
+CHANNEL, CONSTRAIN, MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
+CHANNELS = ("", f"{CHANNEL}commentary", f"{CHANNEL}analysis")
+CONTENT_TYPES = ("", " json", " code", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
+
+
+class Harmony(Format):
+    # The dot is left to the grammar, since it is usually one token with the name's first word.
+    opener = "to=functions"
+    markers = CHANNEL + CONSTRAIN + MESSAGE
+    parallel = False
+
+    def write(self, call: ToolCall) -> str:
+        return f"{self.opener}.{call.name}{CHANNEL}commentary json{MESSAGE}{dumps(call.arguments)}"
+
+    def grammar(self, lark: Lark, tools: Schemas) -> str:
+        header = lark.either(
+            lark.marker(channel + content_type + MESSAGE)
+            for channel in CHANNELS
+            for content_type in CONTENT_TYPES
+        )
+        return f'"." {named_json(lark, tools, header)}'
+
+    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+        yield from text.through(".")
+        text.name = yield from text.before(" ", "<")
+        yield from text.through(MESSAGE)
+        yield from text.emit_object()
