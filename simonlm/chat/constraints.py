@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from llguidance import regex_to_lark
 
-from simonlm.chat.lark import Lark, literal
+from simonlm.chat.lark import Lark
+from simonlm.chat.rules import literal
 from simonlm.engine.grammar import grammar_problem
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint

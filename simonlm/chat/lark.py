@@ -1,24 +1,21 @@
 """Writing a grammar in llguidance's Lark, for one vocabulary."""
 
-import json
 import re
-from collections.abc import Iterable
 
+from simonlm.chat.rules import Rules, literal
+from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.engine.backend import Vocabulary
 from simonlm.request import Json
 
-# With no free whitespace a model can't loop on it, and punctuation has one continuation.
-LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 SPACE = r"/[ \n]{1,4}/"
 
 
-class Lark:
+class Lark(Rules):
     """Methods return expressions, and collect the rules that those need."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
         self._controls = vocabulary.controls
-        self._names: dict[object, str] = {}
-        self._rules: list[str] = []
 
     def text(self, text: str) -> str:
         """Exactly this text, which the client chose."""
@@ -41,32 +38,5 @@ class Lark:
         return self.rule(f"/(?s:.*)/ {self.text(marker)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
-        return self.rule(json_expression(schema))
-
-    def either(self, options: Iterable[str]) -> str:
-        return self.rule(" | ".join(dict.fromkeys(options)))
-
-    def rule(self, body: str, options: str = "") -> str:
-        name, new = self.name(body + options)
-        if new:
-            self.define(name + options, body)
-        return name
-
-    def name(self, key: object) -> tuple[str, bool]:
-        """The rule that stands for `key`, and whether it is yet to be defined."""
-        new = key not in self._names
-        return self._names.setdefault(key, f"r{len(self._names)}"), new
-
-    def define(self, name: str, body: str) -> None:
-        self._rules.append(f"{name}: {body}")
-
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def json_expression(schema: Json) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": LAYOUT}, ensure_ascii=False)
+        """JSON that fits an enforceable schema."""
+        return self.rule(schema_expression(schema))

@@ -6,31 +6,16 @@ from scripts import upstream
 from simonlm import errors
 from simonlm.chat.constraints import checked, constraint_expression
 from simonlm.chat.lark import Lark
-from simonlm.engine.grammar import Compiler, TooComplex
+from simonlm.engine.grammar import TooComplex
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint
-from tests.support.scripted import ByteVocabulary
-
-BYTES = ByteVocabulary("<|im_start|>")
-END, CONTROL = 256, 257
-COMPILER = Compiler(BYTES)
+from tests.support.grammars import BYTES, COMPILER, accepts
 
 
 def compiled(**form):
     lark = Lark(BYTES)
     expression = constraint_expression(lark, checked(Constraint("field", **form)))
     return COMPILER.compile(lark.grammar(expression))
-
-
-def accepts(grammar, text):
-    grammar = grammar.copy()
-    for byte in text.encode():
-        allowed = grammar.allowed()
-        assert not allowed[CONTROL]
-        if not allowed[byte]:
-            return False
-        grammar.accept(byte)
-    return bool(grammar.allowed()[END])
 
 
 CASES = [

@@ -5,13 +5,13 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from llguidance import LLMatcher
-
-from simonlm.chat.lark import json_expression
+from simonlm.chat.rules import compiles, json_expression, problem
+from simonlm.chat.schemas.dialects import normalised
+from simonlm.chat.schemas.json_grammar import IN_ORDER, schema_expression
 from simonlm.chat.schemas.keywords import PLAIN
 from simonlm.chat.schemas.rewriting import Keeps, Rewrite
-from simonlm.chat.schemas.validation import InvalidSchema, draft_of
-from simonlm.engine.grammar import LIMITS
+from simonlm.chat.schemas.shapes import Shapes, TooManyCases
+from simonlm.chat.schemas.validation import InvalidSchema, check_schema
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Schema
 
@@ -33,10 +33,12 @@ def enforceable(schema: Schema, param: str) -> Json:
 
 def enforceable_arguments(schema: Schema, param: str) -> Json:
     """The same for a tool, which never fails a request unless it is strict."""
-    body = {**schema.body, "type": "object"}
+    # The arguments are an object whatever the root says, and never null.
+    body = {key: value for key, value in schema.body.items() if key != "nullable"}
+    body["type"] = "object"
     if (
         body.keys() <= {"type", "properties", "required", "title", "$schema"}
-        and body.get("properties") == {}
+        and body.get("properties") in ({}, [])
         and not body.get("required")
     ):
         body["additionalProperties"] = False  # A tool that takes nothing.
@@ -50,10 +52,11 @@ def enforceable_arguments(schema: Schema, param: str) -> Json:
 
 @functools.lru_cache(1024)
 def _enforceable(text: str, strict: bool, forgiving: bool) -> Json:
-    schema = json.loads(text)
+    given = json.loads(text)
     try:
+        schema = normalised(given, python_types=forgiving)
         if not forgiving:
-            draft_of(schema)
+            check_schema(schema, given)
         rewrite, keeps = _widest_that_compiles(schema)
         if rewrite.unresolved and not forgiving:
             raise InvalidSchema(
@@ -67,20 +70,46 @@ def _enforceable(text: str, strict: bool, forgiving: bool) -> Json:
             )
         # Closed only now, or a `oneOf` could look disjoint that isn't.
         closed = Rewrite(schema, keeps, close=True).schema
-        return rewrite.schema if _problem(closed) else closed
+        for candidate in (closed, rewrite.schema):
+            if (usable := _usable(candidate)) is not None:
+                return usable
+        raise InvalidSchema(
+            "the schema can't be enforced, since it requires a value to contain itself for ever; "
+            "make the `$ref` optional, or let it be null"
+        )
     except RecursionError:
         raise InvalidSchema("the schema is nested too deeply; flatten it") from None
-    except (AttributeError, TypeError) as error:  # `referencing`, on a schema that is no schema
+    except (
+        AttributeError,
+        TypeError,
+        ValueError,
+    ) as error:  # `referencing`, on a schema that is no schema
         raise InvalidSchema(f"the schema can't be read ({error}); correct it") from None
 
 
+def _usable(schema: Json) -> Json | None:
+    """The schema if its grammar compiles, marked if only llguidance's own does.
+
+    None if neither does, or no finite value fits.
+    """
+    try:
+        shapes = Shapes(schema)
+        if not shapes[shapes.root]:
+            return None
+        if not problem(schema_expression(schema)):
+            return schema
+    except (TooManyCases, RecursionError):
+        pass
+    return None if problem(json_expression(schema)) else schema | {IN_ORDER: True}
+
+
 def _widest_that_compiles(schema: Json) -> tuple[Rewrite, Keeps]:
-    problem = ""
+    reason = ""
     for keeps in _ladder(json.dumps(schema)):
         rewrite = Rewrite(schema, keeps, close=False)
-        if not (problem := _problem(rewrite.schema)):
+        if not (reason := problem(json_expression(rewrite.schema))):
             return rewrite, keeps
-    raise InvalidSchema(f"no reply can be made to fit the schema ({problem:.200}); correct it")
+    raise InvalidSchema(f"no reply can be made to fit the schema ({reason:.200}); correct it")
 
 
 def _ladder(text: str) -> Iterator[Keeps]:
@@ -95,15 +124,4 @@ def _ladder(text: str) -> Iterator[Keeps]:
 
 
 def _compiles_alone(key: str, value: Any) -> bool:
-    return key not in PLAIN or not _cached_problem(json_expression({key: value}))
-
-
-def _problem(schema: Json) -> str:
-    return _cached_problem.__wrapped__(json_expression(schema))
-
-
-@functools.lru_cache(1024)
-def _cached_problem(expression: str) -> str:
-    grammar = f"start: {expression}"
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return messages[0].strip().partition("\n")[0] if failed else ""
+    return key not in PLAIN or compiles(json_expression({key: value}))

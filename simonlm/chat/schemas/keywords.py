@@ -5,6 +5,8 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import Any
 
+from simonlm.chat.rules import compiles, json_expression
+from simonlm.chat.schemas.strings import EXACT_PATTERNS, FORMATS
 from simonlm.request import Json
 
 PLAIN = frozenset(
@@ -13,30 +15,16 @@ PLAIN = frozenset(
     | {end + size for end in ("min", "max") for size in ("Length", "Items", "Properties")}
 )
 UNENFORCEABLE = frozenset(
-    {"not", "if", "uniqueItems", "contains", "propertyNames", "$dynamicRef", "$recursiveRef"}
-    | {"dependencies", "dependentRequired", "dependentSchemas"}
-    | {"unevaluatedItems", "unevaluatedProperties"}
+    {"not", "if", "uniqueItems", "contains", "propertyNames", "$dynamicRef"}
+    | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
 )
 COMBINERS = frozenset({"allOf", "anyOf", "oneOf", "$ref"})
-# Any other format is only an annotation.
-FORMATS = {
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-}
-UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_DOMAIN = r"@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$"
 # Grammars have no lookahead. Pydantic's Decimal and Zod's email get patterns that match less.
 PATTERNS = {
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?[0-9]+(\.[0-9]+)?$",
-    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN: (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _ZOD_DOMAIN: (
         r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*" + _DOMAIN
     ),
 }
@@ -45,23 +33,19 @@ PATTERNS = {
 def plainer(node: Json, follow: Callable[[Any], Json]) -> Json:
     """The same schema, or a narrower one. `follow` gives what a subschema refers to, or itself."""
     node = {key: value for key, value in node.items() if not _says_nothing(key, value)}
-    if isinstance(node.get("items"), list):  # A tuple, before draft 2020-12
-        node |= {"prefixItems": node["items"], "items": node.get("additionalItems", True)}
     node |= _safe_bounds(node)
-    form = str(node.pop("format", ""))
-    if isinstance(pattern := node.get("pattern"), str):
-        node["pattern"] = PATTERNS.get(pattern, pattern)
-    elif form in FORMATS:
-        node["format"] = form
-    elif form[:-1] == "uuid" and form[-1].isdigit():
-        node["pattern"] = UUID % form[-1]
+    node |= _string_keywords(node, str(node.pop("format", "")))
     if "propertyNames" in node and not node.keys() & {"properties", "patternProperties"}:
         names = follow(node["propertyNames"])
         if keys := _keys_allowed(names, node.get("additionalProperties", True)):
             del node["propertyNames"]
             node |= keys | {"additionalProperties": False}
     if tags := [tag for tag in _tags(node) if tag not in listed(node.get("required"))]:
-        node["required"] = listed(node.get("required")) + tags
+        required = dict.fromkeys(listed(node.get("required")) + tags)
+        # In the order of `properties`, so that the keys can stay forced.
+        node["required"] = list(
+            {key: 0 for key in node["properties"] if key in required} | required
+        )
     # llguidance can prove this too, but not through a `$ref`.
     branches = [follow(branch) for branch in listed(node.get("oneOf"))[:257]]
     if 0 < len(branches) < 257 and "anyOf" not in node:
@@ -78,7 +62,23 @@ def listed(value: Any) -> list[Any]:
 def _says_nothing(key: str, value: Any) -> bool:
     if key == "propertyNames":
         return value in ({}, True, {"type": "string"})
-    return value is False if key == "uniqueItems" else value is None and key != "const"
+    return key == "uniqueItems" and value is False
+
+
+def _string_keywords(node: Json, form: str) -> Json:
+    """The grammar's `pattern` and `format`. A format that is left out is checked afterwards."""
+    pattern = node.get("pattern")
+    if isinstance(pattern, str) and pattern in PATTERNS:
+        return {"pattern": PATTERNS[pattern]}
+    if form not in FORMATS:
+        return {}
+    if pattern is None:
+        return {"pattern": EXACT_PATTERNS[form]} if form in EXACT_PATTERNS else {"format": form}
+    together: Json = {key: node[key] for key in ("minLength", "maxLength") if key in node}
+    together |= {"type": "string", "format": form}
+    if compiles(json_expression({"pattern": pattern})):
+        together["pattern"] = pattern
+    return {"format": form} if compiles(json_expression(together)) else {}
 
 
 def _safe_bounds(node: Json) -> Json:

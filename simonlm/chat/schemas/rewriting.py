@@ -1,16 +1,23 @@
-"""A schema in only the keywords that llguidance enforces, with its references in one `$defs`."""
+"""A normalised schema in only the keywords that llguidance enforces, with one `$defs`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT7, DRAFT202012
+from referencing.jsonschema import DRAFT202012
 
+from simonlm.chat.schemas.dialects import look_up
 from simonlm.chat.schemas.keywords import COMBINERS, PLAIN, UNENFORCEABLE, listed, plainer
 from simonlm.request import Json
 
-STRUCTURE = frozenset({"properties", "required", "additionalProperties", "items"})
+STRUCTURE = frozenset(
+    {"properties", "patternProperties", "required", "additionalProperties", "minProperties"}
+    | {"items", "prefixItems"}
+)
+# The grammar leaves these out, though each can ask for keys that `properties` doesn't name.
+MAY_ADD_KEYS = frozenset(
+    {"if", "not", "dependentRequired", "dependentSchemas", "contains", "$dynamicRef"}
+)
 
 Keeps = Callable[[str, Any], bool]
 
@@ -26,24 +33,25 @@ class Rewrite:
         self._keeps = keeps
         self._names: dict[tuple[int, bool], str] = {}
         self._definitions: Json = {}
-        self._draft = DRAFT7 if "draft-0" in str(schema.get("$schema")) else DRAFT202012
-        resolver = Registry().resolver_with_root(self._draft.create_resource(schema))
+        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         root = self._node(schema, resolver, close)
         self.schema: Json = {"enum": []} if root is False else root
         if self._definitions:
             self.schema["$defs"] = self._definitions
 
+    def _child(self, node: Any, resolver: Any, close: bool) -> Any:
+        if isinstance(node, dict) and isinstance(node.get("$id"), str):
+            resolver = resolver.in_subresource(DRAFT202012.create_resource(node))
+        return self._node(node, resolver, close)
+
     def _node(self, node: Any, resolver: Any, close: bool) -> Any:
+        """`resolver` has already taken in the node's own `$id`."""
         if not isinstance(node, dict):
             return node is not False
         if node.get("not") in ({}, True):  # Zod's `never`
             return False
-        if isinstance(node.get("$id"), str):
-            resolver = resolver.in_subresource(self._draft.create_resource(node))
         node = plainer(node, lambda child: self._follow(child, resolver))
-        # An object that is merged with another must stay open to the other's keys.
-        merged = len(COMBINERS & node.keys()) + bool(STRUCTURE & node.keys()) > 1
-        close = close and not merged and len(listed(node.get("allOf"))) < 2
+        close = close and not _has_other_sources(node)
         out: Json = {}
         for key, value in node.items():
             if key in UNENFORCEABLE or not self._keeps(key, value):
@@ -56,7 +64,8 @@ class Rewrite:
                 out[key] = children
         if "patternProperties" in node.keys() - out.keys():
             out.pop("additionalProperties", None)
-        if close and _names_all_its_keys(out):
+        takes_others = node.keys() & {"patternProperties", "minProperties"}
+        if close and not takes_others and _names_all_its_keys(out):
             out.setdefault("additionalProperties", False)
             out.setdefault("type", "object")
         return out
@@ -66,15 +75,15 @@ class Rewrite:
             case "$ref", str():
                 return self._reference(value, resolver, close)
             case "items" | "additionalProperties", _:
-                return self._node(value, resolver, close)
+                return self._child(value, resolver, close)
             case "properties" | "patternProperties", dict():
-                return {name: self._node(item, resolver, close) for name, item in value.items()}
+                return {name: self._child(item, resolver, close) for name, item in value.items()}
             case "allOf" | "anyOf" | "oneOf" | "prefixItems", list():
-                return [self._node(item, resolver, close) for item in value]
+                return [self._child(item, resolver, close) for item in value]
         return None
 
     def _reference(self, reference: str, resolver: Any, close: bool) -> str | None:
-        if (target := self._lookup(reference, resolver)) is None:
+        if (target := look_up(reference, resolver)) is None:
             self.unresolved.append(reference)
             return None
         key = id(target.contents), close
@@ -84,21 +93,28 @@ class Rewrite:
             self._definitions[name] = self._node(target.contents, target.resolver, close)
         return f"#/$defs/{self._names[key]}"
 
-    def _lookup(self, reference: Any, resolver: Any) -> Any:
-        try:
-            return resolver.lookup(reference)
-        except (Unresolvable, ValueError, TypeError, AttributeError):
-            return None
-
     def _follow(self, node: Any, resolver: Any) -> Json:
         if isinstance(node, dict) and "$ref" in node:
-            target = self._lookup(node["$ref"], resolver)
+            target = look_up(node["$ref"], resolver)
             node = target and target.contents
         return node if isinstance(node, dict) else {}
 
 
+def _has_other_sources(node: Json) -> bool:
+    """Whether a second subschema describes the same value, or a part of it.
+
+    Objects must then stay open, here and below, to the keys that the other one names.
+    """
+    if node.keys() & MAY_ADD_KEYS or node.get("unevaluatedProperties", False) is not False:
+        return True
+    if node.get("patternProperties") and node.get("properties"):
+        return True
+    sources = len(COMBINERS & node.keys()) + bool(STRUCTURE & node.keys())
+    return sources > 1 or len(listed(node.get("allOf"))) > 1
+
+
 def _names_all_its_keys(node: Json) -> bool:
-    named = node.get("properties")
-    if not named or node.keys() & {"patternProperties", "minProperties"}:
+    named = node.get("properties", {})
+    if all(field is False for field in named.values()):
         return False
     return all(isinstance(key, str) and key in named for key in listed(node.get("required")))

@@ -3,10 +3,11 @@
 from typing import Any
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.schemas.shapes import Shape, shapes
+from simonlm.chat.rules import Members
+from simonlm.chat.schemas.shapes import ANYTHING, NOTHING, Shape, Shapes, shapes_of
 from simonlm.chat.tools.format import Format, Schemas, dumps
 from simonlm.chat.tools.reading import Reading, Steps
-from simonlm.request import Json, ToolCall
+from simonlm.request import ToolCall
 
 QUOTE, TAIL = '<|"|>', "<tool_call|>"
 SCALARS = {
@@ -26,9 +27,10 @@ class Gemma4(Format):
         return f"{self.opener}call:{call.name}{_write(call.arguments)}{TAIL}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        calls = (
-            f"{lark.text(name)} {_value(lark, schema, schema)}" for name, schema in tools.items()
-        )
+        calls = []
+        for name, schema in tools.items():
+            shapes = shapes_of(schema)
+            calls.append(f"{lark.text(name)} {_value(lark, shapes, shapes.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
     def read(self, text: Reading, tools: Schemas) -> Steps[None]:
@@ -45,39 +47,53 @@ def _write(value: Any) -> str:
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dumps(value)
 
 
-def _value(lark: Lark, node: Any, root: Json) -> str:
+def _value(lark: Lark, shapes: Shapes, node: int) -> str:
     """A rule for the values that fit; empty if there are none."""
-    if not (cases := shapes(node, root)):
+    if node == NOTHING:
         return ""
-    name, new = lark.name((id(root), dumps(node)))
+    name, new = lark.name(("gemma", node) if node == ANYTHING else (shapes, node))
     if new:
-        lark.define(name, " | ".join(_case(lark, case, root) for case in cases))
+        lark.define(name, " | ".join(_case(lark, shapes, shape) for shape in shapes[node]))
     return name
 
 
-def _case(lark: Lark, shape: Shape, root: Json) -> str:
+def _case(lark: Lark, shapes: Shapes, shape: Shape) -> str:
     if shape.values and shape.kind != "null":
-        return " | ".join(lark.marker(_write(value)) for value in shape.values)
+        return " | ".join(_constant(lark, value) for value in shape.values)
     if shape.kind == "string":
         return f"{lark.marker(QUOTE)} {lark.text_through(QUOTE)}"
     if shape.kind == "array":
-        item = _value(lark, shape.others, root)
-        return f'"[" ({item} ("," {item})*)? "]"' if item else '"[" "]"'
-    return _object(lark, shape, root) if shape.kind == "object" else SCALARS[shape.kind]
+        return _array(lark, shapes, shape)
+    return _object(lark, shapes, shape) if shape.kind == "object" else SCALARS[shape.kind]
 
 
-def _object(lark: Lark, shape: Shape, root: Json) -> str:
-    """Built from the last key back: `first` may follow the "{", and `rest` a value."""
-    first = rest = '"}"'
-    if other := _value(lark, shape.others, root):
-        rest = lark.rule(f'("," {ANY_KEY} {other})* "}}"')
-        first = lark.rule(f'{ANY_KEY} {other} {rest} | "}}"')
-    for key in sorted(shape.fields, key=str.lower, reverse=True):
-        if value := _value(lark, shape.fields[key], root):
-            pair, optional = f"{lark.text(f'{key}:')} {value} {rest}", key not in shape.required
-            first = lark.rule(pair + f" | {first}" * optional)
-            rest = lark.rule(f'"," {pair}' + f" | {rest}" * optional)
-    return f'"{{" {first}'
+def _constant(lark: Lark, value: Any) -> str:
+    """A string is the client's text, so only the quotes around it may be control tokens."""
+    if isinstance(value, str):
+        return f"{lark.marker(QUOTE)} {lark.text(value)} {lark.marker(QUOTE)}"
+    return lark.text(dumps(value))
+
+
+def _array(lark: Lark, shapes: Shapes, shape: Shape) -> str:
+    return lark.array(
+        [_value(lark, shapes, node) for node in shape.prefix],
+        _value(lark, shapes, shape.others),
+        '","',
+        shape.least,
+        shape.most,
+    )
+
+
+def _object(lark: Lark, shapes: Shapes, shape: Shape) -> str:
+    named = [
+        (f"{lark.text(f'{key}:')} {_value(lark, shapes, shape.fields[key])}", key in shape.required)
+        for key in sorted(shape.keys, key=str.lower)
+    ]
+    unnamed = ""
+    if value := _value(lark, shapes, ANYTHING if shape.patterns else shape.others):
+        unnamed = f"{lark.other_than(ANY_KEY, [f'{key}:' for key in shape.fields])} {value}"
+    members = Members(named, unnamed, '","', '"}"', shape.least, shape.most)
+    return f'"{{" {lark.members(members, shape.any_order)}'
 
 
 def _read(text: Reading) -> Steps[None]:

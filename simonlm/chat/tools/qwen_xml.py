@@ -4,13 +4,16 @@ import json
 from typing import Any
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.schemas.shapes import KIND_OF, Shape, shapes
+from simonlm.chat.rules import Members
+from simonlm.chat.schemas.json_grammar import JsonWriter
+from simonlm.chat.schemas.shapes import ANYTHING, KIND_OF, Shape, Shapes, shapes_of
 from simonlm.chat.tools.format import Format, Schemas, dumps
 from simonlm.chat.tools.reading import Reading, Steps
-from simonlm.request import Json, ToolCall
+from simonlm.request import ToolCall
 
 FUNCTION, PARAMETER, VALUE_END = "\n<function=", "<parameter=", "\n</parameter>\n"
 TAIL = "</function>\n</tool_call>"
+ANY_TAG = rf"/{PARAMETER}[^<>\n]+>\n/"
 # The templates print these with Python's `str`, so the models have learnt both spellings.
 PYTHON = {"True": True, "False": False, "None": None}
 WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
@@ -27,41 +30,46 @@ class QwenXml(Format):
         return f"{self.opener}{FUNCTION}{call.name}>\n{body}{TAIL}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        calls = (
-            " ".join([lark.text(f"{name}>\n"), *_parameters(lark, shape, schema)])
-            for name, schema in tools.items()
-            for shape in shapes(schema, schema)
-        )
-        return f"{lark.text(FUNCTION)} {lark.either(calls)} {lark.marker(TAIL)}"
+        calls = []
+        for name, schema in tools.items():
+            shapes, head = shapes_of(schema), lark.text(f"{name}>\n")
+            calls += [f"{head} {_parameters(lark, shapes, shape)}" for shape in shapes[shapes.root]]
+        return f"{lark.text(FUNCTION)} {lark.either(calls)}"
 
     def read(self, text: Reading, tools: Schemas) -> Steps[None]:
         yield from text.through(FUNCTION)
         text.name = name = yield from text.through(">\n")
-        schema, comma = tools[name], ""
-        cases = shapes(schema, schema)
+        shapes, comma = shapes_of(tools[name]), ""
         text.emit("{")
         while (yield from text.skips(PARAMETER)):
             key = yield from text.through(">\n")
             text.emit(f"{comma}{dumps(key)}: ")
-            nodes = [case.fields.get(key, case.others) for case in cases]
-            yield from _read_value(text, {s.kind for node in nodes for s in shapes(node, schema)})
+            nodes = [shape.fields.get(key, _others(shape)) for shape in shapes[shapes.root]]
+            yield from _read_value(text, {shape.kind for node in nodes for shape in shapes[node]})
             comma = ", "
         text.emit("}")
 
 
-def _parameters(lark: Lark, shape: Shape, root: Json) -> list[str]:
-    parts = []
-    for key, node in shape.fields.items():
-        if value := _value(lark, node, root):
-            tag = lark.text(f"{PARAMETER}{key}>\n")
-            parts.append(f"{tag} {value}" if key in shape.required else f"({tag} {value})?")
-    if value := _value(lark, shape.others, root):
-        parts.append(f"(/{PARAMETER}[^<>\\n]+>\\n/ {value})*")
-    return parts
+def _others(shape: Shape) -> int:
+    return ANYTHING if shape.patterns else shape.others
 
 
-def _value(lark: Lark, node: Any, root: Json) -> str:
-    cases, end = shapes(node, root), lark.text(VALUE_END)
+def _parameters(lark: Lark, shapes: Shapes, shape: Shape) -> str:
+    """The parameters and the call's tail."""
+    tags = {key: f"{PARAMETER}{key}>\n" for key in shape.fields}
+    named = [
+        (f"{lark.text(tags[key])} {_value(lark, shapes, shape.fields[key])}", key in shape.required)
+        for key in shape.keys
+    ]
+    unnamed = ""
+    if value := _value(lark, shapes, _others(shape)):
+        unnamed = f"{lark.other_than(ANY_TAG, tags.values())} {value}"
+    members = Members(named, unnamed, "", lark.marker(TAIL), shape.least, shape.most)
+    return lark.members(members, shape.any_order)
+
+
+def _value(lark: Lark, shapes: Shapes, node: int) -> str:
+    cases, end = shapes[node], lark.text(VALUE_END)
     if any(case.kind == "string" and not case.values for case in cases):
         return lark.text_through(VALUE_END)
     options = []
@@ -70,10 +78,8 @@ def _value(lark: Lark, node: Any, root: Json) -> str:
             spellings = [value] if isinstance(value, str) else [dumps(value)]
             spellings += [word for word, meant in PYTHON.items() if meant is value]
             options += [lark.text(spelling + VALUE_END) for spelling in spellings]
-    rest = {case.kind for case in cases if not case.values} - WORDS.keys()
-    if rest:
-        narrowed = {"allOf": [node]} | ({"type": sorted(rest)} if len(cases) > 1 else {})
-        options.append(f"{lark.json(narrowed | {'$defs': root.get('$defs', {})})} {end}")
+        if not case.values and case.kind not in WORDS:
+            options.append(f"{JsonWriter(lark, shapes).shape(case)} {end}")
     return lark.either(options) if options else ""
 
 

@@ -91,7 +91,7 @@ def reply_to(chat, output, schema, strict=False, **fields):
 def test_a_model_that_babbles_still_fits_what_pydantic_and_zod_emit(chat, schema):
     finished = 0
     for seed in range(10):
-        asked = {"response_format": json_format(schema, True), "think": False, "max_tokens": 900}
+        asked = {"response_format": json_format(schema, True), "think": False, "max_tokens": 3000}
         outcome = answer(prepare(chat, **asked), BYTES, babbling(seed, BYTES))
         if outcome.reason == "stop":
             jsonschema.validate(json.loads(outcome.text), schema)

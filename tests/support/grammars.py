@@ -1,0 +1,59 @@
+"""Asking a grammar what it allows, byte by byte."""
+
+import json
+
+import numpy as np
+
+from simonlm.chat.lark import Lark
+from simonlm.chat.schemas.enforcing import enforceable
+from simonlm.engine.grammar import Compiler
+from simonlm.request import Schema
+from tests.support.scripted import ByteVocabulary
+
+BYTES = ByteVocabulary("<|im_start|>")
+END, CONTROL = 256, 257
+COMPILER = Compiler(BYTES)
+
+
+def grammar_of(schema, strict=False):
+    lark = Lark(BYTES)
+    return COMPILER.compile(lark.grammar(lark.json(enforceable(Schema(schema, strict), "schema"))))
+
+
+def after(grammar, text):
+    """The grammar once it has taken the text, or None if it can't."""
+    grammar = grammar.copy()
+    for byte in text.encode():
+        allowed = grammar.allowed()
+        assert not allowed[CONTROL]
+        if not allowed[byte]:
+            return None
+        grammar.accept(byte)
+    return grammar
+
+
+def accepts(grammar, text):
+    end = after(grammar, text)
+    return end is not None and bool(end.allowed()[END])
+
+
+def accepts_value(grammar, value):
+    return accepts(grammar, json.dumps(value, ensure_ascii=False))
+
+
+def forced_after(grammar, text):
+    return bytes(after(grammar, text).forced()).decode()
+
+
+def random_text(grammar, pick, limit=400):
+    """A text that the grammar allows, or None if the walk grows long. A dead end raises."""
+    grammar, written = grammar.copy(), bytearray()
+    while len(written) < limit:
+        allowed = np.flatnonzero(grammar.allowed()).tolist()
+        closers = [token for token in allowed if token in (END, *b'"]},')]
+        token = pick.choice(closers if closers and pick.random() < 0.6 else allowed)
+        if token == END:
+            return written.decode()
+        grammar.accept(token)
+        written.append(token)
+    return None
