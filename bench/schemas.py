@@ -1,0 +1,238 @@
+"""How the grammar and the check afterwards treat the instances of two public collections.
+
+    python -m bench.schemas JSON-Schema-Test-Suite jsonschemabench
+
+The arguments are checkouts of json-schema-org/JSON-Schema-Test-Suite and of
+guidance-ai/jsonschemabench, whose `maskbench/data` holds the schemas with their instances. No model
+is needed: each instance is written as a model must write it, and fed to the grammar byte by byte.
+"""
+
+import argparse
+import json
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from llguidance import LLMatcher, LLTokenizer
+
+from simonlm.chat.lark import Lark
+from simonlm.chat.schemas.enforcing import enforceable
+from simonlm.chat.schemas.validation import violation
+from simonlm.engine.grammar import LIMITS
+from simonlm.errors import BadRequest
+from simonlm.request import Json, Schema
+
+FORMATS = (
+    "date-time",
+    "date",
+    "time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+)
+BYTES = LLTokenizer("byte")
+ORDER = "valid, rejected for its key order, where a key could be lost"
+ALL_REQUIRED = "valid, rejected for its key order, but all keys are required and so forced"
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    schema: Any
+    tests: list[Json]
+
+
+class NoControlTokens:
+    def __init__(self) -> None:
+        self.controls: dict[str, int] = {}
+
+
+def suite_groups(files: list[Path]) -> Iterator[Group]:
+    for file in files:
+        for group in json.loads(file.read_text()):
+            yield Group(f"{file.stem}: {group['description']}", group["schema"], group["tests"])
+
+
+def bench_groups(checkout: Path, count: int, seed: int) -> Iterator[Group]:
+    files = sorted((checkout / "maskbench" / "data").glob("*.json"))
+    for file in random.Random(seed).sample(files, count):
+        entry = json.loads(file.read_text())
+        yield Group(file.stem, entry["schema"], entry.get("tests", []))
+
+
+def written(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def allows(matcher: LLMatcher, text: str) -> bool:
+    matcher = matcher.deep_copy()
+    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
+
+
+class Reordering:
+    """A search for an order of an instance's keys that the grammar allows.
+
+    It asks nothing but the grammar, so it needs to know no schema keyword.
+    """
+
+    def __init__(self, matcher: LLMatcher, instance: Any) -> None:
+        self._tries = 20_000
+        self.lossy = False
+        """Whether a key had to move in an object where the model could have left one out."""
+        ends = (lossy for end, lossy in self._after(matcher, instance) if end.is_accepting())
+        lossy = next(ends, None)
+        self.found = lossy is not None
+        self.lossy = bool(lossy)
+
+    def _take(self, matcher: LLMatcher, text: str) -> LLMatcher | None:
+        self._tries -= 1
+        tokens = list(text.encode(errors="replace"))
+        if self._tries < 0 or matcher.validate_tokens(tokens) < len(tokens):
+            return None
+        copy = matcher.deep_copy()
+        return copy if copy.consume_tokens(tokens) else None
+
+    def _after(self, matcher: LLMatcher, value: Any) -> Iterator[tuple[LLMatcher, bool]]:
+        """Each place that the grammar can be in after the value, and whether getting there lost."""
+        if isinstance(value, dict):
+            pairs = [(f"{written(key)}: ", item) for key, item in value.items()]
+            if inside := self._take(matcher, "{"):
+                yield from self._members(inside, pairs, "", "}", moved=False, choice=False)
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            if inside := self._take(matcher, "["):
+                items = [("", item) for item in value]
+                yield from self._members(inside, items, "", "]", moved=False, choice=False)
+        elif after := self._take(matcher, written(value)):
+            yield after, False
+
+    def _members(
+        self,
+        matcher: LLMatcher,
+        pairs: list[tuple[str, Any]],
+        comma: str,
+        closer: str,
+        moved: bool,
+        choice: bool,
+    ) -> Iterator[tuple[LLMatcher, bool]]:
+        """`choice` says whether the grammar has offered more than one way on in this object."""
+        if not pairs:
+            choice = choice or bool(self._take(matcher, comma or '"'))
+            if after := self._take(matcher, closer):
+                yield after, moved and choice
+            return
+        for index, (key, item) in enumerate(pairs if closer == "}" else pairs[:1]):
+            if not (before := self._take(matcher, comma + key)):
+                continue
+            here = (
+                choice or bool(self._take(matcher, closer)) or not self._forces(matcher, comma, key)
+            )
+            rest = pairs[:index] + pairs[index + 1 :]
+            for after, lossy in self._after(before, item):
+                for end, later in self._members(
+                    after, rest, ", ", closer, moved or index > 0, here
+                ):
+                    yield end, lossy or later
+
+    def _forces(self, matcher: LLMatcher, comma: str, key: str) -> bool:
+        place = self._take(matcher, comma) if comma else matcher
+        return bool(place) and place.compute_ff_bytes().startswith(key.encode(errors="replace"))
+
+
+def opened(node: Any) -> Any:
+    """An enforceable schema with no limit on the keys outside `properties`."""
+    if isinstance(node, list):
+        return [opened(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {k: opened(v) for k, v in node.items() if (k, v) != ("additionalProperties", False)}
+
+
+def cause(matcher: LLMatcher, enforced: Json, schema: Json, instance: Any) -> str:
+    """Why the grammar rejects a valid instance."""
+    if (reordering := Reordering(matcher, instance)).found:
+        return ORDER if reordering.lossy else ALL_REQUIRED
+    if "`format`" in (violation(written(instance), schema) or ""):
+        return "valid, rejected for a format that the collection takes for an annotation"
+    try:
+        fits, fits_open = (
+            Draft202012Validator(s).is_valid(instance) for s in (enforced, opened(enforced))
+        )
+    except Exception:  # Python's `re` doesn't know the pattern.
+        fits = fits_open = True
+    if fits:
+        return "valid, rejected for how a number or a string is written"
+    if fits_open:
+        return "valid, rejected for a key outside `properties`"
+    return "valid, rejected as no object, or by another narrowing"
+
+
+def outcomes(group: Group, shuffle: random.Random | None) -> Iterator[tuple[str, Any]]:
+    schema = group.schema if isinstance(group.schema, dict) else {"allOf": [group.schema]}
+    try:
+        enforced = enforceable(Schema(schema), "schema")
+    except BadRequest as error:
+        for test in group.tests:
+            yield f"{'valid' if test['valid'] else 'invalid'}, its schema is refused", str(error)
+        return
+    lark = Lark(NoControlTokens())
+    matcher = LLMatcher(BYTES, lark.grammar(lark.json(enforced)), log_level=0, limits=LIMITS)
+    for test in group.tests:
+        instance = shuffled(test["data"], shuffle) if shuffle else test["data"]
+        text = written(instance)
+        if not allows(matcher, text):
+            valid = test["valid"]
+            yield cause(matcher, enforced, schema, instance) if valid else "invalid, rejected", text
+        elif warning := violation(text, schema):
+            yield (
+                "valid, warned of" if test["valid"] else "invalid, warned of",
+                f"{warning}: {text}",
+            )
+        else:
+            yield "valid, accepted" if test["valid"] else "invalid, passed unwarned", text
+
+
+def shuffled(value: Any, pick: random.Random) -> Any:
+    if isinstance(value, dict):
+        return {key: shuffled(value[key], pick) for key in pick.sample(list(value), len(value))}
+    return [shuffled(item, pick) for item in value] if isinstance(value, list) else value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("suite", type=Path)
+    parser.add_argument("jsonschemabench", type=Path)
+    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shuffle", action="store_true", help="shuffle the keys of every object")
+    parser.add_argument("--list", default="", help="list the instances whose outcome has this text")
+    options = parser.parse_args()
+    draft = options.suite / "tests" / "draft2020-12"
+    collections = {
+        "Test suite": suite_groups(sorted(draft.glob("*.json"))),
+        "Its formats": suite_groups([draft / "optional" / "format" / f"{f}.json" for f in FORMATS]),
+        "jsonschemabench": bench_groups(options.jsonschemabench, options.count, options.seed),
+    }
+    shuffle = random.Random(options.seed) if options.shuffle else None
+    counts: dict[str, Counter[str]] = {name: Counter() for name in collections}
+    for name, groups in collections.items():
+        for group in groups:
+            for outcome, detail in outcomes(group, shuffle):
+                counts[name][outcome] += 1
+                if options.list and options.list in outcome:
+                    print(f"{outcome} | {group.name} | {detail:.200}")
+    print(f"| Instances | {' | '.join(counts)} |\n{'| --- ' * (len(counts) + 1)}|")
+    seen = {ORDER, ALL_REQUIRED, "invalid, passed unwarned"}.union(*counts.values())
+    for outcome in sorted(seen, key=lambda text: (text.startswith("invalid"), text)):
+        print(f"| {outcome} | {' | '.join(str(count[outcome]) for count in counts.values())} |")
+
+
+if __name__ == "__main__":
+    main()
