@@ -1,9 +1,11 @@
 """The cores and memory that this process may use, container limits included."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,20 @@ def usable_cores(root: Path = ROOT) -> int:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, max(1, int(quota) // int(period)))
     return cores
+
+
+@dataclass
+class CoreShare:
+    """This process's part of the cores while it loads or converts a model."""
+
+    parts: int = 1
+
+    def of(self, threads: int) -> int:
+        return max(1, threads // self.parts)
+
+
+core_share = CoreShare()
+"""The server updates it as other models start and stop work, so read it again for each task."""
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -44,9 +60,12 @@ def _limits(root: Path) -> Iterator[tuple[int, int]]:
 def _physical_cores(root: Path) -> int:
     if sys.platform == "linux":
         cpus = root / "sys/devices/system/cpu"
+        allowed = os.sched_getaffinity(0)
+        # Intel's efficiency cores would hold the others back. Only a hybrid CPU has this file.
+        fast_cpus = allowed & _cpu_list(root / "sys/devices/cpu_core/cpus")
         siblings = (
             tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
-            for cpu in os.sched_getaffinity(0)
+            for cpu in fast_cpus or allowed
         )
         return len(set(siblings))
     if sys.platform == "darwin":
@@ -56,6 +75,14 @@ def _physical_cores(root: Path) -> int:
         if fast.isdigit():
             return int(fast)
     return psutil.cpu_count(logical=False) or 1
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """The CPUs in a file of the kernel's list format, such as `0-3,8`."""
+    cpus: set[int] = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", " ".join(_words(path))):
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

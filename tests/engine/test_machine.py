@@ -66,3 +66,17 @@ def test_cuda_libraries_in_wheels_are_found_by_the_linker_without_importing_torc
 
     assert "cannot open shared object" in python(use).stderr
     assert python(f"{load}; {use}").stdout == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores"), [(range(20), 6), ({0, 1, 2, 15}, 2), (range(12, 16), 4)]
+)
+def test_intels_efficiency_cores_get_threads_only_if_there_are_no_others(
+    tmp_path, monkeypatch, allowed, cores
+):
+    """A Core i7-12700H has six cores of two threads each, then eight efficiency cores."""
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(allowed))
+    siblings = [f"{n // 2 * 2}-{n // 2 * 2 + 1}" if n < 12 else f"{n}" for n in range(20)]
+    files = {f"{CPUS}/cpu{n}/topology/thread_siblings_list": s for n, s in enumerate(siblings)}
+    write(tmp_path, files | {"sys/devices/cpu_core/cpus": "0-11\n"})
+    assert usable_cores(tmp_path) == cores
