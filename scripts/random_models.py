@@ -1,6 +1,9 @@
 """GGUFs with random weights, for architectures that can't be downloaded here."""
 
-from dataclasses import dataclass
+import math
+import os
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -11,24 +14,57 @@ from simonlm.engine.llama.quantize import quantize
 
 Shapes = dict[str, tuple[int, ...]]
 WINDOW = 32
-STATE, GROUPS, RANK, KERNEL = 16, 2, 4, 4
+KERNEL = 4
+ARCHITECTURES = {
+    "llama": "dense",
+    "qwen3": "dense",
+    "gemma3": "sliding window",
+    "gemma4": "sliding window with narrower heads, shared KV layers, per-layer embeddings",
+    "qwen3moe": "mixture of experts",
+    "gpt-oss": "mixture of experts with a sliding window",
+    "deepseek2": "mixture of experts with latent attention (MLA)",
+    "qwen35": "hybrid",
+    "lfm2": "hybrid",
+    "nemotron_h": "hybrid in which some layers have neither attention nor a state",
+    "falcon-h1": "hybrid with attention and a state in each layer",
+    "mamba2": "recurrent",
+}
 
 
 @dataclass(frozen=True)
 class Size:
+    """Each architecture uses the fields that apply to it."""
+
     layers: int = 4
     width: int = 64
     ffn: int = 96
+    """In a mixture, this is the width of one expert."""
     heads: int = 4
     kv_heads: int = 2
     head: int = 16
+    experts: int = 4
+    period: int = 2
+    """Every so many layers, one has full attention. The others slide or are recurrent."""
+    shared_kv_layers: int = 2
+    per_layer_embedding: int = 8
+    latent: int = 32
+    state: int = 16
+    state_heads: int = 4
+    state_groups: int = 2
+
+    def is_full(self, layer: int) -> bool:
+        return (layer + 1) % self.period == 0
+
+    @property
+    def state_width(self) -> int:
+        return self.state * self.state_heads
 
 
 SMALLEST = Size()
 
 
 def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
-    """qwen3; gemma3, which has a sliding window; or the hybrids qwen35 and lfm2."""
+    """A model that runs, of one of the `ARCHITECTURES`."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
@@ -58,38 +94,44 @@ def qwen3_shaped() -> Path:
     return path
 
 
+def hollow(
+    architecture: str, path: Path, size: Size, vocabulary: int, tied: bool, types: dict[str, str]
+) -> Path:
+    """A sparse file with a real model's header and length, whose weights take no disk space.
+
+    A matrix gets the first of `types` whose pattern is found in its name, or else Q4_K.
+    """
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(vocabulary)
+    _settings(writer, architecture, size)
+    total = 0
+    for name, shape in _tensors(architecture, size, vocabulary, tied).items():
+        wanted = next((kind for part, kind in types.items() if re.search(part, name)), "Q4_K")
+        kind = gguf.GGMLQuantizationType[wanted]
+        if len(shape) == 1 or name.endswith("bias") or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+            kind = gguf.GGMLQuantizationType.F32
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        count = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), count, kind)
+        total += writer.ggml_pad(count, writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + total)
+    return path
+
+
 def _write(
     writer: gguf.GGUFWriter, architecture: str, size: Size, vocabulary: int, dtype: type
 ) -> None:
-    hybrid = architecture in ("qwen35", "lfm2")
-    attends = [not hybrid or layer % 2 == 1 for layer in range(size.layers)]
-    writer.add_block_count(size.layers)
-    writer.add_context_length(32768)
-    writer.add_embedding_length(size.width)
-    writer.add_feed_forward_length(size.ffn)
-    writer.add_head_count(size.heads)
-    by_layer = [size.kv_heads * each for each in attends]
-    writer.add_head_count_kv(by_layer if architecture == "lfm2" else size.kv_heads)
-    writer.add_key_length(size.head)
-    writer.add_value_length(size.head)
-    writer.add_layer_norm_rms_eps(1e-6)
-    _own_settings(writer, architecture, size)
-
-    last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
-    shapes: Shapes = {
-        "token_embd.weight": (vocabulary, size.width),
-        f"{last_norm}.weight": (size.width,),
-    }
-    if vocabulary < 1000:  # With tied weights, a random model only repeats its last token.
-        shapes["output.weight"] = vocabulary, size.width
-    for layer, attention in enumerate(attends):
-        for name, shape in _layer(architecture, size, attention).items():
-            suffix = "" if name in ("ssm_a", "ssm_dt.bias") else ".weight"
-            shapes[f"blk.{layer}.{name}{suffix}"] = shape
+    _settings(writer, architecture, size)
     random = np.random.default_rng(0)
-    for name, shape in shapes.items():
+    # With tied weights and a small vocabulary, a random model only repeats its last token.
+    for name, shape in _tensors(architecture, size, vocabulary, tied=vocabulary >= 1000).items():
         values = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
-        if len(shape) == 1:
+        if len(shape) == 1 or name.endswith("ssm_a"):
             values = np.full(shape, -0.02 if name.endswith("ssm_a") else 1, np.float32)
         writer.add_tensor(name, values.astype(dtype) if len(shape) == 2 else values)
     writer.write_header_to_file()
@@ -98,52 +140,210 @@ def _write(
     writer.close()
 
 
-def _own_settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
-    if architecture == "gemma3":
-        writer.add_sliding_window(WINDOW)
-        writer.add_sliding_window_pattern(2)
-    elif architecture == "lfm2":
-        writer.add_shortconv_l_cache(KERNEL)
-    elif architecture == "qwen35":
-        writer.add_rope_dimension_count(size.head)
-        writer.add_rope_dimension_sections([3, 3, 2, 0])
-        writer.add_full_attention_interval(2)
-        writer.add_ssm_conv_kernel(KERNEL)
-        writer.add_ssm_inner_size(STATE * RANK)
-        writer.add_ssm_state_size(STATE)
-        writer.add_ssm_time_step_rank(RANK)
-        writer.add_ssm_group_count(GROUPS)
+def _settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
+    layers = range(size.layers)
+    values: dict[str, int | list[int] | list[bool]] = {
+        "block_count": size.layers,
+        "context_length": 32768,
+        "embedding_length": size.width,
+        "feed_forward_length": size.ffn,
+        "attention.head_count": size.heads,
+        "attention.head_count_kv": size.kv_heads,
+        "attention.key_length": size.head,
+        "attention.value_length": size.head,
+    }
+    if architecture in ("gemma3", "gemma4", "gpt-oss"):
+        values["attention.sliding_window"] = WINDOW
+        values["attention.sliding_window_pattern"] = size.period
+    if architecture in ("qwen3moe", "gpt-oss", "deepseek2"):
+        values["expert_count"], values["expert_used_count"] = size.experts, 2
+        values["expert_feed_forward_length"] = size.ffn
+    if architecture in ("lfm2", "nemotron_h"):
+        values["attention.head_count_kv"] = [
+            size.kv_heads if size.is_full(layer) else 0 for layer in layers
+        ]
+    if architecture in ("qwen35", "nemotron_h", "falcon-h1", "mamba2"):
+        values["ssm.conv_kernel"], values["ssm.group_count"] = KERNEL, size.state_groups
+        values["ssm.inner_size"] = size.state_width
+        values["ssm.state_size"], values["ssm.time_step_rank"] = size.state, size.state_heads
+    match architecture:
+        case "gemma4":
+            values["attention.sliding_window_pattern"] = [not size.is_full(n) for n in layers]
+            values["attention.key_length"] = values["attention.value_length"] = 2 * size.head
+            values["attention.key_length_swa"] = values["attention.value_length_swa"] = size.head
+            values["rope.dimension_count_swa"] = size.head
+            values["attention.shared_kv_layers"] = size.shared_kv_layers
+            values["feed_forward_length"] = [_gemma4_ffn(size, layer) for layer in layers]
+            values["embedding_length_per_layer_input"] = size.per_layer_embedding
+        case "deepseek2":
+            values["attention.head_count_kv"] = values["expert_shared_count"] = 1
+            values["attention.q_lora_rank"] = values["attention.kv_lora_rank"] = size.latent
+            values["rope.dimension_count"] = size.head // 2
+            values["attention.key_length"] = size.latent + size.head // 2
+            values["attention.value_length"] = size.latent
+            values["attention.key_length_mla"] = size.head + size.head // 2
+            values["attention.value_length_mla"] = size.head
+        case "qwen35":
+            values["rope.dimension_count"] = size.head
+            values["rope.dimension_sections"] = [3, 3, 2, 0]
+            values["full_attention_interval"] = size.period
+        case "lfm2":
+            values["shortconv.l_cache"] = KERNEL
+        case "nemotron_h":
+            values["feed_forward_length"] = [size.ffn if layer == 0 else 0 for layer in layers]
+            writer.add_layer_norm_eps(1e-6)
+        case "mamba2":
+            values["attention.head_count"] = values["attention.head_count_kv"] = 0
+    writer.add_layer_norm_rms_eps(1e-6)
+    for key, value in values.items():
+        if isinstance(value, list):
+            writer.add_array(f"{architecture}.{key}", value)
+        else:
+            writer.add_uint32(f"{architecture}.{key}", value)
 
 
-def _layer(architecture: str, size: Size, attention: bool) -> Shapes:
-    width, queries, keys = size.width, size.heads * size.head, size.kv_heads * size.head
-    norms = {
-        "gemma3": ["ffn_norm", "post_attention_norm", "post_ffw_norm"],
-        "qwen35": ["post_attention_norm"],
-    }.get(architecture, ["ffn_norm"])
-    shapes: Shapes = dict.fromkeys(["attn_norm", *norms], (width,))
-    shapes |= dict.fromkeys(["ffn_gate", "ffn_up"], (size.ffn, width))
-    shapes["ffn_down"] = width, size.ffn
-    if attention:
-        shapes["attn_q"] = queries * (2 if architecture == "qwen35" else 1), width
-        shapes["attn_output"] = width, queries
-        shapes |= dict.fromkeys(["attn_k", "attn_v"], (keys, width))
-        return shapes | dict.fromkeys(["attn_q_norm", "attn_k_norm"], (size.head,))
-    if architecture == "lfm2":
-        return shapes | {
-            "shortconv.conv": (width, KERNEL),
-            "shortconv.in_proj": (3 * width, width),
-            "shortconv.out_proj": (width, width),
-        }
-    values, mixed = STATE * RANK, STATE * (RANK + 2 * GROUPS)
-    return shapes | {
-        "attn_qkv": (mixed, width),
-        "attn_gate": (values, width),
+def _tensors(architecture: str, size: Size, vocabulary: int, tied: bool) -> Shapes:
+    last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
+    shapes: Shapes = {"token_embd": (vocabulary, size.width), last_norm: (size.width,)}
+    if not tied:
+        shapes["output"] = vocabulary, size.width
+    if architecture == "gemma4":
+        shapes["per_layer_token_embd"] = vocabulary, size.layers * size.per_layer_embedding
+        shapes["per_layer_model_proj"] = size.layers * size.per_layer_embedding, size.width
+        shapes["per_layer_proj_norm"] = (size.per_layer_embedding,)
+        shapes["rope_freqs"] = (size.head,)
+    for layer in range(size.layers):
+        own = _layer(architecture, size, layer)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    bare = (".bias", "ssm_a", "ssm_d", *(["ffn_norm"] if architecture == "falcon-h1" else []))
+    return {
+        name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()
+    }
+
+
+def _layer(architecture: str, size: Size, layer: int) -> Shapes:
+    width, full = size.width, size.is_full(layer)
+
+    def norms(*names: str) -> Shapes:
+        return dict.fromkeys(["attn_norm", *names], (width,))
+
+    gemma_norms = norms("ffn_norm", "post_attention_norm", "post_ffw_norm")
+    match architecture:
+        case "llama":
+            return norms("ffn_norm") | _ffn(size) | _attention(size, normed=False)
+        case "qwen3":
+            return norms("ffn_norm") | _ffn(size) | _attention(size)
+        case "gemma3":
+            return gemma_norms | _ffn(size) | _attention(size)
+        case "gemma4":
+            head = 2 * size.head if full else size.head
+            own = replace(size, head=head, ffn=_gemma4_ffn(size, layer))
+            gates: Shapes = {
+                "inp_gate": (size.per_layer_embedding, width),
+                "proj": (width, size.per_layer_embedding),
+                "post_norm": (width,),
+            }
+            return gemma_norms | _ffn(own) | _attention(own) | gates
+        case "qwen3moe":
+            return norms("ffn_norm") | _experts(size) | _attention(size)
+        case "gpt-oss":
+            matrices = _experts(size) | _attention(size, normed=False)
+            biases = {f"{name}.bias": shape[:-1] for name, shape in matrices.items()}
+            return norms("post_attention_norm") | matrices | biases | {"attn_sinks": (size.heads,)}
+        case "deepseek2":
+            shared = {f"{name}_shexp": shape for name, shape in _ffn(size).items()}
+            return norms("ffn_norm") | _experts(size) | shared | _latent_attention(size)
+        case "qwen35":
+            mixer = _attention(size, gated=True) if full else _delta_net(size)
+            return norms("post_attention_norm") | _ffn(size) | mixer
+        case "lfm2":
+            mixer = _attention(size) if full else _short_convolution(size)
+            return norms("ffn_norm") | _ffn(size) | mixer
+        case "nemotron_h" if layer == 0:
+            return norms() | {"ffn_up": (size.ffn, width), "ffn_down": (width, size.ffn)}
+        case "nemotron_h":
+            return norms() | (_attention(size, normed=False) if full else _mamba(size))
+        case "falcon-h1":
+            return norms("ffn_norm") | _ffn(size) | _attention(size, normed=False) | _mamba(size)
+        case "mamba2":
+            return norms() | _mamba(size)
+    raise ValueError(f"{architecture} is none of {', '.join(ARCHITECTURES)}")
+
+
+def _gemma4_ffn(size: Size, layer: int) -> int:
+    """As in E2B, the layers that share a KV cache have a feed-forward block twice as wide."""
+    return 2 * size.ffn if layer >= size.layers - size.shared_kv_layers else size.ffn
+
+
+def _ffn(size: Size) -> Shapes:
+    up, down = (size.ffn, size.width), (size.width, size.ffn)
+    return {"ffn_gate": up, "ffn_up": up, "ffn_down": down}
+
+
+def _experts(size: Size) -> Shapes:
+    stacked = {f"{name}_exps": (size.experts, *shape) for name, shape in _ffn(size).items()}
+    return {"ffn_gate_inp": (size.experts, size.width), **stacked}
+
+
+def _attention(size: Size, normed: bool = True, gated: bool = False) -> Shapes:
+    queries, keys = size.heads * size.head, size.kv_heads * size.head
+    shapes: Shapes = {
+        "attn_q": (queries * (2 if gated else 1), size.width),
+        "attn_output": (size.width, queries),
+        "attn_k": (keys, size.width),
+        "attn_v": (keys, size.width),
+    }
+    if normed:
+        shapes["attn_q_norm"] = shapes["attn_k_norm"] = (size.head,)
+    return shapes
+
+
+def _latent_attention(size: Size) -> Shapes:
+    rotated = size.head // 2
+    return {
+        "attn_q_a": (size.latent, size.width),
+        "attn_q_a_norm": (size.latent,),
+        "attn_q_b": (size.heads * (size.head + rotated), size.latent),
+        "attn_kv_a_mqa": (size.latent + rotated, size.width),
+        "attn_kv_a_norm": (size.latent,),
+        "attn_k_b": (size.heads, size.latent, size.head),
+        "attn_v_b": (size.heads, size.head, size.latent),
+        "attn_output": (size.width, size.heads * size.head),
+    }
+
+
+def _short_convolution(size: Size) -> Shapes:
+    return {
+        "shortconv.conv": (size.width, KERNEL),
+        "shortconv.in_proj": (3 * size.width, size.width),
+        "shortconv.out_proj": (size.width, size.width),
+    }
+
+
+def _delta_net(size: Size) -> Shapes:
+    mixed = size.state_width + 2 * size.state_groups * size.state
+    return {
+        "attn_qkv": (mixed, size.width),
+        "attn_gate": (size.state_width, size.width),
         "ssm_conv1d": (mixed, KERNEL),
-        "ssm_dt.bias": (RANK,),
-        "ssm_a": (RANK,),
-        "ssm_beta": (RANK, width),
-        "ssm_alpha": (RANK, width),
-        "ssm_norm": (STATE,),
-        "ssm_out": (width, values),
+        "ssm_dt.bias": (size.state_heads,),
+        "ssm_a": (size.state_heads,),
+        "ssm_beta": (size.state_heads, size.width),
+        "ssm_alpha": (size.state_heads, size.width),
+        "ssm_norm": (size.state,),
+        "ssm_out": (size.width, size.state_width),
+    }
+
+
+def _mamba(size: Size) -> Shapes:
+    mixed = size.state_width + 2 * size.state_groups * size.state
+    return {
+        "ssm_in": (size.state_width + mixed + size.state_heads, size.width),
+        "ssm_conv1d": (mixed, KERNEL),
+        "ssm_conv1d.bias": (mixed,),
+        "ssm_dt.bias": (size.state_heads,),
+        "ssm_a": (size.state_heads, 1),
+        "ssm_d": (size.state_heads, 1),
+        "ssm_norm": (size.state_groups, size.state_width // size.state_groups),
+        "ssm_out": (size.width, size.state_width),
     }

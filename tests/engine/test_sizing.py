@@ -1,8 +1,13 @@
+"""Memory planning, as a pure function of real models' shapes."""
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from simonlm.engine.llama.header import read_shape
-from simonlm.engine.sizing import Shape, Wishes, choose_sizes
+from simonlm.engine.sizing import RESERVE, Shape, Wishes, choose_sizes
 from simonlm.errors import ConfigError
+from tests.support.real_shapes import REAL, real_shaped
 
 GB = 10**9
 SHAPE = Shape(weight_bytes=2 * GB, layers=36, window=65536, kv_bytes_per_token=73728)
@@ -34,3 +39,134 @@ def test_the_pool_holds_at_least_one_request():
 
 def test_the_shape_comes_from_the_header(smollm2):
     assert read_shape(smollm2) == Shape(smollm2.stat().st_size, 30, 8192, 30 * 3 * 128 * 2)
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    shapes = {}
+    for name in REAL:
+        path = real_shaped(name, tmp_path_factory.mktemp("real"))
+        shapes[name] = read_shape(path)
+        path.unlink()
+    return shapes
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_bytes"),
+    [
+        ("qwen3-4b", 36 * 8 * 256 * 2),
+        ("gemma-4-e2b", 18432),
+        ("gpt-oss-20b", 24 * 8 * 128 * 2),
+        ("qwen3.5-4b", 8 * 4 * 512 * 2),
+        ("deepseek-v3", 61 * 576 * 2),
+    ],
+)
+def test_a_token_costs_what_the_layers_with_a_cache_of_their_own_keep(real, name, kv_bytes):
+    assert real[name].kv_bytes_per_token == kv_bytes
+
+
+@pytest.mark.parametrize("wishes", [Wishes(), Wishes(n_ctx=32768)])
+def test_no_vram_is_kept_for_the_copy_that_growth_makes_in_ram(real, wishes):
+    sizes = choose_sizes(real["qwen3-4b"], wishes, 16 * GB, 8 * GB)
+    assert (sizes.gpu_layers, sizes.n_ctx) == (37, 32768)
+
+
+def test_a_cache_that_ram_could_not_copy_starts_at_its_full_size(real):
+    roomy, tight = (choose_sizes(real["qwen3-4b"], Wishes(), n * GB, 24 * GB) for n in (64, 2))
+    assert roomy.first_cells < roomy.n_ctx < roomy.kv_tokens
+    assert tight.first_cells == tight.kv_tokens == tight.n_ctx == 32768
+
+
+def test_the_context_shrinks_before_a_layer_moves_unless_it_is_given(real):
+    free, given = (
+        choose_sizes(real["qwen3-4b"], Wishes(n_ctx=n_ctx), 16 * GB, 4 * GB)
+        for n_ctx in (None, 16384)
+    )
+    assert free.gpu_layers == 37 and 4096 <= free.n_ctx < 8192
+    assert 20 < given.gpu_layers < 30 and given.n_ctx == 16384
+
+
+def test_gemma_4s_per_layer_embeddings_take_ram_and_no_vram(real):
+    shape = real["gemma-4-e2b"]
+    sizes = choose_sizes(shape, Wishes(), 8 * GB, 3 * GB)
+    assert shape.bytes_with(0) > 3 * GB
+    assert (sizes.gpu_layers, sizes.n_ctx) == (36, 32768)
+    assert sizes.ram.fixed > 1.6 * GB + RESERVE
+
+
+@pytest.mark.parametrize(
+    ("name", "vram"),
+    [("gpt-oss-20b", 8), ("qwen3-30b-a3b", 4), ("qwen3-30b-a3b", 12), ("deepseek-v3", 24)],
+)
+def test_a_mixture_larger_than_vram_leaves_only_experts_and_as_few_as_it_must(real, name, vram):
+    shape = real[name]
+    sizes = choose_sizes(shape, Wishes(), 512 * GB, vram * GB)
+    assert sizes.gpu_layers == shape.layers + 1 and sizes.cpu_experts
+    assert sizes.on_gpu < 1 and sizes.n_ctx >= 8192
+    experts = [shape.layout.layers[index].experts for index in sizes.cpu_experts]
+    assert 0 <= vram * GB - sizes.vram.at(8192) < max(experts)
+    assert sizes.ram.fixed > sum(experts)
+
+
+def test_layers_leave_a_mixture_only_after_all_its_experts(real):
+    sizes = choose_sizes(real["qwen3-30b-a3b"], Wishes(), 64 * GB, 2 * GB)
+    assert 1 < sizes.gpu_layers < 49
+    assert sizes.cpu_experts == tuple(range(49 - sizes.gpu_layers, 48))
+
+
+def test_n_gpu_layers_is_taken_as_it_is(real):
+    sizes = choose_sizes(real["gpt-oss-20b"], Wishes(n_gpu_layers=10), 32 * GB, 8 * GB)
+    assert (sizes.gpu_layers, sizes.cpu_experts) == (10, ())
+
+
+def test_each_of_two_gpus_is_filled_and_neither_overflows(real):
+    shape, gpus = real["qwen3-30b-a3b"], [12 * GB, 4 * GB]
+    sizes = choose_sizes(shape, Wishes(), 32 * GB, gpus)
+    first, _ = sizes.gpu_split
+    assert sizes.gpu_layers == 49
+    for free, indexes in zip(gpus, (range(first), range(first, 49)), strict=True):
+        layers = [shape.layout.layers[index] for index in indexes]
+        used = sum(layer.weights + sizes.kv_tokens * layer.kv_per_token for layer in layers)
+        used -= sum(shape.layout.layers[i].experts for i in indexes if i in sizes.cpu_experts)
+        assert free - 1.5 * GB < used < free - RESERVE
+
+
+def test_a_hybrid_runs_fewer_sequences_before_their_states_shorten_its_context(real):
+    shape = real["qwen3.5-4b"]
+    small, large = (choose_sizes(shape, Wishes(), 16 * GB, vram * GB) for vram in (5, 12))
+    assert shape.state_bytes > 50e6
+    assert small.n_ctx == large.n_ctx == 32768
+    assert (small.parallel, large.parallel) == (8, 32)
+
+
+def test_a_mac_plans_within_the_machines_free_memory_whatever_metal_reports(real):
+    shape = real["qwen3-0.6b"]
+    sizes = choose_sizes(shape, Wishes(), int(1.5 * GB), 11 * GB, shares_ram=True)
+    assert sizes.gpu_layers == 29 and sizes.vram.at(sizes.kv_tokens) == 0
+    assert shape.bytes_with(sizes.kv_tokens) < 1.5 * GB
+    roomy = choose_sizes(shape, Wishes(), 24 * GB, 22 * GB, shares_ram=True)
+    assert (roomy.n_ctx, roomy.first_cells) == (32768, 4096)
+
+
+def test_a_mac_keeps_the_gpus_part_within_metals_limit(real):
+    sizes = choose_sizes(real["gpt-oss-20b"], Wishes(), 15 * GB, 11 * GB, shares_ram=True)
+    assert sizes.gpu_layers == 25 and 0 < len(sizes.cpu_experts) < 8
+
+
+@given(
+    name=st.sampled_from(list(REAL)),
+    ram=st.integers(GB, 128 * GB),
+    gpus=st.lists(st.integers(0, 48 * GB), max_size=3),
+    shares_ram=st.booleans(),
+    n_ctx=st.none() | st.integers(512, 100_000),
+)
+def test_a_plan_fits_vram_and_each_growth_fits_ram(real, name, ram, gpus, shares_ram, n_ctx):
+    shape = real[name]
+    sizes = choose_sizes(shape, Wishes(n_ctx=n_ctx), ram, gpus, shares_ram)
+    assert sizes.first_cells <= sizes.kv_tokens >= sizes.n_ctx
+    assert sizes.vram.at(sizes.kv_tokens) <= sum(gpus)
+    assert sizes.vram.fixed + sizes.ram.fixed > 0.99 * shape.weight_bytes
+    cells = sizes.first_cells
+    while not n_ctx and cells < sizes.kv_tokens:
+        copy, cells = cells * shape.kv_bytes_per_token, min(2 * cells, sizes.kv_tokens)
+        assert sizes.ram.at(cells) + copy <= ram

@@ -6,16 +6,42 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from simonlm.engine.layout import Hyperparameters, read_layout
 from simonlm.engine.llama.library import complaint, unbound
-from simonlm.engine.sizing import KV_BITS, KvType, Shape
+from simonlm.engine.sizing import KvType, Shape
 from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 ARRAY, STRING = 9, 8  # gguf_type
-INTEGERS = {2: ctypes.c_uint16, 4: ctypes.c_uint32, 5: ctypes.c_int32, 10: ctypes.c_uint64}
+INTEGERS = {
+    2: ctypes.c_uint16,
+    4: ctypes.c_uint32,
+    5: ctypes.c_int32,
+    7: ctypes.c_uint8,  # A boolean.
+    10: ctypes.c_uint64,
+}
+MAX_LAYERS = 512
+"""This is llama.cpp's `LLAMA_MAX_LAYERS`."""
+UNKNOWN_FORMATS = {
+    r"file is version (\d{1,2}) but": "GGUF version",
+    r"GGUFv(1) is no longer": "GGUF version",
+    r"has invalid GGUF type (\d{1,2})$": "metadata type",
+    r"has invalid ggml type (\d{1,3})\.": "quantisation type",
+    r"of type (\d+) .* block size \(0\)": "quantisation type",
+}
+"""ggml's errors for a file from another llama.cpp. A larger number than these allow is damage."""
+
+
+class Truncated(ModelError):
+    """The file is shorter than its own header says."""
+
+
+class UnknownFormat(ModelError):
+    """A GGUF that this llama.cpp can't read, though nothing says that it is damaged."""
 
 
 class _InitParams(ctypes.Structure):
@@ -38,28 +64,38 @@ def check(path: Path) -> None:
 
 def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
     files = [Path(name) for name in parts(str(path))]
+    tensors: dict[str, int] = {}
     for later in files[1:]:
-        check(later)
+        with _opened(later) as header:
+            tensors |= header.tensor_sizes()
     with _opened(files[0]) as header:
+        tensors |= header.tensor_sizes()
         architecture = header.text("general.architecture")
-
-        def number(key: str, default: int = 0) -> int:
-            values = header.numbers(f"{architecture}.{key}")  # one, or one for each layer
-            return -(-sum(values) // len(values)) if values else default
-
-        layers, heads = number("block_count"), number("attention.head_count")
-        head_size = number("embedding_length") // max(heads, 1)
-        width = number("attention.key_length", head_size)
-        width += number("attention.value_length", head_size)
-        attending = layers // max(number("full_attention_interval"), 1)
-        values = attending * number("attention.head_count_kv", heads) * width
+        model = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
+        if not 0 <= (layers := model.number("block_count")) <= MAX_LAYERS:
+            raise ModelError(
+                f"{path} has {layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
+                "use another GGUF"
+            )
+        encoder = "bert" in architecture
+        layout = read_layout(model, tensors, kv_type, has_cache=not encoder)
         return Shape(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
-            window=number("context_length") or 4096,
-            kv_bytes_per_token=int(values * KV_BITS[kv_type] / 8),
-            embeds=bool(number("pooling_type")) or "bert" in architecture,
+            window=model.number("context_length") or 4096,
+            kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
+            embeds=bool(model.number("pooling_type")) or encoder,
+            known_layout=layout if tensors else None,
         )
+
+
+def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
+    """A value that changes when any file of the GGUF is replaced. It is empty if one is gone."""
+    try:
+        stats = [Path(name).stat() for name in parts(str(path))]
+    except OSError:
+        return ()
+    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)
 
 
 def tensor_offsets(path: Path) -> dict[bytes, int]:
@@ -95,6 +131,13 @@ class _Header:
             for index in range(self._get("n_tensors", c_int64))
         }
 
+    def tensor_sizes(self) -> dict[str, int]:
+        sizes = {}
+        for index in range(self._get("n_tensors", c_int64)):
+            name = self._get("tensor_name", c_char_p, index).decode(errors="replace")
+            sizes[name] = self._get("tensor_size", c_size_t, index)
+        return sizes
+
     def expected_size(self) -> int:
         if (last := self._get("n_tensors", c_int64) - 1) < 0:
             return 0
@@ -120,14 +163,25 @@ def _opened(path: Path) -> Iterator[_Header]:
     if magic != b"GGUF":
         raise ModelError(f"{path} is not a GGUF file; name a GGUF or a folder of safetensors")
     read = unbound("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+    complaint()  # An earlier error must not be taken for this file's.
     if not (handle := read(os.fsencode(path), _InitParams(no_alloc=True))):
-        raise ModelError(f"{path} is truncated or damaged ({complaint()}); download it again")
+        raise _unreadable(path, complaint())
     try:
         header = _Header(handle)
         if (size := path.stat().st_size) < (expected := header.expected_size()):
-            raise ModelError(
+            raise Truncated(
                 f"{path} is truncated: it has {size:,} of {expected:,} bytes; download it again"
             )
         yield header
     finally:
         unbound("gguf_free", None, c_void_p)(handle)
+
+
+def _unreadable(path: Path, reason: str) -> ModelError:
+    for pattern, what in UNKNOWN_FORMATS.items():
+        if found := re.search(pattern, reason):
+            return UnknownFormat(
+                f"{path} uses {what} {found[1]}, which this llama.cpp doesn't know; "
+                "choose another file of the model, or upgrade SimonLM if the format is new"
+            )
+    return ModelError(f"{path} is truncated or damaged ({reason}); download it again")

@@ -15,6 +15,7 @@ from functools import cache, partial
 from itertools import pairwise
 from statistics import median
 
+from simonlm.engine import machine
 from simonlm.engine.llama.library import unbound
 from simonlm.engine.llama.matrices import Matrix
 from simonlm.engine.llama.stopwatch import Stopwatch, stopwatch
@@ -90,7 +91,10 @@ def time_kinds(matrices: Sequence[Matrix], threads: int, second_layout: bool) ->
 
 def _time_kind(matrices: list[Matrix], threads: int, second_layout: bool) -> Kind:
     kind, number, repacked = Kind(matrices), matrices[0].tensor.type, matrices[0].repacked
-    seconds = stopwatch(matrices, threads)
+    stopwatch_with = cache(partial(stopwatch, matrices))
+
+    def seconds(tokens: int, tiled: bool) -> float:
+        return stopwatch_with(machine.core_share.of(threads))(tokens, tiled)
 
     def at_its_best(tokens: int, tiled: bool) -> float:
         kind.choose_untiled(tokens)

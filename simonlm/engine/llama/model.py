@@ -4,6 +4,7 @@ import math
 import platform
 from pathlib import Path
 
+from simonlm.engine import machine
 from simonlm.engine.backend import Run
 from simonlm.engine.costs import TILE
 from simonlm.engine.llama import kernels
@@ -49,7 +50,9 @@ class Model(Weights):
         self.identity = files, binding().__version__, bool(sizes.gpu_layers), wishes.kv_type
         """All that a saved state depends on."""
         # Brings the mapped weights in, so that the first request doesn't wait for the disk.
+        self.context.set_threads(machine.core_share.of(self.threads))
         self.context.decode([Run(0, 0, [0, 0], 1, shortlisted=True)])
+        self.context.set_threads(self.threads)
         self.context.rewind(0, 0)
 
     @property
@@ -74,5 +77,5 @@ class Model(Weights):
         super().close()
 
     def _time_kernels(self, path: Path) -> list[kernels.Kind]:
-        matrices = find_matrices(self.handle, path, self.threads)
+        matrices = find_matrices(self.handle, path, machine.core_share.of(self.threads))
         return kernels.time_kinds(matrices, self.threads, self.spare_ram >= self.shape.weight_bytes)

@@ -1,13 +1,17 @@
 """Loading a GGUF's weights onto the right device."""
 
+import ctypes
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 from simonlm.engine import machine
+from simonlm.engine.layout import EXPERT_TENSORS
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.header import parts, read_shape
-from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.library import binding, complaint, unbound
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
 from simonlm.engine.sizing import Wishes, choose_sizes
 from simonlm.errors import ModelError
@@ -20,19 +24,24 @@ class Weights:
         self.shape = shape = read_shape(path, wishes.kv_type)
         gpus = _usable_gpus(wishes)
         free_ram = min(machine.free_memory(), wishes.ram or machine.total_memory())
-        free_vram = sum(gpu.free_bytes for gpu in gpus)
-        self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram)
-        self.spare_ram = free_ram - shape.bytes_with(sizes.kv_tokens)
+        free_vram = [gpu.free_bytes for gpu in gpus]
+        shares_ram = any(gpu.shares_ram for gpu in gpus)
+        self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram, shares_ram)
+        self.spare_ram = free_ram - sizes.ram.at(sizes.kv_tokens)
         self.second_layout = 0
         """Bytes of weights that are read both from the file and from their repacked copy."""
         self.threads = wishes.n_threads or machine.usable_cores()
         try:
             # It would compile the file's template with no limits, and fail on a broken one.
-            with mock.patch.object(binding().llama_chat_format, "Jinja2ChatFormatter"):
+            with (
+                mock.patch.object(binding().llama_chat_format, "Jinja2ChatFormatter"),
+                _experts_on_cpu(sizes.cpu_experts) as self._overrides,
+            ):
                 # Its own context serves one sequence only, so it is as small as can be.
                 self._loader = binding().Llama(
                     parts(str(path))[0],
                     n_gpu_layers=sizes.gpu_layers,
+                    tensor_split=list(sizes.gpu_split) if len(sizes.gpu_split) > 1 else None,
                     n_ctx=32,
                     n_batch=8,
                     n_threads=self.threads,
@@ -46,10 +55,11 @@ class Weights:
         self.handle = self._loader.model
         self.metadata: dict[str, str] = self._loader.metadata
         self.vocabulary = LlamaVocabulary(self.handle)
-        self.on_gpu = sizes.gpu_layers / (shape.layers + 1)
+        self.on_gpu = sizes.on_gpu
         device = " + ".join(gpu.name for gpu in gpus) if sizes.gpu_layers else "the CPU"
+        experts = f" ({len(sizes.cpu_experts)} without their experts)" if sizes.cpu_experts else ""
         self.placement = (
-            f"{device}, {sizes.gpu_layers} of {shape.layers + 1} layers offloaded, "
+            f"{device}, {sizes.gpu_layers} of {shape.layers + 1} layers offloaded{experts}, "
             f"{self.threads} threads"
         )
         if gpus and self.on_gpu < 1 and wishes.n_gpu_layers is None:
@@ -59,6 +69,31 @@ class Weights:
 
     def close(self) -> None:
         self._loader.close()
+
+
+class _BufferOverride(ctypes.Structure):
+    """`struct llama_model_tensor_buft_override` in llama.h."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buft", ctypes.c_void_p))
+
+
+@contextmanager
+def _experts_on_cpu(layers: Sequence[int]) -> Iterator[object]:
+    """Make a `Llama` created inside the block keep these layers' experts on the CPU.
+
+    `Llama` has no argument for tensor buffer overrides, so they go into the default parameters
+    that it starts from. The model points to what is yielded, so keep that for as long as it lives.
+    """
+    functions = binding().llama_cpp
+    params = functions.llama_model_default_params()
+    overrides = (_BufferOverride * 2)()  # An empty entry ends the list.
+    if layers:
+        numbers = "|".join(map(str, layers))
+        overrides[0].pattern = rf"^blk\.({numbers})\.{EXPERT_TENSORS}".encode()
+        overrides[0].buft = unbound("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
+    with mock.patch.object(functions, "llama_model_default_params", return_value=params):
+        yield overrides
 
 
 def _usable_gpus(wishes: Wishes) -> list[devices.Gpu]:
