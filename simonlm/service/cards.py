@@ -1,6 +1,7 @@
 """What clients are told of a model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from simonlm.catalogue.entries import ModelEntry
@@ -41,11 +42,15 @@ class ModelCard:
     """Known once it has been loaded, or if the `embeddings` route names it."""
 
 
-def is_here(entry: ModelEntry, settings: Settings) -> bool:
+def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
     try:
-        return on_disk(entry, settings) is not None
+        return on_disk(entry, settings)
     except (SimonError, OSError):
-        return False
+        return None
+
+
+def is_here(entry: ModelEntry, settings: Settings) -> bool:
+    return path_on_disk(entry, settings) is not None
 
 
 def state_of(model: LocalModel, settings: Settings) -> State:

@@ -10,7 +10,7 @@ from simonlm.errors import CantFetch, SimonError
 from simonlm.service.backoff import Backoff
 from simonlm.service.room import Claim
 from simonlm.worker.messages import Fetched
-from simonlm.worker.worker import Worker
+from simonlm.worker.worker import ShareSender, Worker
 
 HEALTHY = 300
 """Seconds. An engine that lived this long has not been dying over and over."""
@@ -29,6 +29,10 @@ class LocalModel:
     """As of its last load."""
     worker: Worker | None = None
     loading: asyncio.Task[Worker | None] | None = None
+    starting: bool = False
+    """Its process is loading it, so it has had its turn."""
+    cores: ShareSender = field(default_factory=ShareSender)
+    """This reaches the process that is fetching or loading it."""
     progress: Progress | None = None
     failure: SimonError | None = None
     failed_at: float = 0.0
@@ -52,11 +56,16 @@ class LocalModel:
 
     @property
     def claim(self) -> Claim:
-        assert self.worker and self.fetched
+        assert self.worker
         loaded = self.worker.loaded
-        size = self.fetched.shape.bytes_with(max(loaded.n_ctx, self.worker.pulse.kv_cells))
-        on_gpu = loaded.on_gpu if self.fetched.total_vram else 0  # A Mac's GPU uses the RAM.
-        return Claim(size + loaded.second_layout, on_gpu, self.worker.private_bytes)
+        tokens = max(loaded.n_ctx, self.worker.pulse.kv_cells)
+        ram, vram = loaded.ram.at(tokens), loaded.vram.at(tokens)
+        return Claim(ram + vram, vram / (ram + vram), self.worker.private_bytes)
+
+    @property
+    def preparing(self) -> bool:
+        """Whether it is being converted or loaded, which takes cores."""
+        return self.starting or bool(self.progress and self.progress.stage == "converting")
 
     def fetch_failure(self, within: float) -> SimonError | None:
         recent = time.monotonic() < self.failed_at + within and not self.loading

@@ -13,9 +13,11 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.progress import Progress
 from simonlm.engine.sizing import DEFAULT_WINDOW
 from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError, Unavailable
 from simonlm.service import room
+from simonlm.service.cards import path_on_disk
 from simonlm.service.local import LocalModel, Ticket
 from simonlm.settings import Settings
 from simonlm.worker.messages import Fetched, Load, Share
@@ -108,13 +110,16 @@ class ModelPool:
     async def _load(self, model: LocalModel) -> Worker | None:
         """None if all who asked have left before its turn."""
         try:
-            fetched = await self._fetch(model)
-            async with self._turn:
-                if not model.loaded and await self._make_room(model, fetched):
-                    await self._start(model, fetched)
-                model.admitted |= model.queued  # Now, or the next load could take it from them.
-                model.queued.clear()
-                return model.worker if model.loaded else None
+            while True:
+                fetched = await self._fetch(model)
+                async with self._turn:
+                    if not model.loaded and await self._make_room(model, fetched):
+                        if fetched.outdated:  # The file was replaced while this load waited.
+                            continue
+                        await self._start(model, fetched)
+                    model.admitted |= model.queued  # Now, or the next load could take it from them.
+                    model.queued.clear()
+                    return model.worker if model.loaded else None
         except SimonError as error:
             kind = type(error) if isinstance(error, CantFetch) else ModelError
             model.fetched, model.failure = None, kind(f"{model.name} is unavailable: {error}")
@@ -122,23 +127,38 @@ class ModelPool:
             raise model.failure from None
         finally:
             model.loading = model.progress = None
+            self._divide_cores()
 
     async def _fetch(self, model: LocalModel) -> Fetched:
-        if not (model.fetched and (model.loaded or model.fetched.path.exists())):
-            model.fetched = fetched = await fetch_model(model.entry, self._settings, model.report)
+        def report(progress: Progress) -> None:
+            model.report(progress)
+            self._divide_cores()
+
+        if not (model.fetched and (model.loaded or self._is_current(model.entry, model.fetched))):
+            fetched = await fetch_model(model.entry, self._settings, report, model.cores)
+            model.fetched = fetched
             claimed = room.vram_claimed([other.claim for other in self._loaded()])
             model.vram = min(fetched.total_vram, fetched.free_vram + claimed)
         model.progress = model.failure = None
+        self._divide_cores()
         return model.fetched
+
+    def _is_current(self, entry: ModelEntry, fetched: Fetched) -> bool:
+        if fetched.outdated:
+            return False
+        # A folder can come to hold another GGUF, or new safetensors to convert.
+        return not entry.path or path_on_disk(entry, self._settings) == fetched.path
 
     async def _make_room(self, model: LocalModel, fetched: Fetched) -> bool:
         shape, settings = fetched.shape, self._settings
         usual = min(shape.window, DEFAULT_WINDOW, settings.kv_tokens or DEFAULT_WINDOW)
         size = shape.bytes_with(model.entry.n_ctx_under(settings) or usual)
+        cpu_only = shape.layout.input_bytes
         try:
             while model.queued:
                 loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))
-                if room.fits(size, model.vram, [other.claim for other in loaded], settings):
+                claims = [other.claim for other in loaded]
+                if room.fits(size, model.vram, claims, settings, cpu_only):
                     return True
                 if loaded[0].busy:
                     loaded[0].leaving = True
@@ -156,11 +176,15 @@ class ModelPool:
         load = Load(
             model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.shape.embeds
         )
+        model.starting = True
+        self._divide_cores()
         try:
-            worker = await Worker.start(load)
+            worker = await Worker.start(load, model.cores)
         except SimonError as error:
             model.deaths.failed(str(error))
             raise
+        finally:
+            model.starting = False
         model.started(worker)
 
         def on_idle() -> None:
@@ -195,9 +219,19 @@ class ModelPool:
     def _used(self, model: LocalModel) -> None:
         model.last_used = time.monotonic()
         self._changed.set()
+        self._divide_cores()
+
+    def _divide_cores(self) -> None:
+        """Each busy model on the CPU, each load and each conversion gets an equal part."""
         on_cpu = [m for m in self._loaded() if m.worker and m.worker.loaded.on_gpu < 1]
-        busy = [other for other in on_cpu if other.busy]
-        newest = sorted(on_cpu, key=lambda other: other.last_used)[-1:]
-        for other in on_cpu:
-            assert other.worker
-            other.worker.share(Share(max(1, len(busy)), (busy or newest) == [other]))
+        busy = [model for model in on_cpu if model.busy]
+        preparing = [model for model in self.models.values() if model.preparing]
+        parts = max(1, len(busy) + len(preparing))
+        newest = sorted(on_cpu, key=lambda model: model.last_used)[-1:]
+        for model in on_cpu:
+            assert model.worker
+            model.worker.share(Share(parts, (busy + preparing or newest) == [model]))
+        for model in self.models.values():
+            # A download is told in advance what its conversion would get.
+            others = len(busy) + len(preparing) - model.preparing
+            model.cores.send(Share(others + 1))

@@ -14,6 +14,7 @@ class Claim:
 
     size: int
     on_gpu: float
+    """The fraction of `size` that is in dedicated VRAM."""
     private_bytes: int
 
 
@@ -27,14 +28,19 @@ def ram_left(claims: Sequence[Claim], settings: Settings) -> int:
     return int(min(ram_for_models(settings), with_none_loaded) - claimed)
 
 
-def fits(size: int, vram: int, claims: Sequence[Claim], settings: Settings) -> bool:
-    """`vram` is what it could have with no other model loaded. Alone, it makes do with what is."""
+def fits(
+    size: int, vram: int, claims: Sequence[Claim], settings: Settings, cpu_only: int = 0
+) -> bool:
+    """`vram` is what it could have with no other model loaded. Alone, it makes do with what is.
+
+    `cpu_only` is the part of `size` that stays in RAM however large the GPU is.
+    """
     if not claims:
         return True
     if len(claims) >= (settings.max_loaded or len(claims) + 1):
         return False
-    if vram:  # Running partly on the CPU would cost far more than a swap.
-        return size <= vram - vram_claimed(claims) or (
-            not vram_claimed(claims) and size - vram <= ram_left(claims, settings)
-        )
-    return size <= ram_left(claims, settings)
+    offloaded = min(vram, size - cpu_only)
+    # Running more of it on the CPU would cost far more than a swap.
+    if vram and offloaded > vram - vram_claimed(claims):
+        return False
+    return size - offloaded <= max(0, ram_left(claims, settings))

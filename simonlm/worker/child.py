@@ -8,6 +8,8 @@ import socket
 import sys
 from typing import Any, Self
 
+import psutil
+
 from simonlm.worker.line import EXIT_SECONDS, LENGTH, frame
 
 
@@ -47,16 +49,39 @@ class Child:
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 
+    @property
+    def stopped(self) -> bool:
+        """Whether a signal or a debugger has suspended it."""
+        with contextlib.suppress(psutil.Error):
+            status = psutil.Process(self.pid).status()
+            return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
+    @property
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            times = psutil.Process(self.pid).cpu_times()
+            return float(times.user + times.system)
+        return 0.0
+
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
+        # A process that waits for a dead disk outlives the signal, and keeps its end open.
+        if not self._writer.is_closing():
+            self._writer.transport.abort()
 
     async def close(self) -> str:
         """Close the pipe, which tells the child to exit, and say how it did."""
         self._writer.close()
-        try:
-            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
-        except TimeoutError:
+        if (status := await self._exit_status()) is None:
             self.kill()
-        status = await self._process.wait()
+            status = await self._exit_status()
+        if status is None:
+            return "killed, but still waiting for a device"
         return f"signal: {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+
+    async def _exit_status(self) -> int | None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
+        return self._process.returncode

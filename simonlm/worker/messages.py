@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.sizing import Shape, Wishes
+from simonlm.engine.llama.header import file_stamps
+from simonlm.engine.sizing import Footprint, Shape, Wishes
 from simonlm.errors import SimonError
 from simonlm.events import Event
 from simonlm.queries import Answer, Query
@@ -20,6 +21,13 @@ class Fetched:
     shape: Shape
     free_vram: int
     total_vram: int
+    stamps: tuple[object, ...]
+    """The files' `file_stamps` from before the shape was read."""
+
+    @property
+    def outdated(self) -> bool:
+        """Whether the GGUF has since been replaced or removed."""
+        return file_stamps(self.path) != self.stamps
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Load:
             tune_kernels=settings.tune_kernels,
             require_gpu=settings.require_gpu,
             kv_type=entry.kv_type,
-            ram=self.ram,
+            ram=self.ram or settings.max_memory_bytes,
         )
 
 
@@ -53,9 +61,9 @@ class Loaded:
     n_ctx: int
     parallel: int
     on_gpu: float
-    """The part of its layers that is."""
-    second_layout: int = 0
-    """Bytes of weights that it keeps in memory twice."""
+    """The fraction of the layers on the GPU."""
+    ram: Footprint
+    vram: Footprint
 
 
 @dataclass(frozen=True)

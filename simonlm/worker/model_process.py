@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import Future
 
 from simonlm import logs
+from simonlm.engine import machine
 from simonlm.errors import SimonError
 from simonlm.worker.line import EXIT_SECONDS, Parent
 from simonlm.worker.messages import Expect, Load, Share, Submit
@@ -22,20 +24,28 @@ def main() -> None:
     if load is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
+    opened: Future[AnyRunner] = Future()
+    threading.Thread(target=_listen, args=(parent, opened), daemon=True).start()
     try:
         runner, loaded = open_runner(load, parent.send, Sandbox())
     except SimonError as error:
         parent.send(error)
         return
+    opened.set_result(runner)
     parent.send(loaded)
     # After each decode the engine waits this long for a thread that is preparing a request.
     sys.setswitchinterval(0.001)
-    threading.Thread(target=_listen, args=(parent, runner), daemon=True).start()
     runner.run()
 
 
-def _listen(parent: Parent, runner: AnyRunner) -> None:
-    while (message := parent.receive()) is not None:
+def _listen(parent: Parent, opened: Future[AnyRunner]) -> None:
+    # Until the model is loaded, the server sends nothing but shares of the cores.
+    while (message := parent.receive()) is not None and not opened.done():
+        machine.core_share.parts = message.parts
+    if not opened.done():
+        os._exit(0)  # The server has gone, and a load has nothing to save.
+    runner = opened.result()
+    while message is not None:
         if isinstance(message, Submit):
             runner.submit(message.job, message.request)
         elif isinstance(message, Expect):
@@ -44,6 +54,7 @@ def _listen(parent: Parent, runner: AnyRunner) -> None:
             runner.share(message)
         else:
             runner.cancel(message.job)
+        message = parent.receive()
     # With the server gone, no one else would end an engine that hangs.
     signal.setitimer(signal.ITIMER_REAL, EXIT_SECONDS + 1)
     runner.stop()

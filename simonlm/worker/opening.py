@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from simonlm.chat.guard import Guard
 from simonlm.engine.llama.embedder import Embedder
@@ -27,4 +28,6 @@ def open_runner(
         model = Model(load.path, load.wishes)
         runner, n_ctx = Runner(model, load, send, guard), model.sizes.n_ctx
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
-    return runner, Loaded(n_ctx, model.sizes.parallel, model.on_gpu, model.second_layout)
+    sizes = model.sizes
+    ram = replace(sizes.ram, fixed=sizes.ram.fixed + model.second_layout)
+    return runner, Loaded(n_ctx, sizes.parallel, sizes.on_gpu, ram, sizes.vram)

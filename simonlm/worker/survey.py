@@ -7,7 +7,7 @@ from simonlm.catalogue.fetch import fetch
 from simonlm.catalogue.progress import Progress, Watcher, size_text
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.header import read_shape
+from simonlm.engine.llama.header import file_stamps, read_shape
 from simonlm.engine.sizing import SMALLEST_WINDOW, Shape
 from simonlm.errors import CantFetch, ModelError, TooLarge
 from simonlm.settings import Settings
@@ -44,9 +44,10 @@ def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], N
         raise
     except ModelError as error:
         raise CantFetch(str(error)) from None
+    stamps = file_stamps(path)
     try:
         shape = read_shape(path, entry.kv_type)
     except ModelError as error:
         raise (error if path.exists() else CantFetch(str(error))) from None
     require_room(shape)
-    return Fetched(path, shape, sum(gpu.free_bytes for gpu in gpus()), vram)
+    return Fetched(path, shape, sum(gpu.free_bytes for gpu in gpus()), vram, stamps)

@@ -33,16 +33,41 @@ from simonlm.worker.messages import (
 
 log = logging.getLogger(__name__)
 
+WORKING_CPU = 0.05
+"""A fetch that uses more of a core than this is computing, as when it checks a file's hash."""
+
 
 class _Died(ModelError):
     pass
 
 
+class ShareSender:
+    """Keeps a child process told of its share of the cores."""
+
+    def __init__(self) -> None:
+        self._share: Share | None = None
+        self._child: Child | None = None
+
+    def connect(self, child: Child | None) -> None:
+        self._child = child
+        if child and self._share:
+            child.send(self._share)
+
+    def send(self, share: Share) -> None:
+        if self._child and share != self._share:
+            self._child.send(share)
+        self._share = share
+
+
 async def fetch_model(
-    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
+    entry: ModelEntry,
+    settings: Settings,
+    report: Callable[[Progress], None],
+    cores: ShareSender | None = None,
 ) -> Fetched:
+    watchdog = _Watchdog("fetching", settings, extends=True)
     try:
-        child, fetched = await _start("fetch_process", (entry, settings), "fetching", report)
+        child, fetched = await _start("fetch_process", (entry, settings), watchdog, cores, report)
     except _Died as error:
         raise CantFetch(str(error)) from None
     await child.close()
@@ -61,15 +86,17 @@ class Worker:
         self._child = child
         self._numbers = itertools.count()
         self._jobs: dict[int, Mailbox] = {}
-        self._share = Share()
+        self._cores = ShareSender()
+        self._cores.connect(child)
         self._silent_seconds = 0.0
         self._fate = "died"
         self._listening = asyncio.create_task(self._listen())
         self._watching = asyncio.create_task(self._watch(load.settings.hang_seconds))
 
     @classmethod
-    async def start(cls, load: Load) -> Self:
-        return cls(load, *await _start("model_process", load, "loading"))
+    async def start(cls, load: Load, cores: ShareSender | None = None) -> Self:
+        watchdog = _Watchdog("loading", load.settings, extends=False)
+        return cls(load, *await _start("model_process", load, watchdog, cores))
 
     @property
     def private_bytes(self) -> int:
@@ -97,9 +124,7 @@ class Worker:
             return cast(Answer, await mailbox.take())
 
     def share(self, share: Share) -> None:
-        if share != self._share:
-            self._child.send(share)
-        self._share = share
+        self._cores.send(share)
 
     def expect(self, request: ChatRequest) -> None:
         self._child.send(Expect(request))
@@ -159,8 +184,55 @@ class Worker:
         self.on_idle()
 
 
+class _Watchdog:
+    """Kills a child that is fetching or loading a model and will never finish.
+
+    It counts its own ticks, so the time that the server itself was stopped doesn't count.
+    """
+
+    def __init__(self, doing: str, settings: Settings, extends: bool) -> None:
+        """With `extends`, the deadline starts again whenever the child makes progress."""
+        self.doing = doing
+        self.verdict = ""
+        """Why it killed the child."""
+        self._settings, self._extends = settings, extends
+        self._progress: Progress | None = None
+        self._waited = 0.0
+
+    def note(self, progress: Progress) -> None:
+        if progress != self._progress:
+            self._progress, self._waited = progress, 0.0
+
+    async def watch(self, child: Child) -> None:
+        deadline, hang = self._settings.load_seconds, self._settings.hang_seconds
+        stopped = cpu_seconds = 0.0
+        while not self.verdict:
+            await asyncio.sleep(PULSE_SECONDS)
+            before, cpu_seconds = cpu_seconds, child.cpu_seconds
+            stopped = stopped + PULSE_SECONDS if child.stopped else 0.0
+            self._waited += PULSE_SECONDS
+            if self._extends and self._is_computing(cpu_seconds - before):
+                self._waited = 0.0
+            if stopped > hang:
+                self.verdict = f"was stopped for {hang:g} s; try again"
+            elif self._waited > deadline:
+                what = "made no progress for" if self._extends else "took over"
+                places = "the network and the disk" if self._extends else "the disk and the memory"
+                self.verdict = f"{what} {deadline:g} s; check {places}, or raise load_seconds"
+        child.kill()
+
+    def _is_computing(self, cpu_seconds: float) -> bool:
+        # A conversion reports nothing until it ends, and may wait for another server's lock.
+        converting = self._progress and self._progress.stage == "converting"
+        return cpu_seconds > (0 if converting else WORKING_CPU * PULSE_SECONDS)
+
+
 async def _start(
-    module: str, task: object, doing: str, report: Callable[[Progress], None] = NO_ONE.on_progress
+    module: str,
+    task: object,
+    watchdog: _Watchdog,
+    cores: ShareSender | None,
+    report: Callable[[Progress], None] = NO_ONE.on_progress,
 ) -> tuple[Child, Any]:
     """A child at work on `task`, and its first answer."""
     try:
@@ -169,13 +241,19 @@ async def _start(
         raise ModelError(
             f"no process can be started ({error.strerror}); check the limits"
         ) from None
+    cores = cores or ShareSender()
+    watching = asyncio.create_task(watchdog.watch(child))
     try:
         child.send(task)
+        cores.connect(child)
         while isinstance(answer := await child.receive(), Progress):
+            watchdog.note(answer)
             report(answer)
+        if watchdog.verdict:
+            raise _Died(f"the process {watchdog.doing} it {watchdog.verdict}")
         if answer is None:
             raise _Died(
-                f"the process {doing} it died ({await child.close()}); "
+                f"the process {watchdog.doing} it died ({await child.close()}); "
                 "check the free memory, or run with --log-level debug to see why"
             )
         if isinstance(answer, SimonError):
@@ -183,4 +261,7 @@ async def _start(
     except BaseException:
         await child.close()
         raise
+    finally:
+        watching.cancel()
+        cores.connect(None)
     return child, answer

@@ -23,3 +23,10 @@ def test_a_model_fits_in_what_the_others_have_not_claimed(
     monkeypatch.setattr(machine, "free_memory", lambda: 8 * GB)
     monkeypatch.setattr(machine, "total_memory", lambda: 16 * GB)
     assert fits(size * GB, vram * GB, loaded, Settings()) is expected
+
+
+@pytest.mark.parametrize(("free", "expected"), [(8, True), (1, False)])
+def test_embeddings_that_stay_on_the_cpu_need_ram_and_no_vram(monkeypatch, free, expected):
+    monkeypatch.setattr(machine, "free_memory", lambda: free * GB)
+    monkeypatch.setattr(machine, "total_memory", lambda: 16 * GB)
+    assert fits(4 * GB, 8 * GB, [Claim(5 * GB, 1, 0)], Settings(), cpu_only=2 * GB) is expected

@@ -1,0 +1,178 @@
+"""Loads that stall, that share the cores, or whose file changes: real processes, tiny models."""
+
+import asyncio
+import re
+
+import psutil
+import pytest
+
+from scripts import random_models
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.engine import machine
+from simonlm.engine.llama import kernels
+from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.quantize import quantize
+from simonlm.errors import CantFetch, ModelError, Unavailable
+from simonlm.service.pool import ModelPool
+from simonlm.settings import Settings
+from simonlm.worker.child import Child
+from simonlm.worker.messages import Share
+from tests.support.server import is_gone
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return ModelEntry(path=random_models.tiny("qwen3", tmp_path / "tiny.gguf"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs an async function with a pool of the given entries and settings."""
+
+    def run(scenario, entries, **settings):
+        async def main():
+            pool = ModelPool(entries, Settings(cache_dir=tmp_path / "cache", **settings))
+            try:
+                await asyncio.wait_for(scenario(pool), 120)
+            finally:
+                await pool.close(Unavailable("closed"))
+
+        asyncio.run(main())
+
+    return run
+
+
+@pytest.fixture
+def stop_next(monkeypatch):
+    """Suspends the next process of the given module as soon as it exists."""
+    spawn, wanted = Child.spawn, {}
+
+    async def spawn_and_stop(module):
+        child = await spawn(module)
+        if stopped := wanted.pop(module.rpartition(".")[2], None):
+            stopped.set_result(psutil.Process(child.pid))
+            stopped.result().suspend()
+        return child
+
+    monkeypatch.setattr(Child, "spawn", spawn_and_stop)
+    return lambda module: wanted.setdefault(module, asyncio.Future())
+
+
+async def use(pool, name):
+    async with pool.lease(name, lambda: None) as worker:
+        return worker
+
+
+@pytest.mark.parametrize("module", ["fetch_process", "model_process"])
+def test_a_stopped_process_is_ended_and_other_loads_go_on(run, tiny, stop_next, module):
+    async def scenario(pool):
+        stopped = stop_next(module)
+        stuck = asyncio.create_task(use(pool, "a"))
+        process = await stopped
+        assert await use(pool, "b")
+        with pytest.raises(ModelError, match="was stopped for 2 s"):
+            await stuck
+        assert is_gone(process)
+
+    run(scenario, {"a": tiny, "b": tiny}, hang_seconds=2)
+
+
+@pytest.mark.parametrize(
+    ("module", "error", "words"),
+    [
+        ("fetch_process", CantFetch, "made no progress for"),
+        ("model_process", ModelError, "took over"),
+    ],
+)
+def test_a_load_has_a_deadline(run, tiny, stop_next, module, error, words):
+    async def scenario(pool):
+        if module == "model_process":
+            await pool.begin(pool.models["a"])  # With no one waiting, this only fetches.
+        stopped = stop_next(module)
+        with pytest.raises(error, match=f"{words} 1.5 s; .* raise load_seconds"):
+            await use(pool, "a")
+        assert is_gone(stopped.result())
+
+    run(scenario, {"a": tiny}, load_seconds=1.5)
+
+
+def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, stop_next, monkeypatch, capfd):
+    send, shares = Child.send, []
+
+    def spy(child, message):
+        if isinstance(message, Share):
+            shares.append((child.pid, message.parts))
+        send(child, message)
+
+    monkeypatch.setattr(Child, "send", spy)
+
+    async def scenario(pool):
+        async with pool.lease("a", None):
+            busy, _ = shares[-1]
+            capfd.readouterr()
+            stopped = stop_next("model_process")
+            loading = asyncio.create_task(use(pool, "b"))
+            process = await stopped
+            assert dict(shares)[busy] == 2
+            process.resume()
+            await loading
+            assert dict(shares)[busy] == 1
+        # llama.cpp logs each change of a context's threads.
+        assert "2" in re.findall(r"n_threads = (\d+)", capfd.readouterr().err.split("Loaded b")[0])
+
+    run(scenario, {"a": tiny, "b": tiny}, n_threads=4, log_level="debug", n_gpu_layers=0)
+
+
+def test_quantising_and_kernel_timing_keep_to_the_share(load, monkeypatch, tmp_path, avx2_features):
+    threads = []
+    llama_quantize, stopwatch = binding().llama_model_quantize, kernels.stopwatch
+
+    def spy_quantize(source, target, params):
+        threads.append(params._obj.nthread)
+        return llama_quantize(source, target, params)
+
+    def spy_stopwatch(matrices, count):
+        threads.append(count)
+        return stopwatch(matrices, count)
+
+    monkeypatch.setattr(binding(), "llama_model_quantize", spy_quantize)
+    monkeypatch.setattr(kernels, "stopwatch", spy_stopwatch)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 3)
+    monkeypatch.setattr(machine.core_share, "parts", 3)
+    size = random_models.Size(width=256, ffn=512, head=64)
+    quantize(
+        random_models.tiny("qwen3", tmp_path / "f32.gguf", size), tmp_path / "q.gguf", "Q4_K_M"
+    )
+    assert load(tmp_path / "q.gguf", n_gpu_layers=0).threads == 3
+    assert len(threads) > 1 and set(threads) == {1}
+
+
+def test_a_replaced_gguf_is_measured_again_when_it_is_next_loaded(run, tiny, tmp_path):
+    async def scenario(pool):
+        worker = await use(pool, "a")
+        before = pool.models["a"].fetched
+        await worker.close(Unavailable("unloaded"))
+        worker = await use(pool, "a")
+        assert pool.models["a"].fetched is before
+        deeper = random_models.tiny("qwen3", tmp_path / "new.gguf", random_models.Size(layers=8))
+        deeper.replace(tiny.path)
+        await worker.close(Unavailable("unloaded"))
+        await use(pool, "a")
+        assert (before.shape.layers, pool.models["a"].fetched.shape.layers) == (4, 8)
+
+    run(scenario, {"a": tiny})
+
+
+def test_a_gguf_that_is_replaced_while_its_load_waits_is_measured_again(run, tiny, tmp_path):
+    other = ModelEntry(path=random_models.tiny("qwen3", tmp_path / "other.gguf"))
+
+    async def scenario(pool):
+        async with pool.lease("other", None):
+            waiting = asyncio.create_task(use(pool, "a"))
+            while not pool.models["other"].leaving:
+                await asyncio.sleep(0.02)
+            random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
+        await waiting
+        assert pool.models["a"].fetched.shape.layers == 8
+
+    run(scenario, {"a": tiny, "other": other}, max_loaded=1)
