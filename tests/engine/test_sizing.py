@@ -170,3 +170,8 @@ def test_a_plan_fits_vram_and_each_growth_fits_ram(real, name, ram, gpus, shares
     while not n_ctx and cells < sizes.kv_tokens:
         copy, cells = cells * shape.kv_bytes_per_token, min(2 * cells, sizes.kv_tokens)
         assert sizes.ram.at(cells) + copy <= ram
+
+
+def test_gemma_4_26bs_own_header_gives_each_kind_of_layer_its_heads_and_their_size(archive):
+    shape = read_shape(archive / "models" / "ggml-vocab-gemma-4.gguf")
+    assert shape.kv_bytes_per_token == (25 * 8 * 256 + 5 * 2 * 512) * 2 * 2
