@@ -186,12 +186,14 @@ class Prompter:
         if thoughts.opener in ending or thoughts.closer in ending:
             # Only the template's own text counts, since a message may end in `<think>` too.
             ending = _common_suffix(ending, self._template_ending(mended, variables))
-        if text.endswith(self._closed_turns):
-            # Gemma 4's template closes the model's turn after a call with text, and opens no other.
+        # After a call with text, Gemma 4's templates close the model's turn and open no other.
+        # The newer one then opens a thought all the same, outside any turn.
+        unopened = text.removesuffix(thoughts.opener + "\n")
+        if unopened.endswith(self._closed_turns):
             after_user = self._template_ending([Message("user", "")], variables)
             closed = after_user.partition("\n")[0] + "\n"
-            if closed in self._closed_turns and text.endswith(closed):
-                text, ending = text.removesuffix(closed) + after_user, after_user
+            if closed in self._closed_turns and unopened.endswith(closed):
+                text, ending = unopened.removesuffix(closed) + after_user, after_user
         if thoughts.left_open(ending):
             if think is False:
                 return f"{text}\n{thoughts.closer}{thoughts.gap}", "thought over"
