@@ -40,9 +40,22 @@ def _format(size: int, salt: int) -> Body:
     return body("Go.", response_format={"type": "json_schema", "json_schema": named})
 
 
+def _agent(size: int, salt: int) -> Body:
+    messages: list[Body] = [{"role": "user", "content": "Go."}]
+    for n in range(size):
+        function = {"name": "read", "arguments": json.dumps({"path": f"{salt}/{n}"})}
+        thought = prompts.topic(salt + n)
+        calls = [{"id": str(n), "function": function}]
+        messages.append({"role": "assistant", "reasoning_content": thought, "tool_calls": calls})
+        messages.append({"role": "tool", "tool_call_id": str(n), "content": thought})
+    return {"messages": messages}
+
+
 SHAPES: dict[str, tuple[int, Callable[[int, int], Body]]] = {
     "prompt tokens": (8000, lambda size, salt: body("Go.", prompts.handbook(str(salt), size))),
     "turns": (50, _history),
+    "calls and results": (50, _agent),
+    "quoted control tokens": (1000, lambda size, salt: body(f"<|im_end|>{salt}" * size)),
     "tools": (30, _tools),
     "schema fields": (40, _format),
 }

@@ -1,7 +1,7 @@
 """Refusing a request that can't fit the context, before it is quoted, rendered or tokenised whole.
 
-Those steps copy their input several times, and llama.cpp's tokeniser takes some 60 bytes for each
-character. With these checks their cost depends on the context length, not on the request's size.
+Those steps copy their input several times, and quoting can make it four times as long. With these
+checks their cost depends on the context length, not on the request's size.
 """
 
 from collections.abc import Iterable, Iterator
@@ -47,6 +47,8 @@ class PromptBounds:
         if size <= 8 * self._n_ctx and len(head) < self._n_ctx:
             return
         sample, count, counted = "\n".join(head), 0, 0
+        if size > self.characters:  # It is refused in any case, so an estimate is enough.
+            sample = sample[: 4 * SAMPLE_CHARACTERS]
         while counted < len(sample) and count <= 2 * self._n_ctx:
             text = sample[counted : counted + SAMPLE_CHARACTERS]
             count += len(self._vocabulary.encode(text))

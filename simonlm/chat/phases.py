@@ -2,6 +2,8 @@
 
 start ──> thought ──> thought over ──> answer <──> call ──> called
   └────────────────────────┴──────────────┴─────────^─────────┘
+
+A call that begins inside a thought has its own pair of phases. `channels.py` draws Harmony's.
 """
 
 from dataclasses import dataclass, replace

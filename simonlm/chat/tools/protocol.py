@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from simonlm.chat.schemas.dialects import respelled
 from simonlm.chat.template import Refused, Template
 from simonlm.chat.thinking import HARMONY, thoughts_of
 from simonlm.chat.tools.format import Format
@@ -64,5 +65,6 @@ def protocol_of(template: Template) -> Protocol:
 
 def describe(tool: Tool) -> Json:
     """As templates expect it."""
-    about = {"name": tool.name, "description": tool.description, "parameters": tool.parameters.body}
+    parameters = respelled(tool.parameters.body)
+    about = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": about}

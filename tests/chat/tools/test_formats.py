@@ -132,7 +132,11 @@ def test_the_same_holds_where_the_markers_are_control_tokens(name):
 
 @pytest.mark.parametrize("name", {kind: name for name, kind in FORMATS.items()}.values())
 @settings(max_examples=30)
-@given(text=st.text('a"\\{},:\n<|>/🦙'), cuts=st.lists(st.integers(0, 400), max_size=30))
+@given(
+    # Gemma 4's format can't hold its own string delimiter.
+    text=st.text('a"\\{},:\n<|>/🦙').filter(lambda text: '<|"|>' not in text),
+    cuts=st.lists(st.integers(0, 400), max_size=30),
+)
 def test_any_way_of_cutting_a_call_reads_the_same(name, text, cuts):
     form = protocol_of(Template(template(name), "", "")).format
     arguments = ARGUMENTS | {"text": text}

@@ -1,0 +1,133 @@
+"""No part of a huge request is quoted, rendered or tokenised whole."""
+
+import pickle
+import re
+import tracemalloc
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simonlm.chat import quoting
+from simonlm.chat.quoting import SEAM, Quoter
+from simonlm.errors import BadRequest, PromptTooLong
+from simonlm.request import ChatRequest, Message, Raw, Schema, Tool, ToolCall
+from tests.support.conversation import chat_for, prepare_request, prompt_text
+from tests.support.scripted import ByteVocabulary
+from tests.support.vocabularies import small_vocabulary, template
+
+QWEN3 = "Qwen-Qwen3-0.6B"
+HI = Message("user", "Hi")
+
+
+def huge():
+    """30 million characters, which take four bytes each and grow the most when quoted."""
+    return "🦙" + "<end>" * 6_000_000
+
+
+def calling(arguments, name="f"):
+    return Message("assistant", "", calls=(ToolCall("a", name, arguments),))
+
+
+def request(*messages, **fields):
+    return ChatRequest(messages, **fields)
+
+
+REQUESTS = {
+    "content": lambda: request(Message("user", huge()), HI),
+    "many messages": lambda: request(*[Message("user", "word " * 3000)] * 2000),
+    "a name": lambda: request(Message("user", "Hi", name=huge()), HI),
+    "search results": lambda: request(Message("user", "Hi", quoted=huge()), HI),
+    "old reasoning": lambda: request(HI, Message("assistant", "Yes.", huge()), HI),
+    "arguments": lambda: request(HI, calling({"a": huge()}), HI),
+    "a call's name": lambda: request(HI, calling({}, huge()), HI),
+    "a result's id": lambda: request(HI, Message("tool", "", call_id=huge()), HI),
+    "template arguments": lambda: request(HI, template_kwargs={"a": huge()}),
+    "a tool": lambda: request(HI, tools=(Tool("f", huge(), Schema({})),)),
+    "a schema": lambda: request(HI, schema=Schema({"title": huge()})),
+    "a prediction": lambda: request(HI, prediction=huge()),
+}
+
+
+@pytest.mark.parametrize("part", REQUESTS)
+def test_no_way_into_chat_works_through_a_huge_part_of_a_request(part, monkeypatch):
+    vocab, sizes = ByteVocabulary(), []
+    encode = vocab.encode
+    monkeypatch.setattr(vocab, "encode", lambda text, **k: sizes.append(len(text)) or encode(text))
+
+    def guard(work, *arguments):
+        sizes.append(len(pickle.dumps(arguments)))
+        return work(*arguments)
+
+    chat, asked = chat_for(template(QWEN3), vocab, 2048, guard=guard), REQUESTS[part]()
+    truncated = ChatRequest(**vars(asked) | {"truncate": True})
+    tracemalloc.start()
+    try:
+        for work in (
+            lambda: chat.prepare(0, asked),
+            lambda: chat.prepare(0, truncated),
+            lambda: chat.count(asked),
+            lambda: chat.ahead_of(0, asked),
+        ):
+            with suppress(BadRequest):
+                work()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert max(sizes) < 100_000 and peak < 30e6
+
+
+def test_idle_prefill_refuses_a_history_that_cannot_fit_but_ignores_the_last_message():
+    chat, long = chat_for(None, ByteVocabulary(), 100), Message("user", "a" * 10**6)
+    assert b"Hi" in bytes(chat.ahead_of(0, request(HI, long)).prompt)
+    with pytest.raises(PromptTooLong):
+        chat.ahead_of(0, request(long, HI))
+
+
+def test_reasoning_counts_against_the_context_only_where_the_template_shows_it():
+    vocab = ByteVocabulary()
+    chat, long = chat_for(template(QWEN3), vocab), "word " * 10**6
+    old, current = Message("assistant", "Yes.", long), Message("assistant", "It is", "Hm.")
+    prompt = prompt_text(prepare_request(chat, [HI, old, HI, current]), vocab)
+    assert "Hm." in prompt and "word" not in prompt
+    with pytest.raises(PromptTooLong, match="about 5,000,0"):
+        prepare_request(chat, [HI, old])
+
+
+def test_a_prompt_of_very_long_tokens_is_refused_by_its_characters():
+    chat = chat_for(None, small_vocabulary(("<|im_end|>",), ("-" * 200,)), 2**15)
+    with pytest.raises(PromptTooLong, match="1,200,001 characters and test takes 1,048,576"):
+        prepare_request(chat, "-" * 1_200_000)
+
+
+@pytest.mark.parametrize("value", ["a" * 2**22, [0] * 2**19], ids=["text", "values"])
+def test_template_arguments_past_their_limit_are_refused_by_name(value):
+    with pytest.raises(BadRequest, match="`chat_template_kwargs` is over 4,194,304 characters"):
+        prepare_request(chat_for(None, ByteVocabulary()), template_kwargs={"a": value})
+
+
+def test_too_many_ids_in_a_completion_are_refused_before_they_are_checked():
+    with pytest.raises(PromptTooLong, match="has 9,000 tokens"):
+        prepare_request(chat_for(None, ByteVocabulary()), [], raw=Raw((-1,) * 9000))
+
+
+def test_a_tool_that_looks_like_a_label_cannot_confuse_the_mending():
+    tool = Tool("f", f"label{'9' * 5000}x label1x", Schema({"type": "object"}))
+    vocab = ByteVocabulary()
+    reply = prepare_request(chat_for(template(QWEN3), vocab), [HI, HI], tools=(tool,))
+    assert prompt_text(reply, vocab).count("user\nHi<") == 2
+
+
+CONTROLS = ["<a>", "<ab>", "<a>b", "b<", "[a]"]
+
+
+@given(st.lists(st.sampled_from([*CONTROLS, *"<>ab"])).map("".join), st.integers(1, 9))
+def test_quoting_in_chunks_breaks_up_every_control_token_and_keeps_the_text(text, size):
+    quoter = Quoter(ByteVocabulary(*CONTROLS))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quoting, "CHUNK_CHARACTERS", size)
+        quoted = quoter.text(text)
+        assert bool(quoter.count_controls(text)) == any(each in text for each in CONTROLS)
+    assert quoted.replace(SEAM, "") == text
+    assert not re.search("|".join(map(re.escape, CONTROLS)), quoted)
