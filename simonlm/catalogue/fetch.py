@@ -3,16 +3,17 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.gguf_names import choose_gguf
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.progress import NO_ONE, Progress, Watcher
-from simonlm.engine.llama.header import SPLIT, check, parts
+from simonlm.engine.llama.header import Truncated, check, parts
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import QUANTS
 from simonlm.errors import ModelError, TooLarge
@@ -20,7 +21,6 @@ from simonlm.settings import Settings
 
 log = logging.getLogger(__name__)
 
-PREFERRED = ("Q4_K_M", "Q8_0")
 CONVERTED_QUANT = "Q8_0"
 SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "merges.txt"),
@@ -32,7 +32,7 @@ SMALL_FILES = (
 def fetch(entry: ModelEntry, settings: Settings, watcher: Watcher = NO_ONE) -> Path:
     """Touches the network only for what isn't on this machine."""
     if found := on_disk(entry, settings):
-        return found
+        return _repaired(found, entry, settings, watcher)
     if entry.path:
         return _from_path(entry.path, entry, settings, watcher)
     try:
@@ -52,13 +52,13 @@ def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
         file = choose_gguf(_names(entry.path), entry.quant)
         path = entry.path / file if file else converted_path(entry, settings)
     elif entry.repo:
-        cached = Repository(entry.repo, None).cached()
-        file = entry.file or choose_gguf(cached, entry.quant or PREFERRED[0])
-        if file and all(part in cached for part in parts(file)):
-            return cached[parts(file)[0]]
-        if entry.file:
-            return on_disk(_original(entry), settings) if entry.convert_from else None
+        cached = _cached_ggufs(entry.repo)
+        file = parts(entry.file)[0] if entry.file else choose_gguf(cached, entry.quant)
+        if file in cached:
+            return cached[file]
         path = converted_path(entry, settings)
+        if entry.file or not path.exists():
+            return on_disk(_original(entry), settings) if entry.convert_from else None
     else:
         return None
     return path if path.exists() else None
@@ -74,41 +74,57 @@ def converted_path(entry: ModelEntry, settings: Settings) -> Path:
     return root / f"{folder.name}-{_digest(str(folder.resolve()))}" / f"{quant}-{version}.gguf"
 
 
-def choose_gguf(files: Iterable[str], quant: str | None) -> str | None:
-    """The file of that quantisation; with none named, of the usual ones, or else the first."""
-    models = [f for f in files if f.endswith(".gguf") and not re.search("mmproj|imatrix", f)]
-    # Shortest first, so that Q4_K_M is preferred to a variant such as UD-Q4_K_M.
-    models.sort(key=lambda name: (len(SPLIT.sub("", name)), name))
-    for wanted in [quant] if quant else PREFERRED:
-        pattern = rf"(?i)(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])"
-        if found := next((name for name in models if re.search(pattern, name)), None):
-            return found
-    return models[0] if models and not quant else None
-
-
 def download_safetensors(repository: Repository, files: list[str], quant: str = "F16") -> Path:
     from simonlm.catalogue.convert.convert import read_model
 
     small = [name for name in files if name in SMALL_FILES]
     if "config.json" not in small:
         raise ModelError(f"{repository.name} has no config.json; name a transformers model")
-    folder = repository.download(small, in_memory=0)[0].parents[small[0].count("/")]
-    read_model(folder)  # Refuse what we can't convert before fetching gigabytes of it.
     weights = [name for name in files if re.fullmatch(r"model.*\.safetensors", name)]
-    repository.download(weights, in_memory=QUANTS[quant] / 16)
-    return folder
+
+    def folder_of(name: str, path: Path) -> Path:
+        return path.parents[name.count("/")]
+
+    def refuse_if_unsupported(name: str, path: Path) -> None:
+        if name == small[-1]:  # The gigabytes of weights come next.
+            read_model(folder_of(name, path))
+
+    paths = repository.download(small + weights, QUANTS[quant] / 16, on_file=refuse_if_unsupported)
+    return folder_of(small[0], paths[0])
+
+
+def _cached_ggufs(repo: str) -> dict[str, Path]:
+    """A repository's GGUFs in the cache, by name. A split one counts if a revision has it all."""
+    return {
+        name: path
+        for snapshot in reversed(Repository(repo, None).snapshots())
+        for name, path in snapshot.items()
+        if all(part in snapshot for part in parts(name))
+    }
+
+
+def _repaired(path: Path, entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
+    """Download a cached GGUF again if llama.cpp can't read it and it differs from the Hub's."""
+    cached = _cached_ggufs(entry.repo) if entry.repo else {}
+    if not (file := next((name for name in cached if cached[name] == path), None)):
+        return path
+    binding()  # A failure to load llama.cpp is not the file's fault.
+    try:
+        for part in parts(str(path)):
+            check(Path(part))
+    except ModelError:
+        try:
+            return _download_gguf(Repository(str(entry.repo), settings.hf_token, watcher), file)
+        except ModelError as error:
+            log.warning("%s can't be read, or compared with the Hub's copy: %s", path, error)
+    return path
 
 
 def _from_hub(entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
     repository = Repository(str(entry.repo), settings.hf_token, watcher)
     if entry.file:
         return _download_gguf(repository, entry.file)
-    try:
-        files = repository.files()
-    except ModelError:
-        if file := choose_gguf(cached := repository.cached(), entry.quant):
-            return cached[file]
-        raise
+    files = repository.files()
     if file := choose_gguf(files, entry.quant):
         return _download_gguf(repository, file)
     if not any(name.endswith(".safetensors") for name in files):
@@ -119,15 +135,21 @@ def _from_hub(entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
 
 def _download_gguf(repository: Repository, file: str) -> Path:
     binding()  # A failure to load llama.cpp is not the download's fault.
-    paths = repository.download(parts(file))
-    for path in paths:
+
+    def admit(name: str, path: Path) -> None:
+        """A file that no tool could use stays out of the cache, where it would hide a fixed one."""
+        advice = "on the Hub itself; choose another file"
+        with path.open("rb") as content:
+            if content.read(4) != b"GGUF":
+                raise ModelError(f"{repository.name}/{name} is not a GGUF {advice}")
         try:
             check(path)
+        except Truncated:
+            raise ModelError(f"{repository.name}/{name} is truncated {advice}") from None
         except ModelError:
-            path.resolve().unlink()
-            path.unlink(missing_ok=True)
-            raise
-    return paths[0]
+            pass  # A newer llama.cpp may read it. The load says why ours can't.
+
+    return repository.download(parts(file), admit=admit)[0]
 
 
 def _from_path(path: Path, entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
@@ -174,7 +196,8 @@ def _names(folder: Path) -> list[str]:
 
 def _nothing_to_run(source: str, quant: str | None, files: list[str]) -> ModelError:
     if ggufs := [name for name in files if name.endswith(".gguf")]:
-        return ModelError(f"{source} has no {quant} file; choose among {', '.join(ggufs[:30])}")
+        names = ", ".join(ggufs[:30])
+        return ModelError(f"{source} has no {quant or 'model'} file; choose among {names}")
     return ModelError(f"{source} has neither a GGUF nor safetensors; name another model")
 
 

@@ -1,16 +1,13 @@
 """The GGUFs that have been downloaded or converted."""
 
-import re
 from pathlib import Path
 
 from huggingface_hub import constants, scan_cache_dir
 
-from simonlm.catalogue.fetch import choose_gguf
-from simonlm.engine.llama.header import SPLIT, parts
+from simonlm.catalogue.gguf_names import choose_gguf, quant_of
+from simonlm.engine.llama.header import parts
 from simonlm.errors import ModelError
 from simonlm.settings import Settings
-
-QUANT = re.compile(r"(?i)(?<![a-z0-9])(?:UD-)?(?:I?Q\d\w*|B?F16|F32|MXFP4)(?![a-z0-9])")
 
 
 def fetched_repositories(settings: Settings) -> dict[str, Path]:
@@ -26,7 +23,8 @@ def fetched_repositories(settings: Settings) -> dict[str, Path]:
                 and parts(path.name)[0] == path.name
                 and path.exists()
             ):
-                found[":".join([repo, *QUANT.findall(SPLIT.sub("", path.name))[-1:]])] = path
+                quant = quant_of(path.name)
+                found[f"{repo}:{quant}" if quant else repo] = path
     return found
 
 

@@ -5,7 +5,6 @@ import httpx2
 import pytest
 
 from scripts import models
-from simonlm.catalogue.fetch import choose_gguf
 from tests.support.server import SIMONLM, free_port, wait_until
 
 pytestmark = pytest.mark.heavy
@@ -130,17 +129,3 @@ def test_a_bad_local_file_is_one_line(serve, smollm2, tmp_path, size, words):
     if size is not None:
         (tmp_path / "m.gguf").write_bytes(smollm2.read_bytes()[:size])
     assert words in serve("m.gguf").failure()
-
-
-@pytest.mark.parametrize(
-    ("quant", "chosen"),
-    [
-        (None, "m-Q4_K_M.gguf"),
-        ("ud-q4_k_m", "m-UD-Q4_K_M.gguf"),
-        ("F16", "m.f16.gguf"),
-        ("Q6_K", None),
-    ],
-)
-def test_a_quant_picks_its_own_file(quant, chosen):
-    names = ["mmproj-F16", "m-BF16", "m.f16", "m-UD-Q4_K_M", "m-Q4_K_M", "m-Q6_K_L"]
-    assert choose_gguf([f"{name}.gguf" for name in names], quant) == chosen

@@ -4,10 +4,27 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
+PAGE_FILES = 50
+
+
+@dataclass
+class Fault:
+    """What goes wrong with one request."""
+
+    status: int | None = None
+    headers: dict = field(default_factory=dict)
+    drop_after: int | None = None
+    """The connection closes after this many bytes of the body."""
+    pause_after: int | None = None
+    """The body waits for `Hub.resume` after this many bytes."""
+    body: bytes | None = None
+    """This is served in place of the file."""
 
 
 class Hub(ThreadingHTTPServer):
@@ -18,54 +35,106 @@ class Hub(ThreadingHTTPServer):
         """name -> {file: bytes}, or an HTTP status to refuse with"""
         self.gates = {}
         """name -> the token that opens it"""
+        self.commit = COMMIT
         self.claimed_size = None
+        self.cdn = None
+        """A URL to redirect downloads to, as the Hub does for large files."""
+        self.xet = None
+        """A URL to offer as the Xet host."""
+        self.honours_range = True
+        self.faults = {"list": [], "HEAD": [], "GET": []}
+        """Each request of a kind takes the next Fault in its list."""
         self.downloads = []
+        self.ranges = []
+        self.authorizations = set()
         self.requests = 0
-        self.open = threading.Event()
+        self.open, self.resume = threading.Event(), threading.Event()
         self.open.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def stop(self):
         self.open.set()
+        self.resume.set()
         self.shutdown()
         self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
+    fault = Fault()
+
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
+        hub.authorizations.add(self.headers["Authorization"])
         found = re.fullmatch(r"(?:/api/models)?/(.+?/.+?)/(tree|resolve)/[^/]+/?(.*)", path)
         name, action, file = found.groups() if found else ("", "", "")
+        if found and (faults := hub.faults["list" if action == "tree" else self.command]):
+            self.fault = faults.pop(0)
+        if self.fault.status:
+            return self._send(self.fault.status, self.fault.headers)
         files = hub.repositories.get(name)
         if files is None:
             return self._send(401, {"X-Error-Code": "RepoNotFound"})
         if isinstance(files, int):
             return self._send(files)
         if action == "tree":
-            listing = [{"type": "file", "path": f, "size": 1, "oid": COMMIT} for f in files]
-            return self._send(200, body=json.dumps(listing).encode())
+            return self._list(list(files))
         if name in hub.gates and self.headers["Authorization"] != f"Bearer {hub.gates[name]}":
             return self._send(401, {"X-Error-Code": "GatedRepo"})
         if file not in files:
-            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(files[file]).hexdigest()}"'}
-        if hub.claimed_size:
-            headers["X-Linked-Size"] = str(hub.claimed_size)
-        if self.command == "GET":
-            hub.downloads.append(file)
-            hub.open.wait()
-        return self._send(200, headers, files[file])
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
+        return self._resolve(file, files[file])
 
     do_HEAD = do_GET
+
+    def _list(self, names):
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", ["0"])[0])
+        end, headers = start + PAGE_FILES, {}
+        if end < len(names):
+            link = f"{self.server.url}{urlsplit(self.path).path}?cursor={end}"
+            headers["Link"] = f'<{link}>; rel="next"'
+        page = [{"type": "file", "path": f, "size": 1, "oid": COMMIT} for f in names[start:end]]
+        self._send(200, headers, json.dumps(page).encode())
+
+    def _resolve(self, file, content):
+        hub, sha256 = self.server, hashlib.sha256(content).hexdigest()
+        headers = {"X-Repo-Commit": hub.commit}
+        if hub.claimed_size:
+            headers["X-Linked-Size"] = hub.claimed_size
+        if hub.xet:
+            headers |= {"X-Xet-Hash": sha256[::-1], "Link": f'<{hub.xet}/token>; rel="xet-auth"'}
+        if hub.cdn:
+            linked = {"X-Linked-Etag": f'"{sha256}"', "X-Linked-Size": len(content)}
+            location = f"{hub.cdn}{self.path}?Signature=signed"
+            return self._send(302, {**linked, **headers, "Location": location})
+        headers["ETag"] = f'"{sha256}"'
+        if self.command == "GET":
+            hub.downloads.append(file)
+            hub.ranges.append(self.headers["Range"])
+            hub.open.wait()
+        content = content if self.fault.body is None else self.fault.body
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not (asked and hub.honours_range):
+            return self._send(200, headers, content)
+        first, last = int(asked[1]), min(int(asked[2] or len(content)), len(content) - 1)
+        if first > last:
+            return self._send(416, {"Content-Range": f"bytes */{len(content)}"})
+        headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+        return self._send(206, headers, content[first : last + 1])
 
     def _send(self, status, headers=None, body=b""):
         self.send_response(status)
         for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+        if self.command != "GET":
+            return
+        with suppress(ConnectionError):
+            if (pause := self.fault.pause_after) is not None:
+                self.wfile.write(body[:pause])
+                self.server.resume.wait()
+                body = body[pause:]
+            self.wfile.write(body[: self.fault.drop_after])
 
     def log_message(self, *_):
         pass
