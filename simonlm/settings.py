@@ -3,17 +3,19 @@
 import io
 import logging
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from dotenv.parser import parse_stream
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PrivateAttr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from simonlm.errors import ConfigError
-from simonlm.userfiles import check_url, nearest, read_text
+from simonlm.userfiles import check_url, expand_home, nearest, read_text
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,18 @@ BARE = (
     "PORT",
     "HF_TOKEN",
 )
+# Kubernetes and Docker's links set NAME_PORT=tcp://10.0.0.7:8000 for a service called NAME.
+SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+@dataclass(frozen=True)
+class FolderFiles:
+    """What a process takes from the current folder, whose files may be someone else's."""
+
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The lines of `.env`."""
+    models_file: bool = False
+    """Whether `models.toml` is read."""
 
 
 def _split(value: object) -> object:
@@ -41,7 +55,7 @@ def _split(value: object) -> object:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(expand_home)]
 Url = Annotated[str, AfterValidator(check_url)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
@@ -55,8 +69,10 @@ class Settings(BaseSettings):
     port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
     allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
-    allowed_origins: Names = _setting((), "Web origins that may call us, with commas, or *.")
-    allowed_hosts: Names = _setting((), "More Host names to accept on loopback, or *.")
+    allowed_origins: Names = _setting(
+        (), "Web origins that may call us, with commas; * is any text."
+    )
+    allowed_hosts: Names = _setting((), "More Host names to accept on loopback; * is any text.")
     role: str = _setting("server", "What `GET /` tells a front server that we are.")
 
     model: str | None = _setting(None, "The one model to serve, as MODEL in `simonlm serve`.")
@@ -114,7 +130,7 @@ class Settings(BaseSettings):
     read_seconds: float = _setting(30, "Longest wait for more of a request.", gt=0)
     load_seconds: float = _setting(600, "A model that takes longer to load is given up.", gt=0)
     upstream_silence_seconds: float = _setting(
-        120, "Longest silence of an upstream once its reply has begun.", gt=0
+        120, "Longest wait for an upstream's next token; the first gets five times this.", gt=0
     )
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
@@ -129,6 +145,8 @@ class Settings(BaseSettings):
     log_json: bool = _setting(False, "Write the log as JSON lines.")
     log_level: LogLevel = _setting("info", "debug, info, warning or error.")
 
+    _folder: FolderFiles | None = PrivateAttr(None)
+
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
@@ -139,20 +157,47 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, **flags: object) -> Self:
         """The settings of this process: `flags`, then the environment, then `.env`."""
-        found = _from_dotenv(DOTENV) | _from_variables(os.environ, "the environment")
+        settings = cls.with_folder(FolderFiles(_read_dotenv(), models_file=True), flags)
+        settings.warn_of_unused()
+        return settings
+
+    @classmethod
+    def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
+        """As `load`, but it takes only `folder` from the current folder, and logs nothing."""
+        found = _from_dotenv(folder.variables) | _from_variables(_environment(), "the environment")
         for name, value in flags.items():
             if value is not None:
                 found[name] = (value, "--" + name.replace("_", "-"))
-        for key in _unknown(os.environ):
-            # Only a warning: Kubernetes adds variables named after each service.
-            log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
         try:
-            return cls(**{name: value for name, (value, _) in found.items()})
+            settings = cls(**{name: value for name, (value, _) in found.items()})
         except ValidationError as error:
             first = error.errors()[0]
             value, source = found[str(first["loc"][0])]
             reason = first["msg"].removeprefix("Value error, ")
             raise ConfigError(f"{source} is {value!r}: {reason.lower()}") from None
+        settings._folder = folder
+        return settings
+
+    @property
+    def reads_folder_models(self) -> bool:
+        return self._folder is None or self._folder.models_file
+
+    def variable(self, name: str) -> str:
+        """One that is no setting, such as an upstream's key: the environment's, or `.env`'s."""
+        if self._folder is None:
+            return variable(name)
+        return os.environ.get(name, "").strip() or self._folder.variables.get(name, "").strip()
+
+    def warn_of_unused(self) -> None:
+        """Log what was given and will have no effect."""
+        for key in _unknown(_environment()):
+            log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
+        for key in self._folder.variables if self._folder else ():
+            if key.lower() in Settings.model_fields and key not in BARE:
+                log.warning("%s in %s is not read; did you mean %s%s?", key, DOTENV, PREFIX, key)
+        for name in ("model_repo", "model_file"):
+            if self.model and getattr(self, name):
+                log.warning("`%s` has no effect, since the model is given as %s", name, self.model)
 
 
 Found = dict[str, tuple[Any, str]]
@@ -168,36 +213,47 @@ def _from_variables(variables: Mapping[str, str], where: str) -> Found:
     }
 
 
+def _environment() -> dict[str, str]:
+    """The environment, without what a platform sets for services whose names begin like ours."""
+    links = [
+        key.removesuffix("_PORT")
+        for key, value in os.environ.items()
+        if key.startswith(PREFIX) and key.endswith("_PORT") and SERVICE_LINK.match(value)
+    ]
+    if not links:
+        return dict(os.environ)
+    platforms = re.compile(rf"({'|'.join(map(re.escape, links))})_(PORT|SERVICE|NAME|ENV)(_.+)?")
+    return {key: value for key, value in os.environ.items() if not platforms.fullmatch(key)}
+
+
 def variable(name: str) -> str:
     """One that is no setting, such as an upstream's key: from the environment, or else `.env`."""
-    return os.environ.get(name, "").strip() or _read_dotenv(DOTENV).get(name, "").strip()
+    return os.environ.get(name, "").strip() or _read_dotenv().get(name, "").strip()
 
 
-def _read_dotenv(path: Path) -> dict[str, str]:
-    if not path.is_file():
-        return {}
+def _read_dotenv() -> dict[str, str]:
+    return parse_dotenv(read_text(DOTENV)) if DOTENV.is_file() else {}
+
+
+def parse_dotenv(text: str, skip_bad_lines: bool = False) -> dict[str, str]:
     variables = {}
-    for line in parse_stream(io.StringIO(read_text(path))):
-        if line.error or (line.key and line.value is None):
+    for line in parse_stream(io.StringIO(text)):
+        if (line.error or (line.key and line.value is None)) and not skip_bad_lines:
             # The line itself is not quoted, since it may hold a key.
-            text = line.original.string
-            number = line.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-            raise ConfigError(f"{path}, line {number}, can't be read; write it as NAME=value")
+            bad = line.original.string
+            number = line.original.line + bad[: len(bad) - len(bad.lstrip())].count("\n")
+            raise ConfigError(f"{DOTENV}, line {number}, can't be read; write it as NAME=value")
         if line.key:
             variables[line.key.upper()] = line.value or ""
     return variables
 
 
-def _from_dotenv(path: Path) -> Found:
-    variables = _read_dotenv(path)
+def _from_dotenv(variables: Mapping[str, str]) -> Found:
     for key in _unknown(variables):
         raise ConfigError(
-            f"{key} in {path} is not a setting; did you mean {_nearest_variable(key)}?"
+            f"{key} in {DOTENV} is not a setting; did you mean {_nearest_variable(key)}?"
         )
-    for key in variables:
-        if key.lower() in Settings.model_fields and key not in BARE:
-            log.warning("%s in %s is not read; did you mean %s%s?", key, path, PREFIX, key)
-    return _from_variables(variables, str(path))
+    return _from_variables(variables, str(DOTENV))
 
 
 def _unknown(variables: Mapping[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -27,6 +28,11 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # Notepad's "ANSI"
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def expand_home(path: str | Path) -> Path:
+    """As a shell does, this leaves an unknown `~name` alone, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

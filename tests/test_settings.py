@@ -47,3 +47,28 @@ def test_an_unknown_variable_is_only_a_warning(monkeypatch, caplog):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_what_kubernetes_sets_for_a_service_named_like_us_is_no_setting(monkeypatch, caplog):
+    for service in ("SIMONLM", "SIMONLM_GPU"):
+        for name, value in {
+            "PORT": "tcp://192.0.2.7:80",
+            "PORT_80_TCP": "tcp://192.0.2.7:80",
+            "PORT_80_TCP_PORT": "80",
+            "SERVICE_HOST": "192.0.2.7",
+            "SERVICE_PORT_HTTP": "80",
+        }.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    monkeypatch.setenv("SIMONLM_N_CTX", "512")
+    assert (Settings.load().port, Settings.load().n_ctx) == (8000, 512)
+    monkeypatch.setenv("PORT", "9000")
+    assert Settings.load().port == 9000 and not caplog.text
+
+
+def test_a_setting_that_another_overrules_is_a_warning(caplog):
+    Settings.load(model="mine", model_file="other.gguf")
+    assert "`model_file` has no effect" in caplog.text
+
+
+def test_an_unknown_users_home_is_a_plain_path():
+    assert Settings(cache_dir="~no-such-user/x").cache_dir == Path("~no-such-user/x")

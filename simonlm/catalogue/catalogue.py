@@ -1,6 +1,8 @@
 """The names that this server answers to: models, their aliases, and routes over them."""
 
+import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -9,11 +11,14 @@ from platformdirs import user_config_path
 
 from simonlm.catalogue.entries import ModelEntry, TaskEntry, read_models_file
 from simonlm.engine.llama.header import SPLIT
-from simonlm.errors import ConfigError, UnknownModel
+from simonlm.errors import ConfigError, SimonError, UnknownModel
 from simonlm.settings import Settings
-from simonlm.userfiles import nearest
+from simonlm.userfiles import expand_home, nearest
+
+log = logging.getLogger(__name__)
 
 DEFAULT, EMBEDDINGS = "default", "embeddings"
+FOLDER_FILE = Path("models.toml")
 HUB_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
 
 
@@ -41,6 +46,37 @@ class Catalogue:
                 )
         return catalogue
 
+    @classmethod
+    def load_partly(cls, settings: Settings) -> Self:
+        """As `load`, but it passes over what is wrong, which a file left out might put right."""
+        catalogue = cls()
+        for path in _files(settings):
+            with suppress(ConfigError):
+                catalogue._add_file(path)
+        models = Catalogue(catalogue.models)
+        for route, members in catalogue.routes.items():
+            catalogue.routes[route] = tuple(m for name in members for m in models._find(name))
+        with suppress(SimonError):
+            catalogue._add_chosen(settings)
+        return catalogue
+
+    def warn_of_unused(self) -> None:
+        """Log the keys that will have no effect."""
+        shipped = {a for e in read_models_file(shipped_file()).models.values() for a in e.aliases}
+        for name, entry in self.models.items():
+            for key, reason in entry.unused_keys().items():
+                log.warning("`%s` of the model `%s` has no effect: %s", key, name, reason)
+            for alias in entry.aliases:
+                if alias not in shipped and name not in self._find(alias):
+                    log.warning("`%s` is not an alias of `%s`: the name is taken", alias, name)
+
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """Every model, alias and route, with the models that may answer to it."""
+        names: dict[str, tuple[str, ...]] = {
+            a: (model,) for model, entry in self.models.items() for a in entry.aliases
+        }
+        return names | {model: (model,) for model in self.models} | self.routes
+
     def knows(self, name: str) -> bool:
         return bool(self._find(name))
 
@@ -52,10 +88,7 @@ class Catalogue:
         raise UnknownModel(f"there is no model {name!r:.200}; use one of: {known}", "model")
 
     def _find(self, name: str) -> tuple[str, ...]:
-        names: dict[str, tuple[str, ...]] = {
-            a: (model,) for model, entry in self.models.items() for a in entry.aliases
-        }
-        names |= {model: (model,) for model in self.models} | self.routes
+        names = self.names()
         folded = {key.lower(): members for key, members in names.items()}
         return names.get(name) or folded.get(name.lower(), ())
 
@@ -66,6 +99,8 @@ class Catalogue:
                 self.models[name] = entry
             elif name in self.models:
                 changes = entry.model_dump(exclude_unset=True)
+                if entry.quant and not self.models[name].file_is_of(entry.quant):
+                    changes["file"] = None  # A named file would overrule the new `quant`.
                 self.models[name] = self.models[name].model_copy(update=changes)
             else:
                 raise ConfigError(
@@ -113,7 +148,7 @@ class Catalogue:
             return self._describe(settings.model)
         if not file:
             return self._describe(repo) if repo else None
-        if not repo and (Path(file).expanduser().exists() or Path(file).is_absolute()):
+        if not repo and (expand_home(file).exists() or Path(file).is_absolute()):
             return self._describe(file)
         repo = repo or self.models[self.resolve(DEFAULT)[0]].repo
         for name, entry in self.models.items():
@@ -123,7 +158,7 @@ class Catalogue:
 
     def _describe(self, model: str) -> tuple[str, ModelEntry]:
         """A name and an entry for a path or an `owner/repo[:QUANT]`."""
-        path = Path(model).expanduser()
+        path = expand_home(model)
         if path.exists() or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
             return _stem(str(path.absolute())), ModelEntry(path=path.absolute())
         if hub := HUB_NAME.fullmatch(model):
@@ -138,10 +173,16 @@ def _stem(path: str) -> str:
     return SPLIT.sub("", Path(path).name).removesuffix(".gguf")
 
 
-def _files(settings: Settings) -> list[Path]:
+def shipped_file() -> Path:
     package = Path(__file__).parents[1]
     # A wheel carries it inside the package; a checkout keeps it at the top.
-    shipped = next(p for d in (package, package.parent) if (p := d / "models.toml").exists())
-    found = [user_config_path("simonlm") / "models.toml", Path("models.toml")]
+    return next(p for d in (package, package.parent) if (p := d / "models.toml").exists())
+
+
+def _files(settings: Settings) -> list[Path]:
+    shipped = shipped_file()
+    found = [user_config_path("simonlm") / "models.toml"]
+    if settings.reads_folder_models:
+        found.append(FOLDER_FILE)
     own = [path for path in found if path.is_file() and not path.samefile(shipped)]
     return [shipped, *own, *([settings.models] if settings.models else [])]

@@ -1,8 +1,10 @@
 """The format of `models.toml`."""
 
+import difflib
 import json
 import re
 import tomllib
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -14,9 +16,14 @@ from simonlm.engine.sizing import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
 from simonlm.settings import Settings, Url
-from simonlm.userfiles import nearest, read_text
+from simonlm.userfiles import expand_home, nearest, read_text
 
 INPUTS = "{inputs}"
+UPSTREAM_KEYS = ("model", "api_key_env")
+LOCAL_KEYS = (
+    *("quant", "convert_from", "n_gpu_layers", "kv_type"),
+    *("template", "warm", "tool_loop_limit"),
+)
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -73,6 +80,24 @@ class ModelEntry(SamplingKeys, frozen=True):
     def gpu_layers_under(self, settings: Settings) -> int | None:
         return self.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
 
+    def file_is_of(self, quant: str) -> bool:
+        """Whether the entry names a GGUF whose name gives that quantisation."""
+        name = self.file or (self.path.name if self.path else "")
+        return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", name))
+
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that were given and can have no effect, each with the reason."""
+        if self.url:
+            unused = dict.fromkeys(LOCAL_KEYS, "the model runs at its `url`")
+        else:
+            unused = dict.fromkeys(UPSTREAM_KEYS, "it is for a model with a `url`")
+        if self.path:
+            unused["convert_from"] = "it is for a model with a `repo`"
+        one_file = self.file or (self.path and self.path.suffix.lower() == ".gguf")
+        if one_file and self.quant and not (self.convert_from or self.file_is_of(self.quant)):
+            unused["quant"] = "the entry names its GGUF"
+        return {key: reason for key, reason in unused.items() if key in self.model_fields_set}
+
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if self.url and (self.path or self.repo):
@@ -124,13 +149,74 @@ def read_models_file(path: Path) -> ModelsFile:
         parsed = ModelsFile.model_validate(_parse(text))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}; {_syntax_hint(text)}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply; flatten it") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {_explain(error.errors()[0])}") from None
     for name, entry in parsed.models.items():
         own = {key: value for key, value in entry if isinstance(value, Path)}
-        absolute = {key: path.absolute().parent / value.expanduser() for key, value in own.items()}
+        absolute = {key: path.absolute().parent / expand_home(value) for key, value in own.items()}
         parsed.models[name] = entry.model_copy(update=absolute)
     return parsed
+
+
+def is_models_file(text: str, known: Collection[str]) -> bool:
+    """Whether `text` was meant for us, even with mistakes. Other programs use the file's name too.
+
+    It was if it names a `known` model, or if it has our shape and each key is ours or nearly ours.
+    """
+    try:
+        parsed = _parse(text)
+    except (tomllib.TOMLDecodeError, RecursionError):
+        keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
+        valid = [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", *known]
+        has_table = re.search(r"(?m)^[ \t]*\[(models\.|tasks\.|routes\])", text)
+        return bool(has_table) and 2 * sum(key in valid for key in keys) > len(keys)
+    tables: dict[str, dict[str, Any]] = {name: {} for name in ModelsFile.model_fields}
+    for key, table in parsed.items():
+        if (name := _meant(key, tables)) and isinstance(table, dict):
+            tables[name] |= table
+    models = _entries(tables["models"])
+    members = [
+        member
+        for route in tables["routes"].values()
+        for member in (route if isinstance(route, list) else [route])
+        if isinstance(member, str)
+    ]
+    if any(name in known for name in members) or any(
+        name in known and _has_only(entry, ModelEntry) for name, entry in models.items()
+    ):
+        return True
+    if not all(_meant(key, tables) for key in parsed):
+        return False
+    if models:
+        has_source = (_meant(k, ("repo", "path", "url")) for e in models.values() for k in e)
+        return any(has_source) and all(_has_only(entry, ModelEntry) for entry in models.values())
+    if tasks := _entries(tables["tasks"]):
+        return all(_has_only(entry, TaskEntry) for entry in tasks.values())
+    return any(_meant(name, known) for name in members)
+
+
+def _entries(table: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A table's subtables by name. TOML reads an unquoted `qwen2.5` as one table inside another."""
+    entries: dict[str, dict[str, Any]] = {}
+    for name, entry in table.items():
+        if isinstance(entry, dict):
+            if entry and all(key[:1].isdigit() for key in entry):
+                entries |= {f"{name}.{rest}": inner for rest, inner in _entries(entry).items()}
+            else:
+                entries[name] = entry
+    return entries
+
+
+def _has_only(entry: dict[str, Any], kind: type[BaseModel]) -> bool:
+    valid = [field.alias or name for name, field in kind.model_fields.items()]
+    return all(_meant(key, valid) for key in entry)
+
+
+def _meant(word: str, valid: Iterable[str]) -> str | None:
+    """The valid word that `word` is, or is a slip of the fingers from."""
+    return next(iter(difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.75)), None)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -90,3 +90,36 @@ def test_a_mistyped_model_gets_the_nearest_name():
 )
 def test_a_shipped_model_answers_to_its_makers_name(alias, name):
     assert catalogue().resolve(alias) == (name,)
+
+
+@pytest.mark.parametrize(
+    ("quant", "file"), [("Q8_0", None), ("q4_k_m", "Qwen3-0.6B-Q4_K_M.gguf"), ("Q4_K", None)]
+)
+def test_a_quant_replaces_the_file_of_a_shipped_model(quant, file):
+    entry = catalogue(f'[models."simonlm-0.6b"]\nquant = "{quant}"').models["simonlm-0.6b"]
+    assert (entry.repo, entry.file, entry.quant) == ("unsloth/Qwen3-0.6B-GGUF", file, quant)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", None),
+        (MINE + 'quant = "Q8_0"', "`quant` of the model `mine` has no effect"),
+        (MINE + 'api_key_env = "KEY"', "`api_key_env` of the model `mine` has no effect"),
+        ('[models.far]\nurl = "http://a"\ntemplate = "t"', "`template` of the model `far`"),
+        ('[models.a]\nrepo = "a/b"\nfile = "b-Q8_0.gguf"\nquant = "Q4_0"', "`quant` of the model"),
+        ('[models.a]\npath = "folder"\nquant = "Q4_0"', None),
+        ('[models.a]\npath = "a"\naliases = "default"', "`default` is not an alias of `a`"),
+    ],
+)
+def test_a_key_that_can_have_no_effect_is_a_warning(text, words, caplog):
+    catalogue(text).warn_of_unused()
+    assert words in caplog.text if words else not caplog.text
+
+
+def test_a_name_that_the_user_gives_wins_over_a_shipped_one_silently(caplog):
+    catalogue('[models.qwen-coder]\npath = "a"').warn_of_unused()
+    catalogue(model="qwen3-4b").warn_of_unused()
+    catalogue(model="qwen3-4b", api_model_id="ours").warn_of_unused()
+    catalogue(model="default.gguf").warn_of_unused()
+    assert not caplog.text
