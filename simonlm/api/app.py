@@ -14,7 +14,7 @@ from simonlm.api import shapes
 from simonlm.api.anthropic.routes import anthropic_routes
 from simonlm.api.description import add_bodies
 from simonlm.api.failures import error_response
-from simonlm.api.guards import Guards, allowed_origins
+from simonlm.api.guards import LONGEST_ORIGIN, Guards, origin_pattern
 from simonlm.api.openai.models import model_routes
 from simonlm.api.openai.routes import openai_routes
 from simonlm.api.page.routes import page_routes
@@ -26,6 +26,12 @@ from simonlm.api.tokens import token_routes
 from simonlm.errors import NotFound, SimonError
 from simonlm.service.service import Service
 from simonlm.settings import Settings
+
+
+class _Cors(CORSMiddleware):
+    def is_allowed_origin(self, origin: str) -> bool:
+        """As the guards judge it: Safari writes an extension's id in upper case."""
+        return len(origin) <= LONGEST_ORIGIN and super().is_allowed_origin(origin.lower())
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
@@ -54,11 +60,12 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     for kind in (SimonError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(Guards, settings=settings)
-    if origins := allowed_origins(settings):
+    if pattern := origin_pattern(settings):
         # Outside the guards: a preflight carries no key, and a page must be able to read a 401.
         app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
+            _Cors,
+            allow_origins=["*"] if "*" in settings.allowed_origins else [],
+            allow_origin_regex=pattern,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=[MODEL, SKIPPED, TRUNCATED, REQUEST_ID, "Retry-After"],

@@ -13,6 +13,10 @@ from simonlm.errors import ConfigError, Forbidden, SimonError, Unauthorized
 from simonlm.settings import Settings
 
 OPEN_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
+ACTING_PATHS = ("/web-search",)
+"""Paths where a GET makes the server do something, and doesn't only show something."""
+LONGEST_ORIGIN = 300
+"""A host name has at most 253 characters. The bound keeps wildcards cheap to match."""
 
 
 def is_loopback(host: str) -> bool:
@@ -30,17 +34,46 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-def allowed_origins(settings: Settings) -> list[str]:
-    return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+def origin_pattern(settings: Settings) -> str:
+    """A regular expression for `allowed_origins`, each in the form that a browser sends."""
+    patterns = []
+    for given in settings.allowed_origins:
+        scheme, separator, rest = given.lower().rpartition("://")
+        if given.lower() in ("*", "null"):
+            patterns.append(_wildcards(given.lower()))
+            continue
+        address = rest.partition("/")[0]
+        address = address.removesuffix({"http": ":80", "https": ":443"}.get(scheme, ""))
+        host = _wildcards(address.removesuffix(":*"))
+        any_port = r"(:\d+)?" if address.endswith(":*") else ""
+        patterns.append(f"{_wildcards(scheme) if separator else 'https?'}://{host}{any_port}")
+    return "|".join(patterns)
+
+
+def _host_pattern(settings: Settings) -> str:
+    names = (_hostname(host.rpartition("://")[2]) or host for host in settings.allowed_hosts)
+    # Django and Vite write `.example.org` for a domain and all that is under it.
+    return "|".join(
+        rf"(.*\.)?{_wildcards(name[1:])}" if name.startswith(".") else _wildcards(name)
+        for name in names
+    )
+
+
+def _wildcards(text: str) -> str:
+    return ".*".join(map(re.escape, text.split("*")))
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return bool(pattern and len(text) <= LONGEST_ORIGIN and re.fullmatch(pattern, text))
 
 
 class Guards:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._key = settings.api_key
-        self._origins = set(allowed_origins(settings))
-        self._hosts = {_hostname(host) for host in settings.allowed_hosts}
-        self._checks_host = is_loopback(settings.host) and "*" not in self._hosts
+        self._origins = origin_pattern(settings)
+        self._hosts = _host_pattern(settings)
+        self._checks_host = is_loopback(settings.host) and "*" not in settings.allowed_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -56,15 +89,42 @@ class Guards:
     def _check(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "localhost").lower()
         # A web page can point a name of its own at 127.0.0.1, and is then its own origin.
-        if self._checks_host and not (is_loopback(name := _hostname(host)) or name in self._hosts):
+        name = _hostname(host)
+        if self._checks_host and not (is_loopback(name) or _matches(self._hosts, name)):
             raise Forbidden(f"the Host {host!r} is not allowed; add it to SIMONLM_ALLOWED_HOSTS")
         origin = headers.get("origin", "").lower()
-        if origin and origin.partition("://")[2] != host and not self._origins & {origin, "*"}:
+        if origin and not self._allows(origin, host):
             raise Forbidden(
                 f"the Origin {origin!r} is not allowed; add it to SIMONLM_ALLOWED_ORIGINS"
             )
-        if self._key and not OPEN_PATHS.fullmatch(path) and not _has_key(headers, self._key):
-            raise Unauthorized("the API key is missing or wrong; send `Authorization: Bearer KEY`")
+        if OPEN_PATHS.fullmatch(path):
+            return
+        if self._key:
+            if not _has_key(headers, self._key):
+                raise Unauthorized(
+                    "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+                )
+        elif not origin and self._is_forged(path, host, headers):
+            raise Forbidden(
+                "another site's page made this request; open the address yourself, or add that "
+                "site to SIMONLM_ALLOWED_ORIGINS"
+            )
+
+    def _allows(self, origin: str, host: str) -> bool:
+        return origin.partition("://")[2] == host or _matches(self._origins, origin)
+
+    def _is_forged(self, path: str, host: str, headers: Headers) -> bool:
+        """A browser sends no Origin with the GET of a link, an image or a script.
+
+        A link from another site may open anything that only shows something.
+        """
+        if path not in ACTING_PATHS and headers.get("sec-fetch-mode") != "no-cors":
+            return False
+        referer = "/".join(headers.get("referer", "").lower().split("/")[:3])
+        if site := headers.get("sec-fetch-site"):
+            return site in ("cross-site", "same-site") and not _matches(self._origins, referer)
+        # Over plain HTTP beyond loopback a browser sends no Sec-Fetch headers.
+        return bool(referer) and not self._allows(referer, host)
 
 
 def _has_key(headers: Headers, key: str) -> bool:

@@ -1,7 +1,12 @@
 import socket
 
 import pytest
+from starlette.testclient import TestClient
 
+from simonlm.api.app import create_app
+from simonlm.service.service import Service
+from simonlm.settings import Settings
+from tests.support.search_engine import SearchEngine
 from tests.support.server import Server
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -78,3 +83,89 @@ def test_listening_beyond_loopback_needs_a_key_or_an_opt_out(serve, smollm2):
 
 def test_a_taken_port_is_one_line(serve, server, smollm2):
     assert "is in use" in serve(smollm2, "--port", server.http.base_url.port).failure()
+
+
+def client(**given):
+    """The application with no model loaded."""
+    settings = Settings(cache_dir="cache", **given)
+    return TestClient(create_app(Service(settings), settings), "http://localhost:8000")
+
+
+@pytest.mark.parametrize(
+    ("allowed", "origin", "status"),
+    [
+        ("moz-extension://*", "moz-extension://1b2c3d4e-0000", 200),
+        ("moz-extension://*", "chrome-extension://abc", 403),
+        ("safari-web-extension://*", "safari-web-extension://1B2C-3D4E", 200),
+        ("https://*.app.example", "https://a.b.app.example", 200),
+        ("https://*.app.example", "https://a.app.example.evil.example", 403),
+        ("https://*.app.example", "https://evilapp.example", 403),
+        ("http://localhost:*", "http://localhost:5173", 200),
+        ("http://localhost:*", "http://localhost", 200),
+        ("http://localhost:*", "http://localhost.evil.example", 403),
+        ("app.example, b.example", "https://app.example", 200),
+        ("https://App.example:443/chat/", "https://app.example", 200),
+        ("https://app.example", "http://app.example", 403),
+        ("https://app.example", "https://appxexample", 403),
+        ("https://*", "null", 403),
+        ("null", "null", 200),
+        ("*", "null", 200),
+    ],
+)
+def test_an_allowed_origin_may_be_a_pattern_for_the_preflight_too(allowed, origin, status):
+    http = client(allowed_origins=allowed)
+    response = http.get("/metrics", headers={"Origin": origin})
+    preflight = http.options(
+        "/v1/chat/completions", headers={"Origin": origin, "Access-Control-Request-Method": "POST"}
+    )
+    assert (response.status_code, preflight.is_success) == (status, status == 200)
+    for answer in (response, preflight):
+        assert ("Access-Control-Allow-Origin" in answer.headers) == (status == 200)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "host", "status"),
+    [
+        ("*.lan.example", "laptop.lan.example:8000", 200),
+        (".lan.example", "lan.example", 200),
+        (".lan.example", "plan.example", 403),
+        ("http://Laptop:8000/", "laptop", 200),
+        ("laptop", "[", 403),
+    ],
+)
+def test_an_allowed_host_may_be_a_pattern_or_a_url(allowed, host, status):
+    response = client(allowed_hosts=allowed).get("/metrics", headers={"Host": host})
+    assert response.status_code == status
+
+
+@pytest.fixture
+def engine():
+    yield (stand_in := SearchEngine())
+    stand_in.stop()
+
+
+def fetched(site, mode, referer=""):
+    return {"Sec-Fetch-Site": site, "Sec-Fetch-Mode": mode, "Referer": referer}
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        ("/web-search?q=a", fetched("cross-site", "no-cors"), 403),
+        ("//web-search/?q=a", fetched("cross-site", "navigate"), 403),
+        ("/web-search?q=a", fetched("same-site", "no-cors", "http://localhost:3000/"), 403),
+        ("/web-search?q=a", {"Referer": "http://evil.example/page"}, 403),
+        ("/metrics", fetched("cross-site", "no-cors"), 403),
+        ("/web-search?q=a", fetched("cross-site", "no-cors", "https://app.example/x"), 200),
+        ("/web-search?q=a", fetched("same-origin", "cors"), 200),
+        ("/web-search?q=a", fetched("none", "navigate"), 200),
+        ("/web-search?q=a", {"Referer": "http://localhost:8000/docs"}, 200),
+        ("/web-search?q=a", {}, 200),
+        ("/", fetched("cross-site", "navigate"), 200),
+        ("/docs", fetched("cross-site", "navigate"), 200),
+    ],
+)
+def test_another_site_can_link_to_the_page_but_cant_start_a_search(engine, path, headers, status):
+    http = client(searxng_url=engine.url, allowed_origins="https://app.example")
+    assert http.get(f"http://localhost:8000{path}", headers=headers).status_code == status
+    assert bool(engine.queries) == (status == 200 and "search" in path)
