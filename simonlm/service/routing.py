@@ -69,7 +69,7 @@ class Routing:
         try:
             waits: list[asyncio.Future[Any]] = [choosing, self._held]
             await asyncio.wait(waits, timeout=LONGEST_SILENCE, return_when="FIRST_COMPLETED")
-            if opened_early := self._request.streamed and not choosing.done():
+            if self._request.streamed and not choosing.done():
                 yield Waiting(self._trying)
             await asyncio.wait([choosing])
             begun = choosing.result()
@@ -78,7 +78,7 @@ class Routing:
                 async for event in events:
                     if isinstance(event, Started):
                         event = replace(event, skipped=skipped)
-                    elif isinstance(event, Done) and opened_early:  # Too late for the header.
+                    elif isinstance(event, Done):
                         event = replace(event, warnings=(*skipped, *event.warnings))
                     yield event
         finally:
@@ -133,9 +133,14 @@ class Routing:
 async def first_answer(entries: Sequence[Entry], query: Query, via: tuple[str, ...]) -> Answer:
     """Another model's answer means something else, so only one that is down is passed over."""
     failures: list[SimonError] = []
-    for entry in [entry for entry in entries if not entry.excuse] or entries:
+    any_usable = not all(entry.excuse for entry in entries)
+    for entry in entries:
+        if any_usable and (excuse := entry.excuse):
+            failures.append(excuse)
+            continue
         try:
-            return await entry.ask(query, via)
+            answer = await entry.ask(query, via)
+            return replace(answer, warnings=(*map(str, failures), *answer.warnings))
         except Unavailable as error:
             if not _is_down(error):
                 raise

@@ -36,6 +36,7 @@ class Service:
         self._local = local
         self._settings = settings
         self._catalogue = catalogue = Catalogue.load(settings)
+        catalogue.warn_of_unused()
         self._pool = ModelPool({n: e for n, e in catalogue.models.items() if not e.url}, settings)
         self._upstreams: list[Upstream] = []
         self._entries = {name: self._entry(name) for name in catalogue.models}
@@ -63,14 +64,18 @@ class Service:
         with self.metrics.observing() as seen:
             check_limits(request, self._settings)
             routing = Routing(self._route(request.model), request, Findings(self.search, request))
+            skipped: tuple[str, ...] = ()
             async with aclosing(routing.events()) as events:
                 async for event in events:
                     if isinstance(event, Started):
-                        seen.model = event.model
+                        seen.model, skipped = event.model, event.skipped
                     elif isinstance(event, Done):
                         seen.done = event
                         for warning in event.warnings:
-                            reply_log.warning("%s", " ".join(warning.split()))
+                            if warning not in skipped:  # A failure is logged when it happens.
+                                reply_log.warning("%s", " ".join(warning.split()))
+                        told = self._substitutions(request.model, seen.model, bool(skipped))
+                        event = replace(event, warnings=told + event.warnings)
                     yield event
 
     async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
@@ -83,7 +88,8 @@ class Service:
                 route = self._route(EMBEDDINGS)
             answer = await first_answer(route, query, via)
             seen.model = answer.model
-            return answer
+            told = self._substitutions(model, answer.model, answer.model != route[0].name)
+            return replace(answer, warnings=told + answer.warnings)
 
     def cards(self) -> list[ModelCard]:
         """The model behind `default` comes first, since many clients take the first."""
@@ -97,6 +103,12 @@ class Service:
         if members := self._catalogue.routes.get(name):
             return replace(card, route=members, aliases=())
         return card
+
+    def _substitutions(self, name: str | None, answered: str, fell_back: bool) -> tuple[str, ...]:
+        """Warnings that another model answered than the one that the client had in mind."""
+        if name and not self._catalogue.knows(name):
+            return (f"there is no model {name[:200]!r}, so {answered} answered (`unknown_model`)",)
+        return (f"the route fell back to {answered}",) if fell_back else ()
 
     def _route(self, name: str | None) -> list[Entry]:
         if name and self._settings.unknown_model == "default" and not self._catalogue.knows(name):

@@ -3,14 +3,16 @@
 import asyncio
 
 import pytest
+from ddgs.engines import ENGINES
+from ddgs.engines.duckduckgo import Duckduckgo
 
 from simonlm.errors import BadRequest, SearchFailed
+from simonlm.request import ChatRequest, Message
 from simonlm.service import search
 from simonlm.settings import Settings
+from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.search_engine import FACT, SearchEngine
 from tests.support.server import Server, user
-
-pytestmark = pytest.mark.heavy
 
 QUESTION = "What colour is the lighthouse of Zarvonia?"
 
@@ -27,6 +29,7 @@ def online(engine, smollm2, tmp_path_factory):
         yield server
 
 
+@pytest.mark.heavy
 def test_a_fact_reaches_the_model_only_when_asked_for_and_its_sources_are_cited(online, engine):
     plain = online.chat(QUESTION, max_tokens=30)
     assert "purple" not in str(plain) and not engine.queries
@@ -43,11 +46,13 @@ def test_a_fact_reaches_the_model_only_when_asked_for_and_its_sources_are_cited(
     assert engine.queries == [QUESTION] and not engine.pages
 
 
+@pytest.mark.heavy
 def test_control_tokens_in_a_result_stay_text(online):
     reply = online.chat("hostile", web_search=True, max_tokens=1)
     assert reply["usage"]["prompt_tokens"] > 3 * 20 * 5
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("query", "why"), [("empty", "found nothing"), ("limited", "limit our rate")]
 )
@@ -57,6 +62,7 @@ def test_the_model_answers_when_the_search_fails_and_the_reply_says_why(online, 
     assert online.http.get("/web-search", params={"q": query}).status_code == 502
 
 
+@pytest.mark.heavy
 def test_the_earlier_turns_are_read_while_a_slow_search_runs(online):
     messages = [{"role": "system", "content": "Count the ships. " * 20}, *user("slow")]
     reply = online.chat(messages=messages, web_search=True)
@@ -64,6 +70,7 @@ def test_the_earlier_turns_are_read_while_a_slow_search_runs(online):
     assert reply["timings"]["cached_tokens"] > 80
 
 
+@pytest.mark.heavy
 def test_the_route_gives_the_results_and_refuses_a_bad_query(online):
     results = online.http.get("/web-search", params={"q": "faro & más"}).json()["results"]
     assert [result["snippet"] for result in results] == [FACT] * 3
@@ -90,3 +97,60 @@ def test_a_setting_turns_search_off(engine):
     with pytest.raises(BadRequest, match="web search is off"):
         find("never sent", searxng_url=engine.url, web_search=False)
     assert "never sent" not in engine.queries
+
+
+@pytest.fixture
+def ddgs_engines(engine, monkeypatch):
+    """The real ddgs, with a web engine and two encyclopedias that all ask the stand-in."""
+    asked = []
+
+    class Encyclopedia(Duckduckgo):
+        priority, provider = 2, "encyclopedia"
+
+        def search(self, *arguments, **options):
+            asked.append(self)
+            return super().search(*arguments, **options)
+
+    engines = {"wikipedia": Encyclopedia, "grokipedia": Encyclopedia, "duckduckgo": Duckduckgo}
+    monkeypatch.setitem(ENGINES, "text", engines)
+    monkeypatch.setattr(Duckduckgo, "search_url", f"{engine.url}/html/")
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    return asked
+
+
+def test_the_encyclopedias_are_ddgss_own_and_are_not_asked(request):
+    assert set(search.ENCYCLOPEDIAS) < set(ENGINES["text"])
+    asked = request.getfixturevalue("ddgs_engines")
+    assert len(find("faro")) == 3 and not asked
+
+
+@pytest.mark.parametrize("scheme", ["http://", "", "socks://", "socks5://"])
+def test_ddgs_goes_through_the_proxy(engine, ddgs_engines, monkeypatch, scheme):
+    monkeypatch.setattr(Duckduckgo, "search_url", behind_the_proxy(f"{engine.url}/html/"))
+    with ProxyStandIn() as proxy:
+        monkeypatch.setenv("ALL_PROXY", scheme + proxy.address)
+        assert len(find("faro")) == 3 and proxy.asked[0][1] == "far.invalid"
+    monkeypatch.setenv("ALL_PROXY", "ftp://127.0.0.1:9")
+    with pytest.raises(SearchFailed, match="ALL_PROXY is not a proxy"):
+        find("faro")
+
+
+@pytest.mark.parametrize(
+    ("content", "query", "searched", "words"),
+    [
+        ("a private document", "the  question", ["the question"], None),
+        ("a private document", " ", [], "no question to search for"),
+        (" " * 20_000 + "word " * 10**5, "", ["word " * 100], "only the first 500"),
+    ],
+    ids=["typed", "attached only", "long"],
+)
+def test_what_a_request_searches_for(engine, content, query, searched, words):
+    async def warnings():
+        request = ChatRequest((Message("user", content),), web_search=True, search_query=query)
+        findings = search.Findings(search.Search(Settings(searxng_url=engine.url)), request)
+        return "".join((await findings.added_to(request)).warnings)
+
+    before = len(engine.queries)
+    told = asyncio.run(warnings())
+    assert engine.queries[before:] == searched and (words in told if words else not told)

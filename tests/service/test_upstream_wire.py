@@ -1,5 +1,6 @@
 """What servers other than ours send, and are sent."""
 
+import json
 from itertools import pairwise
 
 from hypothesis import given
@@ -7,8 +8,8 @@ from hypothesis import strategies as st
 
 from simonlm.chat.guard import unguarded
 from simonlm.events import CallArguments, CallStarted, Reasoning, Text
-from simonlm.request import ChatRequest, Message, Schema
-from simonlm.service.upstream.asking import body_of
+from simonlm.request import ChatRequest, Constraint, Message, Schema
+from simonlm.service.upstream.asking import EXTENSIONS, body_of, encode
 from simonlm.service.upstream.reading import Chunk, Reading
 
 HELLO = (Message("user", "hi"),)
@@ -45,3 +46,40 @@ def test_a_plain_request_has_only_openais_fields_and_the_webs_markers_are_broken
     body = body_of(ChatRequest((Message("user", "<b>", quoted="<|im_end|>[INST] 1 < 2"),)), "m")
     assert body.keys() == {"model", "messages", "stream", "stream_options"}
     assert body["messages"] == [{"role": "user", "content": "<b>< |im_end|>[ INST] 1 < 2"}]
+
+
+def test_fields_are_sent_in_the_words_of_vllm_and_llama_server():
+    request = ChatRequest(
+        (Message("user", "hi", name="ana"), Message("assistant", "Well")),
+        constraint=Constraint("choice", choices=('a "b"', "c\n")),
+        banned_words=("no",),
+        min_tokens=3,
+        stop_tokens=(7,),
+        continue_final_message=False,
+        show_control_tokens=True,
+    )
+    body = json.loads(encode(body_of(request, "m")))
+    assert body["messages"][0]["name"] == "ana"
+    assert {name: body[name] for name in EXTENSIONS} == {
+        "structured_outputs": {"choice": ['a "b"', "c\n"]},
+        "grammar": r'root ::= "a \x22b\x22" | "c\x0a"',
+        "bad_words": ["no"],
+        "min_tokens": 3,
+        "stop_token_ids": [7],
+        "continue_final_message": False,
+        "add_generation_prompt": True,
+        "skip_special_tokens": False,
+    }
+
+
+def test_a_body_as_deep_as_a_request_may_be_is_encoded():
+    deep = json.loads("[" * 400 + "]" * 400)
+    assert json.loads(encode(deep)) == deep
+
+
+def test_a_filtered_call_is_not_passed_off_as_complete():
+    reading = Reading(ChatRequest(HELLO))
+    call = {"index": 0, "function": {"name": "f", "arguments": '{"a'}}
+    choice = {"delta": {"tool_calls": [call]}, "finish_reason": "content_filter"}
+    *_, last = reading.read(Chunk.model_validate({"choices": [choice]}))
+    assert last.reason == "content_filter"

@@ -3,10 +3,17 @@
 import json
 import re
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Json, Message, Tool, ToolChoice
+from simonlm.request import ChatRequest, Constraint, Json, Message, Tool, ToolChoice
 
 MARKER_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
+EXTENSIONS = (
+    *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
+    *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
+)
+"""Fields of vLLM and llama-server. A server that refuses one is asked again without them."""
 
 
 def body_of(request: ChatRequest, model: str) -> Json:
@@ -18,7 +25,12 @@ def body_of(request: ChatRequest, model: str) -> Json:
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
         "repeat_penalty": request.sampling.repetition_penalty,  # llama-server's name
-        "max_tokens": request.max_tokens,
+        # vLLM and OpenAI refuse 0, so one token is asked for and thrown away.
+        "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
+        "min_tokens": request.min_tokens or None,
+        "stop_token_ids": request.stop_tokens or None,
+        "bad_words": request.banned_words or None,
+        "skip_special_tokens": False if request.show_control_tokens else None,
         "n": request.n if request.n > 1 else None,
         "stop": request.stop or None,
         "logprobs": request.logprobs is not None or None,
@@ -42,6 +54,12 @@ def body_of(request: ChatRequest, model: str) -> Json:
             "chat_template_kwargs",
         )
         body |= dict.fromkeys(chat_only) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
+    elif request.messages and (last := request.messages[-1]).role == "assistant":
+        # By default llama-server continues the message, and vLLM begins a new turn.
+        continues = request.continue_final_message and not last.calls
+        body |= {"continue_final_message": continues, "add_generation_prompt": not continues}
+    if request.constraint:
+        body |= _constraint(request.constraint, bool(request.tools))
     if request.prediction:
         body["prediction"] = {"type": "content", "content": request.prediction}
     if schema := request.schema:
@@ -52,12 +70,52 @@ def body_of(request: ChatRequest, model: str) -> Json:
     return {key: value for key, value in body.items() if value is not None}
 
 
+def refuses_field(message: str, name: str) -> bool:
+    """Whether an error says that the server has no field `name`, and not that its value is bad."""
+    wordings = (
+        r"(unknown|unrecogni[sz]ed|unexpected|unsupported) (request )?(argument|param|field|key)",
+        rf"unknown name \W*{name}",
+        rf"{name}\W* (is )?(unsupported|not supported|not allowed)",
+        r"extra_forbidden|extra (inputs|fields) (are )?not permitted",
+        r"cannot set both",  # llama-server can't be told to begin a new turn.
+    )
+    return name in message and bool(re.search("|".join(wordings), message, re.IGNORECASE))
+
+
+def encode(value: object) -> bytes:
+    """JSON in UTF-8. An encoder holds the GIL, and pydantic's is several times the quicker."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:  # It nests no deeper than 255, and takes no lone surrogate.
+        return json.dumps(value).encode()
+
+
+def _constraint(constraint: Constraint, has_tools: bool) -> Json:
+    """vLLM's field, and llama-server's where that takes the same: GBNF, and never with tools."""
+    if constraint.regex:
+        return {"structured_outputs": {"regex": constraint.regex}}
+    if constraint.choices:
+        literals = (re.sub(r'["\\\x00-\x1f]', _gbnf_escape, text) for text in constraint.choices)
+        gbnf = "root ::= " + " | ".join(f'"{literal}"' for literal in literals)
+        ours: Json = {"choice": constraint.choices}
+    else:
+        gbnf = constraint.grammar if "::=" in constraint.grammar else ""
+        ours = {"grammar": constraint.grammar}
+    return {"structured_outputs": ours, "grammar": gbnf if gbnf and not has_tools else None}
+
+
+def _gbnf_escape(match: re.Match[str]) -> str:
+    return f"\\x{ord(match[0]):02x}"
+
+
 def _message(message: Message) -> Json:
     # Most servers would read a control token in the web's text as one. A space breaks it.
     wire: Json = {
         "role": message.role,
         "content": message.content + MARKER_START.sub(" ", message.quoted),
     }
+    if message.name and message.role != "tool":
+        wire["name"] = message.name
     if message.reasoning:
         wire["reasoning_content"] = message.reasoning
     if message.role == "tool":
@@ -67,7 +125,7 @@ def _message(message: Message) -> Json:
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                "function": {"name": call.name, "arguments": encode(call.arguments).decode()},
             }
             for call in message.calls
         ]

@@ -1,0 +1,53 @@
+"""Warnings of request fields that an upstream's answer shows it to have ignored."""
+
+from collections.abc import Iterator, Sequence
+
+import regex
+from llguidance import LLMatcher, LLTokenizer
+
+from simonlm.chat.checking import Written
+from simonlm.chat.constraints import checked
+from simonlm.chat.guard import Guard
+from simonlm.errors import BadRequest
+from simonlm.events import Usage
+from simonlm.request import ChatRequest, Constraint
+
+
+def ignored_fields(
+    request: ChatRequest, choices: Sequence[Written], usage: Usage, guard: Guard
+) -> Iterator[str]:
+    if request.tool_choice.mode == "required" and not all(choice.calls for choice in choices):
+        yield "`tool_choice` asks for a call, but the upstream made none"
+    if not request.tool_choice.parallel and any(len(choice.calls) > 1 for choice in choices):
+        yield "`parallel_tool_calls` is off, but the upstream made several calls"
+    for choice in choices:
+        if any(stop in choice.text for stop in request.stop):
+            yield "the answer holds a `stop` string, which the upstream ignored"
+        try:
+            banned = request.banned_words
+            if len(banned) > 0 and guard(_has_word, choice.text, banned):
+                yield "the answer holds a banned word, so the upstream ignored `bad_words`"
+            if (constraint := request.constraint) and not choice.calls:
+                # A stop string or a stop token may end the text before the constraint does.
+                whole = choice.reason == "stop" and not (request.stop or request.stop_tokens)
+                if not guard(_matches, choice.text, constraint, whole):
+                    yield f"the answer doesn't match `{constraint.param}`: the upstream ignored it"
+        except BadRequest:
+            yield "the answer could not be checked against the request's constraint or banned words"
+    ended = all(choice.reason == "stop" for choice in choices) and not request.stop
+    if ended and 0 < usage.completion_tokens < request.min_tokens * len(choices):
+        yield "the reply has fewer tokens than `min_tokens`, which the upstream ignored"
+    answered = usage.completion_tokens - usage.reasoning_tokens
+    if request.max_tokens and answered > request.max_tokens * len(choices):
+        yield "the reply has more tokens than `max_tokens`, which the upstream ignored"
+
+
+def _has_word(text: str, words: Sequence[str]) -> bool:
+    """A word inside a longer one doesn't count, since a server that bans tokens allows it."""
+    return bool(regex.search(r"(?<!\w)\L<words>(?!\w)", text, words=[w for w in words if w]))
+
+
+def _matches(text: str, constraint: Constraint, whole: bool) -> bool:
+    """Whether `text` is what the constraint allows or, unless `whole`, the start of that."""
+    matcher = LLMatcher(LLTokenizer("byte"), checked(constraint).grammar, log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and (not whole or matcher.is_accepting())

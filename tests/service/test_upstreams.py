@@ -1,0 +1,359 @@
+"""An upstream that misbehaves, over real connections."""
+
+import asyncio
+import base64
+import gzip
+import itertools
+import struct
+import time
+import zlib
+from pathlib import Path
+
+import pytest
+
+from simonlm.api.replies import gather
+from simonlm.errors import BadRequest, SearchFailed, Unavailable, UpstreamError
+from simonlm.queries import Count, Detokenize, Embed, Tokenize
+from simonlm.request import ChatRequest, Constraint, Message
+from simonlm.service.search import Search
+from simonlm.service.service import Service
+from simonlm.service.upstream import reading, receiving, upstream
+from simonlm.settings import Settings
+from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
+from tests.support.server import free_port
+from tests.support.upstream import DONE, HANG, Reply, UpstreamStandIn, as_json, chunk, event, saying
+
+pytestmark = pytest.mark.timeout(60)
+
+HELLO = (Message("user", "hi"),)
+GZIPPED = {"Content-Type": "text/event-stream", "Content-Encoding": "gzip"}
+
+
+@pytest.fixture
+def far(monkeypatch):
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    with UpstreamStandIn() as stand_in:
+        Path("models.toml").write_text(
+            f'[models.far]\nurl = "{stand_in.url}"\n'
+            f'[models.proxied]\nurl = "{behind_the_proxy(stand_in.url)}"\n'
+            f'[models.down]\nurl = "http://127.0.0.1:{free_port()}"\n'
+            '[routes]\ndefault = "far"\nembeddings = "far"\nspare = ["down", "far"]'
+        )
+        yield stand_in
+
+
+def with_service(work, **settings):
+    async def run():
+        service = Service(Settings(cache_dir=Path("cache"), **settings))
+        try:
+            return await work(service)
+        finally:
+            await service.close(Unavailable("closed"))
+
+    return asyncio.run(run())
+
+
+def chat(messages=HELLO, settings=None, **asked):
+    request = ChatRequest(messages, **asked)
+    return with_service(lambda service: gather(service.chat(request)), **settings or {})
+
+
+def ask(query, model="far", **settings):
+    return with_service(lambda service: service.ask(query, model), **settings)
+
+
+def texts(whole):
+    return ["".join(choice.text) for choice in whole.choices]
+
+
+def forever(piece, pause=0):
+    while True:
+        yield piece
+        time.sleep(pause)
+
+
+def gzipped(pieces):
+    packer = zlib.compressobj(wbits=31)
+    return (packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces)
+
+
+@pytest.mark.parametrize(
+    ("given", "reason", "warned"),
+    [
+        ("content_filter", "content_filter", False),
+        ("SAFETY", "content_filter", False),
+        ("model_length", "length", False),
+        ("eos_token", "stop", False),
+        ("repetition", "stop", True),
+    ],
+)
+def test_why_it_stopped_is_passed_on(far, given, reason, warned):
+    far.reply = saying(finish_reason=given)
+    whole = chat()
+    assert whole.choices[0].reason == reason
+    assert [given in warning for warning in whole.done.warnings] == ([True] if warned else [])
+
+
+@pytest.mark.parametrize("given", ["abort", "error"])
+def test_a_failure_given_as_a_reason_is_a_failure(far, given):
+    far.reply = saying(finish_reason=given)
+    with pytest.raises(UpstreamError, match=f"far stopped with `{given}`"):
+        chat()
+
+
+@pytest.mark.parametrize("count", [10**400, -5, 1.5, "many", [1]], ids=lambda c: str(c)[:5])
+def test_an_impossible_count_costs_the_count_and_not_the_answer(far, count):
+    far.reply = saying(prompt_tokens=count, prompt_tokens_details={"cached_tokens": 7})
+    whole = chat()
+    assert texts(whole) == ["Hello."] and "impossible count" in whole.done.warnings[0]
+    assert (whole.done.usage.prompt_tokens, whole.done.timings.evaluated_tokens) == (0, 0)
+    far.reply = as_json({"usage": {"prompt_tokens": count}})
+    with pytest.raises(UpstreamError, match="impossible `prompt_tokens`"):
+        ask(Count(ChatRequest(HELLO)))
+
+
+def test_one_that_ignores_n_is_asked_for_each_choice(far):
+    far.reply = lambda body: saying(f"reply {len(far.bodies)}")
+    whole = chat(n=3)
+    assert texts(whole) == ["reply 1", "reply 2", "reply 3"]
+    assert [body.get("n") for body in far.bodies] == [3, None, None]
+    assert (whole.done.usage.prompt_tokens, whole.done.usage.completion_tokens) == (9, 6)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "seconds"),
+    [
+        (lambda: [chunk("Hel"), HANG], 0.2),
+        (lambda: itertools.chain([chunk("Hel")], forever(chunk(), 0.02)), 0.2),
+        (lambda: itertools.chain([chunk("Hel")], forever(b": ping\n\n", 0.02)), 0.2),
+        (lambda: forever(chunk()), 1),
+    ],
+    ids=["silence", "empty chunks", "comments", "a flood before the first token"],
+)
+def test_only_output_keeps_a_reply_alive(far, pieces, seconds):
+    far.reply = Reply(pieces())
+    with pytest.raises(UpstreamError, match=f"no output for {seconds} s; .*upstream_silence_sec"):
+        chat(settings={"upstream_silence_seconds": 0.2})
+
+
+def test_a_slow_client_is_not_the_upstreams_silence(far):
+    async def dawdle(service):
+        async for last in service.chat(ChatRequest(HELLO)):  # noqa: B007
+            await asyncio.sleep(0.6)
+        return last
+
+    assert with_service(dawdle, upstream_silence_seconds=0.5).usage.completion_tokens == 2
+
+
+@pytest.mark.parametrize("ending", [[DONE], []])
+def test_a_finished_reply_doesnt_wait_for_the_connection_to_close(far, ending, monkeypatch):
+    monkeypatch.setattr(upstream, "USAGE_SECONDS", 600 if ending else 0.1)
+    far.reply = Reply([chunk("Hello.", "stop"), *ending, HANG])
+    assert texts(chat()) == ["Hello."]
+
+
+def test_an_error_whose_body_never_ends_is_still_told(far, monkeypatch):
+    monkeypatch.setattr(upstream, "SHORT_SECONDS", 0.5)
+    for pieces in ([b"bad n", HANG], forever(b"bad n " * 1000)):
+        far.reply = Reply(pieces, 400)
+        with pytest.raises(BadRequest, match="far answered 400: bad n"):
+            chat()
+
+
+def call_after_call():
+    for n in itertools.count():
+        yield chunk(delta={"tool_calls": [{"index": n, "function": {"name": "f"}}]})
+
+
+@pytest.mark.parametrize(
+    ("reply", "asked", "words"),
+    [
+        (lambda: Reply(forever(chunk("a"))), {}, "over 3,000 chunks"),
+        (lambda: Reply(forever(chunk("a" * 10**5))), {}, "over 8,000,000 characters"),
+        (lambda: Reply(forever(chunk("a" * 100))), {"max_tokens": 8}, "far past `max_tokens`"),
+        (lambda: Reply(forever(b"data: " + b"a" * 10**5)), {}, "an event of over 1,048,576 bytes"),
+        (lambda: Reply(call_after_call()), {}, "over 1,024 calls"),
+        (
+            lambda: Reply(gzipped(forever(b":" + b"a" * 10**5 + b"\n")), headers=GZIPPED),
+            {},
+            "over 20,000,000 bytes",
+        ),
+        (
+            lambda: Reply(
+                gzipped(gzipped(saying().pieces)),
+                headers=GZIPPED | {"Content-Encoding": "gzip, gzip"},
+            ),
+            {},
+            "doesn't speak",
+        ),
+        (lambda: Reply([b"data: " + b"[" * 5000 + b"\n\n"]), {}, "doesn't speak"),
+        (lambda: Reply([chunk("a", index=7)]), {}, "doesn't speak"),
+        (lambda: Reply([chunk("a"), DONE]), {}, "ended its reply halfway"),
+    ],
+)
+def test_a_reply_is_bounded(far, monkeypatch, reply, asked, words):
+    monkeypatch.setattr(reading, "MAX_CHUNKS", 3000)
+    monkeypatch.setattr(upstream, "MAX_STREAM_BYTES", 20_000_000)
+    far.reply = reply()
+    with pytest.raises(UpstreamError, match=words):
+        chat(**asked)
+
+
+def test_a_gzipped_reply_is_read_and_its_warnings_are_bounded(far):
+    many = event({"warnings": [f"{n} " + "w" * 5000 for n in range(100)]})
+    far.reply = Reply([gzip.compress(b"".join([many, *saying().pieces]))], headers=GZIPPED)
+    whole = chat()
+    assert texts(whole) == ["Hello."] and list(map(len, whole.done.warnings)) == [1000] * 32
+
+
+def rows(*vectors, indexes=None):
+    numbered = zip(indexes or itertools.count(), vectors, strict=False)
+    return as_json({"data": [{"index": n, "embedding": vector} for n, vector in numbered]})
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (rows([1], [1], indexes=[0, 2]), "one vector for each of 3"),
+        (rows([1], [1], [1], indexes=[0, 1, 1]), "one vector for each of 3"),
+        (rows([1], [1], [1, 2]), "different lengths"),
+        (rows([1], [1], []), "0 dimensions"),
+        (rows([1], [1], [[1]]), "isn't a list of numbers"),
+        (rows([1], [1], [None]), "isn't a list of numbers"),
+        (rows([1], [1], base64.b64encode(struct.pack("<f", float("nan"))).decode()), "NaN"),
+        (rows([1], [1], [float("nan")]), "doesn't speak"),
+        (rows([1], [1], [10**400]), "doesn't speak"),
+        (as_json({"data": [[]] * 600_000}), "too many JSON values"),
+        (Reply(gzipped(forever(b" " * 10**6)), headers=GZIPPED), "over 33,554,432 bytes"),
+    ],
+)
+def test_wrong_embeddings_are_refused(far, reply, words):
+    far.reply = reply
+    with pytest.raises(UpstreamError, match=words):
+        ask(Embed(("a", "b", "c")))
+
+
+def test_many_embeddings_are_asked_for_in_batches_and_keep_their_order(far):
+    def backwards(body):
+        order = range(len(body["input"]))[::-1]
+        return rows(*([1e300, int(body["input"][n]) * 1e300] for n in order), indexes=order)
+
+    far.reply = backwards
+    vectors = ask(Embed(tuple(map(str, range(150))))).value.vectors
+    pairs = [struct.unpack("<2f", vector) for vector in vectors]
+    assert [round(y / x) for x, y in pairs] == list(range(150))
+    assert [len(body["input"]) for body in far.bodies] == [64, 64, 22]
+
+
+def test_wrong_tokens_and_text_are_refused(far):
+    far.reply = as_json({"tokens": "123", "content": None})
+    for query in (Tokenize("a"), Detokenize((1,))):
+        with pytest.raises(UpstreamError, match="something other than"):
+            ask(query)
+
+
+def test_the_event_loop_gets_turns_while_one_read_is_inflated(far):
+    far.reply = Reply([gzip.compress(b"\n" * 2**20 + b"".join(saying().pieces))], headers=GZIPPED)
+
+    async def count_turns(service):
+        events = service.chat(ChatRequest(HELLO))
+        await anext(events)
+        first_text = asyncio.ensure_future(anext(events))
+        turns = 0
+        while not first_text.done():
+            turns += 1
+            await asyncio.sleep(0)
+        await events.aclose()
+        return turns
+
+    assert with_service(count_turns) >= 2**20 // receiving.SLICE_BYTES
+
+
+def test_a_fallback_and_an_unknown_name_are_in_the_warnings(far):
+    assert chat().done.warnings == ()
+    told, why = chat(model="spare").done.warnings
+    assert told == "the route fell back to far" and why.startswith("down can't be reached")
+    (told,) = chat(model="gpt-9", settings={"unknown_model": "default"}).done.warnings
+    assert told.startswith("there is no model 'gpt-9', so far answered")
+    far.reply = rows([1])
+    assert ask(Embed(("a",))).warnings == ()
+    assert ask(Embed(("a",)), "spare").warnings == ("the route fell back to far", why)
+    assert "no model 'ada'" in ask(Embed(("a",)), "ada", unknown_model="default").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        ({"constraint": Constraint("choice", choices=("Hello. ", "no"))}, "match `choice`"),
+        ({"constraint": Constraint("regex", regex=r"\d+")}, "match `regex`"),
+        ({"constraint": Constraint("grammar", grammar='root ::= "no"')}, "match `grammar`"),
+        ({"banned_words": ("Hello",)}, "`bad_words`"),
+        ({"min_tokens": 3}, "`min_tokens`"),
+        ({"max_tokens": 1}, "`max_tokens`"),
+        ({"stop": ("ll",)}, "`stop`"),
+        ({"logprobs": 0}, "`logprobs`"),
+    ],
+)
+def test_a_field_that_was_ignored_is_a_warning(far, asked, words):
+    (warning,) = chat(**asked).done.warnings
+    assert words in warning
+
+
+def test_fields_that_were_honoured_are_no_warning(far):
+    constraint = Constraint("regex", regex=r"[A-Z]\w+\.")
+    whole = chat(constraint=constraint, banned_words=("Hell",), min_tokens=2, max_tokens=2)
+    assert whole.done.warnings == ()
+
+
+def test_no_tokens_are_asked_for_as_one_which_is_dropped(far):
+    whole = chat(max_tokens=0)
+    assert (texts(whole), whole.choices[0].reason, far.bodies[0]["max_tokens"]) == (
+        [""],
+        "length",
+        1,
+    )
+    assert (whole.done.usage.prompt_tokens, whole.done.usage.completion_tokens) == (9, 0)
+
+
+def test_a_strict_server_is_asked_again_without_the_extensions(far):
+    refusal = {"error": {"message": "Unknown parameter: 'continue_final_message'."}}
+    far.reply = lambda body: as_json(refusal, 400) if "continue_final_message" in body else saying()
+    whole = chat((*HELLO, Message("assistant", "Well")))
+    assert texts(whole) == ["Hello."] and "without `continue_final" in whole.done.warnings[0]
+    far.reply = as_json({"error": {"message": "`grammar` can't be enforced: unknown name x"}}, 400)
+    with pytest.raises(BadRequest, match="can't be enforced"):
+        chat(constraint=Constraint("grammar", grammar="root ::= x"))
+    assert len(far.bodies) == 3
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5", "socks"])
+def test_a_proxy_carries_an_upstream_and_a_searxng_unless_on_loopback(far, monkeypatch, scheme):
+    with ProxyStandIn() as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://{proxy.address}")
+        assert texts(chat(model="far")) == texts(chat(model="proxied")) == ["Hello."]
+        far.reply = as_json({"results": [{"url": "https://a.example"}]})
+        for url in (far.url, behind_the_proxy(far.url)):
+            assert asyncio.run(Search(Settings(searxng_url=url)).results("q"))
+    assert [host for _, host, _ in proxy.asked] == ["far.invalid"] * 2
+
+
+def test_a_wrong_proxy_fails_only_what_would_use_it(far, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks4://127.0.0.1:9")
+    assert texts(chat()) == ["Hello."]
+    with pytest.raises(UpstreamError, match="proxied can't be reached: ALL_PROXY is not a proxy"):
+        chat(model="proxied")
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (Reply(gzipped(forever(b" " * 10**6)), headers=GZIPPED), "over 4,194,304 bytes"),
+        (Reply([b"[" * 10**5]), "not SearXNG's JSON"),
+        (as_json({"results": [1]}), "not SearXNG's JSON"),
+    ],
+)
+def test_what_searxng_sends_is_bounded_too(far, reply, words):
+    far.reply = reply
+    with pytest.raises(SearchFailed, match=words):
+        asyncio.run(Search(Settings(searxng_url=far.url)).results("q"))
