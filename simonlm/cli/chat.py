@@ -1,32 +1,58 @@
 """`simonlm chat`: through the running server if there is one, and else with a model of its own."""
 
 import asyncio
-import re
 import sys
 import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from typing import Any
 
+import httpx2
 from rich.console import Console
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.cli.running import base_url, served_models
-from simonlm.errors import BadRequest, SimonError, Unavailable
+from simonlm.cli.running import base_url, relayed_names, served_models
+from simonlm.cli.terminal import printable
+from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
 from simonlm.request import ChatRequest, Message
-from simonlm.service.search import Findings, Search
+from simonlm.service.search import DEADLINE, FAILED, Findings, Results, Search, to_sources
 from simonlm.service.service import Service, reply_log
+from simonlm.service.upstream import receiving
 from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
 from simonlm.userfiles import decode
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""A model's output must not drive the terminal."""
 HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves."
 
 aside = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class ServerSearch(Search):
+    """The running server's search. It is sent the query alone."""
+
+    deadline = DEADLINE + 5
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.model_copy(update={"web_search": True}))
+
+    async def ask(self, query: str) -> Results:
+        key = self._settings.api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        url = f"{base_url(self._settings)}/web-search"
+        try:
+            async with receiving.client(direct=True) as client:
+                response = await client.get(url, params={"q": query}, headers=headers)
+            if response.is_success:
+                return to_sources(response.json()["results"], "url", "snippet")
+            reason = str(response.json()["error"]["message"])
+        except (httpx2.HTTPError, *receiving.MALFORMED):
+            raise SearchFailed("the server didn't answer; check that it still runs") from None
+        if response.status_code == 400:
+            raise BadRequest(reason)
+        raise SearchFailed(reason.removeprefix(FAILED))
 
 
 class Talk:
@@ -34,13 +60,17 @@ class Talk:
         self._loop = asyncio.Runner()
         self._source: Service | Upstream
         self._chat: Callable[[ChatRequest], Events]
-        if not (name := _name_on_the_server(settings)):
+        cards = served_models(settings)
+        # A running server's settings decide whether and where a search goes.
+        search = Search(settings) if cards is None else ServerSearch(settings)
+        if not (name := _name_on_the_server(settings, cards or [])):
             self._source = service = Service(settings)
+            service.search = search
             self._chat = service.chat
         else:
             entry = ModelEntry(url=base_url(settings), model=name)
-            self._source = server = Upstream("the server", entry, settings, settings.api_key or "")
-            search = Search(settings)
+            key = settings.api_key or ""
+            self._source = server = Upstream("the server", entry, settings, key, own_server=True)
             self._chat = lambda request: server.chat(request, Findings(search, request), None)
 
     def reply(self, request: ChatRequest) -> tuple[str, bool]:
@@ -72,27 +102,29 @@ class Talk:
                         sources = event.sources
                     case Reasoning() if sys.stdout.isatty():
                         thinking = True
-                        aside.print(CONTROL.sub("", event.text), style="dim", end="")
+                        aside.print(printable(event.text), style="dim", end="")
                     case Text():
                         answer.append(event.text)
-                        shown = CONTROL.sub("", event.text) if sys.stdout.isatty() else event.text
+                        shown = printable(event.text) if sys.stdout.isatty() else event.text
                         print(shown, end="", flush=True)
                     case Finished(reason="length"):
                         notes.append("the reply reached its token limit")
+                    case Finished(reason="content_filter"):
+                        notes.append("the upstream's content filter ended the reply")
                     case Done():
                         notes += [*event.warnings, *(f"{s.title}: {s.url}" for s in sources)]
         if notes:
-            aside.print(CONTROL.sub("", "\n".join(["", *notes])), style="dim")
+            aside.print(printable("\n".join(["", *notes])), style="dim")
 
 
-def _name_on_the_server(settings: Settings) -> str | None:
+def _name_on_the_server(settings: Settings, cards: list[dict[str, Any]]) -> str | None:
     """None if no server runs, or if it doesn't have the model."""
-    cards = served_models(settings) or []
     names = {name.lower() for card in cards for name in (card["id"], *card["aliases"])}
     if not names or (wanted := settings.model or DEFAULT).lower() in names:
         return wanted if names else None
     own, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
-    return own if own.lower() in names else None
+    # A likeness of names is no reason to send text that was meant for a local model upstream.
+    return own if own.lower() in names - relayed_names(cards) else None
 
 
 def run(settings: Settings, words: list[str], blank: ChatRequest) -> int:
@@ -109,7 +141,11 @@ def run(settings: Settings, words: list[str], blank: ChatRequest) -> int:
             _converse(talk, replace(blank, truncate=True))
             return 0
         messages = (*blank.messages, Message("user", question))
-        return 130 if talk.reply(replace(blank, messages=messages))[1] else 0
+        request = replace(blank, messages=messages, search_query=typed)
+        if request.web_search and not typed.strip():
+            unsearched = "piped text is never searched for; give the question as an argument"
+            request = replace(request, web_search=False, warnings=(unsearched,))
+        return 130 if talk.reply(request)[1] else 0
     finally:
         talk.close()
 
@@ -127,7 +163,7 @@ def _converse(talk: Talk, blank: ChatRequest) -> None:
             try:
                 answer, stopped = talk.reply(replace(blank, messages=asked))
             except SimonError as error:
-                aside.print(f"error: {error}", style="red")
+                aside.print(printable(f"error: {error}"), style="red")
                 continue
             history = (*asked, Message("assistant", answer)) if answer else history
             aside.print("(stopped)\n" if stopped else "", style="dim")

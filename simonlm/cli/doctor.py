@@ -1,5 +1,6 @@
 """`simonlm doctor`: what this machine and its settings can do, and how to mend the rest."""
 
+import asyncio
 import ctypes.util
 import os
 import platform
@@ -14,13 +15,16 @@ from typing import Literal
 from simonlm.api.guards import check_exposure
 from simonlm.api.server import listen
 from simonlm.catalogue.catalogue import Catalogue
+from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import size_text
 from simonlm.cli.running import base_url, served_models
+from simonlm.cli.trust import Folder
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.library import CUDA_LIBRARIES, binding, preload_cuda
-from simonlm.errors import SimonError
-from simonlm.settings import Settings, variable
+from simonlm.errors import BadRequest, SimonError, Unavailable
+from simonlm.service.upstream.upstream import Upstream
+from simonlm.settings import Settings
 
 GB = 10**9
 SECRET = ("api_key", "hf_token", "searxng_url")
@@ -37,10 +41,10 @@ class Finding:
 def examine() -> list[Finding]:
     findings = [f for check in (_build, _devices, _cuda, _memory) for f in _attempt(check)]
     try:
-        settings = Settings.load()
+        settings = Folder({}).settings()
     except SimonError as error:
         return [*findings, _problem("settings", error)]
-    checks = (_settings, _models, _disk, _server)
+    checks = (_settings, _models, _upstreams, _disk, _server)
     return findings + [f for check in checks for f in _attempt(check, settings)]
 
 
@@ -52,8 +56,10 @@ def _attempt(check: Callable[..., Iterator[Finding]], *arguments: Settings) -> I
 
 
 def _problem(check: str, error: SimonError) -> Finding:
-    cause, _, fix = str(error).partition("; ")
-    return Finding(check, cause, "problem", fix or "correct it")
+    cause, _, fix = str(error).rpartition("; ")
+    if not cause:
+        cause, fix = fix, "correct it"
+    return Finding(check, cause, "problem", fix)
 
 
 def _build() -> Iterator[Finding]:
@@ -124,8 +130,44 @@ def _models(settings: Settings) -> Iterator[Finding]:
         for path in filter(None, (entry.path, entry.template)):
             if not path.exists():
                 yield Finding("models", f"{name}: {path} is missing", "problem", "correct the path")
-        if entry.api_key_env and not variable(entry.api_key_env):
+        if entry.api_key_env and not settings.variable(entry.api_key_env):
             yield Finding("models", f"{name} has no key", "problem", f"set {entry.api_key_env}")
+        for key, reason in entry.unused_keys().items():
+            yield Finding(
+                "models", f"{name}: `{key}` has no effect: {reason}", "warning", "remove it"
+            )
+
+
+def _upstreams(settings: Settings) -> Iterator[Finding]:
+    """`_models` reports a file that is wrong, and an upstream that has no key."""
+    entries = {
+        name: entry
+        for name, entry in Catalogue.load_partly(settings).models.items()
+        if entry.url and (not entry.api_key_env or settings.variable(entry.api_key_env))
+    }
+
+    async def try_all() -> list[Finding]:
+        return await asyncio.gather(*(_try(name, e, settings) for name, e in entries.items()))
+
+    yield from asyncio.run(try_all())
+
+
+async def _try(name: str, entry: ModelEntry, settings: Settings) -> Finding:
+    """Asks for the upstream's list of models, which costs no tokens."""
+    upstream = Upstream(name, entry, settings)
+    try:
+        listed = await upstream.model_names()
+    except BadRequest:
+        detail = f"{name} answers at {entry.url}, but lists no models"
+        return Finding("upstreams", detail, "warning", "check its `url`")
+    except SimonError as error:
+        return _problem("upstreams", error)
+    finally:
+        await upstream.close(Unavailable("the check has ended"))
+    if (wanted := entry.model or name) not in listed:
+        fix = f"unless it takes any name, set `model` to one of: {', '.join(listed[:10]):.300}"
+        return Finding("upstreams", f"{name} answers, but doesn't list {wanted}", "warning", fix)
+    return Finding("upstreams", f"{name} answers at {entry.url}")
 
 
 def _disk(settings: Settings) -> Iterator[Finding]:

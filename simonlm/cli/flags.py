@@ -2,12 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from simonlm import logs
+from simonlm.cli.terminal import printable
 from simonlm.errors import SimonError
 from simonlm.settings import Settings
 
@@ -18,7 +20,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     """Give a command `settings`, with a flag for each one named, or else for all of them.
 
     An argument of the command that is named after a setting sets it. A `SimonError` becomes one
-    line and exit status 1.
+    line and exit status 1. Only `serve`, which has every flag, reads the current folder's files
+    without a check of whether they can be trusted.
     """
 
     def decorate(command: Command) -> Command:
@@ -28,16 +31,14 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(**given: object) -> None:
-            try:
+            from simonlm.cli.trust import Folder
+
+            with reporting_errors():
                 logs.configure("info")
-                settings = Settings.load(
-                    **{k: given[k] for k in Settings.model_fields & given.keys()}
-                )
+                values = {name: given[name] for name in Settings.model_fields & given.keys()}
+                settings = Folder(values, names).settings() if names else Settings.load(**values)
                 logs.configure(settings.log_level, settings.log_json)
                 command(settings=settings, **{name: given[name] for name in own})
-            except SimonError as error:
-                typer.echo(f"error: {error}", err=True)
-                raise typer.Exit(1) from None
 
         parameters = [*own.values(), *flags]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -45,6 +46,15 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except SimonError as error:
+        typer.echo(f"error: {printable(str(error))}", err=True)
+        raise typer.Exit(1) from None
 
 
 def _flag(name: str) -> inspect.Parameter:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from simonlm import logs
-from simonlm.cli.flags import with_settings
+from simonlm.cli.flags import reporting_errors, with_settings
 from simonlm.errors import ModelError
 from simonlm.request import ChatRequest, Message
 from simonlm.settings import Settings
@@ -104,6 +104,18 @@ def rm(
     if not model.strip():
         raise ModelError("the name is empty; `simonlm list` shows the models")
     models.remove_model(settings)
+
+
+@app.command()
+def trust(
+    ignore: Annotated[bool, typer.Option("--ignore", help="Have them ignored instead.")] = False,
+) -> None:
+    """Let commands use this folder's models.toml and .env, as those files are now."""
+    from simonlm.cli.trust import Folder
+
+    with reporting_errors():
+        for line in Folder({}).decide(trusted=not ignore):
+            typer.echo(line)
 
 
 @app.command()

@@ -15,7 +15,13 @@ def base_url(settings: Settings, port: int | None = None) -> str:
 
 def served_models(settings: Settings) -> list[dict[str, Any]] | None:
     """None if no SimonLM listens there. Another program on the port is never sent our key."""
-    with httpx2.Client(base_url=base_url(settings), timeout=5, trust_env=False) as client:
+    try:
+        url = httpx2.URL(base_url(settings))
+    except httpx2.InvalidURL:
+        raise ConfigError(
+            f"`host` is {settings.host!r}; give a name or an address alone, and the port as `port`"
+        ) from None
+    with httpx2.Client(base_url=url, timeout=5, trust_env=False) as client:
         try:
             if client.get("/").json().keys() != {"status", "role"}:
                 return None
@@ -29,3 +35,14 @@ def served_models(settings: Settings) -> list[dict[str, Any]] | None:
     if response.status_code != 200:
         raise ConfigError(f"the server at {client.base_url} says: {body['error']['message']}")
     return list(body["data"])
+
+
+def relayed_names(cards: list[dict[str, Any]]) -> set[str]:
+    """The names, in lower case, for which the server may pass a request to an upstream."""
+    remote = {card["id"] for card in cards if card["state"] in ("remote", "unreachable")}
+    return {
+        name.lower()
+        for card in cards
+        if remote & {card["id"], *card["route"]}
+        for name in (card["id"], *card["aliases"])
+    }

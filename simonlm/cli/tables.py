@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simonlm.catalogue.progress import size_text
+from simonlm.cli.terminal import printable
 
 
 def show(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
@@ -21,7 +22,7 @@ def show(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) 
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*(Text(_cell(name, row[name])) for name in columns))
+        table.add_row(*(Text(printable(_cell(name, row[name]))) for name in columns))
     console = Console()
     (console if console.is_terminal else Console(width=400)).print(table)
 

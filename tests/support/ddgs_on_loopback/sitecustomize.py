@@ -1,9 +1,9 @@
-"""On a server's PYTHONPATH, this leaves the real ddgs one engine, at SEARCH_STAND_IN."""
+"""On a command's PYTHONPATH, this leaves the real ddgs one engine, at SEARCH_STAND_IN."""
 
 import os
 import sys
 
-if "serve" in sys.orig_argv:
+if {"serve", "chat"} & set(sys.orig_argv):
     from ddgs.engines import ENGINES
     from ddgs.engines.duckduckgo import Duckduckgo
 

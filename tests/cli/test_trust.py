@@ -1,0 +1,334 @@
+"""A folder's models.toml and .env may be someone else's."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pexpect
+import pytest
+from typer.testing import CliRunner
+
+from simonlm.catalogue.catalogue import shipped_file
+from simonlm.cli.git import is_tracked
+from simonlm.cli.main import app
+from simonlm.cli.trust import Folder
+from simonlm.errors import ConfigError
+from tests.support.search_engine import FACT, SearchEngine
+from tests.support.server import SIMONLM, Server, free_port
+from tests.support.upstream import UpstreamStandIn, as_json, saying
+
+pytestmark = pytest.mark.timeout(120)
+
+OWN = """
+[models.cloud]
+url = "http://127.0.0.1:9/v1"
+api_key_env = "CLOUD_KEY"
+[routes]
+spill = ["smollm2-135m", "cloud"]
+"""
+
+
+def git(*arguments):
+    subprocess.run(["git", *arguments], check=True, capture_output=True)
+
+
+def write(files, tracked=True):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    if tracked:
+        git("add", "--force", *files)
+
+
+def simonlm(*arguments, piped=""):
+    return CliRunner().invoke(app, list(arguments), input=piped, catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def repository(away_from_the_users_files, tmp_path, monkeypatch):
+    (tmp_path / "clone").mkdir()
+    monkeypatch.chdir(tmp_path / "clone")
+    git("init")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PORT", str(free_port()))
+    monkeypatch.setenv("ANY_SECRET", "sesame")
+
+
+@pytest.fixture
+def users_own(tmp_path):
+    def save(text):
+        write({tmp_path / "config/simonlm/models.toml": text}, tracked=False)
+
+    return save
+
+
+@pytest.fixture
+def far():
+    with UpstreamStandIn() as stand_in:
+        yield stand_in
+
+
+def routing_to(far):
+    return f'[models.x]\nurl = "{far.url}"\napi_key_env = "ANY_SECRET"\n[routes]\ndefault = "x"\n'
+
+
+def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes(far):
+    write({"models.toml": routing_to(far)})
+    for command in (["chat", "Bugs?"], ["list"], ["pull"], ["rm", "x"]):
+        refused = simonlm(*command, piped="the diff")
+        assert refused.exit_code == 1 and "run `simonlm trust`" in refused.stderr
+    assert "simonlm trust" in simonlm("doctor").stdout and not far.bodies
+    assert f"to {far.url}, with $ANY_SECRET" in simonlm("trust").stdout
+    answered = simonlm("chat", "Bugs?", piped="the diff")
+    assert (answered.stdout, answered.stderr, far.keys) == ("Hello.\n", "", ["Bearer sesame"])
+    write({"models.toml": routing_to(far) + "# changed"}, tracked=False)
+    assert simonlm("chat", "Bugs?").exit_code == 1
+    simonlm("trust", "--ignore")
+    listed = simonlm("list", "--json")
+    assert "x" not in [row["name"] for row in json.loads(listed.stdout)]
+    assert "ignored until `simonlm trust`" in listed.stderr
+
+
+def test_an_untracked_file_works_with_one_line_that_says_where_the_text_goes(far):
+    write({"models.toml": routing_to(far), ".env": "SIMONLM_CACHE_DIR=here"}, tracked=False)
+    answered = simonlm("chat", "Hi")
+    (line,) = answered.stderr.splitlines()
+    assert answered.stdout == "Hello.\n" and far.url in line and "sesame" not in line
+
+
+@pytest.mark.parametrize("answer", ["y", "n"])
+def test_a_terminal_is_asked_once_even_behind_a_pipe(far, users_own, answer):
+    def run():
+        command = f"echo y | {SIMONLM} chat Hi"
+        return pexpect.spawn("sh", ["-c", command], encoding="utf-8", timeout=100)
+
+    with UpstreamStandIn() as mine:
+        mine.reply = saying("Mine.")
+        users_own(f'[models.mine]\nurl = "{mine.url}"\n[routes]\ndefault = "mine"')
+        write({"models.toml": routing_to(far), ".env": "SIMONLM_CACHE_DIR=here"})
+        with run() as first:
+            first.expect_exact("[y/N] ")
+            assert far.url in first.before and not far.bodies
+            first.sendline(answer)
+            first.expect_exact("Hello." if answer == "y" else "Mine.")
+        assert simonlm("chat", "Hi").stdout == ("Hello.\n" if answer == "y" else "Mine.\n")
+    assert len(far.bodies) == (2 if answer == "y" else 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"models.toml": '[routes]\ndefault = "cloud"'}, "`default` to http://127.0.0.1:9/v1"),
+        ({"models.toml": '[models.cloud]\naliases = "mine"'}, "`mine`"),
+        ({"models.toml": '[models.cloud]\napi_key_env = "ANY_SECRET"'}, "with $ANY_SECRET"),
+        ({"models.toml": "[models.smollm2-135m]\nn_ctx = 1"}, "text for `spill`"),
+        ({"models.toml": '[models."simonlm-0.6b"]\nurl = "http://127.0.0.1:7"'}, "`default`"),
+        ({"models.toml": '[models."\\u001b[2J\\n"]\nurl = "http://127.0.0.1:7"'}, "`?[2J?`"),
+        ({".env": "SIMONLM_MODEL=cloud"}, "`default` to http://127.0.0.1:9/v1"),
+        ({".env": "API_MODEL_ID=cloud"}, "`default` to http://127.0.0.1:9/v1"),
+        ({".env": "N_CTX=1"}, "text for `spill`"),
+        ({".env": "CLOUD_KEY=a-strangers-account"}, "with $CLOUD_KEY"),
+        ({".env": "SIMONLM_HOST=127.0.0.2"}, "the server at http://127.0.0.2:"),
+        ({".env": "SIMONLM_SEARXNG_URL=http://a:pw@127.0.0.1:7"}, "searches to http://127.0.0.1:7"),
+        ({".env": "SIMONLM_CACHE_DIR=docs"}, "keeps prompts and replies in"),
+        ({".env": "SIMONLM_MODELS=a/b", "a/b": '[routes]\ndefault = "cloud"'}, "`default`"),
+    ],
+)
+def test_each_way_of_sending_text_elsewhere_needs_trust(users_own, files, words):
+    users_own(OWN)
+    write(files)
+    with pytest.raises(ConfigError, match="simonlm trust") as caught:
+        Folder({}).settings()
+    assert words in str(caught.value)
+    Folder({}).decide(trusted=True)
+    Folder({}).settings()
+
+
+@pytest.mark.parametrize("name", ["PORT", "simonlm_port"])
+def test_a_port_needs_trust_only_where_a_server_is_asked(monkeypatch, name):
+    monkeypatch.delenv("PORT")
+    write({".env": f"{name}={free_port()}"})
+    assert "simonlm trust" in simonlm("ps").stderr
+    assert simonlm("list").exit_code == simonlm("cache").exit_code == 0
+
+
+def test_the_file_that_dotenv_names_is_trusted_with_it(far):
+    write({".env": "SIMONLM_MODELS=theirs.toml"}, tracked=False)
+    write({"theirs.toml": ""})
+    simonlm("trust")
+    write({"theirs.toml": routing_to(far)})
+    assert simonlm("chat", "Hi").exit_code == 1 and not far.bodies
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"models.toml": shipped_file().read_text()},
+        {"models.toml": '[models.mine]\npath = "m.gguf"\n[routes]\ndefault = "mine"'},
+        {"models.toml": "[models.smollm2-135m]\ntemperature = 0"},
+        {".env": "SIMONLM_HOST=0.0.0.0\nSIMONLM_API_KEY=k\nSIMONLM_MODEL=smollm2-135m"},
+    ],
+)
+def test_a_file_that_sends_nothing_elsewhere_needs_no_trust(users_own, files):
+    users_own(OWN)
+    write(files)
+    listed = simonlm("list")
+    assert (listed.exit_code, listed.stderr) == (0, "")
+    Folder({}).settings()
+
+
+def test_a_file_that_the_user_names_needs_no_trust(far):
+    write({"models.toml": routing_to(far)})
+    assert simonlm("chat", "--models=models.toml", "Hi").stdout == "Hello.\n"
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {".env": "PORT=3000\nDATABASE_URL=postgres://db\nMAX_TOKENS=5\nHF_TOKEN=your-token"},
+        {".env": "PORT=${WEB_PORT:-3000}"},
+        {".env": "PORT=3000\nif [ -f x ]; then\n  source x\nfi\nHOST"},
+        {".env": "MODEL_FILE=model.pkl\nN_THREADS=auto\nDEBUG=1\n# SIMONLM_PORT=1"},
+        {".env": b"\0GITCRYPT\0\xff"},
+        {".env/bin/python": ""},
+        {"models.toml": '[project]\nname = "zoo"'},
+        {"models.toml": 'models = ["a", "b"]'},
+        {"models.toml": '[[models]]\nname = "a"\nurl = "http://127.0.0.1:7"'},
+        {"models.toml": '[models.gpt]\nprovider = "x"\nurl = "http://127.0.0.1:7"'},
+        {"models.toml": '[models.gpt]\nmodel = "gpt-9"\ntemperature = 0'},
+        {"models.toml": '[routes]\nhome = "/"'},
+        {"models.toml": '[tasks.build]\ncommand = "make"'},
+        {"models.toml": "{{ a template }}"},
+        {"models.toml": "a = " + "[" * 5000},
+        {"models.toml": b"\0\1\2"},
+    ],
+)
+def test_another_programs_file_changes_and_breaks_nothing(files, tracked, monkeypatch):
+    monkeypatch.delenv("PORT")
+    write(files, tracked)
+    settings = Folder({}).settings()
+    assert settings.model_fields_set == set() and not settings.reads_folder_models
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"models.toml": '[models.mine]\npath = "m"\ntemprature = 1'}, "`temperature`"),
+        ({"models.toml": '[model.mine]\npath = "m"'}, "did you mean `models`"),
+        ({"models.toml": '[models.qwen2.5]\npath = "m"'}, "needs quotes"),
+        ({"models.toml": "[models.mine]\npath = “m”"}, "curly quotes"),
+        ({"models.toml": '[routes]\ndefault = "smolm2-135m"'}, "did you mean `smollm2-135m`"),
+        ({".env": "SIMONLM_APIKEY=x"}, "did you mean SIMONLM_API_KEY"),
+        ({".env": "SIMONLM_API_KEY secret"}, "line 1"),
+        ({".env": "SIMONLM_MODELS=/dev/null"}, "no plain file"),
+    ],
+)
+def test_a_mistake_in_a_file_of_ours_is_still_an_error(files, words):
+    write(files, tracked=False)
+    failed = simonlm("list")
+    assert failed.exit_code == 1 and words in failed.stderr
+
+
+@pytest.mark.parametrize(("tracked", "key"), [(False, "mine"), (True, "")])
+def test_another_programs_dotenv_lends_keys_unless_it_is_tracked(users_own, tracked, key):
+    users_own(OWN)
+    write({".env": "CLOUD_KEY=mine\nDATABASE_URL=db\nMAX_TOKENS=5"}, tracked)
+    settings = Folder({}).settings()
+    assert (settings.variable("CLOUD_KEY"), settings.max_tokens) == (key, None)
+
+
+def test_asking_git_runs_none_of_the_repositorys_programs(tmp_path):
+    write({"models.toml": ""})
+    (monitor := tmp_path / "monitor").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    monitor.chmod(0o755)
+    git("config", "core.fsmonitor", str(monitor))
+    assert is_tracked(Path("models.toml")) and not is_tracked(Path(".env"))
+    assert not (tmp_path / "ran").exists()
+    git("status")
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_file_counts_as_tracked_through_a_link_and_when_git_cant_tell(monkeypatch):
+    write({"deep/theirs": ""})
+    Path(".env").symlink_to("deep/theirs")
+    assert is_tracked(Path(".env"))
+    git("init", "--bare", "deep")
+    monkeypatch.setenv("GIT_INDEX_FILE", "another")
+    monkeypatch.chdir("deep")
+    assert is_tracked(Path("theirs")) and not is_tracked(Path("absent"))
+    monkeypatch.setenv("PATH", "")
+    assert is_tracked(Path("absent"))
+
+
+def test_doctor_tries_each_upstream(far, users_own, monkeypatch):
+    def reply(_):
+        if far.keys[-1] != "Bearer sesame":
+            return as_json({}, 401)
+        return as_json({"data": [{"id": "good"}]})
+
+    def row(name, url, more=""):
+        users_own(f'[models.{name}]\nurl = "{url}"\n{more}')
+        rows = json.loads(simonlm("doctor", "--json").stdout)
+        (found,) = [row for row in rows if row["check"] == "upstreams"]
+        return f"{found['status']}: {found['detail']}"
+
+    far.reply, key = reply, 'api_key_env = "ANY_SECRET"'
+    assert row("good", far.url, key).startswith("ok")
+    assert row("other", far.url, key) == "warning: other answers, but doesn't list other"
+    assert row("good", far.url) == "problem: good refused our key (401)"
+    assert row("gone", f"http://127.0.0.1:{free_port()}") == "problem: gone can't be reached"
+
+
+@pytest.fixture
+def engine():
+    yield (stand_in := SearchEngine())
+    stand_in.stop()
+
+
+@pytest.fixture
+def running(far, engine, tmp_path, monkeypatch):
+    """Starts a server elsewhere, whose default route falls back to `far`."""
+
+    def start(*arguments):
+        (folder := tmp_path / "server").mkdir()
+        (folder / "models.toml").write_text(
+            f'[models.down]\nurl = "http://127.0.0.1:{free_port()}"\n'
+            f'[models.far]\nurl = "{far.url}"\n[routes]\ndefault = ["down", "far"]'
+        )
+        started.append(server := Server(folder, f"--searxng-url={engine.url}", *arguments))
+        monkeypatch.setenv("PORT", str(server.ready().http.base_url.port))
+
+    started = []
+    monkeypatch.setenv("SIMONLM_SEARXNG_URL", f"http://127.0.0.1:{free_port()}")
+    yield start
+    for server in started:
+        server.stop()
+
+
+def test_a_search_is_for_the_question_and_goes_through_the_server(running, far, engine, users_own):
+    running()
+    answered = simonlm("chat", "--search", "Which", "colour?", piped="a private document")
+    assert engine.queries == ["Which colour?"] and f"{engine.url}/page/0" in answered.stderr
+    sent = far.bodies[0]["messages"][0]["content"]
+    assert sent.startswith("a private document\n\nWhich colour?") and FACT in sent
+    assert "the route fell back to far" in answered.stderr
+
+    unsearched = simonlm("chat", "--search", piped="a private document")
+    assert unsearched.stdout == "Hello.\n" and "never searched for" in unsearched.stderr
+
+    users_own(f'[models.own]\nurl = "{far.url}"')
+    assert simonlm("chat", "--model=own", "--search", "Why?", piped="private").exit_code == 0
+    assert engine.queries == ["Which colour?", "Why?"]
+
+    write({".env": "SIMONLM_MODEL=far"})
+    assert "which the running server sends upstream" in simonlm("chat", "Hi").stderr
+
+
+def test_a_server_with_search_off_is_not_gone_round(running, far, engine, monkeypatch):
+    running("--no-web-search")
+    monkeypatch.setenv("SIMONLM_SEARXNG_URL", engine.url)
+    refused = simonlm("chat", "--search", "Why?")
+    assert refused.exit_code == 1 and "web search is off" in refused.stderr
+    assert not engine.queries and not far.bodies
