@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from typing import Literal
 
 import jsonschema
@@ -15,6 +16,7 @@ from tests.support.server import Server, user
 
 SEEDS = [range(8), pytest.param(range(200), marks=pytest.mark.heavy)]
 WEATHER = tool("weather", {"city": {"type": "string", "maxLength": 20}}, strict=True)
+ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
 TASKS = """
 [tasks.capital]
 prompt = "Name the capital of {inputs} {as JSON}."
@@ -78,6 +80,63 @@ def test_seeded_forced_calls_give_no_invalid_reply(server, seeds):
     assert share_finished(seeds, attempt) >= 0.9
 
 
+def copied(server, text, schema, strict=False):
+    asked = {"response_format": json_format(schema, strict), "temperature": 0, "max_tokens": 30}
+    reply = server.chat(f"Copy this exactly: {text}", **asked)
+    return reply["choices"][0]["message"]["content"], reply.get("warnings")
+
+
+def arguments_for(server, question, offered):
+    asked = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    reply = server.chat(question, tools=[offered], max_tokens=70, **asked)
+    assert "warnings" not in reply
+    return json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])
+
+
+def record(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def test_a_nullable_field_may_be_null(server):
+    schema = record(age={"type": "integer", "nullable": True})
+    assert copied(server, '{"age": null}', schema, strict=True) == ('{"age": null}', None)
+
+
+def test_a_type_in_upper_case_is_enforced(server):
+    room = {"type": "string", "enum": ["attic", "hall"]}
+    offered = tool("f", {"room": room, "on": {"type": "BOOLEAN"}})
+    assert arguments_for(server, "Switch on the lamp in the attic", offered)["on"] is True
+
+
+def test_no_optional_argument_is_lost_to_the_schemas_order(server):
+    offered = tool("f", {"end_page": {"type": "integer"}, "from_page": {"type": "integer"}}, [])
+    pages = {"from_page": 10, "end_page": 20}
+    question = f"Call f with exactly these arguments: {json.dumps(pages)}"
+    assert arguments_for(server, question, offered) == pages
+
+
+def test_a_key_that_a_condition_asks_for_can_be_written(server):
+    schema = record(kind={"enum": ["parcel"]})
+    schema["if"] = {"properties": {"kind": {"const": "parcel"}}}
+    schema["then"] = {"properties": {"grams": {"type": "integer"}}, "required": ["grams"]}
+    text = '{"kind": "parcel", "grams": 40}'
+    assert copied(server, text, schema) == (text, None)
+
+
+def test_a_reference_is_relative_to_the_nearest_id(server):
+    parts = {"a": {"$id": "part/a.json", "$ref": "b.json"}}
+    parts["b"] = {"$id": "part/b.json", "type": "boolean"}
+    schema = {"$id": "https://example.org/s/root.json", "$ref": "part/a.json", "$defs": parts}
+    assert copied(server, "true", schema) in [("true", None), ("false", None)]
+
+
+@pytest.mark.parametrize(("day", "more"), [("13-45", {"pattern": "^[0-9-]+$"}), ("02-29", {})])
+def test_a_date_is_a_real_one(server, day, more):
+    schema = record(due={"type": "string", "format": "date", **more})
+    text, warnings = copied(server, f'{{"due": "2027-{day}"}}', schema, strict=True)
+    assert date.fromisoformat(json.loads(text)["due"]) and not warnings
+
+
 def test_the_sdk_parses_a_pydantic_model(server):
     reply = server.openai.chat.completions.parse(
         model="default", messages=user("Paris"), response_format=City, temperature=0
@@ -106,8 +165,9 @@ def test_the_sdks_stream_helper_puts_a_call_together(server):
         ({"response_format": json_format({"const": "a" * 2**20})}, "response_format"),
         ({"response_format": json_format({"type": 1})}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        ({"response_format": json_format(ENDLESS)}, "response_format"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_request_is_a_400_before_any_stream(server, fields, param):
     response = server.post(stream=True, **fields)
