@@ -239,15 +239,14 @@ class Shapes:
         objects = [shape for shape in shapes if shape.kind == "object"]
         if not objects or sum(len(shape.fields) + 4 for shape in objects) > MAX_KEYS_IN_ANY_ORDER:
             return shapes
-        ambiguous = len(objects) > 1 and not self._start_with_tag(objects)
+        ambiguous = len(objects) > 1 and (
+            any(map(_has_no_order, objects)) or not self._start_with_tag(objects)
+        )
 
         def needs_any_order(shape: Shape) -> bool:
-            keys = shape.keys
-            if not keys or len(shape.required) > KEY_BITS:
+            if len(shape.required) > KEY_BITS:
                 return False
-            if shape.open or (keys != list(shape.required) and (shape.least or shape.most == 0)):
-                return True
-            return len(keys) > 1 and (keys != list(shape.required) or ambiguous or shape.constant)
+            return _has_no_order(shape) or (ambiguous and len(shape.keys) > 1)
 
         return [replace(s, any_order=True) if needs_any_order(s) else s for s in shapes]
 
@@ -273,6 +272,16 @@ def _shapes_of(text: str) -> tuple[Shapes, int]:
     except (TooManyCases, RecursionError):
         shapes = Shapes({"type": "object"})
     return shapes, len(text) + shapes.steps
+
+
+def _has_no_order(shape: Shape) -> bool:
+    keys = shape.keys
+    listed_alike = keys == list(shape.required)
+    if len(keys) == 1 and not listed_alike and (shape.least or shape.most == 0):
+        return True  # Only the rules for any order count optional keys.
+    if shape.open:
+        return bool(keys)
+    return len(keys) > 1 and (shape.constant or not listed_alike)
 
 
 def _sizes(parts: Sequence[Json], unit: str) -> dict[str, Any]:

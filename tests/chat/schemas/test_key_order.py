@@ -71,6 +71,10 @@ def test_a_schema_that_lists_its_keys_in_two_orders_has_none():
 def test_the_first_key_does_not_pick_the_branch_of_a_union():
     grammar = grammar_of({"anyOf": [record("rk", "rk"), record("ks", "ks")]})
     assert accepts_value(grammar, ones("kr"))
+    tagged = [record("kr", "kr"), record("krs", "k")]
+    for number, branch in enumerate(tagged):
+        branch["properties"]["k"] = {"const": number}
+    assert accepts_value(grammar_of({"anyOf": tagged}), {"r": 1, "k": 0})
 
 
 def test_a_union_that_starts_with_its_tag_stays_forced():
