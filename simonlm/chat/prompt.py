@@ -16,7 +16,7 @@ from simonlm.chat.history import (
     with_speaker,
     without_noise,
 )
-from simonlm.chat.quoting import SEAM, Quoter
+from simonlm.chat.quoting import SEAM, Quoter, chunks
 from simonlm.chat.raw import raw_tokens
 from simonlm.chat.schemas import showing
 from simonlm.chat.template import RESERVED, Refused, Template
@@ -164,7 +164,7 @@ class Prompter:
 
     def _render_mended(self, mended: History, variables: dict[str, Any], reply: bool) -> str:
         text = self._template.render(mended, variables, reply=reply)
-        self._bounds.check_texts([text.replace(SEAM, "")])
+        self._bounds.check_texts(chunk.replace(SEAM, "") for chunk in chunks(text))
         # A template that deletes text, as SmolLM3's does "/think", can join a marker's halves.
         parted = [replace(m, content=self._quoter.everywhere(m.content)) for m in mended]
         if parted != mended:

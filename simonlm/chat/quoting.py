@@ -43,7 +43,7 @@ class Quoter:
 
     def everywhere(self, text: str) -> str:
         """With a seam wherever a control token could begin. That changes ordinary ids too."""
-        return "".join(self._starts.sub(rf"\g<0>{SEAM}", chunk) for chunk in _chunks(text))
+        return "".join(self._starts.sub(rf"\g<0>{SEAM}", chunk) for chunk in chunks(text))
 
     def count_controls(self, prompt: str) -> int:
         count = 0
@@ -70,7 +70,7 @@ class Quoter:
 
     def _sew(self, markers: re.Pattern[str], text: str) -> str:
         done, tail = [], ""
-        for chunk in _chunks(text):
+        for chunk in chunks(text):
             # The tail is searched again, since a marker can lie across two chunks.
             sewn = tail + chunk
             for _ in range(4):  # One marker can overlap another.
@@ -82,7 +82,7 @@ class Quoter:
         return "".join([*done, tail])
 
 
-def _chunks(text: str) -> Iterable[str]:
+def chunks(text: str) -> Iterable[str]:
     return (text[at : at + CHUNK_CHARACTERS] for at in range(0, len(text), CHUNK_CHARACTERS))
 
 

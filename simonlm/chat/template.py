@@ -11,6 +11,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from simonlm.chat.guard import Guard, TooCostly, unguarded
 from simonlm.errors import BadRequest, ModelError
@@ -114,6 +115,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
         self.globals["raise_exception"] = _raise
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A namespace holds only what the template put there, so it needs no safety check.
+
+        Gemma 4's template reads one for each pair of messages, and the check would dominate.
+        """
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(obj, attribute)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

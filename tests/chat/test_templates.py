@@ -81,6 +81,14 @@ def test_a_message_is_never_run_as_a_template():
     assert "{{ 7 * 7 }}" in render(None, "{{ 7 * 7 }}")
 
 
-def test_a_template_cannot_reach_python():
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "messages.__class__.__mro__",
+        "namespace().__class__.__mro__",
+        "namespace(held=messages).held.__class__.__mro__",
+    ],
+)
+def test_a_template_cannot_reach_python(expression):
     with pytest.raises(BadRequest, match="unsafe"):
-        render("{{ messages[0].content }}{{ messages.__class__.__mro__ }}", "Hi")
+        render("{{ messages[0].content }}{{ " + expression + " }}", "Hi")
