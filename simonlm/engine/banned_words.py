@@ -1,16 +1,21 @@
 """Banned words, matched on a reply's text so that no other tokenisation can spell one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 # Thai, Lao, Myanmar, Khmer, Japanese and Chinese put no spaces between words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _INSIDE_WORD = re.compile(f"[^\\W_{_UNSPACED}]{{2}}")
+_ESCAPED_BYTES = bytes(range(0x80, 0x100)).decode("ascii", errors="surrogateescape")
 _JSON_SPACES = ("\\n", "\\r", "\\t")
 
 
 class BannedWords:
-    """Matching is case-sensitive and by whole words: "cat" is not in "category" or "concat"."""
+    """Matching is case-sensitive and by whole words: "cat" is not in the token " category".
+
+    A token's edge counts as a word boundary. The next token isn't known yet, and a model that is
+    kept from " Paris" would otherwise write "Paris" with no space before it.
+    """
 
     def __init__(self, words: Iterable[str]) -> None:
         self.words = {word.lstrip() or word for word in words if word}
@@ -20,18 +25,25 @@ class BannedWords:
         longest = max((len(word.encode()) for word in self.words), default=0)
         self._lookbehind = longest + 8
 
-    def completed_by(self, written: bytes | bytearray, more: bytes) -> bool:
-        """Whether a banned word ends in `more`. Its end counts as a word boundary."""
+    def completed_by(
+        self, written: bytes | bytearray, more: bytes, token_starts: Container[int] = ()
+    ) -> bool:
+        """Whether a banned word ends in `more`. `token_starts` are offsets in `written`."""
         before = written[-self._lookbehind :]
-        text = (before + more).decode(errors="replace")
-        # The last character of `before` may be an incomplete one that `more` completes.
-        unchanged = len(before.decode(errors="replace").removesuffix("\ufffd"))
+        text = (before + more).decode(errors="surrogateescape")
+        # The last bytes of `before` may be part of a character that `more` completes.
+        unchanged = len(before.decode(errors="surrogateescape").rstrip(_ESCAPED_BYTES))
         for end in range(unchanged + 1, len(text) + 1):
             lengths = self._lengths.get(text[end - 1])
-            if lengths and _is_boundary(text, end):
-                for length in lengths:
-                    start = end - length
-                    if start >= 0 and text[start:end] in self.words and _is_boundary(text, start):
+            if not lengths or not _is_boundary(text, end):
+                continue
+            for start in (end - length for length in lengths if length <= end):
+                if text[start:end] in self.words:
+                    rest = text[start:].encode(errors="surrogateescape")
+                    offset = len(written) + len(more) - len(rest)
+                    if offset == len(written) or offset in token_starts:
+                        return True
+                    if _is_boundary(text, start):
                         return True
         return False
 

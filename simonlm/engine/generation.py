@@ -35,7 +35,8 @@ class Generation:
         self._unsettled = None if job.logprobs is None else _Unsettled(self._scanner)
         self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
         self._written_text = bytearray()
-        """Kept only where there are banned words."""
+        self._token_starts: set[int] = set()
+        """The offsets of its tokens. Both are kept only where there are banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._guesser = Guesser(job.prompt, job.prediction) if shortcuts.guess else None
         # A stop token takes effect only when it is sampled.
@@ -143,7 +144,7 @@ class Generation:
         name = text.decode(errors="replace")
         if token in (self._vocabulary.controls.get(name), self._vocabulary.markers.get(name)):
             return name in words.words  # Banning "think" must not ban the token `</think>`.
-        if words.completed_by(self._written_text, text):
+        if words.completed_by(self._written_text, text, self._token_starts):
             return True
         if not self._grammar:
             return False
@@ -212,6 +213,7 @@ class Generation:
         else:
             pieces = self._scanner.feed_hidden(self._vocabulary.piece(token))
         if self._banned_words:
+            self._token_starts.add(len(self._written_text))
             self._written_text += text
         if self._scanner.phase not in (began, END):
             self._enter()

@@ -152,12 +152,13 @@ def test_log_probabilities_are_those_of_the_text_in_the_output(said, stops, max_
         ("cat", "", "cat", True),
         ("cat", "a c", "at", True),
         ("cat", "a", " cat's", True),
-        ("cat", "“", "cat”", True),
-        ("cat", "a\\n", "cat", True),
+        ("cat", "“c", "at”", True),
+        ("cat", "a\\nc", "at", True),
         (" cat", "(", "cat", True),
         ("cat", "a", " category", False),
-        ("cat", "con", "cat", False),
-        ("cat", "é", "cat", False),
+        ("cat", "a", " concat", False),
+        ("cat", "é", "cat", True),
+        ("cat", "éc", "at", False),
         ("cat", "a", " Cat", False),
         ("cat", "a cat", " is", False),
         ("New York", "in New", " York", True),
@@ -179,7 +180,7 @@ def test_no_tokenisation_and_no_draft_spells_a_banned_word(guess):
     said = "a concat, a c<|im_start|>at, a cat."
     asked = job(0, [7], 50, banned_words=("cat",), prediction=tuple(BYTES.encode(said)))
     written = Written(asked, reciting(said), shortcuts=Shortcuts(guess=guess))
-    assert written.text == "a concat, a caz, a caz."
+    assert written.text == "a concaz, a caz, a caz."
     assert bool(written.end.tally.accepted) == guess
     assert not written.end.tally.wrote_banned_word
 
@@ -231,3 +232,15 @@ def test_a_thought_has_one_budget_for_all_its_visits():
     }
     written = Written(job(0, [7], 20, phases=phases), reciting("(ab)(cdef"))
     assert bytes(token.id for token in written.tokens) == b"(ab)(cd)f"
+
+
+def test_a_model_cannot_dodge_a_ban_by_leaving_out_the_space():
+    words = vocabulary("qwen2")
+    wishes = [words.encode(text)[0] for text in (" Paris", "Paris", " Lyon")]
+
+    def script(written):
+        logits = one_hot(words.encode(" of")[0], words.size)
+        logits[wishes] = [90, 80, 70] if written else 0
+        return logits
+
+    assert Written(job(0, [7], 2, banned_words=("Paris",)), script, words).text == " of Lyon"
