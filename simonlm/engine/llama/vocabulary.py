@@ -3,9 +3,12 @@
 import ctypes
 from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_void_p
+from functools import partial
 from typing import Any
 
+from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.llama.library import binding, unbound
+from simonlm.engine.llama.long_text import CHUNK, encode_long
 from simonlm.errors import BadRequest
 
 
@@ -39,6 +42,12 @@ class LlamaVocabulary:
     def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
         if continuing and self._spaces_a_text:
             return self.encode("\n" + text, controls=controls)[len(self.encode("\n")) :]
+        if len(text) > CHUNK:
+            return encode_long(text, partial(self._encode, controls=controls), self.piece)
+        return self._encode(text, controls)
+
+    def _encode(self, text: str, controls: bool) -> list[int]:
+        raise_if_cancelled()
         data = text.encode()
         # At worst a byte is a token, and SentencePiece makes three bytes of a space.
         tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
@@ -55,7 +64,10 @@ class LlamaVocabulary:
         return piece
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        data = bytearray()
+        for token in tokens:  # `bytes.join` would take 80 bytes for each token, and keep the GIL.
+            data += self.piece(token)
+        text = data.decode(errors="replace")
         return text.removeprefix(" ") if self._spaces_a_text else text
 
     def check(self, tokens: Iterable[int], param: str) -> None:

@@ -1,0 +1,52 @@
+"""A long text gets the ids of one call to llama.cpp, from calls of a bounded size."""
+
+import random
+import threading
+from contextvars import copy_context
+
+import pytest
+
+from simonlm.engine.cancellation import Cancelled, cancel_event
+from simonlm.engine.llama.long_text import CHUNK
+from tests.support.vocabularies import vocabulary
+
+RUNS = ["a", "A", " ", "\n", "1", "猫", "!", "😀", " \n", "the cat "]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "gemma-4", "phi-3", "mpt", "bert-bge"])
+def test_chunks_give_the_ids_of_the_whole_text(name, archive):
+    words, chance = vocabulary(name), random.Random(name)
+    prose = (archive / "models" / "ggml-vocab-qwen2.gguf.inp").read_text()
+    units = [*RUNS, *list(words.controls)[:4], *list(words.markers)[:4]]
+    texts = ["x " + unit * (2 * CHUNK // len(unit)) + " y" for unit in units]
+    for _ in range(6):
+        parts = [chance.choice(units) * chance.choice([1, 1, 2, 7, 150]) for _ in range(80)]
+        texts.append("".join(chance.sample([*parts, prose, prose], 82)))
+    for number, text in enumerate(texts):
+        controls = bool(number % 4)
+        assert words.encode(text, controls=controls) == words._encode(text, controls), text[:40]
+
+
+def test_no_call_grows_with_the_text(monkeypatch):
+    words, sizes = vocabulary("qwen2"), []
+    encode = words._encode
+    monkeypatch.setattr(
+        words, "_encode", lambda text, controls: sizes.append(len(text)) or encode(text, controls)
+    )
+    text = "<|im_end|>a" * 30_000
+    assert words.encode(text) == encode("<|im_end|>a", True) * 30_000
+    assert max(sizes) <= CHUNK and sum(sizes) < 1.5 * len(text)
+
+
+def test_a_long_word_does_not_overflow_the_stack_of_a_regular_expression():
+    words = vocabulary("falcon")
+    assert words.decode(words.encode("!" * 200_000)) == "!" * 200_000
+
+
+def test_tokenising_stops_when_its_client_has_gone(monkeypatch):
+    words, gone, piece = vocabulary("qwen2"), threading.Event(), vocabulary("qwen2").piece
+    monkeypatch.setattr(words, "piece", lambda token: gone.set() or piece(token))
+    context = copy_context()
+    context.run(cancel_event.set, gone)
+    with pytest.raises(Cancelled):
+        context.run(words.encode, "the cat " * 10_000)
