@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+State = bytearray | memoryview
+"""The bytes of a sequence's KV cells or recurrent state."""
 SHORTLIST = 80
+
+
+def new_state(size: int) -> memoryview:
+    """Unlike `bytearray(size)`, this doesn't hold the GIL while it zeroes gigabytes."""
+    return np.empty(size, np.uint8).data
 
 
 class Shortlist(NamedTuple):
@@ -92,16 +99,16 @@ class Context(Protocol):
     def can_rewind(self, slot: int, length: int) -> bool:
         """Whether the slot can go on from `length` tokens without a checkpoint."""
 
-    def checkpoint(self, slot: int) -> bytearray:
+    def checkpoint(self, slot: int) -> State:
         """The part of the slot's state that later tokens overwrite."""
 
-    def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
+    def rewind(self, slot: int, length: int, checkpoint: State | None = None) -> None:
         """Drop all after `length` tokens. A checkpoint must have been taken at that length."""
 
     def state_size(self, slot: int) -> int: ...
 
-    def save(self, slot: int) -> bytearray:
+    def save(self, slot: int) -> State:
         """The slot's whole state."""
 
-    def load(self, slot: int, state: bytearray) -> bool:
+    def load(self, slot: int, state: State) -> bool:
         """Into an empty slot, which stays empty if that fails."""

@@ -1,4 +1,4 @@
-"""Continuous batching: `submit`, `cancel` and `step`, all from one thread."""
+"""Continuous batching: `submit`, `cancel` and `step` from one thread, `prepare` from any."""
 
 import collections.abc
 import logging
@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 
 SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
-LONGEST_PAUSE_SECONDS = 1.5
+LONGEST_PAUSE_SECONDS = 0.45
 """What that may grow to, to hold a full chunk. A CPU reads smaller ones at half the speed."""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
+DISK_WAIT_SECONDS = 0.02
+"""How long a step with nothing to decode waits for a prefix that is being read from disk."""
 LONGEST_GUESS = 63
 MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
 """What a guess must promise. A recurrent model evaluates again all that came with a wrong one."""
@@ -66,32 +68,56 @@ class Engine:
     @property
     def load(self) -> tuple[int, int, int]:
         """The pool's tokens and its size, and the choices that wait for their turn."""
-        return self.pool.used, self._context.cells, len(self._scheduler.waiting)
+        return self.pool.used, self._context.cells, self._scheduler.queued
 
     @property
     def unsaved(self) -> bool:
         return bool(self._keeper and self._keeper.unweighed)
 
-    def submit(self, job: Job) -> None:
+    def prepare(self, job: Job) -> list[Generation]:
+        """The part of submitting whose cost grows with the request. For any thread."""
         if not job.prompt or len(job.prompt) + job.max_tokens > self._sizes.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
         if not self._shortcuts.reuse_prefixes:
             job = replace(job, salt=secrets.token_hex())
-        self._scheduler.waiting += [
+        if self._keeper:
+            self._keeper.read_headers(job.salt)
+        return [
             Generation(job, choice, self._vocabulary, self._shortcuts)
             for choice in range(job.choices)
         ]
+
+    def submit(self, job: Job | list[Generation]) -> None:
+        """Takes a job, or what `prepare` has made of one."""
+        generations = self.prepare(job) if isinstance(job, Job) else job
+        if not self.busy:
+            self.pool.allow_growth()  # A second failure would stall no one.
+        self._scheduler.add(generations)
 
     def cancel(self, job: int) -> None:
         """Stop the job. What it has evaluated stays cached."""
         self._scheduler.remove(job)
 
     def step(self) -> list[Output]:
+        scheduler = self._scheduler
+        if self._keeper:
+            self._keeper.begin_step(streaming=not all(s.reading for s in scheduler.running))
+        scheduler.admit()
+        if not scheduler.running:
+            if self._keeper:
+                self._keeper.wait_for_read(DISK_WAIT_SECONDS)
+            return []
+        # Without room, one sequence is left and no idle prefix. The uncounted cells may have gone
+        # with those, so it is tried unless even the counted ones leave no room.
+        has_room = scheduler.make_room()
+        if not has_room and scheduler.running[0].pending > self._context.cells - self.pool.used:
+            return self._out_of_memory()
+        runs = self._plan()
         try:
-            runs = self._plan()
             rows = self._decode(runs)
         except NoRoom:
-            return self._relieve()
+            self.pool.note_no_room(sum(len(run.tokens) for run in runs.values()))
+            return [] if has_room else self._out_of_memory()
         return self._advance(runs, rows)
 
     def save_one(self) -> None:
@@ -106,27 +132,28 @@ class Engine:
             self._keeper.save_all()
 
     def _plan(self) -> dict[Sequence, Run]:
-        self._scheduler.admit()
-        if not self._scheduler.make_room():
-            raise NoRoom
-        running = self._scheduler.running
-        demands = [sequence.demand() for sequence in running]
-        counts = plan(demands, self._budget(running), self._context.max_batch)
-        self._add_guesses(running, counts)
-        return {s: s.run(count) for s, count in zip(running, counts, strict=True) if count}
+        batch = self._scheduler.next_batch()
+        demands = [sequence.demand() for sequence in batch]
+        counts = plan(demands, self._budget(self._scheduler.running), self._context.max_batch)
+        self._add_guesses(batch, counts)
+        return {s: s.run(count) for s, count in zip(batch, counts, strict=True) if count}
 
     def _budget(self, running: list[Sequence]) -> int:
         """The tokens of a step that reads prompts."""
         tokens_in = self.costs.tokens_in
         awaited = [s.reading and not s.generation.job.background for s in running]
-        if all(awaited):
-            return max(FULL_CHUNK, tokens_in(FULL_STEP_SECONDS))
         least = min(FULL_CHUNK, tokens_in(LONGEST_PAUSE_SECONDS)) if any(awaited) else 0
-        return max(least, tokens_in(SHARED_STEP_SECONDS))
+        shared = max(least, tokens_in(SHARED_STEP_SECONDS))
+        if not all(awaited):
+            return shared
+        full = max(FULL_CHUNK, tokens_in(FULL_STEP_SECONDS))
+        # A short prompt's first token shouldn't wait for a whole chunk of a long one.
+        pending = [sequence.pending for sequence in running]
+        return shared if min(pending) <= shared and max(pending) > full else full
 
     def _add_guesses(self, running: list[Sequence], counts: list[int]) -> None:
         context, size = self._context, sum(counts)
-        free = min(context.max_batch, context.cells - self.pool.used) - size
+        free = min(context.max_batch, self.pool.free) - size
         most = min(LONGEST_GUESS, free, context.max_outputs - len(running))
         if reading := any(sequence.reading for sequence in running):
             most = min(most, self._room_behind_prompt(running))
@@ -193,18 +220,16 @@ class Engine:
         if rows and (wrong := guessed - sequence.sample(rows)):
             self.pool.take_back(slot, wrong, {run.position: before} if before else {})
 
-    def _relieve(self) -> list[Output]:
-        """Give way when the books promised room that isn't there.
-
-        A window's checkpoint takes cells that they don't count, and growing can fail.
-        """
-        if self.pool.evict(self.pool.limit) or self._scheduler.pause_youngest():
+    def _out_of_memory(self) -> list[Output]:
+        """The only running sequence doesn't fit: the pool grows after all, or its job fails."""
+        (sequence,) = self._scheduler.running
+        if self.pool.grow_just_enough(sequence.pending):
             return []
         error = Unavailable(
             f"memory ran out with {self._context.cells:,} tokens in the KV pool; "
             "shorten the conversation or free some memory"
         )
-        return [self._fail(self._scheduler.running[0].generation.job.id, error)]
+        return [self._fail(sequence.generation.job.id, error)]
 
     def _fail(self, job: int, error: SimonError) -> Failure:
         self.cancel(job)

@@ -5,14 +5,17 @@ number of distinct cells, so a prefix that slots share counts once. `check` veri
 """
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from simonlm.engine.backend import Context, NoRoom
+from simonlm.engine.backend import Context, NoRoom, State
 
 MAX_CHECKPOINTS = 8
 TRIM_STEP = 256
+GROWTH_RETRY_SECONDS = 30
+"""A failed growth stalls every stream, so it isn't tried again at once."""
 
 
 @dataclass(eq=False)
@@ -20,7 +23,7 @@ class Slot:
     id: int
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)
-    checkpoints: dict[int, bytearray] = field(default_factory=dict)
+    checkpoints: dict[int, State] = field(default_factory=dict)
     salt: str = ""
     busy: bool = False
     last_used: int = 0
@@ -39,15 +42,40 @@ def common_length(a: list[int], b: list[int]) -> int:
 class Pool:
     def __init__(self, context: Context, limit: int) -> None:
         self.limit = limit
+        self.uncounted = 0
+        """The context has shown that at least this many cells are taken beyond `used`."""
         self.slots = [Slot(number) for number in range(context.slots)]
         self.before_eviction: Callable[[Slot], None] = lambda slot: None
         self._context = context
         self._holders: Counter[int] = Counter()
         self._serial = itertools.count(1)
+        self._grow_after = 0.0
 
     @property
     def used(self) -> int:
         return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self._context.cells - self.used - self.uncounted
+
+    def note_no_room(self, tokens: int) -> None:
+        """The context refused a batch of this size, although our accounting shows room for it.
+
+        A sliding window's checkpoint takes cells that we don't count. `uncounted` rises each time,
+        so the next `make_room` grows, evicts or gives up, and the same batch isn't tried for ever.
+        """
+        self.uncounted += max(0, self.free - tokens) + 1
+
+    def allow_growth(self) -> None:
+        """Forget that a growth has failed."""
+        self._grow_after = 0.0
+
+    def grow_just_enough(self, more: int) -> bool:
+        """The last resort before a job fails: ask for the least memory that lets it go on."""
+        missing = max(1, more - self.free)
+        cells = min(self._context.cells + missing + -missing % TRIM_STEP, self.limit)
+        return cells > self._context.cells and self._context.grow(cells)
 
     def match(self, tokens: list[int], salt: str) -> tuple[Slot | None, int]:
         """The slot from which the longest prefix of `tokens` can be had, and that length."""
@@ -79,8 +107,8 @@ class Pool:
         self,
         tokens: list[int],
         salt: str,
-        state: bytearray,
-        checkpoints: dict[int, bytearray],
+        state: State,
+        checkpoints: dict[int, State],
         length: int,
     ) -> None:
         """Hold the first `length` tokens of a saved state as an idle prefix, if there is room."""
@@ -134,30 +162,34 @@ class Pool:
         del slot.tokens[length:], slot.cells[length:]
         slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
 
-    def take_back(self, slot: Slot, count: int, lent: dict[int, bytearray]) -> None:
+    def take_back(self, slot: Slot, count: int, lent: dict[int, State]) -> None:
         """Drop a wrong guess. `lent` checkpoints serve this once, and crowd out no others."""
         own = slot.checkpoints
         slot.checkpoints = lent | own
         self.rewind(slot, len(slot.tokens) - count)
         slot.checkpoints = {at: state for at, state in own.items() if at <= len(slot.tokens)}
 
-    def could_hold(self, more: int, prefix: Iterable[int] = ()) -> bool:
-        """Whether `more` new cells fit beside the busy slots and the cells of `prefix`."""
-        if self.used + more <= self.limit:
+    def could_hold(
+        self, more: int, prefix: Iterable[int] = (), leaving: Collection[Slot] = ()
+    ) -> bool:
+        """Whether `more` new cells fit beside `prefix` and the busy slots that aren't `leaving`."""
+        room = self._reachable() - self.uncounted
+        if self.used + more <= room:
             return True
-        return self._distinct((s for s in self.slots if s.busy), prefix) + more <= self.limit
+        staying = (slot for slot in self.slots if slot.busy and slot not in leaving)
+        return self._distinct(staying, prefix) + more <= room
 
     def make_room(self, more: int) -> bool:
         """Grow or evict until `more` cells are free. False if only a busy slot is left to go."""
-        if self.used + more <= self._context.cells:
+        if more <= self.free:
             return True
         # Growing for every idle prefix would fill a laptop's memory. The longest is worth it, and
         # the latest, which a side request has just interrupted.
         idle = self.idle()
         latest = sorted(idle, key=lambda slot: slot.last_used)[-1:]
         kept = [slot for slot in self.slots if slot.busy] + idle[-1:] + latest
-        self._grow(self._distinct(kept) + more)
-        while (short := self.used + more - self._context.cells) > 0:
+        self._grow(self._distinct(kept) + self.uncounted + more)
+        while (short := more - self.free) > 0:
             if not self.evict(short):
                 return False
         return True
@@ -202,7 +234,7 @@ class Pool:
         target.checkpoints = {at: s for at, s in source.checkpoints.items() if at <= length}
         self._holders.update(target.cells)
 
-    def _restore(self, slot: Slot, length: int, checkpoint: bytearray) -> bool:
+    def _restore(self, slot: Slot, length: int, checkpoint: State) -> bool:
         """A window's checkpoint needs cells of its own. Without them the slot ends up empty."""
         try:
             self._context.rewind(slot.id, length, checkpoint)
@@ -215,9 +247,13 @@ class Pool:
         cells = self._context.cells
         while cells < wanted:
             cells *= 2
-        cells = min(cells, self.limit)
+        cells = min(cells, self._reachable())
         if cells > self._context.cells and not self._context.grow(cells):
-            self.limit = self._context.cells
+            self._grow_after = time.monotonic() + GROWTH_RETRY_SECONDS
+
+    def _reachable(self) -> int:
+        """The size that the pool can be expected to grow to now."""
+        return self.limit if time.monotonic() >= self._grow_after else self._context.cells
 
     @staticmethod
     def _distinct(slots: Iterable[Slot], cells: Iterable[int] = ()) -> int:

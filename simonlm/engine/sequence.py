@@ -2,7 +2,7 @@
 
 import collections.abc
 
-from simonlm.engine.backend import Row, Run
+from simonlm.engine.backend import Row, Run, State
 from simonlm.engine.generation import Generation
 from simonlm.engine.plan import Demand
 from simonlm.engine.pool import Slot, common_length
@@ -14,11 +14,11 @@ class Sequence:
     def __init__(self, generation: Generation, slot: Slot, rewinds_freely: bool) -> None:
         self.generation = generation
         self.slot = slot
-        self.reading = True
+        self.reading = not generation.tally.first_token_at or self.pending > 1
         """True until the prompt is evaluated, and after a pause the reply so far."""
         self.guess: list[int] = []
         """For this step to check."""
-        self.before_guess: bytearray | None = None
+        self.before_guess: State | None = None
         """A recurrent model's state, to go back to if the guess is wrong."""
         self.checkpoints: set[int] = set()
         if not rewinds_freely:

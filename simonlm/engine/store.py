@@ -17,6 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from simonlm.engine.backend import State, new_state
+
 log = logging.getLogger(__name__)
 
 MAGIC = b"SimonKV1"
@@ -55,19 +57,19 @@ class Store:
         except OSError:
             return {}
         known = self._headers
-        self._headers = {
+        self._headers = headers = {
             name: known[name] if name in known else read_header(self._folder / name)
             for name in names
             if name.endswith(SUFFIX)
         }
         wanted = digest(salt)
-        return {self._folder / n: s for n, s in self._headers.items() if s and s.salt == wanted}
+        return {self._folder / n: s for n, s in headers.items() if s and s.salt == wanted}
 
-    def read(self, path: Path, saved: Saved) -> list[bytearray] | None:
+    def read(self, path: Path, saved: Saved) -> list[State] | None:
         """The state and its checkpoints."""
         with suppress(OSError), path.open("rb") as file:
             file.seek(-sum(saved.sizes), os.SEEK_END)
-            states = [bytearray(size) for size in saved.sizes]
+            states = [new_state(size) for size in saved.sizes]
             for state in states:
                 file.readinto(state)
             if _checksum(states) == saved.checksum:
@@ -80,8 +82,8 @@ class Store:
         salt: str,
         tokens: list[int],
         prompt: int,
-        state: bytearray,
-        checkpoints: dict[int, bytearray],
+        state: State,
+        checkpoints: dict[int, State],
     ) -> bool:
         states = [state, *checkpoints.values()]
         sizes = [len(each) for each in states]
@@ -89,7 +91,7 @@ class Store:
             self._model, digest(salt), tokens, prompt, list(checkpoints), sizes, _checksum(states)
         )
         header = json.dumps(vars(saved), separators=(",", ":")).encode()
-        parts: list[bytes | bytearray] = [
+        parts: list[bytes | State] = [
             FRAME.pack(MAGIC, len(header), zlib.crc32(header)),
             header,
             *states,
@@ -156,7 +158,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _checksum(states: Sequence[bytearray]) -> int:
+def _checksum(states: Sequence[State]) -> int:
     checksum = 0
     for state in states:
         checksum = zlib.crc32(state, checksum)

@@ -3,7 +3,7 @@
 import zlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simonlm.engine.engine import Engine
@@ -23,8 +23,8 @@ def alone(prompt, count):
     return tokens[len(prompt) :]
 
 
-def engine_with(limit=4096, cells=4096, parallel=4, memory="full"):
-    context = ScriptedContext(lambda tokens: one_hot(next_token(tokens)), cells, memory=memory)
+def engine_with(limit=4096, cells=4096, parallel=4, memory="full", slots=6):
+    context = ScriptedContext(lambda tokens: one_hot(next_token(tokens)), cells, slots, memory)
     return Engine(context, ByteVocabulary(), Sizes(limit, limit, cells, parallel)), context
 
 
@@ -56,6 +56,68 @@ def test_each_job_gets_what_it_would_alone_however_tight_the_pool(memory, arriva
     assert {number: results.tokens[number] for number in expected} == expected
     assert context.cells <= 200
     assert all(slot.tokens == context.tokens(slot.id) for slot in engine.pool.slots)
+
+
+# How many cells the context takes beyond our accounting, and whether it can grow.
+conditions = st.tuples(st.sampled_from([0, 0, 1, 40, 130, 500]), st.booleans())
+
+
+@pytest.mark.parametrize("memory", ["full", "recurrent"])
+@settings(max_examples=60)
+@given(st.lists(st.tuples(arrivals, conditions, st.integers(1, 3)), min_size=1, max_size=8))
+def test_each_job_ends_though_the_context_disagrees_with_us_and_fails_to_grow(memory, arrivals):
+    engine, context = engine_with(limit=200, cells=50, memory=memory)
+    cheap_guesses(engine)
+    results = Results()
+    for number, ((prompt, count, steps, _), condition, choices) in enumerate(arrivals):
+        context.uncounted, context.can_grow = condition
+        engine.submit(job(number, prompt, count, checkpoints=(20,), choices=choices))
+        for _ in range(steps):
+            results.add(engine.step())
+    run(engine, results=results)
+    most_uncounted = max(uncounted for _, (uncounted, _), _ in arrivals)
+    cells = 200 if all(can_grow for _, (_, can_grow), _ in arrivals) else 50
+    for number, ((prompt, count, _, _), _, choices) in enumerate(arrivals):
+        if number in results.failures:
+            assert "memory ran out" in str(results.failures[number])
+            assert len(prompt) + count + most_uncounted > cells
+        else:
+            for key in [number, *((number, choice) for choice in range(1, choices))]:
+                assert results.tokens[key] == alone(prompt, count) and key in results.tallies
+    context.uncounted, context.can_grow = 0, True
+    assert run(engine, job(99, [12] * 190)).tokens[99] == alone([12] * 190, 8)
+
+
+def test_the_pool_grows_for_cells_that_our_accounting_misses():
+    engine, context = engine_with(cells=512)
+    context.uncounted = 200
+    results = run(engine, job(0, [1] * 100, 150), job(1, [2] * 100, 150))
+    assert [results.tokens[n] for n in (0, 1)] == [alone([n] * 100, 150) for n in (1, 2)]
+    assert context.cells == 1024 and [results.tallies[n].evaluated for n in (0, 1)] == [100, 100]
+
+
+def test_a_failed_growth_is_tried_again_later_but_not_at_every_step(monkeypatch):
+    now, tried = [0.0], []
+    monkeypatch.setattr("simonlm.engine.pool.time.monotonic", lambda: now[0] + 1)
+    engine, context = engine_with(cells=256)
+    grow, context.can_grow = context.grow, False
+    context.grow = lambda cells: tried.append(cells) or grow(cells)
+    engine.submit(job(0, [1] * 100, 150))
+    engine.submit(job(1, [2] * 100, 150))
+    for _ in range(100):
+        engine.step()
+    assert tried == [512] and engine.load[2] == 1
+    now[0], context.can_grow = 60, True
+    for _ in range(10):
+        engine.step()
+    assert context.cells == 512 and engine.load[2] == 0
+
+
+def test_a_pool_that_cannot_double_takes_what_a_job_needs():
+    engine, context = engine_with(cells=1024)
+    grow = context.grow
+    context.grow = lambda cells: cells < 1500 and grow(cells)
+    assert not run(engine, job(0, [1] * 1100)).failures
 
 
 @pytest.mark.parametrize("memory", ["full", "recurrent"])
@@ -138,7 +200,13 @@ def test_a_job_with_no_phase_only_fills_the_cache():
 
 @pytest.mark.parametrize(
     ("per_token", "background", "size"),
-    [(0.001, False, 192), (0.02, False, 64), (0.04, False, 32), (0.2, False, 16), (0.02, True, 16)],
+    [
+        (0.001, False, 192),
+        (0.006, False, 64),
+        (0.012, False, 32),
+        (0.2, False, 16),
+        (0.012, True, 16),
+    ],
 )
 def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(
     per_token, background, size

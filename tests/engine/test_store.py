@@ -1,6 +1,7 @@
 """What goes to disk and what comes back, over a scripted context."""
 
 import stat
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from simonlm.engine.engine import Engine
 from simonlm.engine.sizing import Sizes
 from simonlm.engine.store import Store
-from tests.support.jobs import job, run
+from tests.support.jobs import Results, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 from tests.support.server import wait_until
 
@@ -121,3 +122,30 @@ def test_a_folder_that_cannot_be_written_is_only_a_warning(start, tmp_path, capl
     (tmp_path / "prefixes").write_text("a file in the way")
     assert cached(start(), [7] * 300) == 0
     assert "was not saved" in caplog.text
+
+
+def test_a_reply_goes_on_while_another_prefix_is_read_from_disk(start, monkeypatch):
+    cached(start(), [7] * 300)
+    read, may_read = Store.read, threading.Event()
+    monkeypatch.setattr(Store, "read", lambda *given: may_read.wait(30) and read(*given))
+    engine, results = start(), Results()
+    engine.submit(job(0, [7] * 300))
+    engine.submit(job(1, [8] * 10))
+    for _ in range(8):
+        results.add(engine.step())
+    assert list(results.tallies) == [1]
+    may_read.set()
+    assert run(engine, results=results).tallies[0].cached == 299
+
+
+@pytest.mark.parametrize(("streaming", "saved"), [(False, 1), (True, 0)])
+def test_an_eviction_does_not_pause_a_stream_for_a_large_copy(start, files, streaming, saved):
+    engine = start(cells=512, limit=10**10)
+    run(engine, job(0, [7] * 400))
+    if streaming:
+        engine.submit(job(1, [9], 20))
+        engine.step()
+    engine._context.state_size = lambda slot: 10**9
+    run(engine, job(2, [8] * 120))
+    engine._keeper._writing.result()
+    assert len(files()) == saved

@@ -47,6 +47,8 @@ class ScriptedContext:
         self.script = script
         self.evaluated = self.steps = 0
         self.can_grow = True
+        self.uncounted = 0
+        """Cells that are taken although no slot holds them."""
         self._held = [[] for _ in range(slots)]
         self._serial = itertools.count()
 
@@ -57,7 +59,7 @@ class ScriptedContext:
         size = sum(len(run.tokens) for run in runs)
         assert size <= self.max_batch
         assert sum(run.outputs for run in runs) <= self.max_outputs
-        if len(set().union(*self._held)) + size > self.cells:
+        if len(set().union(*self._held)) + self.uncounted + size > self.cells:
             raise NoRoom
         self.evaluated += size
         self.steps += 1

@@ -8,21 +8,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simonlm.engine.backend import Logits, NoRoom, Row, Run
+from simonlm.engine.backend import Logits, NoRoom, Row, Run, State, new_state
 from simonlm.engine.costs import WIDE_TILE
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.kernels import Kind
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
-from simonlm.engine.sizing import KvType, Sizes
+from simonlm.engine.machine import free_memory
+from simonlm.engine.sizing import IDLE_RECURRENT_SLOTS, MAX_BATCH, KvType, Sizes
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-MAX_BATCH = 512
 IDLE_SLOTS = 24
-IDLE_RECURRENT_SLOTS = 4
-"""Each slot of a recurrent model holds a whole state, used or not."""
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_CELLS = 1  # From llama_decode
@@ -96,7 +94,10 @@ class LlamaContext:
 
     def grow(self, cells: int) -> bool:
         # The whole state, unlike a sequence's, remembers which cells are shared.
-        state = (ctypes.c_uint8 * self._llama.llama_state_get_size(self._handle))()
+        if (size := self._llama.llama_state_get_size(self._handle)) > free_memory():
+            log.warning("The KV pool stays at %s tokens: no memory for a copy", f"{self.cells:,}")
+            return False
+        state = _bytes(new_state(size))
         size = self._llama.llama_state_get_data(self._handle, state, len(state))
         before = self.cells
         self.close()
@@ -119,10 +120,10 @@ class LlamaContext:
         oldest = self._llama.llama_memory_seq_pos_min(self._memory, slot)
         return bool(0 <= oldest <= max(0, length - self._window))
 
-    def checkpoint(self, slot: int) -> bytearray:
+    def checkpoint(self, slot: int) -> State:
         return self._get_state(slot, PARTIAL_STATE)
 
-    def rewind(self, slot: int, length: int, checkpoint: bytearray | None = None) -> None:
+    def rewind(self, slot: int, length: int, checkpoint: State | None = None) -> None:
         if checkpoint and not self._set_state(slot, checkpoint, PARTIAL_STATE):
             raise NoRoom
         if not self._llama.llama_memory_seq_rm(self._memory, slot, length, -1):
@@ -131,10 +132,10 @@ class LlamaContext:
     def state_size(self, slot: int) -> int:
         return int(self._llama.llama_state_seq_get_size_ext(self._handle, slot, WHOLE_STATE))
 
-    def save(self, slot: int) -> bytearray:
+    def save(self, slot: int) -> State:
         return self._get_state(slot, WHOLE_STATE)
 
-    def load(self, slot: int, state: bytearray) -> bool:
+    def load(self, slot: int, state: State) -> bool:
         if not (loaded := self._set_state(slot, state, WHOLE_STATE)):
             self.rewind(slot, 0)
         return loaded
@@ -157,13 +158,13 @@ class LlamaContext:
             kind.suit(batch.n_tokens)
         return int(self._llama.llama_decode(self._handle, batch))
 
-    def _get_state(self, slot: int, part: int) -> bytearray:
+    def _get_state(self, slot: int, part: int) -> State:
         llama, handle = self._llama, self._handle
-        state = bytearray(llama.llama_state_seq_get_size_ext(handle, slot, part))
+        state = new_state(llama.llama_state_seq_get_size_ext(handle, slot, part))
         llama.llama_state_seq_get_data_ext(handle, _bytes(state), len(state), slot, part)
         return state
 
-    def _set_state(self, slot: int, state: bytearray, part: int) -> bool:
+    def _set_state(self, slot: int, state: State, part: int) -> bool:
         restore = self._llama.llama_state_seq_set_data_ext
         if not (read := restore(self._handle, _bytes(state), len(state), slot, part)):
             log.debug("a state was not restored: %s", complaint())
@@ -204,5 +205,5 @@ class LlamaContext:
         return bool(self._handle)
 
 
-def _bytes(buffer: bytearray) -> Any:
+def _bytes(buffer: State) -> Any:
     return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)
