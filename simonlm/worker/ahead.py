@@ -3,20 +3,39 @@
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.job import Job
 from simonlm.errors import SimonError
+from simonlm.worker.lanes import Lanes
 
 log = logging.getLogger(__name__)
 
 REMEMBERED = 8
+AHEAD = -1
+"""The id of the job that no client waits for."""
+
+
+@dataclass
+class _Making:
+    """A job that another thread is making. That thread sets `job`, if it can, and then `done`."""
+
+    make_job: Callable[[], Job]
+    job: Job | None = None
+    done: bool = False
 
 
 class Ahead:
-    def __init__(self, engine: Engine, warm_prompts: int = 0) -> None:
-        self._engine = engine
+    """For the engine's thread. `wake` is called from another when there is work again."""
+
+    def __init__(
+        self, engine: Engine, lanes: Lanes, wake: Callable[[], None], warm_prompts: int = 0
+    ) -> None:
+        self._engine, self._lanes, self._wake = engine, lanes, wake
         self._todo: deque[Callable[[], Job]] = deque(maxlen=REMEMBERED + warm_prompts)
+        self._making: _Making | None = None
         self._job: Job | None = None
 
     @property
@@ -25,6 +44,9 @@ class Ahead:
 
     @property
     def pending(self) -> bool:
+        """Whether `work` has something to do now."""
+        if self._making:
+            return self._making.done
         return bool(self._job or self._todo or self._engine.unsaved)
 
     def add(self, make_job: Callable[[], Job]) -> None:
@@ -33,6 +55,10 @@ class Ahead:
 
     def interrupt(self) -> None:
         """What it has evaluated stays cached, so it goes on from there."""
+        if making := self._making:
+            self._lanes.cancel(AHEAD)
+            self._making = None
+            self.add(making.make_job)
         if job := self._job:
             self._engine.cancel(job.id)
             self._job = None
@@ -43,12 +69,34 @@ class Ahead:
         if self._job:
             self._engine.step()
             self._job = self._job if self._engine.busy else None
+        elif self._making:
+            if self._making.done:
+                job, self._making = self._making.job, None
+                self._start(job)
         elif self._todo:
-            try:
-                self._engine.submit(job := self._todo.pop()())
-                self._job = job
-            # The last two are for a call's arguments that Python can't read.
-            except (SimonError, ValueError, RecursionError) as error:
-                log.info("A prompt can't be evaluated ahead of time: %s", error)
+            self._making = making = _Making(self._todo.pop())
+            make, fail = partial(self._make, making), partial(self._fail, making)
+            self._lanes.submit("idle", AHEAD, make, fail)
         else:
             self._engine.save_one()
+
+    def _start(self, job: Job | None) -> None:
+        try:
+            if job:
+                self._engine.submit(job)
+                self._job = job
+        except Exception as error:
+            log.info("A prompt can't be evaluated ahead of time: %s", error)
+
+    def _make(self, making: _Making) -> None:
+        try:
+            making.job = making.make_job()
+        except (ValueError, RecursionError) as error:  # Python can't read a call's arguments.
+            raise SimonError(str(error)) from None
+        making.done = True
+        self._wake()
+
+    def _fail(self, making: _Making, error: SimonError) -> None:
+        log.info("A prompt can't be evaluated ahead of time: %s", error)
+        making.done = True
+        self._wake()

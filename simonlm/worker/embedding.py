@@ -1,12 +1,15 @@
 """An embedding model at work. Requests take turns by the batch, so none holds up another."""
 
 import queue
+import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.errors import BadRequest, PromptTooLong, SimonError
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Tokenize
 from simonlm.request import ChatRequest
+from simonlm.worker.lanes import Lanes, for_client, lane_of
 from simonlm.worker.lookups import look_up
 from simonlm.worker.messages import PULSE_SECONDS, Pulse, Share, Step
 
@@ -20,11 +23,15 @@ class EmbeddingRunner:
         self._model, self._name, self._send = model, name, send
         self._turns: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._share = Share()
-        self._work: dict[int, Work] = {}
+        self._lanes = Lanes()
+        self._work: dict[int, Work | None] = {}
+        """None while the job's inputs are being tokenised."""
+        self._lock = threading.Lock()
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
-        self._work[job] = self._answer(request)
-        self._turns.put(job)
+        self._work[job] = None
+        prepare = partial(self._prepare, job, request)
+        self._lanes.submit(lane_of(request), job, prepare, partial(self._end, job))
 
     def expect(self, request: ChatRequest) -> None:
         """It will be refused."""
@@ -33,7 +40,9 @@ class EmbeddingRunner:
         self._share = share
 
     def cancel(self, job: int) -> None:
-        self._work.pop(job, None)
+        self._lanes.cancel(job)
+        with self._lock:
+            self._work.pop(job, None)
 
     def stop(self) -> None:
         self._turns.put(None)
@@ -50,27 +59,34 @@ class EmbeddingRunner:
                 result: Answer | SimonError | None
                 try:
                     result = next(work)
-                except SimonError as error:
-                    result = error
+                except Exception as error:
+                    result = for_client(error, job)
                 if result:
-                    self.cancel(job)
-                    self._send([(job, result)])
+                    self._end(job, result)
                 else:
                     self._turns.put(job)
 
-    def _answer(self, request: ChatRequest | Query) -> Work:
+    def _end(self, job: int, result: Answer | SimonError) -> None:
+        self.cancel(job)
+        self._send([(job, result)])
+
+    def _prepare(self, job: int, request: ChatRequest | Query) -> None:
+        """Beside the model's thread, so that tokenising a large request holds up no other."""
         if isinstance(request, Tokenize | Detokenize):
-            yield Answer(self._name, look_up(request, self._model.vocabulary))
+            self._end(job, Answer(self._name, look_up(request, self._model.vocabulary)))
+            return
         if not isinstance(request, Embed):
             raise BadRequest(f"{self._name} only makes embeddings; name a chat model", "model")
-        inputs = []
-        for index, given in enumerate(request.inputs):
-            inputs.append(self._tokens(given, f"input[{index}]"))
-            if index % 64 == 63:
-                yield None
+        inputs = [self._tokens(given, f"input[{i}]") for i, given in enumerate(request.inputs)]
+        with self._lock:
+            if job in self._work:
+                self._work[job] = self._embed(inputs)
+                self._turns.put(job)
+
+    def _embed(self, inputs: list[list[int]]) -> Work:
         vectors: list[bytes] = []
         while len(vectors) < len(inputs):
-            batch = inputs[len(vectors) :][: self._model.slots]
+            batch = inputs[len(vectors) : len(vectors) + self._model.slots]
             while sum(map(len, batch)) > self._model.n_ctx:
                 batch.pop()
             self._model.set_threads(self._share.of(self._model.threads))

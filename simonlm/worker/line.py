@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import select
 import signal
 import socket
 import struct
@@ -11,6 +12,7 @@ from typing import Any
 
 LENGTH = struct.Struct("<I")
 EXIT_SECONDS = 5.0
+LARGE_BYTES = 2**20
 
 
 def frame(message: object) -> bytes:
@@ -25,13 +27,22 @@ class Line:
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
+        data = frame(message)
         with self._sending, contextlib.suppress(ConnectionError):
-            self._socket.sendall(frame(message))
+            self._socket.sendall(data)
+
+    def has_answer(self, seconds: float) -> bool:
+        """Wait this long for `receive` to have work. Only where each message gets one answer."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
 
     def receive(self) -> Any:
         """The next message, or None once the other end is gone."""
         try:
             (size,) = LENGTH.unpack(self._file.read(LENGTH.size))
+            if size > LARGE_BYTES:  # Each read from the file lets other threads have the GIL.
+                return pickle.load(self._file)
             return pickle.loads(self._file.read(size))
         except (struct.error, pickle.UnpicklingError, EOFError, ConnectionError):
             return None

@@ -5,7 +5,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +12,7 @@ from simonlm.chat.chat import Chat, Profile
 from simonlm.chat.guard import Guard
 from simonlm.chat.reply import Reply
 from simonlm.engine.engine import Engine
+from simonlm.engine.generation import Generation
 from simonlm.engine.job import Failure, Job, Shortcuts
 from simonlm.engine.llama.model import Model
 from simonlm.engine.store import Store
@@ -20,7 +20,8 @@ from simonlm.errors import BadRequest, SimonError
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
-from simonlm.worker.ahead import Ahead
+from simonlm.worker.ahead import AHEAD, Ahead
+from simonlm.worker.lanes import Lanes, lane_of
 from simonlm.worker.lookups import look_up
 from simonlm.worker.messages import PULSE_SECONDS, Cancel, Load, Pulse, Share, Step
 from simonlm.worker.teller import Teller
@@ -28,11 +29,8 @@ from simonlm.worker.teller import Teller
 log = logging.getLogger(__name__)
 
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_p=0.95, top_k=40)
-HELPER_THREADS = 4
 QUIET_SECONDS = 0.2
 """A program sends its next request sooner than this, and shouldn't find the engine busy."""
-AHEAD = -1
-"""The id of the job that no client waits for."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,17 @@ class Later:
     make_job: Callable[[], Job]
 
 
-Inbound = Reply | Failure | Cancel | Later | Share
+@dataclass(frozen=True)
+class Prepared:
+    reply: Reply
+    generations: list[Generation]
+
+
+class Wake:
+    """Makes the engine's thread look again for idle work."""
+
+
+Inbound = Prepared | Failure | Cancel | Later | Share | Wake
 
 
 class Runner:
@@ -69,20 +77,23 @@ class Runner:
             identity = model.identity, settings.api_key
             store = Store(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._engine = Engine(model.context, model.vocabulary, model.sizes, shortcuts, store)
-        self._helpers = ThreadPoolExecutor(HELPER_THREADS, "helper")
-        self._teller = Teller(load.name, send, self._helpers, self.cancel, self._answered)
+        self._lanes = Lanes()
+        self._teller = Teller(load.name, send, self._lanes, self.cancel, self._answered)
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
         self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
         self._share = Share()
-        self._ahead = Ahead(self._engine, len(entry.warm))
+        self._ahead = Ahead(
+            self._engine, self._lanes, partial(self._inbox.put, Wake()), len(entry.warm)
+        )
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.expect(ChatRequest(messages, think=entry.think))
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
         self._preparing.add(job)
-        self._helpers.submit(self._prepare, job, request)
+        prepare = partial(self._prepare, job, request)
+        self._lanes.submit(lane_of(request), job, prepare, partial(self._fail, job))
 
     def expect(self, request: ChatRequest) -> None:
         if self._works_ahead:
@@ -93,6 +104,7 @@ class Runner:
 
     def cancel(self, job: int) -> None:
         self._preparing.discard(job)
+        self._lanes.cancel(job)
         self._inbox.put(Cancel(job))
 
     def stop(self) -> None:
@@ -100,10 +112,13 @@ class Runner:
 
     def run(self) -> None:
         """Until `stop`. This thread owns the llama.cpp context."""
-        threading.Thread(target=self._teller.run, daemon=True).start()
+        teller = threading.Thread(target=self._teller.run, daemon=True)
+        teller.start()
         worked_at = next_pulse = 0.0
         while True:
             if time.monotonic() >= next_pulse:
+                if not teller.is_alive():  # Ending the process gives each client an error.
+                    raise RuntimeError("the thread that sends the replies has died")
                 self._send(Pulse(*self._engine.load))
                 next_pulse = time.monotonic() + PULSE_SECONDS / 2
             working = self._engine.busy and not self._ahead.running
@@ -138,20 +153,15 @@ class Runner:
 
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
         """Beside the engine's thread, so that a large request stalls no stream."""
-        try:
-            if job not in self._preparing:
-                return
-            if isinstance(request, ChatRequest):
-                self._inbox.put(self._chat.prepare(job, request))
-            else:
-                self._send([(job, Answer(self._name, self._answer(request)))])
-                self.cancel(job)
-        except SimonError as error:
-            self._inbox.put(Failure(job, error))
-        except Exception:
-            log.exception("preparing job %d failed", job)
-            failed = SimonError("the request could not be prepared; the server's log says why")
-            self._inbox.put(Failure(job, failed))
+        if isinstance(request, ChatRequest):
+            reply = self._chat.prepare(job, request)
+            self._inbox.put(Prepared(reply, self._engine.prepare(reply.job)))
+        else:
+            self._send([(job, Answer(self._name, self._answer(request)))])
+            self.cancel(job)
+
+    def _fail(self, job: int, error: SimonError) -> None:
+        self._inbox.put(Failure(job, error))
 
     def _answer(self, query: Query) -> int | list[int] | str:
         if isinstance(query, Embed):
@@ -166,15 +176,12 @@ class Runner:
             self._model.context.set_threads(message.of(self._model.threads))
         elif isinstance(message, Later):
             self._ahead.add(message.make_job)
-        elif not isinstance(message, Reply):
+        elif isinstance(message, Failure | Cancel):
             self._preparing.discard(message.job)
             self._engine.cancel(message.job)
             self._teller.tell([message])
-        elif (job := message.job).id in self._preparing:
-            self._preparing.discard(job.id)
+        elif isinstance(message, Prepared) and (job := message.reply.job.id) in self._preparing:
+            self._preparing.discard(job)
             self._ahead.interrupt()
-            try:
-                self._engine.submit(job)
-                self._teller.tell([message])
-            except SimonError as error:
-                self._teller.tell([Failure(job.id, error)])
+            self._engine.submit(message.generations)
+            self._teller.tell([message.reply])

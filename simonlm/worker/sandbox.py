@@ -11,19 +11,27 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from simonlm.chat.guard import Result, TooCostly
+from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.errors import SimonError
 from simonlm.worker.line import Line, Parent
 
 SECONDS = 5
 MEMORY_BYTES = 2**30
-PATIENCE = 0.5
+PATIENCE = 0.2
 """Seconds to wait for a process that is busy, before starting another."""
+MAX_PROCESSES = 10
+"""One for each thread of a model's lanes, so that none of those waits for another."""
+MAX_IDLE = 2
+GRACE_SECONDS = 15
+"""For starting, and for passing messages. A process that takes longer has hung, and is killed."""
 
 Process = tuple[Line, "subprocess.Popen[bytes]"]
 
@@ -34,21 +42,41 @@ class Sandbox:
     def __init__(self) -> None:
         self._idle: queue.LifoQueue[Process] = queue.LifoQueue()
         self._all: set[Process] = set()
+        self._permits = threading.BoundedSemaphore(MAX_PROCESSES)
 
     def __call__(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
-        line, _ = process = self._take()
+        raise_if_cancelled()
+        while not self._permits.acquire(timeout=PATIENCE):
+            raise_if_cancelled()
         try:
-            line.send((work, arguments))
-            answer = line.receive()
-        except RecursionError:  # From pickle.
-            answer = None
+            answer = self._ask(self._take(), (work, arguments))
+        finally:
+            self._permits.release()
         if answer is None:
-            self._discard(process)
             raise TooCostly(f"takes over {SECONDS} s or too much memory")
-        self._idle.put(process)
         if isinstance(result := answer[0], Exception):
             raise result
         return cast(Result, result)
+
+    def _ask(self, process: Process, message: object) -> list[Any] | None:
+        """The process is used again only if it has answered."""
+        line, answer = process[0], None
+        try:
+            line.send(message)
+            deadline = time.monotonic() + SECONDS + GRACE_SECONDS
+            while not line.has_answer(PATIENCE):
+                raise_if_cancelled()
+                if time.monotonic() > deadline:
+                    return None
+            answer = line.receive()
+        except RecursionError:  # From pickle.
+            return None
+        finally:
+            if answer is None or self._idle.qsize() >= MAX_IDLE:
+                self._discard(process)
+            else:
+                self._idle.put(process)
+        return cast(list[Any] | None, answer)
 
     def _take(self) -> Process:
         with suppress(queue.Empty):
@@ -67,6 +95,7 @@ class Sandbox:
     def _discard(self, process: Process) -> None:
         self._all.discard(process)
         process[0].close()
+        process[1].kill()
         process[1].wait()
 
 

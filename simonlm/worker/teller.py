@@ -1,18 +1,16 @@
 """The thread that turns the engine's outputs into events, while the next step runs."""
 
-import logging
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from functools import partial
 
 from simonlm.chat.reply import Reply
 from simonlm.engine.job import Failure, Output, Token
 from simonlm.errors import SimonError
 from simonlm.events import Started
+from simonlm.worker.lanes import Lanes, for_client
 from simonlm.worker.messages import Cancel, Step
-
-log = logging.getLogger(__name__)
 
 LONGEST_HOLD = 0.03
 """Seconds: about two frames of a screen."""
@@ -25,13 +23,13 @@ class Teller:
         self,
         model: str,
         send: Callable[[Step], None],
-        helpers: Executor,
+        lanes: Lanes,
         cancel: Callable[[int], None],
         on_done: Callable[[Reply], None],
     ) -> None:
         self._model = model
         self._send = send
-        self._helpers = helpers
+        self._lanes = lanes
         self._cancel = cancel
         self._on_done = on_done
         self._news: queue.SimpleQueue[list[News]] = queue.SimpleQueue()
@@ -54,18 +52,28 @@ class Teller:
             self.tell([*outputs])
 
     def run(self) -> None:
+        """Whatever goes wrong with one job ends that job with an error, and no other."""
         while True:
             step: Step = []
             ended: list[Reply] = []
             for item in self._news.get():
-                self._take(item, step, ended)
-            if step:
-                self._send(step)
+                try:
+                    self._take(item, step, ended)
+                except BaseException as error:
+                    job = item.job.id if isinstance(item, Reply) else item.job
+                    self._drop(job)
+                    step.append((job, for_client(error, job)))
+            self._send_step(step)
             for reply in ended:
-                if reply.needs_checking:
-                    self._helpers.submit(self._finish, reply)
-                else:
-                    self._finish(reply)
+                job = reply.job.id
+                try:
+                    if reply.needs_checking:
+                        finish, fail = partial(self._finish, reply), partial(self._fail, job)
+                        self._lanes.submit("checks", job, finish, fail)
+                    else:
+                        self._finish(reply)
+                except BaseException as error:
+                    self._fail(job, for_client(error, job))
 
     def _take(self, item: News, step: Step, ended: list[Reply]) -> None:
         if isinstance(item, Reply):
@@ -73,19 +81,32 @@ class Teller:
             step.append((item.job.id, Started(self._model, len(item.job.prompt), item.truncation)))
         elif isinstance(item, Cancel | Failure):
             self._replies.pop(item.job, None)
+            self._lanes.cancel(item.job)
             step += [(item.job, item.error)] if isinstance(item, Failure) else []
         elif reply := self._replies.get(item.job):
-            try:
-                step += [(item.job, event) for event in reply.read(item)]
-            except Exception:
-                log.exception("reading job %d failed", item.job)
-                self._cancel(item.job)
-                error = SimonError("the model's reply could not be read; the server's log says why")
-                return self._take(Failure(item.job, error), step, ended)
+            step += [(item.job, event) for event in reply.read(item)]
             if reply.ended:
                 ended.append(self._replies.pop(item.job))
-        return None
+
+    def _send_step(self, step: Step) -> None:
+        try:
+            if step:
+                self._send(step)
+        except Exception:  # Something can't be pickled. Sending one by one finds its job.
+            for job, item in step:
+                try:
+                    self._send([(job, item)])
+                except Exception as error:
+                    self._fail(job, for_client(error, job))
 
     def _finish(self, reply: Reply) -> None:
         self._send([(reply.job.id, reply.done())])
         self._on_done(reply)
+
+    def _fail(self, job: int, error: SimonError) -> None:
+        self._drop(job)
+        self._send([(job, error)])
+
+    def _drop(self, job: int) -> None:
+        self._replies.pop(job, None)
+        self._cancel(job)

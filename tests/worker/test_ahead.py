@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -6,6 +7,7 @@ from simonlm.engine.engine import Engine
 from simonlm.engine.sizing import Sizes
 from simonlm.events import CallArguments, CallStarted, Reasoning, Text
 from simonlm.worker.ahead import Ahead
+from simonlm.worker.lanes import Lanes
 from simonlm.worker.mailbox import Mailbox
 from tests.support.conversation import answer, called, chat_for, prepare, result, saying, tool
 from tests.support.jobs import job, run
@@ -39,14 +41,19 @@ def test_the_next_turn_is_rendered_as_it_will_come_without_the_thoughts(output, 
 def test_work_ahead_gives_way_and_goes_on_from_where_it_was():
     context = ScriptedContext(lambda tokens: one_hot(1))
     engine = Engine(context, BYTES, Sizes(4096, 4096, 4096, 1))
-    ahead = Ahead(engine)
+    made = threading.Semaphore(0)
+    ahead = Ahead(engine, Lanes(), made.release)
     ahead.add(lambda: job(-1, [7] * 500, 0, phases={}, background=True))
+    ahead.work()
+    assert made.acquire(timeout=10)
     ahead.work()
     ahead.work()
     ahead.interrupt()
     before = context.evaluated
     run(engine, job(0, [8] * 10, 1))
     assert 0 < before < 500 and context.evaluated == before + 10
+    ahead.work()
+    assert made.acquire(timeout=10)
     while ahead.pending:
         ahead.work()
     assert context.evaluated == 510

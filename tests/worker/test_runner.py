@@ -1,0 +1,199 @@
+"""The threads of a model's process, around a tiny model: every job ends, and none holds another."""
+
+import os
+import queue
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+import pytest
+
+from scripts import models, random_models
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.chat.chat import Chat
+from simonlm.chat.guard import unguarded
+from simonlm.chat.reply import Reply
+from simonlm.engine.cancellation import Cancelled, cancel_event, raise_if_cancelled
+from simonlm.engine.generation import Generation
+from simonlm.engine.llama.embedder import Embedder
+from simonlm.errors import BadRequest, SimonError
+from simonlm.events import Done
+from simonlm.queries import Answer, Detokenize, Embed, Tokenize
+from simonlm.request import ChatRequest, Message, Schema
+from simonlm.settings import Settings
+from simonlm.worker import lookups, sandbox
+from simonlm.worker.line import frame
+from simonlm.worker.messages import Load, Pulse
+from simonlm.worker.opening import open_runner
+from tests.support.server import wait_until
+from tests.support.vocabularies import vocabulary
+
+HI = ChatRequest((Message("user", "Hi"),), max_tokens=4)
+WITH_SCHEMA = ChatRequest(HI.messages, max_tokens=8, schema=Schema({"type": "boolean"}))
+
+
+class Panic(BaseException):
+    """What a Rust library raises."""
+
+
+class Running:
+    def __init__(self, path, embeds=False):
+        settings = Settings(disk_cache_bytes=0, n_threads=1, tune_kernels=False)
+        load = Load("tiny", path, ModelEntry(path=path), settings, embeds=embeds)
+        self._endings = defaultdict(queue.SimpleQueue)
+        self.runner, _ = open_runner(load, self._send, unguarded)
+        self.thread = threading.Thread(target=self.runner.run, daemon=True)
+        self.thread.start()
+
+    def _send(self, step):
+        frame(step)
+        for job, item in [] if isinstance(step, Pulse) else step:
+            if isinstance(item, Done | Answer | SimonError):
+                self._endings[job].put(item)
+
+    def ending(self, job, request):
+        self.runner.submit(job, request)
+        return self._endings[job].get(timeout=30)
+
+    def stop(self):
+        self.runner.stop()
+        self.thread.join()
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    yield (running := Running(random_models.tiny("qwen3", tmp_path / "tiny.gguf")))
+    running.stop()
+
+
+def raising(error):
+    def fail(*_):
+        raise error("a secret")
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [KeyError, Panic])
+@pytest.mark.parametrize(
+    ("owner", "method", "checked"),
+    [
+        (Chat, "prepare", False),
+        (Generation, "_enter", False),
+        (Reply, "read", False),
+        (Reply, "done", False),
+        (Reply, "done", True),
+    ],
+)
+def test_an_unexpected_exception_ends_its_own_job_with_an_error(
+    tiny, monkeypatch, owner, method, checked, error
+):
+    monkeypatch.setattr(Reply, "needs_checking", checked)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, raising(error))
+        ending = tiny.ending(0, HI)
+    assert type(ending) is SimonError and "secret" not in str(ending)
+    assert isinstance(tiny.ending(1, HI), Done)
+
+
+def test_an_event_that_cannot_be_sent_ends_its_own_job_with_an_error(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Reply, "read", lambda *_: [lambda: "no pickle holds a lambda"])
+        assert type(tiny.ending(0, HI)) is SimonError
+    assert isinstance(tiny.ending(1, HI), Done)
+
+
+@pytest.mark.parametrize("error", [KeyError, Panic])
+def test_a_failed_idle_prefill_costs_no_one_anything(tiny, monkeypatch, caplog, error):
+    monkeypatch.setattr(Chat, "next_turn", raising(error))
+    tiny.ending(0, HI)
+    wait_until(lambda: "a secret" in caplog.text, 30)
+    assert isinstance(tiny.ending(1, HI), Done)
+
+
+class Endless:
+    """Stands for work that goes on until it is cancelled."""
+
+    def __init__(self):
+        self.started, self.stopped = [], []
+
+    def __call__(self, *_):
+        self.started.append(None)
+        try:
+            for _ in range(6000):
+                raise_if_cancelled()
+                time.sleep(0.01)
+        finally:
+            self.stopped.append(None)
+
+
+def test_making_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
+    monkeypatch.setattr(Chat, "ahead_of", endless := Endless())
+    tiny.runner.expect(HI)
+    wait_until(lambda: endless.started, 30)
+    monkeypatch.setattr(Chat, "ahead_of", raising(BadRequest))
+    assert isinstance(tiny.ending(0, HI), Done)
+    wait_until(lambda: endless.stopped, 30)
+
+
+@pytest.mark.parametrize(
+    "heavy", [Tokenize("a" * 10**6), ChatRequest((Message("user", "a" * 10**6),)), WITH_SCHEMA]
+)
+def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
+    tiny, monkeypatch, heavy
+):
+    endless, prepare = Endless(), Chat.prepare
+    monkeypatch.setattr("simonlm.worker.runner.look_up", endless)
+    monkeypatch.setattr(
+        Chat, "prepare", lambda *given: (endless if given[2] is heavy else prepare)(*given)
+    )
+    for job in range(20):
+        tiny.runner.submit(job, heavy)
+    assert isinstance(tiny.ending(99, HI), Done)
+    assert endless.started and not endless.stopped
+    for job in reversed(range(20)):
+        tiny.runner.cancel(job)
+    wait_until(lambda: len(endless.stopped) == len(endless.started), 30)
+    assert len(endless.started) <= 3
+
+
+def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
+    running = Running(models.gguf(models.MINILM), embeds=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Embedder, "embed", raising(RuntimeError))
+        assert type(running.ending(0, Embed(("a",)))) is SimonError
+    monkeypatch.setattr("simonlm.worker.embedding.look_up", endless := Endless())
+    running.runner.submit(1, Tokenize("a" * 10**6))
+    assert isinstance(running.ending(2, Embed(("a",))), Answer)
+    running.runner.cancel(1)
+    wait_until(lambda: endless.stopped, 30)
+    running.stop()
+
+
+def test_a_lookup_whose_answer_would_be_huge_is_refused():
+    words = vocabulary("qwen2")
+    (wide,) = words.encode(" " * 128)
+    with pytest.raises(BadRequest, match="8,388,608 bytes"):
+        lookups.look_up(Detokenize((wide,) * 70_000), words)
+    with pytest.raises(BadRequest, match="2,097,152 bytes"):
+        lookups.look_up(Tokenize("😀" * 600_000), words)
+
+
+def test_the_sandbox_has_a_bounded_number_of_processes(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_PROCESSES", 2)
+    guard = sandbox.Sandbox()
+    with ThreadPoolExecutor(8) as threads:
+        pids = threads.map(lambda _: guard(time.sleep, 0.3) or guard(os.getpid), range(8))
+        assert len(set(pids)) == 2
+
+
+def test_the_sandbox_ends_work_whose_client_has_gone():
+    guard, gone, context = sandbox.Sandbox(), threading.Event(), copy_context()
+    pid = guard(os.getpid)
+    context.run(cancel_event.set, gone)
+    threading.Timer(0.3, gone.set).start()
+    with pytest.raises(Cancelled):
+        context.run(guard, time.sleep, 4)
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
