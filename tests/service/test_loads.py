@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import socketserver
+import time
 
 import psutil
 import pytest
@@ -94,6 +96,29 @@ def test_a_load_has_a_deadline(run, tiny, stop_next, module, error, words):
         assert is_gone(stopped.result())
 
     run(scenario, {"a": tiny}, load_seconds=1.5)
+
+
+def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
+    run, tiny, hub, monkeypatch, tmp_path
+):
+    def trickle(writer, data):
+        for start in range(0, len(data), 2**14):
+            write(writer, data[start : start + 2**14])
+            time.sleep(0.15 if start else 0)
+
+    write = socketserver._SocketWriter.write
+    monkeypatch.setattr(socketserver._SocketWriter, "write", trickle)
+    hub.repositories = {"own/slow": {"m.gguf": tiny.path.read_bytes()}}
+    assert tiny.path.stat().st_size / 2**14 * 0.15 > 5
+    own = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
+    for name, value in (own | {"HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}).items():
+        monkeypatch.setenv(name, str(value))
+
+    async def scenario(pool):
+        await pool.begin(model := pool.models["a"])
+        assert model.fetched.path.read_bytes() == tiny.path.read_bytes()
+
+    run(scenario, {"a": ModelEntry(repo="own/slow", file="m.gguf")}, load_seconds=2)
 
 
 def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, stop_next, monkeypatch, capfd):
