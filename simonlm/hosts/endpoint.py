@@ -2,8 +2,13 @@
 
 import asyncio
 import json
+import logging
+import os
+import signal
+import sys
 import threading
 from collections.abc import Coroutine
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +21,14 @@ from simonlm.api.openai.chat_messages import WireMessage, to_messages
 from simonlm.api.replies import gather
 from simonlm.api.tasks import Parameters, TaskBody, task_result
 from simonlm.catalogue.entries import read_models_file
-from simonlm.errors import ConfigError, Unavailable
+from simonlm.errors import ConfigError, SimonError, Unavailable
 from simonlm.request import ChatRequest, Raw
 from simonlm.service.service import Service
 from simonlm.service.tasks import task_named, task_request
 from simonlm.settings import Settings
 from simonlm.wire import Wire
 
+log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -86,3 +92,36 @@ class EndpointHandler:
 
     def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def main() -> None:
+    """Serve the folder in the first argument to deploy/endpoint/handler.py, in lines of JSON."""
+    # The host finishes its calls after a signal, and then ends this process by closing its input.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Anything else that is printed goes to the log, so that it can't be taken for a reply.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def reply(**message: object) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    try:
+        handler = EndpointHandler(sys.argv[1])
+    except SimonError as error:
+        reply(error=str(error))
+        raise SystemExit(1) from None
+    with closing(handler):
+        reply(result=None)
+        for line in sys.stdin.buffer:
+            try:
+                reply(result=handler(json.loads(line)))
+            except SimonError as error:
+                reply(error=str(error))
+            except Exception:
+                log.exception("A call failed")
+                reply(error="the call failed unexpectedly; see the Endpoint's log")
+
+
+if __name__ == "__main__":
+    main()

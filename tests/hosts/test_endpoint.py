@@ -1,12 +1,20 @@
 import json
 import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
 from contextlib import closing
+from importlib.metadata import files
+from pathlib import Path
 
+import psutil
 import pytest
 
 from scripts.install import ROOT
 from simonlm.errors import BadRequest
-from tests.support.server import user
+from tests.support.server import is_gone, user, wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -42,3 +50,72 @@ def test_it_runs_the_folders_task(handler):
     with handler('[tasks.mood]\nschema = { enum = ["happy", "sad"] }') as call:
         (text,) = call({"inputs": {"pulse": 52}})["generated_text"]
     assert json.loads(text) in ("happy", "sad")
+
+
+# This loads and calls the handler as huggingface-inference-toolkit does.
+HOST = """
+import json, runpy, sys
+handler = runpy.run_path(sys.argv[1] + "/handler.py")["EndpointHandler"](sys.argv[1])
+for line in sys.stdin:
+    try:
+        answer = handler(json.loads(line))
+    except Exception as error:
+        answer = {"error": str(error)}
+    print("answer", json.dumps(answer), flush=True)
+"""
+
+
+def add_wheels(folder):
+    """SimonLM's wheel, and one of the llama.cpp that is installed here."""
+    build = ["pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT]
+    subprocess.run([sys.executable, "-m", *build], check=True)
+    installed = files("llama-cpp-python")
+    stem = next(f for f in installed if f.name == "WHEEL").parent.name.removesuffix(".dist-info")
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for file in installed:
+            if file.parts[0].startswith("llama_cpp") and file.suffix != ".pyc":
+                wheel.write(file.locate(), file)
+
+
+def test_the_recipe_leaves_the_hosts_python_as_it_was(smollm2, tmp_path, monkeypatch):
+    folder = Path(shutil.copytree(ROOT / "deploy/endpoint", tmp_path / "repository"))
+    (folder / "model.gguf").symlink_to(smollm2)
+    add_wheels(folder)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "host"], check=True)
+    python = tmp_path / "host/bin/python"
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "host"}))
+    before = set(packages.iterdir())
+    # The host's own packages must not reach SimonLM either.
+    (tmp_path / "starlette.py").write_text("raise ImportError('the host has an old release')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("SIMONLM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    subprocess.run([python, "-m", "pip", "install", "-r", folder / "requirements.txt"], check=True)
+
+    def call(data):
+        print(json.dumps(data), file=host.stdin, flush=True)
+        line = next(line for line in host.stdout if line.startswith("answer "))
+        return json.loads(line.removeprefix("answer "))
+
+    question = {
+        "inputs": user("What is the capital of France?"),
+        "parameters": {"do_sample": False},
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, "-c", HOST, folder], **pipes) as host:
+        assert "Paris" in call(question)[0]["generated_text"]
+        assert "`inputs`" in call({"text": "Hi"})["error"]
+        (ours,) = psutil.Process(host.pid).children()
+        ours.kill()
+        wait_until(lambda: is_gone(ours) and ours.num_threads() == 1)
+        assert "Paris" in call(question)[0]["generated_text"]
+        started = psutil.Process(host.pid).children(recursive=True)
+        host.kill()
+    wait_until(lambda: all(map(is_gone, started)))
+    assert set(packages.iterdir()) == before
+
+
+def test_a_missing_wheel_is_named_before_anything_is_compiled(tmp_path):
+    (tmp_path / "simonlm-0.1.0-py3-none-any.whl").touch()
+    with pytest.raises(RuntimeError, match=r"0 files named llama_cpp_python-\*.whl"):
+        runpy.run_path(ROOT / "deploy/endpoint/handler.py")["EndpointHandler"](str(tmp_path))
