@@ -10,10 +10,15 @@ x-server: &server
     SIMONLM_MODEL: ${SIMONLM_MODEL:-}
     HF_TOKEN: ${HF_TOKEN:-}
 
+# Each service has its own tag, because Compose builds in parallel and two builds of one tag collide.
+# The layers are built once and shared.
 x-cuda: &cuda
   <<: *server
-  image: simonlm:cuda
-  build: {context: ., dockerfile: Dockerfile.cuda}
+  build:
+    context: .
+    dockerfile: Dockerfile.cuda
+    args:
+      CUDA_ARCHITECTURES: ${CUDA_ARCHITECTURES:-}
 
 services:
   cpu:
@@ -26,17 +31,20 @@ services:
   cuda:
     <<: *cuda
     profiles: [cuda]
+    image: simonlm:cuda
     ports: ["${PORT:-8000}:8000"]
     deploy: {resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}}
 
   worker-0:
     <<: *cuda
     profiles: [cluster]
+    image: simonlm:worker-0
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}}
 
   worker-1:
     <<: *cuda
     profiles: [cluster]
+    image: simonlm:worker-1
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}}
 
   router:

@@ -10,6 +10,13 @@ if [ "$1" = install ]; then
     exit
 fi
 
+if [ "$2" = cuda ] && [ -z "${CUDA_ARCHITECTURES:-}" ] && ! nvcc --list-gpu-arch | grep -q compute_120
+then
+    echo "error: building for Blackwell (sm_120) needs nvcc from CUDA 12.8 or newer;" \
+        "use that, or set CUDA_ARCHITECTURES to older GPUs, such as 90-real" >&2
+    exit 1
+fi
+
 apt-get update
 DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
     build-essential ca-certificates python3-venv

@@ -1,10 +1,13 @@
 """An image's health check. Any failure is exit status 1."""
 
 import http.client
-import os
 import sys
 
-port = os.environ.get("SIMONLM_PORT") or os.environ.get("PORT") or 8000
-connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=4)
+from simonlm.settings import Settings
+
+# The server's own settings give the address, whether it comes from a variable or from /data/.env.
+settings = Settings.load()
+host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+connection = http.client.HTTPConnection(host, settings.port, timeout=4)
 connection.request("GET", "/health")
 sys.exit(connection.getresponse().status != 200)
