@@ -163,3 +163,23 @@ def test_the_other_dialects_work_over_an_upstream(front, far):
         "/v1/messages", json={"model": "cloud", "messages": user("a " * 600)}
     )
     assert re.search(r"prompt is too long: 6\d\d tokens > 512 maximum", too_long.text)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"structured_outputs": {"choice": ["hot", "cold"]}},
+        {"structured_outputs": {"regex": "[0-9]{3}"}},
+        {"grammar": 'root ::= "yes" | "no"'},
+        {"bad_words": ["Hello", "Hi"], "min_tokens": 12},
+        {"messages": [*user("Count."), {"role": "assistant", "content": "One, two,"}]},
+        {
+            "messages": [*user("Count."), {"role": "assistant", "content": "One, two."}],
+            "add_generation_prompt": True,
+        },
+    ],
+)
+def test_other_servers_fields_reach_the_upstream(front, far, asked):
+    far.chat(**asked)
+    theirs, ours = far.chat(**asked), front.chat(model="cloud", **asked)
+    assert ours["choices"] == theirs["choices"] and "warnings" not in ours

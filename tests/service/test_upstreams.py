@@ -170,6 +170,7 @@ def call_after_call():
     ("reply", "asked", "words"),
     [
         (lambda: Reply(forever(chunk("a"))), {}, "over 3,000 chunks"),
+        (lambda: Reply(forever(chunk("a"))), {"max_tokens": 1600}, "over 3,200 chunks"),
         (lambda: Reply(forever(chunk("a" * 10**5))), {}, "over 8,000,000 characters"),
         (lambda: Reply(forever(chunk("a" * 100))), {"max_tokens": 8}, "far past `max_tokens`"),
         (lambda: Reply(forever(b"data: " + b"a" * 10**5)), {}, "an event of over 1,048,576 bytes"),
@@ -193,7 +194,7 @@ def call_after_call():
     ],
 )
 def test_a_reply_is_bounded(far, monkeypatch, reply, asked, words):
-    monkeypatch.setattr(reading, "MAX_CHUNKS", 3000)
+    monkeypatch.setattr(reading, "CHUNKS_PER_CHOICE", 3000)
     monkeypatch.setattr(upstream, "MAX_STREAM_BYTES", 20_000_000)
     far.reply = reply()
     with pytest.raises(UpstreamError, match=words):

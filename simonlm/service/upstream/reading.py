@@ -48,7 +48,8 @@ REASONS: dict[str, FinishReason] = {
 FAILURES = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")
 
 MAX_COUNT = 2**31 - 1
-MAX_CHUNKS = 500_000
+CHUNKS_PER_CHOICE, MAX_CHUNKS = 150_000, 500_000
+"""A choice may have more chunks if `max_tokens` asks for them, up to the reply's bound."""
 MAX_CHARACTERS = 8_000_000
 MAX_LOGPROBS = 500_000
 MAX_CALLS = 1024
@@ -238,6 +239,8 @@ class Reading:
         self.warnings = list(request.warnings)
         self._passed_on: set[str] = set()
         self._chunks = self._characters = self._logprobs = 0
+        each = max(CHUNKS_PER_CHOICE, 2 * (request.max_tokens or 0))
+        self._max_chunks = min(each * request.n, MAX_CHUNKS)
         self._accepted_ms = self._first_ms = self._milliseconds()
         self._silent = True
 
@@ -326,7 +329,7 @@ class Reading:
                     self._characters += len(token.data or token.token)
             self._characters += sum(map(len, texts))
         for count, most, what in (
-            (self._chunks, MAX_CHUNKS, "chunks"),
+            (self._chunks, self._max_chunks, "chunks"),
             (self._characters, MAX_CHARACTERS, "characters"),
             (self._logprobs, MAX_LOGPROBS, "log probabilities"),
         ):

@@ -50,6 +50,7 @@ CLOSE_SECONDS = 0.1
 SHORT_SECONDS = 5.0
 """The wait for an error's body, or for the list of models."""
 MAX_STREAM_BYTES = 256 * 2**20
+SEND_BYTES = 2**20
 LOOP = "{} leads round a circle of servers; check the `url`s in the models.toml of each"
 LONGEST_ERROR = 2**16
 TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
@@ -238,7 +239,10 @@ class Upstream:
     async def _send(
         self, method: str, path: str, body: Json | None, headers: dict[str, str]
     ) -> AsyncIterator[httpx2.Response]:
-        content = None if body is None else await _encoding(encode, body)
+        content = None
+        if body is not None:
+            data = await _encoding(encode, body)
+            content, headers = _in_pieces(data), headers | {"Content-Length": str(len(data))}
         async with self._client.stream(method, path, content=content, headers=headers) as response:
             self._open.add(response)
             try:
@@ -329,6 +333,12 @@ class Upstream:
 async def _encoding(work: Callable[..., Result], *arguments: object) -> Result:
     """Run work whose cost grows with the request off the event loop."""
     return await asyncio.get_running_loop().run_in_executor(_encoders, work, *arguments)
+
+
+async def _in_pieces(data: bytes) -> AsyncIterator[bytes]:
+    """HTTP and TLS copy what they are given on the event loop, so they get little at a time."""
+    for start in range(0, len(data), SEND_BYTES):
+        yield data[start : start + SEND_BYTES]
 
 
 @asynccontextmanager
