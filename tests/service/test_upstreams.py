@@ -286,7 +286,7 @@ def test_a_fallback_and_an_unknown_name_are_in_the_warnings(far):
 @pytest.mark.parametrize(
     ("asked", "words"),
     [
-        ({"constraint": Constraint("choice", choices=("Hello. ", "no"))}, "match `choice`"),
+        ({"constraint": Constraint("choice", choices=("Hello. ", "no"))}, "none of `choice`"),
         ({"constraint": Constraint("regex", regex=r"\d+")}, "match `regex`"),
         ({"constraint": Constraint("grammar", grammar='root ::= "no"')}, "match `grammar`"),
         ({"banned_words": ("Hello",)}, "`bad_words`"),

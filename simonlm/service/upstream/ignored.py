@@ -27,7 +27,8 @@ def ignored_fields(
             banned = request.banned_words
             if len(banned) > 0 and guard(_has_word, choice.text, banned):
                 yield "the answer holds a banned word, so the upstream ignored `bad_words`"
-            if (constraint := request.constraint) and not choice.calls:
+            # `violations` checks a list of choices, for local models too.
+            if (constraint := request.constraint) and not (constraint.choices or choice.calls):
                 # A stop string or a stop token may end the text before the constraint does.
                 whole = choice.reason == "stop" and not (request.stop or request.stop_tokens)
                 if not guard(_matches, choice.text, constraint, whole):
