@@ -140,13 +140,17 @@ class Worker:
         if not self.alive:
             raise Unavailable(f"{self.name} has just stopped; try again")
         job = next(self._numbers)
-        self._jobs[job] = mailbox = Mailbox()
+
+        def stop() -> None:
+            if self._forget(job):
+                self._child.send(Cancel(job))
+
+        self._jobs[job] = mailbox = Mailbox(on_overflow=stop)
         self._child.send(Submit(job, request))
         try:
             yield mailbox
         finally:
-            if self._forget(job):
-                self._child.send(Cancel(job))
+            stop()
 
     async def _listen(self) -> None:
         while (step := await self._child.receive()) is not None:

@@ -15,10 +15,11 @@ from simonlm.engine.llama import kernels
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import quantize
 from simonlm.errors import CantFetch, ModelError, Unavailable
+from simonlm.request import ChatRequest, Message
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.child import Child
-from simonlm.worker.messages import Share
+from simonlm.worker.messages import Cancel, Share
 from tests.support.server import is_gone
 
 
@@ -201,3 +202,23 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_measured_again(run, tin
         assert pool.models["a"].fetched.shape.layers == 8
 
     run(scenario, {"a": tiny, "other": other}, max_loaded=1)
+
+
+def test_a_reply_that_goes_unread_is_cancelled_in_its_process(run, tiny, monkeypatch):
+    send, sent = Child.send, []
+    monkeypatch.setattr(Child, "send", lambda child, item: sent.append(item) or send(child, item))
+    monkeypatch.setattr("simonlm.worker.mailbox.MAX_UNREAD_BYTES", 1000)
+
+    async def scenario(pool):
+        worker = await use(pool, "a")
+        events = worker.chat(
+            ChatRequest((Message("user", "Hi"),), max_tokens=4000, ignore_eos=True)
+        )
+        await anext(events)
+        while worker.jobs:
+            await asyncio.sleep(0.02)
+        assert Cancel(0) in sent
+        with pytest.raises(Unavailable, match="went unread"):
+            [event async for event in events]
+
+    run(scenario, {"a": tiny}, n_threads=1)
