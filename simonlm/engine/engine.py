@@ -27,8 +27,8 @@ LONGEST_PAUSE_SECONDS = 0.45
 """What that may grow to, to hold a full chunk. A CPU reads smaller ones at half the speed."""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
-DISK_WAIT_SECONDS = 0.02
-"""How long a step with nothing to decode waits for a prefix that is being read from disk."""
+WAIT_SECONDS = 0.02
+"""How long a step with nothing to decode waits for a saved prefix, or for a larger KV cache."""
 LONGEST_GUESS = 63
 MARGINS = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
 """What a guess must promise. A recurrent model evaluates again all that came with a wrong one."""
@@ -63,7 +63,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return bool(self._scheduler.running or self._scheduler.waiting or self.pool.growing)
 
     @property
     def load(self) -> tuple[int, int, int]:
@@ -101,11 +101,12 @@ class Engine:
     def step(self) -> list[Output]:
         scheduler = self._scheduler
         if self._keeper:
-            self._keeper.begin_step(streaming=not all(s.reading for s in scheduler.running))
+            self._keeper.begin_step(scheduler.streaming)
+        self.pool.finish_growth(0.0 if scheduler.running else WAIT_SECONDS)
         scheduler.admit()
         if not scheduler.running:
             if self._keeper:
-                self._keeper.wait_for_read(DISK_WAIT_SECONDS)
+                self._keeper.wait_for_read(WAIT_SECONDS)
             return []
         # Without room, one sequence is left and no idle prefix. The uncounted cells may have gone
         # with those, so it is tried unless even the counted ones leave no room.

@@ -8,7 +8,9 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 from simonlm.engine.backend import Context, NoRoom, State
 
@@ -46,6 +48,9 @@ class Pool:
         """The context has shown that at least this many cells are taken beyond `used`."""
         self.slots = [Slot(number) for number in range(context.slots)]
         self.before_eviction: Callable[[Slot], None] = lambda slot: None
+        self.prepare_growth: Callable[[int], Future[Any] | None] = lambda cells: None
+        """Allocates a pool of that size in the background, if it can."""
+        self._growth: tuple[int, Future[Any]] | None = None
         self._context = context
         self._holders: Counter[int] = Counter()
         self._serial = itertools.count(1)
@@ -71,11 +76,28 @@ class Pool:
         """Forget that a growth has failed."""
         self._grow_after = 0.0
 
+    @property
+    def growing(self) -> bool:
+        return self._growth is not None
+
+    def grow_in_background(self, more: int) -> bool:
+        """Whether `more` cells need a larger pool, and that is being allocated."""
+        if more <= self.free or (cells := self._size_for(more)) <= self._context.cells:
+            return False
+        if not self._growth and (allocation := self.prepare_growth(cells)):
+            self._growth = cells, allocation
+        return self.growing
+
+    def finish_growth(self, patience: float = 0.0) -> None:
+        """Move into the pool that `grow_in_background` asked for, if it is there."""
+        if self._growth and wait([self._growth[1]], patience).done:
+            self._grow(self._growth[0])
+
     def grow_just_enough(self, more: int) -> bool:
         """The last resort before a job fails: ask for the least memory that lets it go on."""
         missing = max(1, more - self.free)
         cells = min(self._context.cells + missing + -missing % TRIM_STEP, self.limit)
-        return cells > self._context.cells and self._context.grow(cells)
+        return cells > self._context.cells and self._grow(cells)
 
     def match(self, tokens: list[int], salt: str) -> tuple[Slot | None, int]:
         """The slot from which the longest prefix of `tokens` can be had, and that length."""
@@ -183,12 +205,8 @@ class Pool:
         """Grow or evict until `more` cells are free. False if only a busy slot is left to go."""
         if more <= self.free:
             return True
-        # Growing for every idle prefix would fill a laptop's memory. The longest is worth it, and
-        # the latest, which a side request has just interrupted.
-        idle = self.idle()
-        latest = sorted(idle, key=lambda slot: slot.last_used)[-1:]
-        kept = [slot for slot in self.slots if slot.busy] + idle[-1:] + latest
-        self._grow(self._distinct(kept) + self.uncounted + more)
+        if (cells := self._size_for(more)) > self._context.cells:
+            self._grow(cells)
         while (short := more - self.free) > 0:
             if not self.evict(short):
                 return False
@@ -243,13 +261,25 @@ class Pool:
             return False
         return True
 
-    def _grow(self, wanted: int) -> None:
-        cells = self._context.cells
+    def _size_for(self, more: int) -> int:
+        # Growing for every idle prefix would fill a laptop's memory. The longest is worth it, and
+        # the latest, which a side request has just interrupted.
+        cells, most = self._context.cells, self._reachable()
+        if cells >= most:
+            return cells
+        idle = self.idle()
+        latest = sorted(idle, key=lambda slot: slot.last_used)[-1:]
+        kept = [slot for slot in self.slots if slot.busy] + idle[-1:] + latest
+        wanted = self._distinct(kept) + self.uncounted + more
         while cells < wanted:
             cells *= 2
-        cells = min(cells, self._reachable())
-        if cells > self._context.cells and not self._context.grow(cells):
+        return min(cells, most)
+
+    def _grow(self, cells: int) -> bool:
+        self._growth = None
+        if not (grown := self._context.grow(cells)):
             self._grow_after = time.monotonic() + GROWTH_RETRY_SECONDS
+        return grown
 
     def _reachable(self) -> int:
         """The size that the pool can be expected to grow to now."""

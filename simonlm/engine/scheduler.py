@@ -37,6 +37,8 @@ MAX_PREEMPTORS = 2
 
 Under overload, each would otherwise make another reply recompute its tokens.
 """
+GROWTH_LEAD = 512
+"""The cells that replies may still take while a larger KV cache is allocated."""
 RETRY_STEPS = 8
 """Counting shared cells is slow, so a blocked queue is looked at this seldom, or on a change."""
 
@@ -47,6 +49,8 @@ class Ticket:
 
     generation: Generation
     arrival: int
+    keeps_its_turn: bool
+    """Whether it is queued like a long prompt, however short its own is."""
     uncached: int | None = None
     """The tokens that it had to prefill when it was last looked at."""
     short_prompt: bool = False
@@ -72,7 +76,9 @@ class Ticket:
 
     @property
     def may_overtake(self) -> bool:
-        return not self.preempted and self.uncached is not None and self.uncached <= SHORT_PROMPT
+        if self.preempted or self.keeps_its_turn or self.uncached is None:
+            return False
+        return self.uncached <= SHORT_PROMPT
 
     @property
     def expected_tokens(self) -> int:
@@ -108,8 +114,16 @@ class Scheduler:
         """The choices that the next step has no place for."""
         return len(self.waiting) + max(0, len(self.running) - self._parallel)
 
+    @property
+    def streaming(self) -> bool:
+        """Whether a pause would show in a reply."""
+        return not all(sequence.reading for sequence in self.running)
+
     def add(self, generations: list[Generation]) -> None:
-        self.waiting += [Ticket(each, next(self._arrivals)) for each in generations]
+        for generation in generations:
+            # `parallel=1` asks for one reply at a time, so only one known to be short joins it.
+            keeps_its_turn = self._parallel == 1 and generation.job.max_tokens > SHORT_REPLY
+            self.waiting.append(Ticket(generation, next(self._arrivals), keeps_its_turn))
         self._retry_at = 0
 
     def admit(self) -> None:
@@ -137,6 +151,8 @@ class Scheduler:
 
     def make_room(self) -> bool:
         """Free the cells that the running sequences need. False if even one alone won't fit."""
+        if self._step % MIN_RUN == 0 and self.streaming:
+            self._pool.grow_in_background(GROWTH_LEAD)
         while not self._pool.make_room(sum(sequence.pending for sequence in self.running)):
             if len(self.running) < 2:
                 return False
@@ -282,10 +298,13 @@ class Scheduler:
         )
 
     def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
-        """False while its prefix is being read from disk."""
+        """False while the KV cache is growing for it, or its prefix is being read from disk."""
         generation, tally = ticket.generation, ticket.generation.tally
         reusable, salt = generation.tokens[:-1], generation.job.salt
         tally.admitted_at = tally.admitted_at or time.monotonic()
+        wanted = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
+        if self.streaming and self._pool.grow_in_background(wanted):
+            return False
         if self._keeper and not self._keeper.fetch(ticket.job, reusable, salt, len(prefix)):
             return False
         while victims and not self._fits(ticket, prefix):

@@ -77,6 +77,11 @@ class Runner:
             identity = model.identity, settings.api_key
             store = Store(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._engine = Engine(model.context, model.vocabulary, model.sizes, shortcuts, store)
+        # Neither a GPU's memory plan nor a fixed budget has room for two KV caches at once.
+        if not model.sizes.gpu_layers and not settings.max_memory_bytes:
+            self._engine.pool.prepare_growth = partial(
+                model.context.prepare_growth, bytes_per_token=model.shape.kv_bytes_per_token
+            )
         self._lanes = Lanes()
         self._teller = Teller(load.name, send, self._lanes, self.cancel, self._answered)
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()

@@ -58,6 +58,15 @@ def test_a_short_request_starts_at_once_beside_endless_streams(
     assert machine.steps_until(lambda: len(machine.results.tokens[short]) >= 8) <= 10
 
 
+def test_with_one_place_only_a_reply_that_is_known_to_be_short_runs_beside_another():
+    machine = Machine(parallel=1)
+    machine.submit(10)
+    machine.step(10)
+    endless = machine.submit(10)
+    assert machine.steps_to_start(machine.submit(10, 8)) <= FEW
+    assert 200 < machine.steps_to_start(endless) < 300
+
+
 def test_streams_that_share_the_batch_all_go_on_and_recompute_nothing():
     machine = Machine()
     numbers = [machine.submit(5) for _ in range(12)]

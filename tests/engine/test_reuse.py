@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ from simonlm.engine.job import Shortcuts
 from simonlm.engine.llama.library import binding
 from simonlm.engine.store import Store
 from simonlm.request import Sampling
-from tests.support.jobs import cheap_guesses, engine_of, job, run
+from tests.support.jobs import Results, cheap_guesses, engine_of, job, run
 
 MEMORIES = {"qwen3": "full", "gemma3": "window", "qwen35": "recurrent", "lfm2": "recurrent"}
 SYSTEM = 150
@@ -105,6 +106,20 @@ def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, mo
     prompts = [text(n % 2, SYSTEM) + text(10 + n, 20 * n + 1) for n in range(7)]
     results = run(engine, *(ask(n, prompt, 60) for n, prompt in enumerate(prompts)))
     assert not results.failures
+    for number, prompt in enumerate(prompts):
+        assert_as_cold(open_tiny(), results, number, prompt)
+
+
+def test_a_pool_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monkeypatch):
+    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    model, results = open_tiny(kv_tokens=1024), Results()
+    engine, prompts = engine_of(model), [text(0, 20), text(0, 20) + text(1, 400)]
+    engine.pool.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
+    model.context._open = None  # Only a growth on this thread would call it.
+    engine.submit(ask(0, prompts[0], 60))
+    results.add(engine.step())
+    run(engine, ask(1, prompts[1]), results=results)
+    assert model.context.cells > 256
     for number, prompt in enumerate(prompts):
         assert_as_cold(open_tiny(), results, number, prompt)
 

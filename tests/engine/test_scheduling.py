@@ -1,6 +1,7 @@
 """The engine over a script whose next token depends on every token before it."""
 
 import zlib
+from concurrent.futures import Future
 
 import pytest
 from hypothesis import given, settings
@@ -111,6 +112,22 @@ def test_a_failed_growth_is_tried_again_later_but_not_at_every_step(monkeypatch)
     for _ in range(10):
         engine.step()
     assert context.cells == 512 and engine.load[2] == 0
+
+
+@pytest.mark.parametrize("prompt", [None, 1200])
+def test_a_reply_goes_on_while_a_larger_pool_is_allocated(prompt):
+    engine, context = engine_with(cells=1024)
+    allocation, asked, results = Future(), [], Results()
+    engine.pool.prepare_growth = lambda cells: asked.append(cells) or allocation
+    engine.submit(job(0, [1] * (10 if prompt else 500), 200))
+    results.add(engine.step())
+    if prompt:
+        engine.submit(job(1, [2] * prompt))
+    for _ in range(80):
+        results.add(engine.step())
+    assert (asked, context.cells) == ([2048], 1024) and len(results.tokens[0]) > 70
+    allocation.set_result(None)
+    assert not run(engine, results=results).failures and context.cells == 2048
 
 
 def test_a_pool_that_cannot_double_takes_what_a_job_needs():

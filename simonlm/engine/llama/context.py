@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from simonlm.engine.llama.kernels import Kind
 from simonlm.engine.llama.library import binding, complaint
 from simonlm.engine.llama.shortlists import Shortlists
 from simonlm.engine.machine import free_memory
-from simonlm.engine.sizing import IDLE_RECURRENT_SLOTS, MAX_BATCH, KvType, Sizes
+from simonlm.engine.sizing import IDLE_RECURRENT_SLOTS, MAX_BATCH, RESERVE, KvType, Sizes
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_CELLS = 1  # From llama_decode
 MOST_PADDING = 3
 """x86 multiplies 4-bit weights by 16 tokens at once, and by 13 to 15 more slowly than that."""
+LATE_TOKENS = 1024
+"""How many tokens may be decoded while a larger context is being prepared."""
 
 
 class LlamaContext:
@@ -59,6 +62,9 @@ class LlamaContext:
         self.max_batch = MAX_BATCH
         self.max_outputs = max(self.slots + self._pads, 64)
         self._batch = Batch(self.max_batch)
+        self._allocator = ThreadPoolExecutor(1, "kv")
+        self._larger: Future[tuple[Any, int, State]] | None = None
+        """The handle and the cells of the next context, and a buffer to move the state through."""
         if not self._open(sizes.first_cells):
             raise ModelError(
                 f"can't make a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
@@ -66,6 +72,9 @@ class LlamaContext:
             )
 
     def close(self) -> None:
+        if larger := self._take_larger():
+            self._llama.llama_free(larger[0])
+        self._allocator.submit(lambda: None).result()  # An old context may still be being freed.
         self._llama.llama_free(self._handle)
         self._handle = None
         if self._shortlists:
@@ -92,7 +101,30 @@ class LlamaContext:
         self._threads = count
         self._llama.llama_set_n_threads(self._handle, count, count)
 
+    def prepare_growth(self, cells: int, bytes_per_token: int) -> Future[Any] | None:
+        """Allocate on another thread what `grow` will need, so that it only has to copy.
+
+        Most of a growth's time goes to page faults. But this holds the old cache, the new one and
+        the copy all at once, so it returns None unless there is RAM to spare.
+        """
+        size = self._llama.llama_state_get_size(self._handle) + LATE_TOKENS * bytes_per_token
+        if self._takes_shortlists or size + cells * bytes_per_token + RESERVE > free_memory():
+            return None
+
+        def allocate() -> tuple[Any, int, State]:
+            np.asarray(buffer := new_state(size)).fill(0)
+            return (
+                self._llama.llama_init_from_model(self._model, self._params(cells)),
+                cells,
+                buffer,
+            )
+
+        self._larger = self._allocator.submit(allocate)
+        return self._larger
+
     def grow(self, cells: int) -> bool:
+        if (larger := self._take_larger()) and self._move_to(*larger) and self.cells >= cells:
+            return True
         # The whole state, unlike a sequence's, remembers which cells are shared.
         if (size := self._llama.llama_state_get_size(self._handle)) > free_memory():
             log.warning("The KV pool stays at %s tokens: no memory for a copy", f"{self.cells:,}")
@@ -140,6 +172,27 @@ class LlamaContext:
             self.rewind(slot, 0)
         return loaded
 
+    def _take_larger(self) -> tuple[Any, int, State] | None:
+        future, self._larger = self._larger, None
+        if not future or future.exception() or not future.result()[0]:
+            return None
+        return future.result()
+
+    def _move_to(self, handle: Any, cells: int, buffer: State) -> bool:
+        llama, old = self._llama, self._handle
+        if (size := llama.llama_state_get_size(old)) > len(buffer):
+            buffer = new_state(size)
+        size = llama.llama_state_get_data(old, _bytes(buffer), len(buffer))
+        if not llama.llama_state_set_data(handle, _bytes(buffer), size):
+            log.debug("the KV pool was not moved: %s", complaint())
+            llama.llama_free(handle)
+            return False
+        self._allocator.submit(llama.llama_free, old)
+        self._use(handle, cells)
+        self.set_threads(self._threads)
+        log.info("The KV pool has grown to %s tokens", f"{cells:,}")
+        return True
+
     def _evaluate(self, runs: Sequence[Run]) -> int:
         size = sum(len(run.tokens) for run in runs)
         short = -size % WIDE_TILE
@@ -184,7 +237,7 @@ class LlamaContext:
                 rows.extend(self._logits(len(rows) + run.outputs)[len(rows) :])
         return rows
 
-    def _open(self, cells: int) -> bool:
+    def _params(self, cells: int) -> Any:
         params = self._llama.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.max_batch
@@ -195,14 +248,21 @@ class LlamaContext:
         params.kv_unified = True  # Sharing part of a sequence aborts without it.
         params.swa_full = True  # So that a window's cells never run out before the pool's.
         params.no_perf = True
+        return params
+
+    def _open(self, cells: int) -> bool:
+        params = self._params(cells)
         self._shortlists = Shortlists(params, self.slots) if self._takes_shortlists else None
-        self._handle = self._llama.llama_init_from_model(self._model, params)
-        if self._handle:
-            self._memory = self._llama.llama_get_memory(self._handle)
-            self.cells: int = cells
-            # llama.cpp shrinks a batch to a small pool, and aborts on a larger one.
-            self.max_batch = self._llama.llama_n_batch(self._handle)
-        return bool(self._handle)
+        if handle := self._llama.llama_init_from_model(self._model, params):
+            self._use(handle, cells)
+        return bool(handle)
+
+    def _use(self, handle: Any, cells: int) -> None:
+        self._handle = handle
+        self._memory = self._llama.llama_get_memory(handle)
+        self.cells: int = cells
+        # llama.cpp shrinks a batch to a small pool, and aborts on a larger one.
+        self.max_batch = self._llama.llama_n_batch(handle)
 
 
 def _bytes(buffer: State) -> Any:
