@@ -135,8 +135,14 @@ class Engine:
     def _plan(self) -> dict[Sequence, Run]:
         batch = self._scheduler.next_batch()
         demands = [sequence.demand() for sequence in batch]
-        counts = plan(demands, self._budget(self._scheduler.running), self._context.max_batch)
-        self._add_guesses(batch, counts)
+        running, largest = self._scheduler.running, self._context.max_batch
+        budget = self._budget(running)
+        if len({sequence.generation.job.id for sequence in running}) > 1:
+            # One request's forced tokens or draft must not pause another's stream for long.
+            in_time = self.costs.tokens_in(LONGEST_PAUSE_SECONDS)
+            largest = min(largest, max(budget, in_time, 2 * len(batch)))
+        counts = plan(demands, budget, largest)
+        self._add_guesses(batch, counts, largest)
         return {s: s.run(count) for s, count in zip(batch, counts, strict=True) if count}
 
     def _budget(self, running: list[Sequence]) -> int:
@@ -152,9 +158,9 @@ class Engine:
         pending = [sequence.pending for sequence in running]
         return shared if min(pending) <= shared and max(pending) > full else full
 
-    def _add_guesses(self, running: list[Sequence], counts: list[int]) -> None:
+    def _add_guesses(self, running: list[Sequence], counts: list[int], largest: int) -> None:
         context, size = self._context, sum(counts)
-        free = min(context.max_batch, self.pool.free) - size
+        free = min(largest, self.pool.free) - size
         most = min(LONGEST_GUESS, free, context.max_outputs - len(running))
         if reading := any(sequence.reading for sequence in running):
             most = min(most, self._room_behind_prompt(running))

@@ -69,7 +69,7 @@ class Store:
         """The state and its checkpoints."""
         with suppress(OSError), path.open("rb") as file:
             file.seek(-sum(saved.sizes), os.SEEK_END)
-            states = [new_state(size) for size in saved.sizes]
+            states: list[State] = [new_state(size) for size in saved.sizes]
             for state in states:
                 file.readinto(state)
             if _checksum(states) == saved.checksum:

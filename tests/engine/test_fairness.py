@@ -3,9 +3,11 @@
 import pytest
 
 from simonlm.engine.engine import Engine
+from simonlm.engine.grammar import Compiler
 from simonlm.engine.job import Shortcuts
+from simonlm.engine.phases import Phase
 from simonlm.engine.sizing import Sizes
-from tests.support.jobs import Results, job, run
+from tests.support.jobs import Results, cheap_guesses, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
 FEW = 4
@@ -65,6 +67,26 @@ def test_with_one_place_only_a_reply_that_is_known_to_be_short_runs_beside_anoth
     endless = machine.submit(10)
     assert machine.steps_to_start(machine.submit(10, 8)) <= FEW
     assert 200 < machine.steps_to_start(endless) < 300
+
+
+@pytest.mark.parametrize("shortcut", ["draft", "forced"])
+def test_a_draft_or_forced_tokens_do_not_pause_another_stream_for_long(shortcut):
+    words, context = ByteVocabulary(), ScriptedContext(lambda _: one_hot(1))
+    engine = cheap_guesses(Engine(context, words, Sizes(4096, 4096, 4096, 4)))
+    engine.costs.per_prompt_token, engine.costs.record = 0.012, lambda *_: None
+    if shortcut == "draft":
+        fields = {"prediction": (1,) * 500}
+    else:
+        grammar = Compiler(words).compile(f'start: /.../ "{"a" * 400}" /.+/')
+        fields = {"phases": {"text": Phase(grammar=grammar)}}
+    engine.submit(job(0, [2], 1000, logprobs=0))
+    engine.submit(job(1, [3], 1000, **fields))
+    sizes = []
+    for _ in range(12):
+        before = context.evaluated
+        engine.step()
+        sizes.append(context.evaluated - before)
+    assert 16 <= max(sizes) <= 0.5 / 0.012
 
 
 def test_streams_that_share_the_batch_all_go_on_and_recompute_nothing():
