@@ -23,8 +23,11 @@ log = logging.getLogger(__name__)
 
 SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
-LONGEST_PAUSE_SECONDS = 0.45
-"""What that may grow to, to hold a full chunk. A CPU reads smaller ones at half the speed."""
+LONGEST_PAUSE_SECONDS = 0.4
+"""The longest step beside another request's reply. It leaves a margin under half a second.
+
+A prefill step grows to this to hold a full chunk, since a CPU takes smaller ones at half the speed.
+"""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
 WAIT_SECONDS = 0.02
