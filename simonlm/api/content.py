@@ -18,20 +18,29 @@ ARGUMENT_DEPTH = 200
 TEXTS = ("text", "input_text", "output_text", "refusal")
 TEXT_KEYS = {"type", "text", "refusal", "id", "index", "_meta", "attached"}
 TEXT_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "prompt_cache_breakpoint"}
+# What Anthropic's and Gemini's SDKs, LangChain and the AI SDK add to a text part.
+TEXT_KEYS |= {"parsed_output", "thought", "extras", "providerOptions", "providerMetadata"}
+SEARCH_RESULT_KEYS = {"type", "source", "title", "content", "citations", "cache_control"}
+# Gemini's and Bedrock's parts have no `type`, and some clients leave OpenAI's out.
+MEDIA_KEYS = ("inline_data", "inlineData", "image", "video", "image_url", "input_audio")
 # Each type of block that a tool's result may hold, with the keys of which a real one has one.
 RESULT_BLOCKS = {
-    "image": {"source", "data", "base64", "url"},
+    "image": {"source", "data", "base64", "url", "image"},
+    "image-data": {"data"},
     "image_url": {"image_url"},
     "input_image": {"image_url", "file_id"},
     "audio": {"data", "base64"},
     "input_audio": {"input_audio"},
+    "audio_url": {"audio_url"},
+    "video": {"data", "base64"},
     "video_url": {"video_url"},
+    "media": {"data"},
     "computer_screenshot": {"image_url", "file_id"},
     "document": {"source"},
-    "file": {"file", "base64"},
+    "file": {"file", "base64", "source_type"},
+    "file-data": {"data"},
     "input_file": {"file_data", "file_id", "file_url"},
     "resource": {"resource"},
-    "search_result": {"content"},
     "tool_result": {"content", "tool_use_id"},
     "tool_reference": {"tool_name", "name"},
     "tool_addition": {"tool"},
@@ -51,22 +60,39 @@ def _as_result(content: Any) -> Any:
     parts = content if isinstance(content, list) else [content]
     if content is None or all(isinstance(part, str) or part is None for part in parts):
         return _as_parts(content)
-    if not any(map(_is_block, parts)):
+    blocks = [_as_result_block(part) for part in parts]
+    if not any(blocks):
         return [{"text": _json_text(content)}]
-    return _as_parts(
-        [p if p is None or isinstance(p, str) or _is_block(p) else _json_text(p) for p in parts]
-    )
+    return [
+        block or {"text": part if isinstance(part, str) else _json_text(part)}
+        for part, block in zip(parts, blocks, strict=True)
+        if part is not None
+    ]
+
+
+def _as_result_block(value: Any) -> Any:
+    """None for a tool's own data, which may have the `type` of a block without being one."""
+    try:
+        return _as_part(value) if _is_block(value) else None
+    except ValueError:
+        return None
 
 
 def _is_block(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    given = {key for key, item in value.items() if item is not None}
+    given = _given_keys(value)
     kind = value.get("type") or "text"
     if kind in TEXTS:
-        own_keys = given <= TEXT_KEYS and ("type" in given or given == {"text"})
+        own_keys = given <= TEXT_KEYS and ("type" in given or given <= {"text", "cache_control"})
         return own_keys and isinstance(value.get("text", value.get("refusal")), str)
+    if kind == "search_result":
+        return "content" in given and given <= SEARCH_RESULT_KEYS
     return isinstance(kind, str) and bool(given & RESULT_BLOCKS.get(kind, set()))
+
+
+def _given_keys(block: Json) -> set[str]:
+    return {key for key, value in block.items() if value is not None}
 
 
 def _as_part(part: Any) -> Any:
@@ -84,7 +110,9 @@ def _as_part(part: Any) -> Any:
 def _block_text(block: Json) -> str | None:
     """The text of a block that isn't a text part but holds only text, and None for any other."""
     match block.get("type"):
-        case None if block.keys() - TEXT_KEYS:
+        case None if any(isinstance(block.get(key), dict) for key in MEDIA_KEYS):
+            return None
+        case None if _given_keys(block) - TEXT_KEYS:
             return _json_text(block)
         case "document":
             about = [block.get("title"), block.get("context")]
@@ -106,7 +134,7 @@ def _block_text(block: Json) -> str | None:
 
 def _document_text(source: Json) -> str | None:
     if source.get("type") == "text":
-        return str(source["data"])
+        return lines([source["data"]])
     if source.get("type") == "base64" and source.get("media_type", "").startswith(TEXT_MEDIA):
         return decode(base64.b64decode(source["data"]))
     if "content" in source:
@@ -154,7 +182,7 @@ def _as_arguments(given: Any) -> Any:
 Arguments = Annotated[Json, BeforeValidator(_as_arguments, json_schema_input_type=str | Json)]
 
 
-class Part(Wire):
+class Part(Wire, coerce_numbers_to_str=True):
     """Text, or one of the blocks of Anthropic's API that some agents send here too."""
 
     type: str = "text"

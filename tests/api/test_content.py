@@ -68,6 +68,10 @@ def test_a_pdf_is_still_refused_by_name():
         {"text": "ok", "bolts": 4172},
         {"type": "text", "text": "ok", "bolts": 4172},
         {"type": "file", "name": "à.txt", "size": 3},
+        {"type": "file", "file": "a.txt", "size": 3},
+        {"type": "document", "source": "wiki", "body": CODE},
+        {"type": "resource", "resource": "cpu", "load": 5},
+        {"type": "search_result", "content": CODE, "url": "https://example.org"},
         {"type": ["a"], "content": 1},
         {"bolts": None},
         {},
@@ -86,6 +90,50 @@ def test_a_tools_own_json_is_kept_whole(data):
         response(input=[item]),
     ):
         assert json.loads(request.messages[0].content) == data and not request.warnings
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        TEXT | {"providerOptions": {"openai": {}}},
+        TEXT | {"id": 5},
+        {"text": CODE, "cache_control": {"type": "ephemeral"}},
+        {"text": CODE, "inline_data": None, "function_call": None},
+    ],
+)
+def test_what_an_sdk_adds_to_a_text_part_is_not_shown_to_the_model(part):
+    for sent in (user([part]), [result("c", [part])]):
+        assert chat(messages=sent).messages[0].content == CODE
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "media", "mediaType": "image/png", "data": ENCODED},
+        {"type": "image", "image": ENCODED},
+        {"type": "file", "source_type": "base64", "mime_type": "application/pdf", "data": ENCODED},
+        {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{ENCODED}"}},
+    ],
+)
+def test_media_in_a_result_is_left_out_with_a_warning(block):
+    request = chat(messages=[result("c", [block])])
+    assert ENCODED not in request.messages[0].content and request.warnings
+
+
+@pytest.mark.parametrize("key", ["image_url", "inline_data"])
+def test_an_image_without_a_type_is_refused_and_never_read_as_text(key):
+    with pytest.raises(BadRequest, match="has no `text`"):
+        chat(messages=user([{key: {"data": ENCODED}}]))
+
+
+def test_a_speaker_is_named_in_responses_too_and_an_empty_name_is_none():
+    sent = [
+        {"role": role, "name": name, "content": "Hi"}
+        for role, name in [("user", "Ann"), ("assistant", "Bo"), ("assistant", "Cy")]
+    ]
+    said = [(turn.name, turn.content) for turn in response(input=sent).messages]
+    assert said == [("Ann", "Hi"), ("Bo", "Hi\n\nCy: Hi")]
+    assert chat(messages=[sent[0] | {"name": False}]).messages[0].name == ""
 
 
 def test_a_vendors_own_tool_use_in_a_history_becomes_text():

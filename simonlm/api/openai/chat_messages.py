@@ -1,9 +1,9 @@
 """The `messages` of a chat request, in every form that clients send them."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from simonlm.api.content import Arguments, Part, Parts, as_tool_message, lines, part_text, result_of
 from simonlm.errors import BadRequest
@@ -42,7 +42,7 @@ class WireCall(Wire, coerce_numbers_to_str=True):
 class WireMessage(Wire, coerce_numbers_to_str=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = Field([], validation_alias=AliasChoices("content", "refusal"))
-    name: str = ""
+    name: Annotated[str, BeforeValidator(lambda name: name or "")] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: Any = Field(None, description="Ollama's name for `reasoning_content`.")
     images: Any = Field(None, description="Ollama's. They are left out, with a warning.")

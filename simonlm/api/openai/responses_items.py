@@ -81,7 +81,8 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
         if item.type in ("", "message"):
             if not item.role:
                 raise BadRequest(f"`{where}` has no `role`; add it", where)
-            messages.append(Message(ROLES[item.role], text_of(item.content, f"{where}.content")))
+            text = text_of(item.content, f"{where}.content")
+            messages.append(Message(ROLES[item.role], text, name=item.name))
         elif item.type == "reasoning":
             thoughts = "\n".join(part.text or "" for part in item.content or item.summary)
             messages.append(Message("assistant", "", thoughts))
@@ -105,8 +106,13 @@ def _as_turns(messages: list[Message]) -> list[Message]:
             turns += group
             continue
         pieces = list(group)
-        content = "\n\n".join(piece.content for piece in pieces if piece.content)
+        name = next((piece.name for piece in pieces if piece.content), "")
+        content = "\n\n".join(
+            piece.content if piece.name in ("", name) else f"{piece.name}: {piece.content}"
+            for piece in pieces
+            if piece.content
+        )
         reasoning = "\n".join(piece.reasoning for piece in pieces if piece.reasoning)
         calls = tuple(call for piece in pieces for call in piece.calls)
-        turns.append(Message("assistant", content, reasoning, calls))
+        turns.append(Message("assistant", content, reasoning, calls, name=name))
     return turns
