@@ -57,6 +57,7 @@ NOT_OFFERED: dict[str, tuple[object, ...]] = {
     "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
+    "stop_regex": ("", []),
     "structural_tag": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
@@ -69,19 +70,26 @@ NOT_OFFERED: dict[str, tuple[object, ...]] = {
     "num_ctx": (0,),
     "raw": (False,),
     "template": ("",),
+    # OpenRouter's
+    "top_a": (0,),
     # Our other dialects'
+    "functions": ([],),
     "instructions": ("",),
     "logprobs": (False, 0),
     "n": (1,),
     "n_cmpl": (1,),
     "output_config": ({},),
+    "output_format": (),
+    "parallel_tool_calls": (True,),
     "previous_response_id": (),
     "reasoning": ({},),
     "suffix": ("",),
     "system": ("", []),
+    "text": ({}, {"format": {"type": "text"}}),
     "thinking": ({},),
     "tools": ([],),
     "top_logprobs": (0,),
+    "truncation": ("disabled",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -102,22 +110,39 @@ LIMIT_NAMES = (
     *("max_new_tokens", "n_predict", "num_predict"),
 )
 SCHEMA_DEPTH = 200
+WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
 
 
 def _as_schema(given: Any) -> Any:
     try:
-        return parse_json(given, SCHEMA_DEPTH) if isinstance(given, str) else given
+        schema = parse_json(given or "null", SCHEMA_DEPTH) if isinstance(given, str) else given
     except RecursionError:
         raise ValueError("the schema is nested too deeply") from None
+    return _unwrapped(schema)
 
 
-SchemaOrText = Annotated[Json, BeforeValidator(_as_schema)]
+def _unwrapped(given: Any) -> Any:
+    """OpenAI's `response_format`, or its inner object, where a bare schema belongs.
+
+    Read as a schema, `{"name": ..., "schema": ...}` would allow any value.
+    """
+    if not isinstance(given, dict):
+        return given
+    named = given.get("json_schema") or given
+    if isinstance(named, dict) and "schema" in named and named.keys() <= WRAPPER_KEYS:
+        return named["schema"]
+    if given == {"type": "json_object"}:
+        return {"type": "object"}
+    return None if given == {"type": "text"} else given
+
+
+SchemaOrText = Annotated[Json | None, BeforeValidator(_as_schema)]
 Choices = Annotated[Many[str], Field(min_length=1, max_length=10_000)]
 Word = Annotated[str, Field(max_length=200)]
 
 
 class StructuredOutputs(Wire, extra="allow", coerce_numbers_to_str=True):
-    body: SchemaOrText | None = Field(None, alias="json")
+    body: SchemaOrText = Field(None, alias="json")
     json_object: bool = False
     choice: Choices | None = None
     regex: str = ""
@@ -126,7 +151,7 @@ class StructuredOutputs(Wire, extra="allow", coerce_numbers_to_str=True):
 
 class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
     max_tokens: int | None = Field(None, ge=-2, validation_alias=AliasChoices(*LIMIT_NAMES))
-    min_tokens: int = Field(0, ge=0)
+    min_tokens: int = Field(0, ge=-1, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: Many[StrictInt] = Field([], max_length=1024)
     ignore_eos: bool = False
@@ -136,16 +161,16 @@ class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
     repeat_last_n: int = -1
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: SchemaOrText | None = None
+    guided_json: SchemaOrText = None
     guided_choice: Choices | None = None
     guided_regex: str = ""
     guided_grammar: str = ""
-    json_schema: SchemaOrText | None = None
+    json_schema: SchemaOrText = None
     grammar: str = ""
     grammar_lazy: bool = False
     regex: str = ""
     ebnf: str = ""
-    format: Literal["", "text", "json"] | Json = ""
+    format: Annotated[Literal["", "text", "json"] | Json | None, BeforeValidator(_unwrapped)] = ""
     response_format: ResponseFormat = ResponseFormat()
 
     add_generation_prompt: bool | None = None
@@ -173,7 +198,7 @@ def with_foreign_fields(
         sampling=request.sampling.over(given.sampling),
         stop=request.stop or tuple(filter(None, given.stop)),
         stop_tokens=tuple(given.stop_token_ids),
-        min_tokens=given.min_tokens,
+        min_tokens=max(0, given.min_tokens),
         ignore_eos=request.ignore_eos or given.ignore_eos,
         banned_words=(
             *request.banned_words,

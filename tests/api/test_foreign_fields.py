@@ -54,11 +54,18 @@ every_dialect = pytest.mark.parametrize("dialect", [chat, completion, message, r
         ({"stop": "."}, "stop", (".",)),
         ({"stop_token_ids": [5]}, "stop_tokens", (5,)),
         ({"min_tokens": 3}, "min_tokens", 3),
+        ({"min_new_tokens": 3}, "min_tokens", 3),
+        ({"min_tokens": -1}, "min_tokens", 0),
         ({"bad_words": ["Paris"]}, "banned_words", ("Paris",)),
         ({"logit_bias": [["Paris", False]]}, "banned_words", ("Paris",)),
         ({"format": "json"}, "schema", Schema({"type": "object"})),
         ({"format": FLAG}, "schema", Schema(FLAG)),
+        ({"format": {"type": "json_object"}}, "schema", Schema({"type": "object"})),
+        ({"format": {"type": "text"}}, "schema", None),
+        ({"format": json_format(FLAG)}, "schema", Schema(FLAG)),
         ({"json_schema": FLAG}, "schema", Schema(FLAG)),
+        ({"json_schema": {"name": "flag", "schema": FLAG}}, "schema", Schema(FLAG)),
+        ({"json_schema": ""}, "schema", None),
         ({"guided_json": '{"type": "boolean"}'}, "schema", Schema(FLAG)),
         ({"structured_outputs": {"json": FLAG}}, "schema", Schema(FLAG)),
         ({"response_format": json_format(FLAG)}, "schema", Schema(FLAG)),
@@ -94,6 +101,8 @@ def test_a_seed_of_minus_one_is_no_seed(dialect, seed):
         {"lora": [{"id": 0, "scale": 1}]},
         {"xtc_probability": 0.5},
         {"use_beam_search": True},
+        {"top_a": 0.5},
+        {"stop_regex": "a+"},
         {"documents": [{"text": "a"}]},
         {"repeat_last_n": 64, "repeat_penalty": 1.1},
         {"format": 5},
@@ -111,6 +120,11 @@ def test_the_values_that_change_nothing_get_no_warning(dialect):
     own = {"n", "suffix", "system", "instructions", "logprobs", "reasoning", "thinking"}
     defaults = {name: each[0] for name, each in NOT_OFFERED.items() if each and name not in own}
     assert not dialect(**defaults, repeat_last_n=64, cache_prompt=True, keep_alive="5m").warnings
+
+
+def test_another_dialects_field_is_named_in_a_warning():
+    assert "`parallel_tool_calls`" in message(parallel_tool_calls=False).warnings[0]
+    assert "`text`" in chat(text={"format": {"type": "json_object"}}).warnings[0]
 
 
 def test_two_forms_for_one_answer_are_a_warning_and_a_broken_one_is_an_error():

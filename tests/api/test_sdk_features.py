@@ -150,3 +150,19 @@ def test_a_search_is_reported_in_each_dialects_own_items():
     found = stream(MessageReply(request, True, request.web_search), RawMessageStreamEvent)
     use, results = found[1].content_block, found[3].content_block
     assert (use.input, results.content[0].title) == ({"query": "Hi"}, "Tides")
+
+
+def test_function_call_also_chooses_among_tools():
+    choice = chat(tools=[LAMP], function_call={"name": "lamp"}).tool_choice
+    assert (choice.mode, choice.names) == ("required", ("lamp",))
+
+
+def test_allowed_tools_may_list_hosted_ones():
+    def allowing(*tools):
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": list(tools)}
+        request = response(tools=[SEARCH, files, LAMP], tool_choice=choice)
+        return request.tool_choice.mode, request.tool_choice.names, request.web_search
+
+    files = {"type": "file_search"}
+    assert allowing(SEARCH, LAMP) == ("auto", ("lamp",), False)
+    assert allowing(files) == ("none", (), False)

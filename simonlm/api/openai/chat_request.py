@@ -105,6 +105,8 @@ class ChatBody(OpenAISampling, extra="allow"):
         choice = self.tool_choice.to_choice(self.parallel_tool_calls)
         if self.wants_function_call:
             choice = (self.function_call or self.tool_choice).to_choice(parallel=False)
+        elif self.function_call and "tool_choice" not in self.model_fields_set:
+            choice = self.function_call.to_choice(self.parallel_tool_calls)
         budget = (
             self.thinking.budget if self.thinking_budget in (None, -1) else self.thinking_budget
         )

@@ -60,6 +60,12 @@ class Allowed(Wire):
     mode: Literal["auto", "required"] = "auto"
     tools: Many[WireTool] = Field(min_length=1)
 
+    def to_choice(self, parallel: bool) -> ToolChoice:
+        """Hosted tools have no name, and the model can't call them."""
+        if names := tuple(t.name for t in self.tools if t.name or t.type in ("function", "custom")):
+            return ToolChoice(self.mode, names, parallel)
+        return ToolChoice("none", (), parallel)
+
 
 class WireChoice(Wire):
     type: Literal[
@@ -76,7 +82,7 @@ class WireChoice(Wire):
             case "required" | "any", _:
                 return ToolChoice("required", (), parallel)
             case "allowed_tools", Allowed() as allowed:
-                return ToolChoice(allowed.mode, tuple(t.name for t in allowed.tools), parallel)
+                return allowed.to_choice(parallel)
         return ToolChoice("required", (self.function.name or self.name,), parallel=False)
 
 
