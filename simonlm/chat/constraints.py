@@ -36,6 +36,8 @@ def checked(constraint: Constraint) -> Constraint:
         raise _refusal(constraint, f"it has over {MAX_CHARACTERS:,} characters; shorten it")
     grammar = _as_lark(constraint)
     if problem := grammar_problem(grammar):
+        if problem == "NoExtensionBias":  # llguidance's word for a mask that allows no token
+            problem = "no text matches it"
         raise _refusal(constraint, f"{problem:.300}; correct it")
     return Constraint(constraint.param, grammar=grammar)
 

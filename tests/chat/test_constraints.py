@@ -64,6 +64,7 @@ def test_the_grammars_that_llama_cpp_ships_work(archive, name):
 BAD = [
     ({"regex": "(?=a)b"}, "look-around"),
     ({"regex": "(a"}, "unclosed group"),
+    ({"regex": r"[^\s\S]"}, "no text matches it"),
     ({"regex": r"(?-u:\xFF).*"}, "invalid UTF-8"),
     ({"regex": "a" * (2**20 + 1)}, "1,048,576"),
     ({"choices": ("\ud800",)}, "surrogate"),

@@ -121,8 +121,8 @@ def _respell_keywords(node: Json) -> None:
         elif key in KEYWORDS:
             node.setdefault(KEYWORDS[key], node.pop(key))
     # Vertex AI leaves the `$` off.
-    if isinstance(node.get("defs"), dict) and "$defs" not in node:
-        node["$defs"] = node.pop("defs")
+    if isinstance(node.get("defs"), dict) and isinstance(node.get("$defs", {}), dict):
+        node["$defs"] = node.pop("defs") | node.get("$defs", {})
     for key in ("ref", "$ref"):
         if str(node.get(key)).startswith("#/defs/"):
             node["$ref"] = node.pop(key).replace("#/defs/", "#/$defs/", 1)

@@ -65,9 +65,16 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
         elif token.lower() in _CLASSES:
             token = f"[^{_CLASSES[token.lower()]}]"
         elif token.startswith("["):
-            token = re.sub(r"\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), token)
+            token = re.sub(r"(\\.)(-?)", _class_member, token)
         parts.append(token)
     return regex.compile("".join(parts))
+
+
+def _class_member(escape: re.Match[str]) -> str:
+    r"""The hyphen in `[\w-.]` is a character and begins no range."""
+    if escape[1] not in _CLASSES:
+        return escape[0]
+    return _CLASSES[escape[1]] + re.escape(escape[2])
 
 
 def search_regex(pattern: str) -> str:

@@ -246,3 +246,15 @@ def test_endless_recursion_is_refused_and_never_entered(node):
         enforceable(Schema(TO_N | {"$defs": {"n": node}}), "response_format")
     grammar = grammar_of({"properties": {"a": TO_N}, "$defs": {"n": node}})
     assert accepts_value(grammar, {}) and not after(grammar, '{"')
+
+
+def test_a_hyphen_after_a_class_in_a_pattern_is_a_character():
+    schema = {"type": "string", "pattern": r"^[\w-.]+$"}
+    assert violation('"a-b.c"', schema) is None
+    assert "breaks `pattern`" in violation('"a b"', schema)
+
+
+def test_defs_are_found_with_and_without_the_dollar_in_one_schema():
+    both = [{"$ref": "#/defs/a"}, {"$ref": "#/$defs/b"}]
+    schema = {"anyOf": both, "defs": {"a": {"const": 1}}, "$defs": {"b": {"const": 2}}}
+    assert violation("1", schema) is violation("2", schema) is None
