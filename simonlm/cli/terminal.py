@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 import typer
@@ -14,7 +15,7 @@ def printable(text: str) -> str:
     return CONTROL.sub("", text)
 
 
-def confirm(question: str) -> bool | None:
+def confirm(question: Callable[[], str]) -> bool | None:
     """A person's yes or no, or None if there is no terminal to ask at.
 
     The answer is read from the terminal itself, since standard input may be a pipe.
@@ -25,7 +26,7 @@ def confirm(question: str) -> bool | None:
         with suppress(OSError):
             if os.tcgetpgrp(terminal) != os.getpgrp():
                 return None  # A background job that reads from its terminal is stopped.
-        prompt = f"{question} [y/N] "
+        prompt = f"{question()} [y/N] "
         while True:
             stream.write(prompt.encode(errors="replace"))
             if not (line := stream.readline()):

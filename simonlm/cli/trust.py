@@ -40,11 +40,12 @@ LOCAL_LIMITS = (
 
 @dataclass(frozen=True)
 class Candidate:
-    """One of the folder's files, and what the command would take from the folder with it."""
+    """A file in the folder, and what the command takes from the folder without and with it."""
 
     paths: tuple[Path, ...]
     """The file, then the models file that it names, if any. They are trusted together."""
-    folder: FolderFiles
+    without: FolderFiles
+    with_it: FolderFiles
 
     @property
     def record(self) -> Path:
@@ -109,9 +110,9 @@ class Folder:
             if not (candidate := find(folder)):
                 continue
             if trusted:
-                effects = self._effects(folder, candidate.folder) or ["sends nothing elsewhere"]
+                effects = self._effects(candidate) or ["sends nothing elsewhere"]
                 lines.append(f"Trusted until it changes: {candidate.describe(effects)}")
-                folder = candidate.folder
+                folder = candidate.with_it
             else:
                 lines.append(f"Ignored until it changes: ./{candidate.paths[0]}")
             candidate.remember(trusted)
@@ -119,7 +120,7 @@ class Folder:
 
     def _accept(
         self, answer_for: Callable[[Candidate], bool | None]
-    ) -> tuple[FolderFiles, list[tuple[Candidate, str]]]:
+    ) -> tuple[FolderFiles, list[tuple[Candidate, list[str]]]]:
         """All that has not been refused, and the files in it that still need an answer."""
         folder, doubtful = FolderFiles(), []
         for find in (self._models_file, self._dotenv):
@@ -128,16 +129,16 @@ class Folder:
             if (answer := answer_for(candidate)) is False:
                 self._notes.append(f"./{candidate.paths[0]} is ignored until `simonlm trust`")
                 continue
-            if answer is None and (effects := self._effects(folder, candidate.folder)):
-                doubtful.append((candidate, candidate.describe(effects)))
-            folder = candidate.folder
+            if answer is None and (effects := self._effects(candidate)):
+                doubtful.append((candidate, effects))
+            folder = candidate.with_it
         return folder, doubtful
 
-    def _agree(self, doubtful: list[tuple[Candidate, str]]) -> bool:
+    def _agree(self, doubtful: list[tuple[Candidate, list[str]]]) -> bool:
         """Whether the files may be used: the person's answer or, with no terminal, git's."""
-        lines = "".join(f"{what}.\n" for _, what in doubtful)
-        answer = confirm(f"{lines}Do you trust {'them' if len(doubtful) > 1 else 'it'}?")
-        for candidate, what in doubtful:
+        answer = confirm(lambda: _question(doubtful))
+        for candidate, effects in doubtful:
+            what = candidate.describe(effects)
             if answer is not None:
                 try:
                     candidate.remember(answer)
@@ -172,7 +173,7 @@ class Folder:
                     f"if it is SimonLM's, `simonlm list --models {FOLDER_FILE}` shows its mistake"
                 )
             return None
-        return Candidate((FOLDER_FILE,), replace(folder, models_file=True))
+        return Candidate((FOLDER_FILE,), folder, replace(folder, models_file=True))
 
     def _dotenv(self, folder: FolderFiles) -> Candidate | None:
         if (text := _text(DOTENV)) is None:
@@ -185,7 +186,7 @@ class Folder:
             paths.append(expand_home(named))
             if paths[1].exists() and not paths[1].is_file():  # /dev/stdin would read the pipe.
                 raise ConfigError(f"{PREFIX}MODELS in {DOTENV} names no plain file; correct it")
-        return Candidate(tuple(paths), replace(folder, variables=variables))
+        return Candidate(tuple(paths), folder, replace(folder, variables=variables))
 
     def _ours_among(self, text: str, folder: FolderFiles) -> dict[str, str]:
         """What we take from a `.env` that has no name which only we use."""
@@ -208,9 +209,9 @@ class Folder:
         catalogue = Catalogue.load_partly(self._load(folder))
         return {entry.api_key_env for entry in catalogue.models.values()}
 
-    def _effects(self, without: FolderFiles, with_it: FolderFiles) -> list[str]:
+    def _effects(self, candidate: Candidate) -> list[str]:
         """What a file changes about where text and keys go, as the ends of sentences."""
-        before, after = self._load(without), self._load(with_it)
+        before, after = self._load(candidate.without), self._load(candidate.with_it)
         effects = list(_new_destinations(before, after)) if "models" in self._used else []
         if "cache_dir" in self._used and after.cache_dir != before.cache_dir:
             effects.append(f"keeps prompts and replies in {after.cache_dir.absolute()}")
@@ -223,6 +224,17 @@ class Folder:
         if "models" in self._used and after.searxng_url != before.searxng_url:
             effects.append(f"sends searches to {_without_login(str(after.searxng_url))}")
         return effects
+
+
+def _question(doubtful: list[tuple[Candidate, list[str]]]) -> str:
+    """The answer will hold for every command and any flags, so the question shows every effect."""
+    lines = []
+    for candidate, effects in doubtful:
+        others: list[str] = []
+        with suppress(ConfigError):  # One of this command's flags may overrule a wrong value.
+            others = Folder({})._effects(candidate)
+        lines.append(f"{candidate.describe(list(dict.fromkeys(effects + others)))}.\n")
+    return f"{''.join(lines)}Do you trust {'them' if len(doubtful) > 1 else 'it'}?"
 
 
 def _new_destinations(before: Settings, after: Settings) -> Iterator[str]:

@@ -116,6 +116,16 @@ def test_a_terminal_is_asked_once_even_behind_a_pipe(far, users_own, answer):
     assert len(far.bodies) == (2 if answer == "y" else 0)
 
 
+@pytest.mark.parametrize("command", ["cache", "list --models=empty.toml"])
+def test_the_question_shows_all_that_a_yes_would_allow_other_commands(far, command):
+    dotenv = "SIMONLM_CACHE_DIR=here\nSIMONLM_MODELS=theirs.toml"
+    write({".env": dotenv, "theirs.toml": routing_to(far), "empty.toml": ""})
+    with pexpect.spawn(f"{SIMONLM} {command}", encoding="utf-8", timeout=100) as asked:
+        asked.expect_exact("[y/N] ")
+        assert f"{far.url}, with $ANY_SECRET" in asked.before
+        assert asked.before.count("keeps prompts") == 1
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [
