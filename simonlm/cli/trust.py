@@ -19,7 +19,7 @@ from platformdirs import user_config_path
 from simonlm.catalogue.catalogue import DEFAULT, FOLDER_FILE, Catalogue, shipped_file
 from simonlm.catalogue.entries import ModelEntry, SamplingKeys, is_models_file
 from simonlm.cli.git import is_tracked
-from simonlm.cli.running import base_url, relayed_names, served_models
+from simonlm.cli.running import base_url, is_running, relayed_names, served_models
 from simonlm.cli.terminal import confirm
 from simonlm.errors import ConfigError
 from simonlm.settings import BARE, DOTENV, PREFIX, FolderFiles, Settings, parse_dotenv
@@ -196,11 +196,26 @@ class Folder:
             with suppress(ConfigError):
                 self._load(replace(folder, variables=parse_dotenv(text)))
                 return variables
-        # The file is another program's. Its keys may still be the user's, unless it was cloned.
+        # The file is another program's. If it wasn't cloned, its keys and port may be ours too.
         if variables.get("HF_TOKEN", "").startswith("hf_"):
             keys.add("HF_TOKEN")
-        found = {name: value for name, value in variables.items() if name in keys}
-        return found if found and not is_tracked(DOTENV) else {}
+        if not variables.keys() & {*keys, "PORT"} or is_tracked(DOTENV):
+            return {}
+        if self._only_server_is_at(variables.get("PORT", ""), folder):
+            keys.add("PORT")
+        return {name: value for name, value in variables.items() if name in keys}
+
+    def _only_server_is_at(self, port: str, folder: FolderFiles) -> bool:
+        """Whether a SimonLM runs at `port`, and none where the command would otherwise ask.
+
+        `serve` obeys the PORT in any `.env`, and the other commands must find that server.
+        """
+        with suppress(ConfigError):
+            usual = self._load(folder)
+            moved = self._load(replace(folder, variables={"PORT": port}))
+            if "port" in self._used and moved.port != usual.port:
+                return not is_running(usual) and is_running(moved)
+        return False
 
     def _key_names(self, folder: FolderFiles) -> set[str | None]:
         """The variables that hold upstreams' keys."""

@@ -1,5 +1,6 @@
 """A folder's models.toml and .env may be someone else's."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -13,12 +14,14 @@ from simonlm.cli.git import is_tracked
 from simonlm.cli.main import app
 from simonlm.cli.trust import Folder
 from simonlm.errors import ConfigError
+from simonlm.settings import Settings
 from tests.support.search_engine import FACT, SearchEngine
 from tests.support.server import SIMONLM, Server, free_port
-from tests.support.upstream import UpstreamStandIn, as_json, saying
+from tests.support.upstream import Reply, UpstreamStandIn, as_json, saying
 
 pytestmark = pytest.mark.timeout(120)
 
+UNUSED_PORT = free_port()
 OWN = """
 [models.cloud]
 url = "http://127.0.0.1:9/v1"
@@ -53,6 +56,21 @@ def repository(away_from_the_users_files, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PORT", str(free_port()))
     monkeypatch.setenv("ANY_SECRET", "sesame")
+
+
+@pytest.fixture
+def default_port(monkeypatch):
+    """Leaves the port to `.env`, with a default at which no server of the user's listens."""
+
+    def move_to(port):
+        monkeypatch.setattr(Settings.model_fields["port"], "default", port)
+        Settings.model_rebuild(force=True)
+
+    monkeypatch.delenv("PORT")
+    original = Settings.model_fields["port"].default
+    move_to(free_port())
+    yield move_to
+    move_to(original)
 
 
 @pytest.fixture
@@ -197,9 +215,11 @@ def test_a_file_that_the_user_names_needs_no_trust(far):
 @pytest.mark.parametrize(
     "files",
     [
-        {".env": "PORT=3000\nDATABASE_URL=postgres://db\nMAX_TOKENS=5\nHF_TOKEN=your-token"},
+        {
+            ".env": f"PORT={UNUSED_PORT}\nDATABASE_URL=postgres://db\nMAX_TOKENS=5\nHF_TOKEN=your-token"
+        },
         {".env": "PORT=${WEB_PORT:-3000}"},
-        {".env": "PORT=3000\nif [ -f x ]; then\n  source x\nfi\nHOST"},
+        {".env": f"PORT={UNUSED_PORT}\nif [ -f x ]; then\n  source x\nfi\nHOST"},
         {".env": "MODEL_FILE=model.pkl\nN_THREADS=auto\nDEBUG=1\n# SIMONLM_PORT=1"},
         {".env": b"\0GITCRYPT\0\xff"},
         {".env/bin/python": ""},
@@ -215,8 +235,7 @@ def test_a_file_that_the_user_names_needs_no_trust(far):
         {"models.toml": b"\0\1\2"},
     ],
 )
-def test_another_programs_file_changes_and_breaks_nothing(files, tracked, monkeypatch):
-    monkeypatch.delenv("PORT")
+def test_another_programs_file_changes_and_breaks_nothing(files, tracked, default_port):
     write(files, tracked)
     settings = Folder({}).settings()
     assert settings.model_fields_set == set() and not settings.reads_folder_models
@@ -309,6 +328,7 @@ def running(far, engine, tmp_path, monkeypatch):
         )
         started.append(server := Server(folder, f"--searxng-url={engine.url}", *arguments))
         monkeypatch.setenv("PORT", str(server.ready().http.base_url.port))
+        return server
 
     started = []
     monkeypatch.setenv("SIMONLM_SEARXNG_URL", f"http://127.0.0.1:{free_port()}")
@@ -334,6 +354,29 @@ def test_a_search_is_for_the_question_and_goes_through_the_server(running, far, 
 
     write({".env": "SIMONLM_MODEL=far"})
     assert "which the running server sends upstream" in simonlm("chat", "Hi").stderr
+
+
+def test_a_server_at_the_port_of_a_shared_dotenv_is_found(running, far, default_port, monkeypatch):
+    port = running().http.base_url.port
+    monkeypatch.delenv("PORT")
+    write({".env": f"PORT={port}\nDATABASE_URL=db"}, tracked=False)
+    assert simonlm("ps").exit_code == 0
+    answered = simonlm("chat", "Hi")
+    assert answered.stdout == "Hello.\n" and f"server at http://127.0.0.1:{port}" in answered.stderr
+
+    git("add", "--force", ".env")
+    assert "no server answers" in simonlm("ps").stderr
+    git("rm", "--cached", ".env")
+
+    far.reply = as_json({"status": "ok", "role": "server"})
+    default_port(far.server_port)
+    assert Folder({}).settings().port == far.server_port
+
+
+def test_another_programs_endless_page_is_not_taken_for_the_server(far, default_port):
+    far.reply = Reply(itertools.repeat(b" " * 1000))
+    write({".env": f"PORT={far.server_port}\nDATABASE_URL=db"}, tracked=False)
+    assert Folder({}).settings().port != far.server_port and far.keys == [None]
 
 
 def test_a_server_with_search_off_is_not_gone_round(running, far, engine, monkeypatch):
