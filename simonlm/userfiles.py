@@ -35,6 +35,11 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def exists(path: Path) -> bool:
+    """False where `Path.exists` raises: in another user's folder, or for too long a name."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def nearest(word: str, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
     return by_lower[difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0)[0]]

@@ -13,7 +13,7 @@ from simonlm.catalogue.entries import ModelEntry, TaskEntry, read_models_file
 from simonlm.engine.llama.header import SPLIT
 from simonlm.errors import ConfigError, SimonError, UnknownModel
 from simonlm.settings import Settings
-from simonlm.userfiles import expand_home, nearest
+from simonlm.userfiles import exists, expand_home, nearest
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Catalogue:
             return self._describe(settings.model)
         if not file:
             return self._describe(repo) if repo else None
-        if not repo and (expand_home(file).exists() or Path(file).is_absolute()):
+        if not repo and (exists(expand_home(file)) or Path(file).is_absolute()):
             return self._describe(file)
         repo = repo or self.models[self.resolve(DEFAULT)[0]].repo
         for name, entry in self.models.items():
@@ -159,7 +159,7 @@ class Catalogue:
     def _describe(self, model: str) -> tuple[str, ModelEntry]:
         """A name and an entry for a path or an `owner/repo[:QUANT]`."""
         path = expand_home(model)
-        if path.exists() or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
+        if exists(path) or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
             return _stem(str(path.absolute())), ModelEntry(path=path.absolute())
         if hub := HUB_NAME.fullmatch(model):
             return model, ModelEntry(repo=hub["repo"], quant=hub["quant"])

@@ -24,6 +24,8 @@ LOCAL_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type"),
     *("template", "warm", "tool_loop_limit"),
 )
+DOWNLOAD = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
+"""The end of a URL that is a file's, and so no upstream's."""
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -153,6 +155,8 @@ def read_models_file(path: Path) -> ModelsFile:
         raise ConfigError(f"{path} is nested too deeply; flatten it") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {_explain(error.errors()[0])}") from None
+    except ValueError:  # Python parses no integer of over 4,300 digits.
+        raise ConfigError(f"{path} has a number that is too long; correct it") from None
     for name, entry in parsed.models.items():
         own = {key: value for key, value in entry if isinstance(value, Path)}
         absolute = {key: path.absolute().parent / expand_home(value) for key, value in own.items()}
@@ -160,16 +164,17 @@ def read_models_file(path: Path) -> ModelsFile:
     return parsed
 
 
-def is_models_file(text: str, known: Collection[str]) -> bool:
+def is_models_file(text: str, known: Collection[str], routes: Collection[str]) -> bool:
     """Whether `text` was meant for us, even with mistakes. Other programs use the file's name too.
 
     It was if it names a `known` model, or if it has our shape and each key is ours or nearly ours.
+    The names of our `routes` prove nothing, since other programs have a `default` too.
     """
     try:
         parsed = _parse(text)
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
-        valid = [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", *known]
+        valid = [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", *known, *routes]
         has_table = re.search(r"(?m)^[ \t]*\[(models\.|tasks\.|routes\])", text)
         return bool(has_table) and 2 * sum(key in valid for key in keys) > len(keys)
     tables: dict[str, dict[str, Any]] = {name: {} for name in ModelsFile.model_fields}
@@ -189,10 +194,15 @@ def is_models_file(text: str, known: Collection[str]) -> bool:
         return True
     if not all(_meant(key, tables) for key in parsed):
         return False
+    if any(DOWNLOAD.search(str(entry.get("url"))) for entry in models.values()):
+        return False
     if models:
         has_source = (_meant(k, ("repo", "path", "url")) for e in models.values() for k in e)
         return any(has_source) and all(_has_only(entry, ModelEntry) for entry in models.values())
     if tasks := _entries(tables["tasks"]):
+        named = [str(entry["model"]) for entry in tasks.values() if "model" in entry]
+        if named and not any(_meant(name, [*known, *routes]) for name in named):
+            return False
         return all(_has_only(entry, TaskEntry) for entry in tasks.values())
     return any(_meant(name, known) for name in members)
 

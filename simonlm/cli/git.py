@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from simonlm.userfiles import exists
+
 # A repository's configuration can name programs: a file monitor, hooks, and a transport that
 # fetches missing objects. These switches overrule it.
 SAFE_OPTIONS = ("--no-pager", "-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
@@ -18,7 +20,7 @@ def is_tracked(path: Path) -> bool:
 
 def _is_tracked(path: Path) -> bool:
     # Git's own search would also accept a bare repository that was committed inside a clone.
-    top = next((folder for folder in path.parents if (folder / ".git").exists()), None)
+    top = next((folder for folder in path.parents if exists(folder / ".git")), None)
     if top is None:
         return False
     # Without `icase`, a tracked Models.toml would pass as untracked on macOS.

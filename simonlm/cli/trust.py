@@ -23,13 +23,14 @@ from simonlm.cli.running import base_url, is_running, relayed_names, served_mode
 from simonlm.cli.terminal import confirm
 from simonlm.errors import ConfigError
 from simonlm.settings import BARE, DOTENV, PREFIX, FolderFiles, Settings, parse_dotenv
-from simonlm.userfiles import expand_home, read_text
+from simonlm.userfiles import exists, expand_home, read_text
 
 LARGEST_FILE = 2**20
 # Other programs use PORT, MAX_TOKENS, N_THREADS and HF_TOKEN too, so those prove nothing.
+# MODEL_FILE counts if it is a GGUF, and MODEL_REPO if it is an owner/repo.
 OUR_LINE = re.compile(
-    rf"(?im)^[ \t]*(export[ \t]+)?({PREFIX}|(MODEL_REPO|API_MODEL_ID|N_CTX|N_GPU_LAYERS)\b"
-    r"|MODEL_FILE\b.*\.gguf)"
+    rf"(?im)^[ \t]*(export[ \t]+)?({PREFIX}|(API_MODEL_ID|N_CTX|N_GPU_LAYERS)\b"
+    r"""|MODEL_FILE\b.*\.gguf|MODEL_REPO[ \t]*=[ \t"']*\w[\w.-]*/\w)"""
 )
 # These can make a local model fail or lag, so that its route moves on to an upstream.
 LOCAL_LIMITS = (
@@ -163,10 +164,10 @@ class Folder:
             return None
         settings = self._load(folder)
         for own in (user_config_path("simonlm") / FOLDER_FILE, settings.models):
-            if own and own.exists() and own.samefile(FOLDER_FILE):
+            if own and exists(own) and own.samefile(FOLDER_FILE):
                 return None  # The catalogue reads it anyway, as the user's own choice.
-        known = Catalogue.load_partly(settings).names()
-        if not is_models_file(text, known):
+        catalogue = Catalogue.load_partly(settings)
+        if not is_models_file(text, Catalogue(catalogue.models).names(), catalogue.routes):
             if re.search(r"(?m)^[ \t]*\[(models|routes)\b", text):
                 self._notes.append(
                     f"./{FOLDER_FILE} is ignored, since it looks like another program's; "
@@ -184,7 +185,7 @@ class Folder:
         paths = [DOTENV]
         if named := variables.get(f"{PREFIX}MODELS", "").strip():
             paths.append(expand_home(named))
-            if paths[1].exists() and not paths[1].is_file():  # /dev/stdin would read the pipe.
+            if exists(paths[1]) and not paths[1].is_file():  # /dev/stdin would read the pipe.
                 raise ConfigError(f"{PREFIX}MODELS in {DOTENV} names no plain file; correct it")
         return Candidate(tuple(paths), folder, replace(folder, variables=variables))
 
@@ -192,7 +193,7 @@ class Folder:
         """What we take from a `.env` that has no name which only we use."""
         variables = parse_dotenv(text, skip_bad_lines=True)
         keys = self._key_names(folder)
-        if variables.keys() <= {*BARE, *keys}:
+        if variables.keys() <= {*BARE, *keys} and "MODEL_FILE" not in variables:
             with suppress(ConfigError):
                 self._load(replace(folder, variables=parse_dotenv(text)))
                 return variables

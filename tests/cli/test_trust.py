@@ -221,6 +221,8 @@ def test_a_file_that_the_user_names_needs_no_trust(far):
         {".env": "PORT=${WEB_PORT:-3000}"},
         {".env": f"PORT={UNUSED_PORT}\nif [ -f x ]; then\n  source x\nfi\nHOST"},
         {".env": "MODEL_FILE=model.pkl\nN_THREADS=auto\nDEBUG=1\n# SIMONLM_PORT=1"},
+        {".env": "MODEL_REPO=s3://bucket/models\nMAX_TOKENS=auto\nDEBUG=1"},
+        {".env": "MODEL_FILE=model.pkl"},
         {".env": b"\0GITCRYPT\0\xff"},
         {".env/bin/python": ""},
         {"models.toml": '[project]\nname = "zoo"'},
@@ -230,6 +232,12 @@ def test_a_file_that_the_user_names_needs_no_trust(far):
         {"models.toml": '[models.gpt]\nmodel = "gpt-9"\ntemperature = 0'},
         {"models.toml": '[routes]\nhome = "/"'},
         {"models.toml": '[tasks.build]\ncommand = "make"'},
+        {"models.toml": '[models.default]\nmodel = "gpt-9"\ntemperature = 0'},
+        {"models.toml": '[llm]\nprovider = "x"\n[models.embeddings]\nmodel = "small"'},
+        {"models.toml": '[server]\nport = 1\n[routes]\nhome = "default"'},
+        {"models.toml": '[tasks.summary]\nmodel = "gpt-9"\ntemperature = 0'},
+        {"models.toml": '[models.eyes]\nurl = "http://127.0.0.1:7/a.onnx"\npath = "a.onnx"'},
+        {"models.toml": "a = " + "1" * 5000, ".env": "DEBUG=1"},
         {"models.toml": "{{ a template }}"},
         {"models.toml": "a = " + "[" * 5000},
         {"models.toml": b"\0\1\2"},
@@ -239,6 +247,14 @@ def test_another_programs_file_changes_and_breaks_nothing(files, tracked, defaul
     write(files, tracked)
     settings = Folder({}).settings()
     assert settings.model_fields_set == set() and not settings.reads_folder_models
+    assert simonlm("cache").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["SIMONLM_MODELS", "SIMONLM_MODEL"])
+def test_a_path_that_cant_be_looked_at_gives_no_traceback(name):
+    write({".env": f"{name}={'a' * 300}/b\nSIMONLM_CACHE_DIR=here"}, tracked=False)
+    assert simonlm("cache").exit_code == 0
+    assert simonlm("trust").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -249,6 +265,7 @@ def test_another_programs_file_changes_and_breaks_nothing(files, tracked, defaul
         ({"models.toml": '[models.qwen2.5]\npath = "m"'}, "needs quotes"),
         ({"models.toml": "[models.mine]\npath = “m”"}, "curly quotes"),
         ({"models.toml": '[routes]\ndefault = "smolm2-135m"'}, "did you mean `smollm2-135m`"),
+        ({"models.toml": '[tasks.a]\nmodel = "smolm2-135m"'}, "did you mean `smollm2-135m`"),
         ({".env": "SIMONLM_APIKEY=x"}, "did you mean SIMONLM_API_KEY"),
         ({".env": "SIMONLM_API_KEY secret"}, "line 1"),
         ({".env": "SIMONLM_MODELS=/dev/null"}, "no plain file"),
@@ -308,6 +325,7 @@ def test_doctor_tries_each_upstream(far, users_own, monkeypatch):
     assert row("other", far.url, key) == "warning: other answers, but doesn't list other"
     assert row("good", far.url) == "problem: good refused our key (401)"
     assert row("gone", f"http://127.0.0.1:{free_port()}") == "problem: gone can't be reached"
+    assert row("typo", "http://127.0.0.256:7").startswith("problem: the `url` of typo")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import httpx2
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import (
     BadRequest,
+    ConfigError,
     Overloaded,
     PromptTooLong,
     RoutingLoop,
@@ -85,7 +86,10 @@ class Upstream:
         self.name, self.entry = name, entry
         self._settings, self._own_server = settings, own_server
         self._key = settings.variable(entry.api_key_env) if entry.api_key_env else key
-        url = httpx2.URL(str(entry.url).removesuffix("/chat/completions"))
+        try:
+            url = httpx2.URL(str(entry.url).removesuffix("/chat/completions"))
+        except httpx2.InvalidURL as error:
+            raise ConfigError(f"the `url` of {name} is wrong ({error}); correct it") from None
         base = url.copy_with(path="/v1") if url.path == "/" else url
         self._client = receiving.client(base, direct=own_server)
         self._silence = math.inf if own_server else settings.upstream_silence_seconds
