@@ -5,13 +5,15 @@ for each request, so the target of a redirect gets its own choice. A proxy that 
 unwilling raises `httpx2.ProxyError`, whose message names the variable and the next step.
 """
 
+import asyncio
 import ipaddress
 import os
 import socket
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
@@ -25,6 +27,7 @@ SCHEMES = {
     "socks5": "socks5h",
     "socks5h": "socks5h",
 }
+HANDSHAKE_SECONDS = 15.0
 DEFAULT_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20)
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -99,7 +102,8 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
             if proxy not in self._transports:
                 url = proxy.url if proxy else None
                 self._transports[proxy] = httpx2.AsyncHTTPTransport(proxy=url, limits=self._limits)
-            response = await self._transports[proxy].handle_async_request(request)
+            async with _handshake_deadline(request) if proxy else nullcontext():
+                response = await self._transports[proxy].handle_async_request(request)
         if proxy and response.status_code == 407:
             await response.aclose()
             raise proxy.failure("407 Proxy Authentication Required")
@@ -108,6 +112,28 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
     async def aclose(self) -> None:
         for transport in self._transports.values():
             await transport.aclose()
+
+
+@asynccontextmanager
+async def _handshake_deadline(request: httpx2.Request) -> AsyncIterator[None]:
+    """A deadline that ends once the proxy has made a connection and the request is being sent.
+
+    httpx2 gives a SOCKS or CONNECT handshake the read timeout, which an upstream's client lacks.
+    """
+
+    async def trace(event: str, info: dict[str, Any]) -> None:
+        sending = event.endswith("send_request_headers.started")
+        if sending and info["request"].method != b"CONNECT" and not deadline.expired():
+            deadline.reschedule(None)
+
+    request.extensions["trace"] = trace
+    try:
+        async with asyncio.timeout(HANDSHAKE_SECONDS) as deadline:
+            yield
+    except TimeoutError:
+        raise httpx2.ProxyError(f"it made no connection in {HANDSHAKE_SECONDS:g} s") from None
+    finally:
+        del request.extensions["trace"]  # A redirect's request would inherit it.
 
 
 @contextmanager

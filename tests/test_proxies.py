@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
@@ -15,6 +16,8 @@ from tests.support.server import free_port
 
 class Site(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/slow":
+            time.sleep(1.5)
         self.send_response(302 if self.path == "/moved" else 200)
         self.send_header("Location", f"http://127.0.0.1:{self.server.server_port}/")
         self.send_header("Content-Length", "2")
@@ -105,6 +108,19 @@ def test_a_socks_url_for_something_else_is_a_proxy_error(get, site, monkeypatch)
         monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{listener.getsockname()[1]}")
         with pytest.raises(httpx2.ProxyError, match="doesn't speak SOCKS5"):
             get(behind_the_proxy(site))
+
+
+@pytest.mark.parametrize("get", ["async"], indirect=True)
+@pytest.mark.parametrize("scheme", ["socks5", "http"])
+def test_a_handshake_has_a_deadline_that_a_slow_answer_does_not(get, site, monkeypatch, scheme):
+    monkeypatch.setattr("simonlm.proxies.HANDSHAKE_SECONDS", 1.0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(httpx2.ProxyError, match=r"no connection in 1 s.*check ALL_PROXY"):
+            get("https://far.invalid")
+    with ProxyStandIn() as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://{proxy.address}")
+        assert get(f"{behind_the_proxy(site)}/slow") == "hi"
 
 
 def test_the_schemes_own_variable_wins_and_lower_case_over_upper(monkeypatch):
