@@ -91,17 +91,17 @@ def parse_json(text: str, max_depth: int) -> Any:
     if budget := _budget.get():
         budget.spend_on_text(text)
     value = json.loads(
-        text, strict=False, parse_constant=_no_nan, parse_float=_finite, parse_int=_integer
+        text, strict=False, parse_constant=refuse_constant, parse_float=_finite, parse_int=_integer
     )
     return _clean(value, max_depth)
 
 
-def _no_nan(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON number")
 
 
 def _finite(text: str) -> float:
-    return number if math.isfinite(number := float(text)) else _no_nan(text[:50])
+    return number if math.isfinite(number := float(text)) else refuse_constant(text[:50])
 
 
 def _integer(text: str) -> int:

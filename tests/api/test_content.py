@@ -146,6 +146,11 @@ def test_a_vendors_own_tool_use_in_a_history_becomes_text():
     assert "moon" in turn.content and "Tides" in turn.content and "zzz" not in turn.content
 
 
+@pytest.mark.parametrize(("given", "name"), [("Ada", "Ada"), (7, "7"), (False, ""), (["a"], "")])
+def test_a_name_of_any_type_is_accepted(given, name):
+    assert chat(messages=[user("Hi")[0] | {"name": given}]).messages[0].name == name
+
+
 def test_ollamas_message_fields_are_read_or_warned_of():
     request = chat(messages=[{"role": "assistant", "thinking": "Hm.", "images": ["AAAA"]}])
     assert request.messages[0].reasoning == "Hm." and "`images`" in request.warnings[0]

@@ -111,6 +111,7 @@ def test_a_responses_input_can_be_counted_and_listed(server):
     assert responses.input_tokens.count(**asked).input_tokens == second.usage.input_tokens
     texts = [item.content[0].text for item in responses.input_items.list(second.id, limit=2)]
     assert texts == ["Two", first.output_text, "One"]
+    assert server.http.get(f"/v1/responses/{second.id}?stream=true").status_code == 400
     page = server.http.get(f"/v1/responses/{second.id}/input_items?order=asc").json()
     assert ResponseItemList.model_validate(page).data[0].content[0].text == "One"
 

@@ -20,6 +20,11 @@ ROLES: dict[str, Role] = {
 }
 
 
+def _as_name(given: Any) -> str:
+    """Clients put all sorts of things in `name`. Only a text or a number is a speaker's."""
+    return str(given) if type(given) in (str, int) else ""
+
+
 class Function(Wire):
     name: str = ""
     arguments: Arguments = Field({})
@@ -42,7 +47,7 @@ class WireCall(Wire, coerce_numbers_to_str=True):
 class WireMessage(Wire, coerce_numbers_to_str=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = Field([], validation_alias=AliasChoices("content", "refusal"))
-    name: Annotated[str, BeforeValidator(lambda name: name or "")] = ""
+    name: Annotated[str, BeforeValidator(_as_name)] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: Any = Field(None, description="Ollama's name for `reasoning_content`.")
     images: Any = Field(None, description="Ollama's. They are left out, with a warning.")

@@ -49,8 +49,10 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
         return JSONResponse(count | replies.warnings_of(answer))
 
     @router.get("/{response_id}", **described(shapes.Response))
-    async def get_response(response_id: str) -> Response:
+    async def get_response(response_id: str, stream: str = "") -> Response:
         """One of the latest responses."""
+        if stream.lower() == "true":
+            raise BadRequest("a stored response can't be streamed; leave `stream` out", "stream")
         return Response(stored_response(response_id).response, media_type="application/json")
 
     @router.get("/{response_id}/input_items", **described(shapes.InputItems))

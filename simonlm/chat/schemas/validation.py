@@ -12,6 +12,7 @@ from referencing import Registry
 from simonlm.chat.schemas.dialects import normalised
 from simonlm.chat.schemas.strings import FORMATS, matches
 from simonlm.request import Json
+from simonlm.wire import refuse_constant
 
 Errors = Iterator[ValidationError]
 
@@ -41,7 +42,7 @@ def check_schema(normal: Json, given: Json) -> None:
 def violation(text: str, schema: Json) -> str | None:
     """How the JSON text breaks the schema, if it does."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_constant=refuse_constant)
     except (ValueError, RecursionError):
         return "is not complete JSON"
     try:

@@ -258,3 +258,8 @@ def test_defs_are_found_with_and_without_the_dollar_in_one_schema():
     both = [{"$ref": "#/defs/a"}, {"$ref": "#/$defs/b"}]
     schema = {"anyOf": both, "defs": {"a": {"const": 1}}, "$defs": {"b": {"const": 2}}}
     assert violation("1", schema) is violation("2", schema) is None
+
+
+@pytest.mark.parametrize("constant", ["NaN", "Infinity", "-Infinity"])
+def test_a_constant_that_only_python_reads_is_no_json(constant):
+    assert violation(f'{{"a": {constant}}}', {"type": "object"}) == "is not complete JSON"
