@@ -55,6 +55,7 @@ class Engine:
     ) -> None:
         self.pool = pool = Pool(context, sizes.kv_tokens)
         self.costs = Costs()
+        self.full_step_seconds = FULL_STEP_SECONDS
         self._context = context
         self._vocabulary = vocabulary
         self._sizes = sizes
@@ -156,7 +157,7 @@ class Engine:
         shared = max(least, tokens_in(SHARED_STEP_SECONDS))
         if not all(awaited):
             return shared
-        full = max(FULL_CHUNK, tokens_in(FULL_STEP_SECONDS))
+        full = max(FULL_CHUNK, tokens_in(self.full_step_seconds))
         # A short prompt's first token shouldn't wait for a whole chunk of a long one.
         pending = [sequence.pending for sequence in running]
         return shared if min(pending) <= shared and max(pending) > full else full

@@ -11,7 +11,7 @@ from functools import partial
 from simonlm.chat.chat import Chat, Profile
 from simonlm.chat.guard import Guard
 from simonlm.chat.reply import Reply
-from simonlm.engine.engine import Engine
+from simonlm.engine.engine import FULL_STEP_SECONDS, Engine
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import Failure, Job, Shortcuts
 from simonlm.engine.llama.model import Model
@@ -77,6 +77,8 @@ class Runner:
             identity = model.identity, settings.api_key
             store = Store(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._engine = Engine(model.context, model.vocabulary, model.sizes, shortcuts, store)
+        # A prefill step that overruns its estimate must not be taken for a hang.
+        self._engine.full_step_seconds = min(FULL_STEP_SECONDS, settings.hang_seconds / 4)
         # Neither a GPU's memory plan nor a fixed budget has room for two KV caches at once.
         if not model.sizes.gpu_layers and not settings.max_memory_bytes:
             self._engine.pool.prepare_growth = partial(
