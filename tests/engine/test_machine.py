@@ -1,3 +1,5 @@
+import os
+import platform
 import subprocess
 import sys
 
@@ -80,3 +82,13 @@ def test_intels_efficiency_cores_get_threads_only_if_there_are_no_others(
     files = {f"{CPUS}/cpu{n}/topology/thread_siblings_list": s for n, s in enumerate(siblings)}
     write(tmp_path, files | {"sys/devices/cpu_core/cpus": "0-11\n"})
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="libgomp")
+@pytest.mark.parametrize(("given", "used"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
+def test_openmp_threads_spin_briefly_unless_the_operator_says_otherwise(given, used):
+    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    load = "from simonlm.engine.llama.library import binding; binding()"
+    environment = others | given | {"OMP_DISPLAY_ENV": "verbose"}
+    shown = subprocess.run([sys.executable, "-c", load], env=environment, capture_output=True)
+    assert f"GOMP_SPINCOUNT = '{used}'" in shown.stderr.decode()

@@ -64,7 +64,6 @@ class Server:
             "XDG_CONFIG_HOME": str(folder / "config"),
             "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in environment else "1",
             "SIMONLM_PORT": "0",
-            "GOMP_SPINCOUNT": "1000",  # Two servers may share the cores.
         }
         self.process = subprocess.Popen(
             list(map(str, command or [program, "serve", *arguments])),

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import logging
+import os
+import platform
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -16,6 +18,12 @@ log = logging.getLogger(__name__)
 # In this order, since each needs the ones before it.
 CUDA_LIBRARIES = ("libcudart.so.*", "libcublasLt.so.*", "libcublas.so.*")
 GGML_LOG_ERROR = 4
+X86_SPIN_COUNT = 3000
+"""How long an OpenMP thread spins at a barrier before it sleeps: about 0.1 ms.
+
+libgomp's default is a hundred times that. When other work takes a core, two of our threads share
+one, and each of a step's hundreds of barriers would then last a whole time slice.
+"""
 NO_DRIVER = "install NVIDIA's driver, start the container with --gpus all, or use a CPU build"
 NO_LIBRARY = (
     "install the missing library (for CUDA, the toolkit or NVIDIA's runtime and cuBLAS wheels), "
@@ -70,6 +78,9 @@ def preload_cuda(roots: Iterable[str]) -> list[Path]:
 
 
 def _import() -> Any:
+    # libgomp reads these as it loads. Elsewhere than on x86, a spin is far shorter to begin with.
+    if platform.machine() == "x86_64" and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(X86_SPIN_COUNT))
     preload_cuda(sys.path)
     import llama_cpp
 
