@@ -93,11 +93,11 @@ INPUTS = {
         RESPONSES, lambda _: {"input": [{"role": "assistant", "content": PROSE}] * 20_000}
     ),
     "1,000 references to a long response": Input(RESPONSES, _references),
-    "30 MB of metadata, streamed back": Input(
+    "8 MB of metadata, streamed back": Input(
         RESPONSES,
         lambda _: (
             {"input": "Hi", "max_output_tokens": 1, "stream": True}
-            | {"metadata": {"note": PROSE * 650_000}}
+            | {"metadata": {"note": PROSE * 175_000}}
         ),
     ),
     "180,000 control tokens to tokenise": Input(

@@ -106,7 +106,7 @@ class Settings(BaseSettings):
     )
     require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
     parallel: int | None = _setting(
-        None, "Replies written at once; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
+        None, "Replies decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
     )
     max_tokens: int | None = _setting(None, "Default and cap for a reply's tokens.", ge=1)
 

@@ -16,6 +16,8 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 SLICE = 2**18
 """Characters that one C call may work through. It holds the GIL until it returns."""
 
+MOST_FIELDS = 1000
+
 Element = TypeVar("Element")
 Many = Annotated[list[Element], Field(fail_fast=True)]
 """A list whose validation stops at the first bad element. An error for each would fill memory."""
@@ -83,6 +85,8 @@ class Wire(BaseModel, allow_inf_nan=False):
         if budget := _budget.get():
             budget.spend_on_model()
         if isinstance(given, dict):
+            if len(given) > MOST_FIELDS:
+                raise BodyTooLarge(f"an object has over {MOST_FIELDS:,} fields; send fewer")
             return {key: value for key, value in given.items() if value is not None}
         return given
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import socket
 import sys
 from collections.abc import Callable
@@ -27,6 +28,7 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
     with listen(settings.host, settings.port) as listener:
         port = listener.getsockname()[1]
         server = _Server(service, settings, lambda model: on_ready(port, model))
+        gc.freeze()  # A full collection holds the GIL, so it should skip what start-up made.
         server.run([listener])
     if server.failure:
         raise server.failure

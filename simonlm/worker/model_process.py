@@ -1,5 +1,6 @@
 """The child process that holds one model."""
 
+import gc
 import logging
 import os
 import signal
@@ -35,6 +36,7 @@ def main() -> None:
     parent.send(loaded)
     # After each decode the engine waits this long for a thread that is preparing a request.
     sys.setswitchinterval(0.001)
+    gc.freeze()  # A full collection holds the GIL, so it should skip what the load made.
     runner.run()
 
 

@@ -110,6 +110,16 @@ def test_a_request_past_a_bound_is_refused_with_the_setting(server, messages, st
     assert response.status_code == status and remedy in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [lambda: dict.fromkeys(map(str, range(1001))), lambda: {"metadata": {"a": "b" * 2**23}}],
+    ids=["fields", "echo"],
+)
+def test_too_many_fields_or_too_much_to_echo_is_refused(server, fields):
+    response = server.http.post("/v1/responses", json={"input": "Hi", **fields()})
+    assert response.status_code == 413 and "over" in response.json()["error"]["message"]
+
+
 def test_references_cannot_multiply_a_stored_conversation(server):
     asked = {"input": user("Hi") * 100, "max_output_tokens": 1}
     reference = {"id": server.http.post("/v1/responses", json=asked).json()["id"]}

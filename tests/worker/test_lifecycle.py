@@ -17,22 +17,30 @@ LONG = "The keeper counted the ships. " * 1100
 
 @pytest.fixture(scope="module")
 def narrow(smollm2, tmp_path_factory):
-    """One sequence, so that a job left running would hold up the next for minutes."""
+    """One sequence in a step, and a short queue."""
     flags = ["--parallel=1", "--max-waiting=2", "--heartbeat-seconds=0.1"]
     with Server(tmp_path_factory.mktemp("narrow"), smollm2, *flags).ready() as running:
         running.http.timeout = 30
         yield running
 
 
+def is_idle(server):
+    """A job that was left running would keep the engine's process busy for minutes."""
+    (engine,) = server.children()
+    return engine.cpu_percent(interval=0.5) < 10
+
+
 def test_a_streaming_client_that_leaves_stops_its_job(narrow):
     with narrow.stream(**ENDLESS) as response:
         first_text(chunks_of(response))
+    wait_until(lambda: is_idle(narrow), 30)
     assert narrow.text()
 
 
 def test_a_client_that_leaves_unstreamed_stops_its_job_and_its_retry_is_cached(narrow):
     with pytest.raises(httpx2.ReadTimeout):
         narrow.http.post("/v1/chat/completions", json=narrow.body(LONG, ENDLESS), timeout=1)
+    wait_until(lambda: is_idle(narrow), 30)
     usage = narrow.chat(LONG[:600])["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] >= 60
 

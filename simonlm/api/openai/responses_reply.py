@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from simonlm.api.encoding import Later, sse
+from simonlm.api.encoding import Later, sse, to_json
 from simonlm.api.openai.chat_reply import logprob_entries
 from simonlm.api.openai.chat_tools import custom_input
 from simonlm.api.openai.errors import error_detail
 from simonlm.api.openai.responses_items import Item, flat_name, new_id
 from simonlm.api.openai.responses_request import ResponsesBody
 from simonlm.api.replies import Whole, citations, remarks
-from simonlm.errors import SimonError
+from simonlm.errors import BodyTooLarge, SimonError
 from simonlm.events import (
     CallArguments,
     CallStarted,
@@ -33,6 +33,8 @@ PARTS = {
     "reasoning_text": ("content", "content_part", "reasoning_text"),
     "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
+MOST_ECHOED_BYTES = 2**23
+"""Every heartbeat repeats the echoed fields, and is encoded on the event loop."""
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -55,6 +57,11 @@ class ResponseReply:
         # Clients that ask for a summary show nothing else of the thoughts.
         self._thoughts = "reasoning_text" if body.reasoning.summary == "none" else "summary_text"
         self._response = _echo(body)
+        if len(to_json(self._response)) > MOST_ECHOED_BYTES:
+            raise BodyTooLarge(
+                f"`instructions`, `tools`, `text` and `metadata` are over {MOST_ECHOED_BYTES:,} "
+                "bytes together; send less"
+            )
         self._numbers = itertools.count()
         self._output: list[Json] = []
         self._calls: list[int] = []
