@@ -11,6 +11,8 @@ TILE = 4
 """The CPU multiplies this many tokens at once, so sizes between its multiples are dear."""
 WIDE_TILE = 16
 """And x86 this many, so that 24 tokens can cost more than 32."""
+SMALL_CHUNK_SECONDS = 0.45
+"""Beside a stream, a chunk goes below MIN_CHUNK only if it would take longer than this."""
 SAMPLES = 6
 TRUSTED = 2
 """Samples. One slow step must not rule a size out."""
@@ -23,6 +25,8 @@ GROWTH = 0.6
 class Costs:
     def __init__(self) -> None:
         self.per_prompt_token: float | None = None
+        self.min_shared_chunk = MIN_CHUNK
+        """It is smaller on a slow machine, or deep in a long prompt."""
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._seen_at: dict[int, int] = {}
         self._changed, self._steady = (deque([0.0], maxlen=2 * SAMPLES) for _ in range(2))
@@ -31,6 +35,10 @@ class Costs:
 
     def record(self, tokens: int, seconds: float, reading: bool) -> None:
         self._steps += 1
+        if reading and tokens >= self.min_shared_chunk:
+            in_time = tokens * SMALL_CHUNK_SECONDS / max(seconds, 1e-9)
+            chunks = (size for size in (MIN_CHUNK, 2 * TILE) if size <= in_time)
+            self.min_shared_chunk = next(chunks, TILE)
         if reading and tokens >= MIN_CHUNK:
             rate = seconds / tokens
             self.per_prompt_token = (rate + (self.per_prompt_token or rate)) / 2
@@ -73,3 +81,9 @@ class Costs:
         tokens = int(seconds / self.per_prompt_token)
         unit = FULL_CHUNK if tokens >= FULL_CHUNK else MIN_CHUNK
         return max(MIN_CHUNK, tokens // unit * unit)
+
+    def tokens_beside_stream(self, seconds: float) -> int:
+        """The same for a step that a stream waits for, which may be smaller than is efficient."""
+        if self.min_shared_chunk < MIN_CHUNK:
+            return self.min_shared_chunk
+        return self.tokens_in(seconds)

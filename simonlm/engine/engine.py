@@ -143,7 +143,7 @@ class Engine:
         budget = self._budget(running)
         if len({sequence.generation.job.id for sequence in running}) > 1:
             # One request's forced tokens or draft must not pause another's stream for long.
-            in_time = self.costs.tokens_in(LONGEST_PAUSE_SECONDS)
+            in_time = self.costs.tokens_beside_stream(LONGEST_PAUSE_SECONDS)
             largest = min(largest, max(budget, in_time, 2 * len(batch)))
         counts = plan(demands, budget, largest)
         self._add_guesses(batch, counts, largest)
@@ -151,7 +151,8 @@ class Engine:
 
     def _budget(self, running: list[Sequence]) -> int:
         """The tokens of a step that reads prompts."""
-        tokens_in = self.costs.tokens_in
+        streaming = not all(sequence.reading for sequence in running)
+        tokens_in = self.costs.tokens_beside_stream if streaming else self.costs.tokens_in
         awaited = [s.reading and not s.generation.job.background for s in running]
         least = min(FULL_CHUNK, tokens_in(LONGEST_PAUSE_SECONDS)) if any(awaited) else 0
         shared = max(least, tokens_in(SHARED_STEP_SECONDS))

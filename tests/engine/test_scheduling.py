@@ -237,3 +237,19 @@ def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(
     before = context.evaluated
     engine.step()
     assert context.evaluated - before == size
+
+
+def test_a_chunk_beside_a_stream_shrinks_as_prefill_slows_and_then_recovers():
+    engine, context = engine_with()
+    record, per_token = engine.costs.record, 0.0
+    engine.costs.record = lambda size, _, prefill: record(size, size * per_token, prefill)
+    engine.submit(job(0, [1], 100))
+    engine.step()
+    engine.submit(job(1, [2] * 500))
+    sizes = []
+    for per_token in (0.02, 0.04, 0.1, 0.02):  # noqa: B007 - the lambda reads it
+        for _ in range(4):
+            before = context.evaluated
+            engine.step()
+        sizes.append(context.evaluated - before)
+    assert sizes == [16, 8, 4, 16]
