@@ -11,8 +11,8 @@ TILE = 4
 """The CPU multiplies this many tokens at once, so sizes between its multiples are dear."""
 WIDE_TILE = 16
 """And x86 this many, so that 24 tokens can cost more than 32."""
-LONGEST_PAUSE_SECONDS = 0.35
-"""The longest step that a stream waits for. Steps vary, and must stay under half a second."""
+SMALL_CHUNK_SECONDS = 0.45
+"""Beside a stream, a chunk goes below MIN_CHUNK only if it would take longer than this."""
 SAMPLES = 6
 TRUSTED = 2
 """Samples. One slow step must not rule a size out."""
@@ -36,7 +36,7 @@ class Costs:
     def record(self, tokens: int, seconds: float, reading: bool) -> None:
         self._steps += 1
         if reading and tokens >= self.min_shared_chunk:
-            in_time = tokens * LONGEST_PAUSE_SECONDS / max(seconds, 1e-9)
+            in_time = tokens * SMALL_CHUNK_SECONDS / max(seconds, 1e-9)
             chunks = (size for size in (MIN_CHUNK, 2 * TILE) if size <= in_time)
             self.min_shared_chunk = next(chunks, TILE)
         if reading and tokens >= MIN_CHUNK:

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from simonlm.engine.backend import Context, NoRoom, Row, Run, Vocabulary
-from simonlm.engine.costs import FULL_CHUNK, LONGEST_PAUSE_SECONDS, TILE, Costs
+from simonlm.engine.costs import FULL_CHUNK, TILE, Costs
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import Failure, Job, Output, Shortcuts
 from simonlm.engine.keeper import Keeper
@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 
 SHARED_STEP_SECONDS = 0.25
 """The length of a step that reads a prompt while someone watches a reply."""
+LONGEST_PAUSE_SECONDS = 0.4
+"""The longest step beside another request's reply. It leaves a margin under half a second.
+
+A prefill step grows to this to hold a full chunk, since a CPU takes smaller ones at half the speed.
+"""
 FULL_STEP_SECONDS = 3.0
 """And while no one does: long enough for full speed, short enough to notice a new job."""
 WAIT_SECONDS = 0.02

@@ -219,8 +219,8 @@ def test_a_job_with_no_phase_only_fills_the_cache():
     ("per_token", "background", "size"),
     [
         (0.001, False, 192),
-        (0.005, False, 64),
-        (0.01, False, 32),
+        (0.006, False, 64),
+        (0.012, False, 32),
         (0.2, False, 16),
         (0.012, True, 16),
     ],
