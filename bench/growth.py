@@ -10,9 +10,9 @@ from bench import prompts
 from bench.client import Body, body
 from simonlm.api.body import parse_body
 from simonlm.api.openai.chat_request import ChatBody
-from simonlm.chat.chat import Chat, Profile
+from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.engine.llama.model import Model
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.options import EngineOptions
 from simonlm.request import Sampling
 
 ABOUT_LINEAR = 20
@@ -62,8 +62,8 @@ SHAPES: dict[str, tuple[int, Callable[[int, int], Body]]] = {
 
 
 def run(path: Path) -> bool:
-    model = Model(path, Wishes())
-    chat = Chat(Profile("growth", 2**20, model.template, Sampling()), model.vocabulary)
+    model = Model(path, EngineOptions())
+    chat = InputProcessor(ChatConfig("growth", 2**20, model.template, Sampling()), model.vocabulary)
     salts = iter(range(10**6))
 
     def seconds(request: Body) -> float:

@@ -6,24 +6,25 @@ from pathlib import Path
 from statistics import median
 
 from bench import material
-from simonlm.chat.chat import Chat, Profile
-from simonlm.engine.backend import Row, Run
+from simonlm.chat.input_processor import ChatConfig, InputProcessor
+from simonlm.engine.backend import LogitsRow, SequenceInput
 from simonlm.engine.engine import Engine
-from simonlm.engine.job import Shortcuts
 from simonlm.engine.llama.model import Model
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.options import EngineOptions
 from simonlm.request import ChatRequest, Message, Sampling, Schema
 
 TARGET = 3
 
 
 def run(path: Path, rounds: int) -> None:
-    model = Model(path, Wishes())
+    model = Model(path, EngineOptions())
     sampling = Sampling(temperature=0.6, top_k=20, top_p=0.95, seed=1)
-    chat = Chat(Profile(path.stem, model.sizes.n_ctx, model.template, sampling), model.vocabulary)
+    chat = InputProcessor(
+        ChatConfig(path.stem, model.config.n_ctx, model.template, sampling), model.vocabulary
+    )
     decode, decoding = model.context.decode, []
 
-    def timed(runs: Sequence[Run]) -> Sequence[Row]:
+    def timed(runs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         began = time.perf_counter()
         rows = decode(runs)
         decoding.append(time.perf_counter() - began)
@@ -31,8 +32,8 @@ def run(path: Path, rounds: int) -> None:
 
     model.context.decode = timed
     # Every token is then sampled under a mask, in a step of its own.
-    plain_steps = Shortcuts(guess=False, force_tokens=False)
-    engine = Engine(model.context, model.vocabulary, model.sizes, plain_steps)
+    plain_steps = EngineOptions(guess=False, force_tokens=False)
+    engine = Engine(model.context, model.vocabulary, model.config, plain_steps)
 
     def share(number: int, schema: Schema | None) -> float:
         """The part of the reply's steps that is spent outside llama.cpp, in percent."""

@@ -20,7 +20,7 @@ from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.schemas.enforcing import enforceable
+from simonlm.chat.schemas.enforceable import enforceable_schema
 from simonlm.chat.schemas.validation import violation
 from simonlm.engine.grammar import LIMITS
 from simonlm.errors import BadRequest
@@ -52,7 +52,7 @@ class Group:
 
 class NoControlTokens:
     def __init__(self) -> None:
-        self.controls: dict[str, int] = {}
+        self.control_tokens: dict[str, int] = {}
 
 
 def suite_groups(files: list[Path]) -> Iterator[Group]:
@@ -177,7 +177,7 @@ def cause(matcher: LLMatcher, enforced: Json, schema: Json, instance: Any) -> st
 def outcomes(group: Group, shuffle: random.Random | None) -> Iterator[tuple[str, Any]]:
     schema = group.schema if isinstance(group.schema, dict) else {"allOf": [group.schema]}
     try:
-        enforced = enforceable(Schema(schema), "schema")
+        enforced = enforceable_schema(Schema(schema), "schema")
     except BadRequest as error:
         for test in group.tests:
             yield f"{'valid' if test['valid'] else 'invalid'}, its schema is refused", str(error)

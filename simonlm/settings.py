@@ -11,7 +11,15 @@ from typing import Annotated, Any, Literal, Self
 
 from dotenv.parser import parse_stream
 from platformdirs import user_cache_path
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PrivateAttr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PrivateAttr,
+    ValidationError,
+)
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from simonlm.errors import ConfigError
@@ -64,7 +72,32 @@ def _setting(default: Any, description: str, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
 
 
-class Settings(BaseSettings):
+class EngineSettings(BaseModel):
+    n_ctx: int | None = _setting(None, "Most tokens in one request, prompt and reply.", ge=0)
+    kv_tokens: int | None = _setting(None, "Most tokens in the KV pool.", ge=256)
+    n_threads: int | None = _setting(None, "CPU threads; by default the physical cores.", ge=0)
+    n_gpu_layers: int | None = _setting(
+        None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
+    )
+    require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
+    parallel: int | None = _setting(
+        None, "Replies decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
+    )
+
+    reuse_prefixes: bool = _setting(True, "Reuse what other requests have evaluated.")
+    disk_cache_bytes: ByteSize = _setting(
+        4 * 10**9, "Most that saved prefixes may take, such as 10GB; 0 saves none.", ge=0
+    )
+    work_ahead: bool = _setting(True, "While idle, evaluate the next turn and `warm` prompts.")
+    guess: bool = _setting(True, "Guess tokens from n-grams, and check them in the same step.")
+    force_tokens: bool = _setting(True, "Add what a grammar forces without sampling it.")
+    tune_kernels: bool = _setting(True, "On x86, give each size of step the quicker CPU kernels.")
+    device_shortlist: bool | None = _setting(
+        None, "Take the best tokens inside llama.cpp's graph; by default on a GPU."
+    )
+
+
+class Settings(EngineSettings, BaseSettings):
     host: str = _setting("127.0.0.1", "Address to listen on.")
     port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
@@ -98,30 +131,7 @@ class Settings(BaseSettings):
     web_search: bool = _setting(True, "Let a request ask for a web search.")
     searxng_url: Url | None = _setting(None, "Search with this SearXNG, and not through ddgs.")
 
-    n_ctx: int | None = _setting(None, "Most tokens in one request, prompt and reply.", ge=0)
-    kv_tokens: int | None = _setting(None, "Most tokens in the KV pool.", ge=256)
-    n_threads: int | None = _setting(None, "CPU threads; by default the physical cores.", ge=0)
-    n_gpu_layers: int | None = _setting(
-        None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
-    )
-    require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
-    parallel: int | None = _setting(
-        None, "Replies decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
-    )
     max_tokens: int | None = _setting(None, "Default and cap for a reply's tokens.", ge=1)
-
-    reuse_prefixes: bool = _setting(True, "Reuse what other requests have evaluated.")
-    disk_cache_bytes: ByteSize = _setting(
-        4 * 10**9, "Most that saved prefixes may take, such as 10GB; 0 saves none.", ge=0
-    )
-    work_ahead: bool = _setting(True, "While idle, evaluate the next turn and `warm` prompts.")
-    guess: bool = _setting(True, "Guess tokens from n-grams, and check them in the same step.")
-    force_tokens: bool = _setting(True, "Add what a grammar forces without sampling it.")
-    tune_kernels: bool = _setting(True, "On x86, give each size of step the quicker CPU kernels.")
-    device_shortlist: bool | None = _setting(
-        None, "Take the best tokens inside llama.cpp's graph; by default on a GPU."
-    )
-
     max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
     max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)
     max_json_values: int = _setting(2_000_000, "Most JSON values in a request body.", ge=100)

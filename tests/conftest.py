@@ -12,7 +12,7 @@ from scripts import models, upstream
 from scripts.install import ROOT
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.model import Model
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
 from tests.support.hub import Hub
 from tests.support.server import Server
@@ -79,8 +79,8 @@ def load():
     """Loads a GGUF into this process."""
     loaded = []
 
-    def open_model(path, **wishes):
-        loaded.append(Model(path, Wishes(**wishes)))
+    def open_model(path, **options):
+        loaded.append(Model(path, EngineOptions(**options)))
         return loaded[-1]
 
     yield open_model

@@ -11,10 +11,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from simonlm.api import shapes
+from simonlm.api.access_control import LONGEST_ORIGIN, AccessControl, origin_pattern
 from simonlm.api.anthropic.routes import anthropic_routes
 from simonlm.api.description import add_bodies
 from simonlm.api.failures import error_response
-from simonlm.api.guards import LONGEST_ORIGIN, Guards, origin_pattern
 from simonlm.api.openai.models import model_routes
 from simonlm.api.openai.routes import openai_routes
 from simonlm.api.page.routes import page_routes
@@ -59,7 +59,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     add_bodies(app)
     for kind in (SimonError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
-    app.add_middleware(Guards, settings=settings)
+    app.add_middleware(AccessControl, settings=settings)
     if pattern := origin_pattern(settings):
         # Outside the guards: a preflight carries no key, and a page must be able to read a 401.
         app.add_middleware(

@@ -6,7 +6,7 @@ from simonlm.api.anthropic import errors as anthropic
 from simonlm.api.anthropic.routes import PREFIX
 from simonlm.api.openai import errors as openai
 from simonlm.errors import SimonError
-from simonlm.service.metrics import facts
+from simonlm.service.metrics import log_fields
 
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -16,7 +16,7 @@ HEADERS = {
 
 
 def error_response(error: SimonError, path: str) -> JSONResponse:
-    facts.get({})["outcome"] = error.code
+    log_fields.get({})["outcome"] = error.code
     body = (anthropic if path.startswith(PREFIX) else openai).error_body(error)
     retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     return JSONResponse(body, error.status, HEADERS.get(error.status, {}) | retry)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from simonlm.service.metrics import facts
+from simonlm.service.metrics import log_fields
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class RequestLog:
         )
         path, began = quote(scope["path"][:200]), time.monotonic()
         noted = {"id": request_id, "method": scope["method"], "path": path, "status": 500}
-        facts.set(noted)
+        log_fields.set(noted)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

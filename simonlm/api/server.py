@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import uvicorn
 
+from simonlm.api.access_control import check_exposure
 from simonlm.api.app import create_app
 from simonlm.api.connections import BoundedConnection, ConnectionLimits
-from simonlm.api.guards import check_exposure
 from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
 from simonlm.settings import Settings

@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from simonlm.events import FinishReason, Source, Timings
-from simonlm.service.cards import State
+from simonlm.service.model_status import ModelState
 
 Json = dict[str, Any]
 
@@ -213,7 +213,7 @@ class Model(TypedDict):
     context_length: int | None
     max_input_tokens: int | None
     max_output_tokens: int | None
-    state: State
+    state: ModelState
     progress: dict[Literal["done", "total"], int] | None
     problem: str | None
     aliases: list[str]

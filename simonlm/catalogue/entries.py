@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from simonlm.engine.sizing import KvType
+from simonlm.engine.options import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
 from simonlm.settings import Settings, Url

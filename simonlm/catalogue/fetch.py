@@ -12,8 +12,8 @@ from filelock import FileLock
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_names import choose_gguf
 from simonlm.catalogue.hub import Repository
-from simonlm.catalogue.progress import NO_ONE, Progress, Watcher
-from simonlm.engine.llama.header import Truncated, check, parts
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
+from simonlm.engine.llama.header import Truncated, check, split_files
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import QUANTS
 from simonlm.errors import ModelError, TooLarge
@@ -29,7 +29,7 @@ SMALL_FILES = (
 )
 
 
-def fetch(entry: ModelEntry, settings: Settings, watcher: Watcher = NO_ONE) -> Path:
+def fetch(entry: ModelEntry, settings: Settings, watcher: FetchCallbacks = NO_CALLBACKS) -> Path:
     """Touches the network only for what isn't on this machine."""
     if found := on_disk(entry, settings):
         return _repaired(found, entry, settings, watcher)
@@ -53,7 +53,7 @@ def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
         path = entry.path / file if file else converted_path(entry, settings)
     elif entry.repo:
         cached = _cached_ggufs(entry.repo)
-        file = parts(entry.file)[0] if entry.file else choose_gguf(cached, entry.quant)
+        file = split_files(entry.file)[0] if entry.file else choose_gguf(cached, entry.quant)
         if file in cached:
             return cached[file]
         path = converted_path(entry, settings)
@@ -99,18 +99,18 @@ def _cached_ggufs(repo: str) -> dict[str, Path]:
         name: path
         for snapshot in reversed(Repository(repo, None).snapshots())
         for name, path in snapshot.items()
-        if all(part in snapshot for part in parts(name))
+        if all(part in snapshot for part in split_files(name))
     }
 
 
-def _repaired(path: Path, entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
+def _repaired(path: Path, entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
     """Download a cached GGUF again if llama.cpp can't read it and it differs from the Hub's."""
     cached = _cached_ggufs(entry.repo) if entry.repo else {}
     if not (file := next((name for name in cached if cached[name] == path), None)):
         return path
     binding()  # A failure to load llama.cpp is not the file's fault.
     try:
-        for part in parts(str(path)):
+        for part in split_files(str(path)):
             check(Path(part))
     except ModelError:
         try:
@@ -120,7 +120,7 @@ def _repaired(path: Path, entry: ModelEntry, settings: Settings, watcher: Watche
     return path
 
 
-def _from_hub(entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
+def _from_hub(entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
     repository = Repository(str(entry.repo), settings.hf_token, watcher)
     if entry.file:
         return _download_gguf(repository, entry.file)
@@ -149,10 +149,10 @@ def _download_gguf(repository: Repository, file: str) -> Path:
         except ModelError:
             pass  # A newer llama.cpp may read it. The load says why ours can't.
 
-    return repository.download(parts(file), admit=admit)[0]
+    return repository.download(split_files(file), admit=admit)[0]
 
 
-def _from_path(path: Path, entry: ModelEntry, settings: Settings, watcher: Watcher) -> Path:
+def _from_path(path: Path, entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
     if not path.is_dir():
         return path
     if not any(name.endswith(".safetensors") for name in _names(path)):
@@ -163,7 +163,9 @@ def _from_path(path: Path, entry: ModelEntry, settings: Settings, watcher: Watch
     return converted
 
 
-def _convert_once(source: Callable[[], Path], target: Path, quant: str, watcher: Watcher) -> Path:
+def _convert_once(
+    source: Callable[[], Path], target: Path, quant: str, watcher: FetchCallbacks
+) -> Path:
     from simonlm.catalogue.convert.convert import check_quant, convert
 
     check_quant(quant)

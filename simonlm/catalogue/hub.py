@@ -23,7 +23,7 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from simonlm.catalogue.hub_client import HubClient, HubFailure, HubFile
-from simonlm.catalogue.progress import NO_ONE, Progress, Watcher, size_text
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress, format_size
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,9 @@ STALLED_PEER_SECONDS = 600
 
 
 class Repository:
-    def __init__(self, name: str, token: str | None, watcher: Watcher = NO_ONE) -> None:
+    def __init__(
+        self, name: str, token: str | None, watcher: FetchCallbacks = NO_CALLBACKS
+    ) -> None:
         self.name = name
         self._watcher = watcher
         self._token = token
@@ -113,7 +115,7 @@ class Repository:
 class _Meter:
     """The progress of one download, for the watcher and for a bar. It never goes backwards."""
 
-    def __init__(self, repo: str, watcher: Watcher) -> None:
+    def __init__(self, repo: str, watcher: FetchCallbacks) -> None:
         self._repo, self._watcher = repo, watcher
         self._total = 0
         self._done: dict[str, int] = {}
@@ -122,8 +124,8 @@ class _Meter:
     def start(self, total: int, present: dict[str, int]) -> None:
         self._total, self._done = total, present
         if (done := sum(present.values())) < total:
-            kept = f", of which {size_text(done)} is here" if done else ""
-            log.info("Downloading %s (%s%s)", self._repo, size_text(total), kept)
+            kept = f", of which {format_size(done)} is here" if done else ""
+            log.info("Downloading %s (%s%s)", self._repo, format_size(total), kept)
             # The bar shows in a container's log too, where a silent download looks like a hang.
             self._bar = tqdm(
                 desc=self._repo,
@@ -271,8 +273,8 @@ def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if size > (free := shutil.disk_usage(existing).free):
         raise ModelError(
-            f"{purpose} needs {size_text(size)} of disk space and {folder} has {size_text(free)}; "
-            f"free some space or point {variable} at another disk"
+            f"{purpose} needs {format_size(size)} of disk space and {folder} has "
+            f"{format_size(free)}; free some space or point {variable} at another disk"
         )
 
 

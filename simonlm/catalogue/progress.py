@@ -15,18 +15,18 @@ class Progress:
     def __str__(self) -> str:
         if not self.total:
             return self.stage
-        return f"{self.stage}, {100 * self.done // self.total}% of {size_text(self.total)}"
+        return f"{self.stage}, {100 * self.done // self.total}% of {format_size(self.total)}"
 
 
 @dataclass(frozen=True)
-class Watcher:
+class FetchCallbacks:
     on_progress: Callable[[Progress], None] = lambda progress: None
     on_weights: Callable[[int], None] = lambda size: None
     """Told what a model will weigh in memory, before it is downloaded. It may refuse by raising."""
 
 
-NO_ONE = Watcher()
+NO_CALLBACKS = FetchCallbacks()
 
 
-def size_text(count: float) -> str:
+def format_size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub import constants, scan_cache_dir
 
 from simonlm.catalogue.gguf_names import choose_gguf, quant_of
-from simonlm.engine.llama.header import parts
+from simonlm.engine.llama.header import split_files
 from simonlm.errors import ModelError
 from simonlm.settings import Settings
 
@@ -20,7 +20,7 @@ def fetched_repositories(settings: Settings) -> dict[str, Path]:
         for path in sorted(folder.glob("snapshots/**/*.gguf")):
             if (
                 choose_gguf([path.name], None)
-                and parts(path.name)[0] == path.name
+                and split_files(path.name)[0] == path.name
                 and path.exists()
             ):
                 quant = quant_of(path.name)
@@ -29,12 +29,12 @@ def fetched_repositories(settings: Settings) -> dict[str, Path]:
 
 
 def size_of(path: Path) -> int:
-    return sum(part.stat().st_size for part in map(Path, parts(str(path))) if part.exists())
+    return sum(part.stat().st_size for part in map(Path, split_files(str(path))) if part.exists())
 
 
 def remove(path: Path) -> int:
     """With all its parts. Returns their size."""
-    size, files = size_of(path), set(map(Path, parts(str(path))))
+    size, files = size_of(path), set(map(Path, split_files(str(path))))
     try:
         if path.is_relative_to(constants.HF_HUB_CACHE):  # Repositories may share its blobs.
             cache = scan_cache_dir()

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from simonlm.chat.template import Refused, Template
-from simonlm.chat.thinking import Thoughts
+from simonlm.chat.reasoning import ReasoningFormat
+from simonlm.chat.template import Template, TemplateRejected
+from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.tools.past_calls import as_text, one_call_a_turn
-from simonlm.chat.tools.protocol import Protocol
 from simonlm.request import Message
 
 History = list[Message]
@@ -23,7 +23,7 @@ LABEL = f"label{secrets.token_hex(6)}n"
 def mend(
     messages: Sequence[Message],
     template: Template,
-    protocol: Protocol,
+    protocol: ToolSupport,
     variables: Mapping[str, Any],
 ) -> History:
     for spelt in _spellings(_one_leading_system(list(messages)), protocol):
@@ -32,7 +32,7 @@ def mend(
             if history != tried and shows_all(tried := history, template, variables):
                 return history
     template.render(history, variables)  # Its own reason, if it gives one, is the better one.
-    raise Refused("the model's chat template drops messages; use a chat model", "messages")
+    raise TemplateRejected("the model's chat template drops messages; use a chat model", "messages")
 
 
 def without_noise(history: Sequence[Message]) -> History:
@@ -45,7 +45,7 @@ def without_noise(history: Sequence[Message]) -> History:
     return quiet
 
 
-def with_speaker(message: Message, thoughts: Thoughts) -> Message:
+def with_speaker(message: Message, thoughts: ReasoningFormat) -> Message:
     """Move the speaker's name into the text, where every template shows it and joining keeps it.
 
     A tool message's name is its function's, which the call already gives.
@@ -72,7 +72,7 @@ def with_instruction(history: Sequence[Message], text: str) -> History:
 
 
 def shown_reasoning(
-    history: History, template: Template, protocol: Protocol, variables: Mapping[str, Any]
+    history: History, template: Template, protocol: ToolSupport, variables: Mapping[str, Any]
 ) -> History:
     """The history without the reasoning that the template drops, found by rendering labels."""
     labelled = [
@@ -106,14 +106,14 @@ def shows_all(history: History, template: Template, variables: Mapping[str, Any]
         labelled.append(replace(message, content=content, reasoning=reasoning, calls=calls))
     try:
         shown = re.findall(rf"{LABEL}(\d+)x", template.render(labelled, variables))
-    except Refused:
+    except TemplateRejected:
         return False
     first_shown = [int(i) for i in dict.fromkeys(shown) if int(i) < len(in_place)]
     in_order = [i for i in first_shown if in_place[i]]
     return len(first_shown) == len(in_place) and in_order == sorted(in_order)
 
 
-def _spellings(history: History, protocol: Protocol) -> Iterator[History]:
+def _spellings(history: History, protocol: ToolSupport) -> Iterator[History]:
     if protocol.writes_calls:
         yield history
         if not any(message.calls or message.role == "tool" for message in history):

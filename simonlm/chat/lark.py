@@ -15,7 +15,7 @@ class Lark(Rules):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self._controls = vocabulary.controls
+        self._controls = vocabulary.control_tokens
 
     def text(self, text: str) -> str:
         """Exactly this text, which the client chose."""

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, Literal
 
 from simonlm.chat.bounds import PromptBounds, shown_texts
-from simonlm.chat.channels import FINAL
+from simonlm.chat.harmony_phases import FINAL
 from simonlm.chat.history import (
     History,
     mend,
@@ -16,17 +16,17 @@ from simonlm.chat.history import (
     with_speaker,
     without_noise,
 )
-from simonlm.chat.quoting import SEAM, Quoter, chunks
 from simonlm.chat.raw import raw_tokens
+from simonlm.chat.reasoning import HARMONY, ReasoningFormat, template_effort
 from simonlm.chat.schemas import showing
-from simonlm.chat.template import RESERVED, Refused, Template
-from simonlm.chat.thinking import HARMONY, Thoughts, template_effort
-from simonlm.chat.tools.protocol import Protocol, describe
+from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper, chunks
+from simonlm.chat.template import RESERVED, Template, TemplateRejected
+from simonlm.chat.tools.detection import ToolSupport, tool_definition
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Message, Raw
 
-CUT = f"cut{SEAM[::-1]}"
+CUT = f"cut{ESCAPE_MARK[::-1]}"
 ENDING_CHARACTERS = 200
 """A template that opens or closes a thought for the model does so this near the prompt's end."""
 
@@ -49,17 +49,19 @@ class Prompter:
         n_ctx: int,
         template: Template,
         vocabulary: Vocabulary,
-        thoughts: Thoughts,
-        protocol: Protocol,
+        thoughts: ReasoningFormat,
+        protocol: ToolSupport,
     ) -> None:
         self._bounds = PromptBounds(name, n_ctx, vocabulary)
         self._template = template
         self._vocabulary = vocabulary
         self._thoughts = thoughts
         self._protocol = protocol
-        self._quoter = Quoter(vocabulary)
+        self._quoter = SpecialTokenEscaper(vocabulary)
         self._closed_turns = tuple(
-            f"{text}\n" for text, token in vocabulary.controls.items() if token in vocabulary.ends
+            f"{text}\n"
+            for text, token in vocabulary.control_tokens.items()
+            if token in vocabulary.eog_tokens
         )
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
@@ -134,7 +136,7 @@ class Prompter:
         """Give the tools to the template, unless it knows none or an odd schema trips it up."""
         if not self._protocol.lists_tools:
             return False
-        tools = self._quoter.data([describe(tool) for tool in request.tools])
+        tools = self._quoter.data([tool_definition(tool) for tool in request.tools])
         if not self._takes(variables | {"tools": tools}):
             return False
         variables["tools"] = tools
@@ -143,7 +145,7 @@ class Prompter:
     def _takes(self, variables: dict[str, Any]) -> bool:
         try:
             self._template.render([Message("user", CUT)], variables)
-        except Refused:
+        except TemplateRejected:
             return False
         return True
 
@@ -164,11 +166,11 @@ class Prompter:
 
     def _render_mended(self, mended: History, variables: dict[str, Any], reply: bool) -> str:
         text = self._template.render(mended, variables, reply=reply)
-        self._bounds.check_texts(chunk.replace(SEAM, "") for chunk in chunks(text))
+        self._bounds.check_texts(chunk.replace(ESCAPE_MARK, "") for chunk in chunks(text))
         # A template that deletes text, as SmolLM3's does "/think", can join a marker's halves.
         parted = [replace(m, content=self._quoter.everywhere(m.content)) for m in mended]
         if parted != mended:
-            with suppress(Refused):
+            with suppress(TemplateRejected):
                 safe = self._template.render(parted, variables, reply=reply)
                 return min(text, safe, key=self._quoter.count_controls)
         return text
@@ -215,7 +217,7 @@ class Prompter:
         try:
             prompted = self._template.render(exchange, variables)
             return prompted != self._template.render(exchange, variables, reply=False)
-        except Refused:
+        except TemplateRejected:
             return False
 
     def _continue(self, history: History, variables: dict[str, Any]) -> tuple[str, Position]:
@@ -229,7 +231,7 @@ class Prompter:
         return self._render(marked, variables, reply=False).partition(CUT)[0], "answer"
 
     def _encode(self, text: str) -> list[int]:
-        tokens, leading = self._quoter.encode(text), self._vocabulary.leading
+        tokens, leading = self._quoter.encode(text), self._vocabulary.leading_tokens
         if not tokens:
             raise BadRequest("the messages make an empty prompt; add some text", "messages")
         if tokens[: len(leading)] != leading:

@@ -11,17 +11,17 @@ def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
         vocabulary.check(raw.prompt, "prompt")
         tokens = list(raw.prompt)
     else:
-        tokens = vocabulary.encode(raw.prompt, controls=not raw.suffix)
+        tokens = vocabulary.encode(raw.prompt, parse_special=not raw.suffix)
     if raw.suffix:
-        if not vocabulary.fill_in:
+        if not vocabulary.fim_tokens:
             raise BadRequest(
                 "`suffix` needs a model with fill-in tokens, such as qwen-coder; leave it out",
                 "suffix",
             )
-        before, after, middle = vocabulary.fill_in
-        suffix = vocabulary.encode(raw.suffix, continuing=True, controls=False)
+        before, after, middle = vocabulary.fim_tokens
+        suffix = vocabulary.encode(raw.suffix, continuing=True, parse_special=False)
         tokens = [before, *tokens, after, *suffix, middle]
     elif not isinstance(raw.prompt, str):
         return tokens
-    leading = vocabulary.leading
+    leading = vocabulary.leading_tokens
     return tokens if tokens[: len(leading)] == leading else leading + tokens

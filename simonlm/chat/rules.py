@@ -195,7 +195,7 @@ def json_expression(schema: Json) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": LAYOUT}, ensure_ascii=False)
 
 
-def problem(expression: str) -> str:
+def compile_error(expression: str) -> str:
     """Why llguidance can't compile the expression; empty if it can."""
     grammar = f"start: {expression}"
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
@@ -204,7 +204,7 @@ def problem(expression: str) -> str:
 
 def compiles(expression: str) -> bool:
     """The answer is remembered for a small expression, since many schemas share those."""
-    return not (_remembered_problem if len(expression) < 2000 else problem)(expression)
+    return not (_remembered_problem if len(expression) < 2000 else compile_error)(expression)
 
 
-_remembered_problem = functools.lru_cache(1024)(problem)
+_remembered_problem = functools.lru_cache(1024)(compile_error)

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from simonlm.chat.guard import Guard, TooCostly, unguarded
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, run_inline
 from simonlm.errors import BadRequest, ModelError
 from simonlm.request import Message
 
@@ -25,15 +25,15 @@ RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token",
 LONGEST = 2**26
 
 
-class Refused(BadRequest):
+class TemplateRejected(BadRequest):
     """The template raised an error on these messages."""
 
 
 class Template:
-    def __init__(self, source: str, bos: str, eos: str, guard: Guard = unguarded) -> None:
+    def __init__(self, source: str, bos: str, eos: str, sandbox: Sandbox = run_inline) -> None:
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self._guard = guard
+        self._sandbox = sandbox
         # gpt-oss's template, for one, knows a message's reasoning by another key.
         self._reads_thinking = "reasoning_content" not in source
 
@@ -46,8 +46,8 @@ class Template:
         given = {**usual, **variables, **self._tokens, "add_generation_prompt": reply}
         given["messages"] = [self._plain(message) for message in messages]
         try:
-            return self._guard(_render, self.source, given)
-        except TooCostly as error:
+            return self._sandbox(_render, self.source, given)
+        except SandboxLimitExceeded as error:
             advice = "send less, or give the model another `template`"
             raise BadRequest(f"the chat template {error}; {advice}", "messages") from None
 
@@ -82,7 +82,7 @@ def _render(source: str, given: Mapping[str, Any]) -> str:
     except MemoryError:
         raise
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise Refused(
+        raise TemplateRejected(
             f"the model's chat template refuses this request ({error!s:.300}); "
             "check the messages and chat_template_kwargs",
             "messages",
@@ -92,7 +92,7 @@ def _render(source: str, given: Mapping[str, Any]) -> str:
 @functools.lru_cache(1)
 def _compile(source: str) -> jinja2.Template:
     try:
-        return _Sandbox().from_string(source)
+        return _Environment().from_string(source)
     except (jinja2.TemplateError, SyntaxError) as error:
         advice = "give the model another `template`"
         raise ModelError(f"the chat template is broken ({error}); {advice}") from None
@@ -108,7 +108,7 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from simonlm.engine.store import files_in, folder_in, read_header
+from simonlm.engine.disk_cache import files_in, folder_in, read_header
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 

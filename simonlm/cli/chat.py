@@ -18,7 +18,7 @@ from simonlm.cli.terminal import printable
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
 from simonlm.request import ChatRequest, Message
-from simonlm.service.search import DEADLINE, FAILED, Findings, Results, Search, to_sources
+from simonlm.service.search import DEADLINE, FAILED, RequestSearch, Results, WebSearch, to_sources
 from simonlm.service.service import Service, reply_log
 from simonlm.service.upstream import receiving
 from simonlm.service.upstream.upstream import Upstream
@@ -30,7 +30,7 @@ HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /ex
 aside = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-class ServerSearch(Search):
+class ServerSearch(WebSearch):
     """The running server's search. It is sent the query alone."""
 
     deadline = DEADLINE + 5
@@ -62,7 +62,7 @@ class Talk:
         self._chat: Callable[[ChatRequest], Events]
         cards = served_models(settings)
         # A running server's settings decide whether and where a search goes.
-        search = Search(settings) if cards is None else ServerSearch(settings)
+        search = WebSearch(settings) if cards is None else ServerSearch(settings)
         if not (name := _name_on_the_server(settings, cards or [])):
             self._source = service = Service(settings)
             service.search = search
@@ -71,7 +71,7 @@ class Talk:
             entry = ModelEntry(url=base_url(settings), model=name)
             key = settings.api_key or ""
             self._source = server = Upstream("the server", entry, settings, key, own_server=True)
-            self._chat = lambda request: server.chat(request, Findings(search, request), None)
+            self._chat = lambda request: server.chat(request, RequestSearch(search, request), None)
 
     def reply(self, request: ChatRequest) -> tuple[str, bool]:
         """The answer so far, and whether Ctrl-C stopped it."""

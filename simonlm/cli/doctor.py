@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Literal
 
-from simonlm.api.guards import check_exposure
+from simonlm.api.access_control import check_exposure
 from simonlm.api.server import listen
 from simonlm.catalogue.catalogue import Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.progress import size_text
+from simonlm.catalogue.progress import format_size
 from simonlm.cli.running import base_url, served_models
 from simonlm.cli.trust import Folder
 from simonlm.engine import machine
@@ -80,7 +80,7 @@ def _build() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     yield Finding("devices", f"{machine.usable_cores()} usable CPU cores")
     for gpu in (gpus := devices.gpus()):
-        free = f"{size_text(gpu.free_bytes)} of {size_text(gpu.total_bytes)} free"
+        free = f"{format_size(gpu.free_bytes)} of {format_size(gpu.total_bytes)} free"
         yield Finding("devices", f"{gpu.name}, {free}")
     if not gpus and devices.gpu_expected():
         cause, _, fix = devices.why_no_gpu().rpartition("; ")
@@ -105,7 +105,7 @@ def _cuda() -> Iterator[Finding]:
 
 def _memory() -> Iterator[Finding]:
     free = machine.free_memory()
-    detail = f"{size_text(free)} of {size_text(machine.total_memory())} free"
+    detail = f"{format_size(free)} of {format_size(machine.total_memory())} free"
     if free >= 1.5 * GB:
         yield Finding("memory", detail)
     else:
@@ -173,7 +173,7 @@ async def _try(name: str, entry: ModelEntry, settings: Settings) -> Finding:
 def _disk(settings: Settings) -> Iterator[Finding]:
     folder = settings.cache_dir.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    detail = f"{folder}, {size_text(free := shutil.disk_usage(existing).free)} free"
+    detail = f"{folder}, {format_size(free := shutil.disk_usage(existing).free)} free"
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         yield Finding("disk", f"can't write to {folder}", "problem", "set SIMONLM_CACHE_DIR")
     elif free < 3 * GB:

@@ -6,14 +6,14 @@ import typer
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.fetch import on_disk
-from simonlm.catalogue.progress import size_text
+from simonlm.catalogue.progress import format_size
 from simonlm.catalogue.storage import fetched_repositories, remove, size_of
 from simonlm.cli import tables
 from simonlm.cli.running import base_url, served_models
-from simonlm.engine.store import files_in, folder_in, read_header
+from simonlm.engine.disk_cache import files_in, folder_in, read_header
 from simonlm.errors import CantFetch, ConfigError, ModelError
 from simonlm.settings import Settings
-from simonlm.worker.survey import survey
+from simonlm.worker.survey import fetch_and_inspect
 
 
 def pull(settings: Settings) -> tuple[str, Path]:
@@ -22,7 +22,9 @@ def pull(settings: Settings) -> tuple[str, Path]:
     names = [name for name in catalogue.resolve(DEFAULT) if not catalogue.models[name].url]
     for name in names:
         try:
-            return name, survey(catalogue.models[name], settings, lambda progress: None).path
+            return name, fetch_and_inspect(
+                catalogue.models[name], settings, lambda progress: None
+            ).path
         except CantFetch as error:
             if name == names[-1]:
                 raise
@@ -78,6 +80,6 @@ def remove_model(settings: Settings) -> None:
     for prefix in files_in(folder_in(settings.cache_dir)):
         if (saved := read_header(prefix)) and saved.model == name:
             prefix.unlink(missing_ok=True)
-    typer.echo(f"Removed {name} ({size_text(freed)}).")
+    typer.echo(f"Removed {name} ({format_size(freed)}).")
     if converted and (source := entry.convert_from or entry.repo):
         typer.echo(f"Other tools may use its original; `hf cache rm model/{source}` removes that.")

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from simonlm.catalogue.progress import size_text
+from simonlm.catalogue.progress import format_size
 from simonlm.cli.terminal import printable
 
 
@@ -31,5 +31,5 @@ def _cell(column: str, value: Any) -> str:
     if value is None:
         return ""
     if column == "bytes":
-        return size_text(value)
+        return format_size(value)
     return ", ".join(value) if isinstance(value, list | tuple) else str(value)

@@ -11,7 +11,7 @@ Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 State = bytearray | memoryview
 """The bytes of a sequence's KV cells or recurrent state."""
-SHORTLIST = 80
+TOP_CANDIDATES = 80
 
 
 def new_state(size: int) -> memoryview:
@@ -19,22 +19,22 @@ def new_state(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
-class Shortlist(NamedTuple):
+class TopCandidates(NamedTuple):
     """The SHORTLIST best tokens of a row of logits, in any order."""
 
     ids: NDArray[np.int32]
     scores: Logits
 
 
-Row = Logits | Shortlist
+LogitsRow = Logits | TopCandidates
 
 
-class NoRoom(Exception):
+class KVCacheFull(Exception):
     """The KV pool can't hold a batch. Nothing was evaluated."""
 
 
 @dataclass(frozen=True)
-class Run:
+class SequenceInput:
     """Tokens to add to one sequence in one step."""
 
     slot: int
@@ -42,31 +42,33 @@ class Run:
     tokens: list[int]
     outputs: int
     """How many of the last tokens need their logits."""
-    shortlisted: bool = False
+    candidates_only: bool = False
     """Whether a shortlist will do. Only for a single output."""
 
 
 class Vocabulary(Protocol):
     size: int
-    ends: frozenset[int]
+    eog_tokens: frozenset[int]
     """The tokens that end a generation."""
-    controls: dict[str, int]
+    control_tokens: dict[str, int]
     """Tokens that structure a prompt, by their text."""
-    markers: dict[str, int]
+    user_defined_tokens: dict[str, int]
     """Other tokens that are matched whole wherever their text appears, such as `<think>`."""
     bos: str
     eos: str
-    leading: list[int]
+    leading_tokens: list[int]
     """What the model wants before any prompt: its BOS token, or nothing."""
-    trailing: list[int]
+    trailing_tokens: list[int]
     """And after a text to embed."""
-    fill_in: tuple[int, ...]
+    fim_tokens: tuple[int, ...]
     """The tokens that open a prefix, a suffix and the middle, if it has them."""
 
-    def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, continuing: bool = False, parse_special: bool = True
+    ) -> list[int]:
         """With `continuing`, no space is put in front, as SentencePiece does to a new text.
 
-        Without `controls`, a control token's text is just text.
+        Without `parse_special`, a control token's text is just text.
         """
 
     def piece(self, token: int) -> bytes: ...
@@ -87,7 +89,7 @@ class Context(Protocol):
     memory: Literal["full", "window", "recurrent"]
     """What a slot remembers of its past, and so how freely it rewinds."""
 
-    def decode(self, runs: Sequence[Run]) -> Sequence[Row]:
+    def decode(self, runs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         """One row for each output, in order, valid until the next call."""
 
     def grow(self, cells: int) -> bool:

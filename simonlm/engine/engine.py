@@ -6,17 +6,17 @@ import secrets
 import time
 from dataclasses import replace
 
-from simonlm.engine.backend import Context, NoRoom, Row, Run, Vocabulary
-from simonlm.engine.costs import FULL_CHUNK, TILE, Costs
+from simonlm.engine.backend import Context, KVCacheFull, LogitsRow, SequenceInput, Vocabulary
+from simonlm.engine.chunked_prefill import guess_lengths, plan
+from simonlm.engine.disk_cache import DiskCache, PrefixFiles
 from simonlm.engine.generation import Generation
-from simonlm.engine.job import Failure, Job, Output, Shortcuts
-from simonlm.engine.keeper import Keeper
-from simonlm.engine.plan import guess_lengths, plan
-from simonlm.engine.pool import Pool
+from simonlm.engine.job import Job, JobFailure, Output
+from simonlm.engine.kv_cache_manager import KVCacheManager
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.options import EngineOptions
 from simonlm.engine.scheduler import Scheduler
 from simonlm.engine.sequence import Sequence
-from simonlm.engine.sizing import Sizes
-from simonlm.engine.store import Store
+from simonlm.engine.step_costs import FULL_CHUNK, TILE, StepCosts
 from simonlm.errors import SimonError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,9 @@ LIKELY = 0.75
 """The odds at which a token pays for its place in a prompt's last step."""
 SLOW_TOKEN_SECONDS = 0.002
 """A quicker machine is a GPU, where a guess costs the reply its shortlist."""
-ALL_SHORTCUTS = Shortcuts()
+DEFAULT_OPTIONS = EngineOptions()
 
-Rows = collections.abc.Sequence[Row]
+Rows = collections.abc.Sequence[LogitsRow]
 
 
 class Engine:
@@ -49,21 +49,21 @@ class Engine:
         self,
         context: Context,
         vocabulary: Vocabulary,
-        sizes: Sizes,
-        shortcuts: Shortcuts = ALL_SHORTCUTS,
-        store: Store | None = None,
+        config: EngineConfig,
+        options: EngineOptions = DEFAULT_OPTIONS,
+        store: PrefixFiles | None = None,
     ) -> None:
-        self.pool = pool = Pool(context, sizes.kv_tokens)
-        self.costs = Costs()
+        self.pool = pool = KVCacheManager(context, config.kv_tokens)
+        self.costs = StepCosts()
         self.full_step_seconds = FULL_STEP_SECONDS
         self._context = context
         self._vocabulary = vocabulary
-        self._sizes = sizes
-        self._shortcuts = shortcuts
-        self._keeper = keeper = Keeper(store, pool, context, self.costs) if store else None
+        self._config = config
+        self._options = options
+        self._keeper = keeper = DiskCache(store, pool, context, self.costs) if store else None
         if keeper:
             pool.before_eviction = keeper.save_evicted
-        self._scheduler = Scheduler(pool, keeper, sizes.parallel, context.memory == "full")
+        self._scheduler = Scheduler(pool, keeper, config.parallel, context.memory == "full")
 
     @property
     def busy(self) -> bool:
@@ -80,14 +80,14 @@ class Engine:
 
     def prepare(self, job: Job) -> list[Generation]:
         """The part of submitting whose cost grows with the request. For any thread."""
-        if not job.prompt or len(job.prompt) + job.max_tokens > self._sizes.n_ctx:
+        if not job.prompt or len(job.prompt) + job.max_tokens > self._config.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
-        if not self._shortcuts.reuse_prefixes:
+        if not self._options.reuse_prefixes:
             job = replace(job, salt=secrets.token_hex())
         if self._keeper:
             self._keeper.read_headers(job.salt)
         return [
-            Generation(job, choice, self._vocabulary, self._shortcuts)
+            Generation(job, choice, self._vocabulary, self._options)
             for choice in range(job.choices)
         ]
 
@@ -120,7 +120,7 @@ class Engine:
         runs = self._plan()
         try:
             rows = self._decode(runs)
-        except NoRoom:
+        except KVCacheFull:
             self.pool.note_no_room(sum(len(run.tokens) for run in runs.values()))
             return [] if has_room else self._out_of_memory()
         return self._advance(runs, rows)
@@ -136,7 +136,7 @@ class Engine:
         if self._keeper:
             self._keeper.save_all()
 
-    def _plan(self) -> dict[Sequence, Run]:
+    def _plan(self) -> dict[Sequence, SequenceInput]:
         batch = self._scheduler.next_batch()
         demands = [sequence.demand() for sequence in batch]
         running, largest = self._scheduler.running, self._context.max_batch
@@ -153,7 +153,7 @@ class Engine:
         """The tokens of a step that reads prompts."""
         streaming = not all(sequence.reading for sequence in running)
         tokens_in = self.costs.tokens_beside_stream if streaming else self.costs.tokens_in
-        awaited = [s.reading and not s.generation.job.background for s in running]
+        awaited = [s.reading and not s.generation.job.idle_priority for s in running]
         least = min(FULL_CHUNK, tokens_in(LONGEST_PAUSE_SECONDS)) if any(awaited) else 0
         shared = max(least, tokens_in(SHARED_STEP_SECONDS))
         if not all(awaited):
@@ -189,7 +189,7 @@ class Engine:
         slow = (self.costs.per_prompt_token or 0) > SLOW_TOKEN_SECONDS
         return TILE - 1 if slow and len(running) == 1 and self._context.memory == "full" else 0
 
-    def _decode(self, runs: dict[Sequence, Run]) -> Rows:
+    def _decode(self, runs: dict[Sequence, SequenceInput]) -> Rows:
         began = time.perf_counter()
         for sequence in runs:
             if sequence.guess and self._context.memory == "recurrent":
@@ -199,7 +199,7 @@ class Engine:
         self.costs.record(size, time.perf_counter() - began, reading)
         return rows
 
-    def _advance(self, runs: dict[Sequence, Run], rows: Rows) -> list[Output]:
+    def _advance(self, runs: dict[Sequence, SequenceInput], rows: Rows) -> list[Output]:
         outputs: list[Output] = []
         failed: dict[int, SimonError] = {}
         row = 0
@@ -219,17 +219,17 @@ class Engine:
                     self._scheduler.retire(sequence)
         return outputs + [self._fail(job, error) for job, error in failed.items()]
 
-    def _advance_one(self, sequence: Sequence, run: Run, rows: Rows) -> None:
-        slot, tally, guessed = sequence.slot, sequence.generation.tally, len(sequence.guess)
+    def _advance_one(self, sequence: Sequence, run: SequenceInput, rows: Rows) -> None:
+        slot, stats, drafted = sequence.slot, sequence.generation.stats, len(sequence.guess)
         self.pool.record(slot, run.tokens)
-        tally.evaluated += max(0, min(len(slot.tokens), slot.prompt) - run.position)
+        stats.evaluated += max(0, min(len(slot.tokens), slot.prompt) - run.position)
         if sequence.reading and len(slot.tokens) in sequence.checkpoints:
             self.pool.checkpoint(slot, keep=sequence.generation.job.checkpoints)
         if sequence.pending <= 0:
             sequence.reading = False
-            tally.first_token_at = tally.first_token_at or time.monotonic()
+            stats.first_token_at = stats.first_token_at or time.monotonic()
         before, sequence.before_guess = sequence.before_guess, None
-        if rows and (wrong := guessed - sequence.sample(rows)):
+        if rows and (wrong := drafted - sequence.sample(rows)):
             self.pool.take_back(slot, wrong, {run.position: before} if before else {})
 
     def _out_of_memory(self) -> list[Output]:
@@ -243,6 +243,6 @@ class Engine:
         )
         return [self._fail(sequence.generation.job.id, error)]
 
-    def _fail(self, job: int, error: SimonError) -> Failure:
+    def _fail(self, job: int, error: SimonError) -> JobFailure:
         self.cancel(job)
-        return Failure(job, error)
+        return JobFailure(job, error)

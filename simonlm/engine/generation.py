@@ -5,29 +5,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from simonlm.engine.backend import Mask, Row, Shortlist, Vocabulary
+from simonlm.engine.backend import LogitsRow, Mask, TopCandidates, Vocabulary
 from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.grammar import Grammar
-from simonlm.engine.guessing import Guesser
-from simonlm.engine.job import End, Job, Output, Shortcuts, Tally, Token
+from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
+from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase, Piece, Scanner
 from simonlm.engine.repetition import Repetition
-from simonlm.engine.sampling import ROOM_FOR_BANS, Sampler, log_softmax, shortlist
+from simonlm.engine.sampling import ROOM_FOR_BANS, Sampler, log_softmax, top_tokens
+from simonlm.engine.speculative import NgramDrafter
 from simonlm.events import Logprob
 
 LEAST_ODDS = 0.1
 
 
 class Generation:
-    def __init__(self, job: Job, choice: int, vocabulary: Vocabulary, shortcuts: Shortcuts) -> None:
+    def __init__(
+        self, job: Job, choice: int, vocabulary: Vocabulary, options: EngineOptions
+    ) -> None:
         self.job = job
         self.tokens = list(job.prompt)
-        self.tally = Tally()
+        self.stats = GenerationStats()
         self.finished = False
         self._choice = choice
         self._vocabulary = vocabulary
-        self._hidden = set(vocabulary.controls.values()) - job.visible
-        self._ends = vocabulary.ends | job.stop_tokens
+        self._hidden = set(vocabulary.control_tokens.values()) - job.visible
+        self._ends = vocabulary.eog_tokens | job.stop_tokens
         phases = job.phases
         if job.min_tokens:
             phases = {name: _endless(phase, self._ends) for name, phase in phases.items()}
@@ -38,10 +41,10 @@ class Generation:
         self._token_starts: set[int] = set()
         """The offsets of its tokens. Both are kept only where there are banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
-        self._guesser = Guesser(job.prompt, job.prediction) if shortcuts.guess else None
+        self._guesser = NgramDrafter(job.prompt, job.prediction) if options.guess else None
         # A stop token takes effect only when it is sampled.
         self._forces = (
-            shortcuts.force_tokens and job.logprobs is None and self._ends == vocabulary.ends
+            options.force_tokens and job.logprobs is None and self._ends == vocabulary.eog_tokens
         )
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
@@ -50,7 +53,7 @@ class Generation:
         """How many tokens were written in each phase that has a budget, over all its visits."""
         bans_many = job.banned_words or (job.min_tokens and len(self._ends) > ROOM_FOR_BANS // 2)
         plain = not self._constrained and job.logprobs is None and not bans_many
-        self.shortlisted = plain and self._sampler.can_use_shortlist()
+        self.candidates_only = plain and self._sampler.can_use_top_candidates()
         """Whether the best few tokens of a row are all that it needs."""
         if not job.phases:
             self.finish("stop")
@@ -64,16 +67,16 @@ class Generation:
     def written(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
-    def sample(self, row: Row) -> None:
+    def sample(self, row: LogitsRow) -> None:
         """Add the next token and any that must follow it, or finish."""
         allowed = self._allowed(self._grammar) if self._grammar else None
-        if self._banned_words and not isinstance(row, Shortlist):
+        if self._banned_words and not isinstance(row, TopCandidates):
             token = self._sampler.pick_unless(self._spells_banned_word, row, self._banned, allowed)
         else:
             token = self._sampler.pick(row, self._banned, allowed)
         if token not in self._ends or (token in self._ignored_ends and not self._grammar):
             self._extend(self._short_of_grammar(token), self._logprob(token, row))
-        elif token in self._vocabulary.ends and self._phase.closing:
+        elif token in self._vocabulary.eog_tokens and self._phase.closing:
             self._close_phase()
         elif token in self._hidden:
             self.finish("stop", self._scanner.feed_hidden(self._vocabulary.piece(token)))
@@ -98,9 +101,11 @@ class Generation:
             pieces = (*self._unsettled.pieces, *pieces)
         if self._banned_words:
             text = bytes(self._written_text)
-            self.tally.wrote_banned_word = self._banned_words.completed_by(b"", text)
+            self.stats.wrote_banned_word = self._banned_words.completed_by(b"", text)
         marker = self._scanner.marker if self._scanner.phase == END else b""
-        self._outputs.append(End(self.job.id, self._choice, reason, pieces, self.tally, marker))
+        self._outputs.append(
+            FinishOutput(self.job.id, self._choice, reason, pieces, self.stats, marker)
+        )
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
@@ -120,7 +125,7 @@ class Generation:
         """End tokens that are written like any hidden token, because a stop string has them."""
         # `ignore_eos` bans the end tokens, but the request can still name one as a stop.
         text_phase = self._scanner.text_phase
-        banned_ends = self._vocabulary.ends & text_phase.banned
+        banned_ends = self._vocabulary.eog_tokens & text_phase.banned
         if banned_ends and self.written >= self.job.min_tokens:
             for token in banned_ends - self.job.stop_tokens:
                 if any(self._vocabulary.piece(token) in stop for stop in text_phase.stops):
@@ -142,7 +147,10 @@ class Generation:
         if not words or token in self._ends:
             return False
         name = text.decode(errors="replace")
-        if token in (self._vocabulary.controls.get(name), self._vocabulary.markers.get(name)):
+        if token in (
+            self._vocabulary.control_tokens.get(name),
+            self._vocabulary.user_defined_tokens.get(name),
+        ):
             return name in words.words  # Banning "think" must not ban the token `</think>`.
         if words.completed_by(self._written_text, text, self._token_starts):
             return True
@@ -185,7 +193,7 @@ class Generation:
             data = self._text(token)
             if (kept := self._scanner.before_grammar(data)) != data:
                 text = kept.decode(errors="ignore")
-                return self._vocabulary.encode(text, continuing=True, controls=False)
+                return self._vocabulary.encode(text, continuing=True, parse_special=False)
         return [token]
 
     def _extend(
@@ -194,7 +202,7 @@ class Generation:
         for token in tokens:
             if self.finished:
                 return
-            self.tally.forced += forced
+            self.stats.forced += forced
             self._sampler.accept(token, drawn=not forced)
             if self._guesser:
                 self._guesser.add(token, chosen=not forced)
@@ -221,7 +229,7 @@ class Generation:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
                 self._enter()
-        output = Token(self.job.id, self._choice, token, began, tuple(pieces), logprob)
+        output = TokenOutput(self.job.id, self._choice, token, began, tuple(pieces), logprob)
         if self._unsettled:
             self._unsettled.add(output, len(text))
             self._outputs += self._unsettled.release()
@@ -238,12 +246,12 @@ class Generation:
     def _text(self, token: int) -> bytes:
         return b"" if token in self._hidden else self._vocabulary.piece(token)
 
-    def _logprob(self, token: int, row: Row) -> Logprob | None:
+    def _logprob(self, token: int, row: LogitsRow) -> Logprob | None:
         """The model's own probabilities, before any sampling setting."""
-        if self.job.logprobs is None or isinstance(row, Shortlist):
+        if self.job.logprobs is None or isinstance(row, TopCandidates):
             return None
         values, piece = log_softmax(row), self._vocabulary.piece
-        best = shortlist(values, self.job.logprobs).tolist() if self.job.logprobs else []
+        best = top_tokens(values, self.job.logprobs).tolist() if self.job.logprobs else []
         alternatives = tuple(Logprob(piece(other), float(values[other])) for other in best)
         return Logprob(piece(token), float(values[token]), alternatives)
 
@@ -258,15 +266,15 @@ class _Unsettled:
         self.pieces: list[Piece] = []
         """Text that goes out with the next token to be released."""
         self._scanner = scanner
-        self._tokens: deque[tuple[Token, range]] = deque()
+        self._tokens: deque[tuple[TokenOutput, range]] = deque()
         self._offset = 0
 
-    def add(self, token: Token, size: int) -> None:
+    def add(self, token: TokenOutput, size: int) -> None:
         self._tokens.append((token, range(self._offset, self._offset + size)))
         self._offset += size
         self.pieces += token.pieces
 
-    def release(self, everything: bool = False) -> list[Token]:
+    def release(self, everything: bool = False) -> list[TokenOutput]:
         settled, left_out = self._scanner.settled, self._scanner.left_out
         released = []
         while self._tokens:

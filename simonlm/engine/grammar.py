@@ -69,7 +69,9 @@ class Compiler:
         with self._building:  # It takes a second and tens of megabytes, so only when needed.
             if self._tokenizer is None:
                 wrapper = TokenizerWrapper(_Tokens(self._vocabulary))
-                self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.ends))
+                self._tokenizer = LLTokenizer(
+                    wrapper, eos_token=sorted(self._vocabulary.eog_tokens)
+                )
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LIMITS)
         grammar = Grammar(matcher, self._vocabulary.size)
         grammar.allowed()  # Raises now, and not in the middle of a stream, if nothing is.
@@ -102,8 +104,10 @@ class _Tokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
-        self.eos_token_id = min(vocabulary.ends)
-        self.special_token_ids = sorted({*vocabulary.controls.values(), *vocabulary.ends})
+        self.eos_token_id = min(vocabulary.eog_tokens)
+        self.special_token_ids = sorted(
+            {*vocabulary.control_tokens.values(), *vocabulary.eog_tokens}
+        )
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._vocabulary.encode(data.decode(), continuing=True, controls=False)
+        return self._vocabulary.encode(data.decode(), continuing=True, parse_special=False)

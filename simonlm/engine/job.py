@@ -10,16 +10,6 @@ from simonlm.events import Logprob
 from simonlm.request import Sampling
 
 
-@dataclass(frozen=True)
-class Shortcuts:
-    """The ways of doing less for the same reply. Each is a setting of the same name."""
-
-    reuse_prefixes: bool = True
-    work_ahead: bool = True
-    guess: bool = True
-    force_tokens: bool = True
-
-
 @dataclass(frozen=True, eq=False)
 class Job:
     id: int
@@ -40,7 +30,7 @@ class Job:
     """Prefixes are shared only between jobs with the same salt."""
     prediction: tuple[int, ...] = ()
     """What the client expects the reply to be."""
-    background: bool = False
+    idle_priority: bool = False
     """No one waits for it, so it takes short steps and can be cancelled soon."""
     banned_words: tuple[str, ...] = ()
     """Whole words that the reply avoids, unless a grammar leaves no other way on."""
@@ -51,7 +41,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Token:
+class TokenOutput:
     job: int
     choice: int
     id: int
@@ -63,12 +53,12 @@ class Token:
 
 
 @dataclass
-class Tally:
+class GenerationStats:
     """How one choice's tokens were obtained, and when, by `time.monotonic`."""
 
     cached: int = 0
     evaluated: int = 0
-    guessed: int = 0
+    drafted: int = 0
     accepted: int = 0
     forced: int = 0
     admitted_at: float = 0.0
@@ -78,22 +68,22 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class End:
+class FinishOutput:
     job: int
     choice: int
     reason: Literal["stop", "length"]
     pieces: tuple[Piece, ...]
-    tally: Tally
+    stats: GenerationStats
     marker: bytes = b""
     """The one that ended it, such as a stop string."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class JobFailure:
     """Ends the job, with all its choices."""
 
     job: int
     error: SimonError
 
 
-Output = Token | End | Failure
+Output = TokenOutput | FinishOutput | JobFailure

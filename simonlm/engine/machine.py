@@ -46,6 +46,11 @@ def total_memory(root: Path = ROOT) -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(root))])
 
 
+def ram_for_models(limit: int | None) -> int:
+    total = total_memory()
+    return min(total, limit or total)
+
+
 def _limits(root: Path) -> Iterator[tuple[int, int]]:
     """Each memory limit that binds us, and how much of it is taken."""
     for group in _cgroups(root, "memory"):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from simonlm.engine.backend import SHORTLIST, Logits, Mask, Row, Shortlist
+from simonlm.engine.backend import TOP_CANDIDATES, Logits, LogitsRow, Mask, TopCandidates
 from simonlm.request import Sampling
 
 Ids = NDArray[np.intp]
@@ -37,13 +37,15 @@ class Sampler:
         self._adjusts = bool(penalised or bias)
         self._greedy = settings.temperature is not None and settings.temperature < 1e-4
 
-    def can_use_shortlist(self) -> bool:
+    def can_use_top_candidates(self) -> bool:
         needed = 1 if self._greedy else self._settings.top_k or 0
-        return not self._adjusts and 0 < needed <= SHORTLIST - ROOM_FOR_BANS
+        return not self._adjusts and 0 < needed <= TOP_CANDIDATES - ROOM_FOR_BANS
 
-    def pick(self, row: Row, banned: Collection[int] = (), allowed: Mask | None = None) -> int:
+    def pick(
+        self, row: LogitsRow, banned: Collection[int] = (), allowed: Mask | None = None
+    ) -> int:
         """`allowed` overrules `banned`, which might otherwise leave no token at all."""
-        if isinstance(row, Shortlist):
+        if isinstance(row, TopCandidates):
             ids, scores = row
             if banned:
                 scores = np.where([token in banned for token in ids.tolist()], NEVER, scores)
@@ -62,7 +64,7 @@ class Sampler:
         first = self._draw(scores)
         if not rejects(first):
             return first
-        ids = shortlist(scores, min(REDRAW_CANDIDATES, scores.size))
+        ids = top_tokens(scores, min(REDRAW_CANDIDATES, scores.size))
         ids = ids[(scores[ids] > NEVER) & (ids != first)]
         while ids.size:
             at = self._draw(scores[ids])
@@ -112,7 +114,7 @@ class Sampler:
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
         ids = None
         if top_k and 0 < top_k < scores.size:
-            ids = shortlist(scores, top_k)
+            ids = top_tokens(scores, top_k)
             scores = scores[ids]
         weights = np.exp((scores - scores.max()) / np.float32(temperature))
         if top_p is not None and top_p < 1:
@@ -130,7 +132,7 @@ class Sampler:
         return ids, weights
 
 
-def shortlist(scores: Logits, k: int) -> Ids:
+def top_tokens(scores: Logits, k: int) -> Ids:
     """The `k` best tokens, best first, from one pass over the vocabulary."""
     width = scores.size // _ROWS
     if k * 2 < width:

@@ -15,9 +15,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from simonlm.engine.disk_cache import DiskCache
 from simonlm.engine.generation import Generation
-from simonlm.engine.keeper import Keeper
-from simonlm.engine.pool import Pool, common_length
+from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
 from simonlm.engine.sequence import Sequence
 
 WORTH_WAITING_FOR = 16
@@ -92,7 +92,7 @@ class Ticket:
 
 class Scheduler:
     def __init__(
-        self, pool: Pool, keeper: Keeper | None, parallel: int, rewinds_freely: bool
+        self, pool: KVCacheManager, keeper: DiskCache | None, parallel: int, rewinds_freely: bool
     ) -> None:
         self.waiting: list[Ticket] = []
         """In order of arrival."""
@@ -299,9 +299,9 @@ class Scheduler:
 
     def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
         """False while the KV cache is growing for it, or its prefix is being read from disk."""
-        generation, tally = ticket.generation, ticket.generation.tally
+        generation, stats = ticket.generation, ticket.generation.stats
         reusable, salt = generation.tokens[:-1], generation.job.salt
-        tally.admitted_at = tally.admitted_at or time.monotonic()
+        stats.admitted_at = stats.admitted_at or time.monotonic()
         wanted = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
         if self.streaming and self._pool.grow_in_background(wanted):
             return False
@@ -315,8 +315,8 @@ class Scheduler:
             self._keeper.restore(ticket.job, salt)
         slot = self._pool.acquire(reusable, salt)
         slot.prompt = len(generation.job.prompt)
-        if not tally.first_token_at and not tally.evaluated:
-            tally.cached = min(len(slot.tokens), slot.prompt)
+        if not stats.first_token_at and not stats.evaluated:
+            stats.cached = min(len(slot.tokens), slot.prompt)
         if not ticket.preempted:
             ticket.short_prompt = ticket.may_overtake
         ticket.run = ticket.overtakers = 0

@@ -19,13 +19,13 @@ from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
 from simonlm.events import Done, Event, Events, Started
 from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
-from simonlm.service.cards import ModelCard, State, is_here
 from simonlm.service.defaults import for_model, token_cap
+from simonlm.service.model_status import ModelState, ModelStatus, is_on_disk
 from simonlm.service.pool import Hold
-from simonlm.service.search import Findings
+from simonlm.service.search import RequestSearch
 from simonlm.settings import Settings
 from simonlm.worker.in_process import InProcess, Item
-from simonlm.worker.messages import Fetched, Load
+from simonlm.worker.messages import FetchedModel, LoadRequest
 from simonlm.worker.worker import fetch_model
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _loaded: list[InProcess] = []
 """In a forked worker, which ZeroGPU may use again for the next call."""
 
 
-def seconds_for(load: Load, request: ChatRequest | Query) -> int:
+def seconds_for(load: LoadRequest, request: ChatRequest | Query) -> int:
     """A generous guess: a call that overruns is killed, but a long booking spends more quota."""
     gigabytes = load.path.stat().st_size / 1e9
     cold_start = 10 + 2 * gigabytes
@@ -46,7 +46,7 @@ def seconds_for(load: Load, request: ChatRequest | Query) -> int:
     return math.ceil(cold_start + reading + written * (8 + 1.2 * gigabytes) / 1000)
 
 
-def _answer(load: Load, request: ChatRequest | Query) -> Generator[Item, None, None]:
+def _answer(load: LoadRequest, request: ChatRequest | Query) -> Generator[Item, None, None]:
     """An error is yielded, since ZeroGPU passes on only the name of one that is raised."""
     try:
         _loaded[:] = [model for model in _loaded if model.name == load.name] or [InProcess(load)]
@@ -60,25 +60,25 @@ on_gpu = spaces.GPU(duration=seconds_for)(_answer)
 
 
 class GpuEntry:
-    excuse = None
+    skip_reason = None
 
     def __init__(
         self, name: str, entry: ModelEntry, settings: Settings, turn: threading.Lock
     ) -> None:
         self.name, self.entry = name, entry
         self._settings, self._turn = settings, turn
-        self._fetched: Fetched | None = None
+        self._fetched: FetchedModel | None = None
         self._jobs = 0
 
     @property
     def ready(self) -> bool:
-        return is_here(self.entry, self._settings)
+        return is_on_disk(self.entry, self._settings)
 
     @property
-    def card(self) -> ModelCard:
+    def card(self) -> ModelStatus:
         n_ctx, cap = self.entry.n_ctx_under(self._settings), token_cap(self.entry, self._settings)
-        state: State = "on_disk" if self.ready else "not_downloaded"
-        return ModelCard(self.name, state, n_ctx, cap, self.entry.aliases, jobs=self._jobs)
+        state: ModelState = "on_disk" if self.ready else "not_downloaded"
+        return ModelStatus(self.name, state, n_ctx, cap, self.entry.aliases, jobs=self._jobs)
 
     async def load(self) -> None:
         """Only as far as the disk, since a download must not spend a visitor's quota."""
@@ -89,7 +89,7 @@ class GpuEntry:
     def too_slow(self, reason: str) -> SimonError:
         return Overloaded(reason)
 
-    async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
+    async def chat(self, request: ChatRequest, findings: RequestSearch, hold: Hold) -> Events:
         request = await findings.added_to(for_model(request, self.entry, self._settings))
         if request.max_tokens is None:
             request = replace(request, max_tokens=USUAL_MAX_TOKENS)
@@ -111,7 +111,7 @@ class GpuEntry:
         items: asyncio.Queue[Item] = asyncio.Queue()
         loop, left = asyncio.get_running_loop(), threading.Event()
 
-        def pump(load: Load) -> None:
+        def pump(load: LoadRequest) -> None:
             try:
                 with self._turn, closing(on_gpu(load, request)) as made:
                     while not left.is_set() and (item := next(made, None)):
@@ -123,8 +123,8 @@ class GpuEntry:
         try:
             await self.load()
             assert self._fetched
-            path, embeds = self._fetched.path, self._fetched.shape.embeds
-            load = Load(self.name, path, self.entry, self._settings, embeds=embeds)
+            path, embeds = self._fetched.path, self._fetched.info.embeds
+            load = LoadRequest(self.name, path, self.entry, self._settings, embeds=embeds)
             # The context tells ZeroGPU whose quota this is.
             threading.Thread(
                 target=contextvars.copy_context().run, args=(pump, load), daemon=True

@@ -9,8 +9,8 @@ from simonlm.catalogue.progress import Progress
 from simonlm.errors import CantFetch, SimonError
 from simonlm.service.backoff import Backoff
 from simonlm.service.room import Claim
-from simonlm.worker.messages import Fetched
-from simonlm.worker.worker import ShareSender, Worker
+from simonlm.worker.messages import FetchedModel
+from simonlm.worker.worker import ThreadShareSender, Worker
 
 HEALTHY = 300
 """Seconds. An engine that lived this long has not been dying over and over."""
@@ -22,7 +22,7 @@ Ticket = asyncio.Future[None]
 class LocalModel:
     name: str
     entry: ModelEntry
-    fetched: Fetched | None = None
+    fetched: FetchedModel | None = None
     vram: int = 0
     """What it could have with no other model loaded."""
     n_ctx: int | None = None
@@ -31,7 +31,7 @@ class LocalModel:
     loading: asyncio.Task[Worker | None] | None = None
     starting: bool = False
     """Its process is loading it, so it has had its turn."""
-    cores: ShareSender = field(default_factory=ShareSender)
+    cores: ThreadShareSender = field(default_factory=ThreadShareSender)
     """This reaches the process that is fetching or loading it."""
     progress: Progress | None = None
     failure: SimonError | None = None
@@ -57,8 +57,8 @@ class LocalModel:
     @property
     def claim(self) -> Claim:
         assert self.worker
-        loaded = self.worker.loaded
-        tokens = max(loaded.n_ctx, self.worker.pulse.kv_cells)
+        loaded = self.worker.config
+        tokens = max(loaded.n_ctx, self.worker.heartbeat.kv_cells)
         ram, vram = loaded.ram.at(tokens), loaded.vram.at(tokens)
         return Claim(ram + vram, vram / (ram + vram), self.worker.private_bytes)
 
@@ -74,7 +74,7 @@ class LocalModel:
     def started(self, worker: Worker) -> None:
         self.restarts += bool(self.worker)
         self.loads += 1
-        self.worker, self.n_ctx, self.loaded_at = worker, worker.loaded.n_ctx, time.monotonic()
+        self.worker, self.n_ctx, self.loaded_at = worker, worker.config.n_ctx, time.monotonic()
 
     def died(self, reason: str) -> None:
         if self.worker and self.worker.died_at and self.worker.died_at > self.loaded_at + HEALTHY:

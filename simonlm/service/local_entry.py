@@ -7,10 +7,10 @@ from simonlm.errors import Overloaded, SimonError, TooLarge
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
-from simonlm.service.cards import ModelCard, is_here, state_of
 from simonlm.service.defaults import for_model, token_cap
+from simonlm.service.model_status import ModelStatus, is_on_disk, state_of
 from simonlm.service.pool import Hold, ModelPool
-from simonlm.service.search import Findings
+from simonlm.service.search import RequestSearch
 from simonlm.settings import Settings
 
 RETRY_SECONDS = 600
@@ -25,20 +25,20 @@ class LocalEntry:
 
     @property
     def ready(self) -> bool:
-        return bool(self._model.fetched) or is_here(self.entry, self._settings)
+        return bool(self._model.fetched) or is_on_disk(self.entry, self._settings)
 
     @property
-    def excuse(self) -> SimonError | None:
+    def skip_reason(self) -> SimonError | None:
         """A route doesn't make each request wait for a download that has already failed."""
         failure = self._model.fetch_failure(within=RETRY_SECONDS)
         return failure if failure and (isinstance(failure, TooLarge) or not self.ready) else None
 
     @property
-    def card(self) -> ModelCard:
+    def card(self) -> ModelStatus:
         model, worker = self._model, self._model.worker if self._model.loaded else None
         n_ctx = model.n_ctx or self.entry.n_ctx_under(self._settings)
         caps = n_ctx and n_ctx - 1, token_cap(self.entry, self._settings)
-        return ModelCard(
+        return ModelStatus(
             self.name,
             state_of(model, self._settings),
             n_ctx,
@@ -47,8 +47,8 @@ class LocalEntry:
             progress=model.progress,
             problem=str(model.failure or ""),
             jobs=len(model.queued) + (worker.jobs if worker else 0),
-            embeds=model.fetched.shape.embeds if model.fetched else False,
-            on_gpu=worker.loaded.on_gpu if worker else None,
+            embeds=model.fetched.info.embeds if model.fetched else False,
+            on_gpu=worker.config.on_gpu if worker else None,
         )
 
     async def load(self) -> None:
@@ -65,11 +65,11 @@ class LocalEntry:
         """It was busy or had much to read, which says nothing of the next request."""
         return Overloaded(reason)
 
-    async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
+    async def chat(self, request: ChatRequest, findings: RequestSearch, hold: Hold) -> Events:
         request = for_model(request, self.entry, self._settings)
         async with self._pool.lease(self.name, hold) as worker:
             if findings.pending and request.messages[-1].role == "user":
-                worker.expect(request)
+                worker.prefill_when_idle(request)
             events = worker.chat(await findings.added_to(request))
             started = await anext(events)
         async with aclosing(events):

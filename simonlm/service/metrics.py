@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from simonlm.errors import SimonError
 from simonlm.events import Done
 from simonlm.service.local import LocalModel
-from simonlm.worker.messages import Pulse
+from simonlm.worker.messages import Heartbeat
 
 FIRST_TOKEN = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 PER_TOKEN = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
@@ -22,7 +22,7 @@ GAUGES = {
     "kv_size_tokens": "The KV pool's present size.",
 }
 
-facts: ContextVar[dict[str, object]] = ContextVar("facts")
+log_fields: ContextVar[dict[str, object]] = ContextVar("facts")
 """Of the HTTP request that is being served, for its line in the log. Never any of its text."""
 
 
@@ -60,7 +60,7 @@ class Metrics:
 
     @contextmanager
     def observing(self) -> Iterator[Observation]:
-        seen, outcome, noted = Observation(), "left", facts.get({})
+        seen, outcome, noted = Observation(), "left", log_fields.get({})
         try:
             yield seen
             outcome = "ok"
@@ -82,8 +82,13 @@ class Metrics:
         loads = CounterMetricFamily("simonlm_loads", "Loads of the model.", labels=["model"])
         restarts = CounterMetricFamily("simonlm_restarts", "Loads after a death.", labels=["model"])
         for model in self._models:
-            pulse = model.worker.pulse if model.worker and model.loaded else Pulse()
-            values = model.loaded, len(model.queued) + pulse.waiting, pulse.kv_used, pulse.kv_cells
+            heartbeat = model.worker.heartbeat if model.worker and model.loaded else Heartbeat()
+            values = (
+                model.loaded,
+                len(model.queued) + heartbeat.waiting,
+                heartbeat.kv_used,
+                heartbeat.kv_cells,
+            )
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([model.name], value)
             loads.add_metric([model.name], model.loads)

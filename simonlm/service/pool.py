@@ -14,13 +14,13 @@ from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
-from simonlm.engine.sizing import DEFAULT_WINDOW
+from simonlm.engine.memory_plan import DEFAULT_CONTEXT
 from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError, Unavailable
 from simonlm.service import room
-from simonlm.service.cards import path_on_disk
 from simonlm.service.local import LocalModel, Ticket
+from simonlm.service.model_status import path_on_disk
 from simonlm.settings import Settings
-from simonlm.worker.messages import Fetched, Load, Share
+from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
 from simonlm.worker.worker import Worker, fetch_model
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class ModelPool:
     def _refuse_if_full(self, model: LocalModel) -> None:
         limit, count = self._settings.max_waiting, len(model.queued)
         if model.worker and model.loaded and not model.leaving:
-            count = max(len(model.admitted), model.worker.jobs) - model.worker.loaded.parallel
+            count = max(len(model.admitted), model.worker.jobs) - model.worker.config.parallel
         else:
             count -= 1  # The one that makes it load.
         if count >= limit:
@@ -129,7 +129,7 @@ class ModelPool:
             model.loading = model.progress = None
             self._divide_cores()
 
-    async def _fetch(self, model: LocalModel) -> Fetched:
+    async def _fetch(self, model: LocalModel) -> FetchedModel:
         def report(progress: Progress) -> None:
             model.report(progress)
             self._divide_cores()
@@ -143,17 +143,17 @@ class ModelPool:
         self._divide_cores()
         return model.fetched
 
-    def _is_current(self, entry: ModelEntry, fetched: Fetched) -> bool:
+    def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
         if fetched.outdated:
             return False
         # A folder can come to hold another GGUF, or new safetensors to convert.
         return not entry.path or path_on_disk(entry, self._settings) == fetched.path
 
-    async def _make_room(self, model: LocalModel, fetched: Fetched) -> bool:
-        shape, settings = fetched.shape, self._settings
-        usual = min(shape.window, DEFAULT_WINDOW, settings.kv_tokens or DEFAULT_WINDOW)
-        size = shape.bytes_with(model.entry.n_ctx_under(settings) or usual)
-        cpu_only = shape.layout.input_bytes
+    async def _make_room(self, model: LocalModel, fetched: FetchedModel) -> bool:
+        info, settings = fetched.info, self._settings
+        usual = min(info.n_ctx_train, DEFAULT_CONTEXT, settings.kv_tokens or DEFAULT_CONTEXT)
+        size = info.bytes_with(model.entry.n_ctx_under(settings) or usual)
+        cpu_only = info.layout.input_bytes
         try:
             while model.queued:
                 loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))
@@ -171,10 +171,10 @@ class ModelPool:
             for other in self.models.values():
                 other.leaving = False
 
-    async def _start(self, model: LocalModel, fetched: Fetched) -> None:
+    async def _start(self, model: LocalModel, fetched: FetchedModel) -> None:
         ram = room.ram_left([other.claim for other in self._loaded()], self._settings)
-        load = Load(
-            model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.shape.embeds
+        load = LoadRequest(
+            model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.info.embeds
         )
         model.starting = True
         self._divide_cores()
@@ -223,15 +223,15 @@ class ModelPool:
 
     def _divide_cores(self) -> None:
         """Each busy model on the CPU, each load and each conversion gets an equal part."""
-        on_cpu = [m for m in self._loaded() if m.worker and m.worker.loaded.on_gpu < 1]
+        on_cpu = [m for m in self._loaded() if m.worker and m.worker.config.on_gpu < 1]
         busy = [model for model in on_cpu if model.busy]
         preparing = [model for model in self.models.values() if model.preparing]
         parts = max(1, len(busy) + len(preparing))
         newest = sorted(on_cpu, key=lambda model: model.last_used)[-1:]
         for model in on_cpu:
             assert model.worker
-            model.worker.share(Share(parts, (busy + preparing or newest) == [model]))
+            model.worker.share(ThreadShare(parts, (busy + preparing or newest) == [model]))
         for model in self.models.values():
             # A download is told in advance what its conversion would get.
             others = len(busy) + len(preparing) - model.preparing
-            model.cores.send(Share(others + 1))
+            model.cores.send(ThreadShare(others + 1))

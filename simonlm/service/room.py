@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from simonlm.engine import machine
 from simonlm.settings import Settings
-from simonlm.worker.survey import ram_for_models
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ def vram_claimed(claims: Sequence[Claim]) -> int:
 def ram_left(claims: Sequence[Claim], settings: Settings) -> int:
     with_none_loaded = machine.free_memory() + sum(claim.private_bytes for claim in claims)
     claimed = sum(claim.size * (1 - claim.on_gpu) for claim in claims)
-    return int(min(ram_for_models(settings), with_none_loaded) - claimed)
+    return int(min(machine.ram_for_models(settings.max_memory_bytes), with_none_loaded) - claimed)
 
 
 def fits(

@@ -12,9 +12,9 @@ from simonlm.errors import NotReady, Overloaded, PromptTooLong, RoutingLoop, Sim
 from simonlm.events import Done, Event, Events, Started, Waiting
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
-from simonlm.service.cards import ModelCard
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import Hold
-from simonlm.service.search import DEADLINE, Findings
+from simonlm.service.search import DEADLINE, RequestSearch
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,13 @@ class Entry(Protocol):
         """Whether it could answer with no download."""
 
     @property
-    def excuse(self) -> SimonError | None:
+    def skip_reason(self) -> SimonError | None:
         """Why a route should not even try it now."""
 
-    def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events: ...
+    def chat(self, request: ChatRequest, findings: RequestSearch, hold: Hold) -> Events: ...
 
     @property
-    def card(self) -> ModelCard: ...
+    def card(self) -> ModelStatus: ...
 
     async def ask(self, query: Query, via: tuple[str, ...]) -> Answer: ...
 
@@ -58,7 +58,9 @@ class _Begun:
 class Routing:
     """One request's way through its entries."""
 
-    def __init__(self, entries: Sequence[Entry], request: ChatRequest, findings: Findings) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], request: ChatRequest, findings: RequestSearch
+    ) -> None:
         self._entries, self._request, self._findings = entries, request, findings
         self._failures: list[SimonError] = []
         self._trying = entries[0].name
@@ -88,12 +90,12 @@ class Routing:
 
     async def _choose(self) -> _Begun:
         for at, entry in enumerate(self._entries):
-            later = [other for other in self._entries[at + 1 :] if not other.excuse]
+            later = [other for other in self._entries[at + 1 :] if not other.skip_reason]
             # A busy model or a long prompt is no reason to download another.
             if not entry.ready and any(not _is_down(error) for error in self._failures):
                 continue
-            if later and (excuse := entry.excuse):
-                self._failures.append(excuse)
+            if later and (skip_reason := entry.skip_reason):
+                self._failures.append(skip_reason)
                 continue
             self._trying = entry.name
             # An upstream's excuse may run out while this one is silent.
@@ -133,10 +135,10 @@ class Routing:
 async def first_answer(entries: Sequence[Entry], query: Query, via: tuple[str, ...]) -> Answer:
     """Another model's answer means something else, so only one that is down is passed over."""
     failures: list[SimonError] = []
-    any_usable = not all(entry.excuse for entry in entries)
+    any_usable = not all(entry.skip_reason for entry in entries)
     for entry in entries:
-        if any_usable and (excuse := entry.excuse):
-            failures.append(excuse)
+        if any_usable and (skip_reason := entry.skip_reason):
+            failures.append(skip_reason)
             continue
         try:
             answer = await entry.ask(query, via)

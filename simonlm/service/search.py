@@ -34,7 +34,7 @@ CONCLUSION = "\nEnd of the results. Use them to answer the message above them."
 Results = tuple[Source, ...]
 
 
-class Search:
+class WebSearch:
     deadline: float | None = None
     """Seconds, in place of DEADLINE."""
 
@@ -100,10 +100,10 @@ class Search:
         return await asyncio.wrap_future(result)
 
 
-class Findings:
+class RequestSearch:
     """One request's search, if it asks for one. It runs while the model gets ready."""
 
-    def __init__(self, search: Search, request: ChatRequest) -> None:
+    def __init__(self, search: WebSearch, request: ChatRequest) -> None:
         self._task: asyncio.Task[Results] | None = None
         self._warnings: tuple[str, ...] = ()
         if not request.web_search:

@@ -12,13 +12,13 @@ from simonlm.errors import CantFetch, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest
-from simonlm.service.cards import ModelCard
 from simonlm.service.limits import check_limits
 from simonlm.service.local_entry import LocalEntry
 from simonlm.service.metrics import Metrics
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
 from simonlm.service.routing import Entry, Routing, first_answer
-from simonlm.service.search import Findings, Search
+from simonlm.service.search import RequestSearch, WebSearch
 from simonlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Service:
         self._entries = {name: self._entry(name) for name in catalogue.models}
         self.tasks = catalogue.tasks
         self.metrics = Metrics(list(self._pool.models.values()))
-        self.search = Search(settings)
+        self.search = WebSearch(settings)
         self.ready_with: str | None = None
         """The start-up model, once it can answer."""
 
@@ -63,7 +63,9 @@ class Service:
     async def chat(self, request: ChatRequest) -> Events:
         with self.metrics.observing() as seen:
             check_limits(request, self._settings)
-            routing = Routing(self._route(request.model), request, Findings(self.search, request))
+            routing = Routing(
+                self._route(request.model), request, RequestSearch(self.search, request)
+            )
             skipped: tuple[str, ...] = ()
             async with aclosing(routing.events()) as events:
                 async for event in events:
@@ -91,12 +93,12 @@ class Service:
             told = self._substitutions(model, answer.model, answer.model != route[0].name)
             return replace(answer, warnings=told + answer.warnings)
 
-    def cards(self) -> list[ModelCard]:
+    def cards(self) -> list[ModelStatus]:
         """The model behind `default` comes first, since many clients take the first."""
         names = [self._likeliest(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
         return [self.card(name) for name in dict.fromkeys(names)]
 
-    def card(self, name: str) -> ModelCard:
+    def card(self, name: str) -> ModelStatus:
         card = replace(self._likeliest(name).card, name=name)
         if self._likeliest(name).name in self._catalogue.resolve(EMBEDDINGS):
             card = replace(card, embeds=True)
@@ -117,7 +119,7 @@ class Service:
 
     def _likeliest(self, name: str) -> Entry:
         route = self._route(name)
-        return next((entry for entry in route if not entry.excuse), route[0])
+        return next((entry for entry in route if not entry.skip_reason), route[0])
 
     async def _start_with(self, entry: Entry) -> str:
         await entry.load()

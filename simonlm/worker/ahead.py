@@ -9,7 +9,7 @@ from functools import partial
 from simonlm.engine.engine import Engine
 from simonlm.engine.job import Job
 from simonlm.errors import SimonError
-from simonlm.worker.lanes import Lanes
+from simonlm.worker.executors import Executors
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ class Ahead:
     """For the engine's thread. `wake` is called from another when there is work again."""
 
     def __init__(
-        self, engine: Engine, lanes: Lanes, wake: Callable[[], None], warm_prompts: int = 0
+        self, engine: Engine, executors: Executors, wake: Callable[[], None], warm_prompts: int = 0
     ) -> None:
-        self._engine, self._lanes, self._wake = engine, lanes, wake
+        self._engine, self._executors, self._wake = engine, executors, wake
         self._todo: deque[Callable[[], Job]] = deque(maxlen=REMEMBERED + warm_prompts)
         self._making: _Making | None = None
         self._job: Job | None = None
@@ -56,7 +56,7 @@ class Ahead:
     def interrupt(self) -> None:
         """What it has evaluated stays cached, so it goes on from there."""
         if making := self._making:
-            self._lanes.cancel(AHEAD)
+            self._executors.cancel(AHEAD)
             self._making = None
             self.add(making.make_job)
         if job := self._job:
@@ -76,7 +76,7 @@ class Ahead:
         elif self._todo:
             self._making = making = _Making(self._todo.pop())
             make, fail = partial(self._make, making), partial(self._fail, making)
-            self._lanes.submit("idle", AHEAD, make, fail)
+            self._executors.submit("idle", AHEAD, make, fail)
         else:
             self._engine.save_one()
 

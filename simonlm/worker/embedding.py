@@ -9,9 +9,9 @@ from simonlm.engine.llama.embedder import Embedder
 from simonlm.errors import BadRequest, PromptTooLong, SimonError
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Tokenize
 from simonlm.request import ChatRequest
-from simonlm.worker.lanes import Lanes, for_client, lane_of
-from simonlm.worker.lookups import look_up
-from simonlm.worker.messages import PULSE_SECONDS, Pulse, Share, Step
+from simonlm.worker.executors import Executors, client_error, executor_for
+from simonlm.worker.messages import HEARTBEAT_SECONDS, Heartbeat, StepOutputs, ThreadShare
+from simonlm.worker.token_queries import answer_token_query
 
 Work = Iterator[Answer | None]
 LONGEST_TOKEN = 100
@@ -19,11 +19,13 @@ LONGEST_TOKEN = 100
 
 
 class EmbeddingRunner:
-    def __init__(self, model: Embedder, name: str, send: Callable[[Step | Pulse], None]) -> None:
+    def __init__(
+        self, model: Embedder, name: str, send: Callable[[StepOutputs | Heartbeat], None]
+    ) -> None:
         self._model, self._name, self._send = model, name, send
         self._turns: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._share = Share()
-        self._lanes = Lanes()
+        self._share = ThreadShare()
+        self._executors = Executors()
         self._work: dict[int, Work | None] = {}
         """None while the job's inputs are being tokenised."""
         self._lock = threading.Lock()
@@ -31,16 +33,16 @@ class EmbeddingRunner:
     def submit(self, job: int, request: ChatRequest | Query) -> None:
         self._work[job] = None
         prepare = partial(self._prepare, job, request)
-        self._lanes.submit(lane_of(request), job, prepare, partial(self._end, job))
+        self._executors.submit(executor_for(request), job, prepare, partial(self._end, job))
 
-    def expect(self, request: ChatRequest) -> None:
+    def prefill_when_idle(self, request: ChatRequest) -> None:
         """It will be refused."""
 
-    def share(self, share: Share) -> None:
+    def share(self, share: ThreadShare) -> None:
         self._share = share
 
     def cancel(self, job: int) -> None:
-        self._lanes.cancel(job)
+        self._executors.cancel(job)
         with self._lock:
             self._work.pop(job, None)
 
@@ -49,9 +51,9 @@ class EmbeddingRunner:
 
     def run(self) -> None:
         while True:
-            self._send(Pulse(waiting=max(0, len(self._work) - 1)))
+            self._send(Heartbeat(waiting=max(0, len(self._work) - 1)))
             try:
-                if (job := self._turns.get(timeout=PULSE_SECONDS)) is None:
+                if (job := self._turns.get(timeout=HEARTBEAT_SECONDS)) is None:
                     return
             except queue.Empty:
                 continue
@@ -60,7 +62,7 @@ class EmbeddingRunner:
                 try:
                     result = next(work)
                 except Exception as error:
-                    result = for_client(error, job)
+                    result = client_error(error, job)
                 if result:
                     self._end(job, result)
                 else:
@@ -73,7 +75,7 @@ class EmbeddingRunner:
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
         """Beside the model's thread, so that tokenising a large request holds up no other."""
         if isinstance(request, Tokenize | Detokenize):
-            self._end(job, Answer(self._name, look_up(request, self._model.vocabulary)))
+            self._end(job, Answer(self._name, answer_token_query(request, self._model.vocabulary)))
             return
         if not isinstance(request, Embed):
             raise BadRequest(f"{self._name} only makes embeddings; name a chat model", "model")
@@ -98,16 +100,17 @@ class EmbeddingRunner:
         vocabulary, n_ctx = self._model.vocabulary, self._model.n_ctx
         if isinstance(given, str):
             counted = given[: LONGEST_TOKEN * n_ctx]
-            own = vocabulary.encode(counted, controls=False)
-            tokens = [*vocabulary.leading, *own, *vocabulary.trailing]
+            own = vocabulary.encode(counted, parse_special=False)
+            tokens = [*vocabulary.leading_tokens, *own, *vocabulary.trailing_tokens]
             count = max(len(tokens) * len(given) // len(counted), len(given) // LONGEST_TOKEN)
             count = count if counted == given else max(count, n_ctx + 1)
         else:
             tokens, count = list(given), len(given)
             # Only the special tokens tell this model's ids from those that LangChain sends.
-            marks = [*vocabulary.leading, *vocabulary.trailing]
+            marks = [*vocabulary.leading_tokens, *vocabulary.trailing_tokens]
             ends = (
-                tokens[: len(vocabulary.leading)] + tokens[len(tokens) - len(vocabulary.trailing) :]
+                tokens[: len(vocabulary.leading_tokens)]
+                + tokens[len(tokens) - len(vocabulary.trailing_tokens) :]
             )
             if not marks or ends != marks:
                 raise BadRequest(

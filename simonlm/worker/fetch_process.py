@@ -14,15 +14,15 @@ from simonlm import logs
 from simonlm.catalogue.progress import Progress
 from simonlm.engine import machine
 from simonlm.errors import SimonError
-from simonlm.worker.line import Parent
-from simonlm.worker.survey import survey
+from simonlm.worker.ipc import ParentConnection
+from simonlm.worker.survey import fetch_and_inspect
 
 REPORT_SECONDS = 0.25
 NICENESS = 10
 
 
 def main() -> None:
-    parent = Parent()
+    parent = ParentConnection()
     if (task := parent.receive()) is None:
         return
     entry, settings = task
@@ -41,7 +41,7 @@ def main() -> None:
             parent.send(progress)
 
     try:
-        parent.send(survey(entry, settings, report))
+        parent.send(fetch_and_inspect(entry, settings, report))
     except SimonError as error:
         parent.send(error)
 
@@ -54,7 +54,7 @@ def _lower_priority() -> None:
         Path("/proc/self/autogroup").write_text(str(NICENESS))
 
 
-def _listen(parent: Parent) -> None:
+def _listen(parent: ParentConnection) -> None:
     """Follow the share of the cores, and interrupt the fetch once the server has gone."""
     while (share := parent.receive()) is not None:
         machine.core_share.parts = share.parts

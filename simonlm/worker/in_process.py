@@ -7,25 +7,25 @@ from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 
-from simonlm.chat.guard import unguarded
+from simonlm.chat.sandbox import run_inline
 from simonlm.errors import SimonError
 from simonlm.events import Done, Event
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
-from simonlm.worker.messages import Load, Pulse, Step
-from simonlm.worker.opening import open_runner
+from simonlm.worker.messages import Heartbeat, LoadRequest, StepOutputs
+from simonlm.worker.opening import load_runner
 
 Item = Event | Answer | SimonError
 
 
 class InProcess:
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: LoadRequest) -> None:
         self.name = load.name
-        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[StepOutputs] = queue.SimpleQueue()
         self._numbers = itertools.count()
         # Between calls there is no GPU to work on.
         settings = load.settings.model_copy(update={"work_ahead": False, "disk_cache_bytes": 0})
-        self._runner, _ = open_runner(replace(load, settings=settings), self._send, unguarded)
+        self._runner, _ = load_runner(replace(load, settings=settings), self._send, run_inline)
         self._thread = threading.Thread(target=self._runner.run, daemon=True)
         self._thread.start()
 
@@ -43,6 +43,6 @@ class InProcess:
         finally:
             self._runner.cancel(job)
 
-    def _send(self, message: Step | Pulse) -> None:
-        if not isinstance(message, Pulse):
+    def _send(self, message: StepOutputs | Heartbeat) -> None:
+        if not isinstance(message, Heartbeat):
             self._steps.put(message)

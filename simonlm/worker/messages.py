@@ -5,20 +5,21 @@ from pathlib import Path
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.llama.header import file_stamps
-from simonlm.engine.sizing import Footprint, Shape, Wishes
+from simonlm.engine.memory_plan import ModelInfo
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import SimonError
 from simonlm.events import Event
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
-from simonlm.settings import Settings
+from simonlm.settings import EngineSettings, Settings
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchedModel:
     """A model on disk, and the GPUs as they were then. Asking them would cost the server VRAM."""
 
     path: Path
-    shape: Shape
+    info: ModelInfo
     free_vram: int
     total_vram: int
     stamps: tuple[object, ...]
@@ -31,7 +32,7 @@ class Fetched:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadRequest:
     name: str
     path: Path
     entry: ModelEntry
@@ -40,30 +41,13 @@ class Load:
     embeds: bool = False
 
     @property
-    def wishes(self) -> Wishes:
+    def options(self) -> EngineOptions:
         entry, settings = self.entry, self.settings
-        return Wishes(
-            n_ctx=entry.n_ctx_under(settings),
-            kv_tokens=settings.kv_tokens,
-            n_gpu_layers=entry.gpu_layers_under(settings),
-            n_threads=settings.n_threads,
-            parallel=settings.parallel,
-            device_shortlist=settings.device_shortlist,
-            tune_kernels=settings.tune_kernels,
-            require_gpu=settings.require_gpu,
-            kv_type=entry.kv_type,
-            ram=self.ram or settings.max_memory_bytes,
-        )
-
-
-@dataclass(frozen=True)
-class Loaded:
-    n_ctx: int
-    parallel: int
-    on_gpu: float
-    """The fraction of the layers on the GPU."""
-    ram: Footprint
-    vram: Footprint
+        values = settings.model_dump(include=set(EngineSettings.model_fields))
+        values["n_ctx"] = entry.n_ctx_under(settings)
+        values["n_gpu_layers"] = entry.gpu_layers_under(settings)
+        ram = self.ram or settings.max_memory_bytes
+        return EngineOptions(**values, kv_type=entry.kv_type, ram=ram)
 
 
 @dataclass(frozen=True)
@@ -73,20 +57,20 @@ class Submit:
 
 
 @dataclass(frozen=True)
-class Expect:
+class PrefillHint:
     """A request like this will come soon, but for the text of its last message."""
 
     request: ChatRequest
 
 
 @dataclass(frozen=True)
-class Share:
+class ThreadShare:
     """A model's part of the CPU. llama.cpp's threads spin while they wait for each other, so two
     models that each take every core run a hundred times slower.
     """
 
     parts: int = 1
-    may_work_ahead: bool = True
+    may_prefill_when_idle: bool = True
 
     def of(self, threads: int) -> int:
         return max(1, threads // self.parts)
@@ -98,7 +82,7 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """The engine's thread is alive."""
 
     kv_used: int = 0
@@ -106,6 +90,6 @@ class Pulse:
     waiting: int = 0
 
 
-PULSE_SECONDS = 1.0
-Step = list[tuple[int, Event | Answer | SimonError]]
+HEARTBEAT_SECONDS = 1.0
+StepOutputs = list[tuple[int, Event | Answer | SimonError]]
 """All that one step has for all jobs."""

@@ -11,24 +11,24 @@ from concurrent.futures import Future
 from simonlm import logs
 from simonlm.engine import machine
 from simonlm.errors import SimonError
-from simonlm.worker.line import EXIT_SECONDS, Parent
-from simonlm.worker.messages import Expect, Load, Share, Submit
-from simonlm.worker.opening import AnyRunner, open_runner
-from simonlm.worker.sandbox import Sandbox
+from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
+from simonlm.worker.messages import LoadRequest, PrefillHint, Submit, ThreadShare
+from simonlm.worker.opening import AnyRunner, load_runner
+from simonlm.worker.sandbox import ProcessSandbox
 
 log = logging.getLogger("simonlm.worker")
 
 
 def main() -> None:
-    parent = Parent()
-    load: Load | None = parent.receive()
+    parent = ParentConnection()
+    load: LoadRequest | None = parent.receive()
     if load is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
     opened: Future[AnyRunner] = Future()
     threading.Thread(target=_listen, args=(parent, opened), daemon=True).start()
     try:
-        runner, loaded = open_runner(load, parent.send, Sandbox())
+        runner, loaded = load_runner(load, parent.send, ProcessSandbox())
     except SimonError as error:
         parent.send(error)
         return
@@ -40,7 +40,7 @@ def main() -> None:
     runner.run()
 
 
-def _listen(parent: Parent, opened: Future[AnyRunner]) -> None:
+def _listen(parent: ParentConnection, opened: Future[AnyRunner]) -> None:
     # Until the model is loaded, the server sends nothing but shares of the cores.
     while (message := parent.receive()) is not None and not opened.done():
         machine.core_share.parts = message.parts
@@ -50,9 +50,9 @@ def _listen(parent: Parent, opened: Future[AnyRunner]) -> None:
     while message is not None:
         if isinstance(message, Submit):
             runner.submit(message.job, message.request)
-        elif isinstance(message, Expect):
-            runner.expect(message.request)
-        elif isinstance(message, Share):
+        elif isinstance(message, PrefillHint):
+            runner.prefill_when_idle(message.request)
+        elif isinstance(message, ThreadShare):
             runner.share(message)
         else:
             runner.cancel(message.job)

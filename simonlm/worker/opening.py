@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from simonlm.chat.guard import Guard
+from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.model import Model
+from simonlm.engine.memory_plan import EngineConfig
 from simonlm.worker.embedding import EmbeddingRunner
-from simonlm.worker.messages import Load, Loaded, Pulse, Step
+from simonlm.worker.messages import Heartbeat, LoadRequest, StepOutputs
 from simonlm.worker.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -16,18 +17,18 @@ log = logging.getLogger(__name__)
 AnyRunner = Runner | EmbeddingRunner
 
 
-def open_runner(
-    load: Load, send: Callable[[Step | Pulse], None], guard: Guard
-) -> tuple[AnyRunner, Loaded]:
+def load_runner(
+    load: LoadRequest, send: Callable[[StepOutputs | Heartbeat], None], sandbox: Sandbox
+) -> tuple[AnyRunner, EngineConfig]:
     model: Model | Embedder
     runner: AnyRunner
     if load.embeds:
-        model = Embedder(load.path, load.wishes)
+        model = Embedder(load.path, load.options)
         runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
     else:
-        model = Model(load.path, load.wishes)
-        runner, n_ctx = Runner(model, load, send, guard), model.sizes.n_ctx
+        model = Model(load.path, load.options)
+        runner, n_ctx = Runner(model, load, send, sandbox), model.config.n_ctx
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
-    sizes = model.sizes
-    ram = replace(sizes.ram, fixed=sizes.ram.fixed + model.second_layout)
-    return runner, Loaded(n_ctx, sizes.parallel, sizes.on_gpu, ram, sizes.vram)
+    config = model.config
+    ram = replace(config.ram, fixed=config.ram.fixed + model.second_layout)
+    return runner, replace(config, n_ctx=n_ctx, ram=ram)

@@ -8,23 +8,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from simonlm.chat.chat import Chat, Profile
-from simonlm.chat.guard import Guard
-from simonlm.chat.reply import Reply
+from simonlm.chat.input_processor import ChatConfig, InputProcessor
+from simonlm.chat.output_parser import OutputParser
+from simonlm.chat.sandbox import Sandbox
+from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.engine import FULL_STEP_SECONDS, Engine
 from simonlm.engine.generation import Generation
-from simonlm.engine.job import Failure, Job, Shortcuts
+from simonlm.engine.job import Job, JobFailure
 from simonlm.engine.llama.model import Model
-from simonlm.engine.store import Store
 from simonlm.errors import BadRequest, SimonError
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.ahead import AHEAD, Ahead
-from simonlm.worker.lanes import Lanes, lane_of
-from simonlm.worker.lookups import look_up
-from simonlm.worker.messages import PULSE_SECONDS, Cancel, Load, Pulse, Share, Step
-from simonlm.worker.teller import Teller
+from simonlm.worker.executors import Executors, executor_for
+from simonlm.worker.messages import (
+    HEARTBEAT_SECONDS,
+    Cancel,
+    Heartbeat,
+    LoadRequest,
+    StepOutputs,
+    ThreadShare,
+)
+from simonlm.worker.output_processor import OutputProcessor
+from simonlm.worker.token_queries import answer_token_query
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +49,7 @@ class Later:
 
 @dataclass(frozen=True)
 class Prepared:
-    reply: Reply
+    reply: OutputParser
     generations: list[Generation]
 
 
@@ -50,12 +57,16 @@ class Wake:
     """Makes the engine's thread look again for idle work."""
 
 
-Inbound = Prepared | Failure | Cancel | Later | Share | Wake
+Inbound = Prepared | JobFailure | Cancel | Later | ThreadShare | Wake
 
 
 class Runner:
     def __init__(
-        self, model: Model, load: Load, send: Callable[[Step | Pulse], None], guard: Guard
+        self,
+        model: Model,
+        load: LoadRequest,
+        send: Callable[[StepOutputs | Heartbeat], None],
+        sandbox: Sandbox,
     ) -> None:
         self._name, self._send = load.name, send
         self._model = model  # Its weights are freed when nothing refers to it.
@@ -65,53 +76,55 @@ class Runner:
             coolest = min(sampling.temperature or 0, entry.temperature_cap)
             sampling = replace(sampling, temperature=coolest)
         template = read_text(entry.template) if entry.template else model.template
-        profile = Profile(
-            load.name, model.sizes.n_ctx, template, sampling, entry.tool_loop_limit, guard
+        profile = ChatConfig(
+            load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox
         )
-        self._chat = Chat(profile, model.vocabulary)
+        self._chat = InputProcessor(profile, model.vocabulary)
         for warning in self._chat.warnings:
             log.warning("%s", warning)
-        shortcuts = Shortcuts(**{name: getattr(settings, name) for name in vars(Shortcuts())})
+        options = load.options
         store = None
-        if settings.disk_cache_bytes and shortcuts.reuse_prefixes:
+        if settings.disk_cache_bytes and options.reuse_prefixes:
             identity = model.identity, settings.api_key
-            store = Store(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
-        self._engine = Engine(model.context, model.vocabulary, model.sizes, shortcuts, store)
+            store = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
+        self._engine = Engine(model.context, model.vocabulary, model.config, options, store)
         # A prefill step that overruns its estimate must not be taken for a hang.
         self._engine.full_step_seconds = min(FULL_STEP_SECONDS, settings.hang_seconds / 4)
         # Neither a GPU's memory plan nor a fixed budget has room for two KV caches at once.
-        if not model.sizes.gpu_layers and not settings.max_memory_bytes:
+        if not model.config.gpu_layers and not settings.max_memory_bytes:
             self._engine.pool.prepare_growth = partial(
-                model.context.prepare_growth, bytes_per_token=model.shape.kv_bytes_per_token
+                model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
             )
-        self._lanes = Lanes()
-        self._teller = Teller(load.name, send, self._lanes, self.cancel, self._answered)
+        self._executors = Executors()
+        self._teller = OutputProcessor(
+            load.name, send, self._executors, self.cancel, self._answered
+        )
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
-        self._works_ahead = shortcuts.work_ahead and shortcuts.reuse_prefixes
-        self._share = Share()
+        self._works_ahead = options.work_ahead and options.reuse_prefixes
+        self._share = ThreadShare()
         self._ahead = Ahead(
-            self._engine, self._lanes, partial(self._inbox.put, Wake()), len(entry.warm)
+            self._engine, self._executors, partial(self._inbox.put, Wake()), len(entry.warm)
         )
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
-            self.expect(ChatRequest(messages, think=entry.think))
+            self.prefill_when_idle(ChatRequest(messages, think=entry.think))
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
         self._preparing.add(job)
         prepare = partial(self._prepare, job, request)
-        self._lanes.submit(lane_of(request), job, prepare, partial(self._fail, job))
+        self._executors.submit(executor_for(request), job, prepare, partial(self._fail, job))
 
-    def expect(self, request: ChatRequest) -> None:
+    def prefill_when_idle(self, request: ChatRequest) -> None:
         if self._works_ahead:
-            self._inbox.put(Later(partial(self._chat.ahead_of, AHEAD, request)))
+            self._inbox.put(Later(partial(self._chat.prefix_prefill, AHEAD, request)))
 
-    def share(self, share: Share) -> None:
+    def share(self, share: ThreadShare) -> None:
         self._inbox.put(share)
 
     def cancel(self, job: int) -> None:
         self._preparing.discard(job)
-        self._lanes.cancel(job)
+        self._executors.cancel(job)
         self._inbox.put(Cancel(job))
 
     def stop(self) -> None:
@@ -126,10 +139,10 @@ class Runner:
             if time.monotonic() >= next_pulse:
                 if not teller.is_alive():  # Ending the process gives each client an error.
                     raise RuntimeError("the thread that sends the replies has died")
-                self._send(Pulse(*self._engine.load))
-                next_pulse = time.monotonic() + PULSE_SECONDS / 2
+                self._send(Heartbeat(*self._engine.load))
+                next_pulse = time.monotonic() + HEARTBEAT_SECONDS / 2
             working = self._engine.busy and not self._ahead.running
-            patience = PULSE_SECONDS
+            patience = HEARTBEAT_SECONDS
             if working:
                 patience = 0.0
             elif self._has_idle_work:
@@ -141,7 +154,7 @@ class Runner:
                     began = time.monotonic()
                     self._teller.tell_step(self._engine.step(), time.monotonic() - began)
                     worked_at = time.monotonic()
-                elif patience < PULSE_SECONDS and self._has_idle_work:
+                elif patience < HEARTBEAT_SECONDS and self._has_idle_work:
                     self._ahead.work()
                 continue
             if message is None:
@@ -150,13 +163,13 @@ class Runner:
 
     @property
     def _has_idle_work(self) -> bool:
-        return self._ahead.pending and self._share.may_work_ahead and not self._preparing
+        return self._ahead.pending and self._share.may_prefill_when_idle and not self._preparing
 
-    def _answered(self, reply: Reply) -> None:
+    def _answered(self, reply: OutputParser) -> None:
         # Choices and records are seldom the start of a conversation.
         request = reply.request
         if self._works_ahead and request.n == 1 and not (request.schema or request.raw):
-            self._inbox.put(Later(partial(self._chat.next_turn, AHEAD, reply)))
+            self._inbox.put(Later(partial(self._chat.next_turn_prefill, AHEAD, reply)))
 
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
         """Beside the engine's thread, so that a large request stalls no stream."""
@@ -168,22 +181,22 @@ class Runner:
             self.cancel(job)
 
     def _fail(self, job: int, error: SimonError) -> None:
-        self._inbox.put(Failure(job, error))
+        self._inbox.put(JobFailure(job, error))
 
     def _answer(self, query: Query) -> int | list[int] | str:
         if isinstance(query, Embed):
             raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
         if isinstance(query, Count):
             return self._chat.count(query.request)
-        return look_up(query, self._model.vocabulary)
+        return answer_token_query(query, self._model.vocabulary)
 
     def _take(self, message: Inbound) -> None:
-        if isinstance(message, Share):
+        if isinstance(message, ThreadShare):
             self._share = message
             self._model.context.set_threads(message.of(self._model.threads))
         elif isinstance(message, Later):
             self._ahead.add(message.make_job)
-        elif isinstance(message, Failure | Cancel):
+        elif isinstance(message, JobFailure | Cancel):
             self._preparing.discard(message.job)
             self._engine.cancel(message.job)
             self._teller.tell([message])

@@ -18,10 +18,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
-from simonlm.chat.guard import Result, TooCostly
+from simonlm.chat.sandbox import Result, SandboxLimitExceeded
 from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.errors import SimonError
-from simonlm.worker.line import Line, Parent
+from simonlm.worker.ipc import Connection, ParentConnection
 
 SECONDS = 5
 MEMORY_BYTES = 2**30
@@ -33,10 +33,10 @@ MAX_IDLE = 2
 GRACE_SECONDS = 15
 """For starting, and for passing messages. A process that takes longer has hung, and is killed."""
 
-Process = tuple[Line, "subprocess.Popen[bytes]"]
+Process = tuple[Connection, "subprocess.Popen[bytes]"]
 
 
-class Sandbox:
+class ProcessSandbox:
     """For any thread."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Sandbox:
         finally:
             self._permits.release()
         if answer is None:
-            raise TooCostly(f"takes over {SECONDS} s or too much memory")
+            raise SandboxLimitExceeded(f"takes over {SECONDS} s or too much memory")
         if isinstance(result := answer[0], Exception):
             raise result
         return cast(Result, result)
@@ -89,7 +89,7 @@ class Sandbox:
             # Each of numpy's threads would count against the memory.
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
             started = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
-        self._all.add(process := (Line(ours), started))
+        self._all.add(process := (Connection(ours), started))
         return process
 
     def _discard(self, process: Process) -> None:
@@ -100,7 +100,7 @@ class Sandbox:
 
 
 def main() -> None:
-    parent = Parent()
+    parent = ParentConnection()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))

@@ -4,22 +4,19 @@ from collections.abc import Callable
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import fetch
-from simonlm.catalogue.progress import Progress, Watcher, size_text
+from simonlm.catalogue.progress import FetchCallbacks, Progress, format_size
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.header import file_stamps, read_shape
-from simonlm.engine.sizing import SMALLEST_WINDOW, Shape
+from simonlm.engine.llama.header import file_stamps, read_model_info
+from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
 from simonlm.errors import CantFetch, ModelError, TooLarge
 from simonlm.settings import Settings
-from simonlm.worker.messages import Fetched
+from simonlm.worker.messages import FetchedModel
 
 
-def ram_for_models(settings: Settings) -> int:
-    total = machine.total_memory()
-    return min(total, settings.max_memory_bytes or total)
-
-
-def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]) -> Fetched:
+def fetch_and_inspect(
+    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
+) -> FetchedModel:
     layers = entry.gpu_layers_under(settings)
 
     def gpus() -> list[devices.Gpu]:
@@ -27,27 +24,29 @@ def survey(entry: ModelEntry, settings: Settings, report: Callable[[Progress], N
 
     vram = sum(gpu.total_bytes for gpu in gpus())
 
-    def require_room(shape: Shape) -> None:
-        window = entry.n_ctx_under(settings) or min(shape.window, SMALLEST_WINDOW)
-        needed, ram = shape.bytes_with(window), ram_for_models(settings)
+    def require_room(info: ModelInfo) -> None:
+        window = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
+        needed, ram = info.bytes_with(window), machine.ram_for_models(settings.max_memory_bytes)
         if needed > ram + vram:
-            pool = f" and {window:,} tokens of context" if shape.kv_bytes_per_token else ""
+            pool = f" and {window:,} tokens of context" if info.kv_bytes_per_token else ""
             raise TooLarge(
-                f"it needs {size_text(needed)} of memory for {size_text(shape.weight_bytes)} of "
-                f"weights{pool}, and models may have {size_text(ram)} of RAM and "
-                f"{size_text(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
+                f"it needs {format_size(needed)} of memory for {format_size(info.weight_bytes)} of "
+                f"weights{pool}, and models may have {format_size(ram)} of RAM and "
+                f"{format_size(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
             )
 
     try:
-        path = fetch(entry, settings, Watcher(report, lambda n: require_room(Shape(n, 0, 0, 0))))
+        path = fetch(
+            entry, settings, FetchCallbacks(report, lambda n: require_room(ModelInfo(n, 0, 0, 0)))
+        )
     except CantFetch:
         raise
     except ModelError as error:
         raise CantFetch(str(error)) from None
     stamps = file_stamps(path)
     try:
-        shape = read_shape(path, entry.kv_type)
+        info = read_model_info(path, entry.kv_type)
     except ModelError as error:
         raise (error if path.exists() else CantFetch(str(error))) from None
-    require_room(shape)
-    return Fetched(path, shape, sum(gpu.free_bytes for gpu in gpus()), vram, stamps)
+    require_room(info)
+    return FetchedModel(path, info, sum(gpu.free_bytes for gpu in gpus()), vram, stamps)

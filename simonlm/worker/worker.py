@@ -11,25 +11,25 @@ from typing import Any, Self, cast
 import psutil
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.progress import NO_ONE, Progress
+from simonlm.catalogue.progress import NO_CALLBACKS, Progress
+from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import CantFetch, ModelError, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
-from simonlm.worker.child import Child
-from simonlm.worker.mailbox import Mailbox
+from simonlm.worker.ipc import ChildProcess
 from simonlm.worker.messages import (
-    PULSE_SECONDS,
+    HEARTBEAT_SECONDS,
     Cancel,
-    Expect,
-    Fetched,
-    Load,
-    Loaded,
-    Pulse,
-    Share,
+    FetchedModel,
+    Heartbeat,
+    LoadRequest,
+    PrefillHint,
     Submit,
+    ThreadShare,
 )
+from simonlm.worker.output_queue import OutputQueue
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +41,19 @@ class _Died(ModelError):
     pass
 
 
-class ShareSender:
+class ThreadShareSender:
     """Keeps a child process told of its share of the cores."""
 
     def __init__(self) -> None:
-        self._share: Share | None = None
-        self._child: Child | None = None
+        self._share: ThreadShare | None = None
+        self._child: ChildProcess | None = None
 
-    def connect(self, child: Child | None) -> None:
+    def connect(self, child: ChildProcess | None) -> None:
         self._child = child
         if child and self._share:
             child.send(self._share)
 
-    def send(self, share: Share) -> None:
+    def send(self, share: ThreadShare) -> None:
         if self._child and share != self._share:
             self._child.send(share)
         self._share = share
@@ -63,30 +63,30 @@ async def fetch_model(
     entry: ModelEntry,
     settings: Settings,
     report: Callable[[Progress], None],
-    cores: ShareSender | None = None,
-) -> Fetched:
+    cores: ThreadShareSender | None = None,
+) -> FetchedModel:
     watchdog = _Watchdog("fetching", settings, extends=True)
     try:
         child, fetched = await _start("fetch_process", (entry, settings), watchdog, cores, report)
     except _Died as error:
         raise CantFetch(str(error)) from None
     await child.close()
-    return cast(Fetched, fetched)
+    return cast(FetchedModel, fetched)
 
 
 class Worker:
-    def __init__(self, load: Load, child: Child, loaded: Loaded) -> None:
+    def __init__(self, load: LoadRequest, child: ChildProcess, config: EngineConfig) -> None:
         self.name = load.name
-        self.loaded = loaded
+        self.config = config
         self.alive = True
         self.died_at: float | None = None
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
         self.on_idle: Callable[[], None] = lambda: None
         """Called when its last job ends, and when it dies."""
         self._child = child
         self._numbers = itertools.count()
-        self._jobs: dict[int, Mailbox] = {}
-        self._cores = ShareSender()
+        self._jobs: dict[int, OutputQueue] = {}
+        self._cores = ThreadShareSender()
         self._cores.connect(child)
         self._silent_seconds = 0.0
         self._fate = "died"
@@ -94,7 +94,7 @@ class Worker:
         self._watching = asyncio.create_task(self._watch(load.settings.hang_seconds))
 
     @classmethod
-    async def start(cls, load: Load, cores: ShareSender | None = None) -> Self:
+    async def start(cls, load: LoadRequest, cores: ThreadShareSender | None = None) -> Self:
         watchdog = _Watchdog("loading", load.settings, extends=False)
         return cls(load, *await _start("model_process", load, watchdog, cores))
 
@@ -123,11 +123,11 @@ class Worker:
         with self._job(query) as mailbox:
             return cast(Answer, await mailbox.take())
 
-    def share(self, share: Share) -> None:
+    def share(self, share: ThreadShare) -> None:
         self._cores.send(share)
 
-    def expect(self, request: ChatRequest) -> None:
-        self._child.send(Expect(request))
+    def prefill_when_idle(self, request: ChatRequest) -> None:
+        self._child.send(PrefillHint(request))
 
     async def close(self, reason: SimonError) -> None:
         self._listening.cancel()
@@ -136,7 +136,7 @@ class Worker:
         await self._child.close()
 
     @contextmanager
-    def _job(self, request: ChatRequest | Query) -> Iterator[Mailbox]:
+    def _job(self, request: ChatRequest | Query) -> Iterator[OutputQueue]:
         if not self.alive:
             raise Unavailable(f"{self.name} has just stopped; try again")
         job = next(self._numbers)
@@ -145,7 +145,7 @@ class Worker:
             if self._forget(job):
                 self._child.send(Cancel(job))
 
-        self._jobs[job] = mailbox = Mailbox(on_overflow=stop)
+        self._jobs[job] = mailbox = OutputQueue(on_overflow=stop)
         self._child.send(Submit(job, request))
         try:
             yield mailbox
@@ -154,8 +154,8 @@ class Worker:
 
     async def _listen(self) -> None:
         while (step := await self._child.receive()) is not None:
-            if isinstance(step, Pulse):
-                self.pulse, self._silent_seconds = step, 0
+            if isinstance(step, Heartbeat):
+                self.heartbeat, self._silent_seconds = step, 0
                 continue
             for job, item in step:
                 if mailbox := self._jobs.get(job):
@@ -170,9 +170,9 @@ class Worker:
 
     async def _watch(self, limit: float) -> None:
         """It counts its own ticks, so the time that the server itself was stopped doesn't count."""
-        while self._silent_seconds < limit + PULSE_SECONDS:
-            await asyncio.sleep(PULSE_SECONDS)
-            self._silent_seconds += PULSE_SECONDS
+        while self._silent_seconds < limit + HEARTBEAT_SECONDS:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silent_seconds += HEARTBEAT_SECONDS
         self._fate = f"hung for {limit:g} s"
         self._child.kill()
 
@@ -207,14 +207,14 @@ class _Watchdog:
         if progress != self._progress:
             self._progress, self._waited = progress, 0.0
 
-    async def watch(self, child: Child) -> None:
+    async def watch(self, child: ChildProcess) -> None:
         deadline, hang = self._settings.load_seconds, self._settings.hang_seconds
         stopped = cpu_seconds = 0.0
         while not self.verdict:
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             before, cpu_seconds = cpu_seconds, child.cpu_seconds
-            stopped = stopped + PULSE_SECONDS if child.stopped else 0.0
-            self._waited += PULSE_SECONDS
+            stopped = stopped + HEARTBEAT_SECONDS if child.stopped else 0.0
+            self._waited += HEARTBEAT_SECONDS
             if self._extends and self._is_computing(cpu_seconds - before):
                 self._waited = 0.0
             if stopped > hang:
@@ -228,24 +228,24 @@ class _Watchdog:
     def _is_computing(self, cpu_seconds: float) -> bool:
         # A conversion reports nothing until it ends, and may wait for another server's lock.
         converting = self._progress and self._progress.stage == "converting"
-        return cpu_seconds > (0 if converting else WORKING_CPU * PULSE_SECONDS)
+        return cpu_seconds > (0 if converting else WORKING_CPU * HEARTBEAT_SECONDS)
 
 
 async def _start(
     module: str,
     task: object,
     watchdog: _Watchdog,
-    cores: ShareSender | None,
-    report: Callable[[Progress], None] = NO_ONE.on_progress,
-) -> tuple[Child, Any]:
+    cores: ThreadShareSender | None,
+    report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
+) -> tuple[ChildProcess, Any]:
     """A child at work on `task`, and its first answer."""
     try:
-        child = await Child.spawn(f"simonlm.worker.{module}")
+        child = await ChildProcess.spawn(f"simonlm.worker.{module}")
     except OSError as error:
         raise ModelError(
             f"no process can be started ({error.strerror}); check the limits"
         ) from None
-    cores = cores or ShareSender()
+    cores = cores or ThreadShareSender()
     watching = asyncio.create_task(watchdog.watch(child))
     try:
         child.send(task)

@@ -53,4 +53,4 @@ def test_a_suffix_goes_between_the_fill_in_tokens_and_a_files_text_holds_none():
     coder = vocabulary("starcoder")
     tokens = raw_tokens(Raw("def f(", "):<fim_middle>"), coder)
     assert coder.decode(tokens) == "<fim_prefix>def f(<fim_suffix>):<fim_middle><fim_middle>"
-    assert [token for token in tokens if token in coder.fill_in] == list(coder.fill_in)
+    assert [token for token in tokens if token in coder.fim_tokens] == list(coder.fim_tokens)

@@ -3,7 +3,7 @@ import pytest
 
 from scripts import models, upstream
 from simonlm.engine.llama.embedder import Embedder
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.options import EngineOptions
 from tests.support.server import Server
 
 pytestmark = pytest.mark.heavy
@@ -75,8 +75,10 @@ def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path)
     upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
 
     def vectors(path):
-        words = (model := Embedder(path, Wishes())).vocabulary
-        inputs = [[*words.leading, *words.encode(text), *words.trailing] for text in TEXTS]
+        words = (model := Embedder(path, EngineOptions())).vocabulary
+        inputs = [
+            [*words.leading_tokens, *words.encode(text), *words.trailing_tokens] for text in TEXTS
+        ]
         return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
 
     assert (vectors(minilm) * vectors(tmp_path / "theirs.gguf")).sum(axis=1).min() > 0.999

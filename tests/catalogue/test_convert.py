@@ -38,7 +38,7 @@ def assert_same_model(ours, theirs, archive):
     texts = (archive / "models/ggml-vocab-qwen2.gguf.inp").read_text().split("__ggml_vocab_test__")
     one, other = vocabulary_in(ours), vocabulary_in(theirs)
     assert [one.encode(text) for text in texts] == [other.encode(text) for text in texts]
-    assert (one.leading, one.ends) == (other.leading, other.ends)
+    assert (one.leading_tokens, one.eog_tokens) == (other.leading_tokens, other.eog_tokens)
 
 
 @pytest.mark.heavy

@@ -26,7 +26,7 @@ from simonlm.catalogue import hub_client
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import download_safetensors, fetch, on_disk
 from simonlm.catalogue.hub import Repository
-from simonlm.catalogue.progress import Watcher
+from simonlm.catalogue.progress import FetchCallbacks
 from simonlm.engine.llama.header import check
 from simonlm.errors import ModelError
 from simonlm.settings import Settings
@@ -76,7 +76,7 @@ def use_endpoint(monkeypatch, url):
 def download(token=None, reports=None):
     """Downloads `m.bin`, and checks the result and that progress only ever grew."""
     reports = [] if reports is None else reports
-    (path,) = Repository("own/m", token, Watcher(reports.append)).download(["m.bin"])
+    (path,) = Repository("own/m", token, FetchCallbacks(reports.append)).download(["m.bin"])
     done = [report.done for report in reports]
     assert path.read_bytes() == CONTENT
     assert done == sorted(done) and done[-1] == len(CONTENT)
@@ -380,7 +380,7 @@ def test_a_model_that_we_cannot_convert_is_refused_before_its_weights(hub, cache
 
 def test_the_small_files_and_the_weights_are_one_progress(hub, cache, small_files):
     hub.repositories["own/m"], reports = small_files | {"model.safetensors": CONTENT}, []
-    repository = Repository("own/m", None, Watcher(reports.append))
+    repository = Repository("own/m", None, FetchCallbacks(reports.append))
     download_safetensors(repository, repository.files())
     done = [report.done for report in reports]
     assert done == sorted(done) and {report.total for report in reports} == {done[-1]}

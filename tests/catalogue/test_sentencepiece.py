@@ -54,7 +54,7 @@ def test_a_tokenizer_model_gives_sentencepieces_own_ids(trained, tmp_path):
         sentencepiece.SentencePieceProcessor(str(trained / "tokenizer.model")),
     )
     assert [ours.encode(text) for text in TEXTS] == theirs.encode(TEXTS)
-    assert (ours.leading, ours.markers) == ([1], {"<pad>": 700})
+    assert (ours.leading_tokens, ours.user_defined_tokens) == ([1], {"<pad>": 700})
 
 
 @pytest.mark.heavy

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.chat import quoting
-from simonlm.chat.quoting import SEAM, Quoter
+from simonlm.chat import special_tokens
+from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import ChatRequest, Message, Raw, Schema, Tool, ToolCall
 from tests.support.conversation import chat_for, prepare_request, prompt_text
@@ -56,11 +56,11 @@ def test_no_way_into_chat_works_through_a_huge_part_of_a_request(part, monkeypat
     encode = vocab.encode
     monkeypatch.setattr(vocab, "encode", lambda text, **k: sizes.append(len(text)) or encode(text))
 
-    def guard(work, *arguments):
+    def sandbox(work, *arguments):
         sizes.append(len(pickle.dumps(arguments)))
         return work(*arguments)
 
-    chat, asked = chat_for(template(QWEN3), vocab, 2048, guard=guard), REQUESTS[part]()
+    chat, asked = chat_for(template(QWEN3), vocab, 2048, sandbox=sandbox), REQUESTS[part]()
     truncated = ChatRequest(**vars(asked) | {"truncate": True})
     tracemalloc.start()
     try:
@@ -68,7 +68,7 @@ def test_no_way_into_chat_works_through_a_huge_part_of_a_request(part, monkeypat
             lambda: chat.prepare(0, asked),
             lambda: chat.prepare(0, truncated),
             lambda: chat.count(asked),
-            lambda: chat.ahead_of(0, asked),
+            lambda: chat.prefix_prefill(0, asked),
         ):
             with suppress(BadRequest):
                 work()
@@ -80,9 +80,9 @@ def test_no_way_into_chat_works_through_a_huge_part_of_a_request(part, monkeypat
 
 def test_idle_prefill_refuses_a_history_that_cannot_fit_but_ignores_the_last_message():
     chat, long = chat_for(None, ByteVocabulary(), 100), Message("user", "a" * 10**6)
-    assert b"Hi" in bytes(chat.ahead_of(0, request(HI, long)).prompt)
+    assert b"Hi" in bytes(chat.prefix_prefill(0, request(HI, long)).prompt)
     with pytest.raises(PromptTooLong):
-        chat.ahead_of(0, request(long, HI))
+        chat.prefix_prefill(0, request(long, HI))
 
 
 def test_reasoning_counts_against_the_context_only_where_the_template_shows_it():
@@ -124,10 +124,10 @@ CONTROLS = ["<a>", "<ab>", "<a>b", "b<", "[a]"]
 
 @given(st.lists(st.sampled_from([*CONTROLS, *"<>ab"])).map("".join), st.integers(1, 9))
 def test_quoting_in_chunks_breaks_up_every_control_token_and_keeps_the_text(text, size):
-    quoter = Quoter(ByteVocabulary(*CONTROLS))
+    quoter = SpecialTokenEscaper(ByteVocabulary(*CONTROLS))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(quoting, "CHUNK_CHARACTERS", size)
+        patch.setattr(special_tokens, "CHUNK_CHARACTERS", size)
         quoted = quoter.text(text)
         assert bool(quoter.count_controls(text)) == any(each in text for each in CONTROLS)
-    assert quoted.replace(SEAM, "") == text
+    assert quoted.replace(ESCAPE_MARK, "") == text
     assert not re.search("|".join(map(re.escape, CONTROLS)), quoted)

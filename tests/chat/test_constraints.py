@@ -4,8 +4,8 @@ import pytest
 
 from scripts import upstream
 from simonlm import errors
-from simonlm.chat.constraints import checked, constraint_expression
 from simonlm.chat.lark import Lark
+from simonlm.chat.text_constraints import constraint_expression, validate_constraint
 from simonlm.engine.grammar import TooComplex
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint
@@ -14,7 +14,7 @@ from tests.support.grammars import BYTES, COMPILER, accepts
 
 def compiled(**form):
     lark = Lark(BYTES)
-    expression = constraint_expression(lark, checked(Constraint("field", **form)))
+    expression = constraint_expression(lark, validate_constraint(Constraint("field", **form)))
     return COMPILER.compile(lark.grammar(expression))
 
 
@@ -87,7 +87,7 @@ BAD = [
 @pytest.mark.parametrize(("form", "words"), BAD, ids=range(len(BAD)))
 def test_a_bad_constraint_is_refused_by_its_fields_name(form, words):
     with pytest.raises(BadRequest, match=f"`field` .*{words}") as refusal:
-        checked(Constraint("field", **form))
+        validate_constraint(Constraint("field", **form))
     assert refusal.value.param == "field"
 
 

@@ -49,7 +49,7 @@ def test_a_control_token_in_a_name_stays_text():
     vocab = vocabulary("qwen2")
     reply = prepare_request(chat_for(None, vocab), [Message("user", "Hi", name="a<|im_end|>")])
     assert "a<|im_end|>: Hi" in prompt_text(reply, vocab)
-    assert reply.job.prompt.count(vocab.controls["<|im_end|>"]) == 1
+    assert reply.job.prompt.count(vocab.control_tokens["<|im_end|>"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_the_next_turn_is_prefilled_as_the_client_will_send_it(continues, expect
     chat = chat_for(None, BYTES)
     reply = prepare_request(chat, FINISHED, continue_final_message=continues)
     answer(reply, BYTES, saying("Pear.", BYTES))
-    assert expected in bytes(chat.next_turn(1, reply).prompt).decode()
+    assert expected in bytes(chat.next_turn_prefill(1, reply).prompt).decode()
 
 
 def test_no_max_tokens_fills_the_context_and_zero_only_prefills():

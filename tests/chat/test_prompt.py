@@ -15,7 +15,7 @@ MODELS = [
 @pytest.mark.parametrize(("words", "name", "control"), MODELS)
 def test_a_control_token_in_a_message_stays_text(words, name, control):
     vocab = vocabulary(words)
-    chat, token = chat_for(template(name), vocab), vocab.controls[control]
+    chat, token = chat_for(template(name), vocab), vocab.control_tokens[control]
 
     def ask(text):
         return prepare(chat, [{"role": role, "content": text} for role in ("system", "user")])
@@ -31,7 +31,7 @@ def test_a_template_that_deletes_text_cannot_join_a_control_token(at):
     source = "{% for m in messages %}{{ m.content.replace('/think', '') }}<|im_end|>{% endfor %}"
     reply = prepare(chat_for(source, vocab), f"a {control[:at]}/think{control[at:]}")
     assert prompt_text(reply, vocab) == f"a {control}{control}"
-    assert reply.job.prompt.count(vocab.controls[control]) == 1
+    assert reply.job.prompt.count(vocab.control_tokens[control]) == 1
 
 
 def test_an_ordinary_prompt_gets_the_reference_ids():
@@ -43,7 +43,7 @@ def test_an_ordinary_prompt_gets_the_reference_ids():
 def test_the_bos_token_comes_once_when_the_template_writes_it_too():
     vocab = vocabulary("llama-bpe")
     prompt = prepare(chat_for(template("meta-llama-Llama-3.1-8B-Instruct"), vocab)).job.prompt
-    assert prompt[0] == vocab.leading[0] and prompt.count(prompt[0]) == 1
+    assert prompt[0] == vocab.leading_tokens[0] and prompt.count(prompt[0]) == 1
 
 
 def test_a_prompt_that_is_too_long_is_refused_with_both_numbers(smollm2):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from scripts import random_models
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 
 TOKENS = random.Random(0).choices(range(3, 259), k=512)
 ROUNDING = 0.01
@@ -18,11 +18,11 @@ MOST_OUTPUTS = 64
 def both(load, tmp_path, avx2_features):
     """The logits of the same steps with the patch on, and with it off."""
 
-    def evaluate(steps, architecture="qwen3", head=64, threads=2, **wishes):
+    def evaluate(steps, architecture="qwen3", head=64, threads=2, **options):
         size = random_models.Size(head=head)
         path = random_models.tiny(architecture, tmp_path / "tiny.gguf", size)
         for on in (True, False):
-            model = load(path, tune_kernels=on, n_gpu_layers=0, n_threads=threads, **wishes)
+            model = load(path, tune_kernels=on, n_gpu_layers=0, n_threads=threads, **options)
             yield np.array([row.copy() for runs in steps for row in model.context.decode(runs)])
 
     return evaluate
@@ -30,7 +30,7 @@ def both(load, tmp_path, avx2_features):
 
 def one_sequence(*sizes):
     spans = pairwise(accumulate(sizes, initial=0))
-    return [[Run(0, a, TOKENS[a:b], min(b - a, MOST_OUTPUTS))] for a, b in spans]
+    return [[SequenceInput(0, a, TOKENS[a:b], min(b - a, MOST_OUTPUTS))] for a, b in spans]
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -58,8 +58,8 @@ def test_a_quantised_cache_is_left_to_ggml(both):
     ("sizes", "tiled"), [([30, 2], True), ([8, 8, 8], True), ([2, 2, 2, 2, 2, 3], False)]
 )
 def test_a_step_of_several_sequences_is_tiled_only_if_few_pairs_are_masked(both, sizes, tiled):
-    prompts = [[Run(slot, 0, TOKENS[slot : slot + 128], 0)] for slot in range(len(sizes))]
-    step = [Run(slot, 128, TOKENS[:size], size) for slot, size in enumerate(sizes)]
+    prompts = [[SequenceInput(slot, 0, TOKENS[slot : slot + 128], 0)] for slot in range(len(sizes))]
+    step = [SequenceInput(slot, 128, TOKENS[:size], size) for slot, size in enumerate(sizes)]
     on, off = both([*prompts, step])
     assert np.abs(on - off).max() < ROUNDING
     assert (on.tobytes() != off.tobytes()) == tiled

@@ -4,9 +4,9 @@ import pytest
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.grammar import Compiler
-from simonlm.engine.job import Shortcuts
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import Phase
-from simonlm.engine.sizing import Sizes
 from tests.support.jobs import Results, cheap_guesses, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
@@ -18,8 +18,8 @@ class Machine:
 
     def __init__(self, cells=16384, slots=32, memory="full", parallel=8):
         self.context = ScriptedContext(lambda _: one_hot(1), cells, slots, memory)
-        sizes = Sizes(cells, cells, cells, parallel)
-        self.engine = Engine(self.context, ByteVocabulary(), sizes, Shortcuts(guess=False))
+        config = EngineConfig(cells, cells, cells, parallel)
+        self.engine = Engine(self.context, ByteVocabulary(), config, EngineOptions(guess=False))
         self.results, self._cells, self._jobs = Results(), cells, 0
 
     def submit(self, prompt, max_tokens=None, **fields):
@@ -72,7 +72,7 @@ def test_with_one_place_only_a_reply_that_is_known_to_be_short_runs_beside_anoth
 @pytest.mark.parametrize("shortcut", ["draft", "forced"])
 def test_a_draft_or_forced_tokens_do_not_pause_another_stream_for_long(shortcut):
     words, context = ByteVocabulary(), ScriptedContext(lambda _: one_hot(1))
-    engine = cheap_guesses(Engine(context, words, Sizes(4096, 4096, 4096, 4)))
+    engine = cheap_guesses(Engine(context, words, EngineConfig(4096, 4096, 4096, 4)))
     engine.costs.per_prompt_token, engine.costs.record = 0.012, lambda *_: None
     if shortcut == "draft":
         fields = {"prediction": (1,) * 500}
@@ -81,12 +81,12 @@ def test_a_draft_or_forced_tokens_do_not_pause_another_stream_for_long(shortcut)
         fields = {"phases": {"text": Phase(grammar=grammar)}}
     engine.submit(job(0, [2], 1000, logprobs=0))
     engine.submit(job(1, [3], 1000, **fields))
-    sizes = []
+    config = []
     for _ in range(12):
         before = context.evaluated
         engine.step()
-        sizes.append(context.evaluated - before)
-    assert 16 <= max(sizes) <= 0.5 / 0.012
+        config.append(context.evaluated - before)
+    assert 16 <= max(config) <= 0.5 / 0.012
 
 
 def test_streams_that_share_the_batch_all_go_on_and_recompute_nothing():
@@ -139,7 +139,7 @@ def test_a_short_request_starts_while_a_prompt_that_fills_the_kv_cache_is_prefil
     long = machine.submit(4080, 8)
     machine.step(3)
     assert machine.steps_to_start(machine.submit(20, 8)) <= FEW
-    assert run(machine.engine, results=machine.results).tallies[long].evaluated == 4080
+    assert run(machine.engine, results=machine.results).all_stats[long].evaluated == 4080
 
 
 @pytest.mark.parametrize("memory", ["full", "recurrent"])
@@ -156,10 +156,10 @@ def test_a_long_prompt_is_not_starved_by_short_requests_that_never_stop_coming(
         if machine.engine.load[2] < 20:
             machine.submit(10, max_tokens or 300)
         machine.step(2)
-        if long in machine.results.tallies:
+        if long in machine.results.all_stats:
             break
     assert len(machine.results.tokens[long]) == 40
-    assert machine.results.tallies[long].evaluated <= 2 * size
+    assert machine.results.all_stats[long].evaluated <= 2 * size
 
 
 def test_a_long_prompt_does_not_wait_for_endless_streams_to_end():

@@ -11,9 +11,10 @@ from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.engine import Engine
 from simonlm.engine.generation import Generation
 from simonlm.engine.grammar import Compiler
-from simonlm.engine.job import Shortcuts, Token
+from simonlm.engine.job import TokenOutput
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase
-from simonlm.engine.sizing import Sizes
 from simonlm.request import Sampling
 from tests.support.conversation import answer, chat_for, prepare, saying
 from tests.support.jobs import cheap_guesses, job
@@ -26,18 +27,18 @@ compiler_of = functools.cache(Compiler)
 
 
 class Written:
-    def __init__(self, asked, script, words=BYTES, shortcuts=None):
+    def __init__(self, asked, script, words=BYTES, options=None):
         start = len(asked.prompt)
         self.context = ScriptedContext(lambda tokens: script(tokens[start:]))
-        sizes = Sizes(4096, 4096, 4096, 1)
-        engine = cheap_guesses(Engine(self.context, words, sizes, shortcuts or Shortcuts()))
+        config = EngineConfig(4096, 4096, 4096, 1)
+        engine = cheap_guesses(Engine(self.context, words, config, options or EngineOptions()))
         engine.submit(asked)
         outputs = []
         while engine.busy:
             outputs += engine.step()
         *self.tokens, self.end = outputs
         self.text = b"".join(data for output in outputs for _, data in output.pieces).decode()
-        assert all(isinstance(token, Token) for token in self.tokens)
+        assert all(isinstance(token, TokenOutput) for token in self.tokens)
 
 
 def reciting(text):
@@ -69,7 +70,7 @@ def test_no_tokens_at_all_prefills_the_prompt_and_ends_for_length():
         ({"stop_tokens": frozenset(b".")}, "a"),
         ({"stop_tokens": frozenset(b"."), "min_tokens": 3}, "azb"),
         ({"phases": stopping("."), "min_tokens": 2}, "a.b"),
-        ({"phases": stopping(banned=BYTES.ends), "stop_tokens": BYTES.ends}, "a.b.c"),
+        ({"phases": stopping(banned=BYTES.eog_tokens), "stop_tokens": BYTES.eog_tokens}, "a.b.c"),
     ],
 )
 def test_a_reply_ends_at_a_stop_token_but_never_before_min_tokens(fields, text):
@@ -110,7 +111,7 @@ def test_a_stop_string_sees_a_hidden_token_only_if_it_has_all_of_it(said, stops,
 
 @pytest.mark.parametrize(("stop", "text"), [("<end>", "a"), ("b<end>", "ab"), ("x", "azbbz")])
 def test_an_ignored_end_token_still_matches_a_stop_string(stop, text):
-    asked = job(0, [7], 5, phases=stopping(stop, banned=BYTES.ends))
+    asked = job(0, [7], 5, phases=stopping(stop, banned=BYTES.eog_tokens))
     assert Written(asked, reciting("a<end>bb")).text == text
 
 
@@ -179,10 +180,10 @@ def test_the_last_byte_of_a_character_can_complete_a_banned_word():
 def test_no_tokenisation_and_no_draft_spells_a_banned_word(guess):
     said = "a concat, a c<|im_start|>at, a cat."
     asked = job(0, [7], 50, banned_words=("cat",), prediction=tuple(BYTES.encode(said)))
-    written = Written(asked, reciting(said), shortcuts=Shortcuts(guess=guess))
+    written = Written(asked, reciting(said), options=EngineOptions(guess=guess))
     assert written.text == "a concaz, a caz, a caz."
-    assert bool(written.end.tally.accepted) == guess
-    assert not written.end.tally.wrote_banned_word
+    assert bool(written.end.stats.accepted) == guess
+    assert not written.end.stats.wrote_banned_word
 
 
 @pytest.mark.parametrize("force", [False, True])
@@ -199,16 +200,16 @@ def test_no_tokenisation_and_no_draft_spells_a_banned_word(guess):
 def test_a_grammar_takes_a_way_without_the_banned_word_if_it_has_one(force, lark, said, text):
     words = vocabulary("qwen2")
     asked = job(0, [7], 20, phases=constrained(lark, words), banned_words=("cat",))
-    written = Written(asked, saying(said, words), words, Shortcuts(force_tokens=force))
+    written = Written(asked, saying(said, words), words, EngineOptions(force_tokens=force))
     assert written.text == text
-    assert written.end.tally.wrote_banned_word == (text == "the cat")
+    assert written.end.stats.wrote_banned_word == (text == "the cat")
 
 
 def test_other_tokens_keep_their_proportions_when_a_word_is_banned():
     logits = np.full(BYTES.size, -50, np.float32)
     logits[list(b"!?.")] = np.log([0.6, 0.3, 0.1])
     asked = job(0, [7], 2000, banned_words=("!",), sampling=Sampling(seed=1))
-    text = Written(asked, lambda _: logits, shortcuts=Shortcuts(guess=False)).text
+    text = Written(asked, lambda _: logits, options=EngineOptions(guess=False)).text
     assert "!" not in text and text.count("?") / 2000 == pytest.approx(0.75, abs=0.04)
 
 
@@ -222,7 +223,7 @@ def test_other_tokens_keep_their_proportions_when_a_word_is_banned():
 )
 def test_backend_top_k_is_not_used_where_all_its_candidates_could_be_banned(fields, backend):
     asked = job(0, [7], **fields)
-    assert Generation(asked, 0, BYTES, Shortcuts()).shortlisted == backend
+    assert Generation(asked, 0, BYTES, EngineOptions()).candidates_only == backend
 
 
 def test_a_thought_has_one_budget_for_all_its_visits():
@@ -236,11 +237,11 @@ def test_a_thought_has_one_budget_for_all_its_visits():
 
 def test_a_model_cannot_dodge_a_ban_by_leaving_out_the_space():
     words = vocabulary("qwen2")
-    wishes = [words.encode(text)[0] for text in (" Paris", "Paris", " Lyon")]
+    options = [words.encode(text)[0] for text in (" Paris", "Paris", " Lyon")]
 
     def script(written):
         logits = one_hot(words.encode(" of")[0], words.size)
-        logits[wishes] = [90, 80, 70] if written else 0
+        logits[options] = [90, 80, 70] if written else 0
         return logits
 
     assert Written(job(0, [7], 2, banned_words=("Paris",)), script, words).text == " of Lyon"

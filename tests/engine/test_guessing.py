@@ -4,12 +4,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from simonlm.engine.costs import Costs
+from simonlm.engine.chunked_prefill import guess_lengths
 from simonlm.engine.engine import Engine
-from simonlm.engine.guessing import Guesser
-from simonlm.engine.job import Shortcuts
-from simonlm.engine.plan import guess_lengths
-from simonlm.engine.sizing import Sizes
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.options import EngineOptions
+from simonlm.engine.speculative import NgramDrafter
+from simonlm.engine.step_costs import StepCosts
 from simonlm.request import Sampling
 from tests.support.conversation import chat_for, json_format, prepare
 from tests.support.jobs import cheap_guesses, job, run
@@ -27,14 +27,14 @@ def after(guesser, text):
 
 
 def test_a_copy_is_followed_and_found_again_just_after_an_edit():
-    guesser = Guesser(b"x = one(a); y = two(b); z = two(c)|", ())
+    guesser = NgramDrafter(b"x = one(a); y = two(b); z = two(c)|", ())
     assert after(guesser, b"x = on") == b"e(a); "
     assert after(guesser, b"e(a); Q = tw") == b"o(b); "
 
 
 def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
     def odds_after(reply):
-        guesser = Guesser(b"abcdefghijklmnopqrstuvwxyz", ())
+        guesser = NgramDrafter(b"abcdefghijklmnopqrstuvwxyz", ())
         assert after(guesser, reply) == b"stuvwx"
         return guesser.guess(1, 0)[1][0]
 
@@ -43,30 +43,30 @@ def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
 
 @pytest.mark.parametrize(("old", "new"), [(b"N", b"M"), (b"N", b"SUM"), (b"SUM", b"N")])
 def test_a_name_that_was_replaced_once_is_guessed_replaced_again(old, new):
-    guesser = Guesser(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
+    guesser = NgramDrafter(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
     after(guesser, b"let " + new + b" = 0; for")
     assert bytes(guesser.guess(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
 
 
 def test_a_word_that_was_only_put_in_is_not_guessed_again():
-    guesser = Guesser(b"so let N = 0; for x: N += x|", ())
+    guesser = NgramDrafter(b"so let N = 0; for x: N += x|", ())
     after(guesser, b"so let myN = 0; for")
     assert bytes(guesser.guess(99, 0)[0]).startswith(b" x: N += x")
 
 
 def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
-    costs = Costs()
+    costs = StepCosts()
     costs.record(1, 1.0, reading=False)
     offered = [size for size, cost in enumerate(costs.curve(1, 32), 1) if cost < float("inf")]
     assert offered == [1, 2, 3, 4, 8, 16, 32]
 
 
 def test_a_prediction_is_guessed_from_its_first_token_to_its_last():
-    assert after(Guesser(b"prompt", b"abc"), b"") == b"abc"
+    assert after(NgramDrafter(b"prompt", b"abc"), b"") == b"abc"
 
 
 def test_the_odds_fall_when_matches_keep_breaking():
-    hopeful, burnt = Guesser(b"ab", ()), Guesser(b"ab", ())
+    hopeful, burnt = NgramDrafter(b"ab", ()), NgramDrafter(b"ab", ())
     after(burnt, bytes(token for other in range(128, 200) for token in (ord("z"), other)))
     for guesser in (hopeful, burnt):
         after(guesser, b"a")
@@ -83,7 +83,7 @@ def test_the_likeliest_tokens_get_the_room():
 
 
 def test_the_curve_is_learnt_and_a_change_of_size_has_its_price():
-    costs = Costs()
+    costs = StepCosts()
     assert costs.curve(1, 4) == []
     for size in [1, 1, 1, 4, 4, 4] * 4 + [1, 1, 1]:
         steady = costs._sizes == (size, size)
@@ -95,13 +95,13 @@ def test_sampling_with_guesses_keeps_the_distribution_and_even_the_tokens():
     def written(guess):
         context = ScriptedContext(lambda tokens: np.log(CHAIN[tokens[-1]]), cells=8192)
         engine = Engine(
-            context, ByteVocabulary(), Sizes(8192, 8192, 8192, 4), Shortcuts(guess=guess)
+            context, ByteVocabulary(), EngineConfig(8192, 8192, 8192, 4), EngineOptions(guess=guess)
         )
         jobs = [job(n, [0], 500, sampling=Sampling(seed=n)) for n in range(8)]
         return run(cheap_guesses(engine), *jobs)
 
     guessing = written(True)
-    assert all(t.guessed > t.accepted > 100 for t in guessing.tallies.values())
+    assert all(t.drafted > t.accepted > 100 for t in guessing.all_stats.values())
     assert guessing.tokens == written(False).tokens
     pairs = Counter(pair for tokens in guessing.tokens.values() for pair in pairwise(tokens))
     counts = np.array([[pairs[a, b] for b in range(3)] for a in range(3)])
@@ -109,7 +109,7 @@ def test_sampling_with_guesses_keeps_the_distribution_and_even_the_tokens():
 
 
 def test_one_slow_step_rules_out_neither_its_size_nor_larger_ones():
-    costs = Costs()
+    costs = StepCosts()
     for size, seconds in [(1, 1.0)] * 4 + [(2, 9.0)]:
         costs.record(size, seconds, reading=False)
     assert max(costs.curve(1, 4)) < 3
@@ -123,10 +123,10 @@ def test_one_slow_step_rules_out_neither_its_size_nor_larger_ones():
 )
 def test_on_a_cpu_a_likely_opening_is_checked_in_the_prompts_own_step(prediction, per_token, steps):
     context = ScriptedContext(lambda tokens: one_hot(tokens[-1] + 1))
-    engine = Engine(context, ByteVocabulary(), Sizes(4096, 4096, 4096, 4))
+    engine = Engine(context, ByteVocabulary(), EngineConfig(4096, 4096, 4096, 4))
     engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
     results = run(engine, job(0, [7, 1], 4, prediction=prediction))
-    assert (results.tokens[0], results.tallies[0].evaluated) == ([2, 3, 4, 5], 2)
+    assert (results.tokens[0], results.all_stats[0].evaluated) == ([2, 3, 4, 5], 2)
     assert context.steps == steps
 
 
@@ -141,7 +141,9 @@ def test_a_forced_token_inside_a_right_guess_is_counted_once():
     ).job
     whole = [*asked.prompt, *text.encode(), 256]
     context = ScriptedContext(lambda tokens: one_hot(whole[len(tokens)]))
-    results = run(cheap_guesses(Engine(context, vocabulary, Sizes(4096, 4096, 4096, 1))), asked)
-    tally = results.tallies[asked.id]
+    results = run(
+        cheap_guesses(Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 1))), asked
+    )
+    stats = results.all_stats[asked.id]
     assert bytes(results.tokens[asked.id]).decode() == text
-    assert tally.guessed == tally.accepted > 20 and tally.accepted + tally.forced <= len(text)
+    assert stats.drafted == stats.accepted > 20 and stats.accepted + stats.forced <= len(text)

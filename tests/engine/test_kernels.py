@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from scripts import random_models
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.kernels import (
     BANDS,
     Q4_K,
@@ -21,7 +21,7 @@ from simonlm.engine.llama.kernels import (
     tiled_from,
     use_ours,
 )
-from simonlm.engine.llama.library import unbound
+from simonlm.engine.llama.library import c_function
 from simonlm.engine.llama.matrices import Tensor, find_matrices
 from simonlm.engine.llama.quantize import quantize
 from simonlm.engine.llama.stopwatch import multiply
@@ -55,7 +55,7 @@ def logits(model, threshold=None, bands=()):
         kind.tiled_from, kind.our_bands = threshold, bands
         use_ours(kind.matrices[0].tensor.type, False)
     model.context.rewind(0, 0)
-    runs = [Run(0, a, TOKENS[a:b], 1) for a, b in pairwise(accumulate(STEPS, initial=0))]
+    runs = [SequenceInput(0, a, TOKENS[a:b], 1) for a, b in pairwise(accumulate(STEPS, initial=0))]
     return np.array([model.context.decode([run])[0].copy() for run in runs])
 
 
@@ -141,7 +141,7 @@ def test_a_step_gets_our_kernel_by_its_size(quantised, load, monkeypatch, band, 
     context = load(quantised()).context
     for size in (1, 2, 3, 4, 15, 16):
         context.rewind(0, 0)
-        context.decode([Run(0, 0, TOKENS[:size], 1)])
+        context.decode([SequenceInput(0, 0, TOKENS[:size], 1)])
         chosen += [size] * calls[-1]
     assert chosen == expected
 
@@ -158,7 +158,7 @@ def test_a_step_is_tiled_from_the_measured_size_on(quantised, load):
     kind.tiled_from = 24
     for size, tiled in [(24, True), (23, False), (64, True), (1, False)]:
         model.context.rewind(0, 0)
-        model.context.decode([Run(0, 0, TOKENS[:size], 1)])
+        model.context.decode([SequenceInput(0, 0, TOKENS[:size], 1)])
         assert {matrix.tensor.data == matrix.in_file for matrix in kind.matrices} == {tiled}
 
 
@@ -166,7 +166,7 @@ def test_only_a_step_of_one_token_prefetches_and_no_bit_changes(quantised, load,
     monkeypatch.setattr("simonlm.engine.llama.kernels.prefetch_pays", lambda _: False)
     model = load(quantised())
     plain, calls = logits(model, 24), []
-    switch = unbound("simonlm_prefetch", None, ctypes.c_bool)
+    switch = c_function("simonlm_prefetch", None, ctypes.c_bool)
     monkeypatch.setattr(
         "simonlm.engine.llama.kernels.prefetch", lambda on: (calls.append(on), switch(on))
     )
@@ -219,7 +219,9 @@ def test_weights_with_only_one_kernel_are_left_alone(quantised, load):
 
 def test_our_tensor_is_as_large_as_ggmls():
     ggml_object = 32
-    assert ctypes.sizeof(Tensor) + ggml_object == unbound("ggml_tensor_overhead", ctypes.c_size_t)()
+    assert (
+        ctypes.sizeof(Tensor) + ggml_object == c_function("ggml_tensor_overhead", ctypes.c_size_t)()
+    )
 
 
 @pytest.mark.parametrize(("band", "expected"), [(5, 8), (10, 16), (12, 32), (20, math.inf)])

@@ -9,12 +9,12 @@ import pytest
 from scripts import random_models
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.header import UnknownFormat, read_shape
+from simonlm.engine.llama.header import UnknownFormat, read_model_info
 from simonlm.engine.llama.model import Model
-from simonlm.engine.sizing import RESERVE
+from simonlm.engine.memory_plan import RESERVE
 from simonlm.errors import ModelError
 from simonlm.settings import Settings
-from simonlm.worker.messages import Load
+from simonlm.worker.messages import LoadRequest
 
 MIB = 2**20
 
@@ -36,12 +36,12 @@ def test_the_estimate_is_what_llama_cpp_allocates(load, llama_log, tmp_path, arc
     def allocated(kind):
         return sum(map(float, re.findall(rf"{kind} buffer size = +([\d.]+) MiB", last_context)))
 
-    kv = model.context.cells * model.shape.kv_bytes_per_token
-    states = model.context.slots * model.shape.state_bytes
+    kv = model.context.cells * model.info.kv_bytes_per_token
+    states = model.context.slots * model.info.state_bytes
     assert kv + states > MIB / 10
     assert allocated("KV") == pytest.approx(kv / MIB, abs=0.011)  # The log has two decimals.
     assert allocated("RS") == pytest.approx(states / MIB, abs=0.011)
-    planned = model.sizes.ram.at(model.context.cells)
+    planned = model.config.ram.at(model.context.cells)
     assert planned == RESERVE + path.stat().st_size + kv + states
 
 
@@ -56,10 +56,10 @@ def test_llama_cpp_keeps_on_the_cpu_the_experts_that_the_plan_names(
     monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("small", free, free, False)])
     model = load(path, n_ctx=256)
     moved = re.findall(r"tensor blk\.(\d+)\.(\w+)\.weight .* overridden to CPU", llama_log.text)
-    assert model.sizes.gpu_layers == 13 and 1 < len(model.sizes.cpu_experts) < 10
+    assert model.config.gpu_layers == 13 and 1 < len(model.config.cpu_experts) < 10
     assert sorted((int(layer), name) for layer, name in moved) == [
         (layer, f"ffn_{part}_exps")
-        for layer in model.sizes.cpu_experts
+        for layer in model.config.cpu_experts
         for part in ("down", "gate", "up")
     ]
     llama_log.clear()
@@ -71,10 +71,10 @@ def test_max_memory_bytes_bounds_a_gpu_that_shares_the_ram(monkeypatch, tmp_path
     path = random_models.tiny("qwen3", tmp_path / "tiny.gguf")
     monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("M1", 10**10, 10**10, True)])
     limit = RESERVE + 8 * MIB
-    load = Load("tiny", path, ModelEntry(path=path), Settings(max_memory_bytes=limit))
-    model = Model(path, load.wishes)
+    load = LoadRequest("tiny", path, ModelEntry(path=path), Settings(max_memory_bytes=limit))
+    model = Model(path, load.options)
     model.close()
-    assert model.on_gpu == 1 and model.shape.bytes_with(model.sizes.kv_tokens) < limit
+    assert model.on_gpu == 1 and model.info.bytes_with(model.config.kv_tokens) < limit
 
 
 def patched(tmp_path, after, skip, number):
@@ -100,15 +100,15 @@ VERSION, VALUE_TYPE, TENSOR_TYPE = (b"GGUF", 0), (b"block_count", 0), (b"token_e
 )
 def test_a_format_that_llama_cpp_does_not_know_is_not_called_damage(tmp_path, field, number, what):
     with pytest.raises(UnknownFormat, match=f"uses {what}, which this llama.cpp doesn't know"):
-        read_shape(patched(tmp_path, *field, number))
+        read_model_info(patched(tmp_path, *field, number))
 
 
 @pytest.mark.parametrize("field", [VERSION, VALUE_TYPE, TENSOR_TYPE])
 def test_a_number_that_no_format_would_use_is_damage(tmp_path, field):
     with pytest.raises(ModelError, match="truncated or damaged"):
-        read_shape(patched(tmp_path, *field, 0x12345678))
+        read_model_info(patched(tmp_path, *field, 0x12345678))
 
 
 def test_an_absurd_number_of_layers_is_refused_at_once(tmp_path):
     with pytest.raises(ModelError, match="4,000,000,000 layers"):
-        read_shape(patched(tmp_path, b"block_count", 4, 4 * 10**9))
+        read_model_info(patched(tmp_path, b"block_count", 4, 4 * 10**9))

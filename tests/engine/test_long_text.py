@@ -17,14 +17,16 @@ RUNS = ["a", "A", " ", "\n", "1", "猫", "!", "😀", " \n", "the cat "]
 def test_chunks_give_the_ids_of_the_whole_text(name, archive):
     words, chance = vocabulary(name), random.Random(name)
     prose = (archive / "models" / "ggml-vocab-qwen2.gguf.inp").read_text()
-    units = [*RUNS, *list(words.controls)[:4], *list(words.markers)[:4]]
+    units = [*RUNS, *list(words.control_tokens)[:4], *list(words.user_defined_tokens)[:4]]
     texts = ["x " + unit * (2 * CHUNK // len(unit)) + " y" for unit in units]
     for _ in range(6):
         parts = [chance.choice(units) * chance.choice([1, 1, 2, 7, 150]) for _ in range(80)]
         texts.append("".join(chance.sample([*parts, prose, prose], 82)))
     for number, text in enumerate(texts):
         controls = bool(number % 4)
-        assert words.encode(text, controls=controls) == words._encode(text, controls), text[:40]
+        assert words.encode(text, parse_special=controls) == words._encode(text, controls), text[
+            :40
+        ]
 
 
 def test_no_call_grows_with_the_text(monkeypatch):

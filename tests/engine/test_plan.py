@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.engine.plan import Demand, plan
+from simonlm.engine.chunked_prefill import Demand, plan
 
 demands = st.lists(st.builds(Demand, st.integers(1, 2000), st.booleans()), min_size=1, max_size=32)
 

@@ -4,7 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.library import binding
 from simonlm.errors import ModelError
@@ -60,7 +60,7 @@ def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     engine, shared = engine_of(model), story(model, 8)
 
     def logits_after(prompt, salt):
-        return run(engine, job(0, prompt, 1, salt=salt)).tallies[0].cached, rows[-1][0]
+        return run(engine, job(0, prompt, 1, salt=salt)).all_stats[0].cached, rows[-1][0]
 
     _, other = logits_after(shared + ask(model, "How many ships?"), "")
     cached, warm = logits_after(shared + ask(model, "Who counted?"), "")
@@ -73,12 +73,14 @@ def test_padding_a_step_changes_no_logit_and_takes_no_room(exact, load):
     model = load(exact, kv_tokens=256)
     tokens, rows = story(model, 20)[:256], {}
     for pads in (False, True):
-        sizes = model.sizes
+        config = model.config
         context = LlamaContext(
-            model.handle, sizes, model.threads, "f16", shortlists=False, pads=pads
+            model.handle, config, model.threads, "f16", backend_sampling=False, pads=pads
         )
         # The last of these steps fills the pool, so its padding has no room.
-        steps = [Run(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 28, 242, 256])]
+        steps = [
+            SequenceInput(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 28, 242, 256])
+        ]
         rows[pads] = np.array([context.decode([step])[0].copy() for step in steps])
         context.close()
     assert np.abs(rows[True] - rows[False]).max() < 0.15
@@ -86,13 +88,13 @@ def test_padding_a_step_changes_no_logit_and_takes_no_room(exact, load):
 
 def test_padding_never_takes_a_step_past_the_largest_batch(smollm2, load):
     model = load(smollm2, kv_tokens=300)
-    context = LlamaContext(model.handle, model.sizes, 2, "f16", shortlists=False, pads=True)
-    assert len(context.decode([Run(0, 0, [5] * context.max_batch, 1, False)])) == 1
+    context = LlamaContext(model.handle, model.config, 2, "f16", backend_sampling=False, pads=True)
+    assert len(context.decode([SequenceInput(0, 0, [5] * context.max_batch, 1, False)])) == 1
     context.close()
 
 
 def test_growing_the_pool_keeps_what_it_holds(exact, load, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     model = load(exact)
     engine, prompt = engine_of(model), story(model, 13)
     assert 200 < len(prompt) < 250 and model.context.cells == 256
@@ -104,7 +106,9 @@ def test_growing_the_pool_keeps_what_it_holds(exact, load, monkeypatch):
 
 def test_jobs_that_overfill_the_pool_pause_and_finish(smollm2, load):
     model = load(smollm2, kv_tokens=256)
-    jobs = [job(n, ask(model, t), 100, model.vocabulary.ends) for n, t in enumerate(TOPICS[:4])]
+    jobs = [
+        job(n, ask(model, t), 100, model.vocabulary.eog_tokens) for n, t in enumerate(TOPICS[:4])
+    ]
     results = run(engine_of(model), *jobs)
     assert [len(results.tokens[n]) for n in range(4)] == [100] * 4
     assert model.context.cells == 256

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from scripts import random_models
-from simonlm.engine.job import Shortcuts
+from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.llama.library import binding
-from simonlm.engine.store import Store
+from simonlm.engine.options import EngineOptions
 from simonlm.request import Sampling
 from tests.support.jobs import Results, cheap_guesses, engine_of, job, run
 
@@ -22,8 +22,8 @@ assert SYSTEM > 4 * random_models.WINDOW
 def open_tiny(request, tmp_path, load):
     path = random_models.tiny(request.param, tmp_path / "tiny.gguf")
 
-    def open_model(**wishes):
-        model = load(path, n_threads=1, **wishes)
+    def open_model(**options):
+        model = load(path, n_threads=1, **options)
         assert model.context.memory == MEMORIES[request.param]
         return model
 
@@ -45,9 +45,9 @@ def figures(logprobs):
 
 def assert_as_cold(model, results, number, prompt):
     """Each of the reply's rows is what the same tokens give from nothing, in a new context."""
-    written, engine = results.tokens[number], engine_of(model, shortcuts=Shortcuts(guess=False))
+    written, engine = results.tokens[number], engine_of(model, options=EngineOptions(guess=False))
     cold = run(engine, ask(0, prompt, len(written)))
-    assert cold.tallies[0].cached == 0 and cold.tokens[0] == written
+    assert cold.all_stats[0].cached == 0 and cold.tokens[0] == written
     assert figures(results.logprobs[number]) == pytest.approx(figures(cold.logprobs[0]), abs=0.02)
 
 
@@ -62,14 +62,14 @@ def test_a_prompt_that_differs_beyond_the_window_reuses_what_came_before(open_ti
     engine, prompt = engine_of(open_tiny()), text(0, SYSTEM) + text(2, 10)
     run(engine, ask(0, text(0, SYSTEM) + text(1, 300)))
     results = run(engine, ask(1, prompt))
-    assert results.tallies[1].cached == SYSTEM
+    assert results.all_stats[1].cached == SYSTEM
     assert_as_cold(open_tiny(), results, 1, prompt)
 
 
 def test_jobs_that_arrive_together_share_their_prefix(open_tiny):
     prompts = [text(0, 100) + text(n + 1, 5 + n) for n in range(3)]
     results = run(engine_of(open_tiny()), *(ask(n, prompt) for n, prompt in enumerate(prompts)))
-    assert [results.tallies[n].cached for n in range(3)] == [0, 100, 100]
+    assert [results.all_stats[n].cached for n in range(3)] == [0, 100, 100]
     for number, prompt in enumerate(prompts):
         assert_as_cold(open_tiny(), results, number, prompt)
 
@@ -80,15 +80,15 @@ def test_a_rejected_guess_leaves_no_trace(open_tiny):
     prediction = [token if at % 9 < 8 else 3 + token % 7 for at, token in enumerate(reply)]
     engine = cheap_guesses(engine_of(open_tiny()))
     results = run(engine, ask(0, prompt, 40, prediction=tuple(prediction)))
-    assert results.tallies[0].guessed > results.tallies[0].accepted > 5
+    assert results.all_stats[0].drafted > results.all_stats[0].accepted > 5
     assert_as_cold(open_tiny(), results, 0, prompt)
-    assert run(engine, ask(1, prompt[:SYSTEM] + text(1, 9))).tallies[1].cached == SYSTEM
+    assert run(engine, ask(1, prompt[:SYSTEM] + text(1, 9))).all_stats[1].cached == SYSTEM
 
 
 @pytest.mark.parametrize("kept", [SYSTEM, SYSTEM + 300])
 def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept):
     def engine():
-        return engine_of(open_tiny(), store=Store(tmp_path, 10**9, "tiny", "same"))
+        return engine_of(open_tiny(), store=PrefixFiles(tmp_path, 10**9, "tiny", "same"))
 
     first, old = engine(), text(0, SYSTEM) + text(1, 300)
     first.costs.record = lambda *_: None  # Or evaluating would be quicker than any disk.
@@ -96,12 +96,12 @@ def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept)
     first.close()
     prompt = old[:kept] + text(2, 10)
     results = run(engine(), ask(1, prompt))
-    assert results.tallies[1].cached == kept
+    assert results.all_stats[1].cached == kept
     assert_as_cold(open_tiny(), results, 1, prompt)
 
 
 def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     engine = cheap_guesses(engine_of(open_tiny(kv_tokens=512)))
     prompts = [text(n % 2, SYSTEM) + text(10 + n, 20 * n + 1) for n in range(7)]
     results = run(engine, *(ask(n, prompt, 60) for n, prompt in enumerate(prompts)))
@@ -111,7 +111,7 @@ def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, mo
 
 
 def test_a_pool_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     model, results = open_tiny(kv_tokens=1024), Results()
     engine, prompts = engine_of(model), [text(0, 20), text(0, 20) + text(1, 400)]
     engine.pool.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
@@ -126,13 +126,13 @@ def test_a_pool_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monk
 
 def test_a_reply_with_a_shortlist_from_the_device_can_still_guess(open_tiny):
     def written(device, prediction=()):
-        engine = engine_of(open_tiny(device_shortlist=device), shortcuts=Shortcuts(guess=device))
+        engine = engine_of(open_tiny(device_shortlist=device), options=EngineOptions(guess=device))
         jobs = [job(n, text(n, 60), 30, frozenset({2}), prediction=prediction) for n in range(3)]
         return run(cheap_guesses(engine), *jobs)
 
     host = written(False)
     device = written(True, tuple(host.tokens[0][8:]))
-    assert device.tokens == host.tokens and device.tallies[0].accepted > 5
+    assert device.tokens == host.tokens and device.all_stats[0].accepted > 5
 
 
 def test_a_saved_state_is_keyed_by_the_file_the_library_and_the_cache_type(
@@ -150,7 +150,7 @@ def test_a_saved_state_is_keyed_by_the_file_the_library_and_the_cache_type(
 
 
 def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.sizing.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     kinds = [{"top_k": 20}, {"temperature": 0}, {"top_k": 20, "presence_penalty": 1}, {}]
 
     def tokens(device):
@@ -161,7 +161,7 @@ def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch)
             job(n, text(n, 60), 12, frozenset({2}), sampling=Sampling(seed=n, **kinds[n % 4]))
             for n in range(40)
         ]
-        return run(engine_of(model, shortcuts=Shortcuts(guess=False)), *jobs).tokens, seen
+        return run(engine_of(model, options=EngineOptions(guess=False)), *jobs).tokens, seen
 
     (host, _), (device, seen) = tokens(False), tokens(True)
     assert host == device and seen == {"Shortlist", "ndarray"}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.engine.sampling import Sampler, shortlist
+from simonlm.engine.sampling import Sampler, top_tokens
 from simonlm.request import Sampling
 
 LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
@@ -15,7 +15,7 @@ LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
 def test_the_shortlist_is_the_top_of_a_full_sort(size, k, seed, with_ties):
     scores = np.random.default_rng(seed).normal(size=size).astype(np.float32)
     scores, k = scores.round() if with_ties else scores, min(k, size)
-    ids = shortlist(scores, k)
+    ids = top_tokens(scores, k)
     assert len(set(ids)) == k
     assert scores[ids].tolist() == sorted(scores.tolist(), reverse=True)[:k]
 

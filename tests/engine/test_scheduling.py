@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simonlm.engine.engine import Engine
-from simonlm.engine.sizing import Sizes
+from simonlm.engine.memory_plan import EngineConfig
 from tests.support.jobs import Results, cheap_guesses, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
@@ -26,7 +26,7 @@ def alone(prompt, count):
 
 def engine_with(limit=4096, cells=4096, parallel=4, memory="full", slots=6):
     context = ScriptedContext(lambda tokens: one_hot(next_token(tokens)), cells, slots, memory)
-    return Engine(context, ByteVocabulary(), Sizes(limit, limit, cells, parallel)), context
+    return Engine(context, ByteVocabulary(), EngineConfig(limit, limit, cells, parallel)), context
 
 
 prompts = st.builds(
@@ -84,7 +84,7 @@ def test_each_job_ends_though_the_context_disagrees_with_us_and_fails_to_grow(me
             assert len(prompt) + count + most_uncounted > cells
         else:
             for key in [number, *((number, choice) for choice in range(1, choices))]:
-                assert results.tokens[key] == alone(prompt, count) and key in results.tallies
+                assert results.tokens[key] == alone(prompt, count) and key in results.all_stats
     context.uncounted, context.can_grow = 0, True
     assert run(engine, job(99, [12] * 190)).tokens[99] == alone([12] * 190, 8)
 
@@ -94,12 +94,12 @@ def test_the_pool_grows_for_cells_that_our_accounting_misses():
     context.uncounted = 200
     results = run(engine, job(0, [1] * 100, 150), job(1, [2] * 100, 150))
     assert [results.tokens[n] for n in (0, 1)] == [alone([n] * 100, 150) for n in (1, 2)]
-    assert context.cells == 1024 and [results.tallies[n].evaluated for n in (0, 1)] == [100, 100]
+    assert context.cells == 1024 and [results.all_stats[n].evaluated for n in (0, 1)] == [100, 100]
 
 
 def test_a_failed_growth_is_tried_again_later_but_not_at_every_step(monkeypatch):
     now, tried = [0.0], []
-    monkeypatch.setattr("simonlm.engine.pool.time.monotonic", lambda: now[0] + 1)
+    monkeypatch.setattr("simonlm.engine.kv_cache_manager.time.monotonic", lambda: now[0] + 1)
     engine, context = engine_with(cells=256)
     grow, context.can_grow = context.grow, False
     context.grow = lambda cells: tried.append(cells) or grow(cells)
@@ -141,21 +141,21 @@ def test_a_pool_that_cannot_double_takes_what_a_job_needs():
 def test_a_cold_prefix_is_evaluated_once_for_jobs_that_arrive_together(memory):
     engine, _ = engine_with(memory=memory)
     results = run(engine, *(job(n, [9] * 300 + [n] * 5, 2) for n in range(4)))
-    assert [results.tallies[n].evaluated for n in range(4)] == [305, 5, 5, 5]
+    assert [results.all_stats[n].evaluated for n in range(4)] == [305, 5, 5, 5]
     assert engine.pool.used < 400
 
 
 def test_the_choices_of_a_job_share_its_prompt():
     engine, context = engine_with()
     results = run(engine, job(0, [9] * 300, 1, choices=9))
-    assert len(results.tallies) == 9
+    assert len(results.all_stats) == 9
     assert context.evaluated == 300 + 8
 
 
 def test_nothing_is_shared_across_salts():
     engine, _ = engine_with()
     results = run(engine, *(job(n, [9] * 100, salt=salt) for n, salt in enumerate("aba")))
-    assert [results.tallies[n].cached for n in range(3)] == [0, 0, 99]
+    assert [results.all_stats[n].cached for n in range(3)] == [0, 0, 99]
 
 
 def test_a_cancelled_job_stops_at_once_and_its_retry_finds_its_work():
@@ -165,7 +165,7 @@ def test_a_cancelled_job_stops_at_once_and_its_retry_finds_its_work():
     engine.cancel(0)
     assert not engine.busy
     done = context.evaluated
-    assert run(engine, job(1, range(200))).tallies[1].cached == done > 0
+    assert run(engine, job(1, range(200))).all_stats[1].cached == done > 0
 
 
 def test_the_pool_grows_for_a_job_but_not_for_old_prefixes():
@@ -182,22 +182,22 @@ def test_side_requests_do_not_cost_a_long_conversation_its_prefix():
     run(engine, job(0, [99] * 700))
     for number in range(1, 12):
         run(engine, job(number, [number] * 200))
-    assert run(engine, job(20, [99] * 750)).tallies[20].cached == 700
+    assert run(engine, job(20, [99] * 750)).all_stats[20].cached == 700
 
 
 def test_the_pool_grows_for_the_latest_conversation_though_an_old_one_is_longer():
     engine, _ = engine_with(cells=1024)
     for number, length in enumerate([700, 250, 220]):
         run(engine, job(number, [10 + number] * length))
-    assert run(engine, job(3, [11] * 260)).tallies[3].cached == 250
+    assert run(engine, job(3, [11] * 260)).all_stats[3].cached == 250
 
 
 def test_a_long_system_prompt_keeps_the_checkpoint_at_its_end():
     engine, _ = engine_with(limit=8192, cells=8192, memory="recurrent")
     for number in range(3):
         prompt = [7] * 4200 + [10 + number] * 40
-        tally = run(engine, job(number, prompt, checkpoints=(4200, 4230))).tallies[number]
-        assert tally.cached == (4200 if number else 0)
+        stats = run(engine, job(number, prompt, checkpoints=(4200, 4230))).all_stats[number]
+        assert stats.cached == (4200 if number else 0)
 
 
 def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
@@ -212,7 +212,7 @@ def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
 def test_a_job_with_no_phase_only_fills_the_cache():
     engine, _ = engine_with()
     assert not run(engine, job(0, [7] * 90, 0, phases={})).tokens
-    assert run(engine, job(1, [7] * 100)).tallies[1].cached == 90
+    assert run(engine, job(1, [7] * 100)).all_stats[1].cached == 90
 
 
 @pytest.mark.parametrize(
@@ -226,14 +226,14 @@ def test_a_job_with_no_phase_only_fills_the_cache():
     ],
 )
 def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(
-    per_token, background, size
+    per_token, idle_priority, size
 ):
     engine, context = engine_with()
     context.max_batch = 512
     engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
     engine.submit(job(0, [1], 9))
     engine.step()
-    engine.submit(job(1, [2] * 500, background=background))
+    engine.submit(job(1, [2] * 500, idle_priority=idle_priority))
     before = context.evaluated
     engine.step()
     assert context.evaluated - before == size

@@ -4,41 +4,42 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.engine.llama.header import read_shape
-from simonlm.engine.sizing import RESERVE, Shape, Wishes, choose_sizes
+from simonlm.engine.llama.header import read_model_info
+from simonlm.engine.memory_plan import RESERVE, ModelInfo, plan_memory
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
 from tests.support.real_shapes import REAL, real_shaped
 
 GB = 10**9
-SHAPE = Shape(weight_bytes=2 * GB, layers=36, window=65536, kv_bytes_per_token=73728)
+SHAPE = ModelInfo(weight_bytes=2 * GB, layers=36, window=65536, kv_bytes_per_token=73728)
 
 
 def test_a_roomy_machine_gets_32k_and_a_small_pool_that_may_grow_to_two_of_them():
-    sizes = choose_sizes(SHAPE, Wishes(), 16 * GB, 0)
-    assert (sizes.n_ctx, sizes.kv_tokens, sizes.first_cells) == (32768, 65536, 4096)
-    assert (sizes.parallel, sizes.gpu_layers) == (8, 0)
+    config = plan_memory(SHAPE, EngineOptions(), 16 * GB, 0)
+    assert (config.n_ctx, config.kv_tokens, config.first_cells) == (32768, 65536, 4096)
+    assert (config.parallel, config.gpu_layers) == (8, 0)
 
 
 def test_a_tight_machine_gets_the_window_that_fits():
-    sizes = choose_sizes(SHAPE, Wishes(), 4 * GB, 0)
-    assert 8192 < sizes.n_ctx == sizes.kv_tokens < 2 * GB // SHAPE.kv_bytes_per_token
+    config = plan_memory(SHAPE, EngineOptions(), 4 * GB, 0)
+    assert 8192 < config.n_ctx == config.kv_tokens < 2 * GB // SHAPE.kv_bytes_per_token
 
 
 def test_a_gpu_takes_as_many_layers_as_fit():
-    whole, part = (choose_sizes(SHAPE, Wishes(), 16 * GB, vram * GB) for vram in (24, 2))
+    whole, part = (plan_memory(SHAPE, EngineOptions(), 16 * GB, vram * GB) for vram in (24, 2))
     assert (whole.gpu_layers, whole.parallel) == (37, 32)
     assert 10 < part.gpu_layers < 28
 
 
 def test_the_pool_holds_at_least_one_request():
-    assert choose_sizes(SHAPE, Wishes(kv_tokens=1024), 16 * GB, 0).n_ctx == 1024
-    assert choose_sizes(SHAPE, Wishes(n_ctx=60000), 4 * GB, 0).kv_tokens == 60000
+    assert plan_memory(SHAPE, EngineOptions(kv_tokens=1024), 16 * GB, 0).n_ctx == 1024
+    assert plan_memory(SHAPE, EngineOptions(n_ctx=60000), 4 * GB, 0).kv_tokens == 60000
     with pytest.raises(ConfigError, match="raise kv_tokens or lower n_ctx"):
-        choose_sizes(SHAPE, Wishes(n_ctx=2048, kv_tokens=1024), 16 * GB, 0)
+        plan_memory(SHAPE, EngineOptions(n_ctx=2048, kv_tokens=1024), 16 * GB, 0)
 
 
 def test_the_shape_comes_from_the_header(smollm2):
-    assert read_shape(smollm2) == Shape(smollm2.stat().st_size, 30, 8192, 30 * 3 * 128 * 2)
+    assert read_model_info(smollm2) == ModelInfo(smollm2.stat().st_size, 30, 8192, 30 * 3 * 128 * 2)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def real(tmp_path_factory):
     shapes = {}
     for name in REAL:
         path = real_shaped(name, tmp_path_factory.mktemp("real"))
-        shapes[name] = read_shape(path)
+        shapes[name] = read_model_info(path)
         path.unlink()
     return shapes
 
@@ -65,21 +66,23 @@ def test_a_token_costs_what_the_layers_with_a_cache_of_their_own_keep(real, name
     assert real[name].kv_bytes_per_token == kv_bytes
 
 
-@pytest.mark.parametrize("wishes", [Wishes(), Wishes(n_ctx=32768)])
-def test_no_vram_is_kept_for_the_copy_that_growth_makes_in_ram(real, wishes):
-    sizes = choose_sizes(real["qwen3-4b"], wishes, 16 * GB, 8 * GB)
-    assert (sizes.gpu_layers, sizes.n_ctx) == (37, 32768)
+@pytest.mark.parametrize("wishes", [EngineOptions(), EngineOptions(n_ctx=32768)])
+def test_no_vram_is_kept_for_the_copy_that_growth_makes_in_ram(real, options):
+    config = plan_memory(real["qwen3-4b"], options, 16 * GB, 8 * GB)
+    assert (config.gpu_layers, config.n_ctx) == (37, 32768)
 
 
 def test_a_cache_that_ram_could_not_copy_starts_at_its_full_size(real):
-    roomy, tight = (choose_sizes(real["qwen3-4b"], Wishes(), n * GB, 24 * GB) for n in (64, 2))
+    roomy, tight = (
+        plan_memory(real["qwen3-4b"], EngineOptions(), n * GB, 24 * GB) for n in (64, 2)
+    )
     assert roomy.first_cells < roomy.n_ctx < roomy.kv_tokens
     assert tight.first_cells == tight.kv_tokens == tight.n_ctx == 32768
 
 
 def test_the_context_shrinks_before_a_layer_moves_unless_it_is_given(real):
     free, given = (
-        choose_sizes(real["qwen3-4b"], Wishes(n_ctx=n_ctx), 16 * GB, 4 * GB)
+        plan_memory(real["qwen3-4b"], EngineOptions(n_ctx=n_ctx), 16 * GB, 4 * GB)
         for n_ctx in (None, 16384)
     )
     assert free.gpu_layers == 37 and 4096 <= free.n_ctx < 8192
@@ -87,11 +90,11 @@ def test_the_context_shrinks_before_a_layer_moves_unless_it_is_given(real):
 
 
 def test_gemma_4s_per_layer_embeddings_take_ram_and_no_vram(real):
-    shape = real["gemma-4-e2b"]
-    sizes = choose_sizes(shape, Wishes(), 8 * GB, 3 * GB)
-    assert shape.bytes_with(0) > 3 * GB
-    assert (sizes.gpu_layers, sizes.n_ctx) == (36, 32768)
-    assert sizes.ram.fixed > 1.6 * GB + RESERVE
+    info = real["gemma-4-e2b"]
+    config = plan_memory(info, EngineOptions(), 8 * GB, 3 * GB)
+    assert info.bytes_with(0) > 3 * GB
+    assert (config.gpu_layers, config.n_ctx) == (36, 32768)
+    assert config.ram.fixed > 1.6 * GB + RESERVE
 
 
 @pytest.mark.parametrize(
@@ -99,58 +102,58 @@ def test_gemma_4s_per_layer_embeddings_take_ram_and_no_vram(real):
     [("gpt-oss-20b", 8), ("qwen3-30b-a3b", 4), ("qwen3-30b-a3b", 12), ("deepseek-v3", 24)],
 )
 def test_a_mixture_larger_than_vram_leaves_only_experts_and_as_few_as_it_must(real, name, vram):
-    shape = real[name]
-    sizes = choose_sizes(shape, Wishes(), 512 * GB, vram * GB)
-    assert sizes.gpu_layers == shape.layers + 1 and sizes.cpu_experts
-    assert sizes.on_gpu < 1 and sizes.n_ctx >= 8192
-    experts = [shape.layout.layers[index].experts for index in sizes.cpu_experts]
-    assert 0 <= vram * GB - sizes.vram.at(8192) < max(experts)
-    assert sizes.ram.fixed > sum(experts)
+    info = real[name]
+    config = plan_memory(info, EngineOptions(), 512 * GB, vram * GB)
+    assert config.gpu_layers == info.layers + 1 and config.cpu_experts
+    assert config.on_gpu < 1 and config.n_ctx >= 8192
+    experts = [info.layout.layers[index].experts for index in config.cpu_experts]
+    assert 0 <= vram * GB - config.vram.at(8192) < max(experts)
+    assert config.ram.fixed > sum(experts)
 
 
 def test_layers_leave_a_mixture_only_after_all_its_experts(real):
-    sizes = choose_sizes(real["qwen3-30b-a3b"], Wishes(), 64 * GB, 2 * GB)
-    assert 1 < sizes.gpu_layers < 49
-    assert sizes.cpu_experts == tuple(range(49 - sizes.gpu_layers, 48))
+    config = plan_memory(real["qwen3-30b-a3b"], EngineOptions(), 64 * GB, 2 * GB)
+    assert 1 < config.gpu_layers < 49
+    assert config.cpu_experts == tuple(range(49 - config.gpu_layers, 48))
 
 
 def test_n_gpu_layers_is_taken_as_it_is(real):
-    sizes = choose_sizes(real["gpt-oss-20b"], Wishes(n_gpu_layers=10), 32 * GB, 8 * GB)
-    assert (sizes.gpu_layers, sizes.cpu_experts) == (10, ())
+    config = plan_memory(real["gpt-oss-20b"], EngineOptions(n_gpu_layers=10), 32 * GB, 8 * GB)
+    assert (config.gpu_layers, config.cpu_experts) == (10, ())
 
 
 def test_each_of_two_gpus_is_filled_and_neither_overflows(real):
-    shape, gpus = real["qwen3-30b-a3b"], [12 * GB, 4 * GB]
-    sizes = choose_sizes(shape, Wishes(), 32 * GB, gpus)
-    first, _ = sizes.gpu_split
-    assert sizes.gpu_layers == 49
+    info, gpus = real["qwen3-30b-a3b"], [12 * GB, 4 * GB]
+    config = plan_memory(info, EngineOptions(), 32 * GB, gpus)
+    first, _ = config.gpu_split
+    assert config.gpu_layers == 49
     for free, indexes in zip(gpus, (range(first), range(first, 49)), strict=True):
-        layers = [shape.layout.layers[index] for index in indexes]
-        used = sum(layer.weights + sizes.kv_tokens * layer.kv_per_token for layer in layers)
-        used -= sum(shape.layout.layers[i].experts for i in indexes if i in sizes.cpu_experts)
+        layers = [info.layout.layers[index] for index in indexes]
+        used = sum(layer.weights + config.kv_tokens * layer.kv_per_token for layer in layers)
+        used -= sum(info.layout.layers[i].experts for i in indexes if i in config.cpu_experts)
         assert free - 1.5 * GB < used < free - RESERVE
 
 
 def test_a_hybrid_runs_fewer_sequences_before_their_states_shorten_its_context(real):
-    shape = real["qwen3.5-4b"]
-    small, large = (choose_sizes(shape, Wishes(), 16 * GB, vram * GB) for vram in (5, 12))
-    assert shape.state_bytes > 50e6
+    info = real["qwen3.5-4b"]
+    small, large = (plan_memory(info, EngineOptions(), 16 * GB, vram * GB) for vram in (5, 12))
+    assert info.state_bytes > 50e6
     assert small.n_ctx == large.n_ctx == 32768
     assert (small.parallel, large.parallel) == (8, 32)
 
 
 def test_a_mac_plans_within_the_machines_free_memory_whatever_metal_reports(real):
-    shape = real["qwen3-0.6b"]
-    sizes = choose_sizes(shape, Wishes(), int(1.5 * GB), 11 * GB, shares_ram=True)
-    assert sizes.gpu_layers == 29 and sizes.vram.at(sizes.kv_tokens) == 0
-    assert shape.bytes_with(sizes.kv_tokens) < 1.5 * GB
-    roomy = choose_sizes(shape, Wishes(), 24 * GB, 22 * GB, shares_ram=True)
+    info = real["qwen3-0.6b"]
+    config = plan_memory(info, EngineOptions(), int(1.5 * GB), 11 * GB, shares_ram=True)
+    assert config.gpu_layers == 29 and config.vram.at(config.kv_tokens) == 0
+    assert info.bytes_with(config.kv_tokens) < 1.5 * GB
+    roomy = plan_memory(info, EngineOptions(), 24 * GB, 22 * GB, shares_ram=True)
     assert (roomy.n_ctx, roomy.first_cells) == (32768, 4096)
 
 
 def test_a_mac_keeps_the_gpus_part_within_metals_limit(real):
-    sizes = choose_sizes(real["gpt-oss-20b"], Wishes(), 15 * GB, 11 * GB, shares_ram=True)
-    assert sizes.gpu_layers == 25 and 0 < len(sizes.cpu_experts) < 8
+    config = plan_memory(real["gpt-oss-20b"], EngineOptions(), 15 * GB, 11 * GB, shares_ram=True)
+    assert config.gpu_layers == 25 and 0 < len(config.cpu_experts) < 8
 
 
 @given(
@@ -161,17 +164,17 @@ def test_a_mac_keeps_the_gpus_part_within_metals_limit(real):
     n_ctx=st.none() | st.integers(512, 100_000),
 )
 def test_a_plan_fits_vram_and_each_growth_fits_ram(real, name, ram, gpus, shares_ram, n_ctx):
-    shape = real[name]
-    sizes = choose_sizes(shape, Wishes(n_ctx=n_ctx), ram, gpus, shares_ram)
-    assert sizes.first_cells <= sizes.kv_tokens >= sizes.n_ctx
-    assert sizes.vram.at(sizes.kv_tokens) <= sum(gpus)
-    assert sizes.vram.fixed + sizes.ram.fixed > 0.99 * shape.weight_bytes
-    cells = sizes.first_cells
-    while not n_ctx and cells < sizes.kv_tokens:
-        copy, cells = cells * shape.kv_bytes_per_token, min(2 * cells, sizes.kv_tokens)
-        assert sizes.ram.at(cells) + copy <= ram
+    info = real[name]
+    config = plan_memory(info, EngineOptions(n_ctx=n_ctx), ram, gpus, shares_ram)
+    assert config.first_cells <= config.kv_tokens >= config.n_ctx
+    assert config.vram.at(config.kv_tokens) <= sum(gpus)
+    assert config.vram.fixed + config.ram.fixed > 0.99 * info.weight_bytes
+    cells = config.first_cells
+    while not n_ctx and cells < config.kv_tokens:
+        copy, cells = cells * info.kv_bytes_per_token, min(2 * cells, config.kv_tokens)
+        assert config.ram.at(cells) + copy <= ram
 
 
 def test_gemma_4_26bs_own_header_gives_each_kind_of_layer_its_heads_and_their_size(archive):
-    shape = read_shape(archive / "models" / "ggml-vocab-gemma-4.gguf")
-    assert shape.kv_bytes_per_token == (25 * 8 * 256 + 5 * 2 * 512) * 2 * 2
+    info = read_model_info(archive / "models" / "ggml-vocab-gemma-4.gguf")
+    assert info.kv_bytes_per_token == (25 * 8 * 256 + 5 * 2 * 512) * 2 * 2

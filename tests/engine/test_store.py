@@ -6,9 +6,9 @@ import time
 
 import pytest
 
+from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.engine import Engine
-from simonlm.engine.sizing import Sizes
-from simonlm.engine.store import Store
+from simonlm.engine.memory_plan import EngineConfig
 from tests.support.jobs import Results, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 from tests.support.server import wait_until
@@ -18,8 +18,10 @@ from tests.support.server import wait_until
 def start(tmp_path):
     def new_engine(identity="model", limit=10**6, cells=4096, per_token=0.01):
         context = ScriptedContext(lambda tokens: one_hot(1), cells)
-        store = Store(tmp_path, limit, "name", identity)
-        engine = Engine(context, ByteVocabulary(), Sizes(cells, cells, cells, 2), store=store)
+        store = PrefixFiles(tmp_path, limit, "name", identity)
+        engine = Engine(
+            context, ByteVocabulary(), EngineConfig(cells, cells, cells, 2), store=store
+        )
         engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
         return engine
 
@@ -32,7 +34,7 @@ def files(tmp_path):
 
 
 def cached(engine, prompt, **fields):
-    count = run(engine, job(0, prompt, 2, **fields)).tallies[0].cached
+    count = run(engine, job(0, prompt, 2, **fields)).all_stats[0].cached
     engine.close()
     return count
 
@@ -66,8 +68,8 @@ def test_an_evicted_prefix_is_saved_first(start):
 
 
 def test_prefixes_that_are_evicted_together_are_all_saved(start, monkeypatch):
-    write = Store.write
-    monkeypatch.setattr(Store, "write", lambda *given: time.sleep(0.05) or write(*given))
+    write = PrefixFiles.write
+    monkeypatch.setattr(PrefixFiles, "write", lambda *given: time.sleep(0.05) or write(*given))
     engine = start(cells=512)
     for number, length in enumerate([200, 200, 500]):
         run(engine, job(number, [number] * length))
@@ -126,16 +128,16 @@ def test_a_folder_that_cannot_be_written_is_only_a_warning(start, tmp_path, capl
 
 def test_a_reply_goes_on_while_another_prefix_is_read_from_disk(start, monkeypatch):
     cached(start(), [7] * 300)
-    read, may_read = Store.read, threading.Event()
-    monkeypatch.setattr(Store, "read", lambda *given: may_read.wait(30) and read(*given))
+    read, may_read = PrefixFiles.read, threading.Event()
+    monkeypatch.setattr(PrefixFiles, "read", lambda *given: may_read.wait(30) and read(*given))
     engine, results = start(), Results()
     engine.submit(job(0, [7] * 300))
     engine.submit(job(1, [8] * 10))
     for _ in range(8):
         results.add(engine.step())
-    assert list(results.tallies) == [1]
+    assert list(results.all_stats) == [1]
     may_read.set()
-    assert run(engine, results=results).tallies[0].cached == 299
+    assert run(engine, results=results).all_stats[0].cached == 299
 
 
 @pytest.mark.parametrize(("streaming", "saved"), [(False, 1), (True, 0)])

@@ -18,8 +18,8 @@ from simonlm.errors import CantFetch, ModelError, Unavailable
 from simonlm.request import ChatRequest, Message
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
-from simonlm.worker.child import Child
-from simonlm.worker.messages import Cancel, Share
+from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.messages import Cancel, ThreadShare
 from tests.support.server import is_gone
 
 
@@ -48,7 +48,7 @@ def run(tmp_path):
 @pytest.fixture
 def stop_next(monkeypatch):
     """Suspends the next process of the given module as soon as it exists."""
-    spawn, wanted = Child.spawn, {}
+    spawn, wanted = ChildProcess.spawn, {}
 
     async def spawn_and_stop(module):
         child = await spawn(module)
@@ -57,7 +57,7 @@ def stop_next(monkeypatch):
             stopped.result().suspend()
         return child
 
-    monkeypatch.setattr(Child, "spawn", spawn_and_stop)
+    monkeypatch.setattr(ChildProcess, "spawn", spawn_and_stop)
     return lambda module: wanted.setdefault(module, asyncio.Future())
 
 
@@ -123,14 +123,14 @@ def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
 
 
 def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, stop_next, monkeypatch, capfd):
-    send, shares = Child.send, []
+    send, shares = ChildProcess.send, []
 
     def spy(child, message):
-        if isinstance(message, Share):
+        if isinstance(message, ThreadShare):
             shares.append((child.pid, message.parts))
         send(child, message)
 
-    monkeypatch.setattr(Child, "send", spy)
+    monkeypatch.setattr(ChildProcess, "send", spy)
 
     async def scenario(pool):
         async with pool.lease("a", None):
@@ -184,7 +184,7 @@ def test_a_replaced_gguf_is_measured_again_when_it_is_next_loaded(run, tiny, tmp
         deeper.replace(tiny.path)
         await worker.close(Unavailable("unloaded"))
         await use(pool, "a")
-        assert (before.shape.layers, pool.models["a"].fetched.shape.layers) == (4, 8)
+        assert (before.info.layers, pool.models["a"].fetched.info.layers) == (4, 8)
 
     run(scenario, {"a": tiny})
 
@@ -199,15 +199,17 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_measured_again(run, tin
                 await asyncio.sleep(0.02)
             random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
         await waiting
-        assert pool.models["a"].fetched.shape.layers == 8
+        assert pool.models["a"].fetched.info.layers == 8
 
     run(scenario, {"a": tiny, "other": other}, max_loaded=1)
 
 
 def test_a_reply_that_goes_unread_is_cancelled_in_its_process(run, tiny, monkeypatch):
-    send, sent = Child.send, []
-    monkeypatch.setattr(Child, "send", lambda child, item: sent.append(item) or send(child, item))
-    monkeypatch.setattr("simonlm.worker.mailbox.MAX_UNREAD_BYTES", 1000)
+    send, sent = ChildProcess.send, []
+    monkeypatch.setattr(
+        ChildProcess, "send", lambda child, item: sent.append(item) or send(child, item)
+    )
+    monkeypatch.setattr("simonlm.worker.output_queue.MAX_UNREAD_BYTES", 1000)
 
     async def scenario(pool):
         worker = await use(pool, "a")

@@ -10,11 +10,11 @@ from simonlm.events import Done, Started, Text, Waiting
 from simonlm.request import ChatRequest, Message
 from simonlm.service import routing
 from simonlm.service.backoff import Backoff
-from simonlm.service.search import Findings
+from simonlm.service.search import RequestSearch
 
 
 class Scripted:
-    excuse = None
+    skip_reason = None
 
     def __init__(self, name, error=None, ready=True, delay=0):
         self.name, self.ready, self.entry, self.asked = name, ready, ModelEntry(), False
@@ -33,7 +33,8 @@ def events_of(*entries, streamed=False):
     async def gather():
         request = ChatRequest((Message("user", "hi"),), streamed=streamed)
         return [
-            e async for e in routing.Routing(entries, request, Findings(None, request)).events()
+            e
+            async for e in routing.Routing(entries, request, RequestSearch(None, request)).events()
         ]
 
     return asyncio.run(gather())

@@ -80,7 +80,7 @@ def test_the_route_gives_the_results_and_refuses_a_bad_query(online):
 
 def find(query, **settings):
     async def ask():
-        return await search.Search(Settings(**settings)).results(query)
+        return await search.WebSearch(Settings(**settings)).results(query)
 
     return asyncio.run(ask())
 
@@ -148,7 +148,7 @@ def test_ddgs_goes_through_the_proxy(engine, ddgs_engines, monkeypatch, scheme):
 def test_what_a_request_searches_for(engine, content, query, searched, words):
     async def warnings():
         request = ChatRequest((Message("user", content),), web_search=True, search_query=query)
-        findings = search.Findings(search.Search(Settings(searxng_url=engine.url)), request)
+        findings = search.RequestSearch(search.WebSearch(Settings(searxng_url=engine.url)), request)
         return "".join((await findings.added_to(request)).warnings)
 
     before = len(engine.queries)

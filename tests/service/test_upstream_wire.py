@@ -6,7 +6,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.chat.guard import unguarded
+from simonlm.chat.sandbox import run_inline
 from simonlm.events import CallArguments, CallStarted, Reasoning, Text
 from simonlm.request import ChatRequest, Constraint, Message, Schema
 from simonlm.service.upstream.asking import EXTENSIONS, body_of, encode
@@ -19,7 +19,7 @@ def read(deltas, **asked):
     reading = Reading(ChatRequest(HELLO, **asked))
     choices = [{"delta": delta, "logprobs": None} for delta in deltas] + [{"finish_reason": "stop"}]
     chunks = [Chunk.model_validate({"choices": [choice]}) for choice in choices]
-    return [event for chunk in chunks for event in reading.read(chunk)], reading.done(unguarded)
+    return [event for chunk in chunks for event in reading.read(chunk)], reading.done(run_inline)
 
 
 @given(st.sets(st.integers(1, 45)))

@@ -15,7 +15,7 @@ from simonlm.api.replies import gather
 from simonlm.errors import BadRequest, SearchFailed, Unavailable, UpstreamError
 from simonlm.queries import Count, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Constraint, Message
-from simonlm.service.search import Search
+from simonlm.service.search import WebSearch
 from simonlm.service.service import Service
 from simonlm.service.upstream import reading, receiving, upstream
 from simonlm.settings import Settings
@@ -335,7 +335,7 @@ def test_a_proxy_carries_an_upstream_and_a_searxng_unless_on_loopback(far, monke
         assert texts(chat(model="far")) == texts(chat(model="proxied")) == ["Hello."]
         far.reply = as_json({"results": [{"url": "https://a.example"}]})
         for url in (far.url, behind_the_proxy(far.url)):
-            assert asyncio.run(Search(Settings(searxng_url=url)).results("q"))
+            assert asyncio.run(WebSearch(Settings(searxng_url=url)).results("q"))
     assert [host for _, host, _ in proxy.asked] == ["far.invalid"] * 2
 
 
@@ -357,4 +357,4 @@ def test_a_wrong_proxy_fails_only_what_would_use_it(far, monkeypatch):
 def test_what_searxng_sends_is_bounded_too(far, reply, words):
     far.reply = reply
     with pytest.raises(SearchFailed, match=words):
-        asyncio.run(Search(Settings(searxng_url=far.url)).results("q"))
+        asyncio.run(WebSearch(Settings(searxng_url=far.url)).results("q"))

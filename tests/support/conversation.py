@@ -3,16 +3,18 @@
 import numpy as np
 
 from simonlm.api.openai.chat_request import ChatBody
-from simonlm.chat.chat import Chat, Profile
+from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.engine.engine import Engine
-from simonlm.engine.sizing import Sizes
+from simonlm.engine.memory_plan import EngineConfig
 from simonlm.events import CallArguments, CallStarted, Finished, Reasoning, Text
 from simonlm.request import ChatRequest, Message, Sampling
 from tests.support.scripted import ScriptedContext
 
 
 def chat_for(template, vocabulary, n_ctx=8192, **profile):
-    return Chat(Profile("test", n_ctx, template, Sampling(temperature=0), **profile), vocabulary)
+    return InputProcessor(
+        ChatConfig("test", n_ctx, template, Sampling(temperature=0), **profile), vocabulary
+    )
 
 
 def prepare(chat, messages="Hi", **fields):
@@ -75,7 +77,7 @@ def answer(reply, vocabulary, script):
     start = len(reply.job.prompt)
     context = ScriptedContext(lambda tokens: script(tokens[start:]), cells=2**16)
     context.max_batch = 4096
-    engine = Engine(context, vocabulary, Sizes(2**16, 2**16, 2**16, 1))
+    engine = Engine(context, vocabulary, EngineConfig(2**16, 2**16, 2**16, 1))
     engine.submit(reply.job)
     events = []
     while engine.busy:
@@ -90,7 +92,7 @@ def saying(text, vocabulary):
     def script(written):
         so_far = b"".join(map(vocabulary.piece, written))
         logits = np.zeros(vocabulary.size, np.float32)
-        logits[min(vocabulary.ends)] = 1
+        logits[min(vocabulary.eog_tokens)] = 1
         if wanted.startswith(so_far) and (rest := wanted[len(so_far) :]):
             logits[_prefix_tokens(rest, vocabulary)] = 10
             if whole := vocabulary.encode(rest.decode(errors="ignore"), continuing=True):
@@ -107,7 +109,7 @@ def babbling(seed, vocabulary):
 
     def script(written):
         logits = random.random(vocabulary.size, np.float32)
-        logits[[*closers, *vocabulary.ends]] += random.random() < 0.4
+        logits[[*closers, *vocabulary.eog_tokens]] += random.random() < 0.4
         return logits
 
     return script

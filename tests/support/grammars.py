@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.schemas.enforcing import enforceable
+from simonlm.chat.schemas.enforceable import enforceable_schema
 from simonlm.engine.grammar import Compiler
 from simonlm.request import Schema
 from tests.support.scripted import ByteVocabulary
@@ -17,7 +17,9 @@ COMPILER = Compiler(BYTES)
 
 def grammar_of(schema, strict=False):
     lark = Lark(BYTES)
-    return COMPILER.compile(lark.grammar(lark.json(enforceable(Schema(schema, strict), "schema"))))
+    return COMPILER.compile(
+        lark.grammar(lark.json(enforceable_schema(Schema(schema, strict), "schema")))
+    )
 
 
 def after(grammar, text):

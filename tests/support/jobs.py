@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from simonlm.engine.engine import Engine
-from simonlm.engine.job import End, Failure, Job, Token
+from simonlm.engine.job import FinishOutput, Job, JobFailure, TokenOutput
 from simonlm.engine.phases import Phase
 from simonlm.request import Sampling
 
 
 def engine_of(model, **options):
-    return Engine(model.context, model.vocabulary, model.sizes, **options)
+    return Engine(model.context, model.vocabulary, model.config, **options)
 
 
 def job(number, prompt, max_tokens=8, banned=frozenset(), **fields):
@@ -21,18 +21,18 @@ def job(number, prompt, max_tokens=8, banned=frozenset(), **fields):
 class Results:
     def __init__(self):
         self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
-        self.tallies, self.failures = {}, {}
+        self.all_stats, self.failures = {}, {}
 
     def add(self, outputs):
         for output in outputs:
             key = output.job if not getattr(output, "choice", 0) else (output.job, output.choice)
             match output:
-                case Token():
+                case TokenOutput():
                     self.tokens[key].append(output.id)
                     self.logprobs[key].append(output.logprob)
-                case End():
-                    self.tallies[key] = output.tally
-                case Failure():
+                case FinishOutput():
+                    self.all_stats[key] = output.stats
+                case JobFailure():
                     self.failures[key] = output.error
 
 

@@ -5,29 +5,33 @@ import re
 
 import numpy as np
 
-from simonlm.engine.backend import NoRoom
+from simonlm.engine.backend import KVCacheFull
 
 
 class ByteVocabulary:
     """A token for each byte, one that ends a reply, and any more control tokens."""
 
-    ends = frozenset({256})
+    eog_tokens = frozenset({256})
     bos, eos = "", "<end>"
 
     def __init__(self, *controls):
         self._pieces = [bytes([byte]) for byte in range(256)]
         self._pieces += [text.encode() for text in ("<end>", *controls)]
         self.size = len(self._pieces)
-        self.controls = {self._pieces[token].decode(): token for token in range(256, self.size)}
-        self.markers, self.leading = {}, []
-        self._split = re.compile(f"({'|'.join(map(re.escape, self.controls))})").split
+        self.control_tokens = {
+            self._pieces[token].decode(): token for token in range(256, self.size)
+        }
+        self.user_defined_tokens, self.leading_tokens = {}, []
+        self._split = re.compile(f"({'|'.join(map(re.escape, self.control_tokens))})").split
 
-    def encode(self, text, *, continuing=False, controls=True):
-        if not controls:
+    def encode(self, text, *, continuing=False, parse_special=True):
+        if not parse_special:
             return list(text.encode())
         parts = self._split(text)
         return [
-            t for p in parts for t in ([self.controls[p]] if p in self.controls else p.encode())
+            t
+            for p in parts
+            for t in ([self.control_tokens[p]] if p in self.control_tokens else p.encode())
         ]
 
     def check(self, tokens, param):
@@ -60,7 +64,7 @@ class ScriptedContext:
         assert size <= self.max_batch
         assert sum(run.outputs for run in runs) <= self.max_outputs
         if len(set().union(*self._held)) + self.uncounted + size > self.cells:
-            raise NoRoom
+            raise KVCacheFull
         self.evaluated += size
         self.steps += 1
         rows = []

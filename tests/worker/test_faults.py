@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from simonlm.chat.template import Template
 from simonlm.errors import BadRequest
 from simonlm.request import Message
-from simonlm.worker.sandbox import Sandbox
+from simonlm.worker.sandbox import ProcessSandbox
 from tests.support.conversation import json_format
 from tests.support.server import ENDLESS, Server, chunks_of, first_text, is_gone, wait_until
 
@@ -102,7 +102,7 @@ def test_a_template_that_never_ends_is_refused_and_stalls_no_one(pair):
 )
 def test_a_template_that_expands_without_end_is_refused(bomb):
     with pytest.raises(BadRequest, match="another `template`"):
-        Template(TRAP.replace("BOMB", bomb), "", "", Sandbox()).render(
+        Template(TRAP.replace("BOMB", bomb), "", "", ProcessSandbox()).render(
             [Message("user", "boom")], {}
         )
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from simonlm.errors import Unavailable
 from simonlm.events import Finished, Logprob, Reasoning, Text
-from simonlm.worker import mailbox as module
-from simonlm.worker.mailbox import Mailbox
+from simonlm.worker import output_queue as module
+from simonlm.worker.output_queue import OutputQueue
 
 
 def scored(choice):
@@ -20,42 +20,42 @@ def scored(choice):
 def test_a_reply_that_is_never_read_is_stopped_and_freed(monkeypatch):
     monkeypatch.setattr(module, "MAX_UNREAD_BYTES", 2**22)
     stops = []
-    mailbox = Mailbox(lambda: stops.append(None))
+    output_queue = OutputQueue(lambda: stops.append(None))
     tracemalloc.start()
     for number in range(4000):
-        mailbox.put(scored(number % 16))
+        output_queue.put(scored(number % 16))
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(stops) == 1 and peak < 2**22 and held < 2**19
     with pytest.raises(Unavailable, match="4 MB of the reply went unread"):
-        asyncio.run(mailbox.take())
+        asyncio.run(output_queue.take())
 
 
 def test_a_reply_of_any_size_passes_if_it_is_read(monkeypatch):
     monkeypatch.setattr(module, "MAX_UNREAD_BYTES", 2**20)
-    mailbox = Mailbox()
+    output_queue = OutputQueue()
     for _ in range(20):
         for _ in range(100):
-            mailbox.put(scored(0))
-        assert [len(asyncio.run(mailbox.take()).logprobs) for _ in range(2)] == [64, 36]
+            output_queue.put(scored(0))
+        assert [len(asyncio.run(output_queue.take()).logprobs) for _ in range(2)] == [64, 36]
 
 
 @given(st.lists(st.tuples(st.sampled_from([Text, Reasoning]), st.integers(0, 2), st.booleans())))
 def test_joining_keeps_the_order_within_each_choice(script):
     async def play():
-        mailbox, sent, got = Mailbox(), defaultdict(list), defaultdict(list)
+        output_queue, sent, got = OutputQueue(), defaultdict(list), defaultdict(list)
 
         async def take():
-            if not isinstance(event := await mailbox.take(), Finished):
+            if not isinstance(event := await output_queue.take(), Finished):
                 got[event.choice] += [(type(event), letter) for letter in event.text]
             return event
 
         for number, (kind, choice, reads) in enumerate(script):
-            mailbox.put(kind(choice, chr(number)))
+            output_queue.put(kind(choice, chr(number)))
             sent[choice].append((kind, chr(number)))
             if reads:
                 await take()
-        mailbox.put(Finished(0, "stop"))
+        output_queue.put(Finished(0, "stop"))
         while not isinstance(await take(), Finished):
             pass
         assert got == sent

@@ -12,9 +12,9 @@ import pytest
 
 from scripts import models, random_models
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.chat.chat import Chat
-from simonlm.chat.guard import unguarded
-from simonlm.chat.reply import Reply
+from simonlm.chat.input_processor import InputProcessor
+from simonlm.chat.output_parser import OutputParser
+from simonlm.chat.sandbox import run_inline
 from simonlm.engine.cancellation import Cancelled, cancel_event, raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
@@ -23,10 +23,10 @@ from simonlm.events import Done
 from simonlm.queries import Answer, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Message, Schema
 from simonlm.settings import Settings
-from simonlm.worker import lookups, sandbox
-from simonlm.worker.line import frame
-from simonlm.worker.messages import Load, Pulse
-from simonlm.worker.opening import open_runner
+from simonlm.worker import sandbox, token_queries
+from simonlm.worker.ipc import frame
+from simonlm.worker.messages import Heartbeat, LoadRequest
+from simonlm.worker.opening import load_runner
 from tests.support.server import wait_until
 from tests.support.vocabularies import vocabulary
 
@@ -41,15 +41,15 @@ class Panic(BaseException):
 class Running:
     def __init__(self, path, embeds=False):
         settings = Settings(disk_cache_bytes=0, n_threads=1, tune_kernels=False)
-        load = Load("tiny", path, ModelEntry(path=path), settings, embeds=embeds)
+        load = LoadRequest("tiny", path, ModelEntry(path=path), settings, embeds=embeds)
         self._endings = defaultdict(queue.SimpleQueue)
-        self.runner, _ = open_runner(load, self._send, unguarded)
+        self.runner, _ = load_runner(load, self._send, run_inline)
         self.thread = threading.Thread(target=self.runner.run, daemon=True)
         self.thread.start()
 
     def _send(self, step):
         frame(step)
-        for job, item in [] if isinstance(step, Pulse) else step:
+        for job, item in [] if isinstance(step, Heartbeat) else step:
             if isinstance(item, Done | Answer | SimonError):
                 self._endings[job].put(item)
 
@@ -79,17 +79,17 @@ def raising(error):
 @pytest.mark.parametrize(
     ("owner", "method", "checked"),
     [
-        (Chat, "prepare", False),
+        (InputProcessor, "prepare", False),
         (Generation, "_enter", False),
-        (Reply, "read", False),
-        (Reply, "done", False),
-        (Reply, "done", True),
+        (OutputParser, "read", False),
+        (OutputParser, "done", False),
+        (OutputParser, "done", True),
     ],
 )
 def test_an_unexpected_exception_ends_its_own_job_with_an_error(
     tiny, monkeypatch, owner, method, checked, error
 ):
-    monkeypatch.setattr(Reply, "needs_checking", checked)
+    monkeypatch.setattr(OutputParser, "needs_checking", checked)
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, raising(error))
         ending = tiny.ending(0, HI)
@@ -99,14 +99,14 @@ def test_an_unexpected_exception_ends_its_own_job_with_an_error(
 
 def test_an_event_that_cannot_be_sent_ends_its_own_job_with_an_error(tiny, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Reply, "read", lambda *_: [lambda: "no pickle holds a lambda"])
+        patch.setattr(OutputParser, "read", lambda *_: [lambda: "no pickle holds a lambda"])
         assert type(tiny.ending(0, HI)) is SimonError
     assert isinstance(tiny.ending(1, HI), Done)
 
 
 @pytest.mark.parametrize("error", [KeyError, Panic])
 def test_a_failed_idle_prefill_costs_no_one_anything(tiny, monkeypatch, caplog, error):
-    monkeypatch.setattr(Chat, "next_turn", raising(error))
+    monkeypatch.setattr(InputProcessor, "next_turn", raising(error))
     tiny.ending(0, HI)
     wait_until(lambda: "a secret" in caplog.text, 30)
     assert isinstance(tiny.ending(1, HI), Done)
@@ -129,10 +129,10 @@ class Endless:
 
 
 def test_making_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
-    monkeypatch.setattr(Chat, "ahead_of", endless := Endless())
-    tiny.runner.expect(HI)
+    monkeypatch.setattr(InputProcessor, "ahead_of", endless := Endless())
+    tiny.runner.prefill_when_idle(HI)
     wait_until(lambda: endless.started, 30)
-    monkeypatch.setattr(Chat, "ahead_of", raising(BadRequest))
+    monkeypatch.setattr(InputProcessor, "ahead_of", raising(BadRequest))
     assert isinstance(tiny.ending(0, HI), Done)
     wait_until(lambda: endless.stopped, 30)
 
@@ -143,10 +143,12 @@ def test_making_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
 def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
     tiny, monkeypatch, heavy
 ):
-    endless, prepare = Endless(), Chat.prepare
+    endless, prepare = Endless(), InputProcessor.prepare
     monkeypatch.setattr("simonlm.worker.runner.look_up", endless)
     monkeypatch.setattr(
-        Chat, "prepare", lambda *given: (endless if given[2] is heavy else prepare)(*given)
+        InputProcessor,
+        "prepare",
+        lambda *given: (endless if given[2] is heavy else prepare)(*given),
     )
     for job in range(20):
         tiny.runner.submit(job, heavy)
@@ -175,25 +177,25 @@ def test_a_lookup_whose_answer_would_be_huge_is_refused():
     words = vocabulary("qwen2")
     (wide,) = words.encode(" " * 128)
     with pytest.raises(BadRequest, match="8,388,608 bytes"):
-        lookups.look_up(Detokenize((wide,) * 70_000), words)
+        token_queries.answer_token_query(Detokenize((wide,) * 70_000), words)
     with pytest.raises(BadRequest, match="2,097,152 bytes"):
-        lookups.look_up(Tokenize("😀" * 600_000), words)
+        token_queries.answer_token_query(Tokenize("😀" * 600_000), words)
 
 
 def test_the_sandbox_has_a_bounded_number_of_processes(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_PROCESSES", 2)
-    guard = sandbox.Sandbox()
+    run = sandbox.ProcessSandbox()
     with ThreadPoolExecutor(8) as threads:
-        pids = threads.map(lambda _: guard(time.sleep, 0.3) or guard(os.getpid), range(8))
+        pids = threads.map(lambda _: run(time.sleep, 0.3) or run(os.getpid), range(8))
         assert len(set(pids)) == 2
 
 
 def test_the_sandbox_ends_work_whose_client_has_gone():
-    guard, gone, context = sandbox.Sandbox(), threading.Event(), copy_context()
-    pid = guard(os.getpid)
+    run, gone, context = sandbox.ProcessSandbox(), threading.Event(), copy_context()
+    pid = run(os.getpid)
     context.run(cancel_event.set, gone)
     threading.Timer(0.3, gone.set).start()
     with pytest.raises(Cancelled):
-        context.run(guard, time.sleep, 4)
+        context.run(run, time.sleep, 4)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from simonlm.api import shapes
 from simonlm.api.description import described
-from simonlm.service.cards import ModelCard
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.service import Service
 
 STARTED = datetime.now(UTC).replace(microsecond=0)
@@ -31,7 +31,7 @@ def model_routes(service: Service) -> APIRouter:
     return router
 
 
-def describe(card: ModelCard) -> shapes.Model:
+def describe(card: ModelStatus) -> shapes.Model:
     progress = card.progress
     return {
         "id": card.name,

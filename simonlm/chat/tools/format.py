@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.request import Json, ToolCall
 
 Schemas = Mapping[str, Json]
 """Each tool's enforceable schema, by its name."""
 
 
-class Format(ABC):
+class ToolCallFormat(ABC):
     opener: str
     """It begins a call, anywhere in the answer."""
     bare_opener = ""
@@ -38,7 +38,7 @@ class Format(ABC):
         """An expression for one call, from after its opener to its end."""
 
     @abstractmethod
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         """Set the name and emit the arguments, from text that the grammar has allowed."""
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from simonlm.chat.lark import Lark
 from simonlm.chat.rules import Members
 from simonlm.chat.schemas.shapes import ANYTHING, NOTHING, Shape, Shapes, shapes_of
-from simonlm.chat.tools.format import Format, Schemas, dumps
-from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.chat.tools.call_parser import CallParser, Steps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
 from simonlm.request import ToolCall
 
 QUOTE, TAIL = '<|"|>', "<tool_call|>"
@@ -19,7 +19,7 @@ SCALARS = {
 ANY_KEY = r"/[^:,{}\[\]<>\n]+:/"
 
 
-class Gemma4(Format):
+class Gemma4(ToolCallFormat):
     opener = "<|tool_call>"
     markers = QUOTE + TAIL
 
@@ -33,7 +33,7 @@ class Gemma4(Format):
             calls.append(f"{lark.text(name)} {_value(lark, shapes, shapes.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         yield from text.through("call:")
         text.name = yield from text.before("{")
         yield from _read(text)
@@ -96,7 +96,7 @@ def _object(lark: Lark, shapes: Shapes, shape: Shape) -> str:
     return f'"{{" {lark.members(members, shape.any_order)}'
 
 
-def _read(text: Reading) -> Steps[None]:
+def _read(text: CallParser) -> Steps[None]:
     if (yield from text.skips(QUOTE)):
         return (yield from text.emit_string(QUOTE))
     for opening, closing in ("{}", "[]"):

@@ -4,8 +4,8 @@ The recipient may come before the channel or after it. `chat/channels.py` finds 
 """
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.tools.format import Format, Schemas, dumps, named_json
-from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.chat.tools.call_parser import CallParser, Steps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, named_json
 from simonlm.request import ToolCall
 
 START, END = "<|start|>", "<|end|>"
@@ -14,7 +14,7 @@ CHANNELS = ("", f"{CHANNEL}commentary", f"{CHANNEL}analysis")
 CONTENT_TYPES = ("", " json", " code", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
 
 
-class Harmony(Format):
+class Harmony(ToolCallFormat):
     # The dot is left to the grammar, since it is usually one token with the name's first word.
     opener = "to=functions"
     markers = CHANNEL + CONSTRAIN + MESSAGE
@@ -31,7 +31,7 @@ class Harmony(Format):
         )
         return f'"." {named_json(lark, tools, header)}'
 
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         yield from text.through(".")
         text.name = yield from text.before(" ", "<")
         yield from text.through(MESSAGE)

@@ -1,15 +1,15 @@
 """Mistral's formats, which all begin with `[TOOL_CALLS]`. A model's own ids go unused."""
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.tools.format import Format, Schemas, dumps, named_json
-from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.chat.tools.call_parser import CallParser, Steps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, named_json
 from simonlm.request import ToolCall
 
 ID = "/[a-zA-Z0-9]{9}/"
 HEAD, MIDDLE, BEFORE_ID = '{"name": "', '", "arguments": ', ', "id": "'
 
 
-class MistralList(Format):
+class MistralList(ToolCallFormat):
     """Nemo's: one JSON list of all the calls."""
 
     opener = "[TOOL_CALLS]"
@@ -23,13 +23,13 @@ class MistralList(Format):
         call = named_json(lark, tools, lark.text(MIDDLE))
         return f'("[" | " ") {lark.text(HEAD)} {call} ({lark.text(BEFORE_ID)} {ID} "\\"")? "}}"'
 
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         yield from text.through(HEAD)
         text.name = yield from text.through(MIDDLE)
         yield from text.emit_object()
 
 
-class Mistral(Format):
+class Mistral(ToolCallFormat):
     """`name[ARGS]{...}`, as Ministral and Devstral write it. Small 3.2 has an id in between."""
 
     opener = "[TOOL_CALLS]"
@@ -46,7 +46,7 @@ class Mistral(Format):
         number = f"({lark.marker('[CALL_ID]')} {ID})? " if self._with_id else ""
         return named_json(lark, tools, number + lark.marker("[ARGS]"))
 
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         text.name = yield from text.before("[")
         yield from text.through("[ARGS]")
         yield from text.emit_object()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from simonlm.chat.tools.format import Format
+from simonlm.chat.tools.format import ToolCallFormat
 from simonlm.request import Message, ToolCall
 
 NO_RESULT = "(no result)"
@@ -65,7 +65,7 @@ def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def as_text(history: Sequence[Message], written_as: Format) -> list[Message]:
+def as_text(history: Sequence[Message], written_as: ToolCallFormat) -> list[Message]:
     """For templates that know nothing of calls."""
     turns: list[Message] = []
     for are_results, group in groupby(history, key=lambda message: message.role == "tool"):

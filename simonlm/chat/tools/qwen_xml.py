@@ -7,8 +7,8 @@ from simonlm.chat.lark import Lark
 from simonlm.chat.rules import Members
 from simonlm.chat.schemas.json_grammar import JsonWriter
 from simonlm.chat.schemas.shapes import ANYTHING, KIND_OF, Shape, Shapes, shapes_of
-from simonlm.chat.tools.format import Format, Schemas, dumps
-from simonlm.chat.tools.reading import Reading, Steps
+from simonlm.chat.tools.call_parser import CallParser, Steps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
 from simonlm.request import ToolCall
 
 FUNCTION, PARAMETER, VALUE_END = "\n<function=", "<parameter=", "\n</parameter>\n"
@@ -19,7 +19,7 @@ PYTHON = {"True": True, "False": False, "None": None}
 WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
-class QwenXml(Format):
+class QwenXml(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
     speaks_after = True
@@ -36,7 +36,7 @@ class QwenXml(Format):
             calls += [f"{head} {_parameters(lark, shapes, shape)}" for shape in shapes[shapes.root]]
         return f"{lark.text(FUNCTION)} {lark.either(calls)}"
 
-    def read(self, text: Reading, tools: Schemas) -> Steps[None]:
+    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
         yield from text.through(FUNCTION)
         text.name = name = yield from text.through(">\n")
         shapes, comma = shapes_of(tools[name]), ""
@@ -83,7 +83,7 @@ def _value(lark: Lark, shapes: Shapes, node: int) -> str:
     return lark.either(options) if options else ""
 
 
-def _read_value(text: Reading, kinds: set[str]) -> Steps[None]:
+def _read_value(text: CallParser, kinds: set[str]) -> Steps[None]:
     if kinds <= {"string", "null"}:
         for word in ("None", "null") if "null" in kinds else ():
             if (yield from text.skips(word + VALUE_END)):

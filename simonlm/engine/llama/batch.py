@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.library import binding
 
 
@@ -23,7 +23,7 @@ class Batch:
             logits=self._outputs,
         )
 
-    def fill(self, runs: Sequence[Run]) -> Any:
+    def fill(self, runs: Sequence[SequenceInput]) -> Any:
         end = 0
         for run in runs:
             count = len(run.tokens)

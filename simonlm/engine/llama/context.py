@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simonlm.engine.backend import Logits, NoRoom, Row, Run, State, new_state
-from simonlm.engine.costs import WIDE_TILE
+from simonlm.engine.backend import KVCacheFull, Logits, LogitsRow, SequenceInput, State, new_state
+from simonlm.engine.llama.backend_sampling import BackendSamplers
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.kernels import Kind
-from simonlm.engine.llama.library import binding, complaint
-from simonlm.engine.llama.shortlists import Shortlists
+from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.machine import free_memory
-from simonlm.engine.sizing import IDLE_RECURRENT_SLOTS, MAX_BATCH, RESERVE, KvType, Sizes
+from simonlm.engine.memory_plan import IDLE_RECURRENT_SLOTS, MAX_BATCH, RESERVE, EngineConfig
+from simonlm.engine.options import KvType
+from simonlm.engine.step_costs import WIDE_TILE
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,11 @@ class LlamaContext:
     def __init__(
         self,
         model: Any,
-        sizes: Sizes,
+        config: EngineConfig,
         threads: int,
         kv_type: KvType,
         *,
-        shortlists: bool,
+        backend_sampling: bool,
         pads: bool,
         kinds: Sequence[Kind] = (),
     ) -> None:
@@ -49,15 +50,15 @@ class LlamaContext:
         self._threads = threads
         self._kinds = kinds
         self._kv_type = KV_TYPES[kv_type]
-        self._takes_shortlists = shortlists
-        self._shortlists: Shortlists | None = None
+        self._takes_shortlists = backend_sampling
+        self._shortlists: BackendSamplers | None = None
         self._width = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._window = llama.llama_model_n_swa(model)
         self.memory: Literal["full", "window", "recurrent"] = "window" if self._window else "full"
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
             self.memory = "recurrent"
         idle = IDLE_RECURRENT_SLOTS if self.memory == "recurrent" else IDLE_SLOTS
-        self.slots = sizes.parallel + idle
+        self.slots = config.parallel + idle
         self._pads = pads and self.memory == "full"
         self.max_batch = MAX_BATCH
         self.max_outputs = max(self.slots + self._pads, 64)
@@ -65,9 +66,9 @@ class LlamaContext:
         self._allocator = ThreadPoolExecutor(1, "kv")
         self._larger: Future[tuple[Any, int, State]] | None = None
         """The handle and the cells of the next context, and a buffer to move the state through."""
-        if not self._open(sizes.first_cells):
+        if not self._open(config.first_cells):
             raise ModelError(
-                f"can't make a KV pool of {sizes.first_cells:,} tokens ({complaint()}); "
+                f"can't make a KV pool of {config.first_cells:,} tokens ({last_error()}); "
                 "free some memory, lower kv_tokens or n_gpu_layers, or change kv_type"
             )
 
@@ -80,15 +81,15 @@ class LlamaContext:
         if self._shortlists:
             self._shortlists.free()
 
-    def decode(self, runs: Sequence[Run]) -> Sequence[Row]:
+    def decode(self, runs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._shortlists:
             self._shortlists.arrange(self._handle, runs)
         status = self._evaluate(runs) if runs else 0
         if status == NO_CELLS:
-            complaint()
-            raise NoRoom
+            last_error()
+            raise KVCacheFull
         if status:
-            raise RuntimeError(f"llama_decode returned {status}: {complaint()}")
+            raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
         if not (rows := sum(run.outputs for run in runs)):
             # A GPU works on after the call, which would make this step look free.
             self._llama.llama_synchronize(self._handle)
@@ -136,10 +137,10 @@ class LlamaContext:
         if grown := self._open(cells):
             log.info("The KV pool has grown to %s tokens", f"{self.cells:,}")
         else:
-            log.warning("The KV pool stays at %s tokens: %s", f"{before:,}", complaint())
+            log.warning("The KV pool stays at %s tokens: %s", f"{before:,}", last_error())
         opened = grown or self._open(before)
         if not opened or not self._llama.llama_state_set_data(self._handle, state, size):
-            raise RuntimeError(f"the KV pool was lost while it grew: {complaint()}")
+            raise RuntimeError(f"the KV pool was lost while it grew: {last_error()}")
         return grown
 
     def share(self, source: int, target: int, length: int) -> None:
@@ -157,7 +158,7 @@ class LlamaContext:
 
     def rewind(self, slot: int, length: int, checkpoint: State | None = None) -> None:
         if checkpoint and not self._set_state(slot, checkpoint, PARTIAL_STATE):
-            raise NoRoom
+            raise KVCacheFull
         if not self._llama.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"slot {slot} can't rewind to {length} tokens")
 
@@ -184,7 +185,7 @@ class LlamaContext:
             buffer = new_state(size)
         size = llama.llama_state_get_data(old, _bytes(buffer), len(buffer))
         if not llama.llama_state_set_data(handle, _bytes(buffer), size):
-            log.debug("the KV pool was not moved: %s", complaint())
+            log.debug("the KV pool was not moved: %s", last_error())
             llama.llama_free(handle)
             return False
         self._allocator.submit(llama.llama_free, old)
@@ -193,19 +194,19 @@ class LlamaContext:
         log.info("The KV pool has grown to %s tokens", f"{cells:,}")
         return True
 
-    def _evaluate(self, runs: Sequence[Run]) -> int:
+    def _evaluate(self, runs: Sequence[SequenceInput]) -> int:
         size = sum(len(run.tokens) for run in runs)
         short = -size % WIDE_TILE
         if self._pads and 0 < short <= min(MOST_PADDING, self.max_batch - size):
-            padded = [*runs, Run(self.slots, 0, [0] * short, 0, shortlisted=False)]
+            padded = [*runs, SequenceInput(self.slots, 0, [0] * short, 0, candidates_only=False)]
             status = self._compute(padded)
             self.rewind(self.slots, 0)
             if status != NO_CELLS:
                 return status
-            complaint()
+            last_error()
         return self._compute(runs)
 
-    def _compute(self, runs: Sequence[Run]) -> int:
+    def _compute(self, runs: Sequence[SequenceInput]) -> int:
         batch = self._batch.fill(runs)
         for kind in self._kinds:
             kind.suit(batch.n_tokens)
@@ -220,7 +221,7 @@ class LlamaContext:
     def _set_state(self, slot: int, state: State, part: int) -> bool:
         restore = self._llama.llama_state_seq_set_data_ext
         if not (read := restore(self._handle, _bytes(state), len(state), slot, part)):
-            log.debug("a state was not restored: %s", complaint())
+            log.debug("a state was not restored: %s", last_error())
         return bool(read)
 
     def _logits(self, rows: int) -> Logits:
@@ -228,10 +229,16 @@ class LlamaContext:
         floats = (ctypes.c_float * (rows * self._width)).from_address(address)
         return np.frombuffer(floats, np.float32).reshape(rows, self._width)
 
-    def _read_rows(self, shortlists: Shortlists, runs: Sequence[Run]) -> list[Row]:
-        rows: list[Row] = []
+    def _read_rows(
+        self, shortlists: BackendSamplers, runs: Sequence[SequenceInput]
+    ) -> list[LogitsRow]:
+        rows: list[LogitsRow] = []
         for run, end in zip(runs, accumulate(len(run.tokens) for run in runs), strict=True):
-            if run.outputs and run.shortlisted and (best := shortlists.read(self._handle, end - 1)):
+            if (
+                run.outputs
+                and run.candidates_only
+                and (best := shortlists.read(self._handle, end - 1))
+            ):
                 rows.append(best)
             elif run.outputs:
                 rows.extend(self._logits(len(rows) + run.outputs)[len(rows) :])
@@ -252,7 +259,7 @@ class LlamaContext:
 
     def _open(self, cells: int) -> bool:
         params = self._params(cells)
-        self._shortlists = Shortlists(params, self.slots) if self._takes_shortlists else None
+        self._shortlists = BackendSamplers(params, self.slots) if self._takes_shortlists else None
         if handle := self._llama.llama_init_from_model(self._model, params):
             self._use(handle, cells)
         return bool(handle)

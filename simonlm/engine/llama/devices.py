@@ -5,7 +5,7 @@ import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
-from simonlm.engine.llama.library import binding, complaint, unbound
+from simonlm.engine.llama.library import binding, c_function, last_error
 
 DEDICATED, INTEGRATED = 1, 2  # ggml_backend_dev_type
 GPU_BACKENDS = {"CUDA", "ROCm", "MTL", "Metal", "Vulkan", "SYCL"}
@@ -21,13 +21,13 @@ class Gpu:
 
 def gpus() -> list[Gpu]:
     found: dict[int, list[Gpu]] = {DEDICATED: [], INTEGRATED: []}
-    memory = unbound("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
-    for index in range(unbound("ggml_backend_dev_count", c_size_t)()):
-        device = unbound("ggml_backend_dev_get", c_void_p, c_size_t)(index)
-        if (kind := unbound("ggml_backend_dev_type", c_int, c_void_p)(device)) in found:
+    memory = c_function("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
+    for index in range(c_function("ggml_backend_dev_count", c_size_t)()):
+        device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index)
+        if (kind := c_function("ggml_backend_dev_type", c_int, c_void_p)(device)) in found:
             free, total = c_size_t(), c_size_t()
             memory(device, byref(free), byref(total))
-            name = unbound("ggml_backend_dev_description", c_char_p, c_void_p)(device)
+            name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)(device)
             shares_ram = kind == INTEGRATED or sys.platform == "darwin"
             found[kind].append(Gpu(name.decode(), free.value, total.value, shares_ram))
     return found[DEDICATED] or found[INTEGRATED]  # llama.cpp's own preference
@@ -35,9 +35,9 @@ def gpus() -> list[Gpu]:
 
 def built_for() -> set[str]:
     binding()
-    count = unbound("ggml_backend_reg_count", c_size_t)()
-    backends = map(unbound("ggml_backend_reg_get", c_void_p, c_size_t), range(count))
-    names = map(unbound("ggml_backend_reg_name", c_char_p, c_void_p), backends)
+    count = c_function("ggml_backend_reg_count", c_size_t)()
+    backends = map(c_function("ggml_backend_reg_get", c_void_p, c_size_t), range(count))
+    names = map(c_function("ggml_backend_reg_name", c_char_p, c_void_p), backends)
     return {name.decode() for name in names} & GPU_BACKENDS
 
 
@@ -49,7 +49,7 @@ def gpu_expected() -> bool:
 def why_no_gpu() -> str:
     if backends := built_for():
         return (
-            f"llama.cpp was built for {', '.join(backends)} but finds no device ({complaint()}); "
+            f"llama.cpp was built for {', '.join(backends)} but finds no device ({last_error()}); "
             "check the driver, CUDA_VISIBLE_DEVICES and a container's --gpus"
         )
     return "llama.cpp was built for the CPU only; with the GPU's toolkit, run `make install` again"

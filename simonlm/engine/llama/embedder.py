@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.batch import Batch
-from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.llama.weights import Weights
-from simonlm.engine.sizing import Wishes
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
 USUAL_WINDOW = 2048
@@ -19,10 +19,10 @@ RANK = 4  # llama_pooling_type
 
 
 class Embedder(Weights):
-    def __init__(self, path: Path, wishes: Wishes) -> None:
-        super().__init__(path, wishes)
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        super().__init__(path, options)
         self._llama = llama = binding()
-        self.n_ctx = min(wishes.n_ctx or USUAL_WINDOW, self.shape.window)
+        self.n_ctx = min(options.n_ctx or USUAL_WINDOW, self.info.n_ctx_train)
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
         params.n_seq_max = self.slots = min(SLOTS, self.n_ctx)
@@ -30,7 +30,7 @@ class Embedder(Weights):
         params.embeddings = params.kv_unified = params.no_perf = True
         self._context = llama.llama_init_from_model(self.handle, params)
         if not self._context:
-            raise ModelError(f"llama.cpp can't run {path} ({complaint()}); lower n_ctx")
+            raise ModelError(f"llama.cpp can't run {path} ({last_error()}); lower n_ctx")
         if not 0 < llama.llama_pooling_type(self._context) < RANK:
             raise ModelError(
                 f"{path} doesn't pool its tokens into a vector; use an embedding model"
@@ -44,11 +44,11 @@ class Embedder(Weights):
     def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
         """At most `slots` inputs of `n_ctx` tokens in all, or llama.cpp aborts."""
         llama = self._llama
-        runs = [Run(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
+        runs = [SequenceInput(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
         if memory := llama.llama_get_memory(self._context):
             llama.llama_memory_clear(memory, False)
         if status := llama.llama_decode(self._context, self._batch.fill(runs)):
-            raise RuntimeError(f"llama_decode returned {status}: {complaint()}")
+            raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
         pooled = (llama.llama_get_embeddings_seq(self._context, run.slot) for run in runs)
         vectors = np.stack([np.ctypeslib.as_array(each, (self._width,)) for each in pooled])
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -10,9 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from simonlm.engine.layout import Hyperparameters, read_layout
-from simonlm.engine.llama.library import complaint, unbound
-from simonlm.engine.sizing import KvType, Shape
+from simonlm.engine.llama.library import c_function, last_error
+from simonlm.engine.memory_layout import Hyperparameters, read_layout
+from simonlm.engine.memory_plan import ModelInfo
+from simonlm.engine.options import KvType
 from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -48,7 +49,7 @@ class _InitParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
-def parts(name: str) -> list[str]:
+def split_files(name: str) -> list[str]:
     """All the files of a split GGUF, given the name of any one; else just that name."""
     if not (split := SPLIT.search(name)):
         return [name]
@@ -62,8 +63,8 @@ def check(path: Path) -> None:
         pass
 
 
-def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
-    files = [Path(name) for name in parts(str(path))]
+def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
+    files = [Path(name) for name in split_files(str(path))]
     tensors: dict[str, int] = {}
     for later in files[1:]:
         with _opened(later) as header:
@@ -79,7 +80,7 @@ def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
             )
         encoder = "bert" in architecture
         layout = read_layout(model, tensors, kv_type, has_cache=not encoder)
-        return Shape(
+        return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
             window=model.number("context_length") or 4096,
@@ -92,7 +93,7 @@ def read_shape(path: Path, kv_type: KvType = "f16") -> Shape:
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
     """A value that changes when any file of the GGUF is replaced. It is empty if one is gone."""
     try:
-        stats = [Path(name).stat() for name in parts(str(path))]
+        stats = [Path(name).stat() for name in split_files(str(path))]
     except OSError:
         return ()
     return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)
@@ -145,11 +146,11 @@ class _Header:
         return int(start + self._get("tensor_size", c_size_t, last))
 
     def _find(self, key: str) -> int:
-        find = unbound("gguf_find_key", c_int64, c_void_p, c_char_p)
+        find = c_function("gguf_find_key", c_int64, c_void_p, c_char_p)
         return int(find(self._handle, key.encode()))
 
     def _get(self, what: str, returns: Any, *index: int) -> Any:
-        getter = unbound(f"gguf_get_{what}", returns, c_void_p, *[c_int64] * len(index))
+        getter = c_function(f"gguf_get_{what}", returns, c_void_p, *[c_int64] * len(index))
         return getter(self._handle, *index)
 
 
@@ -162,10 +163,10 @@ def _opened(path: Path) -> Iterator[_Header]:
         raise ModelError(f"can't read {path}: {error.strerror}; check the path") from None
     if magic != b"GGUF":
         raise ModelError(f"{path} is not a GGUF file; name a GGUF or a folder of safetensors")
-    read = unbound("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
-    complaint()  # An earlier error must not be taken for this file's.
+    read = c_function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+    last_error()  # An earlier error must not be taken for this file's.
     if not (handle := read(os.fsencode(path), _InitParams(no_alloc=True))):
-        raise _unreadable(path, complaint())
+        raise _unreadable(path, last_error())
     try:
         header = _Header(handle)
         if (size := path.stat().st_size) < (expected := header.expected_size()):
@@ -174,7 +175,7 @@ def _opened(path: Path) -> Iterator[_Header]:
             )
         yield header
     finally:
-        unbound("gguf_free", None, c_void_p)(handle)
+        c_function("gguf_free", None, c_void_p)(handle)
 
 
 def _unreadable(path: Path, reason: str) -> ModelError:

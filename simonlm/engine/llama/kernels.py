@@ -16,7 +16,7 @@ from itertools import pairwise
 from statistics import median
 
 from simonlm.engine import machine
-from simonlm.engine.llama.library import unbound
+from simonlm.engine.llama.library import c_function
 from simonlm.engine.llama.matrices import Matrix
 from simonlm.engine.llama.stopwatch import Stopwatch, stopwatch
 
@@ -105,7 +105,7 @@ def _time_kind(matrices: list[Matrix], threads: int, second_layout: bool) -> Kin
     kind.prefetches = number == Q6_K and not repacked and prefetch_pays(seconds)
     if second_layout or not repacked:
         kind.tiled_from = tiled_from(at_its_best, repacked)
-    name = unbound("ggml_type_name", c_char_p, c_int)(number).decode()
+    name = c_function("ggml_type_name", c_char_p, c_int)(number).decode()
     log.debug("%s: ours in bands %s, tiled from %s tokens", name, kind.our_bands, kind.tiled_from)
     return kind
 
@@ -142,7 +142,7 @@ def _pays(switch: Callable[[bool], None], seconds: Stopwatch, size: int) -> bool
 @cache
 def _switch(name: str, *types: type) -> Callable[..., None]:
     try:
-        return unbound(name, None, *types)
+        return c_function(name, None, *types)
     except AttributeError:
         log.debug("this llama.cpp was built without our patch, so it has no %s", name)
         return lambda *_: None

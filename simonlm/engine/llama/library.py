@@ -47,12 +47,12 @@ def binding() -> Any:
     return llama_cpp
 
 
-def unbound(name: str, returns: Any, *takes: Any) -> Callable[..., Any]:
+def c_function(name: str, returns: Any, *takes: Any) -> Callable[..., Any]:
     """A C function that the binding leaves out."""
     return ctypes.CFUNCTYPE(returns, *takes)((name, binding().llama_cpp._lib))
 
 
-def complaint() -> str:
+def last_error() -> str:
     """The first error that llama.cpp has logged since the last call: the cause of the rest."""
     first = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from simonlm.engine.backend import Run
+from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.batch import Batch
-from simonlm.engine.llama.header import parts, tensor_offsets
-from simonlm.engine.llama.library import binding, unbound
+from simonlm.engine.llama.header import split_files, tensor_offsets
+from simonlm.engine.llama.library import binding, c_function
 
 MAPPED, REPACKED = b"CPU_Mapped", b"CPU_REPACK"  # ggml_backend_buffer_name
 TILED_BLOCK = 256
@@ -75,7 +75,7 @@ class Matrix:
 
 def find_matrices(model: Any, path: Path, threads: int) -> list[Matrix]:
     """Those that either kernel can multiply."""
-    files = [tensor_offsets(Path(part)) for part in parts(str(path))]
+    files = [tensor_offsets(Path(part)) for part in split_files(str(path))]
     weights, multiplied = _weights_in_use(model, threads, set[bytes]().union(*files))
     matrices = []
     for offsets in files:
@@ -96,7 +96,7 @@ def find_matrices(model: Any, path: Path, threads: int) -> list[Matrix]:
 
 def _weights_in_use(model: Any, threads: int, names: set[bytes]) -> tuple[list[Tensor], set[bytes]]:
     """All that one token's graph reads, and the names of those that it multiplies by."""
-    llama, op_name = binding(), unbound("ggml_op_name", c_char_p, c_int)
+    llama, op_name = binding(), c_function("ggml_op_name", c_char_p, c_int)
     weights: dict[int, Tensor] = {}
     multiplied: set[bytes] = set()
 
@@ -115,16 +115,16 @@ def _weights_in_use(model: Any, threads: int, names: set[bytes]) -> tuple[list[T
     params.cb_eval = llama.ggml_backend_sched_eval_callback(visit)
     if context := llama.llama_init_from_model(model, params):
         batch = Batch(1)
-        llama.llama_decode(context, batch.fill([Run(0, 0, [0], 1)]))
+        llama.llama_decode(context, batch.fill([SequenceInput(0, 0, [0], 1)]))
         llama.llama_free(context)
     return list(weights.values()), multiplied
 
 
 def _can_be_tiled(tensor: Tensor) -> bool:
-    block = unbound("ggml_blck_size", c_int64, c_int)(tensor.type)
+    block = c_function("ggml_blck_size", c_int64, c_int)(tensor.type)
     flat = tensor.ne[2] == tensor.ne[3] == 1
     return bool(block == TILED_BLOCK and flat and _buffer(tensor) in (MAPPED, REPACKED))
 
 
 def _buffer(tensor: Tensor) -> bytes:
-    return bytes(unbound("ggml_backend_buffer_name", c_char_p, c_void_p)(tensor.buffer))
+    return bytes(c_function("ggml_backend_buffer_name", c_char_p, c_void_p)(tensor.buffer))

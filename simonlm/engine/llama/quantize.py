@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from simonlm.engine import machine
-from simonlm.engine.llama.library import binding, complaint
+from simonlm.engine.llama.library import binding, last_error
 from simonlm.errors import ModelError
 
 # Those that need no importance matrix, with about how many bits a weight takes.
@@ -46,5 +46,5 @@ def quantize(source: Path, target: Path, quant: str) -> None:
     work.join()
     if status != [0]:
         raise ModelError(
-            f"quantising to {quant} failed ({complaint()}); check that the disk isn't full"
+            f"quantising to {quant} failed ({last_error()}); check that the disk isn't full"
         )

@@ -11,7 +11,7 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from simonlm.engine.llama.library import unbound
+from simonlm.engine.llama.library import c_function
 from simonlm.engine.llama.matrices import Matrix, Tensor
 
 Stopwatch = Callable[[int, bool], float]
@@ -43,24 +43,26 @@ def stopwatch(matrices: list[Matrix], threads: int) -> Stopwatch:
 def multiply(matrix: Tensor, inputs: Floats, threads: int) -> tuple[Floats, float]:
     """A row of results for each row of inputs, and the seconds that they took."""
     pointer = POINTER(Tensor)
-    new_tensor = unbound("ggml_new_tensor_2d", pointer, c_void_p, c_int, c_int64, c_int64)
-    compute = unbound("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
+    new_tensor = c_function("ggml_new_tensor_2d", pointer, c_void_p, c_int, c_int64, c_int64)
+    compute = c_function("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
     tokens, width = inputs.shape
     outputs = np.empty((tokens, matrix.ne[1]), np.float32)
     # The input, its quantised copy and the output. Filled, so that no page fault is timed.
     memory = np.ones(2 * inputs.nbytes + outputs.nbytes + (threads + 1) * SCRATCH_BYTES, np.uint8)
     params = _InitParams(memory.nbytes, memory.ctypes.data, no_alloc=False)
-    context = unbound("ggml_init", c_void_p, _InitParams)(params)
+    context = c_function("ggml_init", c_void_p, _InitParams)(params)
     given = new_tensor(context, F32, width, tokens)
     ctypes.memmove(given.contents.data, inputs.tobytes(), inputs.nbytes)
-    product = unbound("ggml_mul_mat", pointer, c_void_p, pointer, pointer)(context, matrix, given)
-    graph = unbound("ggml_new_graph", c_void_p, c_void_p)(context)
-    unbound("ggml_build_forward_expand", None, c_void_p, pointer)(graph, product)
+    product = c_function("ggml_mul_mat", pointer, c_void_p, pointer, pointer)(
+        context, matrix, given
+    )
+    graph = c_function("ggml_new_graph", c_void_p, c_void_p)(context)
+    c_function("ggml_build_forward_expand", None, c_void_p, pointer)(graph, product)
     began = time.perf_counter()
     compute(context, graph, threads)
     taken = time.perf_counter() - began
     ctypes.memmove(outputs.ctypes.data, product.contents.data, outputs.nbytes)
-    unbound("ggml_free", None, c_void_p)(context)
+    c_function("ggml_free", None, c_void_p)(context)
     return outputs, taken
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from simonlm.engine.cancellation import raise_if_cancelled
-from simonlm.engine.llama.library import binding, unbound
+from simonlm.engine.llama.library import binding, c_function
 from simonlm.engine.llama.long_text import CHUNK, encode_long
 from simonlm.errors import BadRequest
 
@@ -21,38 +21,46 @@ class LlamaVocabulary:
 
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         special = control | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
-        attributes = unbound("llama_vocab_get_attr", c_int, c_void_p, c_int)
+        attributes = c_function("llama_vocab_get_attr", c_int, c_void_p, c_int)
         kinds = {t: kind for t in range(self.size) if (kind := attributes(handle, t)) & special}
-        self.controls = {self._text(t): t for t, kind in kinds.items() if kind & control}
-        self.markers = {self._text(t): t for t, kind in kinds.items() if not kind & control}
+        self.control_tokens = {self._text(t): t for t, kind in kinds.items() if kind & control}
+        self.user_defined_tokens = {
+            self._text(t): t for t, kind in kinds.items() if not kind & control
+        }
 
         bos, eos = llama.llama_vocab_bos(handle), llama.llama_vocab_eos(handle)
         self.bos, self.eos = self._text(bos), self._text(eos)
-        self.leading = [bos] if bos >= 0 and llama.llama_vocab_get_add_bos(handle) else []
+        self.leading_tokens = [bos] if bos >= 0 and llama.llama_vocab_get_add_bos(handle) else []
         last = llama.llama_vocab_sep(handle) if llama.llama_vocab_get_add_sep(handle) else -1
         last = eos if last < 0 and llama.llama_vocab_get_add_eos(handle) else last
-        self.trailing = [last] if last >= 0 else []
-        fill_in = llama.llama_vocab_fim_pre, llama.llama_vocab_fim_suf, llama.llama_vocab_fim_mid
-        self.fill_in = found if min(found := tuple(get(handle) for get in fill_in)) >= 0 else ()
+        self.trailing_tokens = [last] if last >= 0 else []
+        fim_tokens = llama.llama_vocab_fim_pre, llama.llama_vocab_fim_suf, llama.llama_vocab_fim_mid
+        self.fim_tokens = (
+            found if min(found := tuple(get(handle) for get in fim_tokens)) >= 0 else ()
+        )
         # llama.cpp makes a control token of each end that it knows by its text.
         named = (eos, llama.llama_vocab_eot(handle))
-        self.ends = frozenset(t for t in (*kinds, *named) if llama.llama_vocab_is_eog(handle, t))
+        self.eog_tokens = frozenset(
+            t for t in (*kinds, *named) if llama.llama_vocab_is_eog(handle, t)
+        )
         self._spaces_a_text = self.size > 0 and self._adds_space()
 
-    def encode(self, text: str, *, continuing: bool = False, controls: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, continuing: bool = False, parse_special: bool = True
+    ) -> list[int]:
         if continuing and self._spaces_a_text:
-            return self.encode("\n" + text, controls=controls)[len(self.encode("\n")) :]
+            return self.encode("\n" + text, parse_special=parse_special)[len(self.encode("\n")) :]
         if len(text) > CHUNK:
-            return encode_long(text, partial(self._encode, controls=controls), self.piece)
-        return self._encode(text, controls)
+            return encode_long(text, partial(self._encode, parse_special=parse_special), self.piece)
+        return self._encode(text, parse_special)
 
-    def _encode(self, text: str, controls: bool) -> list[int]:
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
         raise_if_cancelled()
         data = text.encode()
         # At worst a byte is a token, and SentencePiece makes three bytes of a space.
         tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
         tokenize = self._llama.llama_tokenize
-        count = tokenize(self.handle, data, len(data), tokens, len(tokens), False, controls)
+        count = tokenize(self.handle, data, len(data), tokens, len(tokens), False, parse_special)
         return tokens[:count]
 
     def piece(self, token: int) -> bytes:

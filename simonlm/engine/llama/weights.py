@@ -8,40 +8,41 @@ from pathlib import Path
 from unittest import mock
 
 from simonlm.engine import machine
-from simonlm.engine.layout import EXPERT_TENSORS
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.header import parts, read_shape
-from simonlm.engine.llama.library import binding, complaint, unbound
+from simonlm.engine.llama.header import read_model_info, split_files
+from simonlm.engine.llama.library import binding, c_function, last_error
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
-from simonlm.engine.sizing import Wishes, choose_sizes
+from simonlm.engine.memory_layout import EXPERT_TENSORS
+from simonlm.engine.memory_plan import plan_memory
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
 
 class Weights:
-    def __init__(self, path: Path, wishes: Wishes) -> None:
-        self.shape = shape = read_shape(path, wishes.kv_type)
-        gpus = _usable_gpus(wishes)
-        free_ram = min(machine.free_memory(), wishes.ram or machine.total_memory())
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        self.info = info = read_model_info(path, options.kv_type)
+        gpus = _usable_gpus(options)
+        free_ram = min(machine.free_memory(), options.ram or machine.total_memory())
         free_vram = [gpu.free_bytes for gpu in gpus]
         shares_ram = any(gpu.shares_ram for gpu in gpus)
-        self.sizes = sizes = choose_sizes(shape, wishes, free_ram, free_vram, shares_ram)
-        self.spare_ram = free_ram - sizes.ram.at(sizes.kv_tokens)
+        self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram)
+        self.spare_ram = free_ram - config.ram.at(config.kv_tokens)
         self.second_layout = 0
         """Bytes of weights that are read both from the file and from their repacked copy."""
-        self.threads = wishes.n_threads or machine.usable_cores()
+        self.threads = options.n_threads or machine.usable_cores()
         try:
             # It would compile the file's template with no limits, and fail on a broken one.
             with (
                 mock.patch.object(binding().llama_chat_format, "Jinja2ChatFormatter"),
-                _experts_on_cpu(sizes.cpu_experts) as self._overrides,
+                _experts_on_cpu(config.cpu_experts) as self._overrides,
             ):
                 # Its own context serves one sequence only, so it is as small as can be.
                 self._loader = binding().Llama(
-                    parts(str(path))[0],
-                    n_gpu_layers=sizes.gpu_layers,
-                    tensor_split=list(sizes.gpu_split) if len(sizes.gpu_split) > 1 else None,
+                    split_files(str(path))[0],
+                    n_gpu_layers=config.gpu_layers,
+                    tensor_split=list(config.gpu_split) if len(config.gpu_split) > 1 else None,
                     n_ctx=32,
                     n_batch=8,
                     n_threads=self.threads,
@@ -49,23 +50,25 @@ class Weights:
                 )
         except ValueError:
             raise ModelError(
-                f"llama.cpp can't load {path} ({complaint()}); use another GGUF, "
+                f"llama.cpp can't load {path} ({last_error()}); use another GGUF, "
                 "or lower n_gpu_layers if memory ran out"
             ) from None
         self.handle = self._loader.model
         self.metadata: dict[str, str] = self._loader.metadata
         self.vocabulary = LlamaVocabulary(self.handle)
-        self.on_gpu = sizes.on_gpu
-        device = " + ".join(gpu.name for gpu in gpus) if sizes.gpu_layers else "the CPU"
-        experts = f" ({len(sizes.cpu_experts)} without their experts)" if sizes.cpu_experts else ""
+        self.on_gpu = config.on_gpu
+        device = " + ".join(gpu.name for gpu in gpus) if config.gpu_layers else "the CPU"
+        experts = (
+            f" ({len(config.cpu_experts)} without their experts)" if config.cpu_experts else ""
+        )
         self.placement = (
-            f"{device}, {sizes.gpu_layers} of {shape.layers + 1} layers offloaded{experts}, "
+            f"{device}, {config.gpu_layers} of {info.layers + 1} layers offloaded{experts}, "
             f"{self.threads} threads"
         )
-        if gpus and self.on_gpu < 1 and wishes.n_gpu_layers is None:
+        if gpus and self.on_gpu < 1 and options.n_gpu_layers is None:
             log.warning("The GPU has no room for all of %s; the CPU runs the rest", path.name)
-        if sizes.n_ctx > shape.window:
-            log.warning("n_ctx is over the %d tokens that %s knows", shape.window, path.name)
+        if config.n_ctx > info.n_ctx_train:
+            log.warning("n_ctx is over the %d tokens that %s knows", info.n_ctx_train, path.name)
 
     def close(self) -> None:
         self._loader.close()
@@ -90,22 +93,22 @@ def _experts_on_cpu(layers: Sequence[int]) -> Iterator[object]:
     if layers:
         numbers = "|".join(map(str, layers))
         overrides[0].pattern = rf"^blk\.({numbers})\.{EXPERT_TENSORS}".encode()
-        overrides[0].buft = unbound("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+        overrides[0].buft = c_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
         params.tensor_buft_overrides = ctypes.addressof(overrides)
     with mock.patch.object(functions, "llama_model_default_params", return_value=params):
         yield overrides
 
 
-def _usable_gpus(wishes: Wishes) -> list[devices.Gpu]:
-    if wishes.n_gpu_layers == 0:
+def _usable_gpus(options: EngineOptions) -> list[devices.Gpu]:
+    if options.n_gpu_layers == 0:
         return []
     gpus = devices.gpus()
-    if not gpus and wishes.n_gpu_layers:
+    if not gpus and options.n_gpu_layers:
         raise ModelError(
-            f"n_gpu_layers is {wishes.n_gpu_layers}, but {devices.why_no_gpu()}, "
+            f"n_gpu_layers is {options.n_gpu_layers}, but {devices.why_no_gpu()}, "
             "or set n_gpu_layers to 0"
         )
-    if not gpus and wishes.require_gpu:
+    if not gpus and options.require_gpu:
         raise ModelError(f"require_gpu is set, but {devices.why_no_gpu()}")
     if not gpus and devices.gpu_expected():
         log.warning("Running on the CPU: %s", devices.why_no_gpu())

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 import regex
 from llguidance import LLMatcher, LLTokenizer
 
-from simonlm.chat.checking import Written
-from simonlm.chat.constraints import checked
-from simonlm.chat.guard import Guard
+from simonlm.chat.output_validation import FinishedChoice
+from simonlm.chat.sandbox import Sandbox
+from simonlm.chat.text_constraints import validate_constraint
 from simonlm.errors import BadRequest
 from simonlm.events import Usage
 from simonlm.request import ChatRequest, Constraint
 
 
 def ignored_fields(
-    request: ChatRequest, choices: Sequence[Written], usage: Usage, guard: Guard
+    request: ChatRequest, choices: Sequence[FinishedChoice], usage: Usage, sandbox: Sandbox
 ) -> Iterator[str]:
     if request.tool_choice.mode == "required" and not all(choice.calls for choice in choices):
         yield "`tool_choice` asks for a call, but the upstream made none"
@@ -25,13 +25,13 @@ def ignored_fields(
             yield "the answer holds a `stop` string, which the upstream ignored"
         try:
             banned = request.banned_words
-            if len(banned) > 0 and guard(_has_word, choice.text, banned):
+            if len(banned) > 0 and sandbox(_has_word, choice.text, banned):
                 yield "the answer holds a banned word, so the upstream ignored `bad_words`"
             # `violations` checks a list of choices, for local models too.
             if (constraint := request.constraint) and not (constraint.choices or choice.calls):
                 # A stop string or a stop token may end the text before the constraint does.
                 whole = choice.reason == "stop" and not (request.stop or request.stop_tokens)
-                if not guard(_matches, choice.text, constraint, whole):
+                if not sandbox(_matches, choice.text, constraint, whole):
                     yield f"the answer doesn't match `{constraint.param}`: the upstream ignored it"
         except BadRequest:
             yield "the answer could not be checked against the request's constraint or banned words"
@@ -50,5 +50,5 @@ def _has_word(text: str, words: Sequence[str]) -> bool:
 
 def _matches(text: str, constraint: Constraint, whole: bool) -> bool:
     """Whether `text` is what the constraint allows or, unless `whole`, the start of that."""
-    matcher = LLMatcher(LLTokenizer("byte"), checked(constraint).grammar, log_level=0)
+    matcher = LLMatcher(LLTokenizer("byte"), validate_constraint(constraint).grammar, log_level=0)
     return matcher.consume_tokens(list(text.encode())) and (not whole or matcher.is_accepting())

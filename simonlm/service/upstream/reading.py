@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
-from simonlm.chat.checking import violations
-from simonlm.chat.guard import Guard
-from simonlm.chat.passage import Passage
+from simonlm.chat.output_parser import Utf8Decoder
+from simonlm.chat.output_validation import schema_violations
+from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.phases import Phase, Piece, Scanner
 from simonlm.events import (
     CallArguments,
@@ -175,7 +175,7 @@ class Choice:
     _numbers: dict[object, int] = field(default_factory=dict)
     _logprobs: list[Logprob] = field(default_factory=list)
     _scanner: Scanner = field(default_factory=lambda: Scanner(PHASES, "start"))
-    _thought: Passage = field(default_factory=lambda: Passage(trimmed=True))
+    _thought: Utf8Decoder = field(default_factory=lambda: Utf8Decoder(trimmed=True))
 
     def read(self, wire: WireChoice) -> Iterator[Event]:
         self._logprobs += [entry.to_logprob() for entry in wire.logprobs or ()]
@@ -276,7 +276,7 @@ class Reading:
                     self._silent, self._first_ms = False, self._milliseconds()
                 yield event
 
-    def done(self, guard: Guard) -> Done:
+    def done(self, sandbox: Sandbox) -> Done:
         """It can take a while, since the reply is checked against its schemas."""
         usage = self._usage()
         timings = Timings(
@@ -287,9 +287,9 @@ class Reading:
             first_token_ms=self._first_ms,
             total_ms=self._milliseconds(),
         )
-        warnings = [*self.warnings, *violations(self._request, self._choices, guard)]
+        warnings = [*self.warnings, *schema_violations(self._request, self._choices, sandbox)]
         if self._request.max_tokens != 0:
-            warnings += ignored_fields(self._request, self._choices, usage, guard)
+            warnings += ignored_fields(self._request, self._choices, usage, sandbox)
         has_text = any(choice.text for choice in self._choices)
         if self._request.logprobs is not None and has_text and not self._logprobs:
             warnings.append("the upstream sent no `logprobs`")

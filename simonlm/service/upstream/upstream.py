@@ -28,10 +28,10 @@ from simonlm.events import Events, Started
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import VIA, ChatRequest, Json
 from simonlm.service.backoff import Backoff
-from simonlm.service.cards import ModelCard, State
 from simonlm.service.defaults import for_model, token_cap
+from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.pool import Hold
-from simonlm.service.search import Findings
+from simonlm.service.search import RequestSearch
 from simonlm.service.upstream import receiving
 from simonlm.service.upstream.asking import EXTENSIONS, body_of, encode, refuses_field
 from simonlm.service.upstream.questions import MAX_REPLY_BYTES, WrongAnswer, joined, questions
@@ -39,7 +39,7 @@ from simonlm.service.upstream.reading import MAX_WARNINGS, Aborted, Chunk, Readi
 from simonlm.service.upstream.receiving import MALFORMED, TooMuch
 from simonlm.settings import Settings
 from simonlm.wire import parse_json
-from simonlm.worker.sandbox import Sandbox
+from simonlm.worker.sandbox import ProcessSandbox
 
 OUR_ID = secrets.token_hex(8)
 FIRST_TOKEN_FACTOR = 5
@@ -95,22 +95,22 @@ class Upstream:
         self._silence = math.inf if own_server else settings.upstream_silence_seconds
         self._patience = max(FIRST_TOKEN_FACTOR * self._silence, entry.first_token_seconds or 0)
         self._backoff = Backoff()
-        self._sandbox = Sandbox()
+        self._sandbox = ProcessSandbox()
         self._open: set[httpx2.Response] = set()
         self._closed: SimonError | None = None
 
     @property
-    def excuse(self) -> SimonError | None:
+    def skip_reason(self) -> SimonError | None:
         if not (seconds := self._backoff.seconds_left):
             return None
         return UpstreamError(f"{self._backoff.reason} (it gets another try in {seconds:.0f} s)")
 
     @property
-    def card(self) -> ModelCard:
+    def card(self) -> ModelStatus:
         entry, problem = self.entry, self._backoff.reason
-        state: State = "unreachable" if problem else "remote"
+        state: ModelState = "unreachable" if problem else "remote"
         cap = token_cap(entry, self._settings)
-        return ModelCard(
+        return ModelStatus(
             self.name, state, entry.n_ctx, cap, entry.aliases, problem=problem, jobs=len(self._open)
         )
 
@@ -125,7 +125,7 @@ class Upstream:
         self._backoff.failed(reason)
         return UpstreamError(reason)
 
-    async def chat(self, request: ChatRequest, findings: Findings, hold: Hold) -> Events:
+    async def chat(self, request: ChatRequest, findings: RequestSearch, hold: Hold) -> Events:
         request = await findings.added_to(for_model(request, self.entry, self._settings))
         body = await _encoding(body_of, request, self.entry.model or self.name)
         path = "completions" if request.raw else "chat/completions"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from simonlm.chat.schemas.dialects import normalised
-from simonlm.chat.schemas.enforcing import enforceable, enforceable_arguments
+from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.showing import instruction
 from simonlm.chat.schemas.validation import violation
 from simonlm.errors import BadRequest
@@ -243,7 +243,7 @@ ENDLESS = [LOOP, {"type": "array", "items": TO_N, "minItems": 1}, {"anyOf": [TO_
 @pytest.mark.parametrize("node", ENDLESS, ids=range(len(ENDLESS)))
 def test_endless_recursion_is_refused_and_never_entered(node):
     with pytest.raises(BadRequest, match="contain itself for ever"):
-        enforceable(Schema(TO_N | {"$defs": {"n": node}}), "response_format")
+        enforceable_schema(Schema(TO_N | {"$defs": {"n": node}}), "response_format")
     grammar = grammar_of({"properties": {"a": TO_N}, "$defs": {"n": node}})
     assert accepts_value(grammar, {}) and not after(grammar, '{"')
 

@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 
 from bench.material import ORDER
-from simonlm.chat.choice import Call
 from simonlm.chat.lark import Lark
+from simonlm.chat.output_parser import ParsedCall
 from simonlm.chat.rules import json_expression
-from simonlm.chat.schemas.enforcing import enforceable, enforceable_arguments
+from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.tools.gemma4 import Gemma4
 from simonlm.chat.tools.hermes import Hermes
@@ -56,7 +56,7 @@ def test_the_last_key_that_is_left_is_forced_and_so_is_the_end():
 
 
 def test_keys_that_are_all_required_stay_forced_by_the_same_grammar():
-    enforced = enforceable(Schema(ORDER), "schema")
+    enforced = enforceable_schema(Schema(ORDER), "schema")
     assert schema_expression(enforced) == json_expression(enforced)
     assert forced_after(grammar_of(ORDER), "") == '{"customer_name": "'
     mixed = grammar_of({"properties": {"order": ORDER, "note": INTEGER}})
@@ -194,7 +194,7 @@ def test_a_calls_arguments_may_come_in_any_order(form):
         arguments = ones(keys) | {"c": [ones("yx")]}
         text = call_text(form, arguments)
         assert accepts(grammar, text)
-        call = Call(0, 0, form, tools)
+        call = ParsedCall(0, 0, form, tools)
         list(call.add(text.encode()))
         assert call.arguments == json.dumps(arguments)
     assert not accepts(grammar, call_text(form, ones("a")))

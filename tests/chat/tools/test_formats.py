@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simonlm.chat.choice import Call
+from simonlm.chat.output_parser import ParsedCall
 from simonlm.chat.template import Template
-from simonlm.chat.tools.protocol import protocol_of
+from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.request import Message, ToolCall
 from tests.support.conversation import answer, babbling, chat_for, prepare, saying, tool
 from tests.support.scripted import ByteVocabulary
@@ -61,7 +61,7 @@ CALLS = [("get", ARGUMENTS), ("get_time", {})]
 def written_by_template(name, calls):
     """The calls as the template writes them, from the first opener up to the end of the turn."""
     real = Template(template(name), "", "<eos>")
-    form = protocol_of(real).format
+    form = detect_tool_support(real).format
     made = tuple(ToolCall("abcdefgh1", *call) for call in calls)
     text = real.render(
         [Message("user", "QUESTION"), Message("assistant", "", calls=made)],
@@ -88,7 +88,7 @@ def expected_for(name):
 
 @pytest.mark.parametrize(("name", "expected"), FORMATS.items())
 def test_the_format_is_recognised_from_the_template(name, expected):
-    protocol = protocol_of(Template(template(name), "", ""))
+    protocol = detect_tool_support(Template(template(name), "", ""))
     assert type(protocol.format).__name__ == expected
     assert protocol.lists_tools and protocol.writes_calls
 
@@ -138,10 +138,10 @@ def test_the_same_holds_where_the_markers_are_control_tokens(name):
     cuts=st.lists(st.integers(0, 400), max_size=30),
 )
 def test_any_way_of_cutting_a_call_reads_the_same(name, text, cuts):
-    form = protocol_of(Template(template(name), "", "")).format
+    form = detect_tool_support(Template(template(name), "", "")).format
     arguments = ARGUMENTS | {"text": text}
     data = form.write(ToolCall("abcdefgh1", "get", arguments)).removeprefix(form.opener).encode()
-    call = Call(0, 0, form, {"get": TOOLS[0]["function"]["parameters"]})
+    call = ParsedCall(0, 0, form, {"get": TOOLS[0]["function"]["parameters"]})
     cuts = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     for start, end in pairwise(cuts):
         list(call.add(data[start:end]))

@@ -14,18 +14,18 @@ from typing import Any
 from simonlm.engine.backend import Vocabulary
 
 # Digits pass unchanged through every filter that a template may apply.
-SEAM = str(10**24 + secrets.randbelow(10**24))
+ESCAPE_MARK = str(10**24 + secrets.randbelow(10**24))
 CHUNK_CHARACTERS = 2**16
 """A regular expression holds the GIL while it searches, so it is given this much at a time."""
 
 
-class Quoter:
+class SpecialTokenEscaper:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        tags = [text for text in vocabulary.markers if text.startswith(("<", "["))]
+        tags = [text for text in vocabulary.user_defined_tokens if text.startswith(("<", "["))]
         # llama.cpp types Harmony's `<|start|>` and `<|end|>` as markers, though they frame turns.
         framing = [tag for tag in tags if tag.startswith("<|") and tag.endswith("|>")]
-        controls = [text for text in (*vocabulary.controls, *framing) if len(text) > 1]
+        controls = [text for text in (*vocabulary.control_tokens, *framing) if len(text) > 1]
         self._controls = _any_of(controls)
         self._all_markers = _any_of([*controls, *tags])
         self._longest = max(map(len, [*controls, *tags]), default=1)
@@ -43,7 +43,7 @@ class Quoter:
 
     def everywhere(self, text: str) -> str:
         """With a seam wherever a control token could begin. That changes ordinary ids too."""
-        return "".join(self._starts.sub(rf"\g<0>{SEAM}", chunk) for chunk in chunks(text))
+        return "".join(self._starts.sub(rf"\g<0>{ESCAPE_MARK}", chunk) for chunk in chunks(text))
 
     def count_controls(self, prompt: str) -> int:
         count = 0
@@ -62,7 +62,7 @@ class Quoter:
         return self.text(value) if isinstance(value, str) else value
 
     def encode(self, prompt: str) -> list[int]:
-        first, *rest = prompt.split(SEAM)
+        first, *rest = prompt.split(ESCAPE_MARK)
         tokens = self._vocabulary.encode(first)
         for piece in rest:
             tokens += self._vocabulary.encode(piece, continuing=True)
@@ -108,4 +108,4 @@ def _with_seam(found: re.Match[str]) -> str:
     # Tokenisers cut after a word anyway, so a seam there leaves the ids as they would be.
     word = re.search(r"[^\W\d_]+", marker)
     at = word.end() if word and word.end() < len(marker) else 1
-    return marker[:at] + SEAM + marker[at:]
+    return marker[:at] + ESCAPE_MARK + marker[at:]

@@ -33,11 +33,11 @@ class _Task:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
-class Lanes:
+class Executors:
     """For any thread. A job has one task at a time."""
 
     def __init__(self) -> None:
-        self._lanes = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
+        self._executors = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
         self._queued: dict[int, _Task] = {}
         self._started: dict[int, _Task] = {}
         self._lock = threading.Lock()
@@ -48,7 +48,7 @@ class Lanes:
         """Whatever `work` raises reaches `fail`, unless the job has been cancelled."""
         with self._lock:
             self._queued[job] = _Task(work, fail)
-        self._lanes[lane].submit(self._run, job)
+        self._executors[lane].submit(self._run, job)
 
     def cancel(self, job: int) -> None:
         """A queued task is freed at once. A started one stops when it next tokenises or waits."""
@@ -68,14 +68,14 @@ class Lanes:
         except Cancelled:
             pass
         except BaseException as error:  # A panic in a Rust library is not an `Exception`.
-            task.fail(for_client(error, job))
+            task.fail(client_error(error, job))
         finally:
             with self._lock:
                 if self._started.get(job) is task:
                     del self._started[job]
 
 
-def for_client(error: BaseException, job: int) -> SimonError:
+def client_error(error: BaseException, job: int) -> SimonError:
     """The error to end a job with. An unexpected one is logged, and its text is not passed on."""
     if isinstance(error, SimonError):
         return error
@@ -83,7 +83,7 @@ def for_client(error: BaseException, job: int) -> SimonError:
     return SimonError("the request failed in the model's process; the server's log says why")
 
 
-def lane_of(request: ChatRequest | Query) -> Lane:
+def executor_for(request: ChatRequest | Query) -> Lane:
     if isinstance(request, Count):
         request = request.request
     if _size(request) > SMALL:

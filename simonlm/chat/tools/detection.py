@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
 from simonlm.chat.schemas.dialects import respelled
-from simonlm.chat.template import Refused, Template
-from simonlm.chat.thinking import HARMONY, thoughts_of
-from simonlm.chat.tools.format import Format
+from simonlm.chat.template import Template, TemplateRejected
+from simonlm.chat.tools.format import ToolCallFormat
 from simonlm.chat.tools.gemma4 import Gemma4
 from simonlm.chat.tools.harmony import Harmony
 from simonlm.chat.tools.hermes import HEAD, Hermes
@@ -23,8 +23,8 @@ _TOOL = Tool(EXAMPLE.name, "A tool.", Schema({"type": "object", "properties": _K
 
 
 @dataclass(frozen=True)
-class Protocol:
-    format: Format
+class ToolSupport:
+    format: ToolCallFormat
     lists_tools: bool = False
     """Whether the template tells the model of the tools and the format. If not, we do."""
     writes_calls: bool = False
@@ -36,34 +36,40 @@ class Protocol:
         return self.format.speaks_after and self.lists_tools
 
     def instruction(self, tools: Sequence[Tool]) -> str:
-        listing = "\n".join(json.dumps(describe(t)["function"], ensure_ascii=False) for t in tools)
+        listing = "\n".join(
+            json.dumps(tool_definition(t)["function"], ensure_ascii=False) for t in tools
+        )
         return (
             f"You can use these tools:\n{listing}\n\n"
             f"To use one, write this, and wait for its result:\n{self.format.write(EXAMPLE)}"
         )
 
 
-def protocol_of(template: Template) -> Protocol:
+def detect_tool_support(template: Template) -> ToolSupport:
     def render(*messages: Message) -> str:
         try:
-            return template.render([Message("user", "Hi"), *messages], {"tools": [describe(_TOOL)]})
-        except Refused:
+            return template.render(
+                [Message("user", "Hi"), *messages], {"tools": [tool_definition(_TOOL)]}
+            )
+        except TemplateRejected:
             return ""
 
     listed = render()
     called = render(
         Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
     )
-    if thoughts_of(template.source) is HARMONY:  # Its templates differ in the order of a header.
-        return Protocol(Harmony(), _TOOL.name in listed, f"functions.{_TOOL.name}" in called)
+    if (
+        detect_reasoning_format(template.source) is HARMONY
+    ):  # Its templates differ in the order of a header.
+        return ToolSupport(Harmony(), _TOOL.name in listed, f"functions.{_TOOL.name}" in called)
     for candidate in FORMATS:
         if candidate.write(EXAMPLE) in called:
-            return Protocol(candidate, _TOOL.name in listed, writes_calls=True)
+            return ToolSupport(candidate, _TOOL.name in listed, writes_calls=True)
     # SmolLM3's template teaches the format, but drops the calls.
-    return Protocol(Hermes(), _TOOL.name in listed and Hermes.opener + HEAD[:-2] in listed)
+    return ToolSupport(Hermes(), _TOOL.name in listed and Hermes.opener + HEAD[:-2] in listed)
 
 
-def describe(tool: Tool) -> Json:
+def tool_definition(tool: Tool) -> Json:
     """As templates expect it."""
     parameters = respelled(tool.parameters.body)
     about = {"name": tool.name, "description": tool.description, "parameters": parameters}

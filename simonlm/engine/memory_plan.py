@@ -9,18 +9,17 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal
 
+from simonlm.engine.options import EngineOptions, KvType
 from simonlm.errors import ConfigError, ModelError
 
-DEFAULT_WINDOW = 32768
+DEFAULT_CONTEXT = 32768
 FIRST_POOL = 4096
-SMALLEST_WINDOW = 2048
+MIN_CONTEXT = 2048
 SHORTEST_GPU_CONTEXT = 4096
 """The context shrinks as far as this if the whole model then fits on the GPU."""
 SPLIT_CONTEXT = 8192
 """The context that VRAM is kept for once some weights have to stay on the CPU anyway."""
-KvType = Literal["f16", "bf16", "q8_0", "q4_0"]
 KV_BITS: dict[KvType, float] = {"f16": 16, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}
 CELL_UNIT = 256
 """llama.cpp rounds a pool up to this."""
@@ -64,12 +63,12 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelInfo:
     """What sizing needs to know of a GGUF."""
 
     weight_bytes: int
     layers: int
-    window: int
+    n_ctx_train: int
     kv_bytes_per_token: int
     embeds: bool = False
     """Whether it makes vectors, and not text."""
@@ -96,23 +95,6 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """The operator's settings. None leaves the choice to us."""
-
-    n_ctx: int | None = None
-    kv_tokens: int | None = None
-    n_gpu_layers: int | None = None
-    n_threads: int | None = None
-    parallel: int | None = None
-    device_shortlist: bool | None = None
-    tune_kernels: bool = True
-    require_gpu: bool = False
-    kv_type: KvType = "f16"
-    ram: int | None = None
-    """What other models leave, which is less than looks free: their weights are page cache."""
-
-
-@dataclass(frozen=True)
 class Footprint:
     """The bytes that a model takes in one kind of memory."""
 
@@ -128,7 +110,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class EngineConfig:
     n_ctx: int
     kv_tokens: int
     first_cells: int
@@ -145,26 +127,26 @@ class Sizes:
     """Dedicated VRAM only: on a GPU that shares the RAM, everything is counted in `ram`."""
 
 
-def choose_sizes(
-    shape: Shape,
-    wishes: Wishes,
+def plan_memory(
+    info: ModelInfo,
+    options: EngineOptions,
     free_ram: int,
     free_vram: int | Sequence[int],
     shares_ram: bool = False,
-) -> Sizes:
+) -> EngineConfig:
     """`free_vram` has a number for each GPU, and is 0 or empty where there is none.
 
     With `shares_ram`, as on a Mac, `free_vram` only caps the part of the RAM that the GPU may use.
     """
-    if wishes.n_ctx and wishes.kv_tokens and wishes.n_ctx > wishes.kv_tokens:
+    if options.n_ctx and options.kv_tokens and options.n_ctx > options.kv_tokens:
         raise ConfigError(
-            f"n_ctx is {wishes.n_ctx:,} but kv_tokens is only {wishes.kv_tokens:,}; "
+            f"n_ctx is {options.n_ctx:,} but kv_tokens is only {options.kv_tokens:,}; "
             "the pool must hold one whole request, so raise kv_tokens or lower n_ctx"
         )
     gpus = [free_vram] if isinstance(free_vram, int) else list(free_vram)
-    if wishes.n_gpu_layers and not any(gpus):
+    if options.n_gpu_layers and not any(gpus):
         raise ModelError("n_gpu_layers asks for a GPU, but it has no free memory; free some")
-    return _Planner(shape, wishes, free_ram, gpus, shares_ram).plan()
+    return _Planner(info, options, free_ram, gpus, shares_ram).plan()
 
 
 @dataclass(frozen=True)
@@ -180,20 +162,25 @@ class _Placement:
 
 class _Planner:
     def __init__(
-        self, shape: Shape, wishes: Wishes, free_ram: int, gpus: list[int], shares_ram: bool
+        self,
+        info: ModelInfo,
+        options: EngineOptions,
+        free_ram: int,
+        gpus: list[int],
+        shares_ram: bool,
     ) -> None:
-        self._shape, self._wishes, self._layout = shape, wishes, shape.layout
+        self._info, self._options, self._layout = info, options, info.layout
         self._layers = self._layout.layers
         self._free_ram, self._gpus, self._shares_ram = free_ram, gpus, shares_ram
-        self._least_parallel = wishes.parallel or PARALLEL_CHOICES[-1]
+        self._least_parallel = options.parallel or PARALLEL_CHOICES[-1]
 
-    def plan(self) -> Sizes:
-        wishes = self._wishes
-        longest = min(self._shape.window, DEFAULT_WINDOW)
-        given = wishes.n_ctx or (min(longest, wishes.kv_tokens) if wishes.kv_tokens else None)
+    def plan(self) -> EngineConfig:
+        options = self._options
+        longest = min(self._info.n_ctx_train, DEFAULT_CONTEXT)
+        given = options.n_ctx or (min(longest, options.kv_tokens) if options.kv_tokens else None)
         placement = self._place(given)
         on_gpu = self._fraction_on_gpu(placement)
-        parallel = wishes.parallel or self._parallel(placement, given or longest, on_gpu)
+        parallel = options.parallel or self._parallel(placement, given or longest, on_gpu)
         ram = self._ram(placement, parallel)
         held = _usable_cells(self._tokens_held(placement, parallel))
         n_ctx = given or min(longest, held)
@@ -201,10 +188,10 @@ class _Planner:
         # Spare VRAM is of no use to anyone else, and growing costs a GPU its captured graphs.
         all_in_vram = on_gpu == 1 and not self._shares_ram
         preferred = n_ctx * (8 if all_in_vram else 2)
-        copy = GROWTH_COPY * self._shape.kv_bytes_per_token
+        copy = GROWTH_COPY * self._info.kv_bytes_per_token
         grows_to = _usable_cells((self._free_ram - ram.fixed) / max(ram.per_token + copy, 1))
         spare = _usable_cells(min(held, self._tokens_in_vram(placement, parallel, SPARE_MARGIN)))
-        kv_tokens = wishes.kv_tokens or max(n_ctx, min(preferred, spare, grows_to))
+        kv_tokens = options.kv_tokens or max(n_ctx, min(preferred, spare, grows_to))
         first_cells = _first_cells(kv_tokens, 4 * FIRST_POOL if all_in_vram else FIRST_POOL)
         vram = []
         if placement.offloaded and not self._shares_ram:
@@ -212,7 +199,7 @@ class _Planner:
             if kv_tokens > grows_to:
                 # RAM has no room for the copy, so the cache starts at a size that needs none.
                 first_cells = min(kv_tokens, held)
-        return Sizes(
+        return EngineConfig(
             n_ctx,
             kv_tokens,
             first_cells,
@@ -226,16 +213,16 @@ class _Planner:
         )
 
     def _place(self, n_ctx: int | None) -> _Placement:
-        every, asked = len(self._layers), self._wishes.n_gpu_layers
+        every, asked = len(self._layers), self._options.n_gpu_layers
         if asked == 0 or not any(self._gpus):
             return _Placement()
-        cells = _round_up(n_ctx or min(self._shape.window, SHORTEST_GPU_CONTEXT))
+        cells = _round_up(n_ctx or min(self._info.n_ctx_train, SHORTEST_GPU_CONTEXT))
         if asked is not None:
             return self._spread(every if asked < 0 else min(asked, every), cells)
         whole = self._spread(every, cells)
         if self._tokens_in_vram(whole, self._least_parallel) >= cells:
             return whole
-        cells = _round_up(n_ctx or min(self._shape.window, SPLIT_CONTEXT))
+        cells = _round_up(n_ctx or min(self._info.n_ctx_train, SPLIT_CONTEXT))
         for count in range(every, 0, -1):
             placement = self._move_experts(self._spread(count, cells), cells)
             if self._tokens_in_vram(placement, self._least_parallel) >= cells:
@@ -315,7 +302,7 @@ class _Planner:
             weights += max((layer.weights for layer in self._layers[:-1]), default=0) * 2 // 3
         states = sum(layer.state for layer in layers) * (parallel + IDLE_RECURRENT_SLOTS)
         per_token = sum(layer.kv_per_token for layer in layers) + self._layout.masks * MASK_BYTES
-        if (bits := KV_BITS[self._wishes.kv_type]) < 16:
+        if (bits := KV_BITS[self._options.kv_type]) < 16:
             # CUDA's flash attention widens one layer's quantised cache to F16 at a time.
             per_token += int(max(layer.kv_per_token for layer in layers) * 16 / bits)
         return Footprint(RESERVE + weights + states, per_token)
@@ -323,8 +310,8 @@ class _Planner:
     def _ram(self, placement: _Placement, parallel: int) -> Footprint:
         slots, offloaded = parallel + IDLE_RECURRENT_SLOTS, placement.offloaded
         if self._shares_ram or not offloaded:
-            fixed = self._shape.weight_bytes + self._shape.state_bytes * slots
-            return Footprint(RESERVE + fixed, self._shape.kv_bytes_per_token)
+            fixed = self._info.weight_bytes + self._info.state_bytes * slots
+            return Footprint(RESERVE + fixed, self._info.kv_bytes_per_token)
         layers = [layer for index, layer in enumerate(self._layers) if index not in offloaded]
         fixed = self._layout.input_bytes
         fixed += sum(layer.weights + layer.state * slots for layer in layers)
@@ -334,7 +321,7 @@ class _Planner:
 
 def _usable_cells(tokens: float) -> int:
     # Mapped weights can be paged out, so a tight machine still gets a context of some use.
-    return max(SMALLEST_WINDOW, int(tokens) // CELL_UNIT * CELL_UNIT)
+    return max(MIN_CONTEXT, int(tokens) // CELL_UNIT * CELL_UNIT)
 
 
 def _first_cells(limit: int, most: int) -> int:

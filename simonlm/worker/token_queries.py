@@ -10,7 +10,7 @@ LONGEST_DECODED = 2**23
 """Bytes. A token can have over a hundred."""
 
 
-def look_up(query: Tokenize | Detokenize, vocabulary: Vocabulary) -> list[int] | str:
+def answer_token_query(query: Tokenize | Detokenize, vocabulary: Vocabulary) -> list[int] | str:
     if isinstance(query, Detokenize):
         vocabulary.check(query.tokens, "tokens")
         if sum(len(vocabulary.piece(token)) for token in query.tokens) > LONGEST_DECODED:
@@ -20,4 +20,8 @@ def look_up(query: Tokenize | Detokenize, vocabulary: Vocabulary) -> list[int] |
     if len(query.text) > LONGEST_TEXT or len(query.text.encode()) > LONGEST_TEXT:
         raise BadRequest(f"the text has over {LONGEST_TEXT:,} bytes; send it in parts")
     tokens = vocabulary.encode(query.text)
-    return [*vocabulary.leading, *tokens, *vocabulary.trailing] if query.add_special else tokens
+    return (
+        [*vocabulary.leading_tokens, *tokens, *vocabulary.trailing_tokens]
+        if query.add_special
+        else tokens
+    )

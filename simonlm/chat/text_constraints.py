@@ -30,7 +30,7 @@ _LARK_OPTIONS = {"ignore_once", "no_forcing"}
 _NOT_UTF8 = "~/(?s:.*)/"
 
 
-def checked(constraint: Constraint) -> Constraint:
+def validate_constraint(constraint: Constraint) -> Constraint:
     """The constraint as a Lark grammar that compiles. The client decides the cost: guard it."""
     if sum(map(len, (*constraint.choices, constraint.regex, constraint.grammar))) > MAX_CHARACTERS:
         raise _refusal(constraint, f"it has over {MAX_CHARACTERS:,} characters; shorten it")

@@ -67,7 +67,7 @@ def _matches(pattern: str, text: str) -> bool:
     return bool(pattern and len(text) <= LONGEST_ORIGIN and re.fullmatch(pattern, text))
 
 
-class Guards:
+class AccessControl:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._key = settings.api_key

@@ -11,7 +11,7 @@ from simonlm.errors import SimonError
 from simonlm.service.local import LocalModel
 from simonlm.settings import Settings
 
-State = Literal[
+ModelState = Literal[
     "not_downloaded",
     "downloading",
     "converting",
@@ -25,9 +25,9 @@ State = Literal[
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelStatus:
     name: str
-    state: State
+    state: ModelState
     n_ctx: int | None
     """None until the model has been loaded, unless a setting gives it."""
     max_output: int | None
@@ -49,15 +49,15 @@ def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
         return None
 
 
-def is_here(entry: ModelEntry, settings: Settings) -> bool:
+def is_on_disk(entry: ModelEntry, settings: Settings) -> bool:
     return path_on_disk(entry, settings) is not None
 
 
-def state_of(model: LocalModel, settings: Settings) -> State:
+def state_of(model: LocalModel, settings: Settings) -> ModelState:
     if model.loaded:
         return "loaded"
     if model.loading:
         return model.progress.stage if model.progress else "loading"
     if model.failure:
         return "failed"
-    return "on_disk" if is_here(model.entry, settings) else "not_downloaded"
+    return "on_disk" if is_on_disk(model.entry, settings) else "not_downloaded"

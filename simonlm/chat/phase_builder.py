@@ -8,11 +8,11 @@ A call that begins inside a thought has its own pair of phases. `channels.py` dr
 
 from dataclasses import dataclass, replace
 
-from simonlm.chat.constraints import constraint_expression
 from simonlm.chat.lark import SPACE, Lark
-from simonlm.chat.thinking import Thoughts, thought_budget
-from simonlm.chat.tools.offer import Offer
-from simonlm.chat.tools.protocol import Protocol
+from simonlm.chat.reasoning import ReasoningFormat, thought_budget
+from simonlm.chat.text_constraints import constraint_expression
+from simonlm.chat.tools.detection import ToolSupport
+from simonlm.chat.tools.tool_choice import AllowedTools
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.grammar import Compiler, Grammar
 from simonlm.engine.phases import END, Phase
@@ -26,9 +26,9 @@ BETWEEN_CALLS = 24
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Constraints:
     request: ChatRequest
-    offer: Offer
+    offer: AllowedTools
     schema: Json | None
     """The enforceable form of the request's."""
     constraint: Constraint | None = None
@@ -49,8 +49,10 @@ class Wanted:
         return self.request.continue_final_message and not whole
 
 
-class Drawer:
-    def __init__(self, vocabulary: Vocabulary, thoughts: Thoughts, protocol: Protocol) -> None:
+class PhaseBuilder:
+    def __init__(
+        self, vocabulary: Vocabulary, thoughts: ReasoningFormat, protocol: ToolSupport
+    ) -> None:
         self._vocabulary = vocabulary
         self._thoughts = thoughts
         self._protocol = protocol
@@ -63,13 +65,13 @@ class Drawer:
         self._visible_in_calls = self._special(calling)
         may_be_first = self._special("".join(thoughts.answer_openers))
         may_be_first |= self._visible | self._visible_in_calls
-        self._never_first = set(vocabulary.controls.values()) - may_be_first
+        self._never_first = set(vocabulary.control_tokens.values()) - may_be_first
 
-    def visible(self, wanted: Wanted) -> frozenset[int]:
+    def visible(self, wanted: Constraints) -> frozenset[int]:
         """The control tokens that have text in such a reply."""
         if wanted.request.raw:
             shown = wanted.request.show_control_tokens
-            return frozenset(self._vocabulary.controls.values() if shown else ())
+            return frozenset(self._vocabulary.control_tokens.values() if shown else ())
         return self._visible | self._visible_in_calls if wanted.offer.callable else self._visible
 
     def likely_start(self, request: ChatRequest, position: str) -> str:
@@ -77,17 +79,19 @@ class Drawer:
         thinks = position == START and self._thoughts.trained and request.think is not False
         return self._thoughts.opener + "\n" if thinks else ""
 
-    def draw(self, wanted: Wanted, position: str, max_tokens: int) -> tuple[dict[str, Phase], str]:
+    def draw(
+        self, wanted: Constraints, position: str, max_tokens: int
+    ) -> tuple[dict[str, Phase], str]:
         """The phases, and the first of them, for a prompt that ends at `position`."""
         request = wanted.request
         if not request.raw:
             return self._draw_chat(wanted, position, max_tokens)
-        banned = self._vocabulary.ends if request.ignore_eos else frozenset()
+        banned = self._vocabulary.eog_tokens if request.ignore_eos else frozenset()
         grammar = self._answer_grammar(wanted) if wanted.constrains_answer else None
         return {ANSWER: Phase(stops(request), banned=banned, grammar=grammar)}, ANSWER
 
     def _draw_chat(
-        self, wanted: Wanted, position: str, max_tokens: int
+        self, wanted: Constraints, position: str, max_tokens: int
     ) -> tuple[dict[str, Phase], str]:
         request = wanted.request
         thinks = position in (START, THOUGHT) and request.think is not False
@@ -108,7 +112,7 @@ class Drawer:
 
     def _free(self, request: ChatRequest, budget: int) -> dict[str, Phase]:
         opener, closer = self._thoughts.opener.encode(), self._thoughts.closer.encode()
-        ends = self._vocabulary.ends
+        ends = self._vocabulary.eog_tokens
         banned = ends if request.ignore_eos else frozenset()
         late = banned | self._thought_tokens
         # Kept from ending at once, a model would open the user's turn instead.
@@ -125,7 +129,7 @@ class Drawer:
             ANSWER: Phase(stops(request) | stray, banned=late),
         }
 
-    def _add_calls(self, phases: dict[str, Phase], wanted: Wanted) -> None:
+    def _add_calls(self, phases: dict[str, Phase], wanted: Constraints) -> None:
         form, offer = self._format, wanted.offer
         for name in (START, THOUGHT_OVER):
             _add_exits(phases, name, self._openers(wanted), CALL)
@@ -163,12 +167,14 @@ class Drawer:
             phases[name] = replace(phases[name], banned=phases[name].banned | special | more)
         _add_exits(phases, ANSWER, [form.opener], END)
 
-    def _openers(self, wanted: Wanted) -> list[str]:
+    def _openers(self, wanted: Constraints) -> list[str]:
         # A bare opener could be the start of a constrained answer too.
         bare = "" if wanted.constrains_answer else self._format.bare_opener
         return list(filter(None, [self._format.opener, bare])) if wanted.offer.callable else []
 
-    def _forced_fork(self, wanted: Wanted, may_think: bool = False, spaced: bool = False) -> Phase:
+    def _forced_fork(
+        self, wanted: Constraints, may_think: bool = False, spaced: bool = False
+    ) -> Phase:
         """A fork whose grammar is the whole answer, or just a marker that leads to another phase.
 
         It has no other exits, since a constrained answer may itself begin with a tag.
@@ -192,7 +198,7 @@ class Drawer:
             grammar=self._compile(lark, f"{SPACE}? {start}" if spaced else start),
         )
 
-    def _force_after_thought(self, phases: dict[str, Phase], wanted: Wanted) -> None:
+    def _force_after_thought(self, phases: dict[str, Phase], wanted: Constraints) -> None:
         """Whitespace after a thought is dropped, unless the answer itself may begin with some.
 
         In that case the model's usual gap is forced, and all that follows it is the answer.
@@ -218,11 +224,11 @@ class Drawer:
         rest = marker.removeprefix(self._vocabulary.piece(first).decode())
         return f"<[{first}]> {lark.marker(rest)}"
 
-    def _answer_grammar(self, wanted: Wanted) -> Grammar:
+    def _answer_grammar(self, wanted: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
         return self._compile(lark, _answer_expression(lark, wanted))
 
-    def _call_grammar(self, wanted: Wanted) -> Grammar:
+    def _call_grammar(self, wanted: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
         return self._compile(lark, self._format.grammar(lark, wanted.offer.callable))
 
@@ -235,12 +241,12 @@ class Drawer:
     def _special(self, marker: str) -> frozenset[int]:
         """The tokens in a marker that stand for nothing else; none where it is plain text."""
         vocabulary = self._vocabulary
-        special = {*vocabulary.controls.values(), *vocabulary.markers.values()}
+        special = {*vocabulary.control_tokens.values(), *vocabulary.user_defined_tokens.values()}
         tokens = special.intersection(vocabulary.encode(marker, continuing=True))
         return frozenset(token for token in tokens if vocabulary.piece(token).strip())
 
 
-def _answer_expression(lark: Lark, wanted: Wanted) -> str:
+def _answer_expression(lark: Lark, wanted: Constraints) -> str:
     if wanted.constraint:
         return constraint_expression(lark, wanted.constraint)
     assert wanted.schema is not None

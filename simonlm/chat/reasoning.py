@@ -17,7 +17,7 @@ ANSWER_ROOM = 1024
 
 
 @dataclass(frozen=True)
-class Thoughts:
+class ReasoningFormat:
     opener: str
     closer: str
     trained: bool = True
@@ -31,34 +31,34 @@ class Thoughts:
         return text.rfind(self.opener) > text.rfind(self.closer)
 
 
-HARMONY = Thoughts("<|channel|>analysis<|message|>", "<|end|>")
+HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
 STYLES = (
     HARMONY,
-    Thoughts("<think>", "</think>", gap="\n\n"),
-    Thoughts("<|channel>thought", "<channel|>"),
-    Thoughts("[THINK]", "[/THINK]"),
-    Thoughts("<seed:think>", "</seed:think>"),
-    Thoughts("<ifm|think>", "</ifm|think>"),
-    Thoughts("<mm:think>", "</mm:think>"),
-    Thoughts("<|inner_prefix|>", "<|inner_suffix|>"),
-    Thoughts(
+    ReasoningFormat("<think>", "</think>", gap="\n\n"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
+    ReasoningFormat(
         "<|START_THINKING|>",
         "<|END_THINKING|>",
         answer_openers=("<|START_TEXT|>", "<|START_RESPONSE|>"),
     ),
-    Thoughts("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", gap="\n"),
+    ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", gap="\n"),
 )
 
 
-def thoughts_of(template: str) -> Thoughts:
+def detect_reasoning_format(template: str) -> ReasoningFormat:
     for style in STYLES:
         # Harmony's closer ends every message, in Phi's templates too.
         if style.opener in template or (style is not HARMONY and style.closer in template):
             return style
-    return Thoughts("<think>", "</think>", trained=False, gap="\n\n")
+    return ReasoningFormat("<think>", "</think>", trained=False, gap="\n\n")
 
 
-def template_effort(request: ChatRequest, thoughts: Thoughts) -> str | None:
+def template_effort(request: ChatRequest, thoughts: ReasoningFormat) -> str | None:
     """The request's effort as one of the three levels that templates know."""
     if not thoughts.trained:  # The template might turn on thoughts that we can't recognise.
         return None

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from simonlm.chat.guard import Guard
-from simonlm.chat.schemas.enforcing import enforceable_arguments
+from simonlm.chat.sandbox import Sandbox
+from simonlm.chat.schemas.enforceable import enforceable_arguments
 from simonlm.chat.tools.format import Schemas
 from simonlm.chat.tools.past_calls import pair_results, repeats
 from simonlm.errors import BadRequest
@@ -16,7 +16,7 @@ LOOP_NOTE = "\n\n(The same call has given this result {} times. Answer now, with
 
 
 @dataclass(frozen=True)
-class Offer:
+class AllowedTools:
     callable: Schemas
     """Empty if the reply must be text."""
     required: bool
@@ -25,7 +25,7 @@ class Offer:
     """Whether the prompt shows tools or calls, which the model might copy."""
 
 
-def settle(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
+def resolve_tool_choice(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
     """The request with its history in order, and only the tools that the prompt should list."""
     _check(request.tools, request.tool_choice)
     history, choice = pair_results(request.messages), request.tool_choice
@@ -42,7 +42,7 @@ def settle(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
     )
 
 
-def offer_of(request: ChatRequest, guard: Guard) -> Offer:
+def allowed_tools(request: ChatRequest, sandbox: Sandbox) -> AllowedTools:
     choice = request.tool_choice
     allowed = [
         (index, tool)
@@ -51,9 +51,9 @@ def offer_of(request: ChatRequest, guard: Guard) -> Offer:
     ]
     schemas: Schemas = {}
     for at in range(0, len(allowed), TOOLS_AT_ONCE):
-        schemas = {**schemas, **guard(_enforceable, allowed[at : at + TOOLS_AT_ONCE])}
+        schemas = {**schemas, **sandbox(_enforceable, allowed[at : at + TOOLS_AT_ONCE])}
     tempted = bool(request.tools) or any(message.calls for message in request.messages)
-    return Offer(schemas, choice.mode == "required", choice.parallel, tempted)
+    return AllowedTools(schemas, choice.mode == "required", choice.parallel, tempted)
 
 
 def _enforceable(tools: Sequence[tuple[int, Tool]]) -> Schemas:

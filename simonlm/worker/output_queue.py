@@ -25,7 +25,7 @@ class _Entry:
     size: int
 
 
-class Mailbox:
+class OutputQueue:
     def __init__(self, on_overflow: Callable[[], None] = lambda: None) -> None:
         """`on_overflow` should stop the job: its client is too far behind, and gets an error."""
         self._on_overflow = on_overflow

@@ -3,19 +3,18 @@
 from dataclasses import dataclass, replace
 
 from simonlm.chat.bounds import check_json_fields
-from simonlm.chat.channels import HarmonyDrawer
-from simonlm.chat.choice import Choice, Untagged
-from simonlm.chat.constraints import checked
-from simonlm.chat.guard import Guard, TooCostly, unguarded
-from simonlm.chat.phases import Drawer, Wanted
+from simonlm.chat.harmony_phases import HarmonyPhaseBuilder
+from simonlm.chat.output_parser import ChoiceParser, OutputParser, UntaggedCallPolicy
+from simonlm.chat.phase_builder import Constraints, PhaseBuilder
 from simonlm.chat.prompt import Prompt, Prompter
-from simonlm.chat.reply import Reply
-from simonlm.chat.schemas.enforcing import enforceable
+from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, run_inline
+from simonlm.chat.schemas.enforceable import enforceable_schema
 from simonlm.chat.template import CHATML, Template
-from simonlm.chat.thinking import HARMONY, thoughts_of
-from simonlm.chat.tools.offer import offer_of, settle
+from simonlm.chat.text_constraints import validate_constraint
+from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.chat.tools.past_calls import pair_results
-from simonlm.chat.tools.protocol import protocol_of
+from simonlm.chat.tools.tool_choice import allowed_tools, resolve_tool_choice
 from simonlm.chat.truncation import History, loss, truncate
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.job import Job
@@ -27,7 +26,7 @@ NOT_CONTINUED = "a schema or a forced call can't continue a message, so the repl
 
 
 @dataclass(frozen=True)
-class Profile:
+class ChatConfig:
     """What is settled for a model before any request."""
 
     name: str
@@ -35,29 +34,29 @@ class Profile:
     template: str | None
     sampling: Sampling
     tool_loop_limit: int | None = None
-    guard: Guard = unguarded
+    sandbox: Sandbox = run_inline
 
 
-class Chat:
-    def __init__(self, profile: Profile, vocabulary: Vocabulary) -> None:
+class InputProcessor:
+    def __init__(self, profile: ChatConfig, vocabulary: Vocabulary) -> None:
         self._profile = profile
         self._vocabulary = vocabulary
         self.warnings = () if profile.template else (f"{profile.name} {NO_TEMPLATE}",)
         template = Template(
-            profile.template or CHATML, vocabulary.bos, vocabulary.eos, profile.guard
+            profile.template or CHATML, vocabulary.bos, vocabulary.eos, profile.sandbox
         )
-        self._thoughts = thoughts = thoughts_of(template.source)
-        self.protocol = protocol = protocol_of(template)
-        drawer = HarmonyDrawer if thoughts is HARMONY else Drawer
+        self._thoughts = thoughts = detect_reasoning_format(template.source)
+        self.protocol = protocol = detect_tool_support(template)
+        drawer = HarmonyPhaseBuilder if thoughts is HARMONY else PhaseBuilder
         self._drawer = drawer(vocabulary, thoughts, protocol)
-        self._message_ends = set(vocabulary.ends)
+        self._message_ends = set(vocabulary.eog_tokens)
         if thoughts is HARMONY:  # Its `<|end|>` ends a message, but not a generation.
             self._message_ends.update(vocabulary.encode(HARMONY.closer, continuing=True)[-1:])
         self._prompter = Prompter(
             profile.name, profile.n_ctx, template, vocabulary, thoughts, protocol
         )
 
-    def prepare(self, job_id: int, asked: ChatRequest) -> Reply:
+    def prepare(self, job_id: int, asked: ChatRequest) -> OutputParser:
         """Safe to call from several threads."""
         self._vocabulary.check(asked.sampling.logit_bias or (), "logit_bias")
         self._vocabulary.check(asked.stop_tokens, "stop_token_ids")
@@ -98,8 +97,8 @@ class Chat:
         )
         request = replace(request, messages=tuple(kept), warnings=tuple(warnings))
         form, untagged = self.protocol.format, self._untagged(wanted)
-        choices = [Choice(n, form, wanted.offer.callable, untagged) for n in range(request.n)]
-        return Reply(job, request, choices, lost, self._profile.guard, prompt.continues)
+        choices = [ChoiceParser(n, form, wanted.offer.callable, untagged) for n in range(request.n)]
+        return OutputParser(job, request, choices, lost, self._profile.sandbox, prompt.continues)
 
     def count(self, request: ChatRequest) -> int:
         """The prompt's tokens, even if they are too many. A hopeless one's are estimated."""
@@ -110,7 +109,7 @@ class Chat:
             assert error.numbers
             return error.numbers[0]
 
-    def next_turn(self, job_id: int, reply: Reply) -> Job:
+    def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
         """A job that evaluates the conversation as the template will render it next time."""
         history = [replace(message, quoted="") for message in reply.request.messages]
         said = reply.as_message()
@@ -127,7 +126,7 @@ class Chat:
         messages = tuple(paired[: len(paired) - later_results])
         return self._before_last_message(job_id, replace(reply.request, messages=messages))
 
-    def ahead_of(self, job_id: int, request: ChatRequest) -> Job:
+    def prefix_prefill(self, job_id: int, request: ChatRequest) -> Job:
         """A job that evaluates all that comes before the text of the request's last message."""
         return self._before_last_message(job_id, _settled(request, None))
 
@@ -136,41 +135,43 @@ class Chat:
         if not tokens:
             raise BadRequest("the template puts nothing before the message")
         boundaries = self._boundaries(tokens)
-        return Job(job_id, tokens, checkpoints=boundaries, salt=request.cache_salt, background=True)
+        return Job(
+            job_id, tokens, checkpoints=boundaries, salt=request.cache_salt, idle_priority=True
+        )
 
-    def _wanted(self, asked: ChatRequest) -> Wanted:
+    def _wanted(self, asked: ChatRequest) -> Constraints:
         request = _settled(asked, self._profile.tool_loop_limit)
-        guard, param = self._profile.guard, "response_format"
+        sandbox, param = self._profile.sandbox, "response_format"
         try:
-            schema = guard(enforceable, request.schema, param) if request.schema else None
+            schema = sandbox(enforceable_schema, request.schema, param) if request.schema else None
             constraint = request.constraint
             if constraint:
                 param = constraint.param
-                constraint = guard(checked, constraint)
+                constraint = sandbox(validate_constraint, constraint)
             param = "tools"
-            return Wanted(request, offer_of(request, guard), schema, constraint)
-        except TooCostly as error:
+            return Constraints(request, allowed_tools(request, sandbox), schema, constraint)
+        except SandboxLimitExceeded as error:
             raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
 
-    def _untagged(self, wanted: Wanted) -> Untagged | None:
+    def _untagged(self, wanted: Constraints) -> UntaggedCallPolicy | None:
         """Models that think are recent enough to know their tags, so their JSON is always text."""
         expected = self.protocol.format.often_untagged and not self._thoughts.trained
         if expected and wanted.offer.callable and not wanted.constrained:
-            return Untagged(wanted.offer.parallel, self.protocol.speaks_after)
+            return UntaggedCallPolicy(wanted.offer.parallel, self.protocol.speaks_after)
         return None
 
     def _predicted(self, request: ChatRequest, position: str) -> tuple[int, ...]:
         given = request.prediction[: 8 * self._profile.n_ctx]
         text = given or self._drawer.likely_start(request, position)
-        return tuple(self._vocabulary.encode(text, continuing=True, controls=not given))
+        return tuple(self._vocabulary.encode(text, continuing=True, parse_special=not given))
 
-    def _prompt(self, wanted: Wanted, history: History) -> Prompt:
+    def _prompt(self, wanted: Constraints, history: History) -> Prompt:
         if wanted.request.raw:
             return self._prompter.build_raw(wanted.request.raw)
         request = replace(wanted.request, messages=tuple(history))
         return self._prompter.build(request, wanted.may_continue)
 
-    def _truncated(self, wanted: Wanted) -> History:
+    def _truncated(self, wanted: Constraints) -> History:
         request, n_ctx = wanted.request, self._profile.n_ctx
         reserved = n_ctx // 8 if request.max_tokens is None else request.max_tokens
         most = n_ctx - min(reserved, n_ctx // 4)
@@ -190,6 +191,6 @@ class Chat:
 
 
 def _settled(asked: ChatRequest, loop_limit: int | None) -> ChatRequest:
-    request = settle(asked, loop_limit)
+    request = resolve_tool_choice(asked, loop_limit)
     check_json_fields(request)
     return request

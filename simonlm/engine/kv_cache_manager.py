@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from simonlm.engine.backend import Context, NoRoom, State
+from simonlm.engine.backend import Context, KVCacheFull, State
 
 MAX_CHECKPOINTS = 8
 TRIM_STEP = 256
@@ -41,7 +41,7 @@ def common_length(a: list[int], b: list[int]) -> int:
     return at
 
 
-class Pool:
+class KVCacheManager:
     def __init__(self, context: Context, limit: int) -> None:
         self.limit = limit
         self.uncounted = 0
@@ -256,7 +256,7 @@ class Pool:
         """A window's checkpoint needs cells of its own. Without them the slot ends up empty."""
         try:
             self._context.rewind(slot.id, length, checkpoint)
-        except NoRoom:
+        except KVCacheFull:
             self._context.rewind(slot.id, 0)
             return False
         return True

@@ -24,7 +24,7 @@ MEMORY = 0.98
 BORDER = chr(0x10FFFF)
 
 
-class Guesser:
+class NgramDrafter:
     """Tokens are held as the characters of a string, which Python searches at C's speed."""
 
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:

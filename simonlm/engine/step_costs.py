@@ -22,7 +22,7 @@ GROWTH = 0.6
 """A size not yet tried is taken to cost this power of a smaller one: less than most really do."""
 
 
-class Costs:
+class StepCosts:
     def __init__(self) -> None:
         self.per_prompt_token: float | None = None
         self.min_shared_chunk = MIN_CHUNK

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from simonlm.chat.rules import compiles, json_expression, problem
+from simonlm.chat.rules import compile_error, compiles, json_expression
 from simonlm.chat.schemas.dialects import normalised
 from simonlm.chat.schemas.json_grammar import IN_ORDER, schema_expression
 from simonlm.chat.schemas.keywords import PLAIN
@@ -23,7 +23,7 @@ SUSPECTS = (
 ANY_OBJECT: Json = {"type": "object"}
 
 
-def enforceable(schema: Schema, param: str) -> Json:
+def enforceable_schema(schema: Schema, param: str) -> Json:
     """The schema to compile. The result is shared, so don't change it."""
     try:
         return _enforceable(json.dumps(schema.body), schema.strict, False)
@@ -43,7 +43,7 @@ def enforceable_arguments(schema: Schema, param: str) -> Json:
     ):
         body["additionalProperties"] = False  # A tool that takes nothing.
     if schema.strict:
-        return enforceable(Schema(body, strict=True), param)
+        return enforceable_schema(Schema(body, strict=True), param)
     try:
         return _enforceable(json.dumps(body), False, True)
     except InvalidSchema:
@@ -96,18 +96,18 @@ def _usable(schema: Json) -> Json | None:
         shapes = Shapes(schema)
         if not shapes[shapes.root]:
             return None
-        if not problem(schema_expression(schema)):
+        if not compile_error(schema_expression(schema)):
             return schema
     except (TooManyCases, RecursionError):
         pass
-    return None if problem(json_expression(schema)) else schema | {IN_ORDER: True}
+    return None if compile_error(json_expression(schema)) else schema | {IN_ORDER: True}
 
 
 def _widest_that_compiles(schema: Json) -> tuple[Rewrite, Keeps]:
     reason = ""
     for keeps in _ladder(json.dumps(schema)):
         rewrite = Rewrite(schema, keeps, close=False)
-        if not (reason := problem(json_expression(rewrite.schema))):
+        if not (reason := compile_error(json_expression(rewrite.schema))):
             return rewrite, keeps
     raise InvalidSchema(f"no reply can be made to fit the schema ({reason:.200}); correct it")
 

@@ -3,33 +3,35 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from simonlm.chat.guard import Guard, TooCostly
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
 from simonlm.chat.schemas.validation import violation
 from simonlm.events import FinishReason
 from simonlm.request import ChatRequest, Json
 
 
-class Called(Protocol):
+class FinishedCall(Protocol):
     name: str
     arguments: str
     complete: bool
 
 
-class Written(Protocol):
+class FinishedChoice(Protocol):
     text: str
     reason: FinishReason | None
 
     @property
-    def calls(self) -> Sequence[Called]: ...
+    def calls(self) -> Sequence[FinishedCall]: ...
 
 
-def violations(request: ChatRequest, choices: Sequence[Written], guard: Guard) -> Iterator[str]:
+def schema_violations(
+    request: ChatRequest, choices: Sequence[FinishedChoice], sandbox: Sandbox
+) -> Iterator[str]:
     """Checked even where a grammar claims it all: a stop string or rounding can break it."""
 
     def check(text: str, schema: Json) -> str | None:
         try:
-            return guard(violation, text, schema)
-        except TooCostly as error:
+            return sandbox(violation, text, schema)
+        except SandboxLimitExceeded as error:
             return f"could not be checked against its schema, which {error}"
 
     schemas = {tool.name: tool.parameters.body for tool in request.tools}

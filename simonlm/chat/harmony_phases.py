@@ -13,8 +13,17 @@ The prompt ends with the first `<|start|>assistant`. A header's text never reach
 from dataclasses import replace
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.phases import ANSWER, CALL, START, THOUGHT, THOUGHT_OVER, Drawer, Wanted, stops
-from simonlm.chat.thinking import HARMONY, thought_budget
+from simonlm.chat.phase_builder import (
+    ANSWER,
+    CALL,
+    START,
+    THOUGHT,
+    THOUGHT_OVER,
+    Constraints,
+    PhaseBuilder,
+    stops,
+)
+from simonlm.chat.reasoning import HARMONY, thought_budget
 from simonlm.chat.tools import harmony
 from simonlm.chat.tools.harmony import CHANNEL, CONSTRAIN, CONTENT_TYPES, MESSAGE, Harmony
 from simonlm.engine.phases import END, Phase
@@ -28,8 +37,8 @@ FINAL = f"{CHANNEL}final{MESSAGE}"
 """The header of the answer."""
 
 
-class HarmonyDrawer(Drawer):
-    def visible(self, wanted: Wanted) -> frozenset[int]:
+class HarmonyPhaseBuilder(PhaseBuilder):
+    def visible(self, wanted: Constraints) -> frozenset[int]:
         if wanted.request.raw:
             return super().visible(wanted)
         return self._special(harmony.START + harmony.END + Harmony.markers)
@@ -38,7 +47,7 @@ class HarmonyDrawer(Drawer):
         return HARMONY.opener if position == START and request.think is not False else ""
 
     def _draw_chat(
-        self, wanted: Wanted, position: str, max_tokens: int
+        self, wanted: Constraints, position: str, max_tokens: int
     ) -> tuple[dict[str, Phase], str]:
         thinks = wanted.request.think is not False
         phases = self._free_messages(wanted)
@@ -55,9 +64,9 @@ class HarmonyDrawer(Drawer):
             phases[ANSWER] = Phase(stops(wanted.request), grammar=self._answer_grammar(wanted))
         return phases, position
 
-    def _free_messages(self, wanted: Wanted) -> dict[str, Phase]:
+    def _free_messages(self, wanted: Constraints) -> dict[str, Phase]:
         """Headers and text under no grammar, so that plain chat can sample on the GPU."""
-        ends = self._vocabulary.ends
+        ends = self._vocabulary.eog_tokens
         banned = ends if wanted.request.ignore_eos else frozenset()
         openers = {harmony.START: HEADER, CHANNEL: HEADER, "to=": PRIVATE_HEADER}
         public = {
@@ -86,7 +95,7 @@ class HarmonyDrawer(Drawer):
             ANSWER: Phase(stops(wanted.request) | _encoded(text), banned=banned),
         }
 
-    def _thought(self, wanted: Wanted, max_tokens: int) -> Phase:
+    def _thought(self, wanted: Constraints, max_tokens: int) -> Phase:
         """When the engine closes it, the next message can't be another thought."""
         exits = dict.fromkeys((harmony.END, harmony.START, CHANNEL), THOUGHT_OVER)
         exits |= {MESSAGE: THOUGHT, CONSTRAIN: THOUGHT}
@@ -101,12 +110,12 @@ class HarmonyDrawer(Drawer):
         budget = 0 if request.think is False else thought_budget(request, max_tokens)
         return Phase(
             _encoded(exits),
-            banned=self._vocabulary.ends if request.ignore_eos else frozenset(),
+            banned=self._vocabulary.eog_tokens if request.ignore_eos else frozenset(),
             budget=max(0, budget - len(tokens)),
             closing=tokens,
         )
 
-    def _forced_header(self, wanted: Wanted, prefix: str, may_think: bool) -> Phase:
+    def _forced_header(self, wanted: Constraints, prefix: str, may_think: bool) -> Phase:
         """A header under a grammar that allows only the messages that the request does."""
         headers = [HARMONY.opener] if may_think else []
         if not wanted.offer.required:

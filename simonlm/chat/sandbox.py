@@ -8,14 +8,14 @@ from simonlm.errors import BadRequest
 Result = TypeVar("Result")
 
 
-class TooCostly(BadRequest):
+class SandboxLimitExceeded(BadRequest):
     """The work ran out of time or memory. The caller knows what to advise."""
 
 
-class Guard(Protocol):
+class Sandbox(Protocol):
     def __call__(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
         """It may run in another process, so `work` is a module's function."""
 
 
-def unguarded(work: Callable[..., Result], /, *arguments: Any) -> Result:
+def run_inline(work: Callable[..., Result], /, *arguments: Any) -> Result:
     return work(*arguments)

@@ -15,7 +15,7 @@ Steps = Generator[None, None, T]
 _TOKENS = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
-class Reading:
+class CallParser:
     def __init__(self) -> None:
         self.name: str | None = None
         self.unread = ""

@@ -7,7 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from simonlm.engine.sizing import KV_BITS, KvType, Layer, Layout
+from simonlm.engine.memory_plan import KV_BITS, Layer, Layout
+from simonlm.engine.options import KvType
 
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 """The routed experts' tensors. Python and llama.cpp's `std::regex` both read this pattern."""

@@ -1,0 +1,15 @@
+"""The options that one model's engine is loaded with."""
+
+from typing import Literal
+
+from simonlm.settings import EngineSettings
+
+KvType = Literal["f16", "bf16", "q8_0", "q4_0"]
+
+
+class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
+    """The engine's settings, plus what differs by model. None leaves a value to the memory plan."""
+
+    kv_type: KvType = "f16"
+    ram: int | None = None
+    """Bytes of RAM that other models leave. More looks free, since their weights are page cache."""
