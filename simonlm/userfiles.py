@@ -22,11 +22,12 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # Notepad's "ANSI"
+    """Decode by the byte order mark, or else as UTF-8, or else as Notepad's "ANSI"."""
+    from bs4.dammit import UnicodeDammit
+
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""  # The library warns of an empty file, or decodes its byte order mark as text.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
