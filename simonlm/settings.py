@@ -1,4 +1,4 @@
-"""Every setting. Each is a flag, a `SIMONLM_*` variable and a line in `.env`, strongest first."""
+"""Every setting. Each is a flag, a `SIMONLM_*` variable and a line in `.env`, in that order."""
 
 import io
 import logging
@@ -13,6 +13,8 @@ from dotenv.parser import parse_stream
 from platformdirs import user_cache_path
 from pydantic import (
     AfterValidator,
+    AliasChoices,
+    AliasGenerator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -20,7 +22,7 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
 )
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
+from pydantic_settings import BaseSettings
 
 from simonlm.errors import ConfigError
 from simonlm.userfiles import check_url, expand_home, nearest, read_text
@@ -41,6 +43,13 @@ BARE = (
     "PORT",
     "HF_TOKEN",
 )
+ALIASES = {
+    "reuse_prefixes": "prefix_caching",
+    "guess": "speculative",
+    "work_ahead": "idle_prefill",
+    "device_shortlist": "backend_sampling",
+}
+"""The standard term for a setting, which works wherever the setting's own name does."""
 # Kubernetes and Docker's links set NAME_PORT=tcp://10.0.0.7:8000 for a service called NAME.
 SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
@@ -72,97 +81,136 @@ def _setting(default: Any, description: str, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
 
 
-class EngineSettings(BaseModel):
-    n_ctx: int | None = _setting(None, "Most tokens in one request, prompt and reply.", ge=0)
-    kv_tokens: int | None = _setting(None, "Most tokens in the KV pool.", ge=256)
-    n_threads: int | None = _setting(None, "CPU threads; by default the physical cores.", ge=0)
-    n_gpu_layers: int | None = _setting(
-        None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
-    )
-    require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
-    parallel: int | None = _setting(
-        None, "Replies decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
-    )
-
-    reuse_prefixes: bool = _setting(True, "Reuse what other requests have evaluated.")
-    disk_cache_bytes: ByteSize = _setting(
-        4 * 10**9, "Most that saved prefixes may take, such as 10GB; 0 saves none.", ge=0
-    )
-    work_ahead: bool = _setting(True, "While idle, evaluate the next turn and `warm` prompts.")
-    guess: bool = _setting(True, "Guess tokens from n-grams, and check them in the same step.")
-    force_tokens: bool = _setting(True, "Add what a grammar forces without sampling it.")
-    tune_kernels: bool = _setting(True, "On x86, give each size of step the quicker CPU kernels.")
-    device_shortlist: bool | None = _setting(
-        None, "Take the best tokens inside llama.cpp's graph; by default on a GPU."
-    )
-
-
-class Settings(EngineSettings, BaseSettings):
+class ServerSettings(BaseModel, title="Server"):
     host: str = _setting("127.0.0.1", "Address to listen on.")
     port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
     allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
-    allowed_origins: Names = _setting(
-        (), "Web origins that may call us, with commas; * is any text."
-    )
+    allowed_origins: Names = _setting((), "Web origins that may call, with commas; * is any text.")
     allowed_hosts: Names = _setting((), "More Host names to accept on loopback; * is any text.")
-    role: str = _setting("server", "What `GET /` tells a front server that we are.")
+    role: str = _setting("server", "The role that `GET /` reports to a front server.")
+    web_search: bool = _setting(True, "Let a request ask for a web search.")
+    searxng_url: Url | None = _setting(None, "Search with this SearXNG, in place of ddgs.")
+    log_json: bool = _setting(False, "Write the log as JSON lines.")
+    log_level: LogLevel = _setting("info", "debug (with llama.cpp's log), info, warning or error.")
 
+
+class ModelSettings(BaseModel, title="Models"):
     model: str | None = _setting(None, "The one model to serve, as MODEL in `simonlm serve`.")
     model_repo: str | None = _setting(None, "Hub repository of the one model to serve.")
-    model_file: str | None = _setting(None, "Its GGUF file, or a path if there is no repository.")
-    api_model_id: str | None = _setting(None, "The name that clients see for that model.")
+    model_file: str | None = _setting(None, "The GGUF in model_repo, or without that a path.")
+    api_model_id: str | None = _setting(None, "The name that clients see for the one model.")
     task: str | None = _setting(None, "The task that an Inference Endpoint runs.")
     models: UserPath | None = _setting(None, "Path of your own models.toml.")
-    hf_token: str | None = _setting(None, "Hub token, for gated repositories.", repr=False)
+    hf_token: str | None = _setting(None, "Hub token; by default your Hub login.", repr=False)
     cache_dir: UserPath = Field(
         default_factory=lambda: user_cache_path("simonlm"),
-        description="Folder for all we write, bar Hub downloads.",
+        description="Folder for converted models and the disk cache; by default the user's cache.",
     )
-
     unknown_model: Literal["error", "default"] = _setting(
-        "error", "What a name that isn't listed gets: error, or default."
+        "error", "What a request for an unlisted model gets: error, or the default route."
     )
     max_loaded: int | None = _setting(None, "Most models in memory; by default all that fit.", ge=1)
     max_memory_bytes: ByteSize | None = _setting(
         None, "Most RAM for models, such as 8GB; by default all that is free.", ge=1
     )
     idle_seconds: float = _setting(600, "An idle model unloads after this long; 0 is never.", ge=0)
-    web_search: bool = _setting(True, "Let a request ask for a web search.")
-    searxng_url: Url | None = _setting(None, "Search with this SearXNG, and not through ddgs.")
 
+
+class EngineSettings(BaseModel, title="Engine"):
+    n_ctx: int | None = _setting(
+        None, "Context length; by default the model's, up to 32,768, as memory allows.", ge=0
+    )
+    kv_tokens: int | None = _setting(
+        None, "Most tokens in the KV cache; by default up to 2 x n_ctx, or 8 x on a GPU.", ge=256
+    )
+    n_threads: int | None = _setting(None, "CPU threads; by default the physical cores.", ge=0)
+    n_gpu_layers: int | None = _setting(
+        None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
+    )
+    require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
+    parallel: int | None = _setting(
+        None, "Sequences decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
+    )
+    reuse_prefixes: bool = _setting(True, "Prefix caching. Idle prefill also needs it.")
+    disk_cache_bytes: ByteSize = _setting(
+        4 * 10**9, "Size of the prefix cache on disk, such as 10GB; 0 is off.", ge=0
+    )
+    work_ahead: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
+    guess: bool = _setting(True, "Speculative decoding, with n-gram drafts.")
+    force_tokens: bool = _setting(True, "Append the tokens that a grammar forces, unsampled.")
+    tune_kernels: bool = _setting(True, "On x86, use the fastest CPU kernels for each batch size.")
+    device_shortlist: bool | None = _setting(
+        None, "Select top-k candidates inside llama.cpp's graph; by default on a GPU."
+    )
+
+
+class LimitSettings(BaseModel, title="Limits and timeouts"):
     max_tokens: int | None = _setting(None, "Default and cap for a reply's tokens.", ge=1)
     max_body_bytes: int = _setting(32 * 2**20, "Largest request body.", ge=1)
     max_json_depth: int = _setting(200, "Deepest nesting in a request body.", ge=4, le=400)
     max_json_values: int = _setting(2_000_000, "Most JSON values in a request body.", ge=100)
     max_messages: int = _setting(20_000, "Most messages or items in a conversation.", ge=1)
-    max_connections: int = _setting(2048, "Most open connections.", ge=1)
-    read_seconds: float = _setting(30, "Longest wait for more of a request.", gt=0)
-    load_seconds: float = _setting(600, "A model that takes longer to load is given up.", gt=0)
-    upstream_silence_seconds: float = _setting(
-        120, "Longest wait for an upstream's next token; the first gets five times this.", gt=0
-    )
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
-    max_schema_bytes: int = _setting(2**20, "Largest JSON schema.", ge=1)
+    max_schema_bytes: int = _setting(2**20, "Largest JSON schema or grammar.", ge=1)
+    max_connections: int = _setting(2048, "Most open connections.", ge=1)
+    max_waiting: int = _setting(64, "Most requests that wait for a model; more get 429.", ge=0)
     response_store_bytes: ByteSize = _setting(
         64 * 10**6, "Memory for the latest responses, which `previous_response_id` names.", ge=0
     )
-    max_waiting: int = _setting(64, "Requests that may wait for a model.", ge=0)
-    heartbeat_seconds: float = _setting(10, "Longest silence in an open stream.", gt=0)
+    read_seconds: float = _setting(30, "Longest wait for more of a request.", gt=0)
+    load_seconds: float = _setting(600, "Timeout of a model load or a stalled download.", gt=0)
+    upstream_silence_seconds: float = _setting(
+        120, "Longest wait for an upstream's next token; the first gets five times this.", gt=0
+    )
+    heartbeat_seconds: float = _setting(10, "A stream this silent gets an empty chunk.", gt=0)
     grace_seconds: float = _setting(8, "Time that replies get to finish after SIGTERM.", ge=0)
     hang_seconds: float = _setting(120, "An engine that is silent this long is restarted.", gt=0)
-    log_json: bool = _setting(False, "Write the log as JSON lines.")
-    log_level: LogLevel = _setting("info", "debug, info, warning or error.")
+
+
+TOPICS = (ServerSettings, ModelSettings, EngineSettings, LimitSettings)
+
+
+def _variables_of(name: str) -> list[str]:
+    """The variables that set a setting, in order of precedence."""
+    prefixed = [PREFIX + each.upper() for each in (name, ALIASES.get(name)) if each]
+    return [*prefixed, name.upper()] if name.upper() in BARE else prefixed
+
+
+class Settings(
+    LimitSettings,
+    EngineSettings,
+    ModelSettings,
+    ServerSettings,
+    BaseSettings,
+    alias_generator=AliasGenerator(validation_alias=lambda n: AliasChoices(*_variables_of(n))),
+    validate_by_name=True,
+    loc_by_alias=False,
+    case_sensitive=True,
+    enable_decoding=False,
+    dotenv_filtering="only_existing",
+):
+    """`Settings(...)` takes its arguments alone. `load` also reads the environment and `.env`."""
 
     _folder: FolderFiles | None = PrivateAttr(None)
 
     @classmethod
     def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: Any, *_: Any, **__: Any
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # `load` merges the sources, so that an error can say where a value came from.
-        return (init_settings,)
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: Any,
+        env_settings: Any,
+        dotenv_settings: Any,
+        file_secret_settings: Any,
+    ) -> tuple[Any, ...]:
+        folder: FolderFiles | None = init_settings.init_kwargs.pop("folder", None)
+        if folder is None:
+            return (init_settings,)
+        env_settings.env_vars = _without_blanks(_environment())
+        # The caller has read `.env`, after checking whether it can be trusted.
+        dotenv_settings.env_vars = _without_blanks(folder.variables)
+        return init_settings, env_settings, dotenv_settings
 
     @classmethod
     def load(cls, **flags: object) -> Self:
@@ -174,17 +222,18 @@ class Settings(EngineSettings, BaseSettings):
     @classmethod
     def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
         """As `load`, but it takes only `folder` from the current folder, and logs nothing."""
-        found = _from_dotenv(folder.variables) | _from_variables(_environment(), "the environment")
-        for name, value in flags.items():
-            if value is not None:
-                found[name] = (value, "--" + name.replace("_", "-"))
+        for key in _unknown(folder.variables):
+            nearest_key = _nearest_variable(key)
+            raise ConfigError(f"{key} in {DOTENV} is not a setting; did you mean {nearest_key}?")
+        given = {name: value for name, value in flags.items() if value is not None}
+        arguments: dict[str, Any] = {**given, "folder": folder}
         try:
-            settings = cls(**{name: value for name, (value, _) in found.items()})
+            settings = cls(**arguments)
         except ValidationError as error:
             first = error.errors()[0]
-            value, source = found[str(first["loc"][0])]
+            value, origin = _origins(given, folder)[str(first["loc"][0])]
             reason = first["msg"].removeprefix("Value error, ")
-            raise ConfigError(f"{source} is {value!r}: {reason.lower()}") from None
+            raise ConfigError(f"{origin} is {value!r}: {reason.lower()}") from None
         settings._folder = folder
         return settings
 
@@ -193,7 +242,7 @@ class Settings(EngineSettings, BaseSettings):
         return self._folder is None or self._folder.models_file
 
     def variable(self, name: str) -> str:
-        """One that is no setting, such as an upstream's key: the environment's, or `.env`'s."""
+        """Read a variable that is not a setting, such as an upstream's key."""
         if self._folder is None:
             return variable(name)
         return os.environ.get(name, "").strip() or self._folder.variables.get(name, "").strip()
@@ -213,14 +262,20 @@ class Settings(EngineSettings, BaseSettings):
 Found = dict[str, tuple[Any, str]]
 
 
-def _from_variables(variables: Mapping[str, str], where: str) -> Found:
-    keys = {key: key.lower() for key in BARE}
-    keys |= {PREFIX + name.upper(): name for name in Settings.model_fields}
-    return {
-        name: (value, f"{key} in {where}")
-        for key, name in keys.items()
-        if (value := variables.get(key, "").strip())
-    }
+def _origins(flags: Mapping[str, object], folder: FolderFiles) -> Found:
+    """For an error message: the value of each setting that was given, and where it was given."""
+    found: Found = {name: (value, "--" + name.replace("_", "-")) for name, value in flags.items()}
+    for where, variables in (("the environment", _environment()), (DOTENV, folder.variables)):
+        for name in Settings.model_fields:
+            for key in _variables_of(name):
+                if value := variables.get(key, "").strip():
+                    found.setdefault(name, (value, f"{key} in {where}"))
+    return found
+
+
+def _without_blanks(variables: Mapping[str, str]) -> dict[str, str]:
+    ours = (key for key in variables if key.startswith(PREFIX) or key in BARE)
+    return {key: value for key in ours if (value := variables[key].strip())}
 
 
 def _environment() -> dict[str, str]:
@@ -237,7 +292,7 @@ def _environment() -> dict[str, str]:
 
 
 def variable(name: str) -> str:
-    """One that is no setting, such as an upstream's key: from the environment, or else `.env`."""
+    """Read a variable that is not a setting from the environment, or else from `.env`."""
     return os.environ.get(name, "").strip() or _read_dotenv().get(name, "").strip()
 
 
@@ -258,18 +313,12 @@ def parse_dotenv(text: str, skip_bad_lines: bool = False) -> dict[str, str]:
     return variables
 
 
-def _from_dotenv(variables: Mapping[str, str]) -> Found:
-    for key in _unknown(variables):
-        raise ConfigError(
-            f"{key} in {DOTENV} is not a setting; did you mean {_nearest_variable(key)}?"
-        )
-    return _from_variables(variables, str(DOTENV))
-
-
 def _unknown(variables: Mapping[str, str]) -> list[str]:
+    names = {*Settings.model_fields, *ALIASES.values()}
     ours = (key for key in variables if key.startswith(PREFIX))
-    return [key for key in ours if key.removeprefix(PREFIX).lower() not in Settings.model_fields]
+    return [key for key in ours if key.removeprefix(PREFIX).lower() not in names]
 
 
 def _nearest_variable(key: str) -> str:
-    return PREFIX + nearest(key.removeprefix(PREFIX), Settings.model_fields).upper()
+    names = [*Settings.model_fields, *ALIASES.values()]
+    return PREFIX + nearest(key.removeprefix(PREFIX), names).upper()

@@ -11,7 +11,7 @@ import typer
 from simonlm import logs
 from simonlm.cli.terminal import printable
 from simonlm.errors import SimonError
-from simonlm.settings import Settings
+from simonlm.settings import ALIASES, TOPICS, Settings
 
 Command = Callable[..., None]
 
@@ -27,7 +27,10 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         own = dict(inspect.signature(command).parameters)
         del own["settings"]
-        flags = [_flag(name) for name in names or Settings.model_fields if name not in own]
+        offered = [name for name in names or Settings.model_fields if name not in own]
+        flags = [_flag(name, grouped=not names) for name in offered]
+        # An aliased setting is listed under the standard term, and its own flag is hidden.
+        flags += [_flag(name, hidden=True) for name in offered if name in ALIASES]
 
         @functools.wraps(command)
         def run(**given: object) -> None:
@@ -36,6 +39,9 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
             with reporting_errors():
                 logs.configure("info")
                 values = {name: given[name] for name in Settings.model_fields & given.keys()}
+                for name, alias in ALIASES.items():
+                    if given.get(alias) is not None:
+                        values[name] = given[alias]
                 settings = Folder(values, names).settings() if names else Settings.load(**values)
                 logs.configure(settings.log_level, settings.log_json)
                 command(settings=settings, **{name: given[name] for name in own})
@@ -57,15 +63,20 @@ def reporting_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _flag(name: str) -> inspect.Parameter:
+def _flag(name: str, grouped: bool = False, hidden: bool = False) -> inspect.Parameter:
     field = Settings.model_fields[name]
-    shown = str(field.default) if isinstance(field.default, str | int | float) else False
+    topic = next(topic for topic in TOPICS if name in topic.model_fields)
+    panel = topic.model_config["title"] if grouped else None
+    option = typer.Option(help=field.description, rich_help_panel=panel, hidden=hidden)
     if field.annotation in (bool, bool | None):
-        annotation: object = Annotated[bool | None, typer.Option(help=field.description)]
+        annotation: object = Annotated[bool | None, option]
     else:
-        # Text, so that a flag and a variable are parsed alike, by the settings.
-        option = typer.Option(help=field.description, show_default=shown, metavar="VALUE")
+        option.metavar = "VALUE"
+        if isinstance(field.default, str | int | float):
+            option.show_default = str(field.default)
+        # The value stays text, so that the settings parse a flag and a variable alike.
         annotation = Annotated[str | None, option]
+    flag = name if hidden else ALIASES.get(name, name)
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        flag, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
