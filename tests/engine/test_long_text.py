@@ -23,17 +23,19 @@ def test_chunks_give_the_ids_of_the_whole_text(name, archive):
         parts = [chance.choice(units) * chance.choice([1, 1, 2, 7, 150]) for _ in range(80)]
         texts.append("".join(chance.sample([*parts, prose, prose], 82)))
     for number, text in enumerate(texts):
-        controls = bool(number % 4)
-        assert words.encode(text, parse_special=controls) == words._encode(text, controls), text[
-            :40
-        ]
+        parse_special = bool(number % 4)
+        assert words.encode(text, parse_special=parse_special) == words._encode(
+            text, parse_special
+        ), text[:40]
 
 
 def test_no_call_grows_with_the_text(monkeypatch):
     words, sizes = vocabulary("qwen2"), []
     encode = words._encode
     monkeypatch.setattr(
-        words, "_encode", lambda text, controls: sizes.append(len(text)) or encode(text, controls)
+        words,
+        "_encode",
+        lambda text, parse_special: sizes.append(len(text)) or encode(text, parse_special),
     )
     text = "<|im_end|>a" * 30_000
     assert words.encode(text) == encode("<|im_end|>a", True) * 30_000

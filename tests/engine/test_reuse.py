@@ -164,4 +164,4 @@ def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch)
         return run(engine_of(model, options=EngineOptions(guess=False)), *jobs).tokens, seen
 
     (host, _), (device, seen) = tokens(False), tokens(True)
-    assert host == device and seen == {"Shortlist", "ndarray"}
+    assert host == device and seen == {"TopCandidates", "ndarray"}

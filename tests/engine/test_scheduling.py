@@ -216,7 +216,7 @@ def test_a_job_with_no_phase_only_fills_the_cache():
 
 
 @pytest.mark.parametrize(
-    ("per_token", "background", "size"),
+    ("per_token", "idle_priority", "size"),
     [
         (0.001, False, 192),
         (0.006, False, 64),

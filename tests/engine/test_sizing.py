@@ -11,7 +11,7 @@ from simonlm.errors import ConfigError
 from tests.support.real_shapes import REAL, real_shaped
 
 GB = 10**9
-SHAPE = ModelInfo(weight_bytes=2 * GB, layers=36, window=65536, kv_bytes_per_token=73728)
+SHAPE = ModelInfo(weight_bytes=2 * GB, layers=36, n_ctx_train=65536, kv_bytes_per_token=73728)
 
 
 def test_a_roomy_machine_gets_32k_and_a_small_pool_that_may_grow_to_two_of_them():
@@ -66,7 +66,7 @@ def test_a_token_costs_what_the_layers_with_a_cache_of_their_own_keep(real, name
     assert real[name].kv_bytes_per_token == kv_bytes
 
 
-@pytest.mark.parametrize("wishes", [EngineOptions(), EngineOptions(n_ctx=32768)])
+@pytest.mark.parametrize("options", [EngineOptions(), EngineOptions(n_ctx=32768)])
 def test_no_vram_is_kept_for_the_copy_that_growth_makes_in_ram(real, options):
     config = plan_memory(real["qwen3-4b"], options, 16 * GB, 8 * GB)
     assert (config.gpu_layers, config.n_ctx) == (37, 32768)

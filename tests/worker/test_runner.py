@@ -106,7 +106,7 @@ def test_an_event_that_cannot_be_sent_ends_its_own_job_with_an_error(tiny, monke
 
 @pytest.mark.parametrize("error", [KeyError, Panic])
 def test_a_failed_idle_prefill_costs_no_one_anything(tiny, monkeypatch, caplog, error):
-    monkeypatch.setattr(InputProcessor, "next_turn", raising(error))
+    monkeypatch.setattr(InputProcessor, "next_turn_prefill", raising(error))
     tiny.ending(0, HI)
     wait_until(lambda: "a secret" in caplog.text, 30)
     assert isinstance(tiny.ending(1, HI), Done)
@@ -129,10 +129,10 @@ class Endless:
 
 
 def test_making_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
-    monkeypatch.setattr(InputProcessor, "ahead_of", endless := Endless())
+    monkeypatch.setattr(InputProcessor, "prefix_prefill", endless := Endless())
     tiny.runner.prefill_when_idle(HI)
     wait_until(lambda: endless.started, 30)
-    monkeypatch.setattr(InputProcessor, "ahead_of", raising(BadRequest))
+    monkeypatch.setattr(InputProcessor, "prefix_prefill", raising(BadRequest))
     assert isinstance(tiny.ending(0, HI), Done)
     wait_until(lambda: endless.stopped, 30)
 
@@ -144,7 +144,7 @@ def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
     tiny, monkeypatch, heavy
 ):
     endless, prepare = Endless(), InputProcessor.prepare
-    monkeypatch.setattr("simonlm.worker.runner.look_up", endless)
+    monkeypatch.setattr("simonlm.worker.runner.answer_token_query", endless)
     monkeypatch.setattr(
         InputProcessor,
         "prepare",
@@ -165,7 +165,7 @@ def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Embedder, "embed", raising(RuntimeError))
         assert type(running.ending(0, Embed(("a",)))) is SimonError
-    monkeypatch.setattr("simonlm.worker.embedding.look_up", endless := Endless())
+    monkeypatch.setattr("simonlm.worker.embedding.answer_token_query", endless := Endless())
     running.runner.submit(1, Tokenize("a" * 10**6))
     assert isinstance(running.ending(2, Embed(("a",))), Answer)
     running.runner.cancel(1)

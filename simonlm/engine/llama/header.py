@@ -83,7 +83,7 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
         return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
-            window=model.number("context_length") or 4096,
+            n_ctx_train=model.number("context_length") or 4096,
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
             embeds=bool(model.number("pooling_type")) or encoder,
             known_layout=layout if tensors else None,
