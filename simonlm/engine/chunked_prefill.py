@@ -1,58 +1,65 @@
-"""How one step's tokens are divided among the running sequences. Pure arithmetic."""
+"""Chunked prefill: a step's token budget, and its division among the sequences of the batch."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from simonlm.engine.sequence import Demand, Sequence
+from simonlm.engine.step_costs import FULL_CHUNK_TOKENS, StepCosts
 
-
-@dataclass(frozen=True)
-class Demand:
-    tokens: int
-    """How many the sequence could add now."""
-    reading: bool
-    """Whether they are a prompt's, which can be cut anywhere, or a reply's newest."""
+PREFILL_STEP_SECONDS = 3.0
+"""A step of pure prefill is long enough for full speed, and short enough to notice a new job."""
+SHORT_STEP_SECONDS = 0.25
+"""The target for a prefill step that a stream, a short prompt or a new request may wait for."""
+MAX_PAUSE_SECONDS = 0.4
+"""A short step may grow to this for a full chunk, since a CPU prefills less at half the speed."""
 
 
-def plan(demands: Sequence[Demand], budget: int, max_batch: int) -> list[int]:
-    """How many tokens each sequence adds. `demands` come oldest first.
+def schedule_tokens(
+    batch: list[Sequence],
+    running: list[Sequence],
+    costs: StepCosts,
+    max_batch: int,
+    prefill_step_seconds: float,
+) -> tuple[list[int], int]:
+    """Return each sequence's token count, and the most tokens in the step, drafts included."""
+    budget = token_budget(running, costs, prefill_step_seconds)
+    if len({sequence.generation.job.id for sequence in running}) > 1:
+        # One request's forced tokens or draft must not pause another's stream for long.
+        in_time = costs.tokens_beside_stream(MAX_PAUSE_SECONDS)
+        max_batch = min(max_batch, max(budget, in_time, 2 * len(batch)))
+    return divide_budget([sequence.demand() for sequence in batch], budget, max_batch), max_batch
 
-    Replies always advance. Prompts share what is left of `budget`, and at least half of it.
-    The shortest prompt goes first, so a simple question doesn't wait for a document, but the
-    oldest gets a quarter, so the document is read too.
+
+def token_budget(running: list[Sequence], costs: StepCosts, prefill_step_seconds: float) -> int:
+    """The number of tokens in a step that prefills."""
+    if running[0].generation.job.idle_priority:  # An idle job always runs alone.
+        return costs.tokens_in(SHORT_STEP_SECONDS)
+    streaming = not all(sequence.prefilling for sequence in running)
+    tokens_in = costs.tokens_beside_stream if streaming else costs.tokens_in
+    short = max(tokens_in(SHORT_STEP_SECONDS), min(FULL_CHUNK_TOKENS, tokens_in(MAX_PAUSE_SECONDS)))
+    if streaming:
+        return short
+    full = max(FULL_CHUNK_TOKENS, tokens_in(prefill_step_seconds))
+    # A short prompt's first token shouldn't wait for a whole chunk of a long one.
+    pending = [sequence.pending for sequence in running]
+    return short if min(pending) <= short and max(pending) > full else full
+
+
+def divide_budget(demands: list[Demand], budget: int, max_batch: int) -> list[int]:
+    """Return how many tokens each sequence adds. `demands` come oldest first.
+
+    Decodes always advance. Prefills share what is left of `budget`, and at least half of it.
+    The shortest prefill goes first, so a simple question doesn't wait for a document, but the
+    oldest gets a quarter, so the document is never starved.
     """
-    counts = [0] * len(demands)
-    replies = [i for i, demand in enumerate(demands) if not demand.reading]
-    prompts = [i for i, demand in enumerate(demands) if demand.reading]
-    for i in replies:
-        counts[i] = min(demands[i].tokens, max_batch // len(demands))
-    if not prompts:
+    counts = [0 if d.prefilling else min(d.tokens, max_batch // len(demands)) for d in demands]
+    prefills = [i for i, demand in enumerate(demands) if demand.prefilling]
+    if not prefills:
         return counts
     taken = sum(counts)
     left = min(max(budget - taken, budget // 2, 1), max_batch - taken)
-    oldest = prompts[0]
+    oldest = prefills[0]
     counts[oldest] = min(demands[oldest].tokens, max(1, left // 4))
     left -= counts[oldest]
-    for i in sorted(prompts, key=lambda i: demands[i].tokens):
+    for i in sorted(prefills, key=lambda i: demands[i].tokens):
         more = min(demands[i].tokens - counts[i], left)
         counts[i] += more
         left -= more
     return counts
-
-
-def guess_lengths(
-    odds: Sequence[Sequence[float]], costs: Sequence[float], margin: float
-) -> list[int]:
-    """How much of each sequence's guess to check, for the most tokens a second.
-
-    `odds` are those of getting as far as each guessed token. `costs[n]` is a step's with n of them
-    in all. Guessing must beat not guessing by `margin`.
-    """
-    likeliest = sorted(((p, i) for i, each in enumerate(odds) for p in each), reverse=True)
-    expected = float(len(odds))
-    best, best_rate = 0, margin * expected / costs[0]
-    for count, ((p, _), cost) in enumerate(zip(likeliest, costs[1:], strict=False), 1):
-        expected += p
-        if expected / cost > best_rate:
-            best, best_rate = count, expected / cost
-    chosen = Counter(i for _, i in likeliest[:best])
-    return [chosen[i] for i in range(len(odds))]

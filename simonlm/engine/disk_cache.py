@@ -1,5 +1,6 @@
-"""Prefixes on disk. Any process may add or remove a file at any time, and a bad one is a miss.
+"""The prefix cache on disk: `PrefixFiles` stores prefixes, and `DiskCache` decides when.
 
+Any process may add or remove a file at any time, and a damaged file is a cache miss.
 A file is MAGIC, the header's length and checksum, the header as JSON, and the states.
 """
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 MAGIC = b"SimonKV1"
 FRAME = struct.Struct("<8sII")
 SUFFIX = ".kv"
-SPARE_DISK = 2**30
+MIN_FREE_DISK_BYTES = 2**30
 ABANDONED_SECONDS = 600
 
 
@@ -42,20 +43,20 @@ class PrefixHeader:
     """How many of the tokens were a prompt's. The rest are a reply, and seldom asked for again."""
     checkpoints: list[int]
     sizes: list[int]
-    """Of the whole state, and then of each checkpoint."""
+    """The size in bytes of the whole state, and then of each checkpoint."""
     checksum: int
 
 
 class PrefixFiles:
     def __init__(self, cache_dir: Path, limit: int, model: str, identity: object) -> None:
-        """`identity` is all that a state depends on. Files made under another are never read."""
+        """`identity` is all that a state depends on. Only files with the same one are read."""
         self.limit = limit
         self._folder = folder_in(cache_dir)
         self._model = model
         self._key = digest(identity)
         self._headers: dict[str, PrefixHeader | None] = {}
 
-    def saved(self, salt: str) -> dict[Path, PrefixHeader]:
+    def headers(self, salt: str) -> dict[Path, PrefixHeader]:
         try:
             names = [name for name in os.listdir(self._folder) if name.startswith(self._key)]  # noqa: PTH208
         except OSError:
@@ -66,11 +67,11 @@ class PrefixFiles:
             for name in names
             if name.endswith(SUFFIX)
         }
-        wanted = digest(salt)
-        return {self._folder / n: s for n, s in headers.items() if s and s.salt == wanted}
+        salt_digest = digest(salt)
+        return {self._folder / n: s for n, s in headers.items() if s and s.salt == salt_digest}
 
     def read(self, path: Path, saved: PrefixHeader) -> list[State] | None:
-        """The state and its checkpoints."""
+        """Return the state and its checkpoints. A damaged file is removed."""
         with suppress(OSError), path.open("rb") as file:
             file.seek(-sum(saved.sizes), os.SEEK_END)
             states: list[State] = [new_state(size) for size in saved.sizes]
@@ -82,12 +83,7 @@ class PrefixFiles:
         return None
 
     def write(
-        self,
-        salt: str,
-        tokens: list[int],
-        prompt: int,
-        state: State,
-        checkpoints: dict[int, State],
+        self, salt: str, tokens: list[int], prompt: int, state: State, checkpoints: dict[int, State]
     ) -> bool:
         states = [state, *checkpoints.values()]
         sizes = [len(each) for each in states]
@@ -95,28 +91,25 @@ class PrefixFiles:
             self._model, digest(salt), tokens, prompt, list(checkpoints), sizes, _checksum(states)
         )
         header = json.dumps(vars(saved), separators=(",", ":")).encode()
-        parts: list[bytes | State] = [
-            FRAME.pack(MAGIC, len(header), zlib.crc32(header)),
-            header,
-            *states,
-        ]
-        scratch = self._folder / f"{self._key}-{secrets.token_hex(8)}.partial"
+        frame = FRAME.pack(MAGIC, len(header), zlib.crc32(header))
+        parts: list[bytes | State] = [frame, header, *states]
+        temporary = self._folder / f"{self._key}-{secrets.token_hex(8)}.partial"
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not self._make_room(sum(map(len, parts))):
+            if not self._evict_for(sum(map(len, parts))):
                 return False
-            scratch.touch(0o600)
-            with scratch.open("wb") as file:
+            temporary.touch(0o600)
+            with temporary.open("wb") as file:
                 file.writelines(parts)
-            scratch.rename(scratch.with_suffix(SUFFIX))
+            temporary.rename(temporary.with_suffix(SUFFIX))
         except OSError as error:
             log.warning("A prefix was not saved in %s: %s", self._folder, error.strerror)
-            self.remove(scratch)
+            self.remove(temporary)
             return False
         return True
 
     def touch(self, path: Path) -> None:
-        """Mark it as used. The least recently used go first."""
+        """Mark the file as used. The least recently used files are evicted first."""
         with suppress(OSError):
             os.utime(path, (time.time(),) * 2)
 
@@ -124,10 +117,10 @@ class PrefixFiles:
         with suppress(OSError):
             path.unlink()
 
-    def _make_room(self, size: int) -> bool:
+    def _evict_for(self, size: int) -> bool:
         files = files_in(self._folder)
         total = sum(status.st_size for status in files.values())
-        limit = min(self.limit, total + shutil.disk_usage(self._folder).free - SPARE_DISK)
+        limit = min(self.limit, total + shutil.disk_usage(self._folder).free - MIN_FREE_DISK_BYTES)
         if size > limit:
             return False
         for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime):
@@ -169,20 +162,20 @@ def _checksum(states: Sequence[State]) -> int:
     return checksum
 
 
-WORTH_SAVING = 128
-WORTH_RESTORING = 16
-GROWTH = 1 / 8
+MIN_SAVE_TOKENS = 128
+MIN_RESTORE_TOKENS = 16
+MIN_GAIN_FRACTION = 1 / 8
 """A growing conversation is written again each time it has gained this much, not every turn."""
-OPENING = 8
-"""The tokens that open a reply, which the next turn's prompt may not have."""
-PATIENCE_SECONDS = 1.0
+GENERATION_PROMPT_TOKENS = 8
+"""A prompt ends with up to this many tokens that start the reply. The next turn may lack them."""
+MAX_WRITE_WAIT_SECONDS = 1.0
 """How long an eviction waits for the disk to finish with another prefix."""
-STREAM_PATIENCE_SECONDS = 0.2
+MAX_STREAM_PAUSE_SECONDS = 0.2
 """How long all of one step's evictions may take to save prefixes while a reply streams."""
 
 
 @dataclass(frozen=True)
-class _Read:
+class _PendingRead:
     job: int
     saved: PrefixHeader
     length: int
@@ -193,50 +186,47 @@ class _Read:
 
 class DiskCache:
     def __init__(
-        self, store: PrefixFiles, pool: KVCacheManager, context: Context, costs: StepCosts
+        self, files: PrefixFiles, kv_cache: KVCacheManager, context: Context, costs: StepCosts
     ) -> None:
-        self._store, self._pool, self._context, self._costs = store, pool, context, costs
-        self._bytes_per_second = 1e9
-        self._weighed: dict[Slot, int] = {}
+        self.files, self._kv_cache, self._context, self._costs = files, kv_cache, context, costs
+        self._read_bytes_per_second = 1e9
+        self._considered: dict[Slot, int] = {}
         self._evicted: dict[Slot, int] = {}
         self._writer = ThreadPoolExecutor(1, "store")
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._reader = ThreadPoolExecutor(1, "restore")
-        self._read: _Read | None = None
+        self._read: _PendingRead | None = None
         self._copy_bytes_per_second = 1e9
         self._deadline = math.inf
 
     @property
-    def unweighed(self) -> list[Slot]:
+    def changed(self) -> list[Slot]:
         """Idle prefixes that have changed since we last asked whether to save them."""
-        return [s for s in self._pool.idle() if self._weighed.get(s) != s.last_used]
-
-    def read_headers(self, salt: str) -> None:
-        """For any thread. The store remembers them, so the engine's thread needn't parse them."""
-        self._store.saved(salt)
+        return [s for s in self._kv_cache.idle_slots() if self._considered.get(s) != s.last_used]
 
     def begin_step(self, streaming: bool) -> None:
-        self._deadline = time.monotonic() + STREAM_PATIENCE_SECONDS if streaming else math.inf
+        self._deadline = time.monotonic() + MAX_STREAM_PAUSE_SECONDS if streaming else math.inf
 
     def fetch(self, job: int, tokens: list[int], salt: str, cached: int) -> bool:
         """Read a longer prefix than the `cached` one, if that pays. False until it is read."""
         if self._read and self._read.job == job:
             return self._read.result.done()
-        if len(tokens) - cached < WORTH_RESTORING:
+        if len(tokens) - cached < MIN_RESTORE_TOKENS:
             return True
-        options = [
+        candidates = [
             (self._seconds_saved(length - cached, sum(saved.sizes)), length, path, saved)
-            for path, saved in self._store.saved(salt).items()
-            if (length := self._resumable(saved, tokens)) >= cached + WORTH_RESTORING
-            and self._pool.could_hold(len(saved.tokens))
+            for path, saved in self.files.headers(salt).items()
+            if (length := self._resumable_length(saved, tokens)) >= cached + MIN_RESTORE_TOKENS
+            and self._kv_cache.could_hold(len(saved.tokens))
         ]
-        if not options or (best := max(options))[0] <= 0:
+        if not candidates or (best := max(candidates))[0] <= 0:
             return True
-        # One state at a time is in memory. One whose job couldn't start after all gives way.
+        # Hold one state in memory at a time. Replace a finished read whose job hasn't started.
         if not self._read or self._read.result.done():
             _, length, path, saved = best
-            self._read = _Read(job, saved, length, self._reader.submit(self._load, path, saved))
+            result = self._reader.submit(self._load, path, saved)
+            self._read = _PendingRead(job, saved, length, result)
         return False
 
     def wait_for_read(self, seconds: float) -> None:
@@ -244,7 +234,7 @@ class DiskCache:
             wait([self._read.result], timeout=seconds)
 
     def restore(self, job: int, salt: str) -> None:
-        """Bring what `fetch` has read for the job into the pool."""
+        """Bring what `fetch` has read for the job into the KV cache."""
         if not (read := self._read) or read.job != job:
             return
         self._read = None
@@ -252,9 +242,9 @@ class DiskCache:
         if states:
             began, saved = time.perf_counter(), read.saved
             checkpoints = dict(zip(saved.checkpoints, states[1:], strict=True))
-            self._pool.adopt(saved.tokens, salt, states[0], checkpoints, read.length)
+            self._kv_cache.adopt(saved.tokens, salt, states[0], checkpoints, read.length)
             rate = sum(saved.sizes) / (seconds + time.perf_counter() - began)
-            self._bytes_per_second = (self._bytes_per_second + rate) / 2
+            self._read_bytes_per_second = (self._read_bytes_per_second + rate) / 2
 
     def forget(self, job: int) -> None:
         if self._read and self._read.job == job:
@@ -264,23 +254,24 @@ class DiskCache:
     def save(self, slot: Slot, last_chance: bool = False) -> None:
         """Copy the slot's state, if it is worth it, and write it while the engine goes on."""
         if not self._writing.done():
-            return  # One copy at a time, or a slow disk would fill the memory.
-        if self._weighed.get(slot) == slot.last_used and not last_chance:
+            return  # Hold one copy at a time, or a slow disk would fill the memory.
+        if self._considered.get(slot) == slot.last_used and not last_chance:
             return
-        self._weighed[slot] = slot.last_used
-        prompt = slot.tokens[: slot.prompt]
-        if len(prompt) < WORTH_SAVING:
+        self._considered[slot] = slot.last_used
+        prompt = slot.tokens[: slot.prompt_length]
+        if len(prompt) < MIN_SAVE_TOKENS:
             return
-        files = self._store.saved(slot.salt)
+        files = self.files.headers(slot.salt)
         shared = {path: common_length(saved.tokens, prompt) for path, saved in files.items()}
         if (new := len(prompt) - max(shared.values(), default=0)) < len(prompt) / 2:
-            self._store.touch(max(shared, key=shared.__getitem__))
-        if new < max(WORTH_SAVING, 0 if last_chance else len(prompt) * GROWTH):
+            self.files.touch(max(shared, key=shared.__getitem__))
+        if new < max(MIN_SAVE_TOKENS, 0 if last_chance else len(prompt) * MIN_GAIN_FRACTION):
             return
         size = self._context.state_size(slot.id)
         in_time = time.monotonic() + size / self._copy_bytes_per_second < self._deadline
-        if in_time and size <= self._store.limit and self._seconds_saved(new, size) > 0:
-            outdated = [p for p, saved in files.items() if shared[p] >= saved.prompt - OPENING]
+        if in_time and size <= self.files.limit and self._seconds_saved(new, size) > 0:
+            slack = GENERATION_PROMPT_TOKENS
+            outdated = [p for p, saved in files.items() if shared[p] >= saved.prompt - slack]
             copy = Slot(slot.id, list(slot.tokens), [], dict(slot.checkpoints), slot.salt)
             began = time.perf_counter()
             state = self._context.save(slot.id)
@@ -289,22 +280,21 @@ class DiskCache:
             self._writing = self._writer.submit(self._write, copy, len(prompt), state, outdated)
 
     def save_evicted(self, slot: Slot) -> None:
-        """Only before its first cut: a prefix is evicted a little at a time."""
-        if slot.prompt >= WORTH_SAVING and self._evicted.get(slot) != slot.last_used:
+        """A prefix is evicted a little at a time, so save it only before the first cut."""
+        if slot.prompt_length >= MIN_SAVE_TOKENS and self._evicted.get(slot) != slot.last_used:
             self._evicted[slot] = slot.last_used
-            wait([self._writing], timeout=min(PATIENCE_SECONDS, self._deadline - time.monotonic()))
+            wait([self._writing], min(MAX_WRITE_WAIT_SECONDS, self._deadline - time.monotonic()))
             self.save(slot, last_chance=True)
 
     def save_next(self) -> None:
         self._deadline = math.inf
-        if not wait([self._writing], timeout=0.01).not_done:
-            for slot in self.unweighed[-1:]:
-                self.save(slot)
+        if wait([self._writing], timeout=0.01).done and (changed := self.changed):
+            self.save(changed[-1])
 
     def save_all(self) -> None:
-        """The most valuable first, since a stopping process gets only a few seconds."""
+        """Save the most valuable first, since a stopping process gets only a few seconds."""
         self._deadline = math.inf
-        for slot in reversed(self._pool.idle()):
+        for slot in reversed(self._kv_cache.idle_slots()):
             wait([self._writing])
             self.save(slot, last_chance=True)
         wait([self._writing])
@@ -312,23 +302,24 @@ class DiskCache:
     def _load(self, path: Path, saved: PrefixHeader) -> tuple[list[State] | None, float]:
         began = time.perf_counter()
         try:
-            states = self._store.read(path, saved)
+            states = self.files.read(path, saved)
         except MemoryError:
             states = None
         if states:
-            self._store.touch(path)
+            self.files.touch(path)
         return states, time.perf_counter() - began
 
     def _write(self, slot: Slot, prompt: int, state: State, outdated: list[Path]) -> None:
-        if self._store.write(slot.salt, slot.tokens, prompt, state, slot.checkpoints):
+        if self.files.write(slot.salt, slot.tokens, prompt, state, slot.checkpoints):
             for path in outdated:
-                self._store.remove(path)
+                self.files.remove(path)
 
     def _seconds_saved(self, tokens: int, size: int) -> float:
-        # Until a prompt has been timed, take the machine for a laptop.
-        return tokens * (self._costs.per_prompt_token or 0.01) - size / self._bytes_per_second
+        # Until a prefill has been timed, take the machine for a laptop.
+        prefill_seconds = tokens * (self._costs.prefill_token_seconds or 0.01)
+        return prefill_seconds - size / self._read_bytes_per_second
 
-    def _resumable(self, saved: PrefixHeader, tokens: list[int]) -> int:
+    def _resumable_length(self, saved: PrefixHeader, tokens: list[int]) -> int:
         length = common_length(saved.tokens, tokens)
         if self._context.memory == "full" or length == len(saved.tokens):
             return length

@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The engine's input, a job, and its outputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class Job:
     id: int
     prompt: list[int]
     phases: Mapping[str, Phase] = field(default_factory=dict)
-    """A job with none only fills the cache."""
+    """A job with no phases only fills the prefix cache."""
     start: str = ""
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 0
@@ -25,19 +25,19 @@ class Job:
     visible: frozenset[int] = frozenset()
     """The control tokens that are markers here. Other control tokens have no text."""
     checkpoints: tuple[int, ...] = ()
-    """Lengths of the prompt from which a later prompt is likely to differ."""
+    """The positions in the prompt at which a future prompt is likely to branch off."""
     salt: str = ""
     """Prefixes are shared only between jobs with the same salt."""
     prediction: tuple[int, ...] = ()
     """What the client expects the reply to be."""
     idle_priority: bool = False
-    """No one waits for it, so it takes short steps and can be cancelled soon."""
+    """Whether this is an idle prefill, which runs in short steps while nothing else does."""
     banned_words: tuple[str, ...] = ()
     """Whole words that the reply avoids, unless a grammar leaves no other way on."""
     min_tokens: int = 0
-    """No token that ends the reply is sampled before it has this many, and no stop matches."""
+    """Until the reply has this many tokens, no end token is sampled and no stop string matches."""
     stop_tokens: frozenset[int] = frozenset()
-    """Tokens that end the reply, beside the vocabulary's. They are not part of it."""
+    """Tokens that end the reply without being part of it, in addition to the vocabulary's."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class TokenOutput:
     id: int
     phase: str
     pieces: tuple[Piece, ...]
-    """The text that this token settles. Markers and stop strings are left out."""
+    """The text that became final with this token. Markers and stop strings are left out."""
     logprob: Logprob | None = None
-    """None also for a token whose text is in no piece."""
+    """None if it wasn't requested, or if none of the token's text reaches the output."""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class GenerationStats:
     admitted_at: float = 0.0
     first_token_at: float = 0.0
     wrote_banned_word: bool = False
-    """True if a grammar required one, which the client should be warned of."""
+    """True if a grammar required a banned word. The client is then warned."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class FinishOutput:
     pieces: tuple[Piece, ...]
     stats: GenerationStats
     marker: bytes = b""
-    """The one that ended it, such as a stop string."""
+    """The marker that ended the reply, such as a stop string."""
 
 
 @dataclass(frozen=True)
 class JobFailure:
-    """Ends the job, with all its choices."""
+    """An error that ends the job, with all its choices."""
 
     job: int
     error: SimonError

@@ -1,17 +1,20 @@
-"""Who runs and who waits: admission, preemption, and taking turns in the batch.
+"""The scheduler: admission, priority and preemption. `chunked_prefill` sizes each step.
 
 Requests are admitted in order of arrival, a choice of each before a second of any. A step decodes
 at most `parallel` sequences. More than that can be running: they keep their KV cells and take
 turns, so sharing the batch recomputes nothing.
 
-A request with a short prompt doesn't wait for those ahead of it. Where the KV cache has no room for
-it, it preempts a sequence that has much more left to do. The request at the head of the queue in
-turn preempts those that overtook it, so it is never starved.
+A request with a short prompt doesn't wait for those ahead of it. Where it doesn't fit in the KV
+cache, it preempts a sequence that has much more left to do. The request at the head of the queue
+in turn preempts those that overtook it, so it is never starved.
+
+Idle jobs have the lowest priority. They run one at a time, newest first, while no request waits or
+runs, and any request preempts them at once.
 """
 
 import itertools
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -20,27 +23,26 @@ from simonlm.engine.generation import Generation
 from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
 from simonlm.engine.sequence import Sequence
 
-WORTH_WAITING_FOR = 16
+MIN_SHARED_PREFIX_TOKENS = 16
 """A shared prefix of fewer tokens is quicker to evaluate twice than to wait for."""
-HEADROOM = 32
+HEADROOM_CELLS = 32
 """Cells for each running reply to grow into, so that a newcomer isn't preempted at once."""
-SHORT_PROMPT = 512
+SHORT_PROMPT_TOKENS = 512
 """The most uncached tokens of a prompt that may overtake the queue."""
-SHORT_REPLY = 256
+SHORT_REPLY_TOKENS = 256
 """A reply is taken for a short one until it has this many tokens."""
-MIN_RUN = 32
-"""Steps of new work between two preemptions of a sequence, which keeps it from thrashing."""
+MIN_RUN_STEPS = 32
+"""The fewest steps of new work between two preemptions of a sequence, to prevent thrashing."""
 MAX_OVERTAKERS = 8
-"""How many may pass the head of the queue while only earlier overtakers keep it out."""
+"""How many requests may pass the head of the queue while only earlier overtakers keep it out."""
 MAX_PREEMPTORS = 2
-"""How many short replies with no small limit run at a time in room that they took from others.
-
-Under overload, each would otherwise make another reply recompute its tokens.
-"""
-GROWTH_LEAD = 512
+"""How many short replies with a large `max_tokens` run at a time in cells taken from others.
+Under overload, each would otherwise make another reply recompute its tokens."""
+GROWTH_LEAD_CELLS = 512
 """The cells that replies may still take while a larger KV cache is allocated."""
 RETRY_STEPS = 8
-"""Counting shared cells is slow, so a blocked queue is looked at this seldom, or on a change."""
+"""Counting shared cells is slow, so a blocked queue is retried this seldom, or on a change."""
+MAX_IDLE_JOBS = 8
 
 
 @dataclass(eq=False)
@@ -49,22 +51,21 @@ class Ticket:
 
     generation: Generation
     arrival: int
-    keeps_its_turn: bool
-    """Whether it is queued like a long prompt, however short its own is."""
+    never_overtakes: bool
     uncached: int | None = None
-    """The tokens that it had to prefill when it was last looked at."""
+    """The number of tokens to prefill, as of the last look-up in the prefix cache."""
     short_prompt: bool = False
     preempted: bool = False
     preemptor: bool = False
-    """Whether it started by preempting another, or ahead of one that was preempted."""
+    """Whether this choice started by preempting another, or by overtaking a preempted one."""
     not_before: int = 0
-    """The step before which it isn't admitted again, unless another sequence ends."""
+    """The earliest step for readmission after a preemption, unless another sequence ends."""
     overtakers: int = 0
-    furthest: int = 0
-    """The most tokens that its slot has held. Work below that is recomputation."""
-    run: int = 0
-    """Steps of new work since it was last admitted."""
-    last_turn: int = -1
+    max_length: int = 0
+    """The most tokens that this choice has had in the KV cache. Work below is recomputation."""
+    steps_run: int = 0
+    """The steps of new work since the last admission."""
+    last_step: int = -1
 
     @property
     def job(self) -> int:
@@ -76,55 +77,72 @@ class Ticket:
 
     @property
     def may_overtake(self) -> bool:
-        if self.preempted or self.keeps_its_turn or self.uncached is None:
+        if self.preempted or self.never_overtakes or self.uncached is None:
             return False
-        return self.uncached <= SHORT_PROMPT
+        return self.uncached <= SHORT_PROMPT_TOKENS
 
     @property
     def expected_tokens(self) -> int:
         """The work of a request that hasn't started, if its reply is short."""
-        return (self.uncached or 0) + min(self.tokens_left, SHORT_REPLY)
+        return (self.uncached or 0) + min(self.tokens_left, SHORT_REPLY_TOKENS)
 
     @property
     def still_short(self) -> bool:
-        return self.short_prompt and self.generation.written < SHORT_REPLY
+        return self.short_prompt and self.generation.written < SHORT_REPLY_TOKENS
 
 
 class Scheduler:
     def __init__(
-        self, pool: KVCacheManager, keeper: DiskCache | None, parallel: int, rewinds_freely: bool
+        self, kv_cache: KVCacheManager, disk_cache: DiskCache | None, parallel: int, max_idle: int
     ) -> None:
         self.waiting: list[Ticket] = []
-        """In order of arrival."""
         self.running: list[Sequence] = []
-        """In order of arrival."""
+        """Both `waiting` and `running` are in order of arrival."""
+        self.idle_jobs: deque[Generation] = deque(maxlen=max_idle)
         self._tickets: dict[Sequence, Ticket] = {}
-        self._pool = pool
-        self._keeper = keeper
+        self._kv_cache = kv_cache
+        self._disk_cache = disk_cache
         self._parallel = parallel
         # The spare slot lets a preempted sequence keep its cells while a newcomer runs.
-        self._max_running = max(min(parallel, len(pool.slots)), len(pool.slots) - 1)
-        self._rewinds_freely = rewinds_freely
+        self._max_running = max(min(parallel, len(kv_cache.slots)), len(kv_cache.slots) - 1)
         self._arrivals = itertools.count()
         self._step = self._retry_at = self._rotate_at = 0
         self._batch: list[Sequence] = []
 
     @property
-    def queued(self) -> int:
-        """The choices that the next step has no place for."""
-        return len(self.waiting) + max(0, len(self.running) - self._parallel)
+    def idle_ticket(self) -> Ticket | None:
+        """The idle job that has its turn, if any. Nothing else waits or runs meanwhile."""
+        return next((t for t in self._all_tickets() if t.generation.job.idle_priority), None)
+
+    @property
+    def queue_depth(self) -> int:
+        """The requests' choices that the next step has no place for."""
+        waiting = 0 if self.idle_ticket else len(self.waiting)
+        return waiting + max(0, len(self.running) - self._parallel)
 
     @property
     def streaming(self) -> bool:
-        """Whether a pause would show in a reply."""
-        return not all(sequence.reading for sequence in self.running)
+        """Whether any sequence is decoding, so that its client would notice a long step."""
+        return not all(sequence.prefilling for sequence in self.running)
 
     def add(self, generations: list[Generation]) -> None:
+        if generations[0].job.idle_priority:
+            self.idle_jobs += generations
+            return
+        if idle := self.idle_ticket:
+            self.remove(idle.job)  # Its cells stay cached, so it resumes where it was preempted.
+            self.idle_jobs.append(idle.generation)
         for generation in generations:
             # `parallel=1` asks for one reply at a time, so only one known to be short joins it.
-            keeps_its_turn = self._parallel == 1 and generation.job.max_tokens > SHORT_REPLY
-            self.waiting.append(Ticket(generation, next(self._arrivals), keeps_its_turn))
+            never_overtakes = self._parallel == 1 and generation.job.max_tokens > SHORT_REPLY_TOKENS
+            self.waiting.append(Ticket(generation, next(self._arrivals), never_overtakes))
         self._retry_at = 0
+
+    def select_idle_job(self) -> bool:
+        """Queue the newest idle job if nothing waits or runs. True if an idle job has its turn."""
+        if self.idle_jobs and not self._all_tickets():
+            self.waiting.append(Ticket(self.idle_jobs.pop(), next(self._arrivals), False))
+        return self.idle_ticket is not None
 
     def admit(self) -> None:
         self._step += 1
@@ -149,11 +167,11 @@ class Scheduler:
             if not self._start(ticket, prefix, victims):
                 left_waiting.add(ticket.job)
 
-    def make_room(self) -> bool:
+    def preempt_until_fits(self) -> bool:
         """Free the cells that the running sequences need. False if even one alone won't fit."""
-        if self._step % MIN_RUN == 0 and self.streaming:
-            self._pool.grow_in_background(GROWTH_LEAD)
-        while not self._pool.make_room(sum(sequence.pending for sequence in self.running)):
+        if self._step % MIN_RUN_STEPS == 0 and self.streaming:
+            self._kv_cache.grow_in_background(GROWTH_LEAD_CELLS)
+        while not self._kv_cache.ensure_free(sum(sequence.pending for sequence in self.running)):
             if len(self.running) < 2:
                 return False
             self._preempt(max(self.running, key=self._preemption_order))
@@ -164,21 +182,21 @@ class Scheduler:
         if len(self.running) <= self._parallel:
             self._batch = self.running
         elif self._step >= self._rotate_at:
-            self._batch = self._longest_without_a_turn()
+            self._batch = self._round_robin()
             # A GPU, whose batch is wide, builds its graph again when the sequences change.
             self._rotate_at = self._step + self._parallel // 8
         for sequence in self._batch:
             ticket = self._tickets[sequence]
-            ticket.last_turn = self._step
-            if len(sequence.slot.tokens) > ticket.furthest:
-                ticket.furthest = len(sequence.slot.tokens)
-                ticket.run += 1
+            ticket.last_step = self._step
+            if len(sequence.slot.tokens) > ticket.max_length:
+                ticket.max_length = len(sequence.slot.tokens)
+                ticket.steps_run += 1
         return self._batch
 
     def retire(self, sequence: Sequence) -> None:
-        """The sequence has ended, so whatever kept others out may have gone with it."""
+        """End the sequence. That may unblock the queue, so reset every retry delay."""
         self._release(sequence)
-        self._pool.uncounted = 0
+        self._kv_cache.uncounted = 0
         self._retry_at = 0
         for ticket in self.waiting:
             ticket.not_before = 0
@@ -186,8 +204,8 @@ class Scheduler:
     def remove(self, job: int) -> None:
         self.waiting = [ticket for ticket in self.waiting if ticket.job != job]
         self._retry_at = 0
-        if self._keeper:
-            self._keeper.forget(job)
+        if self._disk_cache:
+            self._disk_cache.forget(job)
         for sequence in [s for s in self.running if s.generation.job.id == job]:
             self.retire(sequence)
 
@@ -195,26 +213,26 @@ class Scheduler:
         return [*self._tickets.values(), *self.waiting]
 
     def _queue(self) -> list[tuple[int, Ticket]]:
-        """The waiting, each with the number of its request's choices that are ahead of it."""
-        ahead = Counter(ticket.job for ticket in self._tickets.values())
+        """The waiting tickets, each with the number of its request's choices before it."""
+        siblings = Counter(ticket.job for ticket in self._tickets.values())
         queue = []
         for ticket in self.waiting:
-            queue.append((ahead[ticket.job], ticket))
-            ahead[ticket.job] += 1
-        return sorted(queue, key=lambda entry: entry[0])
+            queue.append((siblings[ticket.job], ticket))
+            siblings[ticket.job] += 1
+        return sorted(queue, key=lambda pair: pair[0])
 
     def _cached_cells(self, ticket: Ticket) -> list[int] | None:
-        """The cells of its longest cached prefix. None while another is prefilling a longer one."""
+        """The cells of the longest cached prefix. None while a longer one is being prefilled."""
         # The last token is always evaluated, for its logits.
         reusable, salt = ticket.generation.tokens[:-1], ticket.generation.job.salt
-        source, cached = self._pool.match(reusable, salt)
-        if self._is_being_read(reusable, salt, cached):
+        source, cached = self._kv_cache.match(reusable, salt)
+        if self._wait_for_shared_prefix(reusable, salt, cached):
             return None
         ticket.uncached = len(ticket.generation.tokens) - cached
         return source.cells[:cached] if source else []
 
     def _victims_for(self, ticket: Ticket, prefix: list[int], first: bool) -> list[Sequence] | None:
-        """For the head of the queue: whom it may preempt if it must. None if it has to wait."""
+        """The sequences that the head of the queue may preempt to start. None if it must wait."""
         if not self._is_due(ticket):
             return None
         if self._fits(ticket, prefix):
@@ -223,11 +241,8 @@ class Scheduler:
             return None
         if ticket.may_overtake and (victims := self._victims_of_short(ticket, prefix)):
             return victims
-        victims = [
-            sequence
-            for sequence, other in self._tickets.items()
-            if other.arrival > ticket.arrival and not other.still_short and other.run >= MIN_RUN
-        ]
+        overtakers = self._overtakers_of(ticket).items()
+        victims = [s for s, t in overtakers if not t.still_short and t.steps_run >= MIN_RUN_STEPS]
         return victims if victims and self._fits(ticket, prefix, victims) else None
 
     def _is_due(self, ticket: Ticket) -> bool:
@@ -235,7 +250,7 @@ class Scheduler:
         if ticket.preempted:
             return not self.running or self._step >= ticket.not_before
         earlier = sum(
-            other.arrival < ticket.arrival and other.generation.written < SHORT_REPLY
+            other.arrival < ticket.arrival and other.generation.written < SHORT_REPLY_TOKENS
             for other in self._tickets.values()
         )
         return ticket.may_overtake or earlier < self._parallel
@@ -247,11 +262,11 @@ class Scheduler:
                 self._cached_cells(ticket)
         short = [ticket for ticket in behind if ticket.may_overtake]
         for ticket in sorted(short, key=lambda ticket: ticket.expected_tokens):
-            later = [s for s, other in self._tickets.items() if other.arrival > head.arrival]
-            delays_head = self._is_due(head) and self._fits(head, head_prefix, later)
+            overtakers = self._overtakers_of(head)
+            delays_head = self._is_due(head) and self._fits(head, head_prefix, overtakers)
             if delays_head and head.overtakers >= MAX_OVERTAKERS:
                 return
-            if head.preempted and not self._may_take_room(ticket):
+            if head.preempted and not self._may_preempt(ticket):
                 return
             if (prefix := self._cached_cells(ticket)) is None or not ticket.may_overtake:
                 continue
@@ -263,27 +278,31 @@ class Scheduler:
                 if delays_head:
                     head.overtakers += 1
 
-    def _may_take_room(self, ticket: Ticket) -> bool:
+    def _overtakers_of(self, ticket: Ticket) -> dict[Sequence, Ticket]:
+        return {s: other for s, other in self._tickets.items() if other.arrival > ticket.arrival}
+
+    def _may_preempt(self, ticket: Ticket) -> bool:
         preemptors = sum(other.preemptor and other.still_short for other in self._tickets.values())
-        return ticket.tokens_left <= SHORT_REPLY or preemptors < MAX_PREEMPTORS
+        return ticket.tokens_left <= SHORT_REPLY_TOKENS or preemptors < MAX_PREEMPTORS
 
     def _victims_of_short(self, ticket: Ticket, prefix: list[int]) -> list[Sequence] | None:
-        """Among equal requests there are none, since preempting would only add work."""
-        if not self._may_take_room(ticket):
+        """The sequences that a short request may preempt. Preempting an equal only adds work."""
+        if not self._may_preempt(ticket):
             return None
-        bounded = ticket.tokens_left <= SHORT_REPLY
-        # A reply with no small limit may prove as long as its victim's, so that runs first for a
-        # while: for longer if it loses its slot, and so all its cells, than if it loses a few.
-        least_run = SHORT_REPLY if len(self.running) >= self._max_running else MIN_RUN
+        bounded = ticket.tokens_left <= SHORT_REPLY_TOKENS
+        # A reply with a large `max_tokens` may prove as long as its victim's, so the victim first
+        # runs for a while, and for longer if it would lose its slot and with it all its cells.
+        min_steps = SHORT_REPLY_TOKENS if len(self.running) >= self._max_running else MIN_RUN_STEPS
+        min_work = ticket.expected_tokens + MIN_RUN_STEPS
         victims = []
         for sequence, other in self._tickets.items():
-            has_more_to_do = sequence.pending + other.tokens_left > ticket.expected_tokens + MIN_RUN
-            known_longer = bounded or sequence.pending > SHORT_PROMPT
+            has_more_work = sequence.pending + other.tokens_left > min_work
+            known_longer = bounded or sequence.pending > SHORT_PROMPT_TOKENS
             if other.preempted:
-                has_had_a_turn = other.run >= (MIN_RUN if known_longer else least_run)
+                ran_enough = other.steps_run >= (MIN_RUN_STEPS if known_longer else min_steps)
             else:
-                has_had_a_turn = known_longer or other.run >= least_run
-            if has_more_to_do and (has_had_a_turn or self._has_running_sibling(other)):
+                ran_enough = known_longer or other.steps_run >= min_steps
+            if has_more_work and (ran_enough or self._has_running_sibling(other)):
                 victims.append(sequence)
         return victims if victims and self._fits(ticket, prefix, victims) else None
 
@@ -291,90 +310,88 @@ class Scheduler:
         staying = [sequence for sequence in self.running if sequence not in without]
         if not staying:
             return True
-        wanted = len(ticket.generation.tokens) - len(prefix)
-        wanted += sum(sequence.pending + HEADROOM for sequence in staying)
-        return len(staying) < self._max_running and self._pool.could_hold(
-            wanted, prefix, [sequence.slot for sequence in without]
-        )
+        needed = len(ticket.generation.tokens) - len(prefix)
+        needed += sum(sequence.pending + HEADROOM_CELLS for sequence in staying)
+        freed = [sequence.slot for sequence in without]
+        return len(staying) < self._max_running and self._kv_cache.could_hold(needed, prefix, freed)
 
     def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
-        """False while the KV cache is growing for it, or its prefix is being read from disk."""
+        """Admit the ticket, or return False while the KV cache grows or a disk read runs for it."""
         generation, stats = ticket.generation, ticket.generation.stats
         reusable, salt = generation.tokens[:-1], generation.job.salt
         stats.admitted_at = stats.admitted_at or time.monotonic()
-        wanted = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
-        if self.streaming and self._pool.grow_in_background(wanted):
+        needed = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
+        if self.streaming and self._kv_cache.grow_in_background(needed):
             return False
-        if self._keeper and not self._keeper.fetch(ticket.job, reusable, salt, len(prefix)):
+        if self._disk_cache and not self._disk_cache.fetch(ticket.job, reusable, salt, len(prefix)):
             return False
         while victims and not self._fits(ticket, prefix):
             victims.remove(victim := max(victims, key=self._preemption_order))
             self._preempt(victim)
             ticket.preemptor = True
-        if self._keeper:
-            self._keeper.restore(ticket.job, salt)
-        slot = self._pool.acquire(reusable, salt)
-        slot.prompt = len(generation.job.prompt)
+        if self._disk_cache:
+            self._disk_cache.restore(ticket.job, salt)
+        slot = self._kv_cache.acquire(reusable, salt)
+        slot.prompt_length = len(generation.job.prompt)
         if not stats.first_token_at and not stats.evaluated:
-            stats.cached = min(len(slot.tokens), slot.prompt)
+            stats.cached = min(len(slot.tokens), slot.prompt_length)
         if not ticket.preempted:
             ticket.short_prompt = ticket.may_overtake
-        ticket.run = ticket.overtakers = 0
+        ticket.steps_run = ticket.overtakers = 0
         self.waiting.remove(ticket)
-        self._tickets[Sequence(generation, slot, self._rewinds_freely)] = ticket
+        self._tickets[Sequence(generation, slot, self._kv_cache.needs_checkpoints)] = ticket
         self.running = sorted(self._tickets, key=lambda sequence: self._tickets[sequence].arrival)
         self._rotate_at = 0
         return True
 
     def _preemption_order(self, sequence: Sequence) -> tuple[bool, bool, bool, int]:
-        """The greatest is preempted first."""
+        """A sort key: the sequence with the greatest key is preempted first."""
         ticket = self._tickets[sequence]
-        just_begun = ticket.short_prompt and ticket.generation.written < SHORT_REPLY // 2
+        just_begun = ticket.short_prompt and ticket.generation.written < SHORT_REPLY_TOKENS // 2
         return (
             self._has_running_sibling(ticket),
             not just_begun,
-            ticket.tokens_left > SHORT_REPLY,
+            ticket.tokens_left > SHORT_REPLY_TOKENS,
             ticket.arrival,
         )
 
     def _has_running_sibling(self, ticket: Ticket) -> bool:
         """Whether an earlier choice of the same request is running."""
-        return any(
-            t.job == ticket.job and t.arrival < ticket.arrival for t in self._tickets.values()
-        )
+        running = self._tickets.values()
+        return any(other.job == ticket.job and other.arrival < ticket.arrival for other in running)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its cells stay as an idle prefix, so it recomputes only those that are evicted."""
+        """The sequence's cells stay cached, so it recomputes only those that get evicted."""
         ticket = self._release(sequence)
-        ticket.preempted, ticket.not_before = True, self._step + MIN_RUN
+        ticket.preempted, ticket.not_before = True, self._step + MIN_RUN_STEPS
         self.waiting = sorted([*self.waiting, ticket], key=lambda ticket: ticket.arrival)
 
     def _release(self, sequence: Sequence) -> Ticket:
         self.running = [other for other in self.running if other is not sequence]
-        self._pool.release(sequence.slot)
+        self._kv_cache.release(sequence.slot)
         self._rotate_at = 0
         return self._tickets.pop(sequence)
 
-    def _longest_without_a_turn(self) -> list[Sequence]:
-        job_turns: dict[int, int] = {}
+    def _round_robin(self) -> list[Sequence]:
+        job_steps: dict[int, int] = {}
         for ticket in self._tickets.values():
-            job_turns[ticket.job] = max(ticket.last_turn, job_turns.get(ticket.job, -1))
+            job_steps[ticket.job] = max(ticket.last_step, job_steps.get(ticket.job, -1))
         taken: Counter[int] = Counter()
         order = {}
-        for sequence in sorted(self.running, key=lambda s: self._tickets[s].last_turn):
+        for sequence in sorted(self.running, key=lambda s: self._tickets[s].last_step):
             ticket = self._tickets[sequence]
-            order[sequence] = taken[ticket.job], job_turns[ticket.job], ticket.run
+            order[sequence] = taken[ticket.job], job_steps[ticket.job], ticket.steps_run
             taken[ticket.job] += 1
         chosen = set(sorted(order, key=order.__getitem__)[: self._parallel])
         return [sequence for sequence in self.running if sequence in chosen]
 
-    def _is_being_read(self, tokens: list[int], salt: str, cached: int) -> bool:
-        """Whether a running sequence is about to evaluate much of `tokens`."""
+    def _wait_for_shared_prefix(self, tokens: list[int], salt: str, cached: int) -> bool:
+        """Whether a running sequence is about to prefill much of `tokens`, to be shared then."""
         for leader in self.running:
-            if leader.reading and leader.generation.job.salt == salt:
+            if leader.prefilling and leader.generation.job.salt == salt:
                 shared = common_length(leader.generation.tokens, tokens)
-                if shared >= cached + WORTH_WAITING_FOR and shared > len(leader.slot.tokens):
-                    if not self._rewinds_freely:
+                if shared >= cached + MIN_SHARED_PREFIX_TOKENS and shared > len(leader.slot.tokens):
+                    if self._kv_cache.needs_checkpoints:
                         leader.checkpoints.add(shared)
                     return True
         return False

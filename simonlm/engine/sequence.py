@@ -1,61 +1,50 @@
-"""A generation that is running: it has a slot, and tokens that the slot still lacks."""
+"""A running sequence: a generation together with its slot in the KV cache."""
 
-import collections.abc
+from typing import NamedTuple
 
-from simonlm.engine.backend import LogitsRow, SequenceInput, State
-from simonlm.engine.chunked_prefill import Demand
+from simonlm.engine.backend import SequenceInput, State
 from simonlm.engine.generation import Generation
-from simonlm.engine.kv_cache_manager import Slot, common_length
+from simonlm.engine.kv_cache_manager import Slot
 
-CHECKPOINT_INTERVAL = 512
+CHECKPOINT_INTERVAL_TOKENS = 512
+
+
+class Demand(NamedTuple):
+    """How many tokens a sequence could add in this step. A prefill can be cut anywhere."""
+
+    tokens: int
+    prefilling: bool
 
 
 class Sequence:
-    def __init__(self, generation: Generation, slot: Slot, rewinds_freely: bool) -> None:
+    def __init__(self, generation: Generation, slot: Slot, needs_checkpoints: bool) -> None:
         self.generation = generation
         self.slot = slot
-        self.reading = not generation.stats.first_token_at or self.pending > 1
-        """True until the prompt is evaluated, and after a pause the reply so far."""
-        self.guess: list[int] = []
-        """For this step to check."""
-        self.before_guess: State | None = None
-        """A recurrent model's state, to go back to if the guess is wrong."""
+        self.prefilling = not generation.stats.first_token_at or self.pending > 1
+        """True while the prompt is evaluated, or the reply is recomputed after a preemption."""
+        self.draft: list[int] = []
+        self.before_draft: dict[int, State] = {}
+        """A recurrent model's checkpoint from before this step's draft, by its position."""
         self.checkpoints: set[int] = set()
-        if not rewinds_freely:
-            inside = range(CHECKPOINT_INTERVAL, len(generation.tokens), CHECKPOINT_INTERVAL)
-            self.checkpoints = {*generation.job.checkpoints, *inside}
+        """The lengths at which the prefill stops to take a checkpoint."""
+        if needs_checkpoints:
+            every, length = CHECKPOINT_INTERVAL_TOKENS, len(generation.tokens)
+            self.checkpoints = {*generation.job.checkpoints, *range(every, length, every)}
 
     @property
     def pending(self) -> int:
+        """The number of tokens that are not in the KV cache yet."""
         return len(self.generation.tokens) - len(self.slot.tokens)
 
     def demand(self) -> Demand:
         done = len(self.slot.tokens)
         to_checkpoint = (at - done for at in self.checkpoints if at > done)
-        return Demand(min([self.pending, *to_checkpoint]), self.reading)
+        return Demand(min([self.pending, *to_checkpoint]), self.prefilling)
 
-    def run(self, count: int) -> SequenceInput:
+    def next_input(self, count: int) -> SequenceInput:
         done, generation = len(self.slot.tokens), self.generation
-        tokens = generation.tokens[done : done + count] + self.guess
-        outputs = 1 + len(self.guess) if count == self.pending and not generation.finished else 0
-        # A reply that has guessed will guess again, and changing back and forth is dear.
-        generation.candidates_only &= not self.guess
+        tokens = generation.tokens[done : done + count] + self.draft
+        outputs = 1 + len(self.draft) if count == self.pending and not generation.finished else 0
+        if self.draft:  # More drafts will follow, and toggling backend sampling is slow.
+            generation.candidates_only = False
         return SequenceInput(self.slot.id, done, tokens, outputs, generation.candidates_only)
-
-    def sample(self, rows: collections.abc.Sequence[LogitsRow]) -> int:
-        """Go on for as long as the guess holds. Returns how many of its tokens were right."""
-        generation, guess, self.guess = self.generation, self.guess, []
-        start, stats = len(generation.tokens), generation.stats
-        drawn: list[int] = []
-        while not generation.finished:
-            new = generation.tokens[start:]
-            if new != guess[: len(new)]:
-                break
-            forced = stats.forced
-            generation.sample(rows[len(new)])
-            drawn += range(len(new), len(generation.tokens) - start - (stats.forced - forced))
-        right = common_length(generation.tokens[start:], guess)
-        accepted = sum(at < right for at in drawn)  # A forced token counts only as that.
-        stats.drafted += accepted + len(guess) - right
-        stats.accepted += accepted
-        return right

@@ -1,49 +1,142 @@
-"""Guessing how a reply goes on, from where its last tokens have stood before.
+"""Speculative decoding: the n-gram drafter, choosing draft lengths, and verifying drafts.
 
-A guess is checked by sampling as usual and comparing, so it never changes what is written.
+A draft is verified by sampling as usual and comparing, so it never changes the reply.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable
 from itertools import product
+from typing import TYPE_CHECKING
 
-LONGEST_SEARCH = 8
-NEARBY = 32
-LONG_COPY = 12
-RESUMED = 2
-"""A match just beyond where a long copy broke off counts as this many tokens longer."""
-AROUND_EDIT = 4
-LONGEST_EDIT = 4
-"""A few tokens put in place of a few others, between two copies, are likely to be a new name."""
-# The odds that a match goes on for one more token, by its length, until this reply shows better.
-LENGTHS = (1, 2, 3, 5, 11, 23)
-PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.95, 0.98)
-PRIOR_WEIGHT = 12
-"""In tries. With fewer, a short run of luck leads to a long guess that fails."""
-MEMORY = 0.98
-BORDER = chr(0x10FFFF)
+from simonlm.engine.backend import Context, LogitsRow
+from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
+from simonlm.engine.step_costs import TILE, StepCosts
+
+if TYPE_CHECKING:  # A sequence's generation imports the drafter.
+    from simonlm.engine.sequence import Sequence
+
+MAX_DRAFT_TOKENS = 63
+MIN_SPEEDUP = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
+"""The expected gain that drafting needs. A recurrent model redoes a whole step on a rejection."""
+MIN_PREFILL_ACCEPTANCE = 0.75
+"""The acceptance probability above which a draft token joins the last step of a prefill."""
+MIN_CPU_TOKEN_SECONDS = 0.002
+"""A machine that prefills faster is taken for a GPU, where a draft turns off backend sampling."""
+
+
+def propose(
+    batch: "list[Sequence]", counts: list[int], max_tokens: int, context: Context, costs: StepCosts
+) -> None:
+    """Set each sequence's draft. With the `counts` already scheduled, they fit in `max_tokens`."""
+    size = sum(counts)
+    limit = min(MAX_DRAFT_TOKENS, max_tokens - size, context.max_outputs - len(batch))
+    prefilling = any(sequence.prefilling for sequence in batch)
+    if prefilling:  # A draft lengthens a prefill step, which only a lone sequence can afford.
+        on_cpu = (costs.prefill_token_seconds or 0) > MIN_CPU_TOKEN_SECONDS
+        affordable = on_cpu and len(batch) == 1 and context.memory == "full"
+        limit = min(limit, TILE - 1) if affordable else 0
+    drafts = []
+    for sequence, count in zip(batch, counts, strict=True):
+        # A recurrent model doesn't draft while it redoes a step, or rejections would pile up.
+        ready = count == sequence.pending and (count == 1 or context.memory != "recurrent")
+        drafts.append(sequence.generation.guess(limit if ready else 0))
+    acceptance = [probabilities for _, probabilities in drafts]
+    offered = min(limit, sum(map(len, acceptance)))
+    lengths = [0] * len(batch)
+    if offered > 0 and prefilling:
+        lengths = [sum(p > MIN_PREFILL_ACCEPTANCE for p in acceptance[0])]
+    elif offered > 0 and (seconds := costs.decode_seconds(size, offered + 1)):
+        lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP[context.memory])
+    for sequence, (tokens, _), length in zip(batch, drafts, lengths, strict=True):
+        sequence.draft, sequence.before_draft = tokens[:length], {}
+
+
+def draft_lengths(
+    acceptance: list[list[float]], seconds: list[float], min_speedup: float
+) -> list[int]:
+    """Return how much of each sequence's draft to verify, for the most tokens a second.
+
+    `acceptance` has cumulative probabilities. A step with n draft tokens takes `seconds[n]`.
+    """
+    likeliest = sorted(((p, i) for i, each in enumerate(acceptance) for p in each), reverse=True)
+    expected = float(len(acceptance))
+    best, best_rate = 0, min_speedup * expected / seconds[0]
+    for count, ((p, _), cost) in enumerate(zip(likeliest, seconds[1:], strict=False), 1):
+        expected += p
+        if expected / cost > best_rate:
+            best, best_rate = count, expected / cost
+    chosen = Counter(i for _, i in likeliest[:best])
+    return [chosen[i] for i in range(len(acceptance))]
+
+
+def checkpoint_before_drafts(batch: "Iterable[Sequence]", context: Context) -> None:
+    """A recurrent state can't drop rejected tokens, so save it for the rollback."""
+    for sequence in batch:
+        if sequence.draft and context.memory == "recurrent":
+            slot = sequence.slot
+            sequence.before_draft = {len(slot.tokens): context.checkpoint(slot.id)}
+
+
+def sample_and_verify(seq: "Sequence", rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
+    """Sample for as long as the reply matches the draft, and roll back the rejected tokens."""
+    generation, draft = seq.generation, seq.draft
+    start, stats = len(generation.tokens), generation.stats
+    sampled_at: list[int] = []
+    while not generation.finished:
+        new = generation.tokens[start:]
+        if new != draft[: len(new)]:
+            break
+        forced = stats.forced
+        generation.sample(rows[len(new)])
+        sampled_at += range(len(new), len(generation.tokens) - start - (stats.forced - forced))
+    matched = common_length(generation.tokens[start:], draft)
+    accepted = sum(at < matched for at in sampled_at)  # Forced tokens have their own count.
+    stats.drafted += accepted + len(draft) - matched
+    stats.accepted += accepted
+    checkpoints, seq.draft, seq.before_draft = seq.before_draft, [], {}
+    if matched < len(draft):
+        kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)
+
+
+MAX_NGRAM_TOKENS = 8
+MIN_COPY_TOKENS = 12
+"""A match this long is a copy. After it breaks off, the next match is first sought close by."""
+RESUME_RANGE_TOKENS = 32
+RESUME_BONUS_TOKENS = 2
+"""A match just beyond where a copy broke off counts as this much longer."""
+EDIT_CONTEXT_TOKENS = 4
+MAX_EDIT_TOKENS = 4
+"""A replacement this short, between two copied passages, is likely to be a renaming."""
+MATCH_LENGTH_BUCKETS = (1, 2, 3, 5, 11, 23)
+ACCEPTANCE_PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.95, 0.98)
+"""For each bucket, the prior probability that a match goes on for one more token."""
+PRIOR_TRIES = 12
+"""The weight of a prior. With less, a short run of luck leads to a long draft that is rejected."""
+DECAY = 0.98
+SEPARATOR = chr(0x10FFFF)
 
 
 class NgramDrafter:
-    """Tokens are held as the characters of a string, which Python searches at C's speed."""
+    """Prompt lookup. Tokens are held as a string's characters, which Python searches quickly."""
 
-    def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
-        self._text = "".join(map(chr, prediction)) + BORDER + "".join(map(chr, prompt))
+    def __init__(self, prompt: Iterable[int], prediction: tuple[int, ...]) -> None:
+        self._text = "".join(map(chr, prediction)) + SEPARATOR + "".join(map(chr, prompt))
         self._next = 0
-        """Where the token that is expected next stands."""
-        self._matched = LENGTHS[-1] if prediction else 0
-        self._broke_off: int | None = None
+        """The index in `_text` of the token that is expected next."""
+        self._matched = MATCH_LENGTH_BUCKETS[-1] if prediction else 0
+        self._copy_end: int | None = None
         self._written = 0
-        self._hits = [0.0] * len(PRIORS)
-        self._tries = [0.0] * len(PRIORS)
+        self._hits = [0.0] * len(ACCEPTANCE_PRIORS)
+        self._tries = [0.0] * len(ACCEPTANCE_PRIORS)
 
     def add(self, token: int, chosen: bool) -> None:
-        """Each token that the model has chosen tests the odds, whether it was guessed or not."""
+        """Each token that the model chose updates the acceptance rates, drafted or not."""
         hit = self._matched > 0 and self._text[self._next] == chr(token)
         if self._matched and chosen:
-            kind = bisect_left(LENGTHS, self._matched)
-            self._hits[kind] = self._hits[kind] * MEMORY + hit
-            self._tries[kind] = self._tries[kind] * MEMORY + 1
+            bucket = bisect_left(MATCH_LENGTH_BUCKETS, self._matched)
+            self._hits[bucket] = self._hits[bucket] * DECAY + (1 if hit else 0)
+            self._tries[bucket] = self._tries[bucket] * DECAY + 1
         self._text += chr(token)
         self._written += 1
         if hit:
@@ -51,55 +144,55 @@ class NgramDrafter:
             self._matched += 1
             self._repeat_edit()
         else:
-            if self._matched >= LONG_COPY:
-                self._broke_off = self._next
-            self._search(min(self._matched + 1, LONGEST_SEARCH))
+            if self._matched >= MIN_COPY_TOKENS:
+                self._copy_end = self._next
+            self._search(min(self._matched + 1, MAX_NGRAM_TOKENS))
 
-    def guess(self, most: int, least_odds: float) -> tuple[list[int], list[float]]:
-        """The next tokens, and for each the odds that it and all before it are right."""
-        ahead = self._text[self._next : self._next + most] if self._matched else ""
-        tokens, odds, so_far = [], [], 1.0
-        for matched, character in enumerate(ahead.partition(BORDER)[0], self._matched):
-            kind = bisect_left(LENGTHS, matched)
-            hits = self._hits[kind] + PRIOR_WEIGHT * PRIORS[kind]
-            so_far *= hits / (self._tries[kind] + PRIOR_WEIGHT)
-            if so_far < least_odds:
+    def guess(self, max_tokens: int, min_acceptance: float) -> tuple[list[int], list[float]]:
+        """Return a draft, and for each token the probability of acceptance up to that token."""
+        following = self._text[self._next : self._next + max_tokens] if self._matched else ""
+        tokens, acceptance, probability = [], [], 1.0
+        for matched, character in enumerate(following.partition(SEPARATOR)[0], self._matched):
+            bucket = bisect_left(MATCH_LENGTH_BUCKETS, matched)
+            hits = self._hits[bucket] + PRIOR_TRIES * ACCEPTANCE_PRIORS[bucket]
+            probability *= hits / (self._tries[bucket] + PRIOR_TRIES)
+            if probability < min_acceptance:
                 break
             tokens.append(ord(character))
-            odds.append(so_far)
-        return tokens, odds
+            acceptance.append(probability)
+        return tokens, acceptance
 
     def _repeat_edit(self) -> None:
         """If the reply has just replaced a few tokens, expect it to replace them further on too."""
         text, at, end = self._text, self._next, len(self._text) - self._written
-        reach = 2 * AROUND_EDIT + LONGEST_EDIT
-        if at < end and (edit := _edit(text[max(0, at - reach) : at], text[-reach:])):
+        reach = 2 * EDIT_CONTEXT_TOKENS + MAX_EDIT_TOKENS
+        if at < end and (edit := _find_edit(text[max(0, at - reach) : at], text[-reach:])):
             self._text = text[:at] + text[at:end].replace(*edit) + text[end:]
 
-    def _search(self, longest: int) -> None:
-        text, edit = self._text, self._broke_off
-        end = len(text) - 1
-        for length in range(longest, 0, -1):
-            gram = text[-length:]
-            # After an edit, a copy most often goes on just beyond where it left off.
-            near = (0, 0) if edit is None else (max(0, edit - length + 1), min(end, edit + NEARBY))
-            if (at := text.find(gram, *near)) >= 0:
-                self._next, self._matched = at + length, length + RESUMED
+    def _search(self, max_length: int) -> None:
+        text, copy_end, end = self._text, self._copy_end, len(self._text) - 1
+        for length in range(max_length, 0, -1):
+            ngram, near = text[-length:], (0, 0)
+            if copy_end is not None:
+                near = max(0, copy_end - length + 1), min(end, copy_end + RESUME_RANGE_TOKENS)
+            if (at := text.find(ngram, *near)) >= 0:
+                self._next, self._matched = at + length, length + RESUME_BONUS_TOKENS
                 return
-            if (at := text.rfind(gram, 0, end)) >= 0:
+            if (at := text.rfind(ngram, 0, end)) >= 0:
                 self._next, self._matched = at + length, length
                 return
         self._matched = 0
 
 
-def _edit(source: str, reply: str) -> tuple[str, str] | None:
-    """What was replaced, and by what, if the two agree for just `AROUND_EDIT` tokens since."""
-    if source[-AROUND_EDIT:] != reply[-AROUND_EDIT:]:
+def _find_edit(source: str, reply: str) -> tuple[str, str] | None:
+    """Return the old and new text of a replacement that ended exactly `EDIT_CONTEXT_TOKENS` ago."""
+    margin = EDIT_CONTEXT_TOKENS
+    if source[-margin:] != reply[-margin:]:
         return None
-    source, reply = source[:-AROUND_EDIT], reply[:-AROUND_EDIT]
+    source, reply = source[:-margin], reply[:-margin]
     if source[-1:] != reply[-1:]:
-        for old, new in product(range(1, LONGEST_EDIT + 1), repeat=2):
-            if source[:-old][-AROUND_EDIT:] == reply[:-new][-AROUND_EDIT:]:
+        for old, new in product(range(1, MAX_EDIT_TOKENS + 1), repeat=2):
+            if source[:-old][-margin:] == reply[:-new][-margin:]:
                 only_added_or_cut = source[-old] == reply[-new]
                 return None if only_added_or_cut else (source[-old:], reply[-new:])
     return None

@@ -1,5 +1,6 @@
-"""A loaded model at work: requests come from any thread, and one thread steps the engine."""
+"""A loaded model's main loop: executors prepare requests, and one thread steps the engine."""
 
+import itertools
 import logging
 import queue
 import threading
@@ -11,16 +12,17 @@ from functools import partial
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.chat.output_parser import OutputParser
 from simonlm.chat.sandbox import Sandbox
+from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS
 from simonlm.engine.disk_cache import PrefixFiles
-from simonlm.engine.engine import FULL_STEP_SECONDS, Engine
+from simonlm.engine.engine import Engine
 from simonlm.engine.generation import Generation
-from simonlm.engine.job import Job, JobFailure
+from simonlm.engine.job import JobFailure
 from simonlm.engine.llama.model import Model
+from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
-from simonlm.worker.ahead import AHEAD, Ahead
 from simonlm.worker.executors import Executors, executor_for
 from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
@@ -37,27 +39,20 @@ log = logging.getLogger(__name__)
 
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_p=0.95, top_k=40)
 QUIET_SECONDS = 0.2
-"""A program sends its next request sooner than this, and shouldn't find the engine busy."""
-
-
-@dataclass(frozen=True)
-class Later:
-    """Work for an idle moment."""
-
-    make_job: Callable[[], Job]
+"""Idle work waits this long after a step, since a program often sends its next request sooner."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    reply: OutputParser
+    job: int
     generations: list[Generation]
+    parser: OutputParser | None = None
+    """An idle job has no parser."""
 
 
-class Wake:
-    """Makes the engine's thread look again for idle work."""
-
-
-Inbound = Prepared | JobFailure | Cancel | Later | ThreadShare | Wake
+IdleSource = ChatRequest | OutputParser
+"""What an idle job is built from: a request that is likely to come, or a finished reply."""
+Inbound = Prepared | JobFailure | Cancel | ThreadShare | IdleSource
 
 
 class Runner:
@@ -69,43 +64,47 @@ class Runner:
         sandbox: Sandbox,
     ) -> None:
         self._name, self._send = load.name, send
-        self._model = model  # Its weights are freed when nothing refers to it.
+        self._model = model  # The weights are freed when nothing refers to the model.
         entry, settings = load.entry, load.settings
         sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
         if entry.temperature_cap is not None:
-            coolest = min(sampling.temperature or 0, entry.temperature_cap)
-            sampling = replace(sampling, temperature=coolest)
+            capped = min(sampling.temperature or 0, entry.temperature_cap)
+            sampling = replace(sampling, temperature=capped)
         template = read_text(entry.template) if entry.template else model.template
-        profile = ChatConfig(
+        config = ChatConfig(
             load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox
         )
-        self._chat = InputProcessor(profile, model.vocabulary)
-        for warning in self._chat.warnings:
+        self._inputs = InputProcessor(config, model.vocabulary)
+        for warning in self._inputs.warnings:
             log.warning("%s", warning)
         options = load.options
-        store = None
+        files = None
         if settings.disk_cache_bytes and options.reuse_prefixes:
             identity = model.identity, settings.api_key
-            store = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
-        self._engine = Engine(model.context, model.vocabulary, model.config, options, store)
+            files = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
+        self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
+        self._engine = Engine(
+            model.context, model.vocabulary, model.config, options, files, self._max_idle_jobs
+        )
         # A prefill step that overruns its estimate must not be taken for a hang.
-        self._engine.full_step_seconds = min(FULL_STEP_SECONDS, settings.hang_seconds / 4)
-        # Neither a GPU's memory plan nor a fixed budget has room for two KV caches at once.
+        self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)
+        # Neither a GPU's memory plan nor a fixed budget can hold two KV caches at once.
         if not model.config.gpu_layers and not settings.max_memory_bytes:
-            self._engine.pool.prepare_growth = partial(
+            self._engine.kv_cache.prepare_growth = partial(
                 model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
             )
         self._executors = Executors()
-        self._teller = OutputProcessor(
-            load.name, send, self._executors, self.cancel, self._answered
+        self._outputs = OutputProcessor(
+            load.name, send, self._executors, self.cancel, self._prefill_next_turn
         )
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
-        self._works_ahead = options.work_ahead and options.reuse_prefixes
         self._share = ThreadShare()
-        self._ahead = Ahead(
-            self._engine, self._executors, partial(self._inbox.put, Wake()), len(entry.warm)
-        )
+        self._idle_prefill = options.work_ahead and options.reuse_prefixes
+        self._idle_ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
+        self._idle_sources: dict[int, IdleSource] = {}
+        """Idle jobs stay unprepared until the engine is quiet, so a busy server never pays."""
+        self._preparing_idle: int | None = None
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
@@ -116,8 +115,8 @@ class Runner:
         self._executors.submit(executor_for(request), job, prepare, partial(self._fail, job))
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
-        if self._works_ahead:
-            self._inbox.put(Later(partial(self._chat.prefix_prefill, AHEAD, request)))
+        if self._idle_prefill:
+            self._inbox.put(request)
 
     def share(self, share: ThreadShare) -> None:
         self._inbox.put(share)
@@ -131,51 +130,62 @@ class Runner:
         self._inbox.put(None)
 
     def run(self) -> None:
-        """Until `stop`. This thread owns the llama.cpp context."""
-        teller = threading.Thread(target=self._teller.run, daemon=True)
-        teller.start()
-        worked_at = next_pulse = 0.0
+        """Step the engine until `stop`. The calling thread owns the llama.cpp context."""
+        output_thread = threading.Thread(target=self._outputs.run, daemon=True)
+        output_thread.start()
+        quiet_at = next_heartbeat = 0.0
         while True:
-            if time.monotonic() >= next_pulse:
-                if not teller.is_alive():  # Ending the process gives each client an error.
+            if time.monotonic() >= next_heartbeat:
+                if not output_thread.is_alive():  # Ending the process gives each client an error.
                     raise RuntimeError("the thread that sends the replies has died")
-                self._send(Heartbeat(*self._engine.load))
-                next_pulse = time.monotonic() + HEARTBEAT_SECONDS / 2
-            working = self._engine.busy and not self._ahead.running
-            patience = HEARTBEAT_SECONDS
-            if working:
-                patience = 0.0
-            elif self._has_idle_work:
-                patience = max(0.0, worked_at + QUIET_SECONDS - time.monotonic())
+                self._send(Heartbeat(*self._engine.gauges))
+                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS / 2
+            busy, timeout = self._engine.busy, HEARTBEAT_SECONDS
+            if busy:
+                timeout = 0.0
+            elif self._can_work_idle:
+                timeout = max(0.0, quiet_at - time.monotonic())
             try:
-                message = self._inbox.get(timeout=patience)
+                message = self._inbox.get(timeout=timeout)
             except queue.Empty:
-                if working:
+                if busy:
                     began = time.monotonic()
-                    self._teller.tell_step(self._engine.step(), time.monotonic() - began)
-                    worked_at = time.monotonic()
-                elif patience < HEARTBEAT_SECONDS and self._has_idle_work:
-                    self._ahead.work()
+                    self._outputs.tell_step(self._engine.step(), time.monotonic() - began)
+                    quiet_at = time.monotonic() + QUIET_SECONDS
+                elif self._can_work_idle:
+                    self._work_idle()
                 continue
             if message is None:
                 return self._engine.close()
-            self._take(message)
+            self._handle(message)
 
-    @property
-    def _has_idle_work(self) -> bool:
-        return self._ahead.pending and self._share.may_prefill_when_idle and not self._preparing
-
-    def _answered(self, reply: OutputParser) -> None:
-        # Choices and records are seldom the start of a conversation.
-        request = reply.request
-        if self._works_ahead and request.n == 1 and not (request.schema or request.raw):
-            self._inbox.put(Later(partial(self._chat.next_turn_prefill, AHEAD, reply)))
+    def _handle(self, message: Inbound) -> None:
+        if isinstance(message, ThreadShare):
+            self._share = message
+            self._model.context.set_threads(message.of(self._model.threads))
+        elif isinstance(message, IdleSource):
+            self._idle_sources[next(self._idle_ids)] = message
+            if len(self._idle_sources) > self._max_idle_jobs:
+                del self._idle_sources[next(iter(self._idle_sources))]
+        elif message.job < 0:
+            self._submit_idle(message)
+        elif not isinstance(message, Prepared):
+            self._preparing.discard(message.job)
+            self._engine.cancel(message.job)
+            self._outputs.tell([message])
+        elif message.parser and message.job in self._preparing:
+            self._preparing.discard(message.job)
+            if self._preparing_idle is not None:  # Its source stays, for the next quiet period.
+                self._executors.cancel(self._preparing_idle)
+                self._preparing_idle = None
+            self._engine.submit(message.generations)
+            self._outputs.tell([message.parser])
 
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
-        """Beside the engine's thread, so that a large request stalls no stream."""
+        """This runs on an executor's thread, so that a large request stalls no stream."""
         if isinstance(request, ChatRequest):
-            reply = self._chat.prepare(job, request)
-            self._inbox.put(Prepared(reply, self._engine.prepare(reply.job)))
+            parser = self._inputs.prepare(job, request)
+            self._inbox.put(Prepared(job, self._engine.prepare(parser.job), parser))
         else:
             self._send([(job, Answer(self._name, self._answer(request)))])
             self.cancel(job)
@@ -187,21 +197,46 @@ class Runner:
         if isinstance(query, Embed):
             raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
         if isinstance(query, Count):
-            return self._chat.count(query.request)
+            return self._inputs.count(query.request)
         return answer_token_query(query, self._model.vocabulary)
 
-    def _take(self, message: Inbound) -> None:
-        if isinstance(message, ThreadShare):
-            self._share = message
-            self._model.context.set_threads(message.of(self._model.threads))
-        elif isinstance(message, Later):
-            self._ahead.add(message.make_job)
-        elif isinstance(message, JobFailure | Cancel):
-            self._preparing.discard(message.job)
-            self._engine.cancel(message.job)
-            self._teller.tell([message])
-        elif isinstance(message, Prepared) and (job := message.reply.job.id) in self._preparing:
-            self._preparing.discard(job)
-            self._ahead.interrupt()
-            self._engine.submit(message.generations)
-            self._teller.tell([message.reply])
+    def _prefill_next_turn(self, reply: OutputParser) -> None:
+        # Several choices, JSON output or a raw completion seldom have a next turn.
+        request = reply.request
+        if self._idle_prefill and request.n == 1 and not (request.schema or request.raw):
+            self._inbox.put(reply)
+
+    @property
+    def _can_work_idle(self) -> bool:
+        if self._preparing or self._preparing_idle or not self._share.may_prefill_when_idle:
+            return False
+        return bool(self._idle_sources) or self._engine.has_idle_work
+
+    def _work_idle(self) -> None:
+        """Submit all idle jobs, oldest first, before any runs: the scheduler takes the newest."""
+        if not self._idle_sources:
+            self._engine.step_idle()
+            return
+        job, source = next(iter(self._idle_sources.items()))
+        self._preparing_idle = job
+        prepare = partial(self._prepare_idle, job, source)
+        self._executors.submit("idle", job, prepare, partial(self._fail, job))
+
+    def _prepare_idle(self, job: int, source: IdleSource) -> None:
+        try:
+            if isinstance(source, ChatRequest):
+                idle_job = self._inputs.prefix_prefill(job, source)
+            else:
+                idle_job = self._inputs.next_turn_prefill(job, source)
+            self._inbox.put(Prepared(job, self._engine.prepare(idle_job)))
+        except (ValueError, RecursionError) as error:  # A tool call's arguments may not parse.
+            raise SimonError(str(error)) from None
+
+    def _submit_idle(self, result: Prepared | JobFailure | Cancel) -> None:
+        if result.job == self._preparing_idle:
+            self._preparing_idle = None
+        source = self._idle_sources.pop(result.job, None)
+        if isinstance(result, JobFailure):
+            log.info("An idle prefill failed: %s", result.error)
+        elif source and isinstance(result, Prepared):
+            self._engine.submit(result.generations)

@@ -1,3 +1,5 @@
+"""The engine and the llama.cpp context, with SmolLM2."""
+
 from itertools import pairwise
 from unittest import mock
 
@@ -26,9 +28,9 @@ def story(model, sentences):
 
 def assert_same_probabilities(one, other):
     for a, b in zip(one, other, strict=True):
-        theirs = {entry.token: entry.logprob for entry in b.alternatives}
-        for entry in a.alternatives[:5]:
-            assert entry.logprob == pytest.approx(theirs[entry.token], abs=0.1)
+        theirs = {logprob.token: logprob.logprob for logprob in b.alternatives}
+        for logprob in a.alternatives[:5]:
+            assert logprob.logprob == pytest.approx(theirs[logprob.token], abs=0.1)
 
 
 @pytest.mark.parametrize("topic", TOPICS[:3])
@@ -56,7 +58,9 @@ def test_eight_jobs_at_once_do_not_mix(exact, load):
 def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     model = load(exact)
     decode, rows = model.context.decode, []
-    model.context.decode = lambda runs: rows.append([r.copy() for r in decode(runs)]) or rows[-1]
+    model.context.decode = lambda inputs: (
+        rows.append([r.copy() for r in decode(inputs)]) or rows[-1]
+    )
     engine, shared = engine_of(model), story(model, 8)
 
     def logits_after(prompt, salt):
@@ -69,7 +73,7 @@ def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     assert np.abs(warm - cold).max() < 0.15 < 1 < np.abs(other - cold).max()
 
 
-def test_padding_a_step_changes_no_logit_and_takes_no_room(exact, load):
+def test_padding_a_step_changes_no_logit_and_takes_no_cells(exact, load):
     model = load(exact, kv_tokens=256)
     tokens, rows = story(model, 20)[:256], {}
     for pads in (False, True):
@@ -77,7 +81,7 @@ def test_padding_a_step_changes_no_logit_and_takes_no_room(exact, load):
         context = LlamaContext(
             model.handle, config, model.threads, "f16", backend_sampling=False, pads=pads
         )
-        # The last of these steps fills the pool, so its padding has no room.
+        # The last of these steps fills the KV cache, so its padding doesn't fit.
         steps = [
             SequenceInput(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 28, 242, 256])
         ]
@@ -93,7 +97,7 @@ def test_padding_never_takes_a_step_past_the_largest_batch(smollm2, load):
     context.close()
 
 
-def test_growing_the_pool_keeps_what_it_holds(exact, load, monkeypatch):
+def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):
     monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     model = load(exact)
     engine, prompt = engine_of(model), story(model, 13)
@@ -104,7 +108,7 @@ def test_growing_the_pool_keeps_what_it_holds(exact, load, monkeypatch):
     assert_same_probabilities(grown.logprobs[0, 1], cold.logprobs[0])
 
 
-def test_jobs_that_overfill_the_pool_pause_and_finish(smollm2, load):
+def test_jobs_that_overfill_the_kv_cache_are_preempted_and_finish(smollm2, load):
     model = load(smollm2, kv_tokens=256)
     jobs = [
         job(n, ask(model, t), 100, model.vocabulary.eog_tokens) for n, t in enumerate(TOPICS[:4])

@@ -44,11 +44,11 @@ def run(engine, *jobs, results=None):
         if not engine.busy:
             return results
         results.add(engine.step())
-        engine.pool.check()
+        engine.kv_cache.check()
     raise AssertionError("the engine makes no progress")
 
 
 def cheap_guesses(engine):
-    """As on a machine where a longer step costs almost nothing more."""
-    engine.costs.curve = lambda smallest, count: [1 + n / 100 for n in range(count)]
+    """Make a larger batch cost almost nothing more, so that every draft is verified."""
+    engine.costs.decode_seconds = lambda smallest, count: [1 + n / 100 for n in range(count)]
     return engine

@@ -1,4 +1,4 @@
-"""A context with no model in it, for the logic around one."""
+"""A scripted context and a byte vocabulary, for testing the engine without a model."""
 
 import itertools
 import re
@@ -59,16 +59,16 @@ class ScriptedContext:
     def tokens(self, slot):
         return [token for _, token in self._held[slot]]
 
-    def decode(self, runs):
-        size = sum(len(run.tokens) for run in runs)
+    def decode(self, inputs):
+        size = sum(len(run.tokens) for run in inputs)
         assert size <= self.max_batch
-        assert sum(run.outputs for run in runs) <= self.max_outputs
+        assert sum(run.outputs for run in inputs) <= self.max_outputs
         if len(set().union(*self._held)) + self.uncounted + size > self.cells:
             raise KVCacheFull
         self.evaluated += size
         self.steps += 1
         rows = []
-        for run in runs:
+        for run in inputs:
             assert run.position == len(self._held[run.slot])
             self._held[run.slot] += [(next(self._serial), token) for token in run.tokens]
             tokens = self.tokens(run.slot)

@@ -1,4 +1,4 @@
-"""The threads of a model's process, around a tiny model: every job ends, and none holds another."""
+"""The threads of a model's process, with a tiny model: every job ends, and none blocks another."""
 
 import os
 import queue
@@ -18,6 +18,7 @@ from simonlm.chat.sandbox import run_inline
 from simonlm.engine.cancellation import Cancelled, cancel_event, raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
 from simonlm.events import Done
 from simonlm.queries import Answer, Detokenize, Embed, Tokenize
@@ -25,8 +26,9 @@ from simonlm.request import ChatRequest, Message, Schema
 from simonlm.settings import Settings
 from simonlm.worker import sandbox, token_queries
 from simonlm.worker.ipc import frame
-from simonlm.worker.messages import Heartbeat, LoadRequest
+from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
 from simonlm.worker.opening import load_runner
+from simonlm.worker.runner import QUIET_SECONDS
 from tests.support.server import wait_until
 from tests.support.vocabularies import vocabulary
 
@@ -42,7 +44,7 @@ class Running:
     def __init__(self, path, embeds=False):
         settings = Settings(disk_cache_bytes=0, n_threads=1, tune_kernels=False)
         load = LoadRequest("tiny", path, ModelEntry(path=path), settings, embeds=embeds)
-        self._endings = defaultdict(queue.SimpleQueue)
+        self._results = defaultdict(queue.SimpleQueue)
         self.runner, _ = load_runner(load, self._send, run_inline)
         self.thread = threading.Thread(target=self.runner.run, daemon=True)
         self.thread.start()
@@ -51,11 +53,11 @@ class Running:
         frame(step)
         for job, item in [] if isinstance(step, Heartbeat) else step:
             if isinstance(item, Done | Answer | SimonError):
-                self._endings[job].put(item)
+                self._results[job].put(item)
 
-    def ending(self, job, request):
+    def result(self, job, request):
         self.runner.submit(job, request)
-        return self._endings[job].get(timeout=30)
+        return self._results[job].get(timeout=30)
 
     def stop(self):
         self.runner.stop()
@@ -92,28 +94,28 @@ def test_an_unexpected_exception_ends_its_own_job_with_an_error(
     monkeypatch.setattr(OutputParser, "needs_checking", checked)
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, raising(error))
-        ending = tiny.ending(0, HI)
-    assert type(ending) is SimonError and "secret" not in str(ending)
-    assert isinstance(tiny.ending(1, HI), Done)
+        result = tiny.result(0, HI)
+    assert type(result) is SimonError and "secret" not in str(result)
+    assert isinstance(tiny.result(1, HI), Done)
 
 
 def test_an_event_that_cannot_be_sent_ends_its_own_job_with_an_error(tiny, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(OutputParser, "read", lambda *_: [lambda: "no pickle holds a lambda"])
-        assert type(tiny.ending(0, HI)) is SimonError
-    assert isinstance(tiny.ending(1, HI), Done)
+        assert type(tiny.result(0, HI)) is SimonError
+    assert isinstance(tiny.result(1, HI), Done)
 
 
 @pytest.mark.parametrize("error", [KeyError, Panic])
-def test_a_failed_idle_prefill_costs_no_one_anything(tiny, monkeypatch, caplog, error):
+def test_a_failed_idle_prefill_is_only_logged(tiny, monkeypatch, caplog, error):
     monkeypatch.setattr(InputProcessor, "next_turn_prefill", raising(error))
-    tiny.ending(0, HI)
+    tiny.result(0, HI)
     wait_until(lambda: "a secret" in caplog.text, 30)
-    assert isinstance(tiny.ending(1, HI), Done)
+    assert isinstance(tiny.result(1, HI), Done)
 
 
 class Endless:
-    """Stands for work that goes on until it is cancelled."""
+    """A stand-in for work that goes on until it is cancelled."""
 
     def __init__(self):
         self.started, self.stopped = [], []
@@ -128,13 +130,31 @@ class Endless:
             self.stopped.append(None)
 
 
-def test_making_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
+def test_preparing_an_idle_prefill_holds_up_no_request(tiny, monkeypatch):
     monkeypatch.setattr(InputProcessor, "prefix_prefill", endless := Endless())
     tiny.runner.prefill_when_idle(HI)
     wait_until(lambda: endless.started, 30)
     monkeypatch.setattr(InputProcessor, "prefix_prefill", raising(BadRequest))
-    assert isinstance(tiny.ending(0, HI), Done)
+    assert isinstance(tiny.result(0, HI), Done)
     wait_until(lambda: endless.stopped, 30)
+
+
+def test_idle_jobs_are_prepared_only_when_allowed_and_only_the_newest(tiny, monkeypatch):
+    prepared, prefix_prefill = [], InputProcessor.prefix_prefill
+
+    def record(processor, job, request):
+        prepared.append(request.messages[0].content)
+        return prefix_prefill(processor, job, request)
+
+    monkeypatch.setattr(InputProcessor, "prefix_prefill", record)
+    tiny.runner.share(ThreadShare(may_prefill_when_idle=False))
+    prompts = [str(number) for number in range(20)]
+    for prompt in prompts:
+        tiny.runner.prefill_when_idle(ChatRequest((Message("system", prompt), *HI.messages)))
+    time.sleep(2 * QUIET_SECONDS)
+    assert not prepared
+    tiny.runner.share(ThreadShare())
+    wait_until(lambda: prepared == prompts[-MAX_IDLE_JOBS:], 30)
 
 
 @pytest.mark.parametrize(
@@ -148,11 +168,11 @@ def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
     monkeypatch.setattr(
         InputProcessor,
         "prepare",
-        lambda *given: (endless if given[2] is heavy else prepare)(*given),
+        lambda *args: (endless if args[2] is heavy else prepare)(*args),
     )
     for job in range(20):
         tiny.runner.submit(job, heavy)
-    assert isinstance(tiny.ending(99, HI), Done)
+    assert isinstance(tiny.result(99, HI), Done)
     assert endless.started and not endless.stopped
     for job in reversed(range(20)):
         tiny.runner.cancel(job)
@@ -164,10 +184,10 @@ def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
     running = Running(models.gguf(models.MINILM), embeds=True)
     with monkeypatch.context() as patch:
         patch.setattr(Embedder, "embed", raising(RuntimeError))
-        assert type(running.ending(0, Embed(("a",)))) is SimonError
+        assert type(running.result(0, Embed(("a",)))) is SimonError
     monkeypatch.setattr("simonlm.worker.embedding.answer_token_query", endless := Endless())
     running.runner.submit(1, Tokenize("a" * 10**6))
-    assert isinstance(running.ending(2, Embed(("a",))), Answer)
+    assert isinstance(running.result(2, Embed(("a",))), Answer)
     running.runner.cancel(1)
     wait_until(lambda: endless.stopped, 30)
     running.stop()

@@ -1,4 +1,4 @@
-"""Each way of doing less, through a real server, against one that has them all off."""
+"""Each optimisation gives the same answer as a server that has them all turned off."""
 
 import json
 import subprocess
@@ -18,11 +18,11 @@ PERSON = {
     },
     "required": ["full_name_of_the_person", "age_in_years"],
 }
-SHORTCUTS = ["reuse-prefixes", "work-ahead", "guess", "force-tokens", "tune-kernels"]
-OFF = [f"--no-{name}" for name in SHORTCUTS]
+SWITCHES = ["reuse-prefixes", "work-ahead", "guess", "force-tokens", "tune-kernels"]
+OFF = [f"--no-{name}" for name in SWITCHES]
 
 
-def under(system, question="Who counts?"):
+def with_system(system, question="Who counts?"):
     return [{"role": "system", "content": system}, *user(question)]
 
 
@@ -50,10 +50,10 @@ def both(pair, count, **fields):
     return on
 
 
-def test_a_reused_prefix_gives_the_same_answer_whatever_noise_comes_first(pair):
+def test_a_cached_prefix_gives_the_same_answer_whatever_billing_header_comes_first(pair):
     for noise in ("a1", "b2"):
         system = f"x-anthropic-billing-header: cch={noise};\n{RULES}"
-        reply = both(pair, "cached_tokens", messages=under(system))
+        reply = both(pair, "cached_tokens", messages=with_system(system))
     timings = reply["timings"]
     assert (timings["cached_tokens"] + 1, timings["evaluated_tokens"]) == (
         reply["usage"]["prompt_tokens"],
@@ -62,17 +62,17 @@ def test_a_reused_prefix_gives_the_same_answer_whatever_noise_comes_first(pair):
     assert 0 < timings["queue_ms"] < timings["first_token_ms"] < timings["total_ms"]
 
 
-def test_a_turn_that_was_read_ahead_gives_the_same_answer(pair):
-    def was_read_ahead(pause):
+def test_a_turn_that_was_prefilled_when_idle_gives_the_same_answer(pair):
+    def was_prefilled(pause):
         messages = user(f"Name {pause} colours.")
         first = pair[0].chat(messages=messages)
         messages += [{"role": "assistant", "content": text_of(first)}, *user("And one more?")]
         time.sleep(pause)
         second = both(pair, "cached_tokens", messages=messages)
-        # The first turn left no more than its own tokens, and none of the next message's opening.
+        # Only an idle prefill can cache more than the first turn's own tokens.
         return second["timings"]["cached_tokens"] > first["usage"]["total_tokens"]
 
-    assert any(was_read_ahead(pause) for pause in (1, 3, 10))
+    assert any(was_prefilled(pause) for pause in (1, 3, 10))
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 3}])
@@ -87,7 +87,7 @@ def test_a_reply_that_is_all_forced_needs_no_sampling(pair):
     assert text_of(reply) == '{"a": true}'
 
 
-def test_guesses_give_the_same_answer(pair):
+def test_drafts_give_the_same_answer(pair):
     asked = {"prompt": f"Repeat this code exactly:\n{CODE}", "max_tokens": 60}
     first = both(pair, "guessed_tokens", **asked)
     prediction = {"type": "content", "content": text_of(first)}
@@ -102,7 +102,7 @@ def test_the_last_chunk_of_a_stream_has_the_timings(pair):
 
 
 @pytest.mark.heavy
-def test_every_warm_prompt_is_read_however_many_there_are(serve, smollm2, tmp_path):
+def test_every_warm_prompt_is_prefilled_however_many_there_are(serve, smollm2, tmp_path):
     prompts = [f"{number}: {RULES[:500]}" for number in range(10)]
     entry = f'[models.m]\npath = "{smollm2}"\nwarm = {json.dumps(prompts)}'
     (tmp_path / "models.toml").write_text(entry)
@@ -115,20 +115,20 @@ def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, t
     (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{smollm2}"\nwarm = "{RULES}"')
     first = serve("m").ready()
     wait_until(lambda: list(tmp_path.glob("cache/prefixes/*.kv")))
-    expected = first.chat(messages=under(RULES))
+    expected = first.chat(messages=with_system(RULES))
     assert expected["timings"]["cached_tokens"] > 250
     first.children()[0].kill()
     first.stop()
 
     (tmp_path / "models.toml").unlink()
-    again = serve(smollm2).ready().chat(messages=under(RULES))
+    again = serve(smollm2).ready().chat(messages=with_system(RULES))
     assert again["timings"]["cached_tokens"] == expected["timings"]["cached_tokens"]
     assert text_of(again) == text_of(expected)
 
     keyed = serve(smollm2, SIMONLM_API_KEY="k").ready()
     keyed.http.headers["x-api-key"] = "k"
-    assert keyed.chat(messages=under(RULES))["timings"]["cached_tokens"] == 0
-    keyed.stop()  # At once, so it is the stop that saves.
+    assert keyed.chat(messages=with_system(RULES))["timings"]["cached_tokens"] == 0
+    keyed.stop()  # No idle period has passed, so only the shutdown can have saved.
     assert {name: row["prefixes"] for name, row in cache(tmp_path)["models"].items()} == {
         "m": 1,
         "Q8_0": 1,

@@ -1,4 +1,4 @@
-"""Warm logits equal cold ones, on real llama.cpp, for each kind of memory."""
+"""Cached logits equal uncached ones, on real llama.cpp, for each kind of model memory."""
 
 import os
 import random
@@ -14,8 +14,8 @@ from simonlm.request import Sampling
 from tests.support.jobs import Results, cheap_guesses, engine_of, job, run
 
 MEMORIES = {"qwen3": "full", "gemma3": "window", "qwen35": "recurrent", "lfm2": "recurrent"}
-SYSTEM = 150
-assert SYSTEM > 4 * random_models.WINDOW
+SYSTEM_TOKENS = 150
+assert SYSTEM_TOKENS > 4 * random_models.WINDOW
 
 
 @pytest.fixture(params=MEMORIES)
@@ -36,34 +36,38 @@ def text(seed, length):
 
 def ask(number, prompt, count=4, **fields):
     fields["visible"] = frozenset({0, 1})  # A hidden token has no log-probability.
-    return job(number, prompt, count, frozenset({2}), logprobs=20, checkpoints=(SYSTEM,), **fields)
+    return job(
+        number, prompt, count, frozenset({2}), logprobs=20, checkpoints=(SYSTEM_TOKENS,), **fields
+    )
 
 
-def figures(logprobs):
-    return [other.logprob for entry in logprobs for other in entry.alternatives]
+def top_logprobs(logprobs):
+    return [other.logprob for logprob in logprobs for other in logprob.alternatives]
 
 
-def assert_as_cold(model, results, number, prompt):
-    """Each of the reply's rows is what the same tokens give from nothing, in a new context."""
+def assert_matches_uncached(model, results, number, prompt):
+    """The reply's logits must be those that the same tokens give in a new context."""
     written, engine = results.tokens[number], engine_of(model, options=EngineOptions(guess=False))
     cold = run(engine, ask(0, prompt, len(written)))
     assert cold.all_stats[0].cached == 0 and cold.tokens[0] == written
-    assert figures(results.logprobs[number]) == pytest.approx(figures(cold.logprobs[0]), abs=0.02)
+    assert top_logprobs(results.logprobs[number]) == pytest.approx(
+        top_logprobs(cold.logprobs[0]), abs=0.02
+    )
 
 
 def test_the_check_would_notice_one_wrong_token_far_back(open_tiny):
     prompt = text(0, 40)
     results = run(engine_of(open_tiny()), ask(0, [*prompt[:34], 7, *prompt[35:]]))
     with pytest.raises(AssertionError):
-        assert_as_cold(open_tiny(), results, 0, prompt)
+        assert_matches_uncached(open_tiny(), results, 0, prompt)
 
 
-def test_a_prompt_that_differs_beyond_the_window_reuses_what_came_before(open_tiny):
-    engine, prompt = engine_of(open_tiny()), text(0, SYSTEM) + text(2, 10)
-    run(engine, ask(0, text(0, SYSTEM) + text(1, 300)))
+def test_a_prompt_that_differs_beyond_the_sliding_window_reuses_what_came_before(open_tiny):
+    engine, prompt = engine_of(open_tiny()), text(0, SYSTEM_TOKENS) + text(2, 10)
+    run(engine, ask(0, text(0, SYSTEM_TOKENS) + text(1, 300)))
     results = run(engine, ask(1, prompt))
-    assert results.all_stats[1].cached == SYSTEM
-    assert_as_cold(open_tiny(), results, 1, prompt)
+    assert results.all_stats[1].cached == SYSTEM_TOKENS
+    assert_matches_uncached(open_tiny(), results, 1, prompt)
 
 
 def test_jobs_that_arrive_together_share_their_prefix(open_tiny):
@@ -71,60 +75,63 @@ def test_jobs_that_arrive_together_share_their_prefix(open_tiny):
     results = run(engine_of(open_tiny()), *(ask(n, prompt) for n, prompt in enumerate(prompts)))
     assert [results.all_stats[n].cached for n in range(3)] == [0, 100, 100]
     for number, prompt in enumerate(prompts):
-        assert_as_cold(open_tiny(), results, number, prompt)
+        assert_matches_uncached(open_tiny(), results, number, prompt)
 
 
-def test_a_rejected_guess_leaves_no_trace(open_tiny):
-    prompt = text(0, SYSTEM + 20)
+def test_a_rejected_draft_leaves_no_trace(open_tiny):
+    prompt = text(0, SYSTEM_TOKENS + 20)
     reply = run(engine_of(open_tiny()), ask(0, prompt, 40)).tokens[0]
     prediction = [token if at % 9 < 8 else 3 + token % 7 for at, token in enumerate(reply)]
     engine = cheap_guesses(engine_of(open_tiny()))
     results = run(engine, ask(0, prompt, 40, prediction=tuple(prediction)))
     assert results.all_stats[0].drafted > results.all_stats[0].accepted > 5
-    assert_as_cold(open_tiny(), results, 0, prompt)
-    assert run(engine, ask(1, prompt[:SYSTEM] + text(1, 9))).all_stats[1].cached == SYSTEM
+    assert_matches_uncached(open_tiny(), results, 0, prompt)
+    assert (
+        run(engine, ask(1, prompt[:SYSTEM_TOKENS] + text(1, 9))).all_stats[1].cached
+        == SYSTEM_TOKENS
+    )
 
 
-@pytest.mark.parametrize("kept", [SYSTEM, SYSTEM + 300])
+@pytest.mark.parametrize("kept", [SYSTEM_TOKENS, SYSTEM_TOKENS + 300])
 def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept):
     def engine():
-        return engine_of(open_tiny(), store=PrefixFiles(tmp_path, 10**9, "tiny", "same"))
+        return engine_of(open_tiny(), prefix_files=PrefixFiles(tmp_path, 10**9, "tiny", "same"))
 
-    first, old = engine(), text(0, SYSTEM) + text(1, 300)
-    first.costs.record = lambda *_: None  # Or evaluating would be quicker than any disk.
+    first, old = engine(), text(0, SYSTEM_TOKENS) + text(1, 300)
+    first.costs.record = lambda *_: None  # A timed prefill would beat any disk.
     run(first, ask(0, old, 1))
     first.close()
     prompt = old[:kept] + text(2, 10)
     results = run(engine(), ask(1, prompt))
     assert results.all_stats[1].cached == kept
-    assert_as_cold(open_tiny(), results, 1, prompt)
+    assert_matches_uncached(open_tiny(), results, 1, prompt)
 
 
-def test_a_tight_pool_that_grows_evicts_and_pauses_changes_nothing(open_tiny, monkeypatch):
+def test_a_tight_kv_cache_that_grows_evicts_and_preempts_changes_nothing(open_tiny, monkeypatch):
     monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     engine = cheap_guesses(engine_of(open_tiny(kv_tokens=512)))
-    prompts = [text(n % 2, SYSTEM) + text(10 + n, 20 * n + 1) for n in range(7)]
+    prompts = [text(n % 2, SYSTEM_TOKENS) + text(10 + n, 20 * n + 1) for n in range(7)]
     results = run(engine, *(ask(n, prompt, 60) for n, prompt in enumerate(prompts)))
     assert not results.failures
     for number, prompt in enumerate(prompts):
-        assert_as_cold(open_tiny(), results, number, prompt)
+        assert_matches_uncached(open_tiny(), results, number, prompt)
 
 
-def test_a_pool_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monkeypatch):
+def test_a_kv_cache_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monkeypatch):
     monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     model, results = open_tiny(kv_tokens=1024), Results()
     engine, prompts = engine_of(model), [text(0, 20), text(0, 20) + text(1, 400)]
-    engine.pool.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
+    engine.kv_cache.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
     model.context._open = None  # Only a growth on this thread would call it.
     engine.submit(ask(0, prompts[0], 60))
     results.add(engine.step())
     run(engine, ask(1, prompts[1]), results=results)
     assert model.context.cells > 256
     for number, prompt in enumerate(prompts):
-        assert_as_cold(open_tiny(), results, number, prompt)
+        assert_matches_uncached(open_tiny(), results, number, prompt)
 
 
-def test_a_reply_with_a_shortlist_from_the_device_can_still_guess(open_tiny):
+def test_a_reply_with_backend_sampling_can_still_use_drafts(open_tiny):
     def written(device, prediction=()):
         engine = engine_of(open_tiny(device_shortlist=device), options=EngineOptions(guess=device))
         jobs = [job(n, text(n, 60), 30, frozenset({2}), prediction=prediction) for n in range(3)]
@@ -149,14 +156,16 @@ def test_a_saved_state_is_keyed_by_the_file_the_library_and_the_cache_type(
     assert load(path).identity != first
 
 
-def test_shortlists_from_the_device_give_the_same_tokens(open_tiny, monkeypatch):
+def test_backend_sampling_gives_the_same_tokens(open_tiny, monkeypatch):
     monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
     kinds = [{"top_k": 20}, {"temperature": 0}, {"top_k": 20, "presence_penalty": 1}, {}]
 
     def tokens(device):
         model, seen = open_tiny(device_shortlist=device, kv_tokens=1024, parallel=3), set()
         decode = model.context.decode
-        model.context.decode = lambda runs: [seen.add(type(r).__name__) or r for r in decode(runs)]
+        model.context.decode = lambda inputs: [
+            seen.add(type(r).__name__) or r for r in decode(inputs)
+        ]
         jobs = [
             job(n, text(n, 60), 12, frozenset({2}), sampling=Sampling(seed=n, **kinds[n % 4]))
             for n in range(40)

@@ -40,7 +40,7 @@ arrivals = st.tuples(prompts, st.integers(1, 60), st.integers(0, 8), st.booleans
 
 @pytest.mark.parametrize("memory", ["full", "recurrent"])
 @given(st.lists(arrivals, min_size=1, max_size=12))
-def test_each_job_gets_what_it_would_alone_however_tight_the_pool(memory, arrivals):
+def test_each_job_gets_what_it_would_alone_however_tight_the_kv_cache(memory, arrivals):
     engine, context = engine_with(limit=200, cells=50, memory=memory)
     cheap_guesses(engine)
     results, expected = Results(), {}
@@ -56,7 +56,7 @@ def test_each_job_gets_what_it_would_alone_however_tight_the_pool(memory, arriva
     assert not results.failures
     assert {number: results.tokens[number] for number in expected} == expected
     assert context.cells <= 200
-    assert all(slot.tokens == context.tokens(slot.id) for slot in engine.pool.slots)
+    assert all(slot.tokens == context.tokens(slot.id) for slot in engine.kv_cache.slots)
 
 
 # How many cells the context takes beyond our accounting, and whether it can grow.
@@ -76,12 +76,12 @@ def test_each_job_ends_though_the_context_disagrees_with_us_and_fails_to_grow(me
         for _ in range(steps):
             results.add(engine.step())
     run(engine, results=results)
-    most_uncounted = max(uncounted for _, (uncounted, _), _ in arrivals)
+    max_uncounted = max(uncounted for _, (uncounted, _), _ in arrivals)
     cells = 200 if all(can_grow for _, (_, can_grow), _ in arrivals) else 50
     for number, ((prompt, count, _, _), _, choices) in enumerate(arrivals):
         if number in results.failures:
             assert "memory ran out" in str(results.failures[number])
-            assert len(prompt) + count + most_uncounted > cells
+            assert len(prompt) + count + max_uncounted > cells
         else:
             for key in [number, *((number, choice) for choice in range(1, choices))]:
                 assert results.tokens[key] == alone(prompt, count) and key in results.all_stats
@@ -89,7 +89,7 @@ def test_each_job_ends_though_the_context_disagrees_with_us_and_fails_to_grow(me
     assert run(engine, job(99, [12] * 190)).tokens[99] == alone([12] * 190, 8)
 
 
-def test_the_pool_grows_for_cells_that_our_accounting_misses():
+def test_the_kv_cache_grows_for_cells_that_our_accounting_misses():
     engine, context = engine_with(cells=512)
     context.uncounted = 200
     results = run(engine, job(0, [1] * 100, 150), job(1, [2] * 100, 150))
@@ -107,18 +107,18 @@ def test_a_failed_growth_is_tried_again_later_but_not_at_every_step(monkeypatch)
     engine.submit(job(1, [2] * 100, 150))
     for _ in range(100):
         engine.step()
-    assert tried == [512] and engine.load[2] == 1
+    assert tried == [512] and engine.gauges[2] == 1
     now[0], context.can_grow = 60, True
     for _ in range(10):
         engine.step()
-    assert context.cells == 512 and engine.load[2] == 0
+    assert context.cells == 512 and engine.gauges[2] == 0
 
 
 @pytest.mark.parametrize("prompt", [None, 1200])
-def test_a_reply_goes_on_while_a_larger_pool_is_allocated(prompt):
+def test_a_reply_goes_on_while_a_larger_kv_cache_is_allocated(prompt):
     engine, context = engine_with(cells=1024)
     allocation, asked, results = Future(), [], Results()
-    engine.pool.prepare_growth = lambda cells: asked.append(cells) or allocation
+    engine.kv_cache.prepare_growth = lambda cells: asked.append(cells) or allocation
     engine.submit(job(0, [1] * (10 if prompt else 500), 200))
     results.add(engine.step())
     if prompt:
@@ -130,7 +130,7 @@ def test_a_reply_goes_on_while_a_larger_pool_is_allocated(prompt):
     assert not run(engine, results=results).failures and context.cells == 2048
 
 
-def test_a_pool_that_cannot_double_takes_what_a_job_needs():
+def test_a_kv_cache_that_cannot_double_takes_what_a_job_needs():
     engine, context = engine_with(cells=1024)
     grow = context.grow
     context.grow = lambda cells: cells < 1500 and grow(cells)
@@ -138,11 +138,11 @@ def test_a_pool_that_cannot_double_takes_what_a_job_needs():
 
 
 @pytest.mark.parametrize("memory", ["full", "recurrent"])
-def test_a_cold_prefix_is_evaluated_once_for_jobs_that_arrive_together(memory):
+def test_an_uncached_prefix_is_evaluated_once_for_jobs_that_arrive_together(memory):
     engine, _ = engine_with(memory=memory)
     results = run(engine, *(job(n, [9] * 300 + [n] * 5, 2) for n in range(4)))
     assert [results.all_stats[n].evaluated for n in range(4)] == [305, 5, 5, 5]
-    assert engine.pool.used < 400
+    assert engine.kv_cache.used < 400
 
 
 def test_the_choices_of_a_job_share_its_prompt():
@@ -168,7 +168,7 @@ def test_a_cancelled_job_stops_at_once_and_its_retry_finds_its_work():
     assert run(engine, job(1, range(200))).all_stats[1].cached == done > 0
 
 
-def test_the_pool_grows_for_a_job_but_not_for_old_prefixes():
+def test_the_kv_cache_grows_for_a_job_but_not_for_old_prefixes():
     engine, context = engine_with(limit=4096, cells=256)
     for number in range(10):
         run(engine, job(number, [number] * 100))
@@ -185,7 +185,7 @@ def test_side_requests_do_not_cost_a_long_conversation_its_prefix():
     assert run(engine, job(20, [99] * 750)).all_stats[20].cached == 700
 
 
-def test_the_pool_grows_for_the_latest_conversation_though_an_old_one_is_longer():
+def test_the_kv_cache_grows_for_the_latest_conversation_though_an_old_one_is_longer():
     engine, _ = engine_with(cells=1024)
     for number, length in enumerate([700, 250, 220]):
         run(engine, job(number, [10 + number] * length))
@@ -200,7 +200,7 @@ def test_a_long_system_prompt_keeps_the_checkpoint_at_its_end():
         assert stats.cached == (4200 if number else 0)
 
 
-def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
+def test_when_the_kv_cache_cannot_grow_only_the_job_that_needs_more_fails():
     engine, context = engine_with(limit=4096, cells=256)
     context.can_grow = False
     results = run(engine, job(0, [1] * 50), job(1, [2] * 500), job(2, [3] * 50))
@@ -209,31 +209,20 @@ def test_when_the_pool_cannot_grow_only_the_job_that_needs_more_fails():
     assert results.tokens[2] == alone([3] * 50, 8)
 
 
-def test_a_job_with_no_phase_only_fills_the_cache():
+def test_a_job_with_no_phase_only_fills_the_prefix_cache():
     engine, _ = engine_with()
     assert not run(engine, job(0, [7] * 90, 0, phases={})).tokens
     assert run(engine, job(1, [7] * 100)).all_stats[1].cached == 90
 
 
-@pytest.mark.parametrize(
-    ("per_token", "idle_priority", "size"),
-    [
-        (0.001, False, 192),
-        (0.006, False, 64),
-        (0.012, False, 32),
-        (0.2, False, 16),
-        (0.012, True, 16),
-    ],
-)
-def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(
-    per_token, idle_priority, size
-):
+@pytest.mark.parametrize(("per_token", "size"), [(0.001, 192), (0.006, 64), (0.012, 32), (0.2, 16)])
+def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(per_token, size):
     engine, context = engine_with()
     context.max_batch = 512
-    engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
+    engine.costs.prefill_token_seconds, engine.costs.record = per_token, lambda *_: None
     engine.submit(job(0, [1], 9))
     engine.step()
-    engine.submit(job(1, [2] * 500, idle_priority=idle_priority))
+    engine.submit(job(1, [2] * 500))
     before = context.evaluated
     engine.step()
     assert context.evaluated - before == size

@@ -18,11 +18,14 @@ from tests.support.server import wait_until
 def start(tmp_path):
     def new_engine(identity="model", limit=10**6, cells=4096, per_token=0.01):
         context = ScriptedContext(lambda tokens: one_hot(1), cells)
-        store = PrefixFiles(tmp_path, limit, "name", identity)
+        prefix_files = PrefixFiles(tmp_path, limit, "name", identity)
         engine = Engine(
-            context, ByteVocabulary(), EngineConfig(cells, cells, cells, 2), store=store
+            context,
+            ByteVocabulary(),
+            EngineConfig(cells, cells, cells, 2),
+            prefix_files=prefix_files,
         )
-        engine.costs.per_prompt_token, engine.costs.record = per_token, lambda *_: None
+        engine.costs.prefill_token_seconds, engine.costs.record = per_token, lambda *_: None
         return engine
 
     return new_engine
@@ -53,10 +56,10 @@ def test_nothing_is_shared_across_salts_or_identities(start, files):
     assert cached(start(), [7] * 300, salt="secret") == 299
 
 
-def test_an_idle_engine_saves(start, files):
+def test_an_idle_engine_saves_its_long_prefixes(start, files):
     run(engine := start(), job(0, [7] * 300), job(1, [8] * 300), job(2, [9] * 20))
-    while engine.unsaved:
-        engine.save_one()
+    while engine.has_idle_work:
+        engine.step_idle()
     wait_until(lambda: [file.suffix for file in files()] == [".kv"] * 2, 10)
 
 
@@ -77,11 +80,11 @@ def test_prefixes_that_are_evicted_together_are_all_saved(start, monkeypatch):
     assert [cached(start(), [number] * 200) for number in (0, 1)] == [199, 199]
 
 
-def test_an_eviction_saves_a_gain_that_is_too_small_for_an_idle_moment(start):
+def test_an_eviction_saves_a_gain_that_is_too_small_for_an_idle_save(start):
     cached(start(), [7] * 2000)
     run(engine := start(), job(0, [7] * 2200))
-    while engine.unsaved:
-        engine.save_one()
+    while engine.has_idle_work:
+        engine.step_idle()
     run(engine, job(1, [8] * 4000))
     engine.close()
     assert cached(start(), [7] * 2200) == 2199
@@ -93,14 +96,14 @@ def test_a_longer_prefix_replaces_the_one_it_began_with(start, files):
     assert len(files()) == 1 and cached(start(), [7] * 600) == 599
 
 
-def test_past_the_cap_the_least_recently_used_go(start, files):
+def test_past_the_cap_the_least_recently_used_files_are_evicted(start, files):
     for token in (1, 2, 1, 3):
         cached(start(limit=2500), [token] * 300)
     assert len(files()) == 2
     assert [cached(start(), [token] * 300) for token in (1, 3, 2)] == [299, 299, 0]
 
 
-def test_a_machine_that_evaluates_faster_than_it_reads_leaves_the_disk_alone(start, files):
+def test_a_machine_that_prefills_faster_than_it_reads_leaves_the_disk_alone(start, files):
     cached(start(), [7] * 300)
     assert (
         cached(start(per_token=1e-12), [7] * 300) == cached(start(per_token=1e-12), [8] * 300) == 0
@@ -110,7 +113,7 @@ def test_a_machine_that_evaluates_faster_than_it_reads_leaves_the_disk_alone(sta
 
 @pytest.mark.parametrize("at", [0, 9, 13, 40, 700, -1])
 @pytest.mark.parametrize("cut", [False, True])
-def test_a_damaged_file_is_a_miss_and_is_made_good(start, files, at, cut):
+def test_a_damaged_file_is_a_miss_and_is_replaced(start, files, at, cut):
     cached(start(), [7] * 300)
     (file,) = files()
     data = bytearray(file.read_bytes())
@@ -149,5 +152,5 @@ def test_an_eviction_does_not_pause_a_stream_for_a_large_copy(start, files, stre
         engine.step()
     engine._context.state_size = lambda slot: 10**9
     run(engine, job(2, [8] * 120))
-    engine._keeper._writing.result()
+    engine._disk_cache._writing.result()
     assert len(files()) == saved

@@ -1,0 +1,157 @@
+"""The n-gram drafter, the choice of draft lengths, and the verification of drafts."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from simonlm.engine.engine import Engine
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.options import EngineOptions
+from simonlm.engine.speculative import NgramDrafter, draft_lengths
+from simonlm.engine.step_costs import StepCosts
+from simonlm.request import Sampling
+from tests.support.conversation import chat_for, json_format, prepare
+from tests.support.jobs import cheap_guesses, job, run
+from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
+from tests.support.vocabularies import template
+
+CPU_STEP_SECONDS = [1, 1.6, 2.4, 2.8, 3.6, 4.3, 5, 5.2]
+MARKOV_CHAIN = np.array([[0.1, 0.8, 0.1], [0.2, 0.1, 0.7], [0.6, 0.3, 0.1]])
+
+
+def draft_after(drafter, text):
+    for token in text:
+        drafter.add(token, chosen=True)
+    return bytes(drafter.guess(6, 0.01)[0])
+
+
+def test_a_copy_is_followed_and_found_again_just_after_an_edit():
+    drafter = NgramDrafter(b"x = one(a); y = two(b); z = two(c)|", ())
+    assert draft_after(drafter, b"x = on") == b"e(a); "
+    assert draft_after(drafter, b"e(a); Q = tw") == b"o(b); "
+
+
+def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
+    def acceptance_after(reply):
+        drafter = NgramDrafter(b"abcdefghijklmnopqrstuvwxyz", ())
+        assert draft_after(drafter, reply) == b"stuvwx"
+        return drafter.guess(1, 0)[1][0]
+
+    assert acceptance_after(b"abcdefghijklmno123qr") > 0.6 > acceptance_after(b"123qr")
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"N", b"M"), (b"N", b"SUM"), (b"SUM", b"N")])
+def test_a_name_that_was_replaced_once_is_drafted_replaced_again(old, new):
+    drafter = NgramDrafter(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
+    draft_after(drafter, b"let " + new + b" = 0; for")
+    assert bytes(drafter.guess(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
+
+
+def test_a_word_that_was_only_put_in_is_not_drafted_again():
+    drafter = NgramDrafter(b"so let N = 0; for x: N += x|", ())
+    draft_after(drafter, b"so let myN = 0; for")
+    assert bytes(drafter.guess(99, 0)[0]).startswith(b" x: N += x")
+
+
+def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
+    costs = StepCosts()
+    costs.record(1, 1.0, prefill=False)
+    offered = [
+        size for size, cost in enumerate(costs.decode_seconds(1, 32), 1) if cost < float("inf")
+    ]
+    assert offered == [1, 2, 3, 4, 8, 16, 32]
+
+
+def test_a_prediction_is_drafted_from_its_first_token_to_its_last():
+    assert draft_after(NgramDrafter(b"prompt", b"abc"), b"") == b"abc"
+
+
+def test_the_acceptance_falls_when_matches_keep_breaking():
+    fresh, often_wrong = NgramDrafter(b"ab", ()), NgramDrafter(b"ab", ())
+    draft_after(
+        often_wrong, bytes(token for other in range(128, 200) for token in (ord("z"), other))
+    )
+    for drafter in (fresh, often_wrong):
+        draft_after(drafter, b"a")
+    assert often_wrong.guess(1, 0)[1][0] < fresh.guess(1, 0)[1][0] / 4
+
+
+@pytest.mark.parametrize(("acceptance", "length"), [(0.5, 0), (0.75, 1), (0.9, 3), (0.99, 7)])
+def test_a_draft_is_as_long_as_is_profitable(acceptance, length):
+    assert draft_lengths([[acceptance**n for n in range(1, 8)]], CPU_STEP_SECONDS, 1.05) == [length]
+
+
+def test_the_likeliest_tokens_are_verified_first():
+    assert draft_lengths([[0.2], [0.99, 0.98], []], [3, 3.2, 3.4, 4], 1.05) == [0, 2, 0]
+
+
+def test_step_costs_are_learnt_and_a_change_of_batch_size_costs_extra():
+    costs = StepCosts()
+    assert costs.decode_seconds(1, 4) == []
+    for size in [1, 1, 1, 4, 4, 4] * 4 + [1, 1, 1]:
+        steady = costs._last_sizes == (size, size)
+        costs.record(size, {1: 1.5, 4: 2.0}[size] + (0 if steady else 5), prefill=False)
+    assert costs.decode_seconds(1, 4)[::3] == [1.5, 12.0]
+
+
+def test_sampling_with_drafts_keeps_the_distribution_and_even_the_tokens():
+    def written(speculative):
+        context = ScriptedContext(lambda tokens: np.log(MARKOV_CHAIN[tokens[-1]]), cells=8192)
+        engine = Engine(
+            context,
+            ByteVocabulary(),
+            EngineConfig(8192, 8192, 8192, 4),
+            EngineOptions(guess=speculative),
+        )
+        jobs = [job(n, [0], 500, sampling=Sampling(seed=n)) for n in range(8)]
+        return run(cheap_guesses(engine), *jobs)
+
+    drafting = written(True)
+    assert all(t.drafted > t.accepted > 100 for t in drafting.all_stats.values())
+    assert drafting.tokens == written(False).tokens
+    pairs = Counter(pair for tokens in drafting.tokens.values() for pair in pairwise(tokens))
+    counts = np.array([[pairs[a, b] for b in range(3)] for a in range(3)])
+    assert counts / counts.sum(axis=1, keepdims=True) == pytest.approx(MARKOV_CHAIN, abs=0.04)
+
+
+def test_one_slow_step_rules_out_neither_its_size_nor_larger_ones():
+    costs = StepCosts()
+    for size, seconds in [(1, 1.0)] * 4 + [(2, 9.0)]:
+        costs.record(size, seconds, prefill=False)
+    assert max(costs.decode_seconds(1, 4)) < 3
+    costs.record(2, 9.0, prefill=False)
+    assert costs.decode_seconds(1, 4)[1] == 9
+
+
+@pytest.mark.parametrize(
+    ("prediction", "per_token", "steps"),
+    [((2, 3, 4), 0.02, 1), ((2, 9), 0.02, 3), ((2, 3), 1e-4, 4)],
+)
+def test_on_a_cpu_a_likely_draft_is_verified_in_the_last_prefill_step(prediction, per_token, steps):
+    context = ScriptedContext(lambda tokens: one_hot(tokens[-1] + 1))
+    engine = Engine(context, ByteVocabulary(), EngineConfig(4096, 4096, 4096, 4))
+    engine.costs.prefill_token_seconds, engine.costs.record = per_token, lambda *_: None
+    results = run(engine, job(0, [7, 1], 4, prediction=prediction))
+    assert (results.tokens[0], results.all_stats[0].evaluated) == ([2, 3, 4, 5], 2)
+    assert context.steps == steps
+
+
+def test_a_forced_token_inside_an_accepted_draft_is_counted_once():
+    vocabulary, text = ByteVocabulary(), '{"first": "abcdefghijkl", "second": "mnopqrstuvwx"}'
+    fields = {name: {"type": "string"} for name in ("first", "second")}
+    asked = prepare(
+        chat_for(template("microsoft-Phi-3.5-mini-instruct"), vocabulary),
+        response_format=json_format({"properties": fields, "required": [*fields]}, strict=True),
+        prediction={"type": "content", "content": text},
+        max_tokens=100,
+    ).job
+    whole = [*asked.prompt, *text.encode(), 256]
+    context = ScriptedContext(lambda tokens: one_hot(whole[len(tokens)]))
+    results = run(
+        cheap_guesses(Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 1))), asked
+    )
+    stats = results.all_stats[asked.id]
+    assert bytes(results.tokens[asked.id]).decode() == text
+    assert stats.drafted == stats.accepted > 20 and stats.accepted + stats.forced <= len(text)
