@@ -1,4 +1,4 @@
-"""GGUFs with random weights, for architectures that can't be downloaded here."""
+"""GGUFs with random weights, for testing and benchmarking an architecture with no download."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from simonlm.engine.llama.quantize import quantize
 
 Shapes = dict[str, tuple[int, ...]]
 WINDOW = 32
-KERNEL = 4
+CONV_KERNEL = 4
 ARCHITECTURES = {
     "llama": "dense",
     "qwen3": "dense",
@@ -44,7 +44,7 @@ class Size:
     head: int = 16
     experts: int = 4
     period: int = 2
-    """Every so many layers, one has full attention. The others slide or are recurrent."""
+    """One layer in every `period` has full attention. The others are SWA or recurrent layers."""
     shared_kv_layers: int = 2
     per_layer_embedding: int = 8
     latent: int = 32
@@ -64,7 +64,7 @@ SMALLEST = Size()
 
 
 def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
-    """A model that runs, of one of the `ARCHITECTURES`."""
+    """Write a small, runnable model of one of the `ARCHITECTURES`, with a byte vocabulary."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
@@ -75,27 +75,27 @@ def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
 
 
 def qwen3_shaped() -> Path:
-    """Qwen3-0.6B's shape, vocabulary and template, in Q4_K_M."""
+    """A cached Q4_K_M model with Qwen3-0.6B's dimensions, vocabulary and chat template."""
     path = upstream.CACHE / "random-qwen3-0.6b-Q4_K_M.gguf"
     if not path.exists():
         models = upstream.source() / "models"
-        whole, quantised = path.with_suffix(".f16"), path.with_suffix(".partial")
-        writer = gguf.GGUFWriter(whole, "qwen3")
+        unquantised, quantised = path.with_suffix(".f16"), path.with_suffix(".partial")
+        writer = gguf.GGUFWriter(unquantised, "qwen3")
         fields = gguf.GGUFReader(models / "ggml-vocab-qwen2.gguf").fields
         for key, field in fields.items():
             if key.startswith("tokenizer.ggml."):
                 writer.add_key_value(key, field.contents(), *field.types)
         writer.add_chat_template((models / "templates" / "Qwen-Qwen3-0.6B.jinja").read_text())
-        vocabulary = len(fields["tokenizer.ggml.tokens"].data)
-        _write(writer, "qwen3", Size(28, 1024, 3072, 16, 8, 128), vocabulary, np.float16)
-        quantize(whole, quantised, "Q4_K_M")
-        whole.unlink()
+        n_vocab = len(fields["tokenizer.ggml.tokens"].data)
+        _write(writer, "qwen3", Size(28, 1024, 3072, 16, 8, 128), n_vocab, np.float16)
+        quantize(unquantised, quantised, "Q4_K_M")
+        unquantised.unlink()
         quantised.rename(path)
     return path
 
 
-def hollow(
-    architecture: str, path: Path, size: Size, vocabulary: int, tied: bool, types: dict[str, str]
+def header_only(
+    architecture: str, path: Path, size: Size, n_vocab: int, tied: bool, types: dict[str, str]
 ) -> Path:
     """A sparse file with a real model's header and length, whose weights take no disk space.
 
@@ -103,12 +103,12 @@ def hollow(
     """
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(vocabulary)
-    _settings(writer, architecture, size)
+    writer.add_vocab_size(n_vocab)
+    _add_hyperparameters(writer, architecture, size)
     total = 0
-    for name, shape in _tensors(architecture, size, vocabulary, tied).items():
-        wanted = next((kind for part, kind in types.items() if re.search(part, name)), "Q4_K")
-        kind = gguf.GGMLQuantizationType[wanted]
+    for name, shape in _tensors(architecture, size, n_vocab, tied).items():
+        type_name = next((kind for part, kind in types.items() if re.search(part, name)), "Q4_K")
+        kind = gguf.GGMLQuantizationType[type_name]
         if len(shape) == 1 or name.endswith("bias") or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = gguf.GGMLQuantizationType.F32
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -124,12 +124,12 @@ def hollow(
 
 
 def _write(
-    writer: gguf.GGUFWriter, architecture: str, size: Size, vocabulary: int, dtype: type
+    writer: gguf.GGUFWriter, architecture: str, size: Size, n_vocab: int, dtype: type
 ) -> None:
-    _settings(writer, architecture, size)
+    _add_hyperparameters(writer, architecture, size)
     random = np.random.default_rng(0)
     # With tied weights and a small vocabulary, a random model only repeats its last token.
-    for name, shape in _tensors(architecture, size, vocabulary, tied=vocabulary >= 1000).items():
+    for name, shape in _tensors(architecture, size, n_vocab, tied=n_vocab >= 1000).items():
         values = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         if len(shape) == 1 or name.endswith("ssm_a"):
             values = np.full(shape, -0.02 if name.endswith("ssm_a") else 1, np.float32)
@@ -140,7 +140,7 @@ def _write(
     writer.close()
 
 
-def _settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
+def _add_hyperparameters(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
     layers = range(size.layers)
     values: dict[str, int | list[int] | list[bool]] = {
         "block_count": size.layers,
@@ -163,7 +163,7 @@ def _settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
             size.kv_heads if size.is_full(layer) else 0 for layer in layers
         ]
     if architecture in ("qwen35", "nemotron_h", "falcon-h1", "mamba2"):
-        values["ssm.conv_kernel"], values["ssm.group_count"] = KERNEL, size.state_groups
+        values["ssm.conv_kernel"], values["ssm.group_count"] = CONV_KERNEL, size.state_groups
         values["ssm.inner_size"] = size.state_width
         values["ssm.state_size"], values["ssm.time_step_rank"] = size.state, size.state_heads
     match architecture:
@@ -188,7 +188,7 @@ def _settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
             values["rope.dimension_sections"] = [3, 3, 2, 0]
             values["full_attention_interval"] = size.period
         case "lfm2":
-            values["shortconv.l_cache"] = KERNEL
+            values["shortconv.l_cache"] = CONV_KERNEL
         case "nemotron_h":
             values["feed_forward_length"] = [size.ffn if layer == 0 else 0 for layer in layers]
             writer.add_layer_norm_eps(1e-6)
@@ -202,22 +202,28 @@ def _settings(writer: gguf.GGUFWriter, architecture: str, size: Size) -> None:
             writer.add_uint32(f"{architecture}.{key}", value)
 
 
-def _tensors(architecture: str, size: Size, vocabulary: int, tied: bool) -> Shapes:
+def _tensors(architecture: str, size: Size, n_vocab: int, tied: bool) -> Shapes:
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
-    shapes: Shapes = {"token_embd": (vocabulary, size.width), last_norm: (size.width,)}
+    shapes: Shapes = {"token_embd": (n_vocab, size.width), last_norm: (size.width,)}
     if not tied:
-        shapes["output"] = vocabulary, size.width
+        shapes["output"] = n_vocab, size.width
     if architecture == "gemma4":
-        shapes["per_layer_token_embd"] = vocabulary, size.layers * size.per_layer_embedding
+        shapes["per_layer_token_embd"] = n_vocab, size.layers * size.per_layer_embedding
         shapes["per_layer_model_proj"] = size.layers * size.per_layer_embedding, size.width
         shapes["per_layer_proj_norm"] = (size.per_layer_embedding,)
         shapes["rope_freqs"] = (size.head,)
     for layer in range(size.layers):
         own = _layer(architecture, size, layer)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
-    bare = (".bias", "ssm_a", "ssm_d", *(["ffn_norm"] if architecture == "falcon-h1" else []))
+    without_suffix = (
+        ".bias",
+        "ssm_a",
+        "ssm_d",
+        *(["ffn_norm"] if architecture == "falcon-h1" else []),
+    )
     return {
-        name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()
+        name if name.endswith(without_suffix) else f"{name}.weight": shape
+        for name, shape in shapes.items()
     }
 
 
@@ -314,7 +320,7 @@ def _latent_attention(size: Size) -> Shapes:
 
 def _short_convolution(size: Size) -> Shapes:
     return {
-        "shortconv.conv": (size.width, KERNEL),
+        "shortconv.conv": (size.width, CONV_KERNEL),
         "shortconv.in_proj": (3 * size.width, size.width),
         "shortconv.out_proj": (size.width, size.width),
     }
@@ -325,7 +331,7 @@ def _delta_net(size: Size) -> Shapes:
     return {
         "attn_qkv": (mixed, size.width),
         "attn_gate": (size.state_width, size.width),
-        "ssm_conv1d": (mixed, KERNEL),
+        "ssm_conv1d": (mixed, CONV_KERNEL),
         "ssm_dt.bias": (size.state_heads,),
         "ssm_a": (size.state_heads,),
         "ssm_beta": (size.state_heads, size.width),
@@ -339,7 +345,7 @@ def _mamba(size: Size) -> Shapes:
     mixed = size.state_width + 2 * size.state_groups * size.state
     return {
         "ssm_in": (size.state_width + mixed + size.state_heads, size.width),
-        "ssm_conv1d": (mixed, KERNEL),
+        "ssm_conv1d": (mixed, CONV_KERNEL),
         "ssm_conv1d.bias": (mixed,),
         "ssm_dt.bias": (size.state_heads,),
         "ssm_a": (size.state_heads, 1),

@@ -1,1 +1,1 @@
-"""A Job becomes tokens. Knows nothing of chat or HTTP."""
+"""The inference engine, which turns a `Job` into tokens. It knows nothing of chat or HTTP."""

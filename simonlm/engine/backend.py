@@ -1,4 +1,4 @@
-"""What the engine needs of a model. `llama/` provides it; tests of pure logic script it."""
+"""The interfaces that the engine needs from a model. `llama/` implements them on llama.cpp."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ TOP_CANDIDATES = 80
 
 
 def new_state(size: int) -> memoryview:
-    """Unlike `bytearray(size)`, this doesn't hold the GIL while it zeroes gigabytes."""
+    """Allocate without zeroing: `bytearray(size)` holds the GIL while it zeroes gigabytes."""
     return np.empty(size, np.uint8).data
 
 
 class TopCandidates(NamedTuple):
-    """The SHORTLIST best tokens of a row of logits, in any order."""
+    """The result of backend sampling: a row's `TOP_CANDIDATES` highest logits, in any order."""
 
     ids: NDArray[np.int32]
     scores: Logits
@@ -30,7 +30,7 @@ LogitsRow = Logits | TopCandidates
 
 
 class KVCacheFull(Exception):
-    """The KV pool can't hold a batch. Nothing was evaluated."""
+    """The KV cache has too few free cells for a batch. Nothing was evaluated."""
 
 
 @dataclass(frozen=True)
@@ -43,32 +43,32 @@ class SequenceInput:
     outputs: int
     """How many of the last tokens need their logits."""
     candidates_only: bool = False
-    """Whether a shortlist will do. Only for a single output."""
+    """Whether `TopCandidates` may replace the full row of logits. Set only with one output."""
 
 
 class Vocabulary(Protocol):
     size: int
     eog_tokens: frozenset[int]
-    """The tokens that end a generation."""
+    """The end-of-generation tokens, such as EOS and EOT."""
     control_tokens: dict[str, int]
-    """Tokens that structure a prompt, by their text."""
+    """The special tokens that structure a prompt, such as `<|im_start|>`, by their text."""
     user_defined_tokens: dict[str, int]
-    """Other tokens that are matched whole wherever their text appears, such as `<think>`."""
+    """The special tokens that are matched wherever their text appears, such as `<think>`."""
     bos: str
     eos: str
     leading_tokens: list[int]
-    """What the model wants before any prompt: its BOS token, or nothing."""
+    """The tokens that go before every prompt: BOS, or none."""
     trailing_tokens: list[int]
-    """And after a text to embed."""
+    """The tokens that go after a text to embed: SEP, EOS or none."""
     fim_tokens: tuple[int, ...]
-    """The tokens that open a prefix, a suffix and the middle, if it has them."""
+    """The fill-in-the-middle prefix, suffix and middle tokens, or () if the model lacks one."""
 
     def encode(
         self, text: str, *, continuing: bool = False, parse_special: bool = True
     ) -> list[int]:
-        """With `continuing`, no space is put in front, as SentencePiece does to a new text.
+        """With `continuing`, omit the space that SentencePiece puts in front of a new text.
 
-        Without `parse_special`, a control token's text is just text.
+        Without `parse_special`, a control token's text is tokenised as ordinary text.
         """
 
     def piece(self, token: int) -> bytes: ...
@@ -76,41 +76,41 @@ class Vocabulary(Protocol):
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     def check(self, tokens: Iterable[int], param: str) -> None:
-        """Refuse ids that a client gave, unless all are this vocabulary's."""
+        """Raise `BadRequest` for the request field `param` if a token id is out of range."""
 
 
 class Context(Protocol):
-    """A KV pool of `cells` tokens that `slots` sequences share."""
+    """A unified KV cache of `cells` tokens, shared by `slots` sequences. A slot is a `seq_id`."""
 
     cells: int
     slots: int
     max_batch: int
     max_outputs: int
     memory: Literal["full", "window", "recurrent"]
-    """What a slot remembers of its past, and so how freely it rewinds."""
+    """Full attention can rewind to any length. SWA and recurrent models may need a checkpoint."""
 
-    def decode(self, runs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
-        """One row for each output, in order, valid until the next call."""
+    def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
+        """Evaluate one batch. Return a row for each output, in order, valid until the next call."""
 
     def grow(self, cells: int) -> bool:
-        """Make the pool larger, keeping its contents. False if memory doesn't allow it."""
+        """Enlarge the KV cache and keep its contents. Return False if memory is too short."""
 
     def share(self, source: int, target: int, length: int) -> None:
-        """Give the empty `target` the first tokens of `source`, without copying them."""
+        """Let the empty slot `target` share the first `length` cells of `source`, with no copy."""
 
     def can_rewind(self, slot: int, length: int) -> bool:
-        """Whether the slot can go on from `length` tokens without a checkpoint."""
+        """Whether the slot can continue from `length` tokens without a checkpoint."""
 
     def checkpoint(self, slot: int) -> State:
-        """The part of the slot's state that later tokens overwrite."""
+        """Copy the SWA or recurrent part of the slot's state, which later tokens overwrite."""
 
     def rewind(self, slot: int, length: int, checkpoint: State | None = None) -> None:
-        """Drop all after `length` tokens. A checkpoint must have been taken at that length."""
+        """Keep only the first `length` tokens. A `checkpoint` must be from exactly that length."""
 
     def state_size(self, slot: int) -> int: ...
 
     def save(self, slot: int) -> State:
-        """The slot's whole state."""
+        """Copy the slot's whole state."""
 
     def load(self, slot: int, state: State) -> bool:
-        """Into an empty slot, which stays empty if that fails."""
+        """Restore a saved state into an empty slot. On failure, return False and leave it empty."""

@@ -4,44 +4,44 @@ import re
 from collections.abc import Container, Iterable
 
 # Thai, Lao, Myanmar, Khmer, Japanese and Chinese put no spaces between words.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_INSIDE_WORD = re.compile(f"[^\\W_{_UNSPACED}]{{2}}")
+_UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_INSIDE_WORD = re.compile(f"[^\\W_{_UNSPACED_SCRIPTS}]{{2}}")
 _ESCAPED_BYTES = bytes(range(0x80, 0x100)).decode("ascii", errors="surrogateescape")
-_JSON_SPACES = ("\\n", "\\r", "\\t")
+_JSON_WHITESPACE = ("\\n", "\\r", "\\t")
 
 
 class BannedWords:
     """Matching is case-sensitive and by whole words: "cat" is not in the token " category".
 
     A token's edge counts as a word boundary. The next token isn't known yet, and a model that is
-    kept from " Paris" would otherwise write "Paris" with no space before it.
+    denied " Paris" would otherwise write "Paris" with no space before it.
     """
 
     def __init__(self, words: Iterable[str]) -> None:
         self.words = {word.lstrip() or word for word in words if word}
-        self._lengths: dict[str, set[int]] = {}
+        self._lengths_by_last_char: dict[str, set[int]] = {}
         for word in self.words:
-            self._lengths.setdefault(word[-1], set()).add(len(word))
+            self._lengths_by_last_char.setdefault(word[-1], set()).add(len(word))
         longest = max((len(word.encode()) for word in self.words), default=0)
-        self._lookbehind = longest + 8
+        self._lookbehind_bytes = longest + 8
 
     def completed_by(
-        self, written: bytes | bytearray, more: bytes, token_starts: Container[int] = ()
+        self, generated: bytes | bytearray, new: bytes, token_starts: Container[int] = ()
     ) -> bool:
-        """Whether a banned word ends in `more`. `token_starts` are offsets in `written`."""
-        before = written[-self._lookbehind :]
-        text = (before + more).decode(errors="surrogateescape")
-        # The last bytes of `before` may be part of a character that `more` completes.
+        """Whether a banned word ends within `new`. `token_starts` are offsets in `generated`."""
+        before = generated[-self._lookbehind_bytes :]
+        text = (before + new).decode(errors="surrogateescape")
+        # The last bytes of `before` may be part of a character that `new` completes.
         unchanged = len(before.decode(errors="surrogateescape").rstrip(_ESCAPED_BYTES))
         for end in range(unchanged + 1, len(text) + 1):
-            lengths = self._lengths.get(text[end - 1])
+            lengths = self._lengths_by_last_char.get(text[end - 1])
             if not lengths or not _is_boundary(text, end):
                 continue
             for start in (end - length for length in lengths if length <= end):
                 if text[start:end] in self.words:
                     rest = text[start:].encode(errors="surrogateescape")
-                    offset = len(written) + len(more) - len(rest)
-                    if offset == len(written) or offset in token_starts:
+                    offset = len(generated) + len(new) - len(rest)
+                    if offset == len(generated) or offset in token_starts:
                         return True
                     if _is_boundary(text, start):
                         return True
@@ -49,4 +49,4 @@ class BannedWords:
 
 
 def _is_boundary(text: str, at: int) -> bool:
-    return at == 0 or not _INSIDE_WORD.match(text, at - 1) or text.endswith(_JSON_SPACES, 0, at)
+    return at == 0 or not _INSIDE_WORD.match(text, at - 1) or text.endswith(_JSON_WHITESPACE, 0, at)

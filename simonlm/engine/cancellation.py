@@ -1,14 +1,14 @@
-"""Lets long work on a helper thread stop once its client has gone."""
+"""Cooperative cancellation of long work on an executor thread, once its client has gone."""
 
 import threading
 from contextvars import ContextVar
 
 cancel_event: ContextVar[threading.Event | None] = ContextVar("cancel_event", default=None)
-"""The event that is set when the current thread's work is no longer wanted."""
+"""The event that is set when the current thread's work should stop."""
 
 
 class Cancelled(BaseException):
-    """Not an `Exception`, so that no handler on the way up takes it for a fault of the input."""
+    """This is not an `Exception`, so that no caller's handler reports it as invalid input."""
 
 
 def raise_if_cancelled() -> None:

@@ -1,4 +1,4 @@
-"""One choice being written: which token comes next, what it means, and when to stop."""
+"""The generation of one choice of a job: sampling, forced tokens, phases and stop conditions."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -11,12 +11,15 @@ from simonlm.engine.grammar import Grammar
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase, Piece, Scanner
-from simonlm.engine.repetition import Repetition
-from simonlm.engine.sampling import ROOM_FOR_BANS, Sampler, log_softmax, top_tokens
+from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler, log_softmax, top_tokens
 from simonlm.engine.speculative import NgramDrafter
 from simonlm.events import Logprob
 
-LEAST_ODDS = 0.1
+MIN_DRAFT_ACCEPTANCE = 0.1
+LOOP_NGRAM_TOKENS = 8
+MIN_LOOP_REPEATS = 3
+MIN_LOOP_TOKENS = 64
+"""Legitimate repetition, such as a rule of dashes or a row of zeros, is shorter than this."""
 
 
 class Generation:
@@ -29,101 +32,102 @@ class Generation:
         self.finished = False
         self._choice = choice
         self._vocabulary = vocabulary
-        self._hidden = set(vocabulary.control_tokens.values()) - job.visible
-        self._ends = vocabulary.eog_tokens | job.stop_tokens
+        self._hidden_tokens = set(vocabulary.control_tokens.values()) - job.visible
+        self._end_tokens = vocabulary.eog_tokens | job.stop_tokens
         phases = job.phases
         if job.min_tokens:
-            phases = {name: _endless(phase, self._ends) for name, phase in phases.items()}
+            phases = {
+                name: _without_stops(phase, self._end_tokens) for name, phase in phases.items()
+            }
         self._scanner = Scanner(phases, job.start)
-        self._unsettled = None if job.logprobs is None else _Unsettled(self._scanner)
+        self._logprob_buffer = None if job.logprobs is None else _LogprobBuffer(self._scanner)
         self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
-        self._written_text = bytearray()
+        self._generated_text = bytearray()
         self._token_starts: set[int] = set()
-        """The offsets of its tokens. Both are kept only where there are banned words."""
+        """Each token's offset in `_generated_text`. Both are kept only for banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
-        self._guesser = NgramDrafter(job.prompt, job.prediction) if options.guess else None
-        # A stop token takes effect only when it is sampled.
-        self._forces = (
-            options.force_tokens and job.logprobs is None and self._ends == vocabulary.eog_tokens
-        )
+        self._drafter = NgramDrafter(job.prompt, job.prediction) if options.guess else None
+        # A stop token acts only when it is sampled, so a job with stop tokens can't force any.
+        can_force = job.logprobs is None and self._end_tokens == vocabulary.eog_tokens
+        self._forces_tokens = options.force_tokens and can_force
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._grammar: Grammar | None = None
-        self._tokens_in: Counter[str] = Counter()
-        """How many tokens were written in each phase that has a budget, over all its visits."""
-        bans_many = job.banned_words or (job.min_tokens and len(self._ends) > ROOM_FOR_BANS // 2)
+        self._phase_tokens: Counter[str] = Counter()
+        """How many tokens were generated in each phase that has a budget, over all its visits."""
+        many_end_tokens = len(self._end_tokens) > CANDIDATES_FOR_BANS // 2
+        bans_many = job.banned_words or (job.min_tokens and many_end_tokens)
         plain = not self._constrained and job.logprobs is None and not bans_many
         self.candidates_only = plain and self._sampler.can_use_top_candidates()
-        """Whether the best few tokens of a row are all that it needs."""
+        """Whether backend sampling's top candidates are enough, in place of all the logits."""
         if not job.phases:
             self.finish("stop")
         elif not job.max_tokens:
             self.finish("length")
         else:
             self._enter()
-            self._add_the_inevitable()
+            self._append_forced_tokens()
 
     @property
     def written(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
     def sample(self, row: LogitsRow) -> None:
-        """Add the next token and any that must follow it, or finish."""
-        allowed = self._allowed(self._grammar) if self._grammar else None
+        """Sample the next token and append it with any forced tokens that follow, or finish."""
+        allowed = self._grammar_mask(self._grammar) if self._grammar else None
         if self._banned_words and not isinstance(row, TopCandidates):
-            token = self._sampler.pick_unless(self._spells_banned_word, row, self._banned, allowed)
+            token = self._sampler.sample_unless(self._spells_banned, row, self._banned, allowed)
         else:
-            token = self._sampler.pick(row, self._banned, allowed)
-        if token not in self._ends or (token in self._ignored_ends and not self._grammar):
-            self._extend(self._short_of_grammar(token), self._logprob(token, row))
+            token = self._sampler.sample(row, self._banned, allowed)
+        if token not in self._end_tokens or (token in self._ignored_ends and not self._grammar):
+            self._extend(self._cut_before_grammar(token), self._logprob(token, row))
         elif token in self._vocabulary.eog_tokens and self._phase.closing:
             self._close_phase()
-        elif token in self._hidden:
+        elif token in self._hidden_tokens:
             self.finish("stop", self._scanner.feed_hidden(self._vocabulary.piece(token)))
         else:
             self.finish("stop")
-        self._add_the_inevitable()
+        self._append_forced_tokens()
 
-    def guess(self, most: int) -> tuple[list[int], list[float]]:
-        """What may come next, and the odds of getting as far as each token."""
-        most = min(most, self.job.max_tokens - self.written - 1)
-        if not self._guesser or self.finished or most <= 0:
+    def guess(self, max_tokens: int) -> tuple[list[int], list[float]]:
+        """Propose draft tokens, each with the probability that the draft is accepted up to it."""
+        max_tokens = min(max_tokens, self.job.max_tokens - self.written - 1)
+        if not self._drafter or self.finished or max_tokens <= 0:
             return [], []
-        tokens, odds = self._guesser.guess(most, LEAST_ODDS)
+        tokens, acceptance = self._drafter.guess(max_tokens, MIN_DRAFT_ACCEPTANCE)
         count = self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
-        return tokens[:count], odds[:count]
+        return tokens[:count], acceptance[:count]
 
     def finish(self, reason: Literal["stop", "length"], last: Sequence[Piece] = ()) -> None:
         self.finished = True
         pieces = (*last, *self._scanner.flush())
-        if self._unsettled:
-            self._outputs += self._unsettled.release(everything=True)
-            pieces = (*self._unsettled.pieces, *pieces)
+        if self._logprob_buffer:
+            self._outputs += self._logprob_buffer.release(final=True)
+            pieces = (*self._logprob_buffer.pieces, *pieces)
         if self._banned_words:
-            text = bytes(self._written_text)
+            text = bytes(self._generated_text)
             self.stats.wrote_banned_word = self._banned_words.completed_by(b"", text)
         marker = self._scanner.marker if self._scanner.phase == END else b""
-        self._outputs.append(
-            FinishOutput(self.job.id, self._choice, reason, pieces, self.stats, marker)
-        )
+        output = FinishOutput(self.job.id, self._choice, reason, pieces, self.stats, marker)
+        self._outputs.append(output)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
     def _enter(self) -> None:
-        phase = self._look_up_phase()
+        phase = self._load_phase()
         self._entered_at = self.written
-        self._repetition = Repetition()
+        self._loop = _LoopDetector()
         if not phase.inherits:
             self._grammar = phase.grammar.copy() if phase.grammar else None
 
-    def _look_up_phase(self) -> Phase:
+    def _load_phase(self) -> Phase:
         self._phase = phase = self._scanner.phases[self._scanner.phase]
         self._banned = phase.banned
         self._ignored_ends: set[int] = set()
-        """End tokens that are written like any hidden token, because a stop string has them."""
-        # `ignore_eos` bans the end tokens, but the request can still name one as a stop.
+        """EOG tokens that act like any hidden token, because a stop string contains them."""
+        # `ignore_eos` bans the EOG tokens, but the request can still name one as a stop.
         text_phase = self._scanner.text_phase
         banned_ends = self._vocabulary.eog_tokens & text_phase.banned
         if banned_ends and self.written >= self.job.min_tokens:
@@ -133,53 +137,50 @@ class Generation:
             self._banned = phase.banned - self._ignored_ends - (banned_ends & self.job.stop_tokens)
         return phase
 
-    def _allowed(self, grammar: Grammar) -> Mask:
+    def _grammar_mask(self, grammar: Grammar) -> Mask:
         allowed = grammar.allowed()
         if self.written < self.job.min_tokens:
-            going_on = allowed.copy()
-            going_on[list(self._ends)] = False
-            if going_on.any():
-                return going_on
+            without_ends = allowed.copy()
+            without_ends[list(self._end_tokens)] = False
+            if without_ends.any():
+                return without_ends
         return allowed
 
-    def _spells_banned_word(self, token: int) -> bool:
+    def _spells_banned(self, token: int) -> bool:
         words, text = self._banned_words, self._text(token)
-        if not words or token in self._ends:
+        if not words or token in self._end_tokens:
             return False
-        name = text.decode(errors="replace")
-        if token in (
-            self._vocabulary.control_tokens.get(name),
-            self._vocabulary.user_defined_tokens.get(name),
-        ):
+        name, vocabulary = text.decode(errors="replace"), self._vocabulary
+        if token in (vocabulary.control_tokens.get(name), vocabulary.user_defined_tokens.get(name)):
             return name in words.words  # Banning "think" must not ban the token `</think>`.
-        if words.completed_by(self._written_text, text, self._token_starts):
+        if words.completed_by(self._generated_text, text, self._token_starts):
             return True
         if not self._grammar:
             return False
-        # The token may commit the reply to a choice or a JSON string whose rest is forced.
-        ahead = self._grammar.copy()
-        ahead.accept(token)
-        forced = b"" if ahead.complete else b"".join(map(self._text, ahead.forced()))
-        return words.completed_by(self._written_text, text + forced.partition(b'"')[0])
+        # The token may commit the reply to an enum value or a JSON string whose rest is forced.
+        trial = self._grammar.copy()
+        trial.accept(token)
+        forced = b"" if trial.complete else b"".join(map(self._text, trial.forced()))
+        return words.completed_by(self._generated_text, text + forced.partition(b'"')[0])
 
-    def _add_the_inevitable(self) -> None:
+    def _append_forced_tokens(self) -> None:
         while not self.finished:
-            if self._exhausted():
+            if self._phase_must_close():
                 self._close_phase()
-            elif self._forces and self._grammar and (tokens := self._grammar.forced()):
+            elif self._forces_tokens and self._grammar and (tokens := self._grammar.forced()):
                 self._extend(tokens, forced=True)
             else:
                 return
 
-    def _exhausted(self) -> bool:
+    def _phase_must_close(self) -> bool:
         budget = self._phase.budget
         if budget is None:
             return False
         if self._phase.closing:
-            spent = self._tokens_in[self._scanner.phase]
+            spent = self._phase_tokens[self._scanner.phase]
         else:
             spent = self.written - self._entered_at
-        return spent >= budget or self._repetition.found
+        return spent >= budget or self._loop.found
 
     def _close_phase(self) -> None:
         if self._phase.closing:
@@ -187,8 +188,8 @@ class Generation:
         else:
             self.finish("stop")
 
-    def _short_of_grammar(self, token: int) -> Sequence[int]:
-        """A token such as `>{` can end a marker and run on into a grammar that never allowed it."""
+    def _cut_before_grammar(self, token: int) -> Sequence[int]:
+        """Cut a token such as `>{` at the marker's end: the next grammar never checked the rest."""
         if self._constrained and not self._grammar:
             data = self._text(token)
             if (kept := self._scanner.before_grammar(data)) != data:
@@ -202,10 +203,11 @@ class Generation:
         for token in tokens:
             if self.finished:
                 return
-            self.stats.forced += forced
-            self._sampler.accept(token, drawn=not forced)
-            if self._guesser:
-                self._guesser.add(token, chosen=not forced)
+            if forced:
+                self.stats.forced += 1
+            self._sampler.accept(token, sampled=not forced)
+            if self._drafter:
+                self._drafter.add(token, chosen=not forced)
             self._append(token, logprob)
 
     def _append(self, token: int, logprob: Logprob | None) -> None:
@@ -213,41 +215,41 @@ class Generation:
         if self._grammar:
             self._grammar.accept(token)
         if self._phase.budget is not None:
-            self._repetition.add(token)
-            self._tokens_in[self._scanner.phase] += 1
-        began = self._scanner.phase
+            self._loop.add(token)
+            self._phase_tokens[self._scanner.phase] += 1
+        start_phase = self._scanner.phase
         if text := self._text(token):
             pieces = self._scanner.feed(text)
         else:
             pieces = self._scanner.feed_hidden(self._vocabulary.piece(token))
         if self._banned_words:
-            self._token_starts.add(len(self._written_text))
-            self._written_text += text
-        if self._scanner.phase not in (began, END):
+            self._token_starts.add(len(self._generated_text))
+            self._generated_text += text
+        if self._scanner.phase not in (start_phase, END):
             self._enter()
         if self._scanner.phase != END and self._grammar and self._grammar.complete:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
                 self._enter()
-        output = TokenOutput(self.job.id, self._choice, token, began, tuple(pieces), logprob)
-        if self._unsettled:
-            self._unsettled.add(output, len(text))
-            self._outputs += self._unsettled.release()
+        output = TokenOutput(self.job.id, self._choice, token, start_phase, tuple(pieces), logprob)
+        if self._logprob_buffer:
+            self._logprob_buffer.add(output, len(text))
+            self._outputs += self._logprob_buffer.release()
         else:
             self._outputs.append(output)
         if self._scanner.phase == END:
             self.finish("stop")
-        elif (written := self.written) >= self.job.max_tokens:
+        elif self.written >= self.job.max_tokens:
             self.finish("length")
-        elif written == self.job.min_tokens:
+        elif self.written == self.job.min_tokens:
             self._scanner.phases = self.job.phases
-            self._look_up_phase()
+            self._load_phase()
 
     def _text(self, token: int) -> bytes:
-        return b"" if token in self._hidden else self._vocabulary.piece(token)
+        return b"" if token in self._hidden_tokens else self._vocabulary.piece(token)
 
     def _logprob(self, token: int, row: LogitsRow) -> Logprob | None:
-        """The model's own probabilities, before any sampling setting."""
+        """Report the model's raw log-probabilities, before any sampling parameter is applied."""
         if self.job.logprobs is None or isinstance(row, TopCandidates):
             return None
         values, piece = log_softmax(row), self._vocabulary.piece
@@ -256,7 +258,7 @@ class Generation:
         return Logprob(piece(token), float(values[token]), alternatives)
 
 
-class _Unsettled:
+class _LogprobBuffer:
     """Holds each token back until it is known whether any of its text reaches the output.
 
     A token that is hidden, or all inside a marker or a stop string, loses its log-probability.
@@ -264,7 +266,7 @@ class _Unsettled:
 
     def __init__(self, scanner: Scanner) -> None:
         self.pieces: list[Piece] = []
-        """Text that goes out with the next token to be released."""
+        """The text to attach to the next token that is released."""
         self._scanner = scanner
         self._tokens: deque[tuple[TokenOutput, range]] = deque()
         self._offset = 0
@@ -274,13 +276,13 @@ class _Unsettled:
         self._offset += size
         self.pieces += token.pieces
 
-    def release(self, everything: bool = False) -> list[TokenOutput]:
-        settled, left_out = self._scanner.settled, self._scanner.left_out
+    def release(self, final: bool = False) -> list[TokenOutput]:
+        n_released, omitted = self._scanner.n_released, self._scanner.omitted
         released = []
         while self._tokens:
             token, span = self._tokens[0]
-            shown = any(at < settled and at not in left_out for at in span)
-            if not (shown or span.stop <= settled or everything):
+            shown = any(at < n_released and at not in omitted for at in span)
+            if not (shown or span.stop <= n_released or final):
                 break
             self._tokens.popleft()
             released.append(replace(token, pieces=(), logprob=token.logprob if shown else None))
@@ -290,7 +292,30 @@ class _Unsettled:
         return released
 
 
-def _endless(phase: Phase, ends: frozenset[int]) -> Phase:
-    """The phase as it is before the reply has `min_tokens`."""
+def _without_stops(phase: Phase, ends: frozenset[int]) -> Phase:
+    """The phase with no stop strings and with end tokens banned, for use until `min_tokens`."""
     exits = {marker: target for marker, target in phase.exits.items() if target != END}
     return replace(phase, exits=exits, banned=phase.banned | ends)
+
+
+class _LoopDetector:
+    """Detects that the generated tokens end in the same span, several times in a row."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._last_seen: dict[tuple[int, ...], int] = {}
+        self._period = self._repeated = 0
+
+    @property
+    def found(self) -> bool:
+        return self._repeated >= max(MIN_LOOP_TOKENS, (MIN_LOOP_REPEATS - 1) * self._period)
+
+    def add(self, token: int) -> None:
+        tokens = self._tokens
+        tokens.append(token)
+        ngram = tuple(tokens[-LOOP_NGRAM_TOKENS:])
+        if self._period and token == tokens[-1 - self._period]:
+            self._repeated += 1
+        else:
+            self._period, self._repeated = len(tokens) - self._last_seen.get(ngram, len(tokens)), 0
+        self._last_seen[ngram] = len(tokens)

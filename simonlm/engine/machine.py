@@ -14,11 +14,13 @@ ROOT = Path("/")
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores: a second thread on a core, or one over quota, slows llama.cpp down."""
+    """Count physical cores within the CPU quota. Any more threads would slow llama.cpp down."""
     cores = _physical_cores(root)
     for group in _cgroups(root, "cpu"):
-        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        match _words(group / "cpu.max") or version_1:
+        cgroup_v1 = _read_words(group / "cpu.cfs_quota_us") + _read_words(
+            group / "cpu.cfs_period_us"
+        )
+        match _read_words(group / "cpu.max") or cgroup_v1:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, max(1, int(quota) // int(period)))
     return cores
@@ -35,15 +37,16 @@ class CoreShare:
 
 
 core_share = CoreShare()
-"""The server updates it as other models start and stop work, so read it again for each task."""
+"""The server updates this share as other models start and stop work, so don't cache its value."""
 
 
 def free_memory(root: Path = ROOT) -> int:
-    return min([psutil.virtual_memory().available, *(n - used for n, used in _limits(root))])
+    free_in_groups = [limit - used for limit, used in _memory_limits(root)]
+    return min([psutil.virtual_memory().available, *free_in_groups])
 
 
 def total_memory(root: Path = ROOT) -> int:
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(root))])
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def ram_for_models(limit: int | None) -> int:
@@ -51,14 +54,14 @@ def ram_for_models(limit: int | None) -> int:
     return min(total, limit or total)
 
 
-def _limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each memory limit that binds us, and how much of it is taken."""
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Yield the limit and the bytes in use for each cgroup that limits this process's memory."""
     for group in _cgroups(root, "memory"):
-        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+        match _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes"):
             case [limit] if limit.isdigit():
-                words = _words(group / "memory.stat")
+                words = _read_words(group / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
-                # Page cache is charged to the group too, but gives way.
+                # Page cache is charged to the group too, but the kernel can reclaim it.
                 yield int(limit), int(stat.get("anon") or stat.get("total_rss") or 0)
 
 
@@ -66,15 +69,15 @@ def _physical_cores(root: Path) -> int:
     if sys.platform == "linux":
         cpus = root / "sys/devices/system/cpu"
         allowed = os.sched_getaffinity(0)
-        # Intel's efficiency cores would hold the others back. Only a hybrid CPU has this file.
+        # Intel's efficiency cores would slow each step down. Only a hybrid CPU has this file.
         fast_cpus = allowed & _cpu_list(root / "sys/devices/cpu_core/cpus")
         siblings = (
-            tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
+            tuple(_read_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
             for cpu in fast_cpus or allowed
         )
         return len(set(siblings))
     if sys.platform == "darwin":
-        # Apple's efficiency cores would hold the others back.
+        # Apple's efficiency cores would slow each step down, so count only the performance cores.
         query = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
         fast = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
         if fast.isdigit():
@@ -85,14 +88,14 @@ def _physical_cores(root: Path) -> int:
 def _cpu_list(path: Path) -> set[int]:
     """The CPUs in a file of the kernel's list format, such as `0-3,8`."""
     cpus: set[int] = set()
-    for first, last in re.findall(r"(\d+)(?:-(\d+))?", " ".join(_words(path))):
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", " ".join(_read_words(path))):
         cpus.update(range(int(first), int(last or first) + 1))
     return cpus
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, since a limit on any of them binds."""
-    for line in _words(root / "proc/self/cgroup"):
+    """Yield this process's cgroup and its ancestors, since a limit on any of them applies."""
+    for line in _read_words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -100,7 +103,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / level for level in (own, *own.parents))
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:

@@ -1,4 +1,8 @@
-"""The state machine that a reply walks through, driven by the bytes that the model writes."""
+"""The state machine that splits generated text into phases: reasoning, answer, tool call.
+
+A marker is a string that ends a phase, such as `</think>` or a stop string. A hidden token is a
+control token whose text is omitted from the output.
+"""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -8,7 +12,7 @@ from typing import NamedTuple
 from simonlm.engine.grammar import Grammar
 
 END = "end"
-"""Where an exit leads if it ends the reply, as a stop string does."""
+"""The pseudo-phase that ends the reply. Stop strings lead to it."""
 MAX_HIDDEN_TOKENS = 64
 """The most hidden tokens that one stop string can span."""
 
@@ -18,23 +22,23 @@ class Phase:
     exits: Mapping[bytes, str] = field(default_factory=dict)
     """Markers, and the phase that each leads to."""
     otherwise: str | None = None
-    """Makes this a fork: text that is neither whitespace nor a marker belongs to that phase."""
+    """If set, this phase is a fork: any text but whitespace or a marker starts the named phase."""
     skips_space: bool = False
-    """Whether a fork drops the whitespace before that text."""
+    """Whether a fork drops the whitespace before the text that starts its `otherwise` phase."""
     banned: frozenset[int] = frozenset()
     grammar: Grammar | None = None
-    """It starts afresh each time the phase is entered."""
+    """The constraint on the phase's text. It restarts each time the phase is entered."""
     inherits: bool = False
-    """Whether the grammar of the fork that led here goes on."""
+    """Whether this phase continues the grammar of the fork that led to it."""
     then: str = END
-    """Where a complete grammar leads."""
+    """The phase that follows once the grammar is complete."""
     budget: int | None = None
-    """Most tokens in one visit, or in all visits of a phase that has `closing`.
+    """The maximum tokens in one visit to the phase, or in all visits if the phase has `closing`.
 
-    Past it, or if they repeat themselves, the phase is closed.
+    A phase with a budget is closed when the budget is spent or the model repeats itself.
     """
     closing: tuple[int, ...] = ()
-    """The tokens that close it, also when the model would end here. With none, the reply ends."""
+    """Tokens forced to close the phase, also in place of EOG. If empty, closing ends the reply."""
 
     @property
     def stops(self) -> list[bytes]:
@@ -45,21 +49,21 @@ class Phase:
 class Piece(NamedTuple):
     phase: str
     data: bytes
-    """Empty only to say that the phase's grammar is complete."""
+    """Generated text. An empty value signals that the phase's grammar is complete."""
 
 
 class Scanner:
-    """Sorts bytes into phases, however they are cut. It holds back what may become a marker."""
+    """Assigns bytes to phases, however they are chunked. It holds back a possible marker."""
 
     def __init__(self, phases: Mapping[str, Phase], start: str) -> None:
         self.phases = phases
         self.phase = start
         self.marker = b""
-        """The last that it passed."""
-        self.settled = 0
+        """The most recently matched marker."""
+        self.n_released = 0
         """How many of the bytes fed so far are no longer held back."""
-        self.left_out: set[int] = set()
-        """The offsets of the settled bytes that are in no piece."""
+        self.omitted: set[int] = set()
+        """The offsets of released bytes that are in no piece: markers and skipped whitespace."""
         self._held = b""
         self._hidden: list[tuple[int, bytes]] = []
         """The offset and text of each hidden token that may yet be part of a stop string."""
@@ -69,10 +73,12 @@ class Scanner:
         return self._scan(final=False)
 
     def feed_hidden(self, text: bytes) -> list[Piece]:
-        """Feed a token that is left out of the output. Only a stop that contains it matches it."""
+        """Feed a hidden token's text. Only a stop string that contains all of it can match it."""
         if not text or not any(text in stop for stop in self.text_phase.stops):
             return []
-        self._hidden = [*self._hidden, (self.settled + len(self._held), text)][-MAX_HIDDEN_TOKENS:]
+        self._hidden = [*self._hidden, (self.n_released + len(self._held), text)][
+            -MAX_HIDDEN_TOKENS:
+        ]
         return self._scan(final=False)
 
     @property
@@ -82,7 +88,7 @@ class Scanner:
         return self.phases.get(phase.otherwise or self.phase, phase)
 
     def flush(self) -> list[Piece]:
-        """What was held back, now that nothing more will come."""
+        """Release the bytes that were held back, because no more will come."""
         return self._scan(final=True)
 
     def complete(self) -> list[Piece]:
@@ -93,9 +99,9 @@ class Scanner:
         return pieces
 
     def before_grammar(self, data: bytes) -> bytes:
-        """As much of `data` as can be fed before another grammar has a say."""
+        """The prefix of `data` up to where it would enter another phase that has a grammar."""
         trial = copy.copy(self)
-        trial.left_out = set()
+        trial.omitted = set()
         for length in range(1, len(data)):
             trial.feed(data[length - 1 : length])
             if trial.phase not in (self.phase, END) and self.phases[trial.phase].grammar:
@@ -107,7 +113,7 @@ class Scanner:
         while (self._held or self._hidden) and self.phase != END:
             name, phase = self.phase, self.phases[self.phase]
             if phase.otherwise:
-                stopped = bool(self._hidden and self._hidden_stop(final)[1])
+                stopped = bool(self._hidden and self._first_hidden_stop(final)[1])
                 if self._held or stopped:
                     self._fork(phase, phase.otherwise, final or stopped)
                 if self.phase == name:
@@ -115,16 +121,16 @@ class Scanner:
                 continue
             at, marker = _first_exit(self._held, phase.exits, final)
             if self._hidden:
-                stop_at, stop = self._hidden_stop(final)
+                stop_at, stop = self._first_hidden_stop(final)
                 if stop and (not marker or stop_at < at):
                     at, marker = stop_at, stop
                 elif not marker:
                     at = min(at, stop_at)
             if at:
-                pieces.append(Piece(name, self._settle(at)))
+                pieces.append(Piece(name, self._release(at)))
             if not marker:
                 break
-            self._leave_out(len(marker))
+            self._omit(len(marker))
             self.phase, self.marker = phase.exits[marker], marker
         return pieces
 
@@ -132,30 +138,31 @@ class Scanner:
         text = self._held.lstrip()
         space = len(self._held) - len(text)
         if marker := next((m for m in phase.exits if text.startswith(m)), None):
-            self._leave_out(space + len(marker))
+            self._omit(space + len(marker))
             self.phase = phase.exits[marker]
         elif final or (text and not any(m.startswith(text) for m in phase.exits)):
-            self._leave_out(space if phase.skips_space else 0)
+            self._omit(space if phase.skips_space else 0)
             self.phase = otherwise
 
-    def _settle(self, count: int) -> bytes:
+    def _release(self, count: int) -> bytes:
         data, self._held = self._held[:count], self._held[count:]
-        self.settled += len(data)
+        self.n_released += len(data)
         if self._hidden:
-            self._hidden = [each for each in self._hidden if each[0] >= self.settled]
+            self._hidden = [(at, text) for at, text in self._hidden if at >= self.n_released]
         return data
 
-    def _leave_out(self, count: int) -> None:
-        start = self.settled
-        self._settle(count)
-        self.left_out.update(range(start, self.settled))
+    def _omit(self, count: int) -> None:
+        start = self.n_released
+        self._release(count)
+        self.omitted.update(range(start, self.n_released))
 
-    def _hidden_stop(self, final: bool) -> tuple[int, bytes]:
-        """As `_first_marker`, on the held bytes with the hidden tokens' text put back."""
+    def _first_hidden_stop(self, final: bool) -> tuple[int, bytes]:
+        """Find a stop string in the held bytes, with the hidden tokens' text put back."""
         whole, starts = bytearray(self._held), []
         inserted = 0
         for offset, text in self._hidden:
-            starts.append(start := offset - self.settled + inserted)
+            start = offset - self.n_released + inserted
+            starts.append(start)
             whole[start:start] = text
             inserted += len(text)
         texts = {text for _, text in self._hidden}
@@ -170,7 +177,7 @@ class Scanner:
 
 def _first_exit(data: bytes, exits: Mapping[bytes, str], final: bool) -> tuple[int, bytes]:
     at, marker = _first_marker(data, exits, final)
-    if exits.get(marker) == END:  # A stop string inside a tag doesn't count.
+    if exits.get(marker) == END:  # Ignore a stop string inside a marker such as `</think>`.
         tag = _first_marker(data, [m for m in exits if exits[m] != END], final)
         if tag[0] <= at:
             return tag
@@ -178,8 +185,8 @@ def _first_exit(data: bytes, exits: Mapping[bytes, str], final: bool) -> tuple[i
 
 
 def _first_marker(data: bytes, markers: Collection[bytes], final: bool) -> tuple[int, bytes]:
-    """Where the text ends, and the marker there: empty if it is unfinished, or there is none."""
-    # The marker that is complete first wins, so the result doesn't depend on the cuts.
+    """Return where the plain text ends, and the marker there (empty if partial or absent)."""
+    # The marker that is complete first wins, so the result doesn't depend on the chunking.
     found = [(at + len(m), at, m) for m in markers if (at := data.find(m)) >= 0]
     if found:
         return min(found)[1:]

@@ -1,6 +1,6 @@
-"""From a row of logits to one token.
+"""Sampling one token from a row of logits, on the host.
 
-The order is that of transformers and vLLM, which makers tune their defaults for:
+The order is that of transformers and vLLM, for which model authors tune their defaults:
 bias and penalties, temperature, top-k, top-p, min-p.
 """
 
@@ -15,12 +15,12 @@ from simonlm.engine.backend import TOP_CANDIDATES, Logits, LogitsRow, Mask, TopC
 from simonlm.request import Sampling
 
 Ids = NDArray[np.intp]
-NEVER = np.float32(-np.inf)
-ROOM_FOR_BANS = 16
-"""Banned tokens are ends and other control tokens, of which a model favours two or three."""
-REDRAW_CANDIDATES = 1024
-"""A rejected token is replaced by one of this many best, which bounds the cost of a step."""
-_ROWS = 128
+NEG_INF = np.float32(-np.inf)
+CANDIDATES_FOR_BANS = 16
+"""Top candidates reserved for banned tokens. A model favours only two or three control tokens."""
+MAX_RESAMPLE_CANDIDATES = 1024
+"""A rejected token is resampled from this many top tokens, which bounds the cost of a step."""
+_GRID_ROWS = 128
 
 
 class Sampler:
@@ -28,89 +28,91 @@ class Sampler:
         self._settings = settings
         self._random = random.Random(None if settings.seed is None else f"{settings.seed}/{choice}")
         bias = settings.logit_bias or {}
-        self._biased = np.fromiter(bias, np.intp)
+        self._bias_ids = np.fromiter(bias, np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
         self._repetition = settings.repetition_penalty or 1.0
         self._seen = set(prompt) if self._repetition != 1 else set()
-        self._written: Counter[int] = Counter()
+        self._output_counts: Counter[int] = Counter()
         penalised = self._repetition != 1 or settings.presence_penalty or settings.frequency_penalty
-        self._adjusts = bool(penalised or bias)
+        self._has_bias_or_penalty = bool(penalised or bias)
         self._greedy = settings.temperature is not None and settings.temperature < 1e-4
 
     def can_use_top_candidates(self) -> bool:
         needed = 1 if self._greedy else self._settings.top_k or 0
-        return not self._adjusts and 0 < needed <= TOP_CANDIDATES - ROOM_FOR_BANS
+        return not self._has_bias_or_penalty and 0 < needed <= TOP_CANDIDATES - CANDIDATES_FOR_BANS
 
-    def pick(
+    def sample(
         self, row: LogitsRow, banned: Collection[int] = (), allowed: Mask | None = None
     ) -> int:
-        """`allowed` overrules `banned`, which might otherwise leave no token at all."""
+        """With a grammar mask (`allowed`), ignore `banned`: both together might leave no token."""
         if isinstance(row, TopCandidates):
             ids, scores = row
             if banned:
-                scores = np.where([token in banned for token in ids.tolist()], NEVER, scores)
-            return int(ids[self._draw(scores)])
-        return self._draw(self._scores(row, banned, allowed))
+                scores = np.where([token in banned for token in ids.tolist()], NEG_INF, scores)
+            return int(ids[self._sample_index(scores)])
+        return self._sample_index(self._process_logits(row, banned, allowed))
 
-    def pick_unless(
+    def sample_unless(
         self,
         rejects: Callable[[int], bool],
         logits: Logits,
         banned: Collection[int],
         allowed: Mask | None,
     ) -> int:
-        """Draw again while `rejects` is true of the token. If it always is, the first stands."""
-        scores = self._scores(logits, banned, allowed)
-        first = self._draw(scores)
+        """Resample while `rejects(token)` is true. If all are rejected, return the first sample."""
+        scores = self._process_logits(logits, banned, allowed)
+        first = self._sample_index(scores)
         if not rejects(first):
             return first
-        ids = top_tokens(scores, min(REDRAW_CANDIDATES, scores.size))
-        ids = ids[(scores[ids] > NEVER) & (ids != first)]
+        ids = top_tokens(scores, min(MAX_RESAMPLE_CANDIDATES, scores.size))
+        ids = ids[(scores[ids] > NEG_INF) & (ids != first)]
         while ids.size:
-            at = self._draw(scores[ids])
+            at = self._sample_index(scores[ids])
             if not rejects(token := int(ids[at])):
                 return token
             ids = np.delete(ids, at)
         return first
 
-    def accept(self, token: int, drawn: bool = True) -> None:
-        if not drawn:  # A seed gives the same reply whether a token is forced or drawn.
+    def accept(self, token: int, sampled: bool = True) -> None:
+        if not sampled:  # Advance the generator, so that forced tokens don't change a seeded reply.
             self._random.random()
         self._seen.add(token)
-        self._written[token] += 1
+        self._output_counts[token] += 1
 
-    def _scores(self, logits: Logits, banned: Collection[int], allowed: Mask | None) -> Logits:
+    def _process_logits(
+        self, logits: Logits, banned: Collection[int], allowed: Mask | None
+    ) -> Logits:
         if allowed is None:
-            return self._adjusted(logits, banned)
-        return np.where(allowed, self._adjusted(logits, ()), NEVER)
+            return self._apply_penalties(logits, banned)
+        return np.where(allowed, self._apply_penalties(logits, ()), NEG_INF)
 
-    def _draw(self, scores: Logits) -> int:
+    def _sample_index(self, scores: Logits) -> int:
         if self._greedy:
             return int(scores.argmax())
-        ids, weights = self._candidates(scores, self._settings.temperature or 1.0)
+        ids, weights = self._truncate(scores, self._settings.temperature or 1.0)
         cumulative = weights.cumsum(dtype=np.float64)
         at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
 
-    def _adjusted(self, logits: Logits, banned: Collection[int]) -> Logits:
+    def _apply_penalties(self, logits: Logits, banned: Collection[int]) -> Logits:
         presence = self._settings.presence_penalty or 0.0
         frequency = self._settings.frequency_penalty or 0.0
-        if not (banned or self._adjusts):
+        if not (banned or self._has_bias_or_penalty):
             return logits
         scores = logits.copy()
-        scores[self._biased] += self._bias
+        scores[self._bias_ids] += self._bias
         if self._repetition != 1:
             ids = np.fromiter(self._seen, np.intp)
             seen = scores[ids]
             scores[ids] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
         if presence or frequency:
-            counts = np.fromiter(self._written.values(), np.float32)
-            scores[np.fromiter(self._written, np.intp)] -= presence + frequency * counts
-        scores[list(banned)] = NEVER
+            counts = np.fromiter(self._output_counts.values(), np.float32)
+            scores[np.fromiter(self._output_counts, np.intp)] -= presence + frequency * counts
+        scores[list(banned)] = NEG_INF
         return scores
 
-    def _candidates(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:
-        """The tokens that may be drawn (None for all of them) and their relative weights."""
+    def _truncate(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:
+        """Apply top-k, top-p and min-p. Return the ids kept (None for all) and their weights."""
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
         ids = None
         if top_k and 0 < top_k < scores.size:
@@ -120,7 +122,7 @@ class Sampler:
         if top_p is not None and top_p < 1:
             total = float(weights.sum())
             if ids is None:
-                # All tokens under this weight together stay within what top-p cuts off.
+                # Skip sorting the tokens below this weight: together they fit in top-p's tail.
                 ids = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / weights.size))
                 ids = ids[np.argsort(-weights[ids])]
                 weights = weights[ids]
@@ -134,13 +136,13 @@ class Sampler:
 
 def top_tokens(scores: Logits, k: int) -> Ids:
     """The `k` best tokens, best first, from one pass over the vocabulary."""
-    width = scores.size // _ROWS
+    width = scores.size // _GRID_ROWS
     if k * 2 < width:
-        # Laid out as a grid, the k best lie in the k columns with the highest maxima.
-        maxima = scores[: _ROWS * width].reshape(_ROWS, width).max(axis=0)
+        # With the scores laid out as a grid, the top k lie in the k columns of highest maximum.
+        maxima = scores[: _GRID_ROWS * width].reshape(_GRID_ROWS, width).max(axis=0)
         columns = maxima.argpartition(-k)[-k:]
-        grid = np.arange(0, _ROWS * width, width)[:, None] + columns
-        ids = np.concatenate([grid.ravel(), np.arange(_ROWS * width, scores.size)])
+        grid = np.arange(0, _GRID_ROWS * width, width)[:, None] + columns
+        ids = np.concatenate([grid.ravel(), np.arange(_GRID_ROWS * width, scores.size)])
         ids = ids[scores[ids] >= maxima[columns].min()]
     else:
         ids = scores.argpartition(-k)[-k:]

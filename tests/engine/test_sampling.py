@@ -1,3 +1,5 @@
+"""Sampling parameters, penalties and seeds."""
+
 from collections import Counter
 
 import numpy as np
@@ -12,7 +14,7 @@ LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
 
 
 @given(st.integers(1, 60_000), st.integers(1, 100), st.integers(0, 99), st.booleans())
-def test_the_shortlist_is_the_top_of_a_full_sort(size, k, seed, with_ties):
+def test_top_tokens_agrees_with_a_full_sort(size, k, seed, with_ties):
     scores = np.random.default_rng(seed).normal(size=size).astype(np.float32)
     scores, k = scores.round() if with_ties else scores, min(k, size)
     ids = top_tokens(scores, k)
@@ -34,12 +36,12 @@ def test_the_shortlist_is_the_top_of_a_full_sort(size, k, seed, with_ties):
         ({"logit_bias": {1: -100, 2: np.log(4)}}, [0.15, 0, 0.2, 0.3]),
     ],
 )
-def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
+def test_tokens_are_sampled_as_often_as_the_settings_say(settings, weights):
     sampler = Sampler(Sampling(seed=1, **settings), [], 0)
-    drawn = Counter(sampler.pick(LOGITS) for _ in range(4000))
-    assert set(drawn) == set(np.flatnonzero(weights))
-    shares = [drawn[token] / 4000 for token in range(4)]
-    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
+    counts = Counter(sampler.sample(LOGITS) for _ in range(4000))
+    assert set(counts) == set(np.flatnonzero(weights))
+    frequencies = [counts[token] / 4000 for token in range(4)]
+    assert frequencies == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -51,17 +53,17 @@ def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
     ],
 )
 def test_only_the_repetition_penalty_counts_the_prompt(settings, expected):
-    sampler, written = Sampler(Sampling(temperature=0, **settings), [1], 0), []
+    sampler, generated = Sampler(Sampling(temperature=0, **settings), [1], 0), []
     for _ in expected:
-        written.append(sampler.pick(np.array([4, 3, 2.1], np.float32)))
-        sampler.accept(written[-1])
-    assert written == expected
+        generated.append(sampler.sample(np.array([4, 3, 2.1], np.float32)))
+        sampler.accept(generated[-1])
+    assert generated == expected
 
 
 def test_a_seed_repeats_and_choices_differ():
-    def draws(seed, choice):
+    def samples(seed, choice):
         sampler = Sampler(Sampling(seed=seed), [], choice)
-        return [sampler.pick(LOGITS) for _ in range(40)]
+        return [sampler.sample(LOGITS) for _ in range(40)]
 
-    assert draws(-7, 0) == draws(-7, 0)
-    assert draws(-7, 1) != draws(-7, 0) != draws(7, 0)
+    assert samples(-7, 0) == samples(-7, 0)
+    assert samples(-7, 1) != samples(-7, 0) != samples(7, 0)

@@ -1,1 +1,1 @@
-"""All that touches llama.cpp. Importing a module here does not load the library yet."""
+"""The only package that calls llama.cpp. Importing its modules does not load the library."""

@@ -1,4 +1,4 @@
-"""Taking each row's best tokens on the GPU, so that the rest never cross to the host."""
+"""Backend sampling: top-k runs on the GPU, so that full rows of logits never reach the host."""
 
 import ctypes
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from simonlm.engine.llama.library import binding, c_function
 
 
 class BackendSamplers:
-    """A top-k chain for each slot of one context. Attaching a chain a second time aborts."""
+    """A top-k sampler chain for each slot. llama.cpp aborts if a chain is attached twice."""
 
     def __init__(self, params: Any, slots: int) -> None:
         self._llama = llama = binding()
@@ -20,26 +20,26 @@ class BackendSamplers:
             *((slot, ctypes.cast(chain, ctypes.c_void_p)) for slot, chain in self._chains.items())
         )
         params.samplers, params.n_samplers = self._configs, slots
-        # The graph holds this many chains for every slot, used or not.
+        # The compute graph holds this many chains for every slot, whether used or not.
         params.n_outputs_max_per_seq = 1
         ith = ctypes.c_void_p, ctypes.c_int32
-        self._scores = c_function("llama_get_sampled_logits_ith", ctypes.c_void_p, *ith)
-        self._ids = c_function("llama_get_sampled_candidates_ith", ctypes.c_void_p, *ith)
+        self._get_logits = c_function("llama_get_sampled_logits_ith", ctypes.c_void_p, *ith)
+        self._get_ids = c_function("llama_get_sampled_candidates_ith", ctypes.c_void_p, *ith)
 
-    def arrange(self, handle: Any, runs: Iterable[SequenceInput]) -> None:
-        """A change costs a GPU some 20 ms, so a slot stays as its last run left it."""
-        for run in runs:
-            if run.outputs and run.candidates_only != (run.slot in self._chains):
-                chain = self._new_chain() if run.candidates_only else None
-                self._llama.llama_set_sampler(handle, run.slot, chain)
+    def configure(self, handle: Any, inputs: Iterable[SequenceInput]) -> None:
+        """Attach or detach a slot's chain only when its need changes, as that takes about 20 ms."""
+        for seq in inputs:
+            if seq.outputs and seq.candidates_only != (seq.slot in self._chains):
+                chain = self._new_chain() if seq.candidates_only else None
+                self._llama.llama_set_sampler(handle, seq.slot, chain)
                 if chain:
-                    self._chains[run.slot] = chain
+                    self._chains[seq.slot] = chain
                 else:
-                    self._llama.llama_sampler_free(self._chains.pop(run.slot))
+                    self._llama.llama_sampler_free(self._chains.pop(seq.slot))
 
-    def read(self, handle: Any, index: int) -> TopCandidates | None:
-        """For the token at that place in the batch. None if the device couldn't make one."""
-        ids, scores = self._ids(handle, index), self._scores(handle, index)
+    def candidates(self, handle: Any, index: int) -> TopCandidates | None:
+        """The candidates for the batch's token at `index`, or None if the backend gave none."""
+        ids, scores = self._get_ids(handle, index), self._get_logits(handle, index)
         if not (ids and scores):
             return None
         return TopCandidates(
@@ -48,7 +48,7 @@ class BackendSamplers:
         )
 
     def free(self) -> None:
-        """After the context."""
+        """Call only after `llama_free`."""
         while self._chains:
             self._llama.llama_sampler_free(self._chains.popitem()[1])
 

@@ -1,4 +1,4 @@
-"""A `llama_batch` over arrays of our own, which fill by the slice."""
+"""A reusable `llama_batch`, backed by ctypes arrays so that whole slices can be assigned."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ class Batch:
     def __init__(self, size: int) -> None:
         int32: Any = ctypes.c_int32
         pointer = ctypes.POINTER(ctypes.c_int32)
-        self._tokens, self._positions, self._slots = ((int32 * size)() for _ in range(3))
+        self._tokens, self._positions, self._seq_ids = ((int32 * size)() for _ in range(3))
         self._outputs: Any = (ctypes.c_int8 * size)()
-        first = ctypes.addressof(self._slots)
+        first = ctypes.addressof(self._seq_ids)
         self._batch = binding().llama_batch(
             token=self._tokens,
             pos=self._positions,
@@ -23,14 +23,14 @@ class Batch:
             logits=self._outputs,
         )
 
-    def fill(self, runs: Sequence[SequenceInput]) -> Any:
+    def fill(self, inputs: Sequence[SequenceInput]) -> Any:
         end = 0
-        for run in runs:
-            count = len(run.tokens)
+        for seq in inputs:
+            count = len(seq.tokens)
             start, end = end, end + count
-            self._tokens[start:end] = run.tokens
-            self._positions[start:end] = range(run.position, run.position + count)
-            self._slots[start:end] = [run.slot] * count
-            self._outputs[start:end] = [0] * (count - run.outputs) + [1] * run.outputs
+            self._tokens[start:end] = seq.tokens
+            self._positions[start:end] = range(seq.position, seq.position + count)
+            self._seq_ids[start:end] = [seq.slot] * count
+            self._outputs[start:end] = [0] * (count - seq.outputs) + [1] * seq.outputs
         self._batch.n_tokens = end
         return self._batch

@@ -1,11 +1,11 @@
-"""A llama.cpp context: one unified KV pool and the batches that fill it."""
+"""The `Context` protocol on llama.cpp: decoding batches, saving state, growing the KV cache."""
 
 import ctypes
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,21 +15,26 @@ from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.kernels import Kind
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.machine import free_memory
-from simonlm.engine.memory_plan import IDLE_RECURRENT_SLOTS, MAX_BATCH, RESERVE, EngineConfig
+from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, RESERVE_BYTES, EngineConfig, slot_count
 from simonlm.engine.options import KvType
 from simonlm.engine.step_costs import WIDE_TILE
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-IDLE_SLOTS = 24
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
-NO_CELLS = 1  # From llama_decode
-MOST_PADDING = 3
+NO_KV_SLOT = 1  # llama_decode returns this when the KV cache is full.
+MAX_PADDING_TOKENS = 3
 """x86 multiplies 4-bit weights by 16 tokens at once, and by 13 to 15 more slowly than that."""
-LATE_TOKENS = 1024
-"""How many tokens may be decoded while a larger context is being prepared."""
+COPY_MARGIN_TOKENS = 1024
+"""The copy buffer has space for this many tokens, decoded while a larger context is allocated."""
+
+
+class _LargerContext(NamedTuple):
+    handle: Any
+    cells: int
+    copy_buffer: State
 
 
 class LlamaContext:
@@ -48,54 +53,53 @@ class LlamaContext:
         self._model = model
         self._handle: Any = None
         self._threads = threads
-        self._kinds = kinds
+        self._matrix_kinds = kinds
         self._kv_type = KV_TYPES[kv_type]
-        self._takes_shortlists = backend_sampling
-        self._shortlists: BackendSamplers | None = None
-        self._width = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-        self._window = llama.llama_model_n_swa(model)
-        self.memory: Literal["full", "window", "recurrent"] = "window" if self._window else "full"
+        self._backend_sampling = backend_sampling
+        self._samplers: BackendSamplers | None = None
+        self._n_vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._n_swa = llama.llama_model_n_swa(model)
+        self.memory: Literal["full", "window", "recurrent"] = "window" if self._n_swa else "full"
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
             self.memory = "recurrent"
-        idle = IDLE_RECURRENT_SLOTS if self.memory == "recurrent" else IDLE_SLOTS
-        self.slots = config.parallel + idle
+        self.slots = slot_count(config.parallel, recurrent=self.memory == "recurrent")
         self._pads = pads and self.memory == "full"
-        self.max_batch = MAX_BATCH
-        self.max_outputs = max(self.slots + self._pads, 64)
+        self._n_seq_max = self.slots + 1 if self._pads else self.slots  # Padding needs a sequence.
+        self.max_batch = MAX_BATCH_TOKENS
+        self.max_outputs = max(self._n_seq_max, 64)
         self._batch = Batch(self.max_batch)
         self._allocator = ThreadPoolExecutor(1, "kv")
-        self._larger: Future[tuple[Any, int, State]] | None = None
-        """The handle and the cells of the next context, and a buffer to move the state through."""
-        if not self._open(config.first_cells):
+        self._larger: Future[_LargerContext] | None = None
+        if not self._open(config.initial_cells):
             raise ModelError(
-                f"can't make a KV pool of {config.first_cells:,} tokens ({last_error()}); "
+                f"can't make a KV cache of {config.initial_cells:,} tokens ({last_error()}); "
                 "free some memory, lower kv_tokens or n_gpu_layers, or change kv_type"
             )
 
     def close(self) -> None:
         if larger := self._take_larger():
-            self._llama.llama_free(larger[0])
+            self._llama.llama_free(larger.handle)
         self._allocator.submit(lambda: None).result()  # An old context may still be being freed.
         self._llama.llama_free(self._handle)
         self._handle = None
-        if self._shortlists:
-            self._shortlists.free()
+        if self._samplers:
+            self._samplers.free()
 
-    def decode(self, runs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
-        if self._shortlists:
-            self._shortlists.arrange(self._handle, runs)
-        status = self._evaluate(runs) if runs else 0
-        if status == NO_CELLS:
-            last_error()
+    def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
+        if self._samplers:
+            self._samplers.configure(self._handle, inputs)
+        status = self._decode_padded(inputs) if inputs else 0
+        if status == NO_KV_SLOT:
+            last_error()  # Discard the logged error, so that a later failure doesn't report it.
             raise KVCacheFull
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
-        if not (rows := sum(run.outputs for run in runs)):
-            # A GPU works on after the call, which would make this step look free.
+        if not (rows := sum(seq.outputs for seq in inputs)):
+            # `llama_decode` returns before a GPU has finished, so wait, or the step looks free.
             self._llama.llama_synchronize(self._handle)
             return []
-        if self._shortlists:
-            return self._read_rows(self._shortlists, runs)
+        if self._samplers:
+            return self._sampled_rows(self._samplers, inputs)
         return list(self._logits(rows))
 
     def set_threads(self, count: int) -> None:
@@ -108,39 +112,38 @@ class LlamaContext:
         Most of a growth's time goes to page faults. But this holds the old cache, the new one and
         the copy all at once, so it returns None unless there is RAM to spare.
         """
-        size = self._llama.llama_state_get_size(self._handle) + LATE_TOKENS * bytes_per_token
-        if self._takes_shortlists or size + cells * bytes_per_token + RESERVE > free_memory():
+        size = self._llama.llama_state_get_size(self._handle) + COPY_MARGIN_TOKENS * bytes_per_token
+        if self._backend_sampling or size + cells * bytes_per_token + RESERVE_BYTES > free_memory():
             return None
 
-        def allocate() -> tuple[Any, int, State]:
-            np.asarray(buffer := new_state(size)).fill(0)
-            return (
-                self._llama.llama_init_from_model(self._model, self._params(cells)),
-                cells,
-                buffer,
-            )
+        def allocate() -> _LargerContext:
+            buffer = new_state(size)
+            np.asarray(buffer).fill(0)  # Take the page faults on this thread.
+            handle = self._llama.llama_init_from_model(self._model, self._params(cells))
+            return _LargerContext(handle, cells, buffer)
 
         self._larger = self._allocator.submit(allocate)
         return self._larger
 
     def grow(self, cells: int) -> bool:
-        if (larger := self._take_larger()) and self._move_to(*larger) and self.cells >= cells:
+        larger = self._take_larger()
+        if larger and self._move_to(*larger) and self.cells >= cells:
             return True
-        # The whole state, unlike a sequence's, remembers which cells are shared.
+        # Copy the whole context's state: per-sequence states don't record which cells are shared.
         if (size := self._llama.llama_state_get_size(self._handle)) > free_memory():
-            log.warning("The KV pool stays at %s tokens: no memory for a copy", f"{self.cells:,}")
+            log.warning("The KV cache stays at %s tokens: no memory for a copy", f"{self.cells:,}")
             return False
-        state = _bytes(new_state(size))
+        state = _c_array(new_state(size))
         size = self._llama.llama_state_get_data(self._handle, state, len(state))
         before = self.cells
         self.close()
         if grown := self._open(cells):
-            log.info("The KV pool has grown to %s tokens", f"{self.cells:,}")
+            log.info("The KV cache has grown to %s tokens", f"{self.cells:,}")
         else:
-            log.warning("The KV pool stays at %s tokens: %s", f"{before:,}", last_error())
+            log.warning("The KV cache stays at %s tokens: %s", f"{before:,}", last_error())
         opened = grown or self._open(before)
         if not opened or not self._llama.llama_state_set_data(self._handle, state, size):
-            raise RuntimeError(f"the KV pool was lost while it grew: {last_error()}")
+            raise RuntimeError(f"the KV cache was lost while it grew: {last_error()}")
         return grown
 
     def share(self, source: int, target: int, length: int) -> None:
@@ -149,9 +152,9 @@ class LlamaContext:
     def can_rewind(self, slot: int, length: int) -> bool:
         if self.memory != "window":
             return self.memory == "full"
-        # llama.cpp would rewind all the same, and then attend to cells that are gone.
+        # llama.cpp would rewind even if the sliding window at `length` has lost cells.
         oldest = self._llama.llama_memory_seq_pos_min(self._memory, slot)
-        return bool(0 <= oldest <= max(0, length - self._window))
+        return bool(0 <= oldest <= max(0, length - self._n_swa))
 
     def checkpoint(self, slot: int) -> State:
         return self._get_state(slot, PARTIAL_STATE)
@@ -173,9 +176,9 @@ class LlamaContext:
             self.rewind(slot, 0)
         return loaded
 
-    def _take_larger(self) -> tuple[Any, int, State] | None:
+    def _take_larger(self) -> _LargerContext | None:
         future, self._larger = self._larger, None
-        if not future or future.exception() or not future.result()[0]:
+        if not future or future.exception() or not future.result().handle:
             return None
         return future.result()
 
@@ -183,94 +186,91 @@ class LlamaContext:
         llama, old = self._llama, self._handle
         if (size := llama.llama_state_get_size(old)) > len(buffer):
             buffer = new_state(size)
-        size = llama.llama_state_get_data(old, _bytes(buffer), len(buffer))
-        if not llama.llama_state_set_data(handle, _bytes(buffer), size):
-            log.debug("the KV pool was not moved: %s", last_error())
+        size = llama.llama_state_get_data(old, _c_array(buffer), len(buffer))
+        if not llama.llama_state_set_data(handle, _c_array(buffer), size):
+            log.debug("the KV cache was not moved: %s", last_error())
             llama.llama_free(handle)
             return False
         self._allocator.submit(llama.llama_free, old)
-        self._use(handle, cells)
+        self._set_handle(handle, cells)
         self.set_threads(self._threads)
-        log.info("The KV pool has grown to %s tokens", f"{cells:,}")
+        log.info("The KV cache has grown to %s tokens", f"{cells:,}")
         return True
 
-    def _evaluate(self, runs: Sequence[SequenceInput]) -> int:
-        size = sum(len(run.tokens) for run in runs)
-        short = -size % WIDE_TILE
-        if self._pads and 0 < short <= min(MOST_PADDING, self.max_batch - size):
-            padded = [*runs, SequenceInput(self.slots, 0, [0] * short, 0, candidates_only=False)]
-            status = self._compute(padded)
+    def _decode_padded(self, inputs: Sequence[SequenceInput]) -> int:
+        size = sum(len(seq.tokens) for seq in inputs)
+        padding = -size % WIDE_TILE
+        if self._pads and 0 < padding <= min(MAX_PADDING_TOKENS, self.max_batch - size):
+            status = self._decode_batch([*inputs, SequenceInput(self.slots, 0, [0] * padding, 0)])
             self.rewind(self.slots, 0)
-            if status != NO_CELLS:
+            if status != NO_KV_SLOT:
                 return status
             last_error()
-        return self._compute(runs)
+        return self._decode_batch(inputs)
 
-    def _compute(self, runs: Sequence[SequenceInput]) -> int:
-        batch = self._batch.fill(runs)
-        for kind in self._kinds:
+    def _decode_batch(self, inputs: Sequence[SequenceInput]) -> int:
+        batch = self._batch.fill(inputs)
+        for kind in self._matrix_kinds:
             kind.suit(batch.n_tokens)
         return int(self._llama.llama_decode(self._handle, batch))
 
-    def _get_state(self, slot: int, part: int) -> State:
+    def _get_state(self, slot: int, flags: int) -> State:
         llama, handle = self._llama, self._handle
-        state = new_state(llama.llama_state_seq_get_size_ext(handle, slot, part))
-        llama.llama_state_seq_get_data_ext(handle, _bytes(state), len(state), slot, part)
+        state = new_state(llama.llama_state_seq_get_size_ext(handle, slot, flags))
+        llama.llama_state_seq_get_data_ext(handle, _c_array(state), len(state), slot, flags)
         return state
 
-    def _set_state(self, slot: int, state: State, part: int) -> bool:
+    def _set_state(self, slot: int, state: State, flags: int) -> bool:
         restore = self._llama.llama_state_seq_set_data_ext
-        if not (read := restore(self._handle, _bytes(state), len(state), slot, part)):
+        if not (n_bytes := restore(self._handle, _c_array(state), len(state), slot, flags)):
             log.debug("a state was not restored: %s", last_error())
-        return bool(read)
+        return bool(n_bytes)
 
     def _logits(self, rows: int) -> Logits:
         address = ctypes.addressof(self._llama.llama_get_logits(self._handle).contents)
-        floats = (ctypes.c_float * (rows * self._width)).from_address(address)
-        return np.frombuffer(floats, np.float32).reshape(rows, self._width)
+        floats = (ctypes.c_float * (rows * self._n_vocab)).from_address(address)
+        return np.frombuffer(floats, np.float32).reshape(rows, self._n_vocab)
 
-    def _read_rows(
-        self, shortlists: BackendSamplers, runs: Sequence[SequenceInput]
+    def _sampled_rows(
+        self, samplers: BackendSamplers, inputs: Sequence[SequenceInput]
     ) -> list[LogitsRow]:
         rows: list[LogitsRow] = []
-        for run, end in zip(runs, accumulate(len(run.tokens) for run in runs), strict=True):
-            if (
-                run.outputs
-                and run.candidates_only
-                and (best := shortlists.read(self._handle, end - 1))
-            ):
-                rows.append(best)
-            elif run.outputs:
-                rows.extend(self._logits(len(rows) + run.outputs)[len(rows) :])
+        for seq, end in zip(inputs, accumulate(len(seq.tokens) for seq in inputs), strict=True):
+            if not seq.outputs:
+                continue
+            if seq.candidates_only and (top := samplers.candidates(self._handle, end - 1)):
+                rows.append(top)
+            else:
+                rows.extend(self._logits(len(rows) + seq.outputs)[len(rows) :])
         return rows
 
     def _params(self, cells: int) -> Any:
         params = self._llama.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.max_batch
-        params.n_seq_max = self.slots + self._pads  # The padding has a slot of its own.
+        params.n_seq_max = self._n_seq_max
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = self._threads
         params.type_k = params.type_v = self._kv_type
-        params.kv_unified = True  # Sharing part of a sequence aborts without it.
-        params.swa_full = True  # So that a window's cells never run out before the pool's.
+        params.kv_unified = True  # Otherwise llama.cpp aborts on copying part of a sequence.
+        params.swa_full = True  # Otherwise the SWA cache could fill up before the full cache does.
         params.no_perf = True
         return params
 
     def _open(self, cells: int) -> bool:
         params = self._params(cells)
-        self._shortlists = BackendSamplers(params, self.slots) if self._takes_shortlists else None
+        self._samplers = BackendSamplers(params, self.slots) if self._backend_sampling else None
         if handle := self._llama.llama_init_from_model(self._model, params):
-            self._use(handle, cells)
+            self._set_handle(handle, cells)
         return bool(handle)
 
-    def _use(self, handle: Any, cells: int) -> None:
+    def _set_handle(self, handle: Any, cells: int) -> None:
         self._handle = handle
         self._memory = self._llama.llama_get_memory(handle)
         self.cells: int = cells
-        # llama.cpp shrinks a batch to a small pool, and aborts on a larger one.
+        # llama.cpp lowers `n_batch` to fit a small KV cache, and aborts on a larger batch.
         self.max_batch = self._llama.llama_n_batch(handle)
 
 
-def _bytes(buffer: State) -> Any:
+def _c_array(buffer: State) -> Any:
     return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)

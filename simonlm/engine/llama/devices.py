@@ -1,11 +1,11 @@
-"""The GPUs that llama.cpp can use here."""
+"""The GPUs that llama.cpp can use, and the reason if there are none."""
 
 import shutil
 import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
-from simonlm.engine.llama.library import binding, c_function, last_error
+from simonlm.engine.llama.library import c_function, last_error
 
 DEDICATED, INTEGRATED = 1, 2  # ggml_backend_dev_type
 GPU_BACKENDS = {"CUDA", "ROCm", "MTL", "Metal", "Vulkan", "SYCL"}
@@ -30,11 +30,10 @@ def gpus() -> list[Gpu]:
             name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)(device)
             shares_ram = kind == INTEGRATED or sys.platform == "darwin"
             found[kind].append(Gpu(name.decode(), free.value, total.value, shares_ram))
-    return found[DEDICATED] or found[INTEGRATED]  # llama.cpp's own preference
+    return found[DEDICATED] or found[INTEGRATED]  # llama.cpp prefers dedicated GPUs too.
 
 
 def built_for() -> set[str]:
-    binding()
     count = c_function("ggml_backend_reg_count", c_size_t)()
     backends = map(c_function("ggml_backend_reg_get", c_void_p, c_size_t), range(count))
     names = map(c_function("ggml_backend_reg_name", c_char_p, c_void_p), backends)

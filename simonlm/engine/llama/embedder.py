@@ -1,4 +1,4 @@
-"""A model that turns texts into vectors, with its own pooling."""
+"""An embedding model: it turns token lists into unit vectors, with the pooling in its GGUF."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,48 +8,48 @@ import numpy as np
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.library import binding, last_error
-from simonlm.engine.llama.weights import Weights
+from simonlm.engine.llama.model import Weights
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
-USUAL_WINDOW = 2048
-"""An input is evaluated in one batch, and a batch's buffers are large."""
-SLOTS = 64
-RANK = 4  # llama_pooling_type
+DEFAULT_N_CTX = 2048
+"""The default is short because an input must fit in one batch, whose buffers are large."""
+MAX_SLOTS = 64
+POOLING_RANK = 4  # llama_pooling_type
 
 
 class Embedder(Weights):
     def __init__(self, path: Path, options: EngineOptions) -> None:
         super().__init__(path, options)
         self._llama = llama = binding()
-        self.n_ctx = min(options.n_ctx or USUAL_WINDOW, self.info.n_ctx_train)
+        self.n_ctx = min(options.n_ctx or DEFAULT_N_CTX, self.info.n_ctx_train)
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
-        params.n_seq_max = self.slots = min(SLOTS, self.n_ctx)
+        params.n_seq_max = self.slots = min(MAX_SLOTS, self.n_ctx)
         params.n_threads = params.n_threads_batch = self.threads
         params.embeddings = params.kv_unified = params.no_perf = True
         self._context = llama.llama_init_from_model(self.handle, params)
         if not self._context:
             raise ModelError(f"llama.cpp can't run {path} ({last_error()}); lower n_ctx")
-        if not 0 < llama.llama_pooling_type(self._context) < RANK:
+        if not 0 < llama.llama_pooling_type(self._context) < POOLING_RANK:
             raise ModelError(
                 f"{path} doesn't pool its tokens into a vector; use an embedding model"
             )
-        self._width = llama.llama_model_n_embd_out(self.handle)
+        self._n_embd = llama.llama_model_n_embd_out(self.handle)
         self._batch = Batch(self.n_ctx)
 
     def set_threads(self, count: int) -> None:
         self._llama.llama_set_n_threads(self._context, count, count)
 
     def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
-        """At most `slots` inputs of `n_ctx` tokens in all, or llama.cpp aborts."""
+        """Pass at most `slots` inputs and `n_ctx` tokens in total, or llama.cpp aborts."""
         llama = self._llama
-        runs = [SequenceInput(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
+        seqs = [SequenceInput(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
         if memory := llama.llama_get_memory(self._context):
             llama.llama_memory_clear(memory, False)
-        if status := llama.llama_decode(self._context, self._batch.fill(runs)):
+        if status := llama.llama_decode(self._context, self._batch.fill(seqs)):
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
-        pooled = (llama.llama_get_embeddings_seq(self._context, run.slot) for run in runs)
-        vectors = np.stack([np.ctypeslib.as_array(each, (self._width,)) for each in pooled])
+        pooled = (llama.llama_get_embeddings_seq(self._context, seq.slot) for seq in seqs)
+        vectors = np.stack([np.ctypeslib.as_array(each, (self._n_embd,)) for each in pooled])
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return [vector.astype("<f4").tobytes() for vector in vectors]

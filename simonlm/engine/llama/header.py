@@ -1,4 +1,4 @@
-"""What a GGUF's header says, read by ggml without loading the weights."""
+"""Validating a GGUF and reading its metadata and tensor sizes, without loading the weights."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from simonlm.engine.llama.library import c_function, last_error
 from simonlm.engine.memory_layout import Hyperparameters, read_layout
@@ -18,23 +18,22 @@ from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 ARRAY, STRING = 9, 8  # gguf_type
-INTEGERS = {
+INTEGER_TYPES = {
     2: ctypes.c_uint16,
     4: ctypes.c_uint32,
     5: ctypes.c_int32,
     7: ctypes.c_uint8,  # A boolean.
     10: ctypes.c_uint64,
 }
-MAX_LAYERS = 512
-"""This is llama.cpp's `LLAMA_MAX_LAYERS`."""
-UNKNOWN_FORMATS = {
+MAX_LAYERS = 512  # LLAMA_MAX_LAYERS
+UNKNOWN_FORMAT_ERRORS = {
     r"file is version (\d{1,2}) but": "GGUF version",
     r"GGUFv(1) is no longer": "GGUF version",
     r"has invalid GGUF type (\d{1,2})$": "metadata type",
     r"has invalid ggml type (\d{1,3})\.": "quantisation type",
     r"of type (\d+) .* block size \(0\)": "quantisation type",
 }
-"""ggml's errors for a file from another llama.cpp. A larger number than these allow is damage."""
+"""ggml's errors for a file from another llama.cpp version. Numbers with more digits mean damage."""
 
 
 class Truncated(ModelError):
@@ -42,7 +41,7 @@ class Truncated(ModelError):
 
 
 class UnknownFormat(ModelError):
-    """A GGUF that this llama.cpp can't read, though nothing says that it is damaged."""
+    """The GGUF uses a format that this llama.cpp doesn't know, and shows no sign of damage."""
 
 
 class _InitParams(ctypes.Structure):
@@ -50,7 +49,7 @@ class _InitParams(ctypes.Structure):
 
 
 def split_files(name: str) -> list[str]:
-    """All the files of a split GGUF, given the name of any one; else just that name."""
+    """List all parts of a split GGUF, given any part's name. An unsplit GGUF has one part."""
     if not (split := SPLIT.search(name)):
         return [name]
     stem, count = name[: split.start()], int(split[2])
@@ -58,40 +57,41 @@ def split_files(name: str) -> list[str]:
 
 
 def check(path: Path) -> None:
-    """Raise unless this one file is a whole GGUF."""
-    with _opened(path):
+    """Raise `ModelError` unless this file, which may be one part of a split, is a valid GGUF."""
+    with _open_header(path):
         pass
 
 
 def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
     files = [Path(name) for name in split_files(str(path))]
-    tensors: dict[str, int] = {}
-    for later in files[1:]:
-        with _opened(later) as header:
-            tensors |= header.tensor_sizes()
-    with _opened(files[0]) as header:
-        tensors |= header.tensor_sizes()
+    sizes: dict[bytes, int] = {}
+    for part in files[1:]:
+        with _open_header(part) as header:
+            sizes |= header.tensors("tensor_size")
+    with _open_header(files[0]) as header:
+        sizes |= header.tensors("tensor_size")
+        tensors = {name.decode(errors="replace"): size for name, size in sizes.items()}
         architecture = header.text("general.architecture")
-        model = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
-        if not 0 <= (layers := model.number("block_count")) <= MAX_LAYERS:
+        hparams = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
+        if not 0 <= (layers := hparams.number("block_count")) <= MAX_LAYERS:
             raise ModelError(
                 f"{path} has {layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
                 "use another GGUF"
             )
         encoder = "bert" in architecture
-        layout = read_layout(model, tensors, kv_type, has_cache=not encoder)
+        layout = read_layout(hparams, tensors, kv_type, has_kv_cache=not encoder)
         return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
-            n_ctx_train=model.number("context_length") or 4096,
+            n_ctx_train=hparams.number("context_length") or 4096,
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
-            embeds=bool(model.number("pooling_type")) or encoder,
-            known_layout=layout if tensors else None,
+            embeds=bool(hparams.number("pooling_type")) or encoder,
+            measured_layout=layout if tensors else None,
         )
 
 
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
-    """A value that changes when any file of the GGUF is replaced. It is empty if one is gone."""
+    """A value that changes when any file of the GGUF is replaced. It is empty if one is missing."""
     try:
         stats = [Path(name).stat() for name in split_files(str(path))]
     except OSError:
@@ -100,9 +100,9 @@ def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
 
 
 def tensor_offsets(path: Path) -> dict[bytes, int]:
-    """Where each tensor of this one file begins, by name, counted from the first."""
-    with _opened(path) as header:
-        return header.offsets()
+    """Each tensor's byte offset within this file's data section, by the tensor's name."""
+    with _open_header(path) as header:
+        return header.tensors("tensor_offset")
 
 
 class _Header:
@@ -119,25 +119,20 @@ class _Header:
         if (index := self._find(key)) < 0:
             return []
         kind = self._get("kv_type", c_int, index)
-        many = kind == ARRAY
-        if not (ctype := INTEGERS.get(self._get("arr_type", c_int, index) if many else kind)):
+        is_array = kind == ARRAY
+        if not (
+            ctype := INTEGER_TYPES.get(self._get("arr_type", c_int, index) if is_array else kind)
+        ):
             return []
-        address = self._get("arr_data" if many else "val_data", c_void_p, index)
-        count = self._get("arr_n", c_size_t, index) if many else 1
+        address = self._get("arr_data" if is_array else "val_data", c_void_p, index)
+        count = self._get("arr_n", c_size_t, index) if is_array else 1
         return list((ctype * count).from_address(address)) if count else []
 
-    def offsets(self) -> dict[bytes, int]:
+    def tensors(self, field: Literal["tensor_size", "tensor_offset"]) -> dict[bytes, int]:
         return {
-            self._get("tensor_name", c_char_p, index): self._get("tensor_offset", c_size_t, index)
+            self._get("tensor_name", c_char_p, index): self._get(field, c_size_t, index)
             for index in range(self._get("n_tensors", c_int64))
         }
-
-    def tensor_sizes(self) -> dict[str, int]:
-        sizes = {}
-        for index in range(self._get("n_tensors", c_int64)):
-            name = self._get("tensor_name", c_char_p, index).decode(errors="replace")
-            sizes[name] = self._get("tensor_size", c_size_t, index)
-        return sizes
 
     def expected_size(self) -> int:
         if (last := self._get("n_tensors", c_int64) - 1) < 0:
@@ -155,7 +150,7 @@ class _Header:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Header]:
+def _open_header(path: Path) -> Iterator[_Header]:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -179,7 +174,7 @@ def _opened(path: Path) -> Iterator[_Header]:
 
 
 def _unreadable(path: Path, reason: str) -> ModelError:
-    for pattern, what in UNKNOWN_FORMATS.items():
+    for pattern, what in UNKNOWN_FORMAT_ERRORS.items():
         if found := re.search(pattern, reason):
             return UnknownFormat(
                 f"{path} uses {what} {found[1]}, which this llama.cpp doesn't know; "

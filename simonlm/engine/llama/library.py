@@ -1,4 +1,4 @@
-"""Loading llama.cpp, with the CUDA libraries that it may need, and hearing what it says."""
+"""Loading llama.cpp, with the CUDA libraries that it may need, and capturing its log."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-# In this order, since each needs the ones before it.
+# Each library depends on those before it, so they are loaded in this order.
 CUDA_LIBRARIES = ("libcudart.so.*", "libcublasLt.so.*", "libcublas.so.*")
 GGML_LOG_ERROR = 4
 X86_SPIN_COUNT = 3000
@@ -24,8 +24,10 @@ X86_SPIN_COUNT = 3000
 libgomp's default is a hundred times that. When other work takes a core, two of our threads share
 one, and each of a step's hundreds of barriers would then last a whole time slice.
 """
-NO_DRIVER = "install NVIDIA's driver, start the container with --gpus all, or use a CPU build"
-NO_LIBRARY = (
+NO_DRIVER_ADVICE = (
+    "install NVIDIA's driver, start the container with --gpus all, or use a CPU build"
+)
+NO_LIBRARY_ADVICE = (
     "install the missing library (for CUDA, the toolkit or NVIDIA's runtime and cuBLAS wheels), "
     "or run `make clean install`"
 )
@@ -35,25 +37,25 @@ _errors: deque[str] = deque(maxlen=16)
 
 @functools.cache
 def binding() -> Any:
-    """The `llama_cpp` module, ready to use."""
+    """Import `llama_cpp` and initialise its backends, once."""
     try:
         llama_cpp = _import()
     except (RuntimeError, OSError, ImportError) as error:
-        advice = NO_DRIVER if "libcuda.so" in str(error) else NO_LIBRARY
+        advice = NO_DRIVER_ADVICE if "libcuda.so" in str(error) else NO_LIBRARY_ADVICE
         raise ModelError(f"llama.cpp can't be loaded ({error}); {advice}") from None
     # The binding's own logger maps the levels wrongly.
-    llama_cpp.llama_log_set(ctypes.cast(_LISTENER, llama_cpp.llama_log_callback), None)
+    llama_cpp.llama_log_set(ctypes.cast(_LOG_CALLBACK, llama_cpp.llama_log_callback), None)
     llama_cpp.llama_backend_init()
     return llama_cpp
 
 
-def c_function(name: str, returns: Any, *takes: Any) -> Callable[..., Any]:
-    """A C function that the binding leaves out."""
-    return ctypes.CFUNCTYPE(returns, *takes)((name, binding().llama_cpp._lib))
+def c_function(name: str, restype: Any, *argtypes: Any) -> Callable[..., Any]:
+    """Bind a C function of llama.cpp or ggml that `llama_cpp` doesn't expose."""
+    return ctypes.CFUNCTYPE(restype, *argtypes)((name, binding().llama_cpp._lib))
 
 
 def last_error() -> str:
-    """The first error that llama.cpp has logged since the last call: the cause of the rest."""
+    """Clear llama.cpp's logged errors and return the first, which is the cause of the others."""
     first = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return first
@@ -78,7 +80,7 @@ def preload_cuda(roots: Iterable[str]) -> list[Path]:
 
 
 def _import() -> Any:
-    # libgomp reads these as it loads. Elsewhere than on x86, a spin is far shorter to begin with.
+    # libgomp reads its variables when it loads. Its default spin is only too long on x86.
     if platform.machine() == "x86_64" and "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(X86_SPIN_COUNT))
     preload_cuda(sys.path)
@@ -87,7 +89,7 @@ def _import() -> Any:
     return llama_cpp
 
 
-def _hear(level: int, text: bytes, _: object) -> None:
+def _on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == GGML_LOG_ERROR:
         _errors.append(line)
@@ -95,4 +97,4 @@ def _hear(level: int, text: bytes, _: object) -> None:
         log.debug("llama.cpp: %s", line)
 
 
-_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_hear)
+_LOG_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_on_log)

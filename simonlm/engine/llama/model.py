@@ -1,56 +1,100 @@
-"""A model that writes text: its weights, and a context sized for this machine."""
+"""Loading a GGUF: its weights, placed as the memory plan says, and a context for generation."""
 
+import ctypes
+import logging
 import math
 import platform
 from pathlib import Path
+from typing import Any
 
 from simonlm.engine import machine
 from simonlm.engine.backend import SequenceInput
-from simonlm.engine.llama import kernels
+from simonlm.engine.llama import devices, kernels
 from simonlm.engine.llama.context import LlamaContext
-from simonlm.engine.llama.header import split_files
-from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.header import read_model_info, split_files
+from simonlm.engine.llama.library import binding, c_function, last_error
 from simonlm.engine.llama.matrices import find_matrices
-from simonlm.engine.llama.weights import Weights
+from simonlm.engine.llama.vocabulary import LlamaVocabulary
+from simonlm.engine.memory_layout import EXPERT_TENSORS
+from simonlm.engine.memory_plan import EngineConfig, plan_memory
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.step_costs import TILE
+from simonlm.errors import ModelError
 from simonlm.request import Sampling
 
+log = logging.getLogger(__name__)
+
 FOUR_BIT_TYPES = ("2", "14", "15")  # llama_ftype: Q4_0, Q4_K_S and Q4_K_M
+
+
+class Weights:
+    """The loaded weights and vocabulary, which `Model` and `Embedder` each add a context to."""
+
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        self.info = info = read_model_info(path, options.kv_type)
+        gpus = _usable_gpus(options)
+        free_ram, free_vram = machine.free_memory(), [gpu.free_bytes for gpu in gpus]
+        shares_ram = any(gpu.shares_ram for gpu in gpus)
+        self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram)
+        self.second_layout = 0
+        """Bytes of weights that are in RAM twice: mapped from the file, and repacked."""
+        self.threads = options.n_threads or machine.usable_cores()
+        try:
+            self._loader = _load_weights(path, config, self.threads)
+        except ValueError:
+            raise ModelError(
+                f"llama.cpp can't load {path} ({last_error()}); use another GGUF, "
+                "or lower n_gpu_layers if memory ran out"
+            ) from None
+        self.handle = self._loader.model
+        self.metadata: dict[str, str] = self._loader.gguf_metadata
+        self.vocabulary = LlamaVocabulary(self.handle)
+        device = " + ".join(gpu.name for gpu in gpus) if config.gpu_layers else "the CPU"
+        n_cpu_moe = len(config.cpu_experts)
+        experts = f" ({n_cpu_moe} without their experts)" if n_cpu_moe else ""
+        self.placement = (
+            f"{device}, {config.gpu_layers} of {info.layers + 1} layers offloaded{experts}, "
+            f"{self.threads} threads"
+        )
+        if gpus and config.on_gpu < 1 and options.n_gpu_layers is None:
+            log.warning("%s doesn't fit in VRAM; the CPU runs the rest", path.name)
+        if config.n_ctx > info.n_ctx_train:
+            log.warning("n_ctx exceeds the n_ctx_train of %s, %d", path.name, info.n_ctx_train)
+
+    def close(self) -> None:
+        self._loader.close()
 
 
 class Model(Weights):
     def __init__(self, path: Path, options: EngineOptions) -> None:
         super().__init__(path, options)
         config = self.config
-        backend_sampling = (
-            self.on_gpu == 1 if options.device_shortlist is None else options.device_shortlist
-        )
+        backend_sampling = options.device_shortlist
+        if backend_sampling is None:
+            backend_sampling = config.on_gpu == 1
         four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
         on_x86 = not config.gpu_layers and platform.machine() == "x86_64"
         kernels.reset(tile_attention=options.tune_kernels)
         self.kinds = self._time_kernels(path) if on_x86 and options.tune_kernels else []
         tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
         self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
-        # With our kernel, a step of 13 tokens is quicker than one of 16.
-        ours = any(TILE in kind.our_bands for kind in self.kinds if kind.matrices[0].repacked)
+        # Our kernel is faster on 13 tokens than on 16, so padding a batch would only cost time.
+        our_kernel = any(TILE in kind.our_bands for kind in self.kinds if kind.matrices[0].repacked)
         self.context = LlamaContext(
             self.handle,
             config,
             self.threads,
             options.kv_type,
             backend_sampling=backend_sampling,
-            pads=four_bits and on_x86 and options.tune_kernels and not ours,
+            pads=four_bits and on_x86 and options.tune_kernels and not our_kernel,
             kinds=self.kinds,
         )
-        files = [
-            (f, (s := Path(f).stat()).st_size, s.st_mtime_ns)
-            for f in split_files(str(path.absolute()))
-        ]
+        stats = {name: Path(name).stat() for name in split_files(str(path.absolute()))}
+        files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
         # The device decides on flash attention, and so on the KV cache's layout.
         self.identity = files, binding().__version__, bool(config.gpu_layers), options.kv_type
-        """All that a saved state depends on."""
-        # Brings the mapped weights in, so that the first request doesn't wait for the disk.
+        """Everything that a saved state depends on. The disk cache uses it as a key."""
+        # Warm up: page the mapped weights in, so that the first request doesn't wait for the disk.
         self.context.set_threads(machine.core_share.of(self.threads))
         self.context.decode([SequenceInput(0, 0, [0, 0], 1, candidates_only=True)])
         self.context.set_threads(self.threads)
@@ -62,16 +106,14 @@ class Model(Weights):
 
     @property
     def sampling(self) -> Sampling:
-        """The defaults that the makers wrote into the file."""
+        """The sampling defaults in the GGUF's metadata."""
 
         def value(key: str) -> float | None:
             text = self.metadata.get(f"general.sampling.{key}")
             return None if text is None else float(text)
 
-        top_k = value("top_k")
-        return Sampling(
-            value("temp"), value("top_p"), None if top_k is None else int(top_k), value("min_p")
-        )
+        top_k = None if (number := value("top_k")) is None else int(number)
+        return Sampling(value("temp"), value("top_p"), top_k, value("min_p"))
 
     def close(self) -> None:
         self.context.close()
@@ -79,4 +121,54 @@ class Model(Weights):
 
     def _time_kernels(self, path: Path) -> list[kernels.Kind]:
         matrices = find_matrices(self.handle, path, machine.core_share.of(self.threads))
-        return kernels.time_kinds(matrices, self.threads, self.spare_ram >= self.info.weight_bytes)
+        return kernels.time_kinds(matrices, self.threads, self.config.fits_weights_twice)
+
+
+class _BufferOverride(ctypes.Structure):  # llama_model_tensor_buft_override
+    _fields_ = (("pattern", ctypes.c_char_p), ("buft", ctypes.c_void_p))
+
+
+def _load_weights(path: Path, config: EngineConfig, threads: int) -> Any:
+    overrides = (_BufferOverride * 2)()  # A null pattern ends the list.
+    if config.cpu_experts:
+        layers = "|".join(map(str, config.cpu_experts))
+        overrides[0].pattern = rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode()
+        overrides[0].buft = c_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+
+    # The class is local because llama.cpp is imported lazily. Its closure keeps `overrides` alive.
+    class Loader(binding().Llama):  # type: ignore[misc]
+        """Adds buffer overrides and hides the chat template: `Llama` has no argument for them."""
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "model_params" and config.cpu_experts:
+                value.tensor_buft_overrides = ctypes.addressof(overrides)
+            elif name == "metadata":
+                # `Llama` would compile the chat template with no limits, and fail on a broken one.
+                self.gguf_metadata, value = value, {}
+            super().__setattr__(name, value)
+
+    return Loader(
+        split_files(str(path))[0],
+        n_gpu_layers=config.gpu_layers,
+        tensor_split=list(config.gpu_split) if len(config.gpu_split) > 1 else None,
+        n_ctx=32,  # `Llama`'s own context holds only one sequence, so we never use it.
+        n_batch=8,
+        n_threads=threads,
+        verbose=False,
+    )
+
+
+def _usable_gpus(options: EngineOptions) -> list[devices.Gpu]:
+    if options.n_gpu_layers == 0:
+        return []
+    gpus = devices.gpus()
+    if not gpus and options.n_gpu_layers:
+        raise ModelError(
+            f"n_gpu_layers is {options.n_gpu_layers}, but {devices.why_no_gpu()}, "
+            "or set n_gpu_layers to 0"
+        )
+    if not gpus and options.require_gpu:
+        raise ModelError(f"require_gpu is set, but {devices.why_no_gpu()}")
+    if not gpus and devices.gpu_expected():
+        log.warning("Running on the CPU: %s", devices.why_no_gpu())
+    return gpus

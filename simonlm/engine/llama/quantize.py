@@ -9,7 +9,7 @@ from simonlm.engine import machine
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.errors import ModelError
 
-# Those that need no importance matrix, with about how many bits a weight takes.
+# The quantisations that need no importance matrix, and their approximate bits per weight.
 QUANTS = {
     "Q2_K": 3.5,
     "Q3_K_S": 3.9,
@@ -38,12 +38,12 @@ def quantize(source: Path, target: Path, quant: str) -> None:
     params.nthread = machine.core_share.of(machine.usable_cores())
     arguments = os.fsencode(source), os.fsencode(target), ctypes.byref(params)
     status: list[int] = []
-    # It takes minutes, and Python hears Ctrl-C only on a main thread that is not inside C.
-    work = threading.Thread(
+    # Quantising takes minutes, and Python can't handle Ctrl-C while the main thread is inside C.
+    thread = threading.Thread(
         target=lambda: status.append(llama.llama_model_quantize(*arguments)), daemon=True
     )
-    work.start()
-    work.join()
+    thread.start()
+    thread.join()
     if status != [0]:
         raise ModelError(
             f"quantising to {quant} failed ({last_error()}); check that the disk isn't full"

@@ -1,11 +1,11 @@
-"""Popular models' dimensions and quantisations, as arguments of `random_models.hollow`."""
+"""Popular models' dimensions and quantisations, as arguments of `header_only`."""
 
-from scripts.random_models import Size, hollow
+from scripts.random_models import Size, header_only
 
 # Q4_K_M keeps the output matrix, and half of the value and down matrices, in Q6_K.
 Q4_K_M = {r"^output|[02468]\.(attn_v|ffn_down)": "Q6_K"}
 TIED = Q4_K_M | {"^token_embd": "Q6_K"}
-REAL = {
+REAL_MODELS = {
     "qwen3-0.6b": ("qwen3", Size(28, 1024, 3072, 16, 8, 128), 151936, True, TIED),
     "qwen3-4b": ("qwen3", Size(36, 2560, 9728, 32, 8, 128), 151936, True, TIED),
     "llama-3.1-8b": ("llama", Size(32, 4096, 14336, 32, 8, 128), 128256, False, Q4_K_M),
@@ -37,7 +37,7 @@ REAL = {
         True,
         TIED,
     ),
-    # This has DeepSeek-V3's cache and experts. Its first layers and its queries are simplified.
+    # This model has DeepSeek-V3's KV cache and experts, with simpler first layers and queries.
     "deepseek-v3": (
         "deepseek2",
         Size(61, 7168, 2048, 128, 1, 128, experts=256, latent=512),
@@ -48,6 +48,6 @@ REAL = {
 }
 
 
-def real_shaped(name, folder):
-    architecture, *rest = REAL[name]
-    return hollow(architecture, folder / f"{name}.gguf", *rest)
+def header_only_gguf(name, folder):
+    architecture, *rest = REAL_MODELS[name]
+    return header_only(architecture, folder / f"{name}.gguf", *rest)
