@@ -78,18 +78,16 @@ def read_layout(
     with_kv_cache = loaded - hparams.number("attention.shared_kv_layers") if has_kv_cache else 0
     layers = [Layer()] * count
     for index in range(min(loaded, count)):
-        tensor_bytes = by_layer[index]
-        recurrent = any(name.startswith(STATE_TENSORS) for name in tensor_bytes)
+        sizes = by_layer[index]
+        recurrent = any(name.startswith(STATE_TENSORS) for name in sizes)
         # Some hybrids, such as Falcon-H1, have both attention and a state in one layer.
-        has_attention = not recurrent or "attn_output.weight" in tensor_bytes
+        has_attention = not recurrent or "attn_output.weight" in sizes
         if _is_linear_attention(hparams, index):
             recurrent, has_attention = True, False
         values = _kv_values(hparams, index) if has_attention and index < with_kv_cache else 0
         layers[index] = Layer(
-            weights=sum(tensor_bytes.values()),
-            experts=sum(
-                size for name, size in tensor_bytes.items() if re.match(EXPERT_TENSORS, name)
-            ),
+            weights=sum(sizes.values()),
+            experts=sum(size for name, size in sizes.items() if re.match(EXPERT_TENSORS, name)),
             kv_per_token=int(values * KV_BITS[kv_type] / 8),
             state=_state_values(hparams) * STATE_VALUE_BYTES if recurrent else 0,
         )
@@ -114,7 +112,7 @@ def _is_swa(hparams: Hyperparameters, layer: int) -> bool:
 
 
 def _kv_values(hparams: Hyperparameters, layer: int) -> int:
-    """Count the values that a token adds to a layer's KV cache. `swa_full` keeps every token."""
+    """KV values per token in one layer. With `swa_full`, even an SWA layer keeps every token."""
     heads = hparams.number("attention.head_count", layer=layer)
     kv_heads = hparams.number("attention.head_count_kv", heads, layer)
     if not kv_heads:

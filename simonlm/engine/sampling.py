@@ -74,7 +74,7 @@ class Sampler:
         return first
 
     def accept(self, token: int, sampled: bool = True) -> None:
-        if not sampled:  # Advance the generator, so that forced tokens don't change a seeded reply.
+        if not sampled:  # Advance the RNG, so that forcing a token doesn't change a seeded reply.
             self._random.random()
         self._seen.add(token)
         self._output_counts[token] += 1
@@ -83,8 +83,8 @@ class Sampler:
         self, logits: Logits, banned: Collection[int], allowed: Mask | None
     ) -> Logits:
         if allowed is None:
-            return self._apply_penalties(logits, banned)
-        return np.where(allowed, self._apply_penalties(logits, ()), NEG_INF)
+            return self._bias_and_penalise(logits, banned)
+        return np.where(allowed, self._bias_and_penalise(logits, ()), NEG_INF)
 
     def _sample_index(self, scores: Logits) -> int:
         if self._greedy:
@@ -94,7 +94,7 @@ class Sampler:
         at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
 
-    def _apply_penalties(self, logits: Logits, banned: Collection[int]) -> Logits:
+    def _bias_and_penalise(self, logits: Logits, banned: Collection[int]) -> Logits:
         presence = self._settings.presence_penalty or 0.0
         frequency = self._settings.frequency_penalty or 0.0
         if not (banned or self._has_bias_or_penalty):

@@ -58,7 +58,7 @@ class LlamaVocabulary:
     def _encode(self, text: str, parse_special: bool) -> list[int]:
         raise_if_cancelled()
         data = text.encode()
-        # At worst a byte is a token, and SentencePiece makes three bytes of a space.
+        # At worst each byte is a token, after SentencePiece has turned each space into three bytes.
         tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
         tokenize = self._llama.llama_tokenize
         count = tokenize(self._handle, data, len(data), tokens, len(tokens), False, parse_special)
