@@ -1,1 +1,1 @@
-"""One loaded model: chat/ and engine/ joined in a child process."""
+"""One loaded model in a child process, which joins chat/ and engine/. Start at worker.py."""

@@ -1,4 +1,4 @@
-"""An embedding model at work. Requests take turns by the batch, so none holds up another."""
+"""Runs an embedding model. Jobs take turns batch by batch, so a large one delays no other."""
 
 import queue
 import threading
@@ -13,9 +13,8 @@ from simonlm.worker.executors import Executors, client_error, executor_for
 from simonlm.worker.messages import HEARTBEAT_SECONDS, Heartbeat, StepOutputs, ThreadShare
 from simonlm.worker.token_queries import answer_token_query
 
-Work = Iterator[Answer | None]
-LONGEST_TOKEN = 100
-"""Characters. A text that is too long even in such tokens is refused uncounted."""
+MAX_TOKEN_CHARS = 100
+"""A text too long even for tokens of this length is refused without being tokenised in full."""
 
 
 class EmbeddingRunner:
@@ -23,20 +22,20 @@ class EmbeddingRunner:
         self, model: Embedder, name: str, send: Callable[[StepOutputs | Heartbeat], None]
     ) -> None:
         self._model, self._name, self._send = model, name, send
-        self._turns: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._ready_jobs: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._share = ThreadShare()
         self._executors = Executors()
-        self._work: dict[int, Work | None] = {}
-        """None while the job's inputs are being tokenised."""
+        self._jobs: dict[int, Iterator[Answer | None] | None] = {}
+        """Each job's `_embed` generator, or None while its inputs are being tokenised."""
         self._lock = threading.Lock()
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
-        self._work[job] = None
+        self._jobs[job] = None
         prepare = partial(self._prepare, job, request)
-        self._executors.submit(executor_for(request), job, prepare, partial(self._end, job))
+        self._executors.submit(executor_for(request), job, prepare, partial(self._finish, job))
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
-        """It will be refused."""
+        """Do nothing: an embedding model will refuse the chat request that is announced."""
 
     def share(self, share: ThreadShare) -> None:
         self._share = share
@@ -44,48 +43,50 @@ class EmbeddingRunner:
     def cancel(self, job: int) -> None:
         self._executors.cancel(job)
         with self._lock:
-            self._work.pop(job, None)
+            self._jobs.pop(job, None)
 
     def stop(self) -> None:
-        self._turns.put(None)
+        self._ready_jobs.put(None)
 
     def run(self) -> None:
         while True:
-            self._send(Heartbeat(waiting=max(0, len(self._work) - 1)))
+            self._send(Heartbeat(waiting=max(0, len(self._jobs) - 1)))
             try:
-                if (job := self._turns.get(timeout=HEARTBEAT_SECONDS)) is None:
+                if (job := self._ready_jobs.get(timeout=HEARTBEAT_SECONDS)) is None:
                     return
             except queue.Empty:
                 continue
-            if work := self._work.get(job):
+            if batches := self._jobs.get(job):
                 result: Answer | SimonError | None
                 try:
-                    result = next(work)
+                    result = next(batches)
                 except Exception as error:
                     result = client_error(error, job)
                 if result:
-                    self._end(job, result)
+                    self._finish(job, result)
                 else:
-                    self._turns.put(job)
+                    self._ready_jobs.put(job)
 
-    def _end(self, job: int, result: Answer | SimonError) -> None:
+    def _finish(self, job: int, result: Answer | SimonError) -> None:
         self.cancel(job)
         self._send([(job, result)])
 
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
-        """Beside the model's thread, so that tokenising a large request holds up no other."""
+        """Runs in an executor, so that tokenising a large request delays no other job."""
         if isinstance(request, Tokenize | Detokenize):
-            self._end(job, Answer(self._name, answer_token_query(request, self._model.vocabulary)))
+            result = answer_token_query(request, self._model.vocabulary)
+            self._finish(job, Answer(self._name, result))
             return
         if not isinstance(request, Embed):
             raise BadRequest(f"{self._name} only makes embeddings; name a chat model", "model")
-        inputs = [self._tokens(given, f"input[{i}]") for i, given in enumerate(request.inputs)]
+        inputs = [self._tokenize(given, f"input[{i}]") for i, given in enumerate(request.inputs)]
         with self._lock:
-            if job in self._work:
-                self._work[job] = self._embed(inputs)
-                self._turns.put(job)
+            if job in self._jobs:
+                self._jobs[job] = self._embed(inputs)
+                self._ready_jobs.put(job)
 
-    def _embed(self, inputs: list[list[int]]) -> Work:
+    def _embed(self, inputs: list[list[int]]) -> Iterator[Answer | None]:
+        """Yield None after each batch, and finally the answer."""
         vectors: list[bytes] = []
         while len(vectors) < len(inputs):
             batch = inputs[len(vectors) : len(vectors) + self._model.slots]
@@ -96,23 +97,19 @@ class EmbeddingRunner:
             yield None
         yield Answer(self._name, Embedded(vectors, sum(map(len, inputs))))
 
-    def _tokens(self, given: str | tuple[int, ...], param: str) -> list[int]:
+    def _tokenize(self, given: str | tuple[int, ...], param: str) -> list[int]:
         vocabulary, n_ctx = self._model.vocabulary, self._model.n_ctx
+        leading, trailing = list(vocabulary.leading_tokens), list(vocabulary.trailing_tokens)
         if isinstance(given, str):
-            counted = given[: LONGEST_TOKEN * n_ctx]
-            own = vocabulary.encode(counted, parse_special=False)
-            tokens = [*vocabulary.leading_tokens, *own, *vocabulary.trailing_tokens]
-            count = max(len(tokens) * len(given) // len(counted), len(given) // LONGEST_TOKEN)
-            count = count if counted == given else max(count, n_ctx + 1)
+            head = given[: MAX_TOKEN_CHARS * n_ctx]
+            tokens = [*leading, *vocabulary.encode(head, parse_special=False), *trailing]
+            count = max(len(tokens) * len(given) // len(head), len(given) // MAX_TOKEN_CHARS)
+            count = count if head == given else max(count, n_ctx + 1)
         else:
             tokens, count = list(given), len(given)
-            # Only the special tokens tell this model's ids from those that LangChain sends.
-            marks = [*vocabulary.leading_tokens, *vocabulary.trailing_tokens]
-            ends = (
-                tokens[: len(vocabulary.leading_tokens)]
-                + tokens[len(tokens) - len(vocabulary.trailing_tokens) :]
-            )
-            if not marks or ends != marks:
+            # Only the special tokens at both ends tell this model's ids from LangChain's ids.
+            ends = tokens[: len(leading)] + tokens[len(tokens) - len(trailing) :]
+            if not ends or ends != leading + trailing:
                 raise BadRequest(
                     f"`{param}` may hold another tokenizer's ids; send the text (in LangChain, set "
                     "check_embedding_ctx_length=False), or ids from /tokenize with `add_special`",

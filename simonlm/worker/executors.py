@@ -1,7 +1,6 @@
-"""The threads beside the engine's, for work whose cost a client decides.
+"""The executors that keep work whose cost a client decides off the engine thread.
 
-Each kind of work has a lane of threads, so heavy requests wait for each other and never keep a
-short chat from being prepared.
+Each kind of work has its own threads, so heavy requests never delay preparing a short chat.
 """
 
 import logging
@@ -18,12 +17,10 @@ from simonlm.request import ChatRequest
 
 log = logging.getLogger(__name__)
 
-Lane = Literal["small", "schemas", "large", "checks", "idle"]
-THREADS: dict[Lane, int] = {"small": 2, "schemas": 3, "large": 2, "checks": 2, "idle": 1}
-SMALL = 2**16
-"""The most characters or tokens in a small request."""
-ITEM_SIZE = 100
-"""What a message or an input costs beside its text, in characters."""
+Kind = Literal["small", "schemas", "large", "validation", "idle"]
+THREADS: dict[Kind, int] = {"small": 2, "schemas": 3, "large": 2, "validation": 2, "idle": 1}
+MAX_SMALL_REQUEST_CHARS = 2**16  # A token id counts as one character.
+OVERHEAD_CHARS = 100  # Each message or embedding input costs this much on top of its text.
 
 
 @dataclass(eq=False)
@@ -34,24 +31,24 @@ class _Task:
 
 
 class Executors:
-    """For any thread. A job has one task at a time."""
+    """Any thread may call these methods. A job has one task at a time."""
 
     def __init__(self) -> None:
-        self._executors = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
+        self._executors = {kind: ThreadPoolExecutor(count, kind) for kind, count in THREADS.items()}
         self._queued: dict[int, _Task] = {}
         self._started: dict[int, _Task] = {}
         self._lock = threading.Lock()
 
     def submit(
-        self, lane: Lane, job: int, work: Callable[[], None], fail: Callable[[SimonError], None]
+        self, kind: Kind, job: int, work: Callable[[], None], fail: Callable[[SimonError], None]
     ) -> None:
-        """Whatever `work` raises reaches `fail`, unless the job has been cancelled."""
+        """Run `work`, and pass any exception other than a cancellation to `fail`."""
         with self._lock:
             self._queued[job] = _Task(work, fail)
-        self._executors[lane].submit(self._run, job)
+        self._executors[kind].submit(self._run, job)
 
     def cancel(self, job: int) -> None:
-        """A queued task is freed at once. A started one stops when it next tokenises or waits."""
+        """Drop a queued task at once. A started task stops when it next tokenises or waits."""
         with self._lock:
             self._queued.pop(job, None)
             if task := self._started.get(job):
@@ -76,19 +73,19 @@ class Executors:
 
 
 def client_error(error: BaseException, job: int) -> SimonError:
-    """The error to end a job with. An unexpected one is logged, and its text is not passed on."""
+    """The error that the client sees. An unexpected exception's text goes only to the log."""
     if isinstance(error, SimonError):
         return error
     log.error("job %d failed", job, exc_info=error)
     return SimonError("the request failed in the model's process; the server's log says why")
 
 
-def executor_for(request: ChatRequest | Query) -> Lane:
+def executor_for(request: ChatRequest | Query) -> Kind:
     if isinstance(request, Count):
         request = request.request
-    if _size(request) > SMALL:
+    if _size(request) > MAX_SMALL_REQUEST_CHARS:
         return "large"
-    # A few bytes of a schema or a grammar can take seconds, and nested JSON isn't measured.
+    # A few bytes of schema or grammar can take seconds to compile, and `_size` skips nested JSON.
     if isinstance(request, ChatRequest) and (
         request.schema
         or request.constraint
@@ -106,12 +103,12 @@ def _size(request: ChatRequest | Tokenize | Detokenize | Embed) -> int:
     if isinstance(request, Detokenize):
         return len(request.tokens)
     if isinstance(request, Embed):
-        return sum(ITEM_SIZE + len(given) for given in request.inputs)
+        return sum(OVERHEAD_CHARS + len(given) for given in request.inputs)
     size = len(request.prediction) + len(request.sampling.logit_bias or ())
     size += sum(map(len, request.banned_words))
     size += sum(len(value) for value in request.template_kwargs.values() if isinstance(value, str))
     if request.raw:
         size += len(request.raw.prompt) + len(request.raw.suffix)
     for message in request.messages:
-        size += ITEM_SIZE + len(message.content) + len(message.reasoning) + len(message.quoted)
+        size += OVERHEAD_CHARS + len(message.content) + len(message.reasoning) + len(message.quoted)
     return size

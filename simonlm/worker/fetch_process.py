@@ -1,24 +1,69 @@
-"""The child process that downloads or converts a model.
+"""The child process that downloads or converts a model, and inspects its GGUF header.
 
-The server can stop it at any moment, and keeps none of the memory that it used.
+In a child, the work can be stopped at any moment, and its memory is freed when it ends.
 """
 
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from simonlm import logs
-from simonlm.catalogue.progress import Progress
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import fetch
+from simonlm.catalogue.progress import FetchCallbacks, Progress, format_size
 from simonlm.engine import machine
-from simonlm.errors import SimonError
+from simonlm.engine.llama import devices
+from simonlm.engine.llama.header import file_stamps, read_model_info
+from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
+from simonlm.errors import CantFetch, ModelError, SimonError, TooLarge
+from simonlm.settings import Settings
 from simonlm.worker.ipc import ParentConnection
-from simonlm.worker.survey import fetch_and_inspect
+from simonlm.worker.messages import FetchedModel
 
-REPORT_SECONDS = 0.25
-NICENESS = 10
+PROGRESS_INTERVAL_SECONDS = 0.25
+CONVERSION_NICENESS = 10
+
+
+def fetch_and_inspect(
+    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
+) -> FetchedModel:
+    """Raises `TooLarge`, before the download if possible, when the model can never fit here."""
+    gpu_layers = entry.gpu_layers_under(settings)
+
+    def gpus() -> list[devices.Gpu]:
+        return [] if gpu_layers == 0 else [gpu for gpu in devices.gpus() if not gpu.shares_ram]
+
+    vram = sum(gpu.total_bytes for gpu in gpus())
+
+    def check_fits(info: ModelInfo) -> None:
+        n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
+        needed, ram = info.bytes_with(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
+        if needed > ram + vram:
+            context = f" and {n_ctx:,} tokens of context" if info.kv_bytes_per_token else ""
+            raise TooLarge(
+                f"it needs {format_size(needed)} of memory for {format_size(info.weight_bytes)} of "
+                f"weights{context}, and models may have {format_size(ram)} of RAM and "
+                f"{format_size(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
+            )
+
+    callbacks = FetchCallbacks(report, lambda size: check_fits(ModelInfo(size, 0, 0, 0)))
+    try:
+        path = fetch(entry, settings, callbacks)
+    except CantFetch:
+        raise
+    except ModelError as error:
+        raise CantFetch(str(error)) from None
+    stamps = file_stamps(path)
+    try:
+        info = read_model_info(path, entry.kv_type)
+    except ModelError as error:
+        raise (error if path.exists() else CantFetch(str(error))) from None
+    check_fits(info)
+    return FetchedModel(path, info, sum(gpu.free_bytes for gpu in gpus()), vram, stamps)
 
 
 def main() -> None:
@@ -30,14 +75,14 @@ def main() -> None:
     # An exception, unlike a kill, lets the download and the converter remove their scratch files.
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=_listen, args=(parent,), daemon=True).start()
-    told: tuple[str, float] = "", 0.0
+    stage, next_report_at = "", 0.0
 
     def report(progress: Progress) -> None:
-        nonlocal told
-        if progress.stage == "converting" and told[0] != "converting":
+        nonlocal stage, next_report_at
+        if progress.stage == "converting" and stage != "converting":
             _lower_priority()
-        if progress.stage != told[0] or not progress.done or time.monotonic() > told[1]:
-            told = progress.stage, time.monotonic() + REPORT_SECONDS
+        if progress.stage != stage or not progress.done or time.monotonic() > next_report_at:
+            stage, next_report_at = progress.stage, time.monotonic() + PROGRESS_INTERVAL_SECONDS
             parent.send(progress)
 
     try:
@@ -47,23 +92,22 @@ def main() -> None:
 
 
 def _lower_priority() -> None:
-    """Quantising can't give up threads once it has begun, so later replies outrank it instead."""
+    """Quantisation can't release threads once it has begun, so it runs at a low priority."""
     with suppress(OSError):
-        os.nice(NICENESS)
-        # Linux desktops first divide the CPU among process sessions, and this one has its own.
-        Path("/proc/self/autogroup").write_text(str(NICENESS))
+        os.nice(CONVERSION_NICENESS)
+        # Linux desktops first divide the CPU among sessions, and this process has its own session.
+        Path("/proc/self/autogroup").write_text(str(CONVERSION_NICENESS))
 
 
 def _listen(parent: ParentConnection) -> None:
-    """Follow the share of the cores, and interrupt the fetch once the server has gone."""
+    """Apply each `ThreadShare`, and interrupt the fetch when the server closes the connection."""
     while (share := parent.receive()) is not None:
         machine.core_share.parts = share.parts
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
 
 if __name__ == "__main__":
-    try:
+    with suppress(KeyboardInterrupt):
         main()
-        os._exit(0)
-    except KeyboardInterrupt:
-        os._exit(0)
+        os._exit(0)  # The interrupt from `_listen` can still arrive after `main` has returned.
+    os._exit(0)

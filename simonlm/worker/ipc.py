@@ -1,7 +1,6 @@
-"""Messages over a socket between two of our processes. Both ends are ours, so pickle is safe."""
+"""Child processes, and length-prefixed pickles over a socket pair (safe: both ends are ours)."""
 
 import asyncio
-import contextlib
 import pickle
 import select
 import signal
@@ -9,21 +8,26 @@ import socket
 import struct
 import sys
 import threading
+from asyncio import StreamReader, StreamWriter
+from asyncio.subprocess import DEVNULL, Process
+from contextlib import suppress
 from typing import Any, Self
 
 import psutil
 
-LENGTH = struct.Struct("<I")
+HEADER = struct.Struct("<I")
 EXIT_SECONDS = 5.0
-LARGE_BYTES = 2**20
+LARGE_MESSAGE_BYTES = 2**20
 
 
 def frame(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data
+    return HEADER.pack(len(data)) + data
 
 
 class Connection:
+    """A blocking connection. Any thread may send, and one thread receives."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._file = connection.makefile("rb")
@@ -31,11 +35,11 @@ class Connection:
 
     def send(self, message: object) -> None:
         data = frame(message)
-        with self._sending, contextlib.suppress(ConnectionError):
+        with self._sending, suppress(ConnectionError):
             self._socket.sendall(data)
 
     def has_answer(self, seconds: float) -> bool:
-        """Wait this long for `receive` to have work. Only where each message gets one answer."""
+        """Wait for data. Use only for request and reply, since buffered messages go unseen."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(1000 * seconds))
@@ -43,8 +47,10 @@ class Connection:
     def receive(self) -> Any:
         """The next message, or None once the other end is gone."""
         try:
-            (size,) = LENGTH.unpack(self._file.read(LENGTH.size))
-            if size > LARGE_BYTES:  # Each read from the file lets other threads have the GIL.
+            (size,) = HEADER.unpack(self._file.read(HEADER.size))
+            if (
+                size > LARGE_MESSAGE_BYTES
+            ):  # Unpickling from the file releases the GIL at each read.
                 return pickle.load(self._file)
             return pickle.loads(self._file.read(size))
         except (struct.error, pickle.UnpicklingError, EOFError, ConnectionError):
@@ -56,7 +62,7 @@ class Connection:
 
 
 class ParentConnection(Connection):
-    """A child's end. Its parent alone decides when it stops, by closing the line."""
+    """The child's end. The child ignores stop signals, and exits when its parent disconnects."""
 
     def __init__(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -65,12 +71,9 @@ class ParentConnection(Connection):
 
 
 class ChildProcess:
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
+    """The server's end: a child process and an asyncio connection to it."""
+
+    def __init__(self, process: Process, reader: StreamReader, writer: StreamWriter) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self.pid = process.pid
 
@@ -78,13 +81,11 @@ class ChildProcess:
     async def spawn(cls, module: str) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
-            # -P: a stray `random.py` in the current folder must not be imported.
+            # -P keeps a stray `random.py` in the current folder from being imported.
             command = (sys.executable, "-P", "-m", module, str(theirs.fileno()))
+            # The terminal's Ctrl-C doesn't reach a child in a new session.
             process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+                *command, stdin=DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
         return cls(process, *await asyncio.open_connection(sock=ours))
 
@@ -95,35 +96,35 @@ class ChildProcess:
     async def receive(self) -> Any:
         """The next message, or None once the child is gone."""
         try:
-            (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             return pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 
     @property
-    def stopped(self) -> bool:
-        """Whether a signal or a debugger has suspended it."""
-        with contextlib.suppress(psutil.Error):
+    def suspended(self) -> bool:
+        """Whether a signal or a debugger has suspended the child."""
+        with suppress(psutil.Error):
             status = psutil.Process(self.pid).status()
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
     @property
     def cpu_seconds(self) -> float:
-        with contextlib.suppress(psutil.Error):
+        with suppress(psutil.Error):
             times = psutil.Process(self.pid).cpu_times()
             return float(times.user + times.system)
         return 0.0
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with suppress(ProcessLookupError):
             self._process.kill()
-        # A process that waits for a dead disk outlives the signal, and keeps its end open.
+        # A process blocked on a dead disk survives SIGKILL, and would keep the socket open.
         if not self._writer.is_closing():
             self._writer.transport.abort()
 
     async def close(self) -> str:
-        """Close the pipe, which tells the child to exit, and say how it did."""
+        """Close the connection, which tells the child to exit, and describe how it exited."""
         self._writer.close()
         if (status := await self._exit_status()) is None:
             self.kill()
@@ -133,6 +134,6 @@ class ChildProcess:
         return f"signal: {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
 
     async def _exit_status(self) -> int | None:
-        with contextlib.suppress(TimeoutError):
+        with suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
         return self._process.returncode

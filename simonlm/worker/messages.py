@@ -1,4 +1,10 @@
-"""What the server and a model's process say to each other."""
+"""The messages between the server and its child processes. ipc.py carries them.
+
+A fetch process gets `(ModelEntry, Settings)`, reports `Progress` and answers with `FetchedModel`.
+A model process gets `LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel`
+and `PrefillHint`, and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any
+time, answers with a `SimonError` if it fails, and exits when the server closes the connection.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,22 +14,29 @@ from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import SimonError
-from simonlm.events import Event
+from simonlm.events import Done, Event
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import EngineSettings, Settings
 
+HEARTBEAT_SECONDS = 1.0
+
+JobOutput = Event | Answer | SimonError
+FinalOutput = Done | Answer | SimonError
+StepOutputs = list[tuple[int, JobOutput]]
+"""The outputs of one or more engine steps, each with the id of its job."""
+
 
 @dataclass(frozen=True)
 class FetchedModel:
-    """A model on disk, and the GPUs as they were then. Asking them would cost the server VRAM."""
+    """A model on disk. The child measures VRAM, since querying a GPU would cost the server VRAM."""
 
     path: Path
     info: ModelInfo
     free_vram: int
     total_vram: int
     stamps: tuple[object, ...]
-    """The files' `file_stamps` from before the shape was read."""
+    """The result of `file_stamps`, taken before `info` was read."""
 
     @property
     def outdated(self) -> bool:
@@ -57,16 +70,21 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Cancel:
+    job: int
+
+
+@dataclass(frozen=True)
 class PrefillHint:
-    """A request like this will come soon, but for the text of its last message."""
+    """Announces a request that will differ from this one only in the text of its last message."""
 
     request: ChatRequest
 
 
 @dataclass(frozen=True)
 class ThreadShare:
-    """A model's part of the CPU. llama.cpp's threads spin while they wait for each other, so two
-    models that each take every core run a hundred times slower.
+    """Limits a child to 1/`parts` of its threads. llama.cpp's threads spin while they wait for
+    each other, so two models that each take every core run a hundred times slower.
     """
 
     parts: int = 1
@@ -77,19 +95,9 @@ class ThreadShare:
 
 
 @dataclass(frozen=True)
-class Cancel:
-    job: int
-
-
-@dataclass(frozen=True)
 class Heartbeat:
-    """The engine's thread is alive."""
+    """Shows that the engine thread is alive, and reports its load for the metrics."""
 
     kv_used: int = 0
     kv_cells: int = 0
     waiting: int = 0
-
-
-HEARTBEAT_SECONDS = 1.0
-StepOutputs = list[tuple[int, Event | Answer | SimonError]]
-"""All that one step has for all jobs."""

@@ -1,4 +1,4 @@
-"""The child process that holds one model."""
+"""The child process that loads one model and passes the server's messages to its runner."""
 
 import gc
 import logging
@@ -6,47 +6,72 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from simonlm import logs
+from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
+from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.model import Model
+from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import SimonError
+from simonlm.worker.embedding import EmbeddingRunner
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
 from simonlm.worker.messages import LoadRequest, PrefillHint, Submit, ThreadShare
-from simonlm.worker.opening import AnyRunner, load_runner
+from simonlm.worker.runner import Runner
 from simonlm.worker.sandbox import ProcessSandbox
 
 log = logging.getLogger("simonlm.worker")
 
+AnyRunner = Runner | EmbeddingRunner
+
+
+def load_runner(
+    load: LoadRequest, send: Callable[[object], None], sandbox: Sandbox
+) -> tuple[AnyRunner, EngineConfig]:
+    """Load a model into this process, and return the runner for its kind with its actual sizes."""
+    model: Model | Embedder
+    runner: AnyRunner
+    if load.embeds:
+        model = Embedder(load.path, load.options)
+        runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
+    else:
+        model = Model(load.path, load.options)
+        runner, n_ctx = Runner(model, load, send, sandbox), model.config.n_ctx
+    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
+    ram = replace(model.config.ram, fixed=model.config.ram.fixed + model.second_layout)
+    return runner, replace(model.config, n_ctx=n_ctx, ram=ram)
+
 
 def main() -> None:
     parent = ParentConnection()
-    load: LoadRequest | None = parent.receive()
-    if load is None:
+    if (load := parent.receive()) is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
-    opened: Future[AnyRunner] = Future()
-    threading.Thread(target=_listen, args=(parent, opened), daemon=True).start()
+    loaded: Future[AnyRunner] = Future()
+    threading.Thread(target=_listen, args=(parent, loaded), daemon=True).start()
     try:
-        runner, loaded = load_runner(load, parent.send, ProcessSandbox())
+        runner, config = load_runner(load, parent.send, ProcessSandbox())
     except SimonError as error:
         parent.send(error)
         return
-    opened.set_result(runner)
-    parent.send(loaded)
-    # After each decode the engine waits this long for a thread that is preparing a request.
+    loaded.set_result(runner)
+    parent.send(config)
+    # After each decode, the engine thread waits this long for the GIL if another thread holds it.
     sys.setswitchinterval(0.001)
-    gc.freeze()  # A full collection holds the GIL, so it should skip what the load made.
+    gc.freeze()  # A full collection holds the GIL, so it should skip the objects made by the load.
     runner.run()
 
 
-def _listen(parent: ParentConnection, opened: Future[AnyRunner]) -> None:
-    # Until the model is loaded, the server sends nothing but shares of the cores.
-    while (message := parent.receive()) is not None and not opened.done():
+def _listen(parent: ParentConnection, loaded: Future[AnyRunner]) -> None:
+    # Until the model is loaded, the server sends only `ThreadShare`.
+    while (message := parent.receive()) is not None and not loaded.done():
         machine.core_share.parts = message.parts
-    if not opened.done():
-        os._exit(0)  # The server has gone, and a load has nothing to save.
-    runner = opened.result()
+    if not loaded.done():
+        os._exit(0)  # The server has gone, and an unfinished load has no cache to save.
+    runner = loaded.result()
     while message is not None:
         if isinstance(message, Submit):
             runner.submit(message.job, message.request)
@@ -57,7 +82,7 @@ def _listen(parent: ParentConnection, opened: Future[AnyRunner]) -> None:
         else:
             runner.cancel(message.job)
         message = parent.receive()
-    # With the server gone, no one else would end an engine that hangs.
+    # The server may be dead and unable to kill a hung engine, so SIGALRM ends this process.
     signal.setitimer(signal.ITIMER_REAL, EXIT_SECONDS + 1)
     runner.stop()
 
@@ -68,4 +93,4 @@ if __name__ == "__main__":
     except Exception:
         log.exception("the engine failed")
         os._exit(1)
-    os._exit(0)  # Without waiting for threads that are still preparing requests.
+    os._exit(0)  # A normal exit would wait for threads that are still preparing requests.

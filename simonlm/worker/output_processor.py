@@ -1,4 +1,4 @@
-"""The thread that turns the engine's outputs into events, while the next step runs."""
+"""The thread that feeds the engine's outputs to each job's `OutputParser` and sends the events."""
 
 import queue
 import time
@@ -12,10 +12,9 @@ from simonlm.events import Started
 from simonlm.worker.executors import Executors, client_error
 from simonlm.worker.messages import Cancel, StepOutputs
 
-LONGEST_HOLD = 0.03
-"""Seconds: about two frames of a screen."""
-News = OutputParser | Cancel | Output
-"""A reply whose job the engine has taken, its cancellation, or something that the engine made."""
+MAX_BUFFER_SECONDS = 0.03  # Tokens are delayed by at most about two screen frames.
+JobUpdate = OutputParser | Cancel | Output
+"""The parser of a job that the engine has just accepted, a cancellation, or an engine output."""
 
 
 class OutputProcessor:
@@ -27,86 +26,83 @@ class OutputProcessor:
         cancel: Callable[[int], None],
         on_done: Callable[[OutputParser], None],
     ) -> None:
-        self._model = model
-        self._send = send
-        self._executors = executors
-        self._cancel = cancel
-        self._on_done = on_done
-        self._news: queue.SimpleQueue[list[News]] = queue.SimpleQueue()
-        self._replies: dict[int, OutputParser] = {}
-        self._held: list[Output] = []
-        self._told_at = 0.0
+        self._model, self._send, self._executors = model, send, executors
+        self._cancel, self._on_done = cancel, on_done
+        self._updates: queue.SimpleQueue[list[JobUpdate]] = queue.SimpleQueue()
+        self._parsers: dict[int, OutputParser] = {}
+        self._buffer: list[Output] = []
+        self._flushed_at = 0.0
 
-    def tell(self, news: list[News]) -> None:
-        """This and `tell_step` are for the engine's thread."""
-        if news := [*self._held, *news]:
-            self._held, self._told_at = [], time.monotonic()
-            self._news.put(news)
+    def tell(self, updates: list[JobUpdate]) -> None:
+        """Queue the updates at once, after any buffered tokens. Call only on the engine thread."""
+        if updates := [*self._buffer, *updates]:
+            self._buffer, self._flushed_at = [], time.monotonic()
+            self._updates.put(updates)
 
-    def tell_step(self, outputs: list[Output], seconds: float) -> None:
-        """Each message takes a core from the next step, so quick steps share one."""
-        in_time = time.monotonic() + seconds < self._told_at + LONGEST_HOLD
-        if in_time and all(isinstance(output, TokenOutput) for output in outputs):
-            self._held += outputs
+    def tell_step(self, outputs: list[Output], step_seconds: float) -> None:
+        """Buffer the tokens of fast steps: each message takes a core from the next engine step."""
+        can_wait = time.monotonic() + step_seconds < self._flushed_at + MAX_BUFFER_SECONDS
+        if can_wait and all(isinstance(output, TokenOutput) for output in outputs):
+            self._buffer += outputs
         else:
             self.tell([*outputs])
 
     def run(self) -> None:
-        """Whatever goes wrong with one job ends that job with an error, and no other."""
+        """Runs while the engine takes its next step. An exception fails only its own job."""
         while True:
-            step: StepOutputs = []
+            outputs: StepOutputs = []
             ended: list[OutputParser] = []
-            for item in self._news.get():
+            for update in self._updates.get():
+                job = update.job.id if isinstance(update, OutputParser) else update.job
                 try:
-                    self._take(item, step, ended)
+                    outputs += self._process(job, update)
+                    if job in self._parsers and self._parsers[job].ended:
+                        ended.append(self._parsers.pop(job))
                 except BaseException as error:
-                    job = item.job.id if isinstance(item, OutputParser) else item.job
-                    self._drop(job)
-                    step.append((job, client_error(error, job)))
-            self._send_step(step)
-            for reply in ended:
-                job = reply.job.id
+                    self._abort(job)
+                    outputs.append((job, client_error(error, job)))
+            self._send_outputs(outputs)
+            for parser in ended:
+                job = parser.job.id
                 try:
-                    if reply.needs_checking:
-                        finish, fail = partial(self._finish, reply), partial(self._fail, job)
-                        self._executors.submit("checks", job, finish, fail)
+                    if parser.needs_checking:
+                        finish, fail = partial(self._finish, parser), partial(self._fail, job)
+                        self._executors.submit("validation", job, finish, fail)
                     else:
-                        self._finish(reply)
+                        self._finish(parser)
                 except BaseException as error:
                     self._fail(job, client_error(error, job))
 
-    def _take(self, item: News, step: StepOutputs, ended: list[OutputParser]) -> None:
-        if isinstance(item, OutputParser):
-            self._replies[item.job.id] = item
-            step.append((item.job.id, Started(self._model, len(item.job.prompt), item.truncation)))
-        elif isinstance(item, Cancel | JobFailure):
-            self._replies.pop(item.job, None)
-            self._executors.cancel(item.job)
-            step += [(item.job, item.error)] if isinstance(item, JobFailure) else []
-        elif reply := self._replies.get(item.job):
-            step += [(item.job, event) for event in reply.read(item)]
-            if reply.ended:
-                ended.append(self._replies.pop(item.job))
+    def _process(self, job: int, update: JobUpdate) -> StepOutputs:
+        if isinstance(update, OutputParser):
+            self._parsers[job] = update
+            return [(job, Started(self._model, len(update.job.prompt), update.truncation))]
+        if isinstance(update, Cancel | JobFailure):
+            self._parsers.pop(job, None)
+            self._executors.cancel(job)
+            return [(job, update.error)] if isinstance(update, JobFailure) else []
+        parser = self._parsers.get(job)
+        return [(job, event) for event in parser.read(update)] if parser else []
 
-    def _send_step(self, step: StepOutputs) -> None:
+    def _send_outputs(self, outputs: StepOutputs) -> None:
         try:
-            if step:
-                self._send(step)
-        except Exception:  # Something can't be pickled. Sending one by one finds its job.
-            for job, item in step:
+            if outputs:
+                self._send(outputs)
+        except Exception:  # An output can't be pickled. Send them one by one to find its job.
+            for job, output in outputs:
                 try:
-                    self._send([(job, item)])
+                    self._send([(job, output)])
                 except Exception as error:
                     self._fail(job, client_error(error, job))
 
-    def _finish(self, reply: OutputParser) -> None:
-        self._send([(reply.job.id, reply.done())])
-        self._on_done(reply)
+    def _finish(self, parser: OutputParser) -> None:
+        self._send([(parser.job.id, parser.done())])
+        self._on_done(parser)
 
     def _fail(self, job: int, error: SimonError) -> None:
-        self._drop(job)
+        self._abort(job)
         self._send([(job, error)])
 
-    def _drop(self, job: int) -> None:
-        self._replies.pop(job, None)
+    def _abort(self, job: int) -> None:
+        self._parsers.pop(job, None)
         self._cancel(job)

@@ -1,27 +1,23 @@
-"""The queries that any model's vocabulary can answer."""
+"""Answers /tokenize and /detokenize, for chat models and embedding models alike."""
 
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest
 from simonlm.queries import Detokenize, Tokenize
 
-LONGEST_TEXT = 2**21
-"""Bytes of UTF-8, each of which can be a token."""
-LONGEST_DECODED = 2**23
-"""Bytes. A token can have over a hundred."""
+MAX_TEXT_BYTES = 2**21  # Each byte of UTF-8 can become a token.
+MAX_DECODED_BYTES = 2**23  # One token can decode to over a hundred bytes.
 
 
 def answer_token_query(query: Tokenize | Detokenize, vocabulary: Vocabulary) -> list[int] | str:
     if isinstance(query, Detokenize):
         vocabulary.check(query.tokens, "tokens")
-        if sum(len(vocabulary.piece(token)) for token in query.tokens) > LONGEST_DECODED:
-            problem = f"the tokens make over {LONGEST_DECODED:,} bytes of text; send them in parts"
-            raise BadRequest(problem, "tokens")
+        if sum(len(vocabulary.piece(token)) for token in query.tokens) > MAX_DECODED_BYTES:
+            error = f"the tokens make over {MAX_DECODED_BYTES:,} bytes of text; send them in parts"
+            raise BadRequest(error, "tokens")
         return vocabulary.decode(query.tokens)
-    if len(query.text) > LONGEST_TEXT or len(query.text.encode()) > LONGEST_TEXT:
-        raise BadRequest(f"the text has over {LONGEST_TEXT:,} bytes; send it in parts")
+    if len(query.text) > MAX_TEXT_BYTES or len(query.text.encode()) > MAX_TEXT_BYTES:
+        raise BadRequest(f"the text has over {MAX_TEXT_BYTES:,} bytes; send it in parts")
     tokens = vocabulary.encode(query.text)
-    return (
-        [*vocabulary.leading_tokens, *tokens, *vocabulary.trailing_tokens]
-        if query.add_special
-        else tokens
-    )
+    if query.add_special:
+        return [*vocabulary.leading_tokens, *tokens, *vocabulary.trailing_tokens]
+    return tokens

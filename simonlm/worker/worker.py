@@ -1,4 +1,4 @@
-"""The server's handle on a model's process: a ChatRequest in, events out."""
+"""The server's side: starts child processes, submits jobs to them, and kills any that hang."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import psutil
 
@@ -23,6 +23,7 @@ from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
     Cancel,
     FetchedModel,
+    FinalOutput,
     Heartbeat,
     LoadRequest,
     PrefillHint,
@@ -33,16 +34,15 @@ from simonlm.worker.output_queue import OutputQueue
 
 log = logging.getLogger(__name__)
 
-WORKING_CPU = 0.05
-"""A fetch that uses more of a core than this is computing, as when it checks a file's hash."""
+MAX_IDLE_CPU_FRACTION = 0.05  # A fetch that uses more of a core is busy, such as hashing a file.
 
 
-class _Died(ModelError):
-    pass
+class _ChildDied(ModelError):
+    """A child exited, or was killed, before it answered."""
 
 
 class ThreadShareSender:
-    """Keeps a child process told of its share of the cores."""
+    """Sends a child its thread share when it connects, and whenever the share changes."""
 
     def __init__(self) -> None:
         self._share: ThreadShare | None = None
@@ -63,18 +63,20 @@ async def fetch_model(
     entry: ModelEntry,
     settings: Settings,
     report: Callable[[Progress], None],
-    cores: ThreadShareSender | None = None,
+    shares: ThreadShareSender | None = None,
 ) -> FetchedModel:
-    watchdog = _Watchdog("fetching", settings, extends=True)
+    watchdog = _Watchdog("fetching", settings)
     try:
-        child, fetched = await _start("fetch_process", (entry, settings), watchdog, cores, report)
-    except _Died as error:
+        child, fetched = await _start("fetch_process", (entry, settings), watchdog, shares, report)
+    except _ChildDied as error:
         raise CantFetch(str(error)) from None
     await child.close()
     return cast(FetchedModel, fetched)
 
 
 class Worker:
+    """The handle on a loaded model's process: a `ChatRequest` goes in, and events come out."""
+
     def __init__(self, load: LoadRequest, child: ChildProcess, config: EngineConfig) -> None:
         self.name = load.name
         self.config = config
@@ -82,25 +84,25 @@ class Worker:
         self.died_at: float | None = None
         self.heartbeat = Heartbeat()
         self.on_idle: Callable[[], None] = lambda: None
-        """Called when its last job ends, and when it dies."""
+        """Called when the last job ends, and when the process dies."""
         self._child = child
-        self._numbers = itertools.count()
+        self._job_ids = itertools.count()
         self._jobs: dict[int, OutputQueue] = {}
-        self._cores = ThreadShareSender()
-        self._cores.connect(child)
+        self._shares = ThreadShareSender()
+        self._shares.connect(child)
         self._silent_seconds = 0.0
-        self._fate = "died"
-        self._listening = asyncio.create_task(self._listen())
-        self._watching = asyncio.create_task(self._watch(load.settings.hang_seconds))
+        self._cause_of_death = "died"
+        self._listen_task = asyncio.create_task(self._listen())
+        self._watch_task = asyncio.create_task(self._watch(load.settings.hang_seconds))
 
     @classmethod
-    async def start(cls, load: LoadRequest, cores: ThreadShareSender | None = None) -> Self:
-        watchdog = _Watchdog("loading", load.settings, extends=False)
-        return cls(load, *await _start("model_process", load, watchdog, cores))
+    async def start(cls, load: LoadRequest, shares: ThreadShareSender | None = None) -> Self:
+        watchdog = _Watchdog("loading", load.settings)
+        return cls(load, *await _start("model_process", load, watchdog, shares))
 
     @property
     def private_bytes(self) -> int:
-        """What its end would add to the free memory, in which mapped weights count already."""
+        """The memory that unloading would free. Mapped weights already count as free memory."""
         try:
             memory = psutil.Process(self._child.pid).memory_info()
         except psutil.Error:
@@ -109,29 +111,29 @@ class Worker:
 
     @property
     def jobs(self) -> int:
-        """Those running or waiting; not those that are only still being read."""
+        """The number of running and waiting jobs. A finished job with unread output is left out."""
         return len(self._jobs)
 
     async def chat(self, request: ChatRequest) -> Events:
         """Closing the generator stops the job."""
-        with self._job(request) as mailbox:
-            while not isinstance(event := cast(Event, await mailbox.take()), Done):
+        with self._job(request) as outputs:
+            while not isinstance(event := cast(Event, await outputs.take()), Done):
                 yield event
             yield event
 
     async def ask(self, query: Query) -> Answer:
-        with self._job(query) as mailbox:
-            return cast(Answer, await mailbox.take())
+        with self._job(query) as outputs:
+            return cast(Answer, await outputs.take())
 
     def share(self, share: ThreadShare) -> None:
-        self._cores.send(share)
+        self._shares.send(share)
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
         self._child.send(PrefillHint(request))
 
     async def close(self, reason: SimonError) -> None:
-        self._listening.cancel()
-        self._watching.cancel()
+        self._listen_task.cancel()
+        self._watch_task.cancel()
         self._end_jobs(reason)
         await self._child.close()
 
@@ -139,45 +141,46 @@ class Worker:
     def _job(self, request: ChatRequest | Query) -> Iterator[OutputQueue]:
         if not self.alive:
             raise Unavailable(f"{self.name} has just stopped; try again")
-        job = next(self._numbers)
+        job = next(self._job_ids)
 
         def stop() -> None:
             if self._forget(job):
                 self._child.send(Cancel(job))
 
-        self._jobs[job] = mailbox = OutputQueue(on_overflow=stop)
+        self._jobs[job] = outputs = OutputQueue(on_overflow=stop)
         self._child.send(Submit(job, request))
         try:
-            yield mailbox
+            yield outputs
         finally:
             stop()
 
     async def _listen(self) -> None:
-        while (step := await self._child.receive()) is not None:
-            if isinstance(step, Heartbeat):
-                self.heartbeat, self._silent_seconds = step, 0
+        while (message := await self._child.receive()) is not None:
+            if isinstance(message, Heartbeat):
+                self.heartbeat, self._silent_seconds = message, 0
                 continue
-            for job, item in step:
-                if mailbox := self._jobs.get(job):
-                    mailbox.put(item)
-                    if isinstance(item, Done | Answer | SimonError):
+            for job, output in message:
+                if outputs := self._jobs.get(job):
+                    outputs.put(output)
+                    if isinstance(output, FinalOutput):
                         self._forget(job)
-        self._watching.cancel()
+        self._watch_task.cancel()
         self.died_at = time.monotonic()
-        news = f"the engine of {self.name} {self._fate}; try again, and it restarts"
-        self._end_jobs(Unavailable(news))
-        log.error("The engine of %s %s (%s)", self.name, self._fate, await self._child.close())
+        failure = f"engine of {self.name} {self._cause_of_death}"
+        self._end_jobs(Unavailable(f"the {failure}; try again, and it restarts"))
+        log.error("The %s (%s)", failure, await self._child.close())
 
-    async def _watch(self, limit: float) -> None:
-        """It counts its own ticks, so the time that the server itself was stopped doesn't count."""
-        while self._silent_seconds < limit + HEARTBEAT_SECONDS:
+    async def _watch(self, hang_seconds: float) -> None:
+        """Kill a hung engine. Counting ticks leaves out any time that the server was suspended."""
+        while self._silent_seconds < hang_seconds + HEARTBEAT_SECONDS:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._silent_seconds += HEARTBEAT_SECONDS
-        self._fate = f"hung for {limit:g} s"
+        self._cause_of_death = f"hung for {hang_seconds:g} s"
         self._child.kill()
 
     def _forget(self, job: int) -> bool:
-        if (known := self._jobs.pop(job, None) is not None) and not self._jobs:
+        known = self._jobs.pop(job, None) is not None
+        if known and not self._jobs:
             self.on_idle()
         return known
 
@@ -189,75 +192,70 @@ class Worker:
 
 
 class _Watchdog:
-    """Kills a child that is fetching or loading a model and will never finish.
+    """Kills a child that is suspended, loads for too long, or fetches without making progress."""
 
-    It counts its own ticks, so the time that the server itself was stopped doesn't count.
-    """
-
-    def __init__(self, doing: str, settings: Settings, extends: bool) -> None:
-        """With `extends`, the deadline starts again whenever the child makes progress."""
-        self.doing = doing
-        self.verdict = ""
-        """Why it killed the child."""
-        self._settings, self._extends = settings, extends
+    def __init__(self, activity: Literal["fetching", "loading"], settings: Settings) -> None:
+        self.activity, self._settings = activity, settings
+        self.kill_reason = ""
         self._progress: Progress | None = None
-        self._waited = 0.0
+        self._waited_seconds = 0.0
 
-    def note(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if progress != self._progress:
-            self._progress, self._waited = progress, 0.0
+            self._progress, self._waited_seconds = progress, 0.0
 
     async def watch(self, child: ChildProcess) -> None:
+        """Counting ticks leaves out any time that the server itself was suspended."""
+        fetching = self.activity == "fetching"
         deadline, hang = self._settings.load_seconds, self._settings.hang_seconds
-        stopped = cpu_seconds = 0.0
-        while not self.verdict:
+        suspended_seconds = cpu_seconds = 0.0
+        while not self.kill_reason:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             before, cpu_seconds = cpu_seconds, child.cpu_seconds
-            stopped = stopped + HEARTBEAT_SECONDS if child.stopped else 0.0
-            self._waited += HEARTBEAT_SECONDS
-            if self._extends and self._is_computing(cpu_seconds - before):
-                self._waited = 0.0
-            if stopped > hang:
-                self.verdict = f"was stopped for {hang:g} s; try again"
-            elif self._waited > deadline:
-                what = "made no progress for" if self._extends else "took over"
-                places = "the network and the disk" if self._extends else "the disk and the memory"
-                self.verdict = f"{what} {deadline:g} s; check {places}, or raise load_seconds"
+            suspended_seconds = suspended_seconds + HEARTBEAT_SECONDS if child.suspended else 0.0
+            self._waited_seconds += HEARTBEAT_SECONDS
+            if fetching and self._is_computing(cpu_seconds - before):
+                self._waited_seconds = 0.0
+            if suspended_seconds > hang:
+                self.kill_reason = f"was stopped for {hang:g} s; try again"
+            elif self._waited_seconds > deadline:
+                what = "made no progress for" if fetching else "took over"
+                places = "the network and the disk" if fetching else "the disk and the memory"
+                self.kill_reason = f"{what} {deadline:g} s; check {places}, or raise load_seconds"
         child.kill()
 
     def _is_computing(self, cpu_seconds: float) -> bool:
         # A conversion reports nothing until it ends, and may wait for another server's lock.
         converting = self._progress and self._progress.stage == "converting"
-        return cpu_seconds > (0 if converting else WORKING_CPU * HEARTBEAT_SECONDS)
+        return cpu_seconds > (0 if converting else MAX_IDLE_CPU_FRACTION * HEARTBEAT_SECONDS)
 
 
 async def _start(
     module: str,
     task: object,
     watchdog: _Watchdog,
-    cores: ThreadShareSender | None,
+    shares: ThreadShareSender | None,
     report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
 ) -> tuple[ChildProcess, Any]:
-    """A child at work on `task`, and its first answer."""
+    """Spawn a child, send it `task`, and return the child with its answer."""
     try:
         child = await ChildProcess.spawn(f"simonlm.worker.{module}")
     except OSError as error:
-        raise ModelError(
-            f"no process can be started ({error.strerror}); check the limits"
-        ) from None
-    cores = cores or ThreadShareSender()
-    watching = asyncio.create_task(watchdog.watch(child))
+        problem = f"no process can be started ({error.strerror}); check the limits"
+        raise ModelError(problem) from None
+    shares = shares or ThreadShareSender()
+    watch_task = asyncio.create_task(watchdog.watch(child))
     try:
         child.send(task)
-        cores.connect(child)
+        shares.connect(child)
         while isinstance(answer := await child.receive(), Progress):
-            watchdog.note(answer)
+            watchdog.on_progress(answer)
             report(answer)
-        if watchdog.verdict:
-            raise _Died(f"the process {watchdog.doing} it {watchdog.verdict}")
+        if watchdog.kill_reason:
+            raise _ChildDied(f"the process {watchdog.activity} it {watchdog.kill_reason}")
         if answer is None:
-            raise _Died(
-                f"the process {watchdog.doing} it died ({await child.close()}); "
+            raise _ChildDied(
+                f"the process {watchdog.activity} it died ({await child.close()}); "
                 "check the free memory, or run with --log-level debug to see why"
             )
         if isinstance(answer, SimonError):
@@ -266,6 +264,6 @@ async def _start(
         await child.close()
         raise
     finally:
-        watching.cancel()
-        cores.connect(None)
+        watch_task.cancel()
+        shares.connect(None)
     return child, answer
