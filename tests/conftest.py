@@ -1,3 +1,5 @@
+"""Fixtures for all tests: real models, running servers, a fake Hub and a browser."""
+
 import json
 import os
 import platform
@@ -26,7 +28,7 @@ for name in list(os.environ):
 
 
 @pytest.fixture(autouse=True)
-def away_from_the_users_files(tmp_path, monkeypatch):
+def isolate_from_user_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
@@ -38,7 +40,7 @@ def smollm2():
 
 @pytest.fixture(scope="session")
 def exact():
-    """SmolLM2 in F16. 8-bit kernels round their inputs, which makes any change of batch show."""
+    """SmolLM2 in F16. 8-bit kernels round their inputs, so their results vary with the batch."""
     return models.gguf(models.SMOLLM2.model_copy(update={"quant": "F16"}))
 
 
@@ -49,6 +51,7 @@ def smollm3():
 
 @pytest.fixture(scope="session")
 def archive():
+    """The pinned llama.cpp source tree, which has real chat templates and vocabularies."""
     return upstream.source()
 
 
@@ -79,18 +82,18 @@ def load():
     """Loads a GGUF into this process."""
     loaded = []
 
-    def open_model(path, **options):
+    def load_model(path, **options):
         loaded.append(Model(path, EngineOptions(**options)))
         return loaded[-1]
 
-    yield open_model
+    yield load_model
     for model in loaded:
         model.close()
 
 
 @pytest.fixture
 def avx2_features():
-    """What llama.cpp was built for. Skips the test unless that is x86 with AVX2."""
+    """The CPU features of the llama.cpp build. Skips the test unless it is for x86 with AVX2."""
     features = binding().llama_print_system_info().decode()
     if platform.machine() != "x86_64" or "AVX2 = 1" not in features:
         pytest.skip("needs x86 with AVX2")
@@ -99,23 +102,27 @@ def avx2_features():
 
 @pytest.fixture
 def hub():
-    stand_in = Hub()
-    yield stand_in
-    stand_in.stop()
+    fake_hub = Hub()
+    yield fake_hub
+    fake_hub.stop()
 
 
 @pytest.fixture
 def serve_from_hub(serve, hub, tmp_path):
     def start(*arguments, **environment):
-        own = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
-        return serve(*arguments, **{"HF_TOKEN": "", **own, **environment})
+        hub_variables = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_HOME": tmp_path,
+        }
+        return serve(*arguments, **{"HF_TOKEN": "", **hub_variables, **environment})
 
     return start
 
 
 @pytest.fixture
 def catalogue(tmp_path, smollm2):
-    """Writes the models.toml that `serve` finds. GGUF in it stands for SmolLM2."""
+    """Writes the models.toml that `serve` finds. The word GGUF is replaced by SmolLM2's path."""
 
     def write(text):
         (tmp_path / "models.toml").write_text(text.replace("GGUF", json.dumps(str(smollm2))))
@@ -126,9 +133,8 @@ def catalogue(tmp_path, smollm2):
 @pytest.fixture(scope="module")
 def browser():
     def find():
-        return next(
-            filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-        )
+        paths = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
+        return next((path for path in paths if path), None)
 
     if not find():
         subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)

@@ -1,4 +1,4 @@
-"""What only a model that really thinks can show."""
+"""End-to-end tests that need a real reasoning model."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +12,14 @@ pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
-def big(smollm3, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("big"), smollm3).ready() as running:
+def server(smollm3, tmp_path_factory):
+    """Overrides the shared server, which runs SmolLM2."""
+    with Server(tmp_path_factory.mktemp("smollm3"), smollm3).ready() as running:
         yield running
 
 
-def test_thoughts_and_answer_stream_apart(big):
-    stream = big.openai.chat.completions.create(
+def test_reasoning_and_answer_are_streamed_in_separate_fields(server):
+    stream = server.openai.chat.completions.create(
         model="default",
         messages=user("Which city is the capital of Australia?"),
         temperature=0,
@@ -28,23 +29,25 @@ def test_thoughts_and_answer_stream_apart(big):
     )
     *chunks, last = stream
     deltas = [chunk.choices[0].delta for chunk in chunks]
-    thoughts = [text for delta in deltas if (text := getattr(delta, "reasoning_content", ""))]
+    reasoning = [text for delta in deltas if (text := getattr(delta, "reasoning_content", ""))]
     answer = "".join(delta.content or "" for delta in deltas)
-    assert len(thoughts) > 10 and "Canberra" in answer
-    assert "think>" not in "".join(thoughts) + answer
-    assert last.usage.completion_tokens_details.reasoning_tokens >= len(thoughts)
+    assert len(reasoning) > 10 and "Canberra" in answer
+    assert "think>" not in "".join(reasoning) + answer
+    assert last.usage.completion_tokens_details.reasoning_tokens >= len(reasoning)
 
 
-def test_thinking_can_be_turned_off(big):
-    reply = big.chat("What is the capital of Peru?", reasoning_effort="none", max_tokens=20)
+def test_reasoning_can_be_turned_off(server):
+    reply = server.chat("What is the capital of Peru?", reasoning_effort="none", max_tokens=20)
     assert "Lima" in reply["choices"][0]["message"]["content"]
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
 
 
-def test_it_thinks_calls_the_right_tool_and_answers_from_the_result(big):
+def test_the_model_reasons_calls_the_right_tool_and_answers_from_the_result(server):
     def turn():
-        asked = {"tools": tools, "temperature": 0, "max_tokens": 600}
-        with big.openai.chat.completions.stream(model="default", messages=messages, **asked) as s:
+        fields = {"tools": tools, "temperature": 0, "max_tokens": 600}
+        with server.openai.chat.completions.stream(
+            model="default", messages=messages, **fields
+        ) as s:
             return s.get_final_completion().choices[0]
 
     city = {"city": {"type": "string"}}
@@ -62,17 +65,17 @@ def test_it_thinks_calls_the_right_tool_and_answers_from_the_result(big):
     assert second.finish_reason == "stop" and "23" in second.message.content
 
 
-def test_a_hard_question_gets_thoughts_and_an_answer_in_few_tokens(big):
-    reply = big.chat("How many primes are there below 10,000 that end in 7?", max_tokens=120)
+def test_a_hard_question_gets_reasoning_and_an_answer_in_few_tokens(server):
+    reply = server.chat("How many primes are there below 10,000 that end in 7?", max_tokens=120)
     message = reply["choices"][0]["message"]
     assert len(message["reasoning_content"]) > 100 and message["content"].strip()
 
 
-def test_the_athletes_routine_is_whole_for_ten_seeds(big):
+def test_the_athletes_routine_is_complete_for_ten_seeds(server):
     def routine(seed):
         readings = {"pulsoEnReposo": 52, "horasDeSueño": 7.5, "vo2max": 54, "kmAyer": 12}
         body = {"inputs": readings, "parameters": {"seed": seed}}
-        reply = big.http.post("/v1/tasks/athlete-routine", json=body).json()
+        reply = server.http.post("/v1/tasks/athlete-routine", json=body).json()
         assert list(reply) == ["generated_text"], reply
         return json.loads(reply["generated_text"][0])
 

@@ -1,4 +1,4 @@
-"""A real `simonlm serve` process."""
+"""Starts a real `simonlm serve` process, and sends it requests."""
 
 import json
 import os
@@ -16,8 +16,6 @@ import openai
 import psutil
 
 SIMONLM = Path(sys.executable).with_name("simonlm")
-
-
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 
@@ -87,7 +85,7 @@ class Server:
         return self._connect(wait_until(announced, 600)[1])
 
     def answering(self, port):
-        """For another `command`, which doesn't announce itself as we do."""
+        """Wait for /health. Use with a custom `command`, which logs no address for `ready`."""
 
         def healthy():
             assert self.process.poll() is None, self.log
@@ -95,7 +93,8 @@ class Server:
                 return self.http.get("/health").is_success
 
         self._connect(f"http://127.0.0.1:{port}")
-        return wait_until(healthy) and self
+        wait_until(healthy)
+        return self
 
     def _connect(self, url):
         self.url = url
@@ -104,7 +103,7 @@ class Server:
         return self
 
     def failure(self):
-        """The one line with which it gave up."""
+        """Wait for the server to fail, and return its single error line."""
         assert self.process.wait(120) == 1, self.log
         assert "Traceback" not in self.log
         (line,) = [line for line in self.log.splitlines() if line.startswith("error: ")]
@@ -139,13 +138,12 @@ class Server:
         return psutil.Process(self.process.pid).children()
 
     def states(self):
-        return {card["id"]: card["state"] for card in self.http.get("/v1/models").json()["data"]}
+        models = self.http.get("/v1/models").json()["data"]
+        return {model["id"]: model["state"] for model in models}
 
     def megabytes(self):
-        processes = (
-            psutil.Process(self.process.pid),
-            *psutil.Process(self.process.pid).children(True),
-        )
+        server = psutil.Process(self.process.pid)
+        processes = [server, *server.children(recursive=True)]
         return sum(process.memory_info().rss for process in processes) / 1e6
 
     def stop(self):

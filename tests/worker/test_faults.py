@@ -18,13 +18,14 @@ pytestmark = pytest.mark.heavy
 
 SECRET = "the-safe-code-is-7391"
 ENDLESS_LOOP = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
-TRAP = "{% if messages[-1].content == 'boom' %}BOMB{% endif %}{{ messages[-1].content }}"
+TRAP_TEMPLATE = "{% if messages[-1].content == 'boom' %}BOMB{% endif %}{{ messages[-1].content }}"
 
 
 @pytest.fixture(scope="module")
-def pair(smollm2, tmp_path_factory):
+def two_models(smollm2, tmp_path_factory):
+    """A server with the models a and b. The template of b loops for ever on the prompt "boom"."""
     folder = tmp_path_factory.mktemp("pair")
-    (folder / "trap.jinja").write_text(TRAP.replace("BOMB", ENDLESS_LOOP))
+    (folder / "trap.jinja").write_text(TRAP_TEMPLATE.replace("BOMB", ENDLESS_LOOP))
     (folder / "models.toml").write_text(
         f"[models.a]\npath = '{smollm2}'\n[models.b]\npath = '{smollm2}'\ntemplate = 'trap.jinja'"
     )
@@ -43,16 +44,18 @@ def engine_of_a(server):
     return max(server.children(), key=lambda child: child.create_time())
 
 
-def test_a_request_has_an_id_one_line_in_the_log_and_its_metrics(pair):
+def test_a_request_has_an_id_one_line_in_the_log_and_its_metrics(two_models):
     headers = {"X-Request-Id": "trace-1", "Authorization": f"Bearer {SECRET}"}
-    body = pair.body(SECRET, {"ignore_eos": True})
+    body = two_models.body(SECRET, {"ignore_eos": True})
     assert (
-        pair.http.post("/v1/chat/completions", json=body, headers=headers).headers["X-Request-Id"]
+        two_models.http.post("/v1/chat/completions", json=body, headers=headers).headers[
+            "X-Request-Id"
+        ]
         == "trace-1"
     )
-    refused = pair.http.get("/web-search", params={"q": SECRET * 99})
-    wait_until(lambda: refused.headers["X-Request-Id"] in pair.log)
-    lines = [json.loads(line) for line in pair.log.splitlines()]
+    refused = two_models.http.get("/web-search", params={"q": SECRET * 99})
+    wait_until(lambda: refused.headers["X-Request-Id"] in two_models.log)
+    lines = [json.loads(line) for line in two_models.log.splitlines()]
     (line,) = [line for line in lines if line.get("id") == "trace-1"]
     assert (line["status"], line["model"], line["outcome"], line["completion_tokens"]) == (
         200,
@@ -60,36 +63,40 @@ def test_a_request_has_an_id_one_line_in_the_log_and_its_metrics(pair):
         "ok",
         12,
     )
-    assert SECRET not in pair.log
-    assert metric(pair, "requests_total", model="b", outcome="ok") == 1
-    assert metric(pair, "tokens_total") == line["prompt_tokens"] + 12
-    assert metric(pair, "first_token_seconds_count") == metric(pair, "per_token_seconds_count") == 1
-    wait_until(lambda: metric(pair, "kv_used_tokens", model="b") >= 12)
+    assert SECRET not in two_models.log
+    assert metric(two_models, "requests_total", model="b", outcome="ok") == 1
+    assert metric(two_models, "tokens_total") == line["prompt_tokens"] + 12
+    assert (
+        metric(two_models, "first_token_seconds_count")
+        == metric(two_models, "per_token_seconds_count")
+        == 1
+    )
+    wait_until(lambda: metric(two_models, "kv_used_tokens", model="b") >= 12)
 
 
-def test_a_hung_engine_is_replaced_one_that_keeps_dying_rests_and_others_go_on(pair):
-    engine = engine_of_a(pair)
-    with pair.stream(model="a", **ENDLESS) as response:
+def test_a_hung_engine_restarts_a_crash_loop_backs_off_and_other_models_go_on(two_models):
+    engine = engine_of_a(two_models)
+    with two_models.stream(model="a", **ENDLESS) as response:
         first_text(chunks := chunks_of(response))
         engine.suspend()
-        assert pair.chat(model="b")
+        assert two_models.chat(model="b")
         assert "hung for 4 s" in list(chunks)[-1]["error"]["message"]
     for _ in range(2):
-        engine_of_a(pair).kill()
-        wait_until(lambda: pair.states()["a"] != "loaded")
-    resting = pair.post(model="a")
-    assert "keeps dying" in resting.text and resting.headers["Retry-After"] in "12"
-    wait_until(lambda: pair.post(model="a").is_success)
-    assert [metric(pair, "restarts_total", model=name) for name in "ab"] == [3, 0]
+        engine_of_a(two_models).kill()
+        wait_until(lambda: two_models.states()["a"] != "loaded")
+    backing_off = two_models.post(model="a")
+    assert "keeps dying" in backing_off.text and backing_off.headers["Retry-After"] in "12"
+    wait_until(lambda: two_models.post(model="a").is_success)
+    assert [metric(two_models, "restarts_total", model=name) for name in "ab"] == [3, 0]
 
 
-def test_a_template_that_never_ends_is_refused_and_stalls_no_one(pair):
+def test_a_template_that_never_ends_is_refused_and_stalls_no_one(two_models):
     with ThreadPoolExecutor() as clients:
-        trapped = clients.submit(pair.post, "boom")
+        trapped = clients.submit(two_models.post, "boom")
         time.sleep(0.5)
-        assert pair.chat(max_tokens=2) and not trapped.done()
+        assert two_models.chat(max_tokens=2) and not trapped.done()
         assert "takes over 5 s" in trapped.result().json()["error"]["message"]
-    assert pair.chat(max_tokens=2)
+    assert two_models.chat(max_tokens=2)
 
 
 @pytest.mark.parametrize(
@@ -102,12 +109,12 @@ def test_a_template_that_never_ends_is_refused_and_stalls_no_one(pair):
 )
 def test_a_template_that_expands_without_end_is_refused(bomb):
     with pytest.raises(BadRequest, match="another `template`"):
-        Template(TRAP.replace("BOMB", bomb), "", "", ProcessSandbox()).render(
+        Template(TRAP_TEMPLATE.replace("BOMB", bomb), "", "", ProcessSandbox()).render(
             [Message("user", "boom")], {}
         )
 
 
-def chain(link, length, order=1):
+def ref_chain(link, length, order=1):
     links = [(f"d{n}", link({"$ref": f"#/$defs/d{n + 1}"})) for n in range(length)]
     return {
         "$defs": dict([*links, (f"d{length}", {"type": "boolean"})][::order]),
@@ -115,11 +122,11 @@ def chain(link, length, order=1):
     }
 
 
-HOSTILE = {
-    "doubling": chain(lambda ref: {"allOf": [ref, ref]}, 60),
-    "branching": chain(lambda ref: {"oneOf": [ref, {"type": "array", "items": ref}]}, 60),
-    "long chain": chain(lambda ref: {"type": "array", "items": ref}, 12000),
-    "long chain, last first": chain(lambda ref: {"type": "array", "items": ref}, 12000, -1),
+HOSTILE_SCHEMAS = {
+    "doubling": ref_chain(lambda ref: {"allOf": [ref, ref]}, 60),
+    "branching": ref_chain(lambda ref: {"oneOf": [ref, {"type": "array", "items": ref}]}, 60),
+    "long chain": ref_chain(lambda ref: {"type": "array", "items": ref}, 12000),
+    "long chain, last first": ref_chain(lambda ref: {"type": "array", "items": ref}, 12000, -1),
     "only itself": {"$ref": "#"},
     "huge bounds": {
         "type": "array",
@@ -133,25 +140,29 @@ HOSTILE = {
 }
 
 
-@pytest.mark.parametrize("name", HOSTILE)
-def test_a_hostile_schema_ends_soon_and_harms_no_one(pair, name):
-    body = pair.body("Hi", {"response_format": json_format(HOSTILE[name]), "max_tokens": 8})
-    response = pair.http.post("/v1/chat/completions", json=body, timeout=60)
+@pytest.mark.parametrize("name", HOSTILE_SCHEMAS)
+def test_a_hostile_schema_ends_soon_and_harms_no_one(two_models, name):
+    body = two_models.body(
+        "Hi", {"response_format": json_format(HOSTILE_SCHEMAS[name]), "max_tokens": 8}
+    )
+    response = two_models.http.post("/v1/chat/completions", json=body, timeout=60)
     assert response.status_code in (200, 400), response.text
-    assert pair.chat(max_tokens=2) and metric(pair, "restarts_total", model="b") == 0
+    assert two_models.chat(max_tokens=2) and metric(two_models, "restarts_total", model="b") == 0
 
 
-def test_a_killed_server_leaves_nothing_behind_even_a_template_at_work(serve, catalogue, tmp_path):
-    (tmp_path / "trap.jinja").write_text(TRAP.replace("BOMB", ENDLESS_LOOP))
+def test_a_killed_server_leaves_no_process_behind_even_while_a_template_renders(
+    serve, catalogue, tmp_path
+):
+    (tmp_path / "trap.jinja").write_text(TRAP_TEMPLATE.replace("BOMB", ENDLESS_LOOP))
     catalogue("[models.a]\npath = GGUF\ntemplate = 'trap.jinja'")
     server = serve("a").ready()
     (engine,) = server.children()
     with ThreadPoolExecutor() as clients:
         clients.submit(server.post, "boom")
         time.sleep(0.5)
-        family = [engine, *engine.children()]
+        descendants = [engine, *engine.children()]
         server.process.kill()
-    wait_until(lambda: all(map(is_gone, family)), 30)
+    wait_until(lambda: all(map(is_gone, descendants)), 30)
 
 
 def test_a_gpu_can_be_required(serve, smollm2):

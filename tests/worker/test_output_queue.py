@@ -1,3 +1,5 @@
+"""Outputs that wait for a slow client are merged, and their memory is bounded."""
+
 import asyncio
 import tracemalloc
 from collections import defaultdict
@@ -12,7 +14,7 @@ from simonlm.worker import output_queue as module
 from simonlm.worker.output_queue import OutputQueue
 
 
-def scored(choice):
+def text_with_logprobs(choice):
     alternatives = tuple(Logprob(b"word %d" % n, -n / 3) for n in range(20))
     return Text(choice, "word", (Logprob(b"word", -0.5, alternatives),))
 
@@ -23,7 +25,7 @@ def test_a_reply_that_is_never_read_is_stopped_and_freed(monkeypatch):
     output_queue = OutputQueue(lambda: stops.append(None))
     tracemalloc.start()
     for number in range(4000):
-        output_queue.put(scored(number % 16))
+        output_queue.put(text_with_logprobs(number % 16))
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(stops) == 1 and peak < 2**22 and held < 2**19
@@ -36,18 +38,18 @@ def test_a_reply_of_any_size_passes_if_it_is_read(monkeypatch):
     output_queue = OutputQueue()
     for _ in range(20):
         for _ in range(100):
-            output_queue.put(scored(0))
+            output_queue.put(text_with_logprobs(0))
         assert [len(asyncio.run(output_queue.take()).logprobs) for _ in range(2)] == [64, 36]
 
 
 @given(st.lists(st.tuples(st.sampled_from([Text, Reasoning]), st.integers(0, 2), st.booleans())))
-def test_joining_keeps_the_order_within_each_choice(script):
+def test_merging_keeps_the_order_within_each_choice(script):
     async def play():
-        output_queue, sent, got = OutputQueue(), defaultdict(list), defaultdict(list)
+        output_queue, sent, received = OutputQueue(), defaultdict(list), defaultdict(list)
 
         async def take():
             if not isinstance(event := await output_queue.take(), Finished):
-                got[event.choice] += [(type(event), letter) for letter in event.text]
+                received[event.choice] += [(type(event), letter) for letter in event.text]
             return event
 
         for number, (kind, choice, reads) in enumerate(script):
@@ -58,6 +60,6 @@ def test_joining_keeps_the_order_within_each_choice(script):
         output_queue.put(Finished(0, "stop"))
         while not isinstance(await take(), Finished):
             pass
-        assert got == sent
+        assert received == sent
 
     asyncio.run(play())

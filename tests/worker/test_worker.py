@@ -1,4 +1,4 @@
-"""One model's clients, on a real server."""
+"""Requests to one worker through a real server, including beside streams that are never read."""
 
 from contextlib import ExitStack
 
@@ -19,7 +19,7 @@ def test_a_short_request_is_answered_beside_streams_that_no_one_reads(server, st
         assert all(first_text(chunks) for chunks in unread)
 
 
-def test_a_completion_stops_at_a_control_token_and_scores_no_text(server):
+def test_a_completion_stops_at_a_control_token_and_returns_no_logprobs_for_it(server):
     prompt = "<|im_start|>user\nHi<|im_end|>\n"
     body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 0}
     answer = server.http.post("/v1/completions", json=body | {"stop": ["<|im_start|>"]}).json()

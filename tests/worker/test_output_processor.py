@@ -1,0 +1,28 @@
+"""Fast steps share one message to the server, and the end of a reply is never buffered."""
+
+import pytest
+
+from simonlm.engine.job import FinishOutput, GenerationStats, TokenOutput
+from simonlm.worker.output_processor import OutputProcessor
+
+TOKEN = TokenOutput(0, 0, 7, "text", (), None)
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "last", "batch_sizes"),
+    [
+        (0.008, TOKEN, [1, 3, 3]),
+        (0.008, FinishOutput(0, 0, "stop", (), GenerationStats(), b""), [1, 3, 3, 1]),
+        (0.016, TOKEN, [1] * 8),
+    ],
+)
+def test_tokens_are_buffered_only_if_the_next_step_will_end_in_time(
+    monkeypatch, step_seconds, last, batch_sizes
+):
+    processor = OutputProcessor("m", None, None, None, None)
+    for step, output in enumerate([*[TOKEN] * 7, last]):
+        monkeypatch.setattr(
+            "simonlm.worker.output_processor.time.monotonic", lambda n=step: 9 + n * step_seconds
+        )
+        processor.tell_step([output], step_seconds)
+    assert [len(processor._updates.get()) for _ in range(processor._updates.qsize())] == batch_sizes
