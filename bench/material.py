@@ -1,4 +1,4 @@
-"""Functions to rewrite, records to extract and questions to think about."""
+"""Texts for the benchmarks: functions to rewrite, orders to extract and questions to answer."""
 
 import random
 from typing import Any
@@ -210,16 +210,16 @@ _ORDERS = [
 
 
 def order(number: int) -> str:
-    pick = random.Random(number)
-    first = pick.choice(["Ana", "Tomas", "Mei", "Kofi", "Ingrid", "Ravi"])
-    last = pick.choice(["Silva", "Novak", "Tanaka", "Mensah", "Berg", "Patel"])
+    rng = random.Random(number)
+    first = rng.choice(["Ana", "Tomas", "Mei", "Kofi", "Ingrid", "Ravi"])
+    last = rng.choice(["Silva", "Novak", "Tanaka", "Mensah", "Berg", "Patel"])
     return _ORDERS[number % len(_ORDERS)].format(
         name=f"{first} {last}",
         email=f"{first}.{last}@example.org".lower(),
-        city=pick.choice(["Porto", "Leeds", "Osaka", "Accra", "San Diego", "Bergen"]),
-        product=pick.choice(["oak bookshelves", "wool blankets", "cast iron pans", "desk lamps"]),
-        count=pick.randint(2, 30),
-        price=f"{pick.uniform(40, 900):.2f}",
-        delivery=pick.choice(["standard", "express"]),
-        wrap=pick.choice(["gift wrap, please", "no need to wrap them"]),
+        city=rng.choice(["Porto", "Leeds", "Osaka", "Accra", "San Diego", "Bergen"]),
+        product=rng.choice(["oak bookshelves", "wool blankets", "cast iron pans", "desk lamps"]),
+        count=rng.randint(2, 30),
+        price=f"{rng.uniform(40, 900):.2f}",
+        delivery=rng.choice(["standard", "express"]),
+        wrap=rng.choice(["gift wrap, please", "no need to wrap them"]),
     )

@@ -1,7 +1,7 @@
-"""The largest and most awkward inputs, each beside a stream and a health probe.
+"""Sends the largest and most awkward inputs, each while a stream and a health probe are running.
 
-A request may hold neither for over half a second, nor take more than 200 MB plus ten times its
-size. The server runs under a memory cap, so that a failure can't take the machine with it.
+An input fails if it stalls either for over half a second, or takes more than 200 MB plus ten times
+its size. The server runs under a memory cap, so that a failure can't exhaust the machine.
 """
 
 import http.client
@@ -19,8 +19,8 @@ from pathlib import Path
 from bench.client import Body, body
 from bench.servers import Server, ours
 
-CAP_BYTES = 3 * 2**30
-LONGEST_HOLD_SECONDS = 0.5
+MEMORY_CAP_BYTES = 3 * 2**30
+MAX_STALL_SECONDS = 0.5
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
 MEGABYTE = 10**6
 PROSE = "The tide came in, and the boats rose with it. "
@@ -33,7 +33,7 @@ class Input:
     path: str
     make: Callable[[Server], Body]
     clients: int = 1
-    leaves: bool = False
+    disconnects: bool = False
     """Whether each client disconnects as soon as it has sent its request."""
 
 
@@ -104,7 +104,7 @@ INPUTS = {
         "/tokenize", lambda _: {"content": "<|im_end|>a" * 180_000}
     ),
     "the same from 4 clients that leave": Input(
-        "/tokenize", lambda _: {"content": "<|im_end|>a" * 180_000}, clients=4, leaves=True
+        "/tokenize", lambda _: {"content": "<|im_end|>a" * 180_000}, clients=4, disconnects=True
     ),
     "1,900,000 ids to detokenise": Input("/detokenize", lambda _: {"tokens": [504] * 1_900_000}),
     "a link definition used 10,000 times": Input(
@@ -116,8 +116,8 @@ INPUTS = {
 }
 
 
-class Bystanders:
-    """A stream, a health probe and a memory gauge, which run for as long as the block does."""
+class Monitor:
+    """Records the longest stalls of a stream and of /health, and the peak growth in memory."""
 
     def __init__(self, server: Server) -> None:
         self.stream_seconds = self.health_seconds = self.megabytes = 0.0
@@ -125,7 +125,7 @@ class Bystanders:
         self._streaming, self._done = threading.Event(), threading.Event()
         self._threads = ThreadPoolExecutor(2)
 
-    def __enter__(self) -> "Bystanders":
+    def __enter__(self) -> "Monitor":
         self._work = [self._threads.submit(self._stream)]
         self._streaming.wait()
         self._before = self._server.megabytes()
@@ -164,18 +164,18 @@ class Bystanders:
 
 
 def run(model: Path, only: str = "") -> bool:
-    """`only` picks the inputs whose names hold it."""
-    print(f"\nOversized inputs, with each process capped at {CAP_BYTES / 2**30:.0f} GB:\n")
+    """Run the inputs whose names contain `only`, and return whether all passed."""
+    print(f"\nOversized inputs, with each process capped at {MEMORY_CAP_BYTES / 2**30:.0f} GB:\n")
     print("| Input | MB | Outcome | s | /health held, s | Stream held, s | Memory, MB |")
     print("|---|---|---|---|---|---|---|")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        with ours(model, FLAGS.format(port=deaf.getsockname()[1])) as server:
-            server.cap_memory(CAP_BYTES)
+    with socket.socket() as unused_port:
+        unused_port.bind(("127.0.0.1", 0))
+        with ours(model, FLAGS.format(port=unused_port.getsockname()[1])) as server:
+            server.cap_memory(MEMORY_CAP_BYTES)
             results = [_send(server, name, each) for name, each in INPUTS.items() if only in name]
             results += [
                 _report(server, name, size, work)
-                for name, (size, work) in RUDE_CLIENTS.items()
+                for name, (size, work) in MISBEHAVING_CLIENTS.items()
                 if only in name
             ]
     return all(results)
@@ -185,7 +185,7 @@ def _send(server: Server, name: str, given: Input) -> bool:
     data = json.dumps(given.make(server), ensure_ascii=False, separators=(",", ":")).encode()
 
     def send(server: Server) -> str:
-        if given.leaves:
+        if given.disconnects:
             for _ in range(given.clients):
                 with closing(_connect(server)) as connection:
                     connection.request("POST", given.path, data)
@@ -200,16 +200,16 @@ def _send(server: Server, name: str, given: Input) -> bool:
 
 def _report(server: Server, name: str, size: int, work: Callable[[Server], str]) -> bool:
     server.settle()
-    with Bystanders(server) as seen:
+    with Monitor(server) as peak:
         began = time.perf_counter()
         outcome = work(server)
         seconds = time.perf_counter() - began
-    held = max(seen.health_seconds, seen.stream_seconds)
-    passed = held <= LONGEST_HOLD_SECONDS and seen.megabytes <= 200 + 10 * size / MEGABYTE
+    stall_seconds = max(peak.health_seconds, peak.stream_seconds)
+    passed = stall_seconds <= MAX_STALL_SECONDS and peak.megabytes <= 200 + 10 * size / MEGABYTE
     passed = passed and not re.search(r"\b5\d\d\b", outcome)
     print(
-        f"| {name} | {size / MEGABYTE:.1f} | {outcome} | {seconds:.1f} | {seen.health_seconds:.2f} "
-        f"| {seen.stream_seconds:.2f} | {seen.megabytes:.0f} |{'' if passed else ' FAILED'}",
+        f"| {name} | {size / MEGABYTE:.1f} | {outcome} | {seconds:.1f} | {peak.health_seconds:.2f} "
+        f"| {peak.stream_seconds:.2f} | {peak.megabytes:.0f} |{'' if passed else ' FAILED'}",
         flush=True,
     )
     return passed
@@ -234,7 +234,7 @@ def _stalled_bodies(server: Server) -> str:
         return _short_chat(server)
 
 
-RUDE_CLIENTS = {
+MISBEHAVING_CLIENTS = {
     "an unread stream of 16 choices": (0, _unread_choices),
     "30 bodies of 30 MB that stall": (30 * MEGABYTE, _stalled_bodies),
 }

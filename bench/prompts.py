@@ -40,13 +40,12 @@ def topic(number: int) -> str:
 
 
 def handbook(seed: str, tokens: int) -> str:
-    """A system prompt of about that many tokens, which differs from others from its start."""
-    pick = random.Random(seed)
+    """A system prompt of about `tokens` tokens. Different seeds share no prefix."""
+    rng = random.Random(seed)
     rules = (
-        f"{number}. If {pick.choice(_CASES)}, {pick.choice(_STEPS)} and tell the "
-        f"{pick.choice(_TEAMS)} team within {pick.randint(2, 72)} hours."
+        f"{number}. If {rng.choice(_CASES)}, {rng.choice(_STEPS)} and tell the "
+        f"{rng.choice(_TEAMS)} team within {rng.randint(2, 72)} hours."
         for number in range(1, tokens // 24 + 1)
     )
-    return f"{pick.randrange(10**6)} is your desk's number. Follow these rules.\n" + "\n".join(
-        rules
-    )
+    heading = f"{rng.randrange(10**6)} is your desk's number. Follow these rules.\n"
+    return heading + "\n".join(rules)

@@ -1,4 +1,4 @@
-"""How the grammar and the check afterwards treat the instances of two public collections.
+"""Counts how our grammar and output validation treat the instances of two public schema suites.
 
     python -m bench.schemas JSON-Schema-Test-Suite jsonschemabench
 
@@ -38,9 +38,9 @@ FORMATS = (
     "uri",
     "uuid",
 )
-BYTES = LLTokenizer("byte")
-ORDER = "valid, rejected for its key order, where a key could be lost"
-ALL_REQUIRED = "valid, rejected for its key order, but all keys are required and so forced"
+BYTE_TOKENIZER = LLTokenizer("byte")
+LOSSY_KEY_ORDER = "valid, rejected for its key order, where a key could be lost"
+FORCED_KEY_ORDER = "valid, rejected for its key order, but all keys are required and so forced"
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ def suite_groups(files: list[Path]) -> Iterator[Group]:
             yield Group(f"{file.stem}: {group['description']}", group["schema"], group["tests"])
 
 
-def bench_groups(checkout: Path, count: int, seed: int) -> Iterator[Group]:
+def jsonschemabench_groups(checkout: Path, count: int, seed: int) -> Iterator[Group]:
     files = sorted((checkout / "maskbench" / "data").glob("*.json"))
     for file in random.Random(seed).sample(files, count):
-        entry = json.loads(file.read_text())
-        yield Group(file.stem, entry["schema"], entry.get("tests", []))
+        record = json.loads(file.read_text())
+        yield Group(file.stem, record["schema"], record.get("tests", []))
 
 
-def written(value: Any) -> str:
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -77,40 +77,40 @@ def allows(matcher: LLMatcher, text: str) -> bool:
     return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 
-class Reordering:
+class KeyOrderSearch:
     """A search for an order of an instance's keys that the grammar allows.
 
-    It asks nothing but the grammar, so it needs to know no schema keyword.
+    The search consults only the grammar, so it needs no knowledge of schema keywords.
     """
 
     def __init__(self, matcher: LLMatcher, instance: Any) -> None:
-        self._tries = 20_000
+        self._tries_left = 20_000
         self.lossy = False
         """Whether a key had to move in an object where the model could have left one out."""
-        ends = (lossy for end, lossy in self._after(matcher, instance) if end.is_accepting())
+        ends = (lossy for end, lossy in self._states_after(matcher, instance) if end.is_accepting())
         lossy = next(ends, None)
         self.found = lossy is not None
         self.lossy = bool(lossy)
 
-    def _take(self, matcher: LLMatcher, text: str) -> LLMatcher | None:
-        self._tries -= 1
+    def _consume(self, matcher: LLMatcher, text: str) -> LLMatcher | None:
+        self._tries_left -= 1
         tokens = list(text.encode(errors="replace"))
-        if self._tries < 0 or matcher.validate_tokens(tokens) < len(tokens):
+        if self._tries_left < 0 or matcher.validate_tokens(tokens) < len(tokens):
             return None
         copy = matcher.deep_copy()
         return copy if copy.consume_tokens(tokens) else None
 
-    def _after(self, matcher: LLMatcher, value: Any) -> Iterator[tuple[LLMatcher, bool]]:
-        """Each place that the grammar can be in after the value, and whether getting there lost."""
+    def _states_after(self, matcher: LLMatcher, value: Any) -> Iterator[tuple[LLMatcher, bool]]:
+        """Yield each grammar state that can follow the value, and whether its path was `lossy`."""
         if isinstance(value, dict):
-            pairs = [(f"{written(key)}: ", item) for key, item in value.items()]
-            if inside := self._take(matcher, "{"):
-                yield from self._members(inside, pairs, "", "}", moved=False, choice=False)
+            pairs = [(f"{to_json(key)}: ", item) for key, item in value.items()]
+            if inside := self._consume(matcher, "{"):
+                yield from self._members(inside, pairs, "", "}", moved=False, branched=False)
         elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
-            if inside := self._take(matcher, "["):
+            if inside := self._consume(matcher, "["):
                 items = [("", item) for item in value]
-                yield from self._members(inside, items, "", "]", moved=False, choice=False)
-        elif after := self._take(matcher, written(value)):
+                yield from self._members(inside, items, "", "]", moved=False, branched=False)
+        elif after := self._consume(matcher, to_json(value)):
             yield after, False
 
     def _members(
@@ -120,50 +120,55 @@ class Reordering:
         comma: str,
         closer: str,
         moved: bool,
-        choice: bool,
+        branched: bool,
     ) -> Iterator[tuple[LLMatcher, bool]]:
-        """`choice` says whether the grammar has offered more than one way on in this object."""
+        """`branched` says whether the grammar has offered any alternative in this object."""
         if not pairs:
-            choice = choice or bool(self._take(matcher, comma or '"'))
-            if after := self._take(matcher, closer):
-                yield after, moved and choice
+            branched = branched or bool(self._consume(matcher, comma or '"'))
+            if after := self._consume(matcher, closer):
+                yield after, moved and branched
             return
         for index, (key, item) in enumerate(pairs if closer == "}" else pairs[:1]):
-            if not (before := self._take(matcher, comma + key)):
+            if not (before := self._consume(matcher, comma + key)):
                 continue
-            here = (
-                choice or bool(self._take(matcher, closer)) or not self._forces(matcher, comma, key)
+            branched_here = (
+                branched
+                or bool(self._consume(matcher, closer))
+                or not self._forces(matcher, comma, key)
             )
             rest = pairs[:index] + pairs[index + 1 :]
-            for after, lossy in self._after(before, item):
-                for end, later in self._members(
-                    after, rest, ", ", closer, moved or index > 0, here
+            for after, lossy in self._states_after(before, item):
+                for end, rest_lossy in self._members(
+                    after, rest, ", ", closer, moved or index > 0, branched_here
                 ):
-                    yield end, lossy or later
+                    yield end, lossy or rest_lossy
 
     def _forces(self, matcher: LLMatcher, comma: str, key: str) -> bool:
-        place = self._take(matcher, comma) if comma else matcher
-        return bool(place) and place.compute_ff_bytes().startswith(key.encode(errors="replace"))
+        state = self._consume(matcher, comma) if comma else matcher
+        return bool(state) and state.compute_ff_bytes().startswith(key.encode(errors="replace"))
 
 
-def opened(node: Any) -> Any:
+def allow_extra_keys(node: Any) -> Any:
     """An enforceable schema with no limit on the keys outside `properties`."""
     if isinstance(node, list):
-        return [opened(item) for item in node]
+        return [allow_extra_keys(item) for item in node]
     if not isinstance(node, dict):
         return node
-    return {k: opened(v) for k, v in node.items() if (k, v) != ("additionalProperties", False)}
+    return {
+        k: allow_extra_keys(v) for k, v in node.items() if (k, v) != ("additionalProperties", False)
+    }
 
 
-def cause(matcher: LLMatcher, enforced: Json, schema: Json, instance: Any) -> str:
+def rejection_cause(matcher: LLMatcher, enforced: Json, schema: Json, instance: Any) -> str:
     """Why the grammar rejects a valid instance."""
-    if (reordering := Reordering(matcher, instance)).found:
-        return ORDER if reordering.lossy else ALL_REQUIRED
-    if "`format`" in (violation(written(instance), schema) or ""):
+    if (search := KeyOrderSearch(matcher, instance)).found:
+        return LOSSY_KEY_ORDER if search.lossy else FORCED_KEY_ORDER
+    if "`format`" in (violation(to_json(instance), schema) or ""):
         return "valid, rejected for a format that the collection takes for an annotation"
     try:
         fits, fits_open = (
-            Draft202012Validator(s).is_valid(instance) for s in (enforced, opened(enforced))
+            Draft202012Validator(s).is_valid(instance)
+            for s in (enforced, allow_extra_keys(enforced))
         )
     except Exception:  # Python's `re` doesn't know the pattern.
         fits = fits_open = True
@@ -183,13 +188,20 @@ def outcomes(group: Group, shuffle: random.Random | None) -> Iterator[tuple[str,
             yield f"{'valid' if test['valid'] else 'invalid'}, its schema is refused", str(error)
         return
     lark = Lark(NoControlTokens())
-    matcher = LLMatcher(BYTES, lark.grammar(lark.json(enforced)), log_level=0, limits=LIMITS)
+    matcher = LLMatcher(
+        BYTE_TOKENIZER, lark.grammar(lark.json(enforced)), log_level=0, limits=LIMITS
+    )
     for test in group.tests:
         instance = shuffled(test["data"], shuffle) if shuffle else test["data"]
-        text = written(instance)
+        text = to_json(instance)
         if not allows(matcher, text):
             valid = test["valid"]
-            yield cause(matcher, enforced, schema, instance) if valid else "invalid, rejected", text
+            yield (
+                rejection_cause(matcher, enforced, schema, instance)
+                if valid
+                else "invalid, rejected",
+                text,
+            )
         elif warning := violation(text, schema):
             yield (
                 "valid, warned of" if test["valid"] else "invalid, warned of",
@@ -199,10 +211,10 @@ def outcomes(group: Group, shuffle: random.Random | None) -> Iterator[tuple[str,
             yield "valid, accepted" if test["valid"] else "invalid, passed unwarned", text
 
 
-def shuffled(value: Any, pick: random.Random) -> Any:
+def shuffled(value: Any, rng: random.Random) -> Any:
     if isinstance(value, dict):
-        return {key: shuffled(value[key], pick) for key in pick.sample(list(value), len(value))}
-    return [shuffled(item, pick) for item in value] if isinstance(value, list) else value
+        return {key: shuffled(value[key], rng) for key in rng.sample(list(value), len(value))}
+    return [shuffled(item, rng) for item in value] if isinstance(value, list) else value
 
 
 def main() -> None:
@@ -218,7 +230,9 @@ def main() -> None:
     collections = {
         "Test suite": suite_groups(sorted(draft.glob("*.json"))),
         "Its formats": suite_groups([draft / "optional" / "format" / f"{f}.json" for f in FORMATS]),
-        "jsonschemabench": bench_groups(options.jsonschemabench, options.count, options.seed),
+        "jsonschemabench": jsonschemabench_groups(
+            options.jsonschemabench, options.count, options.seed
+        ),
     }
     shuffle = random.Random(options.seed) if options.shuffle else None
     counts: dict[str, Counter[str]] = {name: Counter() for name in collections}
@@ -229,7 +243,7 @@ def main() -> None:
                 if options.list and options.list in outcome:
                     print(f"{outcome} | {group.name} | {detail:.200}")
     print(f"| Instances | {' | '.join(counts)} |\n{'| --- ' * (len(counts) + 1)}|")
-    seen = {ORDER, ALL_REQUIRED, "invalid, passed unwarned"}.union(*counts.values())
+    seen = {LOSSY_KEY_ORDER, FORCED_KEY_ORDER, "invalid, passed unwarned"}.union(*counts.values())
     for outcome in sorted(seen, key=lambda text: (text.startswith("invalid"), text)):
         print(f"| {outcome} | {' | '.join(str(count[outcome]) for count in counts.values())} |")
 

@@ -1,4 +1,4 @@
-"""`make stress`: many clients, some of them rude, against one real server on loopback."""
+"""`make stress`: many clients, some of them misbehaving, against one real server on loopback."""
 
 import argparse
 import http.client
@@ -19,13 +19,13 @@ from scripts import models
 
 CLIENTS = 64
 KINDS = ["text"] * 6 + ["tool"] * 4 + ["schema"] * 5 + ["leaves"] * 4 + ["never reads"]
-FLAT_MEGABYTES = 30
+MAX_MEMORY_GROWTH_MEGABYTES = 30
 # Small caps, so that the caches are full long before the end, and some requests get 429.
 FLAGS = "--kv-tokens=2048 --max-waiting=52 --disk-cache-bytes=20MB"
 
 
-def request_of(kind: str, mark: str, pick: random.Random) -> Body:
-    """A call or a schema holds the request's own mark, so another's text would show."""
+def make_request(kind: str, mark: str, rng: random.Random) -> Body:
+    """Each request forces its own `mark` into the reply, so text from another request shows."""
     schema = {"type": "object", "properties": {"m": {"const": mark}}, "required": ["m"]}
     fields: Body = {"max_tokens": 3}
     if kind == "tool":
@@ -37,17 +37,17 @@ def request_of(kind: str, mark: str, pick: random.Random) -> Body:
         fields = {"max_tokens": 1000, "ignore_eos": True}
     else:
         fields["logit_bias"] = {digit_token(mark): 100}
-    return body("Go.", stream=kind in ("leaves", "never reads") or pick.random() < 0.7, **fields)
+    return body("Go.", stream=kind in ("leaves", "never reads") or rng.random() < 0.7, **fields)
 
 
 def digit_token(mark: str) -> int:
-    return 32 + int(mark[-1])  # SmolLM2's.
+    return 32 + int(mark[-1])  # The digit "0" is token 32 in SmolLM2.
 
 
-def outcome_of(server: Server, number: int, stalled: list[http.client.HTTPConnection]) -> str:
-    pick = random.Random(number)
-    kind, mark = pick.choice(KINDS), str(pick.randrange(100))
-    request = request_of(kind, mark, pick)
+def run_client(server: Server, number: int, stalled: list[http.client.HTTPConnection]) -> str:
+    rng = random.Random(number)
+    kind, mark = rng.choice(KINDS), str(rng.randrange(100))
+    request = make_request(kind, mark, rng)
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=600)
     connection.request("POST", "/v1/chat/completions", json.dumps(request))
     if kind == "never reads":
@@ -60,7 +60,7 @@ def outcome_of(server: Server, number: int, stalled: list[http.client.HTTPConnec
             time.sleep(int(response.headers["Retry-After"]))
             return "429"
         if kind == "leaves" and response.status == 200:
-            time.sleep(pick.random())
+            time.sleep(rng.random())
             response.close()
             return "left early"
         reply = response.read().decode()
@@ -74,12 +74,12 @@ def outcome_of(server: Server, number: int, stalled: list[http.client.HTTPConnec
     return f"whole {kind}" if text == expected else f"FAILED: {text!r} for {expected!r}"
 
 
-def crowd(server: Server, count: int) -> bool:
+def run_clients(server: Server, count: int) -> bool:
     stalled: list[http.client.HTTPConnection] = []
     outcomes: Counter[str] = Counter()
     memory, began = [], time.monotonic()
     with ThreadPoolExecutor(CLIENTS) as clients:
-        for outcome in clients.map(lambda n: outcome_of(server, n, stalled), range(count)):
+        for outcome in clients.map(lambda n: run_client(server, n, stalled), range(count)):
             outcomes[outcome] += 1
             if outcomes.total() % max(1, count // 40) == 0:
                 memory.append(server.megabytes())
@@ -87,18 +87,18 @@ def crowd(server: Server, count: int) -> bool:
     print("", *(f"  {n:5} {outcome}" for outcome, n in outcomes.most_common()), sep="\n")
     quarters = [median(memory[at : at + 10]) for at in range(0, len(memory), 10)]
     print("\nMemory in each quarter (MB):", ", ".join(f"{each:.0f}" for each in quarters))
-    flat = quarters[-1] - quarters[1] < FLAT_MEGABYTES
+    flat = quarters[-1] - quarters[1] < MAX_MEMORY_GROWTH_MEGABYTES
     return flat and not any(outcome.startswith("FAILED") for outcome in outcomes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="make stress ARGS=")
     parser.add_argument("--requests", type=int, default=2000, choices=range(40, 10**5), metavar="N")
-    parser.add_argument("--input", help="run only the oversized inputs whose names hold this")
+    parser.add_argument("--input", help="run only the oversized inputs whose names contain this")
     arguments = parser.parse_args()
     model = models.gguf(models.SMOLLM2)
     if arguments.input is not None:
         sys.exit(not oversized.run(model, arguments.input))
     with ours(model, FLAGS) as running:
-        passed = crowd(running, arguments.requests)
+        passed = run_clients(running, arguments.requests)
     sys.exit(not all([passed, oversized.run(model), growth.run(model)]))

@@ -1,4 +1,4 @@
-"""An image's health check. Any failure is exit status 1."""
+"""The container's health check. It exits with status 1 on any failure."""
 
 import http.client
 import sys

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The last stage of an image: Python, OpenMP, a user and its one folder. No compiler.
+# The last stage of an image. Adds Python, OpenMP, a user and its /data folder, but no compiler.
 set -eu
 
 apt-get update

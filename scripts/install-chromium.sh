@@ -1,5 +1,5 @@
 #!/bin/sh
-# The browser for the page's tests.
+# Installs Chromium for the chat page's tests.
 set -eu
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
     echo "error: the page's tests need Chromium on the PATH; install it" >&2

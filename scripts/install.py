@@ -1,7 +1,7 @@
 """Install SimonLM into .venv, with llama.cpp built for this machine.
 
 Needs only the standard library, and returns at once if nothing has changed.
-Set BACKEND to cpu, cuda or metal to overrule the choice, and CMAKE_ARGS to add to the build.
+Set BACKEND to cpu, cuda or metal to override the detection, and CMAKE_ARGS to add to the build.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ FLAGS = {"cpu": "-DGGML_METAL=OFF", "cuda": "-DGGML_CUDA=ON", "metal": "-DGGML_M
 
 
 def choose_backend() -> tuple[str, str]:
-    """The backend, and the words that tell the user."""
-    if asked := os.environ.get("BACKEND", "").lower():
-        if asked not in FLAGS:
-            sys.exit(f"error: BACKEND is {asked}; use one of {', '.join(FLAGS)}")
-        return asked, f"{asked}, as BACKEND asks"
+    """Return the backend, and a description of it for the user."""
+    if requested := os.environ.get("BACKEND", "").lower():
+        if requested not in FLAGS:
+            sys.exit(f"error: BACKEND is {requested}; use one of {', '.join(FLAGS)}")
+        return requested, f"{requested}, as BACKEND asks"
     if sys.platform == "darwin":
         return "metal", "Metal"
     if not _has_nvidia_gpu():
@@ -45,22 +45,22 @@ def main() -> None:
     if "--forget-builds" in sys.argv:
         shutil.rmtree(BUILDS, ignore_errors=True)
         return
-    if sys.version_info < (3, 11):  # noqa: UP036 - this script is what finds that out
+    if sys.version_info < (3, 11):  # noqa: UP036 - an older Python may run this script
         sys.exit("error: SimonLM needs Python 3.11 or newer; try `make run PYTHON=python3.12`")
     if not (VENV / "bin" / "pip").exists():
         advice = "on Debian or Ubuntu, install python3-venv"
         _run([sys.executable, "-m", "venv", VENV], f"can't create .venv; {advice}")
     project = (ROOT / "pyproject.toml").read_text()
     binding = re.findall(r'"(llama-cpp-python==[\d.]+)"', project)[0]
-    backend, words = choose_backend()
+    backend, description = choose_backend()
     flags = f"-DLLAVA_BUILD=OFF {FLAGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
 
     patch = [file.read_text() for file in (PATCH, *sorted(PATCH.parent.glob("*.h")))]
-    build = BUILDS / f"{backend}-{_digest(binding, flags, *patch, _processor())}"
+    build = BUILDS / f"{backend}-{_digest(binding, flags, *patch, _cpu_features())}"
     if not (VENV / f"built-{build.name}").exists():
-        wheel = _build(binding, flags, words, build)
+        wheel = _build(binding, flags, description, build)
         _pip(["install", "-q", "--force-reinstall", "--no-deps", wheel], "can't install llama.cpp")
-        _mark("built", build.name)
+        _write_stamp("built", build.name)
 
     version = _digest(project, str(ROOT))
     extras = "dev" if "--dev" in sys.argv else "run"
@@ -68,14 +68,14 @@ def main() -> None:
         print("Installing the Python packages.", flush=True)
         target = f"{ROOT}[dev]" if extras == "dev" else ROOT
         _pip(["install", "-q", "-e", target], "can't install the packages; check the network")
-        _mark(extras, version)
+        _write_stamp(extras, version)
 
 
-def _build(binding: str, flags: str, words: str, folder: Path) -> Path:
+def _build(binding: str, flags: str, description: str, folder: Path) -> Path:
     if wheels := list(folder.glob("*.whl")):
-        print(f"Using llama.cpp as built earlier for {words}.", flush=True)
+        print(f"Using llama.cpp as built earlier for {description}.", flush=True)
         return wheels[0]
-    print(f"Building llama.cpp for {words}. This takes some minutes, once.", flush=True)
+    print(f"Building llama.cpp for {description}. This takes some minutes, once.", flush=True)
     os.environ["CMAKE_ARGS"] = f"-DCMAKE_PROJECT_ggml_INCLUDE={shlex.quote(str(PATCH))} {flags}"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
     if nvcc := _nvcc():
@@ -102,8 +102,8 @@ def _nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit))
 
 
-def _processor() -> str:
-    """A build uses every instruction of its CPU, and a home folder can move to another."""
+def _cpu_features() -> str:
+    """Part of the build's cache key: a native build may not run on another machine's CPU."""
     info = Path("/proc/cpuinfo")
     features = re.search(r"(?m)^(flags|Features).*", info.read_text() if info.exists() else "")
     return platform.machine() + (features[0] if features else "")
@@ -113,7 +113,7 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _mark(kind: str, version: str) -> None:
+def _write_stamp(kind: str, version: str) -> None:
     for old in VENV.glob(f"{kind}-*"):
         old.unlink()
     (VENV / f"{kind}-{version}").touch()

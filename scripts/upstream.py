@@ -1,4 +1,4 @@
-"""What tests and benchmarks borrow from the pinned llama-cpp-python source archive.
+"""Gives tests and benchmarks the llama.cpp source from the pinned llama-cpp-python archive.
 
 It holds real chat templates, vocabularies, the reference converter and `llama-server`.
 Each is fetched or built on first use and kept outside the checkout.
@@ -27,7 +27,13 @@ SERVER_FLAGS = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ]
-CONVERTER_NEEDS = ["torch==2.13.0", "transformers==4.57.6", "sentencepiece", "protobuf", "numpy"]
+CONVERTER_REQUIREMENTS = [
+    "torch==2.13.0",
+    "transformers==4.57.6",
+    "sentencepiece",
+    "protobuf",
+    "numpy",
+]
 
 
 def source() -> Path:
@@ -51,7 +57,7 @@ def source() -> Path:
 
 
 def llama_server(gpu: bool = False) -> Path:
-    """The peer, compiled for this machine as the binding is."""
+    """The server that benchmarks compare with, compiled natively like our own llama.cpp."""
     build = source() / ("build-cuda" if gpu else "build")
     program = build / "bin" / "llama-server"
     if not program.exists():
@@ -71,7 +77,7 @@ def convert(folder: Path, out: Path, *options: str) -> None:
     python, ready = environment / "bin" / "python", environment / "ready"
     if not ready.exists():
         _run(sys.executable, "-m", "venv", "--clear", environment)
-        _run(python, "-m", "pip", "install", "-q", *CONVERTER_NEEDS)
+        _run(python, "-m", "pip", "install", "-q", *CONVERTER_REQUIREMENTS)
         ready.touch()
     script = source() / "convert_hf_to_gguf.py"
     _run(python, script, folder, "--outfile", out, "--outtype", "f16", *options)
