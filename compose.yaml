@@ -1,4 +1,4 @@
-# SIMONLM_API_KEY=... docker compose --profile cpu up     (or cuda, or cluster)
+# Run `SIMONLM_API_KEY=... docker compose --profile cpu up`. The other profiles are cuda and cluster.
 
 x-server: &server
   restart: unless-stopped

@@ -20,7 +20,7 @@ from typing import Any
 WHEELS = ("simonlm-*.whl", "llama_cpp_python-*.whl")
 # The Endpoint's own CUDA libraries are older than the toolkit that builds the wheel.
 CUDA_LIBRARIES = ("nvidia-cuda-runtime-cu12>=12.8", "nvidia-cublas-cu12>=12.8")
-# Compiling every module ahead would slow each start, and most are never imported.
+# Compiling every module at install time would slow each start, and most are never imported.
 PIP_OPTIONS = ("--no-compile", "--no-cache-dir", "--progress-bar=off")
 EXIT_SECONDS = 30
 
@@ -45,24 +45,24 @@ class EndpointHandler:
 
 
 class _IsolatedHandler:
-    """The other end is `main` in simonlm/hosts/endpoint.py. Each message is a line of JSON."""
+    """Talks in JSON lines to a process that runs `main` in simonlm/hosts/endpoint.py."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # The model's folder may be read-only.
+        # Install into a temporary folder, since the model's folder may be read-only.
         self._scratch = tempfile.TemporaryDirectory(prefix="simonlm-")
         self._python = _install(folder, Path(self._scratch.name))
-        self._lock = threading.Lock()  # The Endpoint also makes one call at a time.
+        self._lock = threading.Lock()  # The pipe carries one call at a time, as the Endpoint does.
         self._start()
 
     def __call__(self, data: dict[str, Any]) -> Any:
-        """The Endpoint answers an exception with a 400 and its message."""
+        """The Endpoint turns an exception into a 400 response with the exception's message."""
         line = json.dumps(data).encode() + b"\n"
         with self._lock:
             if self._process.poll() is not None:
                 self._stop()
                 self._start()
-            with suppress(BrokenPipeError):  # The missing reply reports it.
+            with suppress(BrokenPipeError):  # `_reply` reports a process that has died.
                 self._process.stdin.write(line)
                 self._process.stdin.flush()
             return self._reply()
@@ -79,7 +79,7 @@ class _IsolatedHandler:
             stdout=subprocess.PIPE,
             env=_environment(),
         )
-        self._reply()  # It comes once the model has loaded.
+        self._reply()  # The process sends an empty reply once the model has loaded.
 
     def _reply(self) -> Any:
         line = self._process.stdout.readline()
@@ -95,7 +95,7 @@ class _IsolatedHandler:
         return reply["result"]
 
     def _stop(self) -> None:
-        """The process ends when its input closes, which also happens if this one is killed."""
+        """The process ends when its input closes, which also happens if the host is killed."""
         with suppress(BrokenPipeError):
             self._process.stdin.close()
         try:
@@ -132,5 +132,5 @@ def _only_wheel(folder: Path, pattern: str) -> Path:
 
 
 def _environment() -> dict[str, str]:
-    """PYTHONPATH would put the Endpoint's packages ahead of the virtual environment's."""
+    """Drop PYTHONPATH, or the Endpoint's packages would shadow the virtual environment's."""
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

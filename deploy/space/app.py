@@ -1,4 +1,4 @@
-# Before anything that could touch CUDA, as ZeroGPU demands.
+# ZeroGPU requires this import to come before anything that could initialise CUDA.
 import spaces  # noqa: F401
 
 from simonlm.hosts.space import launch

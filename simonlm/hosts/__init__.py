@@ -1,1 +1,1 @@
-"""Hugging Face's ways in: a ZeroGPU Space and an Inference Endpoint."""
+"""Hosting on Hugging Face: a ZeroGPU Space or an Inference Endpoint."""

@@ -44,47 +44,43 @@ class PlainBody(Wire):
 
 class EndpointHandler:
     def __init__(self, path: str = "") -> None:
-        own = Path(path).absolute() / "models.toml"
+        toml = Path(path).absolute() / "models.toml"
         self._settings = settings = Settings.load(
-            model=str(own.parent), models=own if own.exists() else None, idle_seconds=0
+            model=str(toml.parent), models=toml if toml.exists() else None, idle_seconds=0
         )
         logs.configure(settings.log_level, settings.log_json)
         self._service = Service(settings)
-        names = (
-            [settings.task]
-            if settings.task
-            else [*read_models_file(own).tasks]
-            if own.exists()
-            else []
-        )
+        names = [settings.task] if settings.task else []
+        if not names and toml.exists():
+            names = list(read_models_file(toml).tasks)
         if len(names) > 1:
-            raise ConfigError(f"{own} has several tasks; set SIMONLM_TASK to one of them")
+            raise ConfigError(f"{toml} has several tasks; set SIMONLM_TASK to one of them")
         self._task = task_named(names[0], self._service.tasks) if names else None
-        # The host calls from threads of its own, and their requests should share batches.
+        # The host calls us from several threads. One event loop lets their requests share batches.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._run(self._service.start())
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any] | list[dict[str, str]]:
-        """The host answers an exception with a 400 and its message."""
-        sent, depth = json.dumps(data).encode(), self._settings.max_json_depth
+        """The host turns an exception into a 400 response with the exception's message."""
+        raw_body, depth = json.dumps(data).encode(), self._settings.max_json_depth
         if self._task:
-            body = parse_body(sent, TaskBody, depth)
-            given = body.parameters
-            request = task_request(self._task, body.inputs, given.sampling, given.max_new_tokens)
+            body = parse_body(raw_body, TaskBody, depth)
+            params = body.parameters
+            request = task_request(self._task, body.inputs, params.sampling, params.max_new_tokens)
             return task_result(self._run(gather(self._service.chat(request))))
-        plain = parse_body(sent, PlainBody, depth)
-        inputs, asked = plain.inputs, plain.parameters
+        plain = parse_body(raw_body, PlainBody, depth)
+        inputs, parameters = plain.inputs, plain.parameters
         request = ChatRequest(
             () if isinstance(inputs, str) else to_messages(inputs),
             Raw(inputs) if isinstance(inputs, str) else None,
-            sampling=asked.sampling,
-            max_tokens=asked.max_new_tokens or 512,
-            stop=tuple(filter(None, asked.stop)),
+            sampling=parameters.sampling,
+            max_tokens=parameters.max_new_tokens or 512,
+            stop=tuple(filter(None, parameters.stop)),
         )
         (choice,) = self._run(gather(self._service.chat(request))).choices
-        before = inputs if asked.return_full_text and isinstance(inputs, str) else ""
-        return [{"generated_text": before + "".join(choice.text)}]
+        prefix = inputs if parameters.return_full_text and isinstance(inputs, str) else ""
+        return [{"generated_text": prefix + "".join(choice.text)}]
 
     def close(self) -> None:
         self._run(self._service.close(Unavailable("the handler is closed")))
@@ -95,11 +91,11 @@ class EndpointHandler:
 
 
 def main() -> None:
-    """Serve the folder in the first argument to deploy/endpoint/handler.py, in lines of JSON."""
+    """Serve the model in the folder `argv[1]` to deploy/endpoint/handler.py, over JSON lines."""
     # The host finishes its calls after a signal, and then ends this process by closing its input.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Anything else that is printed goes to the log, so that it can't be taken for a reply.
+    # Send all other output to stderr, so that it can't be mistaken for a reply.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 

@@ -5,7 +5,7 @@ import html
 import re
 import secrets
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -20,49 +20,45 @@ from simonlm import logs
 from simonlm.api.app import create_app
 from simonlm.errors import SimonError
 from simonlm.events import Done, Reasoning, Text
-from simonlm.hosts.zero_gpu import GpuEntry
+from simonlm.hosts.zero_gpu import ZeroGpuTarget
 from simonlm.request import ChatRequest, Message
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
 History = list[dict[str, Any]]
-OURS = re.compile(
+REASONING_METADATA: Any = {"title": "Thoughts", "status": "done"}
+API_PATHS = re.compile(
     r"/+(v1/.*|health|metrics|web-search|(de)?tokenize|docs|openapi\.json|static-offline-docs/.*)/*"
 )
 
 
-class _Api:
-    """ZeroGPU starts only through Gradio's `launch`, so we sit inside Gradio's app."""
+class _ApiMiddleware:
+    """Serves our API from inside Gradio's app, since ZeroGPU starts only through `launch`."""
 
     def __init__(self, app: ASGIApp, api: ASGIApp) -> None:
         self._gradio, self._api = app, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not OURS.fullmatch(scope["path"]):
+        if scope["type"] != "http" or not API_PATHS.fullmatch(scope["path"]):
             return await self._gradio(scope, receive, send)
-        LocalContext.request.set(gradio.Request(Request(scope)))  # ZeroGPU reads its caller here.
+        LocalContext.request.set(gradio.Request(Request(scope)))  # ZeroGPU finds the caller here.
         return await self._api(scope, receive, send)
 
 
 def launch() -> None:
-    given = Settings.load()
-    logs.configure(given.log_level, given.log_json)
-    # The Space's proxy decides who reaches us, and gives its own Host.
-    settings = given.model_copy(update={"allowed_hosts": ("*",)})
-    service = Service(settings, partial(GpuEntry, settings=settings, turn=threading.Lock()))
+    configured = Settings.load()
+    logs.configure(configured.log_level, configured.log_json)
+    # The Space's proxy controls who reaches us and sets its own Host header, so allow any host.
+    settings = configured.model_copy(update={"allowed_hosts": ("*",)})
+    gpu_lock = threading.Lock()
+    service = Service(settings, partial(ZeroGpuTarget, settings=settings, gpu_lock=gpu_lock))
     try:
         model = asyncio.run(service.start())
     except SimonError as error:
         raise SystemExit(f"error: {error}") from None
     key = (settings.api_key or "").encode()
-
-    async def reply(message: str, history: History) -> AsyncIterator[list[gradio.ChatMessage]]:
-        async with aclosing(_reply(service, message, history)) as states:
-            async for state in states:
-                yield state
-
     chat = gradio.ChatInterface(
-        reply,
+        partial(_reply, service),
         title=model,
         chatbot=gradio.Chatbot(allow_tags=False, scale=1),
         concurrency_limit=None,
@@ -70,34 +66,36 @@ def launch() -> None:
         api_visibility="private",
     )
     chat.launch(
-        server_name=settings.host if "host" in given.model_fields_set else None,
-        server_port=settings.port if "port" in given.model_fields_set else None,
+        server_name=settings.host if "host" in configured.model_fields_set else None,
+        server_port=settings.port if "port" in configured.model_fields_set else None,
         auth=(lambda _, password: secrets.compare_digest(password.encode(), key)) if key else None,
         auth_message="Any name will do. The password is the API key.",
-        ssr_mode=False,  # Its Node server would stand between clients and our streams.
-        app_kwargs={"middleware": [Middleware(_Api, api=create_app(service, settings))]},
+        ssr_mode=False,  # SSR would put a Node server between clients and our streams.
+        app_kwargs={"middleware": [Middleware(_ApiMiddleware, api=create_app(service, settings))]},
     )
 
 
 async def _reply(
     service: Service, message: str, history: History
 ) -> AsyncGenerator[list[gradio.ChatMessage], None]:
-    """Gradio keeps each visitor's history, and hands it back."""
-    said = [turn for turn in history if not (turn.get("metadata") or {}).get("title")]
-    earlier = [Message(turn["role"], _text(turn["content"])) for turn in said]
+    """Yield the reply so far. In Gradio's `history`, a message with a title holds reasoning."""
+    turns = [turn for turn in history if not (turn.get("metadata") or {}).get("title")]
+    earlier = [Message(turn["role"], _text(turn["content"])) for turn in turns]
     request = ChatRequest((*earlier, Message("user", message)), truncate=True)
-    thoughts = answer = ""
+    reasoning = answer = ""
     try:
         async with aclosing(service.chat(request)) as events:
             async for event in events:
-                thoughts += event.text if isinstance(event, Reasoning) else ""
-                answer += event.text if isinstance(event, Text) else ""
-                for warning in event.warnings if isinstance(event, Done) else ():
-                    gradio.Warning(html.escape(warning))
-                folded = gradio.ChatMessage(
-                    thoughts, metadata={"title": "Thoughts", "status": "done"}
-                )
-                yield [folded] * bool(thoughts) + [gradio.ChatMessage(answer)]
+                if isinstance(event, Reasoning):
+                    reasoning += event.text
+                elif isinstance(event, Text):
+                    answer += event.text
+                elif isinstance(event, Done):
+                    for warning in event.warnings:
+                        gradio.Warning(html.escape(warning))
+                folded = gradio.ChatMessage(reasoning, metadata=REASONING_METADATA.copy())
+                visible = gradio.ChatMessage(answer)
+                yield [folded, visible] if reasoning else [visible]
     except SimonError as error:
         raise gradio.Error(html.escape(str(error)), print_exception=False) from None
 

@@ -1,1 +1,1 @@
-"""Who answers a request: routes and the pool of loaded models."""
+"""Sends each request to a model: routing, the pool of loaded models, upstreams and web search."""

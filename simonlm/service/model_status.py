@@ -1,4 +1,4 @@
-"""What clients are told of a model."""
+"""A model's status, as `/v1/models` reports it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,6 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import SimonError
-from simonlm.service.local import LocalModel
 from simonlm.settings import Settings
 
 ModelState = Literal[
@@ -29,17 +28,17 @@ class ModelStatus:
     name: str
     state: ModelState
     n_ctx: int | None
-    """None until the model has been loaded, unless a setting gives it."""
+    """The context length. Unless a setting gives it, it is None until the model has loaded."""
     max_output: int | None
     aliases: tuple[str, ...] = ()
     route: tuple[str, ...] = ()
-    """A route's entries. The rest of its card is that of the one likely to answer."""
+    """A route's targets. The other fields then describe the target most likely to answer."""
     progress: Progress | None = None
     problem: str = ""
     jobs: int = 0
     on_gpu: float | None = None
     embeds: bool = False
-    """Known once it has been loaded, or if the `embeddings` route names it."""
+    """This is known only once the model is fetched, or if the `embeddings` route names it."""
 
 
 def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
@@ -47,17 +46,3 @@ def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
         return on_disk(entry, settings)
     except (SimonError, OSError):
         return None
-
-
-def is_on_disk(entry: ModelEntry, settings: Settings) -> bool:
-    return path_on_disk(entry, settings) is not None
-
-
-def state_of(model: LocalModel, settings: Settings) -> ModelState:
-    if model.loaded:
-        return "loaded"
-    if model.loading:
-        return model.progress.stage if model.progress else "loading"
-    if model.failure:
-        return "failed"
-    return "on_disk" if is_on_disk(model.entry, settings) else "not_downloaded"

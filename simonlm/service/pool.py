@@ -1,123 +1,195 @@
-"""The loaded models. Each loads on first use, once, however many ask, and goes when it must.
+"""The pool of local models, and each one's life: fetch, wait for memory, load, lease and unload.
 
-Loads take turns, oldest first. One that needs room closes a busy model to new requests and waits
-for its replies, so a swap neither cuts a reply nor starves a request.
+A model loads on first use, once, however many requests ask for it. If its process dies, the next
+request loads it again. Loads run one at a time, oldest first. A load that needs memory unloads
+idle models and then drains a busy one, so a swap neither cuts off a reply nor starves a request.
 """
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
+from simonlm.engine import machine
 from simonlm.engine.memory_plan import DEFAULT_CONTEXT
 from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError, Unavailable
-from simonlm.service import room
-from simonlm.service.local import LocalModel, Ticket
 from simonlm.service.model_status import path_on_disk
+from simonlm.service.target import Backoff, OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
-from simonlm.worker.worker import Worker, fetch_model
+from simonlm.worker.worker import ThreadShareSender, Worker, fetch_model
 
 log = logging.getLogger(__name__)
 
-Hold = Callable[[], None] | None
-"""Called if the model must first be downloaded. None is for a request that can't wait so long."""
+MIN_HEALTHY_SECONDS = 300
+"""A process that ran this long before it died is not in a crash loop, so its backoff is reset."""
+Ticket = asyncio.Future[None]
+"""Identifies a request until the engine has its job. It resolves if the model must be fetched."""
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """A loaded model's memory, with a KV cache for a full context although that starts small."""
+
+    total_bytes: int
+    vram_fraction: float
+    """The fraction of `total_bytes` that is in dedicated VRAM."""
+    private_bytes: int
+    """The RAM that unloading the model would add to the free memory."""
+
+
+@dataclass(eq=False)
+class LocalModel:
+    name: str
+    entry: ModelEntry
+    fetched: FetchedModel | None = None
+    max_vram: int = 0
+    """The bytes of VRAM that the model could use if no other model were loaded."""
+    n_ctx: int | None = None
+    """The context length of the model's last load."""
+    worker: Worker | None = None
+    loading: asyncio.Task[Worker | None] | None = None
+    """The task that fetches the model, waits for memory and starts the worker."""
+    worker_starting: bool = False
+    thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
+    """Sends to the process that is fetching or loading the model."""
+    progress: Progress | None = None
+    failure: SimonError | None = None
+    failed_at: float = 0.0
+    queued: set[Ticket] = field(default_factory=set)
+    admitted: set[Ticket] = field(default_factory=set)
+    """The requests that hold a lease. Until the model has loaded, they are in `queued`."""
+    draining: bool = False
+    """Whether new requests are held back, so that the model can unload when its replies end."""
+    last_used: float = 0.0
+    loads: int = 0
+    restarts: int = 0
+    restart_backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self.worker and self.worker.alive)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.admitted or (self.worker and self.worker.jobs))
+
+    @property
+    def preparing(self) -> bool:
+        """Whether the model is being converted or loaded, both of which use CPU cores."""
+        return self.worker_starting or bool(self.progress and self.progress.stage == "converting")
+
+    @property
+    def reservation(self) -> Reservation:
+        assert self.worker
+        config = self.worker.config
+        tokens = max(config.n_ctx, self.worker.heartbeat.kv_cells)
+        ram, vram = config.ram.at(tokens), config.vram.at(tokens)
+        return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
+
+    def recent_fetch_failure(self, seconds: float) -> SimonError | None:
+        recent = time.monotonic() < self.failed_at + seconds and not self.loading
+        return self.failure if recent and isinstance(self.failure, CantFetch) else None
 
 
 class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
         self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
         self._settings = settings
-        self._turn = asyncio.Lock()
-        self._changed = asyncio.Event()
-        self._sweeping: asyncio.Task[None] | None = None
-        self._closed: SimonError | None = None
+        self._load_lock = asyncio.Lock()
+        self._usage_changed = asyncio.Event()
+        self._idle_unloader: asyncio.Task[None] | None = None
+        self._close_reason: SimonError | None = None
 
     @asynccontextmanager
-    async def lease(self, name: str, hold: Hold) -> AsyncIterator[Worker]:
+    async def lease(self, name: str, on_download: OnDownload) -> AsyncIterator[Worker]:
         """The model stays loaded inside the block, and then for as long as it has jobs."""
         model, ticket = self.models[name], Ticket()
         self._refuse_if_full(model)
         self._refuse_if_failing(model)
         try:
-            yield await self._worker(model, ticket, hold)
+            yield await self._wait_for_worker(model, ticket, on_download)
         finally:
             model.queued.discard(ticket)
             model.admitted.discard(ticket)
-            self._used(model)
+            self._mark_used(model)
 
-    def begin(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
-        """Fetch it, and load it if anyone waits for it by then."""
+    def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
+        """Fetch the model in the background, and load it if a request is waiting by then."""
         if not model.loading:
             model.loading = asyncio.create_task(self._load(model))
-            # Read the error, in case no one else does.
+            # Retrieve the exception, or asyncio logs it when no request is left to await the task.
             model.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
         return model.loading
 
     async def close(self, reason: SimonError) -> None:
-        self._closed = reason
-        tasks = [t for t in (self._sweeping, *(m.loading for m in self.models.values())) if t]
+        self._close_reason = reason
+        tasks = [t for t in (self._idle_unloader, *(m.loading for m in self.models.values())) if t]
         for task in tasks:
             task.cancel()
         closing = [model.worker.close(reason) for model in self.models.values() if model.worker]
         await asyncio.gather(*tasks, *closing, return_exceptions=True)
 
     def _refuse_if_full(self, model: LocalModel) -> None:
-        limit, count = self._settings.max_waiting, len(model.queued)
-        if model.worker and model.loaded and not model.leaving:
-            count = max(len(model.admitted), model.worker.jobs) - model.worker.config.parallel
+        if model.worker and model.loaded and not model.draining:
+            waiting = max(len(model.admitted), model.worker.jobs) - model.worker.config.parallel
         else:
-            count -= 1  # The one that makes it load.
-        if count >= limit:
+            waiting = len(model.queued) - 1  # The request that started the load is not counted.
+        if waiting >= (limit := self._settings.max_waiting):
             raise Overloaded(f"{limit} requests wait for {model.name}; try again in a moment")
 
     def _refuse_if_failing(self, model: LocalModel) -> None:
-        # Or a client that was told to come back would start the fetch again, and never learn why.
-        if failure := model.fetch_failure(within=1.5 * NotReady.retry_after):
+        # A client that retries after `NotReady` must see the failure, and not restart the fetch.
+        if failure := model.recent_fetch_failure(1.5 * NotReady.retry_after):
             raise type(failure)(str(failure))
-        if not model.loaded and (seconds := math.ceil(model.deaths.seconds_left)):
-            error = ModelError(f"{model.name} rests for {seconds} s: {model.deaths.reason}")
+        backoff = model.restart_backoff
+        if not model.loaded and (seconds := math.ceil(backoff.seconds_left)):
+            error = ModelError(f"{model.name} rests for {seconds} s: {backoff.reason}")
             error.retry_after = seconds
             raise error
 
-    async def _worker(self, model: LocalModel, ticket: Ticket, hold: Hold) -> Worker:
-        worker = model.worker if model.loaded and not model.leaving else None
-        while not (worker or self._closed):
+    async def _wait_for_worker(
+        self, model: LocalModel, ticket: Ticket, on_download: OnDownload
+    ) -> Worker:
+        worker = model.worker if model.loaded and not model.draining else None
+        while not (worker or self._close_reason):
             model.queued.add(ticket)
-            loading = self.begin(model)
-            # Unlike awaiting the load, waiting for it lets it outlive our client.
+            loading = self.start_loading(model)
+            # Unlike `await loading`, `asyncio.wait` doesn't cancel the load if our client leaves.
             if not model.progress:
                 either: list[asyncio.Future[Any]] = [loading, ticket]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if model.progress:
-                if not hold:
+                if not on_download:
                     raise NotReady(f"{model.name} is {model.progress}; try again soon, or stream")
-                hold()
+                on_download()
             await asyncio.wait([loading])
-            worker = None if self._closed else loading.result()
-        if self._closed:
-            raise self._closed
+            worker = None if self._close_reason else loading.result()
+        if self._close_reason:
+            raise self._close_reason
         assert worker
         model.admitted.add(ticket)
-        self._used(model)
+        self._mark_used(model)
         return worker
 
     async def _load(self, model: LocalModel) -> Worker | None:
-        """None if all who asked have left before its turn."""
+        """Returns None if every waiting request has left before the model could load."""
         try:
             while True:
                 fetched = await self._fetch(model)
-                async with self._turn:
-                    if not model.loaded and await self._make_room(model, fetched):
+                async with self._load_lock:
+                    if not model.loaded and await self._wait_for_memory(model, fetched):
                         if fetched.outdated:  # The file was replaced while this load waited.
                             continue
-                        await self._start(model, fetched)
-                    model.admitted |= model.queued  # Now, or the next load could take it from them.
+                        await self._start_worker(model, fetched)
+                    # Admit the requests under the lock, or the next load could unload the model.
+                    model.admitted |= model.queued
                     model.queued.clear()
                     return model.worker if model.loaded else None
         except SimonError as error:
@@ -131,14 +203,17 @@ class ModelPool:
 
     async def _fetch(self, model: LocalModel) -> FetchedModel:
         def report(progress: Progress) -> None:
-            model.report(progress)
+            model.progress = progress
+            for ticket in model.queued:
+                if not ticket.done():
+                    ticket.set_result(None)
             self._divide_cores()
 
         if not (model.fetched and (model.loaded or self._is_current(model.entry, model.fetched))):
-            fetched = await fetch_model(model.entry, self._settings, report, model.cores)
+            fetched = await fetch_model(model.entry, self._settings, report, model.thread_share)
             model.fetched = fetched
-            claimed = room.vram_claimed([other.claim for other in self._loaded()])
-            model.vram = min(fetched.total_vram, fetched.free_vram + claimed)
+            reserved = _reserved_vram(self._reservations())
+            model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
         model.progress = model.failure = None
         self._divide_cores()
         return model.fetched
@@ -146,56 +221,62 @@ class ModelPool:
     def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
         if fetched.outdated:
             return False
-        # A folder can come to hold another GGUF, or new safetensors to convert.
+        # If `path` is a folder, it may now hold another GGUF, or new safetensors to convert.
         return not entry.path or path_on_disk(entry, self._settings) == fetched.path
 
-    async def _make_room(self, model: LocalModel, fetched: FetchedModel) -> bool:
+    async def _wait_for_memory(self, model: LocalModel, fetched: FetchedModel) -> bool:
+        """Unload other models until this one fits. Returns False if no request waits any more."""
         info, settings = fetched.info, self._settings
-        usual = min(info.n_ctx_train, DEFAULT_CONTEXT, settings.kv_tokens or DEFAULT_CONTEXT)
-        size = info.bytes_with(model.entry.n_ctx_under(settings) or usual)
+        default_ctx = min(info.n_ctx_train, DEFAULT_CONTEXT, settings.kv_tokens or DEFAULT_CONTEXT)
+        size = info.bytes_with(model.entry.n_ctx_under(settings) or default_ctx)
         cpu_only = info.layout.input_bytes
         try:
             while model.queued:
-                loaded = sorted(self._loaded(), key=lambda m: (m.busy, not m.leaving, m.last_used))
-                claims = [other.claim for other in loaded]
-                if room.fits(size, model.vram, claims, settings, cpu_only):
+                if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
                     return True
-                if loaded[0].busy:
-                    loaded[0].leaving = True
-                    self._changed.clear()
-                    await self._changed.wait()
+                # Prefer an idle model, then one that is draining, then the least recently used.
+                victim = min(self._loaded(), key=lambda m: (m.busy, not m.draining, m.last_used))
+                if victim.busy:
+                    victim.draining = True
+                    self._usage_changed.clear()
+                    await self._usage_changed.wait()
                 else:
-                    await self._unload(loaded[0], f"to make room for {model.name}")
+                    await self._unload(victim, f"to free memory for {model.name}")
             return False
         finally:
             for other in self.models.values():
-                other.leaving = False
+                other.draining = False
 
-    async def _start(self, model: LocalModel, fetched: FetchedModel) -> None:
-        ram = room.ram_left([other.claim for other in self._loaded()], self._settings)
-        load = LoadRequest(
-            model.name, fetched.path, model.entry, self._settings, max(1, ram), fetched.info.embeds
-        )
-        model.starting = True
+    async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
+        ram = max(1, _unreserved_ram(self._reservations(), self._settings))
+        embeds = fetched.info.embeds
+        load = LoadRequest(model.name, fetched.path, model.entry, self._settings, ram, embeds)
+        model.worker_starting = True
         self._divide_cores()
         try:
-            worker = await Worker.start(load, model.cores)
+            worker = await Worker.start(load, model.thread_share)
         except SimonError as error:
-            model.deaths.failed(str(error))
+            model.restart_backoff.record_failure(str(error))
             raise
         finally:
-            model.starting = False
-        model.started(worker)
+            model.worker_starting = False
+        model.loads += 1
+        if model.worker:  # Unloading clears this field, so the previous worker died.
+            model.restarts += 1
+        model.worker, model.n_ctx, loaded_at = worker, worker.config.n_ctx, time.monotonic()
 
-        def on_idle() -> None:
+        def on_idle_or_death() -> None:
             if worker.died_at:
-                model.died("its engine keeps dying; the server's log says how")
-            self._used(model)
+                backoff = model.restart_backoff
+                if worker.died_at > loaded_at + MIN_HEALTHY_SECONDS:
+                    backoff.reset()
+                backoff.record_failure("its engine keeps dying; the server's log says how")
+            self._mark_used(model)
 
-        worker.on_idle = on_idle
-        self._used(model)
-        if self._settings.idle_seconds and not self._sweeping:
-            self._sweeping = asyncio.create_task(self._sweep())
+        worker.on_idle = on_idle_or_death
+        self._mark_used(model)
+        if self._settings.idle_seconds and not self._idle_unloader:
+            self._idle_unloader = asyncio.create_task(self._unload_idle_models())
 
     async def _unload(self, model: LocalModel, why: str) -> None:
         worker, model.worker = model.worker, None
@@ -203,35 +284,62 @@ class ModelPool:
         await worker.close(Unavailable(f"{model.name} has been unloaded; try again"))
         log.info("Unloaded %s %s", model.name, why)
 
-    async def _sweep(self) -> None:
-        patience = self._settings.idle_seconds
+    async def _unload_idle_models(self) -> None:
+        seconds = self._settings.idle_seconds
         while True:
-            async with self._turn:
+            async with self._load_lock:
                 for model in self._loaded():
-                    if not model.busy and time.monotonic() >= model.last_used + patience:
-                        await self._unload(model, f"after {patience:g} idle seconds")
+                    if not model.busy and time.monotonic() >= model.last_used + seconds:
+                        await self._unload(model, f"after {seconds:g} idle seconds")
             oldest = min((m.last_used for m in self._loaded() if not m.busy), default=None)
-            await asyncio.sleep(oldest + patience - time.monotonic() if oldest else patience)
+            await asyncio.sleep(oldest + seconds - time.monotonic() if oldest else seconds)
 
     def _loaded(self) -> list[LocalModel]:
         return [model for model in self.models.values() if model.loaded]
 
-    def _used(self, model: LocalModel) -> None:
+    def _reservations(self) -> list[Reservation]:
+        return [model.reservation for model in self._loaded()]
+
+    def _mark_used(self, model: LocalModel) -> None:
         model.last_used = time.monotonic()
-        self._changed.set()
+        self._usage_changed.set()
         self._divide_cores()
 
     def _divide_cores(self) -> None:
-        """Each busy model on the CPU, each load and each conversion gets an equal part."""
+        """Give an equal share of the cores to each busy CPU model, load and conversion."""
         on_cpu = [m for m in self._loaded() if m.worker and m.worker.config.on_gpu < 1]
-        busy = [model for model in on_cpu if model.busy]
-        preparing = [model for model in self.models.values() if model.preparing]
-        parts = max(1, len(busy) + len(preparing))
-        newest = sorted(on_cpu, key=lambda model: model.last_used)[-1:]
+        active = [m for m in on_cpu if m.busy] + [m for m in self.models.values() if m.preparing]
+        # Idle prefill is allowed to the only active model, or to the last used if none is active.
+        may_prefill = active or sorted(on_cpu, key=lambda model: model.last_used)[-1:]
         for model in on_cpu:
             assert model.worker
-            model.worker.share(ThreadShare(parts, (busy + preparing or newest) == [model]))
+            model.worker.share(ThreadShare(max(1, len(active)), may_prefill == [model]))
         for model in self.models.values():
-            # A download is told in advance what its conversion would get.
-            others = len(busy) + len(preparing) - model.preparing
-            model.cores.send(ThreadShare(others + 1))
+            # A download is told in advance the share that its conversion would get.
+            parts = len(active) if model.preparing else len(active) + 1
+            model.thread_share.send(ThreadShare(parts))
+
+
+def fits(
+    size: int, max_vram: int, loaded: Sequence[Reservation], settings: Settings, cpu_only: int = 0
+) -> bool:
+    """Whether `size` bytes, `cpu_only` of which can't be offloaded, fit beside `loaded` models."""
+    if not loaded:
+        return True  # The model's memory plan adapts to whatever is free.
+    if settings.max_loaded and len(loaded) >= settings.max_loaded:
+        return False
+    offloaded = min(max_vram, size - cpu_only)
+    # Running more of the model on the CPU would cost far more than swapping models.
+    if max_vram and offloaded > max_vram - _reserved_vram(loaded):
+        return False
+    return size - offloaded <= max(0, _unreserved_ram(loaded, settings))
+
+
+def _reserved_vram(loaded: Sequence[Reservation]) -> int:
+    return int(sum(model.total_bytes * model.vram_fraction for model in loaded))
+
+
+def _unreserved_ram(loaded: Sequence[Reservation], settings: Settings) -> int:
+    free_if_unloaded = machine.free_memory() + sum(model.private_bytes for model in loaded)
+    reserved = sum(model.total_bytes * (1 - model.vram_fraction) for model in loaded)
+    return int(min(machine.ram_for_models(settings.max_memory_bytes), free_if_unloaded) - reserved)

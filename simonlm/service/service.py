@@ -1,24 +1,26 @@
-"""Who answers a request. Every way in goes through `Service.chat`."""
+"""`Service`, through which every API, command and host reaches a model, and the request limits."""
 
+import json
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.errors import CantFetch, SimonError
+from simonlm.errors import BadRequest, CantFetch, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest
-from simonlm.service.limits import check_limits
-from simonlm.service.local_entry import LocalEntry
+from simonlm.service.local_target import LocalTarget
 from simonlm.service.metrics import Metrics
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
-from simonlm.service.routing import Entry, Routing, first_answer
+from simonlm.service.routing import RoutedChat, route_query
 from simonlm.service.search import RequestSearch, WebSearch
+from simonlm.service.target import Target
 from simonlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,30 +32,31 @@ reply_log = logging.getLogger("simonlm.replies")
 
 class Service:
     def __init__(
-        self, settings: Settings, local: Callable[[str, ModelEntry], Entry] | None = None
+        self, settings: Settings, local: Callable[[str, ModelEntry], Target] | None = None
     ) -> None:
-        """`local` makes what runs a model, for a host on which the pool can't."""
-        self._local = local
+        """`local` makes the target for each local model, on a host where the pool can't run."""
+        self._make_local_target = local
         self._settings = settings
         self._catalogue = catalogue = Catalogue.load(settings)
         catalogue.warn_of_unused()
         self._pool = ModelPool({n: e for n, e in catalogue.models.items() if not e.url}, settings)
         self._upstreams: list[Upstream] = []
-        self._entries = {name: self._entry(name) for name in catalogue.models}
+        self._targets = {name: self._make_target(name, e) for name, e in catalogue.models.items()}
         self.tasks = catalogue.tasks
         self.metrics = Metrics(list(self._pool.models.values()))
         self.search = WebSearch(settings)
         self.ready_with: str | None = None
-        """The start-up model, once it can answer."""
+        """The name of the model that `start` loaded, or None until then."""
 
     async def start(self) -> str:
-        *first, last = self._route(DEFAULT)
-        for entry, fallback in zip(first, [*first[1:], last], strict=False):
+        """Load the first model of the `default` route that can be fetched, and return its name."""
+        route = self._route(DEFAULT)
+        for target, fallback in pairwise(route):
             try:
-                return await self._start_with(entry)
+                return await self._start_with(target)
             except CantFetch as error:
                 log.warning("%s. `%s` falls back to %s.", error, DEFAULT, fallback.name)
-        return await self._start_with(last)
+        return await self._start_with(route[-1])
 
     async def close(self, reason: SimonError) -> None:
         for upstream in self._upstreams:
@@ -61,83 +64,104 @@ class Service:
         await self._pool.close(reason)
 
     async def chat(self, request: ChatRequest) -> Events:
-        with self.metrics.observing() as seen:
-            check_limits(request, self._settings)
-            routing = Routing(
-                self._route(request.model), request, RequestSearch(self.search, request)
-            )
+        with self.metrics.record_request() as record:
+            _check_limits(request, self._settings)
+            route = self._route(request.model)
+            chat = RoutedChat(route, request, RequestSearch(self.search, request))
             skipped: tuple[str, ...] = ()
-            async with aclosing(routing.events()) as events:
+            async with aclosing(chat.events()) as events:
                 async for event in events:
                     if isinstance(event, Started):
-                        seen.model, skipped = event.model, event.skipped
+                        record.model, skipped = event.model, event.skipped
                     elif isinstance(event, Done):
-                        seen.done = event
+                        record.done = event
                         for warning in event.warnings:
                             if warning not in skipped:  # A failure is logged when it happens.
                                 reply_log.warning("%s", " ".join(warning.split()))
-                        told = self._substitutions(request.model, seen.model, bool(skipped))
-                        event = replace(event, warnings=told + event.warnings)
+                        extra = self._fallback_warning(request.model, record.model, bool(skipped))
+                        event = replace(event, warnings=extra + event.warnings)
                     yield event
 
     async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
-        with self.metrics.observing() as seen:
+        with self.metrics.record_request() as record:
             if isinstance(query, Count):
-                check_limits(query.request, self._settings)
+                _check_limits(query.request, self._settings)
             route = self._route(model)
             unnamed = not model or model == DEFAULT or not self._catalogue.knows(model)
-            if isinstance(query, Embed) and unnamed and not self._likeliest(DEFAULT).card.embeds:
+            if isinstance(query, Embed) and unnamed and not self._primary(DEFAULT).status.embeds:
                 route = self._route(EMBEDDINGS)
-            answer = await first_answer(route, query, via)
-            seen.model = answer.model
-            told = self._substitutions(model, answer.model, answer.model != route[0].name)
-            return replace(answer, warnings=told + answer.warnings)
+            answer = await route_query(route, query, via)
+            record.model = answer.model
+            extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
+            return replace(answer, warnings=extra + answer.warnings)
 
     def cards(self) -> list[ModelStatus]:
-        """The model behind `default` comes first, since many clients take the first."""
-        names = [self._likeliest(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
+        """Every model and route. The default model is first, since many clients take the first."""
+        names = [self._primary(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
         return [self.card(name) for name in dict.fromkeys(names)]
 
     def card(self, name: str) -> ModelStatus:
-        card = replace(self._likeliest(name).card, name=name)
-        if self._likeliest(name).name in self._catalogue.resolve(EMBEDDINGS):
-            card = replace(card, embeds=True)
+        target = self._primary(name)
+        status = replace(target.status, name=name)
+        if target.name in self._catalogue.resolve(EMBEDDINGS):
+            status = replace(status, embeds=True)
         if members := self._catalogue.routes.get(name):
-            return replace(card, route=members, aliases=())
-        return card
+            return replace(status, route=members, aliases=())
+        return status
 
-    def _substitutions(self, name: str | None, answered: str, fell_back: bool) -> tuple[str, ...]:
-        """Warnings that another model answered than the one that the client had in mind."""
+    def _fallback_warning(self, name: str | None, actual: str, fell_back: bool) -> tuple[str, ...]:
+        """Warn if the `actual` model that answered is not the one that the client expected."""
         if name and not self._catalogue.knows(name):
-            return (f"there is no model {name[:200]!r}, so {answered} answered (`unknown_model`)",)
-        return (f"the route fell back to {answered}",) if fell_back else ()
+            return (f"there is no model {name[:200]!r}, so {actual} answered (`unknown_model`)",)
+        return (f"the route fell back to {actual}",) if fell_back else ()
 
-    def _route(self, name: str | None) -> list[Entry]:
+    def _route(self, name: str | None) -> list[Target]:
         if name and self._settings.unknown_model == "default" and not self._catalogue.knows(name):
             name = DEFAULT
-        return [self._entries[member] for member in self._catalogue.resolve(name)]
+        return [self._targets[member] for member in self._catalogue.resolve(name)]
 
-    def _likeliest(self, name: str) -> Entry:
+    def _primary(self, name: str) -> Target:
+        """The target that a request for `name` is most likely to be answered by."""
         route = self._route(name)
-        return next((entry for entry in route if not entry.skip_reason), route[0])
+        return next((target for target in route if not target.skip_reason), route[0])
 
-    async def _start_with(self, entry: Entry) -> str:
-        await entry.load()
-        spares = [
-            e for e in self._route(DEFAULT) if entry.entry.url and e.name in self._pool.models
-        ]
-        if spares and not spares[0].ready:  # By the time it is needed, the network may be gone.
-            self._pool.begin(self._pool.models[spares[0].name])
-        self.ready_with = entry.name
-        return entry.name
+    async def _start_with(self, target: Target) -> str:
+        await target.load()
+        local = [other for other in self._route(DEFAULT) if not other.entry.url]
+        # Download an upstream's local fallback now: when it is needed, the network may be down.
+        if target.entry.url and local and not local[0].ready:
+            self._pool.start_loading(self._pool.models[local[0].name])
+        self.ready_with = target.name
+        return target.name
 
-    def _entry(self, name: str) -> Entry:
-        if name in self._pool.models:
-            if self._local:
-                return self._local(name, self._catalogue.models[name])
-            return LocalEntry(name, self._pool, self._settings)
-        # Only now, since it brings in a grammar library that the server otherwise does without.
+    def _make_target(self, name: str, entry: ModelEntry) -> Target:
+        if not entry.url:
+            if self._make_local_target:
+                return self._make_local_target(name, entry)
+            return LocalTarget(name, self._pool, self._settings)
+        # This import loads llguidance, which the server's process needs only for upstreams.
         from simonlm.service.upstream.upstream import Upstream
 
-        self._upstreams.append(Upstream(name, self._catalogue.models[name], self._settings))
+        self._upstreams.append(Upstream(name, entry, self._settings))
         return self._upstreams[-1]
+
+
+def _check_limits(request: ChatRequest, settings: Settings) -> None:
+    """Enforce the limits that apply to every API and every model."""
+    _check_limit("n", request.n, settings.max_choices, "choices")
+    _check_limit("messages", len(request.messages), settings.max_messages, "messages")
+    _check_limit("tools", len(request.tools), settings.max_tools, "tools")
+    schemas = {f"tools[{index}]": tool.parameters for index, tool in enumerate(request.tools)}
+    for param, schema in {**schemas, "response_format": request.schema}.items():
+        if schema:
+            size = len(json.dumps(schema.body, ensure_ascii=False, separators=(",", ":")).encode())
+            _check_limit(param, size, settings.max_schema_bytes, "schema_bytes")
+    if constraint := request.constraint:
+        size = sum(map(len, (constraint.regex, constraint.grammar, *constraint.choices)))
+        _check_limit(constraint.param, size, settings.max_schema_bytes, "schema_bytes")
+
+
+def _check_limit(param: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        problem = f"`{param}` has {size:,} {unit.replace('_', ' ')} and the limit is {limit:,}"
+        raise BadRequest(f"{problem}; ask for fewer or raise max_{unit}", param)

@@ -1,4 +1,4 @@
-"""A task of `models.toml` and its inputs, as a ChatRequest."""
+"""Builds a ChatRequest from a task in `models.toml` and the inputs that a client sends."""
 
 import json
 from collections.abc import Mapping

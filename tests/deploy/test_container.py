@@ -1,4 +1,4 @@
-"""Dockerfile.cpu's own instructions, carried out in clean Debian roots, by root."""
+"""Runs Dockerfile.cpu's instructions without Docker, in clean Debian chroots. It needs root."""
 
 import json
 import os
@@ -14,8 +14,8 @@ import pytest
 from scripts.install import ROOT
 from tests.support.server import Server, free_port
 
-# What reaches the package indexes from this machine.
-NETWORK = [
+# The chroot needs these files of the host's to reach the package indexes.
+NETWORK_FILES = [
     "etc/resolv.conf",
     "etc/hosts",
     "etc/pip.conf",
@@ -36,24 +36,24 @@ def copy(source, target):
 
 
 def test_the_two_images_differ_only_in_their_bases_and_the_gpu():
-    def same(name):
+    def shared_steps(name):
         steps = (step for step in instructions(name) if step[0] not in ("FROM", "ARG"))
         return [
             (verb, re.sub(r" (cpu|cuda)$|\s+SIMONLM_REQUIRE_GPU=1", "", rest))
             for verb, rest in steps
         ]
 
-    assert same("Dockerfile.cpu") == same("Dockerfile.cuda")
+    assert shared_steps("Dockerfile.cpu") == shared_steps("Dockerfile.cuda")
 
 
 @pytest.fixture
 def image(tmp_path):
     clean, stages, settings = tmp_path / "clean", [], {"ENV": {}}
     subprocess.run(["debootstrap", "--variant=minbase", "bookworm", clean], check=True)
-    for path in NETWORK:
+    for path in NETWORK_FILES:
         if Path("/", path).exists():
             copy(Path("/", path).resolve(), clean / path)
-    passed = {
+    pip_variables = {
         k: v
         for k, v in os.environ.items()
         if re.search(r"(?i)^pip_(index|cert|trusted)|_proxy$", k)
@@ -73,7 +73,7 @@ def image(tmp_path):
             script = f"cd {settings['WORKDIR']} && {rest}"
             subprocess.run(
                 [shutil.which("chroot"), root, "sh", "-c", script],
-                env=passed | {"PATH": PATH},
+                env=pip_variables | {"PATH": PATH},
                 check=True,
             )
         elif verb == "ENV":

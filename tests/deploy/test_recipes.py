@@ -1,4 +1,4 @@
-"""What can be checked of the recipes with neither Docker nor a GPU."""
+"""Checks of compose.yaml and the container scripts that need neither Docker nor a GPU."""
 
 import os
 import shutil

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", rea
 TOPICS = ["Ships and harbours", "Bread and ovens", "Glass and sand", "Maps and roads"]
 
 
-def test_conversations_stay_with_their_worker_and_outlive_one(serve, smollm2, tmp_path):
+def test_conversations_stay_with_their_worker_and_survive_its_death(serve, smollm2, tmp_path):
     flags = ["--api-model-id=tiny", "--disk-cache-bytes=0", "--n-threads=1", "--api-key=sesame"]
     workers = [serve(smollm2, *flags).ready() for _ in range(2)]
     port = free_port()
@@ -33,7 +33,7 @@ def test_conversations_stay_with_their_worker_and_outlive_one(serve, smollm2, tm
             history += [reply["choices"][0]["message"], *user("Go on.")]
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-        # At once, since the router gives a new conversation to the worker that is less busy.
+        # Start all turns at once, since the router gives a new conversation to the idler worker.
         with ThreadPoolExecutor(len(histories)) as clients:
             assert max(clients.map(take_turn, histories)) < 60
         assert all("outcome=ok" in worker.log for worker in workers)

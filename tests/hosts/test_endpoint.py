@@ -1,3 +1,5 @@
+"""deploy/endpoint/handler.py, called as an Inference Endpoint calls it."""
+
 import json
 import runpy
 import shutil
@@ -34,7 +36,7 @@ def handler(smollm2, tmp_path, monkeypatch):
     return start
 
 
-def test_with_no_task_it_continues_a_text_or_answers_messages(handler):
+def test_with_no_task_the_handler_continues_a_text_or_answers_messages(handler):
     greedy = {"do_sample": False, "max_new_tokens": 12, "stop": ["Friday"]}
     with handler() as call:
         continued = call({"inputs": "Monday, Tuesday, Wednesday,", "parameters": greedy})
@@ -46,7 +48,7 @@ def test_with_no_task_it_continues_a_text_or_answers_messages(handler):
     )
 
 
-def test_it_runs_the_folders_task(handler):
+def test_the_handler_runs_the_folders_task(handler):
     with handler('[tasks.mood]\nschema = { enum = ["happy", "sad"] }') as call:
         (text,) = call({"inputs": {"pulse": 52}})["generated_text"]
     assert json.loads(text) in ("happy", "sad")
@@ -66,7 +68,7 @@ for line in sys.stdin:
 
 
 def add_wheels(folder):
-    """SimonLM's wheel, and one of the llama.cpp that is installed here."""
+    """Build SimonLM's wheel, and repack the installed llama-cpp-python as a wheel."""
     build = ["pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT]
     subprocess.run([sys.executable, "-m", *build], check=True)
     installed = files("llama-cpp-python")
@@ -105,9 +107,9 @@ def test_the_recipe_leaves_the_hosts_python_as_it_was(smollm2, tmp_path, monkeyp
     with subprocess.Popen([python, "-c", HOST, folder], **pipes) as host:
         assert "Paris" in call(question)[0]["generated_text"]
         assert "`inputs`" in call({"text": "Hi"})["error"]
-        (ours,) = psutil.Process(host.pid).children()
-        ours.kill()
-        wait_until(lambda: is_gone(ours) and ours.num_threads() == 1)
+        (child,) = psutil.Process(host.pid).children()
+        child.kill()
+        wait_until(lambda: is_gone(child) and child.num_threads() == 1)
         assert "Paris" in call(question)[0]["generated_text"]
         started = psutil.Process(host.pid).children(recursive=True)
         host.kill()

@@ -1,4 +1,4 @@
-"""The ready folder's app, with the real gradio and spaces."""
+"""deploy/space/app.py, with the real gradio and spaces packages."""
 
 import base64
 import sys
@@ -20,10 +20,10 @@ TOKEN = f"a.{base64.urlsafe_b64encode(b'{ }').decode()}.c"
 
 @contextmanager
 def space(folder, model, **environment):
-    bare = {"MODEL_FILE": model, "API_MODEL_ID": "tiny", "N_CTX": 1024, "MAX_TOKENS": 30}
+    variables = {"MODEL_FILE": model, "API_MODEL_ID": "tiny", "N_CTX": 1024, "MAX_TOKENS": 30}
     port = {"SIMONLM_PORT": "", "PORT": free_port(), "GRADIO_ANALYTICS_ENABLED": "False"}
     command = [sys.executable, ROOT / "deploy/space/app.py"]
-    with Server(folder, command=command, **bare, **port, **environment) as server:
+    with Server(folder, command=command, **variables, **port, **environment) as server:
         yield server.answering(port["PORT"])
 
 
@@ -31,7 +31,7 @@ def space(folder, model, **environment):
 def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, tmp_path, browser):
     def say(page, text):
         page.get_by_role("textbox").fill(text)
-        page.wait_for_timeout(1500)  # Gradio ignores Enter while it ends the last turn.
+        page.wait_for_timeout(1500)  # Gradio ignores Enter while it finishes the last turn.
         page.keyboard.press("Enter")
 
     with space(tmp_path, smollm2) as server:
@@ -47,7 +47,7 @@ def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, 
         for turn, text in enumerate(["My name is Odile.", "What is my name?"], 1):
             say(first, text)
             while f'outcome="ok"}} {2 + turn}' not in server.http.get("/metrics").text:
-                first.wait_for_timeout(100)  # Unlike a sleep, it lets the page go on.
+                first.wait_for_timeout(100)  # Unlike time.sleep, this lets Playwright run.
             expect(first.get_by_test_id("bot")).to_have_count(turn)
         say(second, "What is the capital of France?")
         expect(second.get_by_test_id("bot")).to_contain_text("Paris", timeout=60_000)
@@ -56,8 +56,8 @@ def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, 
 
 def test_each_gpu_call_runs_in_a_forked_worker_and_a_spent_quota_is_429(smollm2, tmp_path):
     api = DeviceApi()
-    zero = {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": api.url}
-    with space(tmp_path, smollm2, **zero, SIMONLM_API_KEY="sesame") as server:
+    zero_gpu = {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": api.url}
+    with space(tmp_path, smollm2, **zero_gpu, SIMONLM_API_KEY="sesame") as server:
         assert server.post().status_code == httpx2.get(f"{server.url}/config").status_code == 401
         server.http.headers.update({"Authorization": "Bearer sesame", "X-IP-Token": TOKEN})
         assert len(server.chunks(max_tokens=30, ignore_eos=True)) > 4
@@ -71,7 +71,7 @@ def test_each_gpu_call_runs_in_a_forked_worker_and_a_spent_quota_is_429(smollm2,
         assert long > short >= 10
         api.reuses_workers = True
         assert server.chat("What is the capital of France?")["timings"]["evaluated_tokens"] == 1
-        api.spent = True
-        spent = server.post(stream=True)
-        assert (spent.status_code, spent.headers["Retry-After"]) == (429, "90")
+        api.quota_spent = True
+        refused = server.post(stream=True)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "90")
     api.shutdown()

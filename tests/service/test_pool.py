@@ -1,203 +1,228 @@
-"""Many models behind one port, with real processes."""
+"""The pool with real processes and tiny models: stalled loads, core sharing and changed files."""
 
+import asyncio
 import re
+import socketserver
 import time
-from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from scripts import models
-from tests.support.hub import Hub
-from tests.support.server import ENDLESS, Server, chunks_of, first_text, wait_until
-
-pytestmark = pytest.mark.heavy
-
-TWO = """
-[models.a]
-path = GGUF
-[models.b]
-path = GGUF
-template = "brief.jinja"
-[models.c]
-path = GGUF
-[routes]
-default = "a"
-"""
-BRIEF = "{% for m in messages %}{{ m.content }}{% endfor %}\nAnswer:"
-HANDBOOK = "The keeper counted the ships. " * 40
+from scripts import random_models
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.engine import machine
+from simonlm.engine.llama import kernels
+from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.quantize import quantize
+from simonlm.errors import CantFetch, ModelError, Unavailable
+from simonlm.request import ChatRequest, Message
+from simonlm.service.pool import ModelPool
+from simonlm.settings import Settings
+from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.messages import Cancel, ThreadShare
+from tests.support.server import is_gone
 
 
 @pytest.fixture
-def several(catalogue, serve, tmp_path):
-    catalogue(TWO)
-    (tmp_path / "brief.jinja").write_text(BRIEF)
-    return serve
+def tiny(tmp_path):
+    return ModelEntry(path=random_models.tiny("qwen3", tmp_path / "tiny.gguf"))
 
 
-def moves(server):
-    return re.findall(r"(Loaded|Unloaded) (\w+)", server.log)
+@pytest.fixture
+def run(tmp_path):
+    """Runs an async function with a pool of the given models.toml entries and settings."""
+
+    def run(scenario, entries, **settings):
+        async def main():
+            pool = ModelPool(entries, Settings(cache_dir=tmp_path / "cache", **settings))
+            try:
+                await asyncio.wait_for(scenario(pool), 120)
+            finally:
+                await pool.close(Unavailable("closed"))
+
+        asyncio.run(main())
+
+    return run
 
 
-def test_twenty_requests_over_two_models_are_each_answered_by_the_one_named(several):
-    server = several(SIMONLM_MAX_LOADED=1).ready()
-    names = ["a", "b"] * 10
-    with ThreadPoolExecutor(10) as clients:
-        replies = list(clients.map(lambda name: server.chat(model=name, max_tokens=4), names))
-    assert [reply["model"] for reply in replies] == names
-    # Only b's template is that short.
-    assert [reply["usage"]["prompt_tokens"] < 10 for reply in replies] == [False, True] * 10
-    assert {move for move, _ in moves(server)[::2]} == {"Loaded"}
-    assert {move for move, _ in moves(server)[1::2]} == {"Unloaded"}
-    assert len(server.children()) == 1
+@pytest.fixture
+def suspend_next(monkeypatch):
+    """Suspends the next process of the given module as soon as it exists."""
+    spawn, to_suspend = ChildProcess.spawn, {}
+
+    async def spawn_and_suspend(module):
+        child = await spawn(module)
+        if stopped := to_suspend.pop(module.rpartition(".")[2], None):
+            stopped.set_result(psutil.Process(child.pid))
+            stopped.result().suspend()
+        return child
+
+    monkeypatch.setattr(ChildProcess, "spawn", spawn_and_suspend)
+    return lambda module: to_suspend.setdefault(module, asyncio.Future())
 
 
-def test_a_swap_cuts_no_reply_and_a_stream_of_others_does_not_starve_it(several):
-    server = several(SIMONLM_MAX_LOADED=1).ready()
-    with ThreadPoolExecutor(3) as clients, server.stream(max_tokens=150, ignore_eos=True) as long:
-        first_text(chunks := chunks_of(long))
-        other = clients.submit(server.chat, model="b")
-
-        def keep_asking():
-            while not other.done():
-                server.chat(model="a", max_tokens=30, ignore_eos=True)
-
-        rivals = [clients.submit(keep_asking) for _ in range(2)]
-        assert list(chunks)[-1]["choices"][0]["finish_reason"] == "length"
-        assert other.result(120)["model"] == "b"
-        assert [rival.result() for rival in rivals] == [None, None]
+async def use(pool, name):
+    async with pool.lease(name, lambda: None) as worker:
+        return worker
 
 
-def test_models_stay_while_they_fit_and_then_the_least_recently_used_goes(several):
-    server = several("--max-memory-bytes=2GB").ready()  # Each claims 0.87 GB.
-    with ThreadPoolExecutor(4) as clients:
-        assert all(clients.map(lambda _: server.chat(model="b", max_tokens=1), range(4)))
-    server.chat(model="a", max_tokens=1)
-    server.chat(model="c", max_tokens=1)
-    assert moves(server) == [("Loaded", "a"), ("Loaded", "b"), ("Unloaded", "b"), ("Loaded", "c")]
-    assert [server.states()[name] for name in "abc"] == ["loaded", "on_disk", "loaded"]
+@pytest.mark.parametrize("module", ["fetch_process", "model_process"])
+def test_a_suspended_process_is_killed_and_other_loads_continue(run, tiny, suspend_next, module):
+    async def scenario(pool):
+        stopped = suspend_next(module)
+        stuck = asyncio.create_task(use(pool, "a"))
+        process = await stopped
+        assert await use(pool, "b")
+        with pytest.raises(ModelError, match="was stopped for 2 s"):
+            await stuck
+        assert is_gone(process)
+
+    run(scenario, {"a": tiny, "b": tiny}, hang_seconds=2)
 
 
-def test_an_idle_model_gives_its_memory_back_and_returns_with_its_prefixes(several):
-    server = several("--idle-seconds=1").ready()
-    wait_until(lambda: not server.children())
-    empty = server.megabytes()
-    first = server.chat(HANDBOOK, max_tokens=100, ignore_eos=True)  # It outlasts the idle time.
-    assert server.megabytes() > empty + 150
-    wait_until(lambda: not server.children())
-    assert server.megabytes() < empty + 50
-    assert server.http.get("/health").status_code == 200
-    assert server.chat(HANDBOOK)["timings"]["cached_tokens"] == first["usage"]["prompt_tokens"] - 1
+@pytest.mark.parametrize(
+    ("module", "error", "message"),
+    [
+        ("fetch_process", CantFetch, "made no progress for"),
+        ("model_process", ModelError, "took over"),
+    ],
+)
+def test_a_load_has_a_deadline(run, tiny, suspend_next, module, error, message):
+    async def scenario(pool):
+        if module == "model_process":
+            await pool.start_loading(pool.models["a"])  # Without a lease, this only fetches.
+        stopped = suspend_next(module)
+        with pytest.raises(error, match=f"{message} 1.5 s; .* raise load_seconds"):
+            await use(pool, "a")
+        assert is_gone(stopped.result())
+
+    run(scenario, {"a": tiny}, load_seconds=1.5)
 
 
-@pytest.fixture(scope="module")
-def shop(smollm2, tmp_path_factory):
-    """A server, and a Hub that holds two of its models."""
-    folder, hub = tmp_path_factory.mktemp("shop"), Hub()
-    source = models.safetensors(models.SMOLLM2)
-    hub.repositories = {
-        "own/far": {"m.gguf": smollm2.read_bytes()},
-        "own/closed": 403,
-        "own/source": {path.name: path.read_bytes() for path in source.iterdir()},
-    }
-    (folder / "broken.gguf").write_text("not a model")
-    (folder / "models.toml").write_text(f"""
-[models.near]
-path = '{smollm2}'
-kv_type = "Q8_0"
-temperature_cap = 0
-max_tokens_cap = 9
-[models.wide]
-path = '{smollm2}'
-n_ctx = 100_000_000
-[models.broken]
-path = "broken.gguf"
-[models.far]
-repo = "own/far"
-file = "m.gguf"
-[models.junk]
-repo = "own/junk"
-[models.huge]
-repo = "own/far"
-file = "m.gguf"
-[models.converted]
-repo = "own/closed"
-file = "m.gguf"
-convert_from = "own/source"
-[routes]
-default = "near"
-best = ["far", "near"]
-""")
-    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": folder / "hub", "HF_HOME": folder}
-    flags = ["--heartbeat-seconds=0.1", "--unknown-model=default"]
-    with Server(folder, *flags, **environment).ready() as running:
-        running.hub = hub
-        yield running
-    hub.stop()
+def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
+    run, tiny, hub, monkeypatch, tmp_path
+):
+    def trickle(writer, data):
+        for start in range(0, len(data), 2**14):
+            write(writer, data[start : start + 2**14])
+            time.sleep(0.15 if start else 0)
+
+    write = socketserver._SocketWriter.write
+    monkeypatch.setattr(socketserver._SocketWriter, "write", trickle)
+    hub.repositories = {"own/slow": {"m.gguf": tiny.path.read_bytes()}}
+    assert tiny.path.stat().st_size / 2**14 * 0.15 > 5
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
+    for name, value in (variables | {"HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}).items():
+        monkeypatch.setenv(name, str(value))
+
+    async def scenario(pool):
+        await pool.start_loading(model := pool.models["a"])
+        assert model.fetched.path.read_bytes() == tiny.path.read_bytes()
+
+    run(scenario, {"a": ModelEntry(repo="own/slow", file="m.gguf")}, load_seconds=2)
 
 
-def test_a_model_that_cannot_fit_is_refused_with_the_numbers(shop):
-    shop.hub.claimed_size = 10**14
-    unfetched, unloaded = (shop.post(model=name).json()["error"] for name in ("huge", "wide"))
-    shop.hub.claimed_size = None
-    assert unfetched["code"] == unloaded["code"] == "model_too_large"
-    assert re.search(r"100000.0 GB of weights, and models may have [\d.]+ GB", unfetched["message"])
-    assert "needs 2304.7 GB" in unloaded["message"] and "100,000,000 tokens" in unloaded["message"]
-    assert not shop.hub.downloads and "Loaded wide" not in shop.log
+def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, suspend_next, monkeypatch, capfd):
+    send, shares = ChildProcess.send, []
+
+    def spy(child, message):
+        if isinstance(message, ThreadShare):
+            shares.append((child.pid, message.parts))
+        send(child, message)
+
+    monkeypatch.setattr(ChildProcess, "send", spy)
+
+    async def scenario(pool):
+        async with pool.lease("a", None):
+            busy, _ = shares[-1]
+            capfd.readouterr()
+            stopped = suspend_next("model_process")
+            loading = asyncio.create_task(use(pool, "b"))
+            process = await stopped
+            assert dict(shares)[busy] == 2
+            process.resume()
+            await loading
+            assert dict(shares)[busy] == 1
+        # llama.cpp logs each change of a context's threads.
+        assert "2" in re.findall(r"n_threads = (\d+)", capfd.readouterr().err.split("Loaded b")[0])
+
+    run(scenario, {"a": tiny, "b": tiny}, n_threads=4, log_level="debug", n_gpu_layers=0)
 
 
-def test_a_download_holds_a_stream_and_gives_any_other_request_its_progress(shop):
-    assert shop.states()["far"] == "not_downloaded"
-    shop.hub.open.clear()
-    with shop.stream(model="far") as held:
-        deltas = (chunk["choices"][0]["delta"] for chunk in (chunks_of(held)))
-        assert [next(deltas) for _ in range(3)][1:] == [{}, {}]
-        refused = shop.post(model="far")
-        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "10")
-        assert "downloading, 0% of 145 MB" in refused.json()["error"]["message"]
-        assert shop.http.get("/v1/models/far").json()["progress"]["total"] > 10**8
-        spare = shop.post(model="best")
-        assert spare.json()["model"] == "near"
-        assert "far is downloading" in spare.headers["X-SimonLM-Skipped"]
-        shop.hub.open.set()
-        assert any(delta.get("content") for delta in deltas)
-    assert shop.chat(model="best")["model"] == "far" and shop.hub.downloads == ["m.gguf"]
+def test_quantising_and_kernel_timing_use_only_their_share_of_the_cores(
+    load, monkeypatch, tmp_path, avx2_features
+):
+    threads = []
+    llama_quantize, stopwatch = binding().llama_model_quantize, kernels.stopwatch
+
+    def spy_quantize(source, target, params):
+        threads.append(params._obj.nthread)
+        return llama_quantize(source, target, params)
+
+    def spy_stopwatch(matrices, count):
+        threads.append(count)
+        return stopwatch(matrices, count)
+
+    monkeypatch.setattr(binding(), "llama_model_quantize", spy_quantize)
+    monkeypatch.setattr(kernels, "stopwatch", spy_stopwatch)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 3)
+    monkeypatch.setattr(machine.core_share, "parts", 3)
+    size = random_models.Size(width=256, ffn=512, head=64)
+    quantize(
+        random_models.tiny("qwen3", tmp_path / "f32.gguf", size), tmp_path / "q.gguf", "Q4_K_M"
+    )
+    assert load(tmp_path / "q.gguf", n_gpu_layers=0).threads == 3
+    assert len(threads) > 1 and set(threads) == {1}
 
 
-def test_a_failed_model_leaves_the_others_serving(shop):
-    assert "not a GGUF" in shop.post(model="broken").json()["error"]["message"]
-    assert shop.states()["broken"] == "failed" and shop.text(model="near")
+def test_a_replaced_gguf_is_inspected_again_when_it_is_next_loaded(run, tiny, tmp_path):
+    async def scenario(pool):
+        worker = await use(pool, "a")
+        before = pool.models["a"].fetched
+        await worker.close(Unavailable("unloaded"))
+        worker = await use(pool, "a")
+        assert pool.models["a"].fetched is before
+        deeper = random_models.tiny("qwen3", tmp_path / "new.gguf", random_models.Size(layers=8))
+        deeper.replace(tiny.path)
+        await worker.close(Unavailable("unloaded"))
+        await use(pool, "a")
+        assert (before.info.layers, pool.models["a"].fetched.info.layers) == (4, 8)
+
+    run(scenario, {"a": tiny})
 
 
-def test_a_gguf_that_cannot_be_fetched_is_converted_from_its_original(shop):
-    assert shop.chunks(model="converted")[-1]["model"] == "converted"
-    assert "Converting own/source instead" in shop.log
+def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, tiny, tmp_path):
+    other = ModelEntry(path=random_models.tiny("qwen3", tmp_path / "other.gguf"))
+
+    async def scenario(pool):
+        async with pool.lease("other", None):
+            waiting = asyncio.create_task(use(pool, "a"))
+            while not pool.models["other"].draining:
+                await asyncio.sleep(0.02)
+            random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
+        await waiting
+        assert pool.models["a"].fetched.info.layers == 8
+
+    run(scenario, {"a": tiny, "other": other}, max_loaded=1)
 
 
-def test_an_unknown_name_can_go_to_the_default_route_and_caps_hold(shop):
-    replies = [
-        shop.chat(model="gpt-4o", temperature=2, max_tokens=99, ignore_eos=True) for _ in "12"
-    ]
-    assert replies[0]["model"] == "near" and replies[0]["usage"]["completion_tokens"] == 9
-    assert replies[0]["choices"] == replies[1]["choices"]
-    assert "`temperature` was lowered to 0" in replies[0]["warnings"][0]
+def test_a_reply_that_goes_unread_is_cancelled_in_its_process(run, tiny, monkeypatch):
+    send, sent = ChildProcess.send, []
+    monkeypatch.setattr(
+        ChildProcess, "send", lambda child, item: sent.append(item) or send(child, item)
+    )
+    monkeypatch.setattr("simonlm.worker.output_queue.MAX_UNREAD_BYTES", 1000)
 
+    async def scenario(pool):
+        worker = await use(pool, "a")
+        events = worker.chat(
+            ChatRequest((Message("user", "Hi"),), max_tokens=4000, ignore_eos=True)
+        )
+        await anext(events)
+        while worker.jobs:
+            await asyncio.sleep(0.02)
+        assert Cancel(0) in sent
+        with pytest.raises(Unavailable, match="went unread"):
+            [event async for event in events]
 
-def test_two_busy_models_divide_the_cores(several):
-    def threads_at_work(engine):
-        before = {thread.id: thread.user_time for thread in engine.threads()}
-        time.sleep(1)
-        return sum(t.user_time - before.get(t.id, 0) > 0.1 for t in engine.threads())
-
-    server = several("--n-threads=2").ready()
-    (engine,) = server.children()
-    with server.stream(model="a", **ENDLESS):
-        with server.stream(model="b", **ENDLESS):
-            wait_until(lambda: threads_at_work(engine) == 1, 20)
-        wait_until(lambda: threads_at_work(engine) == 2, 20)
-
-
-def test_a_client_that_comes_back_learns_why_the_download_failed(shop):
-    shop.hub.repositories["own/junk"] = {"m.gguf": b"<html>"}
-    wait_until(lambda: "not a GGUF" in shop.post(model="junk").text)
-    before = shop.hub.requests
-    assert "not a GGUF" in shop.post(model="junk").text and shop.hub.requests == before
+    run(scenario, {"a": tiny}, n_threads=1)

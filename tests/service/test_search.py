@@ -1,4 +1,4 @@
-"""The real ddgs, and SearXNG's API, against a stand-in."""
+"""Web search, with the real ddgs and with SearXNG's API, against a stand-in search engine."""
 
 import asyncio
 
@@ -63,7 +63,7 @@ def test_the_model_answers_when_the_search_fails_and_the_reply_says_why(online, 
 
 
 @pytest.mark.heavy
-def test_the_earlier_turns_are_read_while_a_slow_search_runs(online):
+def test_the_earlier_turns_are_prefilled_while_a_slow_search_runs(online):
     messages = [{"role": "system", "content": "Count the ships. " * 20}, *user("slow")]
     reply = online.chat(messages=messages, web_search=True)
     assert "the web search failed: it took" in reply["warnings"][0]
@@ -101,7 +101,7 @@ def test_a_setting_turns_search_off(engine):
 
 @pytest.fixture
 def ddgs_engines(engine, monkeypatch):
-    """The real ddgs, with a web engine and two encyclopedias that all ask the stand-in."""
+    """Points ddgs's engines at the stand-in, and returns a list of the encyclopedias asked."""
     asked = []
 
     class Encyclopedia(Duckduckgo):
@@ -119,7 +119,7 @@ def ddgs_engines(engine, monkeypatch):
     return asked
 
 
-def test_the_encyclopedias_are_ddgss_own_and_are_not_asked(request):
+def test_the_encyclopedias_exist_in_ddgs_and_are_not_asked(request):
     assert set(search.ENCYCLOPEDIAS) < set(ENGINES["text"])
     asked = request.getfixturevalue("ddgs_engines")
     assert len(find("faro")) == 3 and not asked
@@ -137,7 +137,7 @@ def test_ddgs_goes_through_the_proxy(engine, ddgs_engines, monkeypatch, scheme):
 
 
 @pytest.mark.parametrize(
-    ("content", "query", "searched", "words"),
+    ("content", "query", "searched", "warning"),
     [
         ("a private document", "the  question", ["the question"], None),
         ("a private document", " ", [], "no question to search for"),
@@ -145,12 +145,14 @@ def test_ddgs_goes_through_the_proxy(engine, ddgs_engines, monkeypatch, scheme):
     ],
     ids=["typed", "attached only", "long"],
 )
-def test_what_a_request_searches_for(engine, content, query, searched, words):
+def test_a_request_searches_for_its_search_query_or_else_its_last_message(
+    engine, content, query, searched, warning
+):
     async def warnings():
         request = ChatRequest((Message("user", content),), web_search=True, search_query=query)
-        findings = search.RequestSearch(search.WebSearch(Settings(searxng_url=engine.url)), request)
-        return "".join((await findings.added_to(request)).warnings)
+        web_search = search.WebSearch(Settings(searxng_url=engine.url))
+        return "".join((await search.RequestSearch(web_search, request).added_to(request)).warnings)
 
     before = len(engine.queries)
-    told = asyncio.run(warnings())
-    assert engine.queries[before:] == searched and (words in told if words else not told)
+    warned = asyncio.run(warnings())
+    assert engine.queries[before:] == searched and (warning in warned if warning else not warned)

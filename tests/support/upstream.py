@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 DONE = b"data: [DONE]\n\n"
 HANG = object()
-"""Among a reply's pieces, it leaves the connection open and silent."""
+"""A marker among a reply's pieces, at which the connection stays open and silent."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ class DeviceApi(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.calls = []
-        self.spent = self.reuses_workers = False
+        self.quota_spent = self.reuses_workers = False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def values(self, path, key):
@@ -24,7 +24,7 @@ class _Handler(BaseHTTPRequestHandler):
         api.calls.append((address.path, dict(parse_qsl(address.query))))
         status = 200
         body = {"idle": api.reuses_workers, "nvidiaIndex": 0, "nvidiaUUID": "u", "allowToken": "t"}
-        if address.path == "/schedule" and api.spent:
+        if address.path == "/schedule" and api.quota_spent:
             status, body = 429, {"left": 0, "wait": 90}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

@@ -1,1 +1,1 @@
-"""A model that another OpenAI-compatible server runs."""
+"""Upstreams: models that run on another OpenAI-compatible server."""

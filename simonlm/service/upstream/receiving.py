@@ -1,4 +1,4 @@
-"""Reading another server's response within bounds, without holding the event loop."""
+"""An HTTP client, and readers of JSON and SSE that limit sizes and don't block the event loop."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -13,24 +13,25 @@ from simonlm.proxies import AsyncTransport
 from simonlm.wire import budgeted, parse_json
 
 MALFORMED = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
-"""What reading JSON of the wrong shape raises."""
+"""The exceptions that JSON with an unexpected structure can cause."""
 SLICE_BYTES = 2**14
-"""The event loop gets a turn after each slice. JSON that is larger is parsed in a thread."""
-MAX_VALUES = 2_000_000
-MAX_DEPTH = 32
+"""We yield to the event loop after each slice of a body, and parse larger JSON in a thread."""
+MAX_JSON_VALUES = 2_000_000
+MAX_JSON_DEPTH = 32
 MAX_EVENT_BYTES = 2**20
 EVENT_STREAM = "text/event-stream"
 
 Result = TypeVar("Result")
-_parsers = ThreadPoolExecutor(2, "upstream-parser")  # More would only compete for the GIL.
+# More threads would only compete for the GIL.
+_parser_threads = ThreadPoolExecutor(2, "upstream-parser")
 
 
-class TooMuch(Exception):
-    """The other server passed a bound. The message is a clause about "it"."""
+class LimitExceeded(Exception):
+    """The other server sent too much. The message calls that server "it"."""
 
 
 def client(base_url: httpx2.URL | str = "", direct: bool = False) -> httpx2.AsyncClient:
-    """A client with no deadline for reading, since each caller has its own."""
+    """A client with no read timeout, since each caller sets its own. `direct` ignores proxies."""
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
     return httpx2.AsyncClient(
         base_url=base_url,
@@ -40,55 +41,55 @@ def client(base_url: httpx2.URL | str = "", direct: bool = False) -> httpx2.Asyn
     )
 
 
-async def slices(response: httpx2.Response, max_bytes: int) -> AsyncGenerator[bytes, None]:
-    """The body, decompressed. httpx2 inflates at most 1 MiB at a time."""
+async def read_slices(response: httpx2.Response, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    """Yield the decompressed body in slices. httpx2 inflates at most 1 MiB at a time."""
     if len(response.headers.get_list("content-encoding", split_commas=True)) > 1:
-        # An inner layer could inflate without end and yield nothing that we can count.
+        # An inner layer of compression could inflate forever without yielding a byte to count.
         raise ValueError("the body is compressed more than once")
     size = 0
     async for data in response.aiter_bytes():
         for start in range(0, len(data), SLICE_BYTES):
             piece = data[start : start + SLICE_BYTES]
             if (size := size + len(piece)) > max_bytes:
-                raise TooMuch(f"it sent over {max_bytes:,} bytes")
+                raise LimitExceeded(f"it sent over {max_bytes:,} bytes")
             yield piece
             await asyncio.sleep(0)
 
 
 async def read_json(
-    response: httpx2.Response, max_bytes: int, read: Callable[[Any], Result]
+    response: httpx2.Response, max_bytes: int, convert: Callable[[Any], Result]
 ) -> Result:
-    """The result of `read` on the body's JSON."""
+    """Parse the body as JSON, and pass it to `convert`."""
     body = bytearray()
-    async for data in slices(response, max_bytes):
+    async for data in read_slices(response, max_bytes):
         body += data
-    return await parse(body.decode("utf-8-sig"), read)
+    return await parse(body.decode("utf-8-sig"), convert)
 
 
-async def parse(text: str, read: Callable[[Any], Result]) -> Result:
+async def parse(text: str, convert: Callable[[Any], Result]) -> Result:
     if len(text) <= SLICE_BYTES:
-        return read(parse_json(text, MAX_DEPTH))
+        return convert(parse_json(text, MAX_JSON_DEPTH))
 
     def parse_within_budget() -> Result:
         try:
-            with budgeted(MAX_VALUES):
-                return read(parse_json(text, MAX_DEPTH))
+            with budgeted(MAX_JSON_VALUES):
+                return convert(parse_json(text, MAX_JSON_DEPTH))
         except BodyTooLarge:
-            raise TooMuch("it sent too many JSON values at once") from None
+            raise LimitExceeded("it sent too many JSON values at once") from None
 
-    return await asyncio.get_running_loop().run_in_executor(_parsers, parse_within_budget)
+    return await asyncio.get_running_loop().run_in_executor(_parser_threads, parse_within_budget)
 
 
-async def event_data(response: httpx2.Response, max_bytes: int) -> AsyncGenerator[str, None]:
-    """The data of each server-sent event. The stream is UTF-8, whatever its header says."""
+async def read_sse(response: httpx2.Response, max_bytes: int) -> AsyncGenerator[str, None]:
+    """Yield each server-sent event's data. The stream is UTF-8, whatever its header says."""
     if response.headers.get("content-type", "").partition(";")[0].strip().lower() != EVENT_STREAM:
         raise ValueError("the body is no event stream")
-    # EventSource bounds one event, but would read comments and blank lines without end.
-    async with aclosing(slices(response, max_bytes)) as content:
+    # EventSource limits the size of an event, but would read comments and blank lines forever.
+    async with aclosing(read_slices(response, max_bytes)) as content:
         headers = {"content-type": EVENT_STREAM}
         bounded = httpx2.Response(200, headers=headers, content=content, request=response.request)
         try:
             async for event in httpx2.EventSource(bounded, MAX_EVENT_BYTES):
                 yield event.data
         except httpx2.SSEError:
-            raise TooMuch(f"it sent an event of over {MAX_EVENT_BYTES:,} bytes") from None
+            raise LimitExceeded(f"it sent an event of over {MAX_EVENT_BYTES:,} bytes") from None

@@ -1,4 +1,4 @@
-"""On a command's PYTHONPATH, this leaves the real ddgs one engine, at SEARCH_STAND_IN."""
+"""Put this folder on a command's PYTHONPATH to make ddgs use only the URL in SEARCH_STAND_IN."""
 
 import os
 import sys

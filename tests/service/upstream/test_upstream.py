@@ -1,4 +1,4 @@
-"""An upstream that misbehaves, over real connections."""
+"""`Upstream` against a stand-in server that misbehaves, over real connections."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from simonlm.queries import Count, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Constraint, Message
 from simonlm.service.search import WebSearch
 from simonlm.service.service import Service
-from simonlm.service.upstream import reading, receiving, upstream
+from simonlm.service.upstream import receiving, stream_parser, upstream
 from simonlm.settings import Settings
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.server import free_port
@@ -38,7 +38,7 @@ def far(monkeypatch):
             f'[models.far]\nurl = "{stand_in.url}"\n'
             f'[models.proxied]\nurl = "{behind_the_proxy(stand_in.url)}"\n'
             f'[models.down]\nurl = "http://127.0.0.1:{free_port()}"\n'
-            '[routes]\ndefault = "far"\nembeddings = "far"\nspare = ["down", "far"]'
+            '[routes]\ndefault = "far"\nembeddings = "far"\nfallback = ["down", "far"]'
         )
         yield stand_in
 
@@ -54,8 +54,8 @@ def with_service(work, **settings):
     return asyncio.run(run())
 
 
-def chat(messages=HELLO, settings=None, **asked):
-    request = ChatRequest(messages, **asked)
+def chat(messages=HELLO, settings=None, **fields):
+    request = ChatRequest(messages, **fields)
     return with_service(lambda service: gather(service.chat(request)), **settings or {})
 
 
@@ -63,8 +63,8 @@ def ask(query, model="far", **settings):
     return with_service(lambda service: service.ask(query, model), **settings)
 
 
-def texts(whole):
-    return ["".join(choice.text) for choice in whole.choices]
+def texts(result):
+    return ["".join(choice.text) for choice in result.choices]
 
 
 def forever(piece, pause=0):
@@ -74,12 +74,12 @@ def forever(piece, pause=0):
 
 
 def gzipped(pieces):
-    packer = zlib.compressobj(wbits=31)
-    return (packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces)
+    compressor = zlib.compressobj(wbits=31)
+    return (compressor.compress(piece) + compressor.flush(zlib.Z_SYNC_FLUSH) for piece in pieces)
 
 
 @pytest.mark.parametrize(
-    ("given", "reason", "warned"),
+    ("sent", "reason", "warned"),
     [
         ("content_filter", "content_filter", False),
         ("SAFETY", "content_filter", False),
@@ -88,37 +88,37 @@ def gzipped(pieces):
         ("repetition", "stop", True),
     ],
 )
-def test_why_it_stopped_is_passed_on(far, given, reason, warned):
-    far.reply = saying(finish_reason=given)
-    whole = chat()
-    assert whole.choices[0].reason == reason
-    assert [given in warning for warning in whole.done.warnings] == ([True] if warned else [])
+def test_the_finish_reason_is_passed_on(far, sent, reason, warned):
+    far.reply = saying(finish_reason=sent)
+    result = chat()
+    assert result.choices[0].reason == reason
+    assert [sent in warning for warning in result.done.warnings] == ([True] if warned else [])
 
 
-@pytest.mark.parametrize("given", ["abort", "error"])
-def test_a_failure_given_as_a_reason_is_a_failure(far, given):
-    far.reply = saying(finish_reason=given)
-    with pytest.raises(UpstreamError, match=f"far stopped with `{given}`"):
+@pytest.mark.parametrize("sent", ["abort", "error"])
+def test_a_finish_reason_that_reports_a_failure_raises_an_error(far, sent):
+    far.reply = saying(finish_reason=sent)
+    with pytest.raises(UpstreamError, match=f"far stopped with `{sent}`"):
         chat()
 
 
 @pytest.mark.parametrize("count", [10**400, -5, 1.5, "many", [1]], ids=lambda c: str(c)[:5])
-def test_an_impossible_count_costs_the_count_and_not_the_answer(far, count):
+def test_an_impossible_token_count_is_dropped_and_the_answer_is_kept(far, count):
     far.reply = saying(prompt_tokens=count, prompt_tokens_details={"cached_tokens": 7})
-    whole = chat()
-    assert texts(whole) == ["Hello."] and "impossible count" in whole.done.warnings[0]
-    assert (whole.done.usage.prompt_tokens, whole.done.timings.evaluated_tokens) == (0, 0)
+    result = chat()
+    assert texts(result) == ["Hello."] and "impossible count" in result.done.warnings[0]
+    assert (result.done.usage.prompt_tokens, result.done.timings.evaluated_tokens) == (0, 0)
     far.reply = as_json({"usage": {"prompt_tokens": count}})
     with pytest.raises(UpstreamError, match="impossible `prompt_tokens`"):
         ask(Count(ChatRequest(HELLO)))
 
 
-def test_one_that_ignores_n_is_asked_for_each_choice(far):
+def test_an_upstream_that_ignores_n_is_asked_for_each_choice(far):
     far.reply = lambda body: saying(f"reply {len(far.bodies)}")
-    whole = chat(n=3)
-    assert texts(whole) == ["reply 1", "reply 2", "reply 3"]
+    result = chat(n=3)
+    assert texts(result) == ["reply 1", "reply 2", "reply 3"]
     assert [body.get("n") for body in far.bodies] == [3, None, None]
-    assert (whole.done.usage.prompt_tokens, whole.done.usage.completion_tokens) == (9, 6)
+    assert (result.done.usage.prompt_tokens, result.done.usage.completion_tokens) == (9, 6)
 
 
 @pytest.mark.parametrize(
@@ -131,30 +131,30 @@ def test_one_that_ignores_n_is_asked_for_each_choice(far):
     ],
     ids=["silence", "empty chunks", "comments", "a flood before the first token"],
 )
-def test_only_output_keeps_a_reply_alive(far, pieces, seconds):
+def test_only_output_resets_the_silence_timeout(far, pieces, seconds):
     far.reply = Reply(pieces())
     with pytest.raises(UpstreamError, match=f"no output for {seconds} s; .*upstream_silence_sec"):
         chat(settings={"upstream_silence_seconds": 0.2})
 
 
-def test_a_slow_client_is_not_the_upstreams_silence(far):
-    async def dawdle(service):
+def test_a_slow_client_does_not_count_against_the_silence_timeout(far):
+    async def read_slowly(service):
         async for last in service.chat(ChatRequest(HELLO)):  # noqa: B007
             await asyncio.sleep(0.6)
         return last
 
-    assert with_service(dawdle, upstream_silence_seconds=0.5).usage.completion_tokens == 2
+    assert with_service(read_slowly, upstream_silence_seconds=0.5).usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("ending", [[DONE], []])
 def test_a_finished_reply_doesnt_wait_for_the_connection_to_close(far, ending, monkeypatch):
-    monkeypatch.setattr(upstream, "USAGE_SECONDS", 600 if ending else 0.1)
+    monkeypatch.setattr(upstream, "USAGE_TIMEOUT_SECONDS", 600 if ending else 0.1)
     far.reply = Reply([chunk("Hello.", "stop"), *ending, HANG])
     assert texts(chat()) == ["Hello."]
 
 
-def test_an_error_whose_body_never_ends_is_still_told(far, monkeypatch):
-    monkeypatch.setattr(upstream, "SHORT_SECONDS", 0.5)
+def test_an_error_whose_body_never_ends_is_still_reported(far, monkeypatch):
+    monkeypatch.setattr(upstream, "SHORT_TIMEOUT_SECONDS", 0.5)
     for pieces in ([b"bad n", HANG], forever(b"bad n " * 1000)):
         far.reply = Reply(pieces, 400)
         with pytest.raises(BadRequest, match="far answered 400: bad n"):
@@ -167,7 +167,7 @@ def call_after_call():
 
 
 @pytest.mark.parametrize(
-    ("reply", "asked", "words"),
+    ("reply", "fields", "message"),
     [
         (lambda: Reply(forever(chunk("a"))), {}, "over 3,000 chunks"),
         (lambda: Reply(forever(chunk("a"))), {"max_tokens": 1600}, "over 3,200 chunks"),
@@ -193,19 +193,19 @@ def call_after_call():
         (lambda: Reply([chunk("a"), DONE]), {}, "ended its reply halfway"),
     ],
 )
-def test_a_reply_is_bounded(far, monkeypatch, reply, asked, words):
-    monkeypatch.setattr(reading, "CHUNKS_PER_CHOICE", 3000)
+def test_an_oversized_or_malformed_reply_is_refused(far, monkeypatch, reply, fields, message):
+    monkeypatch.setattr(stream_parser, "MAX_CHUNKS_PER_CHOICE", 3000)
     monkeypatch.setattr(upstream, "MAX_STREAM_BYTES", 20_000_000)
     far.reply = reply()
-    with pytest.raises(UpstreamError, match=words):
-        chat(**asked)
+    with pytest.raises(UpstreamError, match=message):
+        chat(**fields)
 
 
 def test_a_gzipped_reply_is_read_and_its_warnings_are_bounded(far):
     many = event({"warnings": [f"{n} " + "w" * 5000 for n in range(100)]})
     far.reply = Reply([gzip.compress(b"".join([many, *saying().pieces]))], headers=GZIPPED)
-    whole = chat()
-    assert texts(whole) == ["Hello."] and list(map(len, whole.done.warnings)) == [1000] * 32
+    result = chat()
+    assert texts(result) == ["Hello."] and list(map(len, result.done.warnings)) == [1000] * 32
 
 
 def rows(*vectors, indexes=None):
@@ -214,7 +214,7 @@ def rows(*vectors, indexes=None):
 
 
 @pytest.mark.parametrize(
-    ("reply", "words"),
+    ("reply", "message"),
     [
         (rows([1], [1], indexes=[0, 2]), "one vector for each of 3"),
         (rows([1], [1], [1], indexes=[0, 1, 1]), "one vector for each of 3"),
@@ -229,13 +229,13 @@ def rows(*vectors, indexes=None):
         (Reply(gzipped(forever(b" " * 10**6)), headers=GZIPPED), "over 33,554,432 bytes"),
     ],
 )
-def test_wrong_embeddings_are_refused(far, reply, words):
+def test_wrong_embeddings_are_refused(far, reply, message):
     far.reply = reply
-    with pytest.raises(UpstreamError, match=words):
+    with pytest.raises(UpstreamError, match=message):
         ask(Embed(("a", "b", "c")))
 
 
-def test_many_embeddings_are_asked_for_in_batches_and_keep_their_order(far):
+def test_many_embeddings_are_requested_in_batches_and_keep_their_order(far):
     def backwards(body):
         order = range(len(body["input"]))[::-1]
         return rows(*([1e300, int(body["input"][n]) * 1e300] for n in order), indexes=order)
@@ -254,7 +254,7 @@ def test_wrong_tokens_and_text_are_refused(far):
             ask(query)
 
 
-def test_the_event_loop_gets_turns_while_one_read_is_inflated(far):
+def test_decompressing_a_large_body_does_not_block_the_event_loop(far):
     far.reply = Reply([gzip.compress(b"\n" * 2**20 + b"".join(saying().pieces))], headers=GZIPPED)
 
     async def count_turns(service):
@@ -273,18 +273,18 @@ def test_the_event_loop_gets_turns_while_one_read_is_inflated(far):
 
 def test_a_fallback_and_an_unknown_name_are_in_the_warnings(far):
     assert chat().done.warnings == ()
-    told, why = chat(model="spare").done.warnings
-    assert told == "the route fell back to far" and why.startswith("down can't be reached")
-    (told,) = chat(model="gpt-9", settings={"unknown_model": "default"}).done.warnings
-    assert told.startswith("there is no model 'gpt-9', so far answered")
+    warning, why = chat(model="fallback").done.warnings
+    assert warning == "the route fell back to far" and why.startswith("down can't be reached")
+    (warning,) = chat(model="gpt-9", settings={"unknown_model": "default"}).done.warnings
+    assert warning.startswith("there is no model 'gpt-9', so far answered")
     far.reply = rows([1])
     assert ask(Embed(("a",))).warnings == ()
-    assert ask(Embed(("a",)), "spare").warnings == ("the route fell back to far", why)
+    assert ask(Embed(("a",)), "fallback").warnings == ("the route fell back to far", why)
     assert "no model 'ada'" in ask(Embed(("a",)), "ada", unknown_model="default").warnings[0]
 
 
 @pytest.mark.parametrize(
-    ("asked", "words"),
+    ("fields", "message"),
     [
         ({"constraint": Constraint("choice", choices=("Hello. ", "no"))}, "none of `choice`"),
         ({"constraint": Constraint("regex", regex=r"\d+")}, "match `regex`"),
@@ -296,32 +296,32 @@ def test_a_fallback_and_an_unknown_name_are_in_the_warnings(far):
         ({"logprobs": 0}, "`logprobs`"),
     ],
 )
-def test_a_field_that_was_ignored_is_a_warning(far, asked, words):
-    (warning,) = chat(**asked).done.warnings
-    assert words in warning
+def test_a_field_that_was_ignored_gives_a_warning(far, fields, message):
+    (warning,) = chat(**fields).done.warnings
+    assert message in warning
 
 
-def test_fields_that_were_honoured_are_no_warning(far):
+def test_fields_that_were_honoured_give_no_warning(far):
     constraint = Constraint("regex", regex=r"[A-Z]\w+\.")
-    whole = chat(constraint=constraint, banned_words=("Hell",), min_tokens=2, max_tokens=2)
-    assert whole.done.warnings == ()
+    result = chat(constraint=constraint, banned_words=("Hell",), min_tokens=2, max_tokens=2)
+    assert result.done.warnings == ()
 
 
-def test_no_tokens_are_asked_for_as_one_which_is_dropped(far):
-    whole = chat(max_tokens=0)
-    assert (texts(whole), whole.choices[0].reason, far.bodies[0]["max_tokens"]) == (
+def test_max_tokens_of_zero_is_sent_as_one_and_the_token_is_dropped(far):
+    result = chat(max_tokens=0)
+    assert (texts(result), result.choices[0].reason, far.bodies[0]["max_tokens"]) == (
         [""],
         "length",
         1,
     )
-    assert (whole.done.usage.prompt_tokens, whole.done.usage.completion_tokens) == (9, 0)
+    assert (result.done.usage.prompt_tokens, result.done.usage.completion_tokens) == (9, 0)
 
 
 def test_a_strict_server_is_asked_again_without_the_extensions(far):
     refusal = {"error": {"message": "Unknown parameter: 'continue_final_message'."}}
     far.reply = lambda body: as_json(refusal, 400) if "continue_final_message" in body else saying()
-    whole = chat((*HELLO, Message("assistant", "Well")))
-    assert texts(whole) == ["Hello."] and "without `continue_final" in whole.done.warnings[0]
+    result = chat((*HELLO, Message("assistant", "Well")))
+    assert texts(result) == ["Hello."] and "without `continue_final" in result.done.warnings[0]
     far.reply = as_json({"error": {"message": "`grammar` can't be enforced: unknown name x"}}, 400)
     with pytest.raises(BadRequest, match="can't be enforced"):
         chat(constraint=Constraint("grammar", grammar="root ::= x"))
@@ -347,14 +347,14 @@ def test_a_wrong_proxy_fails_only_what_would_use_it(far, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("reply", "words"),
+    ("reply", "message"),
     [
         (Reply(gzipped(forever(b" " * 10**6)), headers=GZIPPED), "over 4,194,304 bytes"),
         (Reply([b"[" * 10**5]), "not SearXNG's JSON"),
         (as_json({"results": [1]}), "not SearXNG's JSON"),
     ],
 )
-def test_what_searxng_sends_is_bounded_too(far, reply, words):
+def test_an_oversized_or_malformed_searxng_response_is_refused(far, reply, message):
     far.reply = reply
-    with pytest.raises(SearchFailed, match=words):
+    with pytest.raises(SearchFailed, match=message):
         asyncio.run(WebSearch(Settings(searxng_url=far.url)).results("q"))

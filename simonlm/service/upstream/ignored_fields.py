@@ -1,4 +1,4 @@
-"""Warnings of request fields that an upstream's answer shows it to have ignored."""
+"""Checks an upstream's finished reply for signs that it ignored fields of the request."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from simonlm.events import Usage
 from simonlm.request import ChatRequest, Constraint
 
 
-def ignored_fields(
+def ignored_field_warnings(
     request: ChatRequest, choices: Sequence[FinishedChoice], usage: Usage, sandbox: Sandbox
 ) -> Iterator[str]:
     if request.tool_choice.mode == "required" and not all(choice.calls for choice in choices):
@@ -27,7 +27,7 @@ def ignored_fields(
             banned = request.banned_words
             if len(banned) > 0 and sandbox(_has_word, choice.text, banned):
                 yield "the answer holds a banned word, so the upstream ignored `bad_words`"
-            # `violations` checks a list of choices, for local models too.
+            # `schema_violations` already checks a constraint that is a list of choices.
             if (constraint := request.constraint) and not (constraint.choices or choice.calls):
                 # A stop string or a stop token may end the text before the constraint does.
                 whole = choice.reason == "stop" and not (request.stop or request.stop_tokens)
@@ -38,8 +38,8 @@ def ignored_fields(
     ended = all(choice.reason == "stop" for choice in choices) and not request.stop
     if ended and 0 < usage.completion_tokens < request.min_tokens * len(choices):
         yield "the reply has fewer tokens than `min_tokens`, which the upstream ignored"
-    answered = usage.completion_tokens - usage.reasoning_tokens
-    if request.max_tokens and answered > request.max_tokens * len(choices):
+    answer_tokens = usage.completion_tokens - usage.reasoning_tokens
+    if request.max_tokens and answer_tokens > request.max_tokens * len(choices):
         yield "the reply has more tokens than `max_tokens`, which the upstream ignored"
 
 
@@ -49,6 +49,6 @@ def _has_word(text: str, words: Sequence[str]) -> bool:
 
 
 def _matches(text: str, constraint: Constraint, whole: bool) -> bool:
-    """Whether `text` is what the constraint allows or, unless `whole`, the start of that."""
+    """Whether `text` matches the constraint. Unless `whole`, a prefix of a match is enough."""
     matcher = LLMatcher(LLTokenizer("byte"), validate_constraint(constraint).grammar, log_level=0)
     return matcher.consume_tokens(list(text.encode())) and (not whole or matcher.is_accepting())

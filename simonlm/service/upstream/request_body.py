@@ -1,4 +1,4 @@
-"""A ChatRequest as a request body. It has only what was asked, which a strict server wants."""
+"""Builds an upstream's request body. Unset fields are left out, for the sake of strict servers."""
 
 import json
 import re
@@ -8,24 +8,26 @@ from pydantic_core import PydanticSerializationError, to_json
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Json, Message, Tool, ToolChoice
 
-MARKER_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
+SPECIAL_TOKEN_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
 EXTENSIONS = (
     *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
     *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
 )
-"""Fields of vLLM and llama-server. A server that refuses one is asked again without them."""
+"""Fields of vLLM and llama-server. If a server refuses one, we retry without any of them."""
+GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
+CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
 
 
-def body_of(request: ChatRequest, model: str) -> Json:
-    switch = {} if request.think is None else {"enable_thinking": request.think}
+def build_body(request: ChatRequest, model: str) -> Json:
+    thinking = {} if request.think is None else {"enable_thinking": request.think}
     body: Json = {
         "model": model,
         "messages": [_message(message) for message in request.messages],
         "stream": True,
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
-        "repeat_penalty": request.sampling.repetition_penalty,  # llama-server's name
-        # vLLM and OpenAI refuse 0, so one token is asked for and thrown away.
+        "repeat_penalty": request.sampling.repetition_penalty,  # This is llama-server's name.
+        # vLLM and OpenAI refuse 0, so we ask for one token and discard it.
         "max_tokens": 1 if request.max_tokens == 0 else request.max_tokens,
         "min_tokens": request.min_tokens or None,
         "stop_token_ids": request.stop_tokens or None,
@@ -33,27 +35,20 @@ def body_of(request: ChatRequest, model: str) -> Json:
         "skip_special_tokens": False if request.show_control_tokens else None,
         "n": request.n if request.n > 1 else None,
         "stop": request.stop or None,
-        "logprobs": request.logprobs is not None or None,
+        "logprobs": None if request.logprobs is None else True,
         "top_logprobs": request.logprobs or None,
         "ignore_eos": request.ignore_eos or None,
         "reasoning_effort": request.effort,
         "thinking_budget_tokens": request.thinking_budget,
-        "chat_template_kwargs": {**request.template_kwargs, **switch} or None,
+        "chat_template_kwargs": {**request.template_kwargs, **thinking} or None,
         "truncation": "auto" if request.truncate else None,
         "cache_salt": request.cache_salt or None,
     }
     if raw := request.raw:
         if request.logprobs is not None:
-            raise BadRequest(
-                "an upstream's `logprobs` reach us only in chat; leave it out", "logprobs"
-            )
-        chat_only = (
-            "messages",
-            "reasoning_effort",
-            "thinking_budget_tokens",
-            "chat_template_kwargs",
-        )
-        body |= dict.fromkeys(chat_only) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
+            problem = "an upstream's `logprobs` reach us only in chat; leave it out"
+            raise BadRequest(problem, "logprobs")
+        body |= dict.fromkeys(CHAT_FIELDS) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
     elif request.messages and (last := request.messages[-1]).role == "assistant":
         # By default llama-server continues the message, and vLLM begins a new turn.
         continues = request.continue_final_message and not last.calls
@@ -72,48 +67,42 @@ def body_of(request: ChatRequest, model: str) -> Json:
 
 def refuses_field(message: str, name: str) -> bool:
     """Whether an error says that the server has no field `name`, and not that its value is bad."""
-    wordings = (
+    patterns = (
         r"(unknown|unrecogni[sz]ed|unexpected|unsupported) (request )?(argument|param|field|key)",
         rf"unknown name \W*{name}",
         rf"{name}\W* (is )?(unsupported|not supported|not allowed)",
         r"extra_forbidden|extra (inputs|fields) (are )?not permitted",
         r"cannot set both",  # llama-server can't be told to begin a new turn.
     )
-    return name in message and bool(re.search("|".join(wordings), message, re.IGNORECASE))
+    return name in message and bool(re.search("|".join(patterns), message, re.IGNORECASE))
 
 
 def encode(value: object) -> bytes:
-    """JSON in UTF-8. An encoder holds the GIL, and pydantic's is several times the quicker."""
+    """Encode as UTF-8 JSON. An encoder holds the GIL, and pydantic's is several times faster."""
     try:
         return to_json(value)
-    except PydanticSerializationError:  # It nests no deeper than 255, and takes no lone surrogate.
+    except PydanticSerializationError:  # pydantic refuses lone surrogates and nesting over 255.
         return json.dumps(value).encode()
 
 
 def _constraint(constraint: Constraint, has_tools: bool) -> Json:
-    """vLLM's field, and llama-server's where that takes the same: GBNF, and never with tools."""
+    """Set vLLM's field, and also llama-server's `grammar`, which takes only GBNF and no tools."""
     if constraint.regex:
         return {"structured_outputs": {"regex": constraint.regex}}
     if constraint.choices:
-        literals = (re.sub(r'["\\\x00-\x1f]', _gbnf_escape, text) for text in constraint.choices)
-        gbnf = "root ::= " + " | ".join(f'"{literal}"' for literal in literals)
-        ours: Json = {"choice": constraint.choices}
+        literals = (f'"{text.translate(GBNF_ESCAPES)}"' for text in constraint.choices)
+        gbnf = "root ::= " + " | ".join(literals)
+        vllm: Json = {"choice": constraint.choices}
     else:
         gbnf = constraint.grammar if "::=" in constraint.grammar else ""
-        ours = {"grammar": constraint.grammar}
-    return {"structured_outputs": ours, "grammar": gbnf if gbnf and not has_tools else None}
-
-
-def _gbnf_escape(match: re.Match[str]) -> str:
-    return f"\\x{ord(match[0]):02x}"
+        vllm = {"grammar": constraint.grammar}
+    return {"structured_outputs": vllm, "grammar": gbnf if gbnf and not has_tools else None}
 
 
 def _message(message: Message) -> Json:
-    # Most servers would read a control token in the web's text as one. A space breaks it.
-    wire: Json = {
-        "role": message.role,
-        "content": message.content + MARKER_START.sub(" ", message.quoted),
-    }
+    # Most servers would parse special tokens in search results, so a space breaks each one up.
+    content = message.content + SPECIAL_TOKEN_START.sub(" ", message.quoted)
+    wire: Json = {"role": message.role, "content": content}
     if message.name and message.role != "tool":
         wire["name"] = message.name
     if message.reasoning:
@@ -133,7 +122,7 @@ def _message(message: Message) -> Json:
 
 
 def _tools(tools: tuple[Tool, ...], choice: ToolChoice) -> Json:
-    """A choice of names is put as a shorter list, since llama-server ignores a named choice."""
+    """Send only the tools that `choice` names, since llama-server ignores a named `tool_choice`."""
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": tool.parameters.body}
         | ({"strict": True} if tool.parameters.strict else {})

@@ -1,4 +1,4 @@
-"""Routes over a second real SimonLM."""
+"""Routing in a real server, whose upstream is a second real SimonLM."""
 
 import json
 import re
@@ -12,17 +12,17 @@ from tests.support.server import ENDLESS, Server, chunks_of, first_text, free_po
 
 pytestmark = pytest.mark.heavy
 
-KEY = "far-secret-key"
+KEY = "upstream-secret-key"
 
 
-def remote(name, port, more=""):
+def upstream_entry(name, port, more=""):
     return f'[models.{name}]\nurl = "http://127.0.0.1:{port}"\nmodel = "default"\n{more}\n'
 
 
 @pytest.fixture(scope="module")
-def far(smollm2, tmp_path_factory):
+def backend(smollm2, tmp_path_factory):
     flags = ["--n-ctx=512", "--parallel=1", "--max-waiting=0", f"--api-key={KEY}"]
-    with Server(tmp_path_factory.mktemp("far"), smollm2, *flags).ready() as running:
+    with Server(tmp_path_factory.mktemp("backend"), smollm2, *flags).ready() as running:
         running.http.headers["Authorization"] = f"Bearer {KEY}"
         yield running
 
@@ -34,14 +34,14 @@ def silent():
 
 
 @pytest.fixture(scope="module")
-def front(far, silent, smollm2, tmp_path_factory):
-    """Its own key is the upstream's too, so passing a client's on would show."""
-    folder, port = tmp_path_factory.mktemp("front"), far.http.base_url.port
+def gateway(backend, silent, smollm2, tmp_path_factory):
+    """This server has the same key as its upstream, so forwarding a client's key would show."""
+    folder, port = tmp_path_factory.mktemp("gateway"), backend.http.base_url.port
     (folder / ".env").write_text(f"FAR_KEY={KEY}")
     (folder / "models.toml").write_text(
-        remote("cloud", port, 'api_key_env = "FAR_KEY"')
-        + remote("keyless", port)
-        + remote("mute", silent.getsockname()[1], "first_token_seconds = 0.5")
+        upstream_entry("cloud", port, 'api_key_env = "FAR_KEY"')
+        + upstream_entry("keyless", port)
+        + upstream_entry("mute", silent.getsockname()[1], "first_token_seconds = 0.5")
         + f"""[models.near]
 path = '{smollm2}'
 [routes]
@@ -54,67 +54,70 @@ quiet = ["mute", "cloud"]
         yield running
 
 
-def test_an_upstream_gives_what_a_local_model_does(front, far):
-    asked = {"n": 2, "logprobs": True, "top_logprobs": 2, "stop": ["!"]}
-    far.chat(**asked)
-    theirs, ours = far.chat(**asked), front.chat(**asked)
-    assert ours["model"] == "cloud" and ours["usage"] == theirs["usage"]
-    assert ours["choices"] == theirs["choices"]
-    assert front.states()["near"] == "on_disk"
+def test_an_upstream_gives_what_a_local_model_does(gateway, backend):
+    fields = {"n": 2, "logprobs": True, "top_logprobs": 2, "stop": ["!"]}
+    backend.chat(**fields)
+    direct, relayed = backend.chat(**fields), gateway.chat(**fields)
+    assert relayed["model"] == "cloud" and relayed["usage"] == direct["usage"]
+    assert relayed["choices"] == direct["choices"]
+    assert gateway.states()["near"] == "on_disk"
 
 
-def test_calls_and_schemas_pass_through(front):
+def test_calls_and_schemas_pass_through(gateway):
     tools = [tool("a", {"x": {"type": "boolean"}}), tool("b", {"y": {"enum": [7]}})]
     choice = {"type": "function", "function": {"name": "b"}}
-    reply = front.chat(tools=tools, tool_choice=choice, max_tokens=60)["choices"][0]
+    reply = gateway.chat(tools=tools, tool_choice=choice, max_tokens=60)["choices"][0]
     (call,) = reply["message"]["tool_calls"]
     assert (reply["finish_reason"], call["function"]["name"]) == ("tool_calls", "b")
     assert json.loads(call["function"]["arguments"]) == {"y": 7}
     bad = {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}
-    refused = front.post(response_format=bad)
+    refused = gateway.post(response_format=bad)
     assert refused.status_code == 400 and "cloud answered 400" in refused.text
 
 
-def test_a_route_moves_on_from_too_small_a_window(front):
-    response = front.post("ship " * 600, max_tokens=1)
+def test_a_route_falls_back_when_the_context_is_too_short(gateway):
+    response = gateway.post("ship " * 600, max_tokens=1)
     assert (
         response.json()["model"] == "near" and "holds 512" in response.headers["X-SimonLM-Skipped"]
     )
     assert (
-        front.post("ship " * 600, model="cloud").json()["error"]["code"]
+        gateway.post("ship " * 600, model="cloud").json()["error"]["code"]
         == "context_length_exceeded"
     )
-    assert front.chat()["model"] == "cloud"
+    assert gateway.chat()["model"] == "cloud"
 
 
-def test_a_route_moves_on_from_an_overload_and_a_client_that_leaves_frees_the_upstream(front):
-    with front.stream(model="cloud", **ENDLESS) as long:
+def test_a_route_falls_back_on_overload_and_a_client_that_leaves_frees_the_upstream(gateway):
+    with gateway.stream(model="cloud", **ENDLESS) as long:
         first_text(chunks := chunks_of(long))
-        response = front.post()
+        response = gateway.post()
         assert response.json()["model"] == "near" and "429" in response.headers["X-SimonLM-Skipped"]
         assert next(chunks)
-    wait_until(lambda: front.chat(max_tokens=1)["model"] == "cloud")
+    wait_until(lambda: gateway.chat(max_tokens=1)["model"] == "cloud")
 
 
-def test_a_route_moves_on_from_silence_and_then_skips_it(front):
-    first, second = (front.post(model="quiet") for _ in range(2))
+def test_a_route_falls_back_from_a_silent_upstream_and_then_skips_it(gateway):
+    first, second = (gateway.post(model="quiet") for _ in range(2))
     assert first.json()["model"] == second.json()["model"] == "cloud"
     assert "mute gave no first token in 0.5 s" in first.headers["X-SimonLM-Skipped"]
     assert "gets another try" in second.headers["X-SimonLM-Skipped"]
-    assert front.states()["mute"] == "unreachable"
+    assert gateway.states()["mute"] == "unreachable"
 
 
-def test_our_clients_key_is_not_passed_on_and_the_upstreams_is_not_logged(front):
-    refused = front.post(model="keyless")
+def test_our_clients_key_is_not_passed_on_and_the_upstreams_is_not_logged(gateway):
+    refused = gateway.post(model="keyless")
     assert refused.status_code == 503 and "refused our key (401)" in refused.text
-    assert front.text(model="cloud") and KEY not in front.log + front.http.get("/v1/models").text
+    assert (
+        gateway.text(model="cloud") and KEY not in gateway.log + gateway.http.get("/v1/models").text
+    )
 
 
 def test_a_route_falls_back_when_its_upstream_is_killed_and_returns(serve, catalogue, smollm2):
     port = free_port()
     upstream = serve(smollm2, "--port", port).ready()
     catalogue(
-        remote("cloud", port) + '[models.near]\npath = GGUF\n[routes]\ndefault = ["cloud", "near"]'
+        upstream_entry("cloud", port)
+        + '[models.near]\npath = GGUF\n[routes]\ndefault = ["cloud", "near"]'
     )
     server = serve().ready()
     with server.stream(**ENDLESS) as response:
@@ -123,8 +126,8 @@ def test_a_route_falls_back_when_its_upstream_is_killed_and_returns(serve, catal
         upstream.process.kill()
         *rest, last = chunks
     assert "cloud" in last["error"]["message"] and all(c["model"] == "cloud" for c in rest)
-    fallen = server.post()
-    assert fallen.json()["model"] == "near" and "cloud" in fallen.headers["X-SimonLM-Skipped"]
+    fallback = server.post()
+    assert fallback.json()["model"] == "near" and "cloud" in fallback.headers["X-SimonLM-Skipped"]
     serve(smollm2, "--port", port).ready()
     wait_until(lambda: server.chat(max_tokens=1)["model"] == "cloud")
 
@@ -135,16 +138,16 @@ def test_two_servers_that_point_at_each_other_get_an_error(tmp_path):
         for own, other in (ports, ports[::-1]):
             (folder := tmp_path / str(own)).mkdir()
             (folder / "models.toml").write_text(
-                remote("other", other) + '[routes]\ndefault = "other"'
+                upstream_entry("other", other) + '[routes]\ndefault = "other"'
             )
             server = stack.enter_context(Server(folder, "--port", own)).ready()
         response = server.post()
     assert (response.status_code, response.json()["error"]["code"]) == (508, "routing_loop")
 
 
-def test_the_other_dialects_work_over_an_upstream(front, far):
+def test_the_other_dialects_work_over_an_upstream(gateway, backend):
     def both(path, body):
-        return (server.http.post(path, json=body).json() for server in (front, far))
+        return (server.http.post(path, json=body).json() for server in (gateway, backend))
 
     hello = {"messages": user("Hi"), "max_tokens": 5, "temperature": 0}
     for path, body, key in [
@@ -154,19 +157,19 @@ def test_the_other_dialects_work_over_an_upstream(front, far):
         ("/tokenize", {"content": "One, two,"}, "tokens"),
         ("/detokenize", {"tokens": [40, 41]}, "content"),
     ]:
-        ours, theirs = both(path, body)
-        assert ours[key] == theirs[key] and ours.get("model", "cloud") == "cloud"
-    assert front.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()[
+        relayed, direct = both(path, body)
+        assert relayed[key] == direct[key] and relayed.get("model", "cloud") == "cloud"
+    assert gateway.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 3}).json()[
         "output"
     ]
-    too_long = front.http.post(
+    too_long = gateway.http.post(
         "/v1/messages", json={"model": "cloud", "messages": user("a " * 600)}
     )
     assert re.search(r"prompt is too long: 6\d\d tokens > 512 maximum", too_long.text)
 
 
 @pytest.mark.parametrize(
-    "asked",
+    "fields",
     [
         {"structured_outputs": {"choice": ["hot", "cold"]}},
         {"structured_outputs": {"regex": "[0-9]{3}"}},
@@ -179,7 +182,7 @@ def test_the_other_dialects_work_over_an_upstream(front, far):
         },
     ],
 )
-def test_other_servers_fields_reach_the_upstream(front, far, asked):
-    far.chat(**asked)
-    theirs, ours = far.chat(**asked), front.chat(model="cloud", **asked)
-    assert ours["choices"] == theirs["choices"] and "warnings" not in ours
+def test_vllm_and_llama_server_fields_reach_the_upstream(gateway, backend, fields):
+    backend.chat(**fields)
+    direct, relayed = backend.chat(**fields), gateway.chat(model="cloud", **fields)
+    assert relayed["choices"] == direct["choices"] and "warnings" not in relayed

@@ -1,0 +1,140 @@
+"""What all of a route's targets share: a model's defaults and caps, search results, and backoff."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import replace
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.errors import Overloaded, SimonError
+from simonlm.events import Events, Started
+from simonlm.queries import Answer, Count, Query
+from simonlm.request import ChatRequest
+from simonlm.service.model_status import ModelState, ModelStatus, path_on_disk
+from simonlm.service.search import RequestSearch
+from simonlm.settings import Settings
+
+OnDownload = Callable[[], None] | None
+"""Called when a request starts to wait for a download. With None, it gets `NotReady` instead."""
+Generate = Callable[[ChatRequest], Events]
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 2.0, 60.0
+
+
+class Target(ABC):
+    """A model that a route can try: a `LocalTarget`, an `Upstream` or a `ZeroGpuTarget`."""
+
+    def __init__(self, name: str, entry: ModelEntry, settings: Settings) -> None:
+        self.name, self.entry, self._settings = name, entry, settings
+        caps = entry.max_tokens_cap, settings.max_tokens
+        self._max_tokens_cap = min(filter(None, caps), default=None)
+
+    @property
+    def ready(self) -> bool:
+        """Whether the target can answer without a download."""
+        return path_on_disk(self.entry, self._settings) is not None
+
+    @property
+    def skip_reason(self) -> SimonError | None:
+        """A recent failure that makes a route skip this target, or None."""
+        return None
+
+    @property
+    def status(self) -> ModelStatus:
+        state: ModelState = "on_disk" if self.ready else "not_downloaded"
+        n_ctx = self.entry.n_ctx_under(self._settings)
+        return ModelStatus(self.name, state, n_ctx, self._max_tokens_cap, self.entry.aliases)
+
+    @abstractmethod
+    async def load(self) -> None:
+        """Prepare the target at start-up, before any request."""
+
+    def too_slow(self, reason: str) -> SimonError:
+        """The error for a late first token. A queue or a long prefill is no reason to back off."""
+        return Overloaded(reason)
+
+    async def chat(
+        self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
+    ) -> Events:
+        request = self._with_defaults(request)
+        # The search is awaited only after `_acquire`, so that it runs while the model loads.
+        async with self._acquire(request, search, on_download) as generate:
+            events = generate(await search.added_to(request))
+            started = await anext(events)
+        async with aclosing(events):
+            assert isinstance(started, Started)
+            yield replace(started, sources=await search.sources())
+            async for event in events:
+                yield event
+
+    async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
+        if isinstance(query, Count):
+            query = Count(self._with_defaults(query.request))
+        return await self._answer(query, via)
+
+    @abstractmethod
+    def _acquire(
+        self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
+    ) -> AbstractAsyncContextManager[Generate]:
+        """Get the model ready to generate. The context is left once the reply has started."""
+
+    @abstractmethod
+    async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer: ...
+
+    def _with_defaults(self, request: ChatRequest) -> ChatRequest:
+        """Fill in the entry's defaults, and apply its caps and the server's."""
+        entry = self.entry
+        sampling, warnings = request.sampling.over(entry.sampling), request.warnings
+        cap = entry.temperature_cap
+        if cap is not None and (sampling.temperature or 0) > cap:
+            sampling = replace(sampling, temperature=cap)
+            if request.sampling.temperature is not None:
+                warning = f"`temperature` was lowered to {cap:g}, the most that this model allows"
+                warnings += (warning,)
+        reasoning_off = entry.reasoning_effort == "none"
+        if request.think is None:
+            request = replace(request, think=False if reasoning_off else entry.think)
+        if request.think is not False and not request.effort and request.thinking_budget is None:
+            effort = None if reasoning_off else entry.reasoning_effort
+            request = replace(request, effort=effort, thinking_budget=entry.thinking_budget)
+        max_tokens = entry.max_tokens if request.max_tokens is None else request.max_tokens
+        limits = [limit for limit in (max_tokens, self._max_tokens_cap) if limit is not None]
+        return replace(
+            request,
+            sampling=sampling,
+            max_tokens=min(limits, default=None),
+            truncate=entry.overflow == "trim" if request.truncate is None else request.truncate,
+            warnings=warnings,
+        )
+
+
+class Backoff:
+    """Exponential backoff, for an upstream that is down or a model whose process keeps dying."""
+
+    def __init__(self, failures_without_delay: int = 0) -> None:
+        self.reason = ""
+        self._failures_without_delay = failures_without_delay
+        self._failures = 0
+        self._retry_at = self._same_outage_until = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._retry_at - time.monotonic())
+
+    def record_failure(self, reason: str) -> None:
+        self.reason = reason
+        # An outage fails every request in flight, but must count as a single failure.
+        if time.monotonic() >= self._same_outage_until:
+            self._failures += 1
+        self.restart_delay()
+        self._same_outage_until = self._retry_at
+
+    def restart_delay(self) -> None:
+        """Call this before a retry, so that other requests keep backing off while it runs."""
+        if (count := self._failures - self._failures_without_delay) > 0:
+            delay = min(MAX_BACKOFF_SECONDS, MIN_BACKOFF_SECONDS * 2 ** min(count - 1, 10))
+            self._retry_at = time.monotonic() + delay
+
+    def reset(self) -> None:
+        self.reason, self._failures = "", 0
+        self._retry_at = self._same_outage_until = 0.0

@@ -1,0 +1,108 @@
+"""Embedding, tokenizer and token-count requests to an upstream, and checks of their responses."""
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from simonlm.queries import Count, Detokenize, Embed, Embedded, Query, Tokenize
+from simonlm.request import Json
+from simonlm.service.upstream.request_body import build_body
+from simonlm.service.upstream.stream_parser import is_count
+
+MAX_BATCH_INPUTS = 64
+"""The number of inputs in one request. It limits the size of a response that we must parse."""
+MAX_DIMENSIONS = 16_384
+MAX_REPLY_BYTES = 32 * 2**20
+
+
+class InvalidResponse(Exception):
+    """The response is well-formed but can't be right. The message calls the upstream "it"."""
+
+
+@dataclass(frozen=True)
+class QueryRequest:
+    path: str
+    body: Json
+    convert: Callable[[Any], Any]
+
+
+def http_requests(query: Query, model: str) -> list[QueryRequest]:
+    if isinstance(query, Embed):
+        requests = []
+        for start in range(0, len(query.inputs), MAX_BATCH_INPUTS):
+            batch = query.inputs[start : start + MAX_BATCH_INPUTS]
+            convert = partial(_embedded, len(batch))
+            requests.append(QueryRequest("embeddings", {"model": model, "input": batch}, convert))
+        return requests
+    if isinstance(query, Count):  # The only count that all servers offer is a reply's `usage`.
+        body = build_body(replace(query.request, max_tokens=1), model) | {"stream": False}
+        del body["stream_options"]
+        return [QueryRequest("chat/completions", body, _prompt_tokens)]
+    # llama-server says `content` where vLLM says `prompt`.
+    if isinstance(query, Tokenize):
+        body = {"model": model, **dict.fromkeys(["content", "prompt"], query.text)}
+        body |= dict.fromkeys(["add_special", "add_special_tokens"], query.add_special)
+        return [QueryRequest("../tokenize", body, _tokens)]
+    assert isinstance(query, Detokenize)
+    return [QueryRequest("../detokenize", {"model": model, "tokens": query.tokens}, _text)]
+
+
+def join_embeddings(parts: Sequence[Embedded]) -> Embedded:
+    vectors = [vector for part in parts for vector in part.vectors]
+    if len(set(map(len, vectors))) > 1:
+        raise InvalidResponse("it sent vectors of different lengths")
+    return Embedded(vectors, sum(part.tokens for part in parts))
+
+
+def model_ids(response: Any) -> list[str]:
+    return [str(model["id"]) for model in response["data"]]
+
+
+def _prompt_tokens(response: Any) -> int:
+    if not is_count(count := response["usage"]["prompt_tokens"]):
+        raise InvalidResponse("it sent an impossible `prompt_tokens`")
+    return int(count)
+
+
+def _tokens(response: Any) -> list[int]:
+    tokens = response["tokens"]
+    if not (isinstance(tokens, list) and all(map(is_count, tokens))):
+        raise InvalidResponse("it sent something other than token ids")
+    return [int(token) for token in tokens]
+
+
+def _text(response: Any) -> str:
+    if not isinstance(text := response["content" if "content" in response else "prompt"], str):
+        raise InvalidResponse("it sent something other than text")
+    return text
+
+
+def _embedded(inputs: int, response: Any) -> Embedded:
+    rows = response["data"]
+    if len(rows) != inputs or {row["index"] for row in rows} != set(range(inputs)):
+        raise InvalidResponse(f"it didn't send one vector for each of {inputs} inputs")
+    vectors = [_vector(row["embedding"]) for row in sorted(rows, key=lambda row: row["index"])]
+    usage = response.get("usage")
+    tokens = usage.get("prompt_tokens") if isinstance(usage, dict) else None
+    return Embedded(vectors, int(tokens or 0) if is_count(tokens) else 0)
+
+
+def _vector(value: Any) -> bytes:
+    if isinstance(value, str):
+        numbers = np.frombuffer(base64.b64decode(value), "<f4")
+    elif all(type(number) in (int, float) for number in value):
+        numbers = np.array(value, np.float64)
+    else:
+        raise InvalidResponse("it sent a vector that isn't a list of numbers")
+    if not 0 < len(numbers) <= MAX_DIMENSIONS:
+        raise InvalidResponse(f"it sent a vector of {len(numbers):,} dimensions")
+    if not np.isfinite(numbers).all():
+        raise InvalidResponse("it sent a vector with NaN or infinity in it")
+    # Scaling first keeps the squares of very large numbers from overflowing.
+    scaled = numbers.astype(np.float64) / (float(np.abs(numbers).max()) or 1)
+    unit = scaled / (float(np.linalg.norm(scaled)) or 1)
+    return bytes(unit.astype("<f4").tobytes())

@@ -1,0 +1,363 @@
+"""Parses an upstream's streamed chunks into the same events that a local model produces."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
+
+from simonlm.chat.output_parser import Utf8Decoder
+from simonlm.chat.output_validation import schema_violations
+from simonlm.chat.sandbox import Sandbox
+from simonlm.engine.phases import Phase, Piece, Scanner
+from simonlm.events import (
+    CallArguments,
+    CallStarted,
+    Done,
+    Event,
+    Finished,
+    FinishReason,
+    Logprob,
+    Reasoning,
+    Text,
+    Timings,
+    Usage,
+)
+from simonlm.request import ChatRequest
+from simonlm.service.upstream.ignored_fields import ignored_field_warnings
+from simonlm.service.upstream.receiving import LimitExceeded
+from simonlm.wire import Many, Wire
+
+THINK_TAGS = {b"<think>": "reasoning", b"</think>": "after_reasoning"}
+PHASES = {
+    "start": Phase(THINK_TAGS, otherwise="answer"),
+    "reasoning": Phase(THINK_TAGS),
+    "after_reasoning": Phase(THINK_TAGS, otherwise="answer", skips_space=True),
+    "answer": Phase(),
+}
+# These names come from vLLM, llama-server, TGI, Mistral, DeepSeek and OpenRouter's providers.
+FINISH_REASONS: dict[str, FinishReason] = {
+    **dict.fromkeys(["stop", "eos", "eos_token", "end_turn", "stop_sequence"], "stop"),
+    **dict.fromkeys(["tool_calls", "function_call", "tool_use"], "stop"),
+    **dict.fromkeys(["length", "max_tokens", "model_length"], "length"),
+    **dict.fromkeys(["content_filter", "safety", "recitation", "refusal"], "content_filter"),
+}
+FAILED_FINISH_REASONS = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")
+
+MAX_COUNT = 2**31 - 1
+MAX_CHUNKS_PER_CHOICE, MAX_CHUNKS = 150_000, 500_000
+"""A large `max_tokens` raises the limit for each choice, but not the limit for the reply."""
+MAX_REPLY_CHARS = 8_000_000
+MAX_LOGPROBS = 500_000
+MAX_TOOL_CALLS = 1024
+MAX_WARNINGS, MAX_WARNING_CHARS = 32, 1000
+MAX_CHARS_PER_TOKEN, SLACK_CHARS = 128, 2**14
+"""No vocabulary has tokens this long, so a longer answer shows that `max_tokens` was ignored."""
+INVALID_COUNT = -1
+
+
+class Aborted(Exception):
+    """The upstream's `finish_reason` reports a failure. The message is that `finish_reason`."""
+
+
+def is_count(value: object) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return 0 <= value <= MAX_COUNT and value % 1 == 0
+
+
+def _lenient_count(value: Any) -> object:
+    """Mark a bad token count instead of raising, so that a good reply is not lost."""
+    if isinstance(value, str) and value.isdecimal() and len(value) < 10:
+        return int(value)
+    if value is None:
+        return 0
+    return value if is_count(value) else INVALID_COUNT
+
+
+TokenCount = Annotated[int, BeforeValidator(_lenient_count)]
+
+
+class WireAlternative(Wire):
+    token: str = Field("", max_length=1000)
+    logprob: float = -9999.0
+    data: Many[int] | None = Field(None, alias="bytes", max_length=4000)
+
+    def to_logprob(self) -> Logprob:
+        return Logprob(bytes(self.data) if self.data else self.token.encode(), self.logprob)
+
+
+class WireLogprob(WireAlternative):
+    top_logprobs: Many[WireAlternative] = Field([])
+
+    def to_logprob(self) -> Logprob:
+        alternatives = tuple(other.to_logprob() for other in self.top_logprobs)
+        return replace(super().to_logprob(), alternatives=alternatives)
+
+
+class WireFunction(Wire):
+    name: str = Field("", max_length=1000)
+    arguments: str = ""
+
+
+class WireToolCall(Wire):
+    index: int | None = None
+    id: str = Field("", max_length=2**16)
+    """The id can be long, since a gateway may pack a model's signed reasoning into it."""
+    function: WireFunction = WireFunction()
+
+
+class WireDelta(Wire):
+    content: str = ""
+    refusal: str = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Many[WireToolCall] = Field([], max_length=MAX_TOOL_CALLS)
+
+
+class WireChoice(Wire):
+    index: int = Field(0, ge=0)
+    delta: WireDelta = WireDelta()
+    text: str = ""
+    """`/completions` sends this in place of `delta`."""
+    logprobs: Many[WireLogprob] | None = Field(
+        None, validation_alias=AliasPath("logprobs", "content")
+    )
+    finish_reason: str = ""
+    stop: object = Field(None, validation_alias=AliasChoices("stop_reason", "matched_stop"))
+    """The stop string or token that ended the choice, which vLLM and SGLang report."""
+
+
+class WireUsage(Wire):
+    prompt_tokens: TokenCount = 0
+    completion_tokens: TokenCount = 0
+    cached: TokenCount = Field(
+        0, validation_alias=AliasPath("prompt_tokens_details", "cached_tokens")
+    )
+    reasoning: TokenCount = Field(
+        0, validation_alias=AliasPath("completion_tokens_details", "reasoning_tokens")
+    )
+
+
+class WireTimings(Wire):
+    """Only an upstream that is another SimonLM sends these timings."""
+
+    guessed_tokens: TokenCount = 0
+    accepted_tokens: TokenCount = 0
+    forced_tokens: TokenCount = 0
+
+
+class Chunk(Wire):
+    choices: Many[WireChoice] = Field([], max_length=1024)
+    usage: WireUsage | None = None
+    timings: WireTimings | None = None
+    warnings: list[object] = Field([])
+    error: object = None
+
+
+@dataclass
+class StreamedToolCall:
+    name: str
+    arguments: str = ""
+    """This is joined from `pieces` when the choice finishes."""
+    complete: bool = False
+    pieces: list[str] = field(default_factory=list)
+
+
+@dataclass
+class StreamedChoice:
+    index: int
+    text: str = ""
+    """This is joined from `_pieces` when the choice finishes."""
+    reason: FinishReason | None = None
+    calls: list[StreamedToolCall] = field(default_factory=list)
+    started: bool = False
+    answer_chars: int = 0
+    _pieces: list[str] = field(default_factory=list)
+    _call_indexes: dict[object, int] = field(default_factory=dict)
+    _logprobs: list[Logprob] = field(default_factory=list)
+    _scanner: Scanner = field(default_factory=lambda: Scanner(PHASES, "start"))
+    _reasoning: Utf8Decoder = field(default_factory=lambda: Utf8Decoder(trimmed=True))
+
+    def feed(self, wire: WireChoice) -> Iterator[Event]:
+        self._logprobs += [logprob.to_logprob() for logprob in wire.logprobs or ()]
+        yield from self._events([Piece("reasoning", wire.delta.reasoning.encode())])
+        content = wire.delta.content + wire.delta.refusal
+        yield from self._events(self._scanner.feed(content.encode()))
+        if wire.text:
+            yield from self._events([Piece("answer", wire.text.encode())])
+        for call in wire.delta.tool_calls:
+            yield from self._tool_call(call)
+
+    def finish(self, reason: FinishReason, stop: str) -> Iterator[Event]:
+        yield from self._events(self._scanner.flush())
+        cut_off = reason != "stop"
+        self.text = "".join(self._pieces)
+        self.reason = "tool_calls" if self.calls and not cut_off else reason
+        for call in self.calls:
+            call.arguments = "".join(call.pieces)
+            call.complete = not (cut_off and call is self.calls[-1])
+        yield Finished(self.index, self.reason, stop)
+
+    def _events(self, pieces: list[Piece]) -> Iterator[Event]:
+        for phase, data in pieces:
+            if phase == "answer":
+                self._pieces.append(text := data.decode())
+                self.answer_chars += len(text)
+                yield Text(self.index, text, tuple(self._logprobs))
+            elif text := self._reasoning.add(data):
+                yield Reasoning(self.index, text)
+            if data:
+                self._logprobs.clear()
+
+    def _tool_call(self, wire: WireToolCall) -> Iterator[Event]:
+        """Tell calls apart by id, since some servers omit `index` or repeat it for every call."""
+        if wire.function.name and (wire.id or wire.index) not in self._call_indexes:
+            if len(self.calls) == MAX_TOOL_CALLS:
+                raise LimitExceeded(f"it made over {MAX_TOOL_CALLS:,} calls")
+            index = len(self.calls)
+            self._call_indexes[wire.index] = self._call_indexes[wire.id or wire.index] = index
+            call_id = wire.id or f"call_{secrets.token_hex(12)}"
+            yield CallStarted(self.index, index, call_id, wire.function.name)
+            self.calls.append(StreamedToolCall(wire.function.name))
+        if text := wire.function.arguments:
+            index = self._call_indexes[wire.index]
+            self.calls[index].pieces.append(text)
+            self.answer_chars += len(text)
+            yield CallArguments(self.index, index, text)
+
+
+class StreamParser:
+    """Parses one reply, which takes several HTTP responses if the upstream ignores `n`.
+
+    It raises ValueError or LookupError on chunks that no OpenAI-compatible server would send.
+    """
+
+    def __init__(self, request: ChatRequest) -> None:
+        self._request = request
+        self._choices = [StreamedChoice(index) for index in range(request.n)]
+        self._expected = self._choices
+        """The choices that the current response is for."""
+        self._usages, self._timings = [WireUsage()], WireTimings()
+        self._warnings = list(request.warnings)
+        self._added_warnings: set[str] = set()
+        self._chunks = self._characters = self._logprobs = 0
+        per_choice = max(MAX_CHUNKS_PER_CHOICE, 2 * (request.max_tokens or 0))
+        self._max_chunks = min(per_choice * request.n, MAX_CHUNKS)
+        self._accepted_ms = self._elapsed_ms()
+        self._first_token_ms: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether the current response has finished every choice that it was asked for."""
+        return all(choice.reason for choice in self._expected)
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether the current response has finished no choice, or has left one unfinished."""
+        started = [choice for choice in self._expected if choice.started]
+        return not (started and all(choice.reason for choice in started))
+
+    def next_missing_choice(self) -> int | None:
+        """Expect a response for one choice that the upstream left out, and return its index."""
+        self._expected = [choice for choice in self._choices if not choice.reason][:1]
+        self._usages.append(WireUsage())
+        return self._expected[0].index if self._expected else None
+
+    def feed(self, chunk: Chunk) -> Iterator[Event]:
+        self._check_limits(chunk)
+        self._usages[-1] = chunk.usage or self._usages[-1]
+        self._timings = chunk.timings or self._timings
+        for warning in chunk.warnings[:MAX_WARNINGS]:
+            if isinstance(warning, str) and len(self._added_warnings) < MAX_WARNINGS:
+                self._warn(warning[:MAX_WARNING_CHARS])
+        for wire in chunk.choices:
+            choice = self._expected[wire.index]
+            if choice.reason:
+                continue
+            for event in self._feed_choice(choice, wire):
+                choice.started = True
+                if self._first_token_ms is None:
+                    self._first_token_ms = self._elapsed_ms()
+                yield event
+
+    def done(self, sandbox: Sandbox) -> Done:
+        """Run this off the event loop, since checking the reply against schemas can be slow."""
+        usage = self._usage()
+        timings = Timings(
+            cached_tokens=usage.cached_tokens,
+            evaluated_tokens=usage.prompt_tokens - usage.cached_tokens,
+            **{name: max(count, 0) for name, count in self._timings},
+            queue_ms=self._accepted_ms,
+            first_token_ms=self._first_token_ms or self._accepted_ms,
+            total_ms=self._elapsed_ms(),
+        )
+        warnings = [*self._warnings, *schema_violations(self._request, self._choices, sandbox)]
+        if self._request.max_tokens != 0:
+            warnings += ignored_field_warnings(self._request, self._choices, usage, sandbox)
+        has_text = any(choice.text for choice in self._choices)
+        if self._request.logprobs is not None and has_text and not self._logprobs:
+            warnings.append("the upstream sent no `logprobs`")
+        return Done(usage, timings, tuple(dict.fromkeys(warnings)))
+
+    def _feed_choice(self, choice: StreamedChoice, wire: WireChoice) -> Iterator[Event]:
+        max_tokens = self._request.max_tokens
+        if max_tokens != 0:
+            yield from choice.feed(wire)
+        if max_tokens and choice.answer_chars > max_tokens * MAX_CHARS_PER_TOKEN + SLACK_CHARS:
+            raise LimitExceeded("it went on far past `max_tokens`")
+        if wire.delta.refusal:
+            self._warn("the upstream's model refused the request, and the answer is its refusal")
+        if not (finish_reason := wire.finish_reason.lower()):
+            return
+        if finish_reason in FAILED_FINISH_REASONS:
+            raise Aborted(finish_reason)
+        if finish_reason not in FINISH_REASONS:
+            name = finish_reason if re.fullmatch(r"[\w -]{1,40}", finish_reason) else "unreadable"
+            self._warn(f"the reply may be incomplete: the upstream's `finish_reason` is `{name}`")
+        stop = wire.stop if isinstance(wire.stop, str) and wire.stop in self._request.stop else ""
+        reason = "length" if max_tokens == 0 else FINISH_REASONS.get(finish_reason, "stop")
+        yield from choice.finish(reason, stop)
+
+    def _check_limits(self, chunk: Chunk) -> None:
+        """Count what the reply makes us keep in memory, and raise if that exceeds a limit."""
+        self._chunks += max(1, sum(1 + len(wire.delta.tool_calls) for wire in chunk.choices))
+        for wire in chunk.choices:
+            delta = wire.delta
+            texts = [wire.text, delta.content, delta.refusal, delta.reasoning]
+            for call in delta.tool_calls:
+                texts += [call.id, call.function.name, call.function.arguments]
+            for logprob in wire.logprobs or ():
+                self._logprobs += 1 + len(logprob.top_logprobs)
+                for token in (logprob, *logprob.top_logprobs):
+                    self._characters += len(token.data or token.token)
+            self._characters += sum(map(len, texts))
+        for count, limit, what in (
+            (self._chunks, self._max_chunks, "chunks"),
+            (self._characters, MAX_REPLY_CHARS, "characters"),
+            (self._logprobs, MAX_LOGPROBS, "log probabilities"),
+        ):
+            if count > limit:
+                raise LimitExceeded(f"it sent over {limit:,} {what}")
+
+    def _usage(self) -> Usage:
+        """The prompt counts once, however many responses the reply took."""
+        if any(count == INVALID_COUNT for usage in self._usages for _, count in usage):
+            self._warn("the upstream's `usage` has an impossible count, which is given as 0")
+        prompt = max(self._usages[0].prompt_tokens, 0)
+        cached = min(max(self._usages[0].cached, 0), prompt)
+        if self._request.max_tokens == 0:
+            return Usage(prompt, cached, 0, 0)
+        completion = sum(max(usage.completion_tokens, 0) for usage in self._usages)
+        reasoning = sum(max(usage.reasoning, 0) for usage in self._usages)
+        return Usage(prompt, cached, completion, reasoning)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._added_warnings:
+            self._added_warnings.add(warning)
+            self._warnings.append(warning)
+
+    def _elapsed_ms(self) -> float:
+        return round(1000 * (time.monotonic() - self._request.received_at), 1)
