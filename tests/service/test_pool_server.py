@@ -188,7 +188,8 @@ def test_an_unknown_name_can_go_to_the_default_route_and_caps_hold(hub_server):
     ]
     assert replies[0]["model"] == "near" and replies[0]["usage"]["completion_tokens"] == 9
     assert replies[0]["choices"] == replies[1]["choices"]
-    assert "`temperature` was lowered to 0" in replies[0]["warnings"][0]
+    unknown, lowered = replies[0]["warnings"]
+    assert "no model 'gpt-4o'" in unknown and "`temperature` was lowered to 0" in lowered
 
 
 def test_two_busy_models_divide_the_cores(serve_models):
