@@ -1,4 +1,4 @@
-"""JSON from outside, a client's or an upstream's, as it is really sent."""
+"""Parse untrusted JSON, from clients and upstreams, leniently and within memory limits."""
 
 import json
 import math
@@ -13,18 +13,18 @@ from pydantic import BaseModel, Field, model_validator
 from simonlm.errors import BodyTooLarge
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-SLICE = 2**18
-"""Characters that one C call may work through. It holds the GIL until it returns."""
+MAX_SLICE_CHARS = 2**18
+"""The most text to give one C call, since the call holds the GIL until it returns."""
 
-MOST_FIELDS = 1000
+MAX_FIELDS = 1000
 
 Element = TypeVar("Element")
 Many = Annotated[list[Element], Field(fail_fast=True)]
 """A list whose validation stops at the first bad element. An error for each would fill memory."""
 
 
-class Budget:
-    """How much one request may hold, the JSON inside its strings included.
+class JsonBudget:
+    """Counts the JSON values of one request against limits, including JSON inside its strings.
 
     A value of a few bytes takes 30 to 1,000 once parsed, so a limit on bytes doesn't bound memory.
     """
@@ -35,10 +35,10 @@ class Budget:
             "strings, arrays and objects": max_values // 4,
             "messages, content parts, calls and tools": max_values // 20,
         }
-        self._left = dict(self._limits)
+        self._remaining = dict(self._limits)
 
     def spend_on_text(self, text: str) -> None:
-        """Count what `text` would parse to, without parsing it."""
+        """Count the values that `text` would parse to, without parsing it."""
         in_string, backslash = 0, ""
         for piece in _slices(text):
             piece = (backslash + piece).replace("\\\\", "").replace('\\"', "")
@@ -55,21 +55,21 @@ class Budget:
         self._spend("messages, content parts, calls and tools", 1)
 
     def _spend(self, what: str, count: int) -> None:
-        self._left[what] -= count
-        if self._left[what] < 0:
+        self._remaining[what] -= count
+        if self._remaining[what] < 0:
             raise BodyTooLarge(
                 f"the request has over {self._limits[what]:,} {what}; "
                 "send less or raise max_json_values"
             )
 
 
-_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_budget: ContextVar[JsonBudget | None] = ContextVar("budget", default=None)
 
 
 @contextmanager
 def budgeted(max_values: int) -> Iterator[None]:
-    """Inside the block, `parse_json` and every `Wire` model draw on one `Budget`."""
-    token = _budget.set(Budget(max_values))
+    """Inside the block, `parse_json` and every `Wire` model spend from one `JsonBudget`."""
+    token = _budget.set(JsonBudget(max_values))
     try:
         yield
     finally:
@@ -77,7 +77,7 @@ def budgeted(max_values: int) -> Iterator[None]:
 
 
 class Wire(BaseModel, allow_inf_nan=False):
-    """`null` means absent, and unknown fields are ignored."""
+    """The base of models for untrusted JSON: `null` means absent, unknown fields are ignored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -85,8 +85,8 @@ class Wire(BaseModel, allow_inf_nan=False):
         if budget := _budget.get():
             budget.spend_on_model()
         if isinstance(given, dict):
-            if len(given) > MOST_FIELDS:
-                raise BodyTooLarge(f"an object has over {MOST_FIELDS:,} fields; send fewer")
+            if len(given) > MAX_FIELDS:
+                raise BodyTooLarge(f"an object has over {MAX_FIELDS:,} fields; send fewer")
             return {key: value for key, value in given.items() if value is not None}
         return given
 
@@ -97,7 +97,7 @@ def parse_json(text: str, max_depth: int) -> Any:
     value = json.loads(
         text, strict=False, parse_constant=refuse_constant, parse_float=_finite, parse_int=_integer
     )
-    return _clean(value, max_depth)
+    return _normalise(value, max_depth)
 
 
 def refuse_constant(constant: str) -> NoReturn:
@@ -113,8 +113,8 @@ def _integer(text: str) -> int:
     return int(text)
 
 
-def _clean(value: Any, depth: int) -> Any:
-    """Replace lone surrogates, which JavaScript makes when it cuts a string inside an emoji."""
+def _normalise(value: Any, depth: int) -> Any:
+    """Check the depth, and replace the lone surrogates that JavaScript makes by cutting emoji."""
     if isinstance(value, str):
         if value.isascii() or not any(SURROGATE.search(piece) for piece in _slices(value)):
             return value
@@ -124,9 +124,9 @@ def _clean(value: Any, depth: int) -> Any:
     if not depth:
         raise RecursionError
     if isinstance(value, list):
-        return [_clean(item, depth - 1) for item in value]
-    return {_clean(key, 0): _clean(item, depth - 1) for key, item in value.items()}
+        return [_normalise(item, depth - 1) for item in value]
+    return {_normalise(key, 0): _normalise(item, depth - 1) for key, item in value.items()}
 
 
 def _slices(text: str) -> Iterator[str]:
-    return (text[start : start + SLICE] for start in range(0, len(text), SLICE))
+    return (text[start : start + MAX_SLICE_CHARS] for start in range(0, len(text), MAX_SLICE_CHARS))

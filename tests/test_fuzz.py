@@ -1,4 +1,4 @@
-"""Whatever comes in, the outcome is a result or one of our own errors."""
+"""Fuzzing: any input gives a result or a `SimonError`, never another exception."""
 
 import json
 import re
@@ -62,7 +62,7 @@ MESSAGE = st.fixed_dictionaries(
         "tool_call_id": IDS,
     },
 )
-ODD = [
+ODD_VALUES = [
     "",
     "a",
     "~nobody/x",
@@ -94,7 +94,7 @@ def chat(archive):
     kind=st.sampled_from([ChatBody, MessagesBody, ResponsesBody]),
     truncation=st.sampled_from(["auto", None]),
 )
-def test_any_history(chat, history, kind, truncation):
+def test_any_history_gives_a_prompt_or_a_clear_error(chat, history, kind, truncation):
     messages = [message for message in history if "role" in message]
     sent = json.dumps({"messages": messages, "input": history, "truncation": truncation})
     with suppress(SimonError):
@@ -104,7 +104,7 @@ def test_any_history(chat, history, kind, truncation):
 
 
 @given(text=TEXT)
-def test_any_output_of_a_model(chat, text):
+def test_no_output_of_a_model_leaks_a_marker_or_gives_an_invalid_call(chat, text):
     outcome = answer(prepare(chat, tools=[tool("f")], max_tokens=120), BYTES, saying(text, BYTES))
     assert not re.search("</?think>|<tool_call>", outcome.text)
     assert outcome.reason == "length" or all(call == ("f", "{}") for call in outcome.calls)
@@ -118,11 +118,11 @@ def test_any_output_of_a_model(chat, text):
         st.sampled_from(
             [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", "url", "path"]
         ),
-        st.sampled_from(ODD),
+        st.sampled_from(ODD_VALUES),
         max_size=2,
     ),
 )
-def test_any_models_file(table, name, keys):
+def test_any_models_file_loads_or_gives_a_clear_error(table, name, keys):
     lines = [
         f'[{table}."{name}"]',
         *(f"{key} = {json.dumps(value)}" for key, value in keys.items()),

@@ -1,1 +1,1 @@
-"""HTTP: the dialects and their guards."""
+"""The HTTP API: a folder for each dialect, and beside them the code that dialects share."""

@@ -1,22 +1,23 @@
-"""Who may call us: the Host, the Origin and the key."""
+"""Middleware that checks the Host, the Origin and the API key of each request."""
 
 import ipaddress
 import re
 import secrets
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from simonlm.api.failures import error_response
+from simonlm.api.dialect import Dialect, error_response
 from simonlm.errors import ConfigError, Forbidden, SimonError, Unauthorized
 from simonlm.settings import Settings
 
-OPEN_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
-ACTING_PATHS = ("/web-search",)
-"""Paths where a GET makes the server do something, and doesn't only show something."""
-LONGEST_ORIGIN = 300
-"""A host name has at most 253 characters. The bound keeps wildcards cheap to match."""
+KEYLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
+SIDE_EFFECT_PATHS = ("/web-search",)
+"""A GET of these paths does more than show data, so no other site may link to them."""
+MAX_ORIGIN_CHARACTERS = 300
+"""A host name has at most 253 characters. This limit keeps wildcards cheap to match."""
 
 
 def is_loopback(host: str) -> bool:
@@ -52,7 +53,7 @@ def origin_pattern(settings: Settings) -> str:
 
 def _host_pattern(settings: Settings) -> str:
     names = (_hostname(host.rpartition("://")[2]) or host for host in settings.allowed_hosts)
-    # Django and Vite write `.example.org` for a domain and all that is under it.
+    # As in Django and Vite, `.example.org` means the domain and all of its subdomains.
     return "|".join(
         rf"(.*\.)?{_wildcards(name[1:])}" if name.startswith(".") else _wildcards(name)
         for name in names
@@ -64,12 +65,12 @@ def _wildcards(text: str) -> str:
 
 
 def _matches(pattern: str, text: str) -> bool:
-    return bool(pattern and len(text) <= LONGEST_ORIGIN and re.fullmatch(pattern, text))
+    return bool(pattern and len(text) <= MAX_ORIGIN_CHARACTERS and re.fullmatch(pattern, text))
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: Settings, dialects: Sequence[Dialect]) -> None:
+        self._app, self._dialects = app, dialects
         self._key = settings.api_key
         self._origins = origin_pattern(settings)
         self._hosts = _host_pattern(settings)
@@ -78,53 +79,53 @@ class AccessControl:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
-            # A redirect would lose the body with many clients.
+            # Normalise slashes here: many clients drop the body when they are redirected.
             scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
             try:
                 self._check(scope["path"], Headers(scope=scope))
             except SimonError as error:
-                app = error_response(error, scope["path"])
+                app = error_response(error, scope["path"], self._dialects)
         await app(scope, receive, send)
 
     def _check(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "localhost").lower()
-        # A web page can point a name of its own at 127.0.0.1, and is then its own origin.
+        # The Host check stops DNS rebinding, where a site points its own name at 127.0.0.1.
         name = _hostname(host)
         if self._checks_host and not (is_loopback(name) or _matches(self._hosts, name)):
             raise Forbidden(f"the Host {host!r} is not allowed; add it to SIMONLM_ALLOWED_HOSTS")
         origin = headers.get("origin", "").lower()
-        if origin and not self._allows(origin, host):
+        if origin and not self._allows_origin(origin, host):
             raise Forbidden(
                 f"the Origin {origin!r} is not allowed; add it to SIMONLM_ALLOWED_ORIGINS"
             )
-        if OPEN_PATHS.fullmatch(path):
+        if KEYLESS_PATHS.fullmatch(path):
             return
         if self._key:
             if not _has_key(headers, self._key):
                 raise Unauthorized(
                     "the API key is missing or wrong; send `Authorization: Bearer KEY`"
                 )
-        elif not origin and self._is_forged(path, host, headers):
+        elif not origin and self._is_cross_site(path, host, headers):
             raise Forbidden(
                 "another site's page made this request; open the address yourself, or add that "
                 "site to SIMONLM_ALLOWED_ORIGINS"
             )
 
-    def _allows(self, origin: str, host: str) -> bool:
+    def _allows_origin(self, origin: str, host: str) -> bool:
         return origin.partition("://")[2] == host or _matches(self._origins, origin)
 
-    def _is_forged(self, path: str, host: str, headers: Headers) -> bool:
-        """A browser sends no Origin with the GET of a link, an image or a script.
+    def _is_cross_site(self, path: str, host: str, headers: Headers) -> bool:
+        """Detect another site's link, image or script, for which a browser sends no Origin.
 
-        A link from another site may open anything that only shows something.
+        A link from another site is allowed unless its path has a side effect.
         """
-        if path not in ACTING_PATHS and headers.get("sec-fetch-mode") != "no-cors":
+        if path not in SIDE_EFFECT_PATHS and headers.get("sec-fetch-mode") != "no-cors":
             return False
         referer = "/".join(headers.get("referer", "").lower().split("/")[:3])
         if site := headers.get("sec-fetch-site"):
             return site in ("cross-site", "same-site") and not _matches(self._origins, referer)
         # Over plain HTTP beyond loopback a browser sends no Sec-Fetch headers.
-        return bool(referer) and not self._allows(referer, host)
+        return bool(referer) and not self._allows_origin(referer, host)
 
 
 def _has_key(headers: Headers, key: str) -> bool:

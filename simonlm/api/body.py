@@ -1,4 +1,4 @@
-"""Reading a JSON body as people really send it, within limits of size, time and memory."""
+"""Receive and parse a request's JSON body, within limits of size, time and memory."""
 
 import asyncio
 import json
@@ -16,11 +16,11 @@ from simonlm.errors import BadRequest, BodyTooLarge, Overloaded, RequestTimeout
 from simonlm.settings import Settings
 from simonlm.wire import budgeted, parse_json
 
-SMALL_BYTES = 2**14
+SMALL_BODY_BYTES = 2**14
 """A body up to this size is parsed on the event loop, and is never refused for lack of memory."""
-LARGE_BYTES = 2**20
-SLOWEST_BYTES_PER_SECOND = 2**13
-BODIES_IN_MEMORY = 4
+LARGE_BODY_BYTES = 2**20
+MIN_BYTES_PER_SECOND = 2**13
+MAX_BODIES_IN_MEMORY = 4
 """All bodies that are being received or parsed may take this many times `max_body_bytes`."""
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -37,18 +37,18 @@ class _Upload:
 
 
 _uploads: set[_Upload] = set()
-# More threads would only compete for the GIL. With two, an agent's usual request never waits
-# behind a huge one.
-_usual_parser = ThreadPoolExecutor(1, "parser")
+# Large bodies have their own thread, so that an ordinary request never waits behind one.
+# More threads would only compete for the GIL.
+_parser = ThreadPoolExecutor(1, "parser")
 _large_parser = ThreadPoolExecutor(1, "large-parser")
 
 
 async def read_body(
     http: Request, model: type[Body], settings: Settings, prepare: Callable[[Body], Result]
 ) -> Result:
-    """The result of `prepare` on the validated body. Both run off the event loop unless small.
+    """Validate the body and call `prepare` on it, both in a parser thread unless it is small.
 
-    The Content-Type is ignored, since a bare `curl -d` calls its JSON a form.
+    The Content-Type is ignored, since a bare `curl -d` labels its JSON as a form.
     """
     upload = _Upload()
 
@@ -60,16 +60,16 @@ async def read_body(
     try:
         await _receive(http, upload, settings)
         http.state.body_bytes = len(upload.data)
-        return await off_the_loop(http, len(upload.data), parse)
+        return await run_in_parser_thread(http, len(upload.data), parse)
     finally:
         _uploads.discard(upload)
 
 
-async def off_the_loop(http: Request, size: int, work: Callable[[], Result]) -> Result:
-    """Run work on `size` bytes of JSON. If the client leaves before its turn, it never runs."""
-    if size <= SMALL_BYTES:
+async def run_in_parser_thread(http: Request, size: int, work: Callable[[], Result]) -> Result:
+    """Run `work` on `size` bytes of JSON: inline if small, and never after a disconnect."""
+    if size <= SMALL_BODY_BYTES:
         return work()
-    parser = _large_parser if size > LARGE_BYTES else _usual_parser
+    parser = _large_parser if size > LARGE_BODY_BYTES else _parser
     return await while_connected(http, asyncio.wrap_future(parser.submit(work)))
 
 
@@ -89,14 +89,14 @@ def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Bo
 
 
 async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:
-    limit, patience = settings.max_body_bytes, settings.read_seconds
+    limit, timeout = settings.max_body_bytes, settings.read_seconds
     too_large = BodyTooLarge(f"the body is over {limit:,} bytes; send less or raise max_body_bytes")
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     clock = asyncio.get_running_loop().time
     began = clock()
     try:
-        async with asyncio.timeout(patience) as upload.deadline:
+        async with asyncio.timeout(timeout) as upload.deadline:
             async for chunk in http.stream():
                 if upload.evicted:
                     raise TimeoutError
@@ -104,10 +104,10 @@ async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:
                 upload.last_received_at = now = clock()
                 if len(upload.data) > limit:
                     raise too_large
-                _make_room(upload, BODIES_IN_MEMORY * limit)
-                # Each byte earns a little time, so that a trickle can't go on for ever.
-                earned = len(upload.data) / SLOWEST_BYTES_PER_SECOND
-                upload.deadline.reschedule(min(now, began + earned) + patience)
+                _evict_stalled_uploads(upload, MAX_BODIES_IN_MEMORY * limit)
+                # Each byte extends the deadline only a little, so no upload lasts for ever.
+                extra_seconds = len(upload.data) / MIN_BYTES_PER_SECOND
+                upload.deadline.reschedule(min(now, began + extra_seconds) + timeout)
     except TimeoutError:
         if upload.evicted:
             raise _too_many_bodies() from None
@@ -119,15 +119,15 @@ async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:
         upload.deadline = None
 
 
-def _make_room(growing: _Upload, limit: int) -> None:
-    """Refuse the uploads that have been silent the longest, or else the one that is growing."""
-    if len(growing.data) <= SMALL_BYTES:
+def _evict_stalled_uploads(growing: _Upload, limit: int) -> None:
+    """Evict the uploads that have been silent longest. If none is left, refuse `growing`."""
+    if len(growing.data) <= SMALL_BODY_BYTES:
         return
     while sum(len(upload.data) for upload in _uploads) > limit:
         others = [
             upload
             for upload in _uploads
-            if upload is not growing and upload.deadline and len(upload.data) > SMALL_BYTES
+            if upload is not growing and upload.deadline and len(upload.data) > SMALL_BODY_BYTES
         ]
         if not others:
             raise _too_many_bodies()
@@ -142,7 +142,8 @@ def _too_many_bodies() -> Overloaded:
 
 
 def _decode(data: bytes | bytearray) -> str:
+    """Unlike `userfiles.decode`, this accepts lone surrogates, and UTF-16 without a BOM."""
     try:
         return data.decode(json.detect_encoding(data), "surrogatepass")
     except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")  # What Windows PowerShell sends.
+        return data.decode("cp1252", "replace")  # Windows PowerShell sends this encoding.

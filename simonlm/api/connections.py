@@ -1,30 +1,31 @@
-"""Bounds and deadlines for HTTP connections.
+"""Limits and timeouts for HTTP connections, which uvicorn lacks.
 
-uvicorn waits for ever for a request's headers and for a client to read, takes headers of any
-size, and accepts connections until the process has no file descriptor left.
+uvicorn waits for ever for a request's headers and for a client to read, takes headers of any size,
+and accepts connections until the process has no file descriptor left.
 """
 
 import asyncio
 import logging
 import resource
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from simonlm.api.failures import error_response
+from simonlm.api.dialect import Dialect, error_response
 from simonlm.errors import Overloaded
 from simonlm.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 2**16
-UNREAD_SECONDS = 600
+WRITE_TIMEOUT_SECONDS = 600
 """A client that reads nothing of its reply for this long is disconnected."""
 RESERVED_FILES = 64
-"""File descriptors for the log, the models' processes and files."""
+"""File descriptors kept for the log, the model files and the worker processes."""
 LOG_INTERVAL_SECONDS = 60
 
 
@@ -33,43 +34,45 @@ class ConnectionLimits:
         self.read_seconds = settings.read_seconds
         # A request may hold a second socket, to an upstream.
         files = _raise_file_limit(2 * settings.max_connections + RESERVED_FILES)
-        self.most = max(1, min(settings.max_connections, (files - RESERVED_FILES) // 2))
-        self._remedy = "max_connections" if self.most == settings.max_connections else "`ulimit -n`"
-        self._quiet_until = 0.0
+        self.max_connections = max(1, min(settings.max_connections, (files - RESERVED_FILES) // 2))
+        has_enough_files = self.max_connections == settings.max_connections
+        self._setting = "max_connections" if has_enough_files else "`ulimit -n`"
+        self._next_log_at = 0.0
 
-    def note_reached(self) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + LOG_INTERVAL_SECONDS
+    def log_limit_reached(self) -> None:
+        if time.monotonic() >= self._next_log_at:
+            self._next_log_at = time.monotonic() + LOG_INTERVAL_SECONDS
             log.warning(
                 "The limit of %d connections is reached, so idle ones are closed; raise %s",
-                self.most,
-                self._remedy,
+                self.max_connections,
+                self._setting,
             )
 
     def refusal(self) -> Overloaded:
-        return Overloaded(
-            f"all {self.most:,} connections are busy; try again, or raise {self._remedy}"
-        )
+        busy = f"all {self.max_connections:,} connections are busy"
+        return Overloaded(f"{busy}; try again, or raise {self._setting}")
 
 
 class BoundedConnection(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, limits: ConnectionLimits, **options: Any) -> None:
+    def __init__(
+        self, *arguments: Any, limits: ConnectionLimits, dialects: Sequence[Dialect], **options: Any
+    ) -> None:
         super().__init__(*arguments, **options)
-        self._limits = limits
+        self._limits, self._dialects = limits, dialects
         self._active_at = time.monotonic()
         self._header_bytes: int | None = 0
-        """What has arrived of the next request's headers. None from their end to its end."""
+        """Bytes received of the next request's headers, or None while a body is arriving."""
         self._request_timer: asyncio.TimerHandle | None = None
-        self._unread_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        if len(self.connections) >= self._limits.most:
-            self._make_room()
+        if len(self.connections) >= self._limits.max_connections:
+            self._close_idlest_or_refuse()
         super().connection_made(transport)
         self._await_request(self._limits.read_seconds)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in (self._request_timer, self._unread_timer):
+        for timer in (self._request_timer, self._write_timer):
             if timer:
                 timer.cancel()
         super().connection_lost(exc)
@@ -94,18 +97,19 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._active_at = time.monotonic()
-        if not self.pipeline:  # uvicorn's own keep-alive timer ends at the first byte to arrive.
+        # uvicorn's keep-alive timer stops at a request's first byte, so we run our own.
+        if not self.pipeline:
             self._await_request(self.timeout_keep_alive + self._limits.read_seconds)
         super().on_response_complete()
 
     def pause_writing(self) -> None:
         self._active_at = time.monotonic()
-        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+        self._write_timer = self.loop.call_later(WRITE_TIMEOUT_SECONDS, self.transport.abort)
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        if self._unread_timer:
-            self._unread_timer.cancel()
+        if self._write_timer:
+            self._write_timer.cancel()
         super().resume_writing()
 
     @property
@@ -119,31 +123,32 @@ class BoundedConnection(HttpToolsProtocol):
             self._request_timer.cancel()
         self._request_timer = self.loop.call_later(seconds, self.transport.close)
 
-    def _make_room(self) -> None:
+    def _close_idlest_or_refuse(self) -> None:
         """Close the connection whose client has been silent the longest, or refuse this one."""
-        self._limits.note_reached()
+        self._limits.log_limit_reached()
         others = cast(set[BoundedConnection], self.connections)
         if waiting := [other for other in others if other._waits_for_client]:
-            silent = min(waiting, key=lambda other: other._active_at)
-            others.discard(silent)
-            silent.transport.abort()
-        if len(others) >= self._limits.most:
+            idlest = min(waiting, key=lambda other: other._active_at)
+            others.discard(idlest)
+            idlest.transport.abort()
+        if len(others) >= self._limits.max_connections:
             self.app = self._refuse
 
     async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.cycle.keep_alive = False
-        if scope["path"] == "/health":  # A probe that fails would get a busy server restarted.
+        if scope["path"] == "/health":  # A failed health probe would get a busy server restarted.
             await self.config.loaded_app(scope, receive, send)
         else:
-            await error_response(self._limits.refusal(), scope["path"])(scope, receive, send)
+            response = error_response(self._limits.refusal(), scope["path"], self._dialects)
+            await response(scope, receive, send)
 
 
-def _raise_file_limit(wanted: int) -> int:
-    """The files that we may have open. macOS starts a process with 256, and Linux with 1,024."""
+def _raise_file_limit(needed: int) -> int:
+    """Raise the open-file limit (256 on macOS, 1,024 on Linux), and return what we may use."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return wanted
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return needed
     with suppress(ValueError, OSError):
-        raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        raised = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

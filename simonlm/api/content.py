@@ -1,4 +1,4 @@
-"""A message's content, in every shape that clients send it, as parts that hold text."""
+"""Normalise a message's content, in any form that clients send, to parts that hold text."""
 
 import base64
 import json
@@ -14,16 +14,16 @@ from simonlm.request import Json, Message
 from simonlm.userfiles import decode
 from simonlm.wire import Many, Wire, parse_json
 
-ARGUMENT_DEPTH = 200
-TEXTS = ("text", "input_text", "output_text", "refusal")
+MAX_ARGUMENT_DEPTH = 200
+TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 TEXT_KEYS = {"type", "text", "refusal", "id", "index", "_meta", "attached"}
 TEXT_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "prompt_cache_breakpoint"}
-# What Anthropic's and Gemini's SDKs, LangChain and the AI SDK add to a text part.
+# Anthropic's and Gemini's SDKs, LangChain and the AI SDK add these keys to a text part.
 TEXT_KEYS |= {"parsed_output", "thought", "extras", "providerOptions", "providerMetadata"}
 SEARCH_RESULT_KEYS = {"type", "source", "title", "content", "citations", "cache_control"}
-# Gemini's and Bedrock's parts have no `type`, and some clients leave OpenAI's out.
+# These keys mark media in a part with no `type`: Gemini's, Bedrock's, and some of OpenAI's.
 MEDIA_KEYS = ("inline_data", "inlineData", "image", "video", "image_url", "input_audio")
-# Each type of block that a tool's result may hold, with the keys of which a real one has one.
+# The block types that a tool result may hold. A real block has one of its type's keys.
 RESULT_BLOCKS = {
     "image": {"source", "data", "base64", "url", "image"},
     "image-data": {"data"},
@@ -47,7 +47,7 @@ RESULT_BLOCKS = {
     "tool_removal": {"tool"},
 }
 TEXT_MEDIA = ("text/", "application/json", "application/xml", "application/yaml")
-UNREAD = "(an image or a file, which this model can't read)"
+MEDIA_PLACEHOLDER = "(an image or a file, which this model can't read)"
 
 
 def _as_parts(content: Any) -> Any:
@@ -55,8 +55,8 @@ def _as_parts(content: Any) -> Any:
     return [_as_part(part) for part in parts if part is not None]
 
 
-def _as_result(content: Any) -> Any:
-    """A tool returns blocks or any JSON at all. Its own data reaches the model whole."""
+def as_result(content: Any) -> Any:
+    """A tool result is content blocks or any other JSON. Other JSON reaches the model whole."""
     parts = content if isinstance(content, list) else [content]
     if content is None or all(isinstance(part, str) or part is None for part in parts):
         return _as_parts(content)
@@ -71,7 +71,7 @@ def _as_result(content: Any) -> Any:
 
 
 def _as_result_block(value: Any) -> Any:
-    """None for a tool's own data, which may have the `type` of a block without being one."""
+    """The block as a part, or None if the value is a tool's own JSON."""
     try:
         return _as_part(value) if _is_block(value) else None
     except ValueError:
@@ -79,11 +79,12 @@ def _as_result_block(value: Any) -> Any:
 
 
 def _is_block(value: Any) -> bool:
+    """Tell a content block from a tool's own JSON by its keys, since both may have a `type`."""
     if not isinstance(value, dict):
         return False
     given = _given_keys(value)
     kind = value.get("type") or "text"
-    if kind in TEXTS:
+    if kind in TEXT_TYPES:
         own_keys = given <= TEXT_KEYS and ("type" in given or given <= {"text", "cache_control"})
         return own_keys and isinstance(value.get("text", value.get("refusal")), str)
     if kind == "search_result":
@@ -115,32 +116,33 @@ def _block_text(block: Json) -> str | None:
         case None if _given_keys(block) - TEXT_KEYS:
             return _json_text(block)
         case "document":
-            about = [block.get("title"), block.get("context")]
-            return _titled(about, _document_text(block["source"]))
+            headings = [block.get("title"), block.get("context")]
+            return _with_headings(headings, _document_text(block["source"]))
         case "search_result":
-            about = [block.get("title"), block.get("source")]
-            return _titled(about, _document_text({"type": "content", **block}))
+            headings = [block.get("title"), block.get("source")]
+            return _with_headings(headings, _document_text({"type": "content", **block}))
         case "file" | "input_file":
             file = block.get("file") or block
-            return _titled([file.get("filename")], _data_url_text(file.get("file_data") or ""))
-        case "resource":  # The Model Context Protocol's
-            return _titled([block["resource"].get("uri")], block["resource"].get("text"))
+            text = _data_url_text(file.get("file_data") or "")
+            return _with_headings([file.get("filename")], text)
+        case "resource":  # This block comes from the Model Context Protocol.
+            return _with_headings([block["resource"].get("uri")], block["resource"].get("text"))
         case "server_tool_use" | "mcp_tool_use":
             return f"(Used {block['name']} with {_json_text(block.get('input', {}))})"
         case str(kind) if kind.endswith("_tool_result"):
-            return f"(The result: {_json_text(_readable(block.get('content')))})"
+            return f"(The result: {_json_text(_without_opaque_data(block.get('content')))})"
     return None
 
 
 def _document_text(source: Json) -> str | None:
     if source.get("type") == "text":
-        return lines([source["data"]])
+        return join_text([source["data"]])
     if source.get("type") == "base64" and source.get("media_type", "").startswith(TEXT_MEDIA):
         return decode(base64.b64decode(source["data"]))
     if "content" in source:
         parts = _as_parts(source["content"])
-        if all(part.get("type", "text") in TEXTS for part in parts):
-            return lines(part["text"] for part in parts)
+        if all(part.get("type", "text") in TEXT_TYPES for part in parts):
+            return join_text(part["text"] for part in parts)
     return None
 
 
@@ -151,19 +153,19 @@ def _data_url_text(url: str) -> str | None:
     return decode(base64.b64decode(data)) if header.endswith(";base64") else unquote(data)
 
 
-def _titled(about: list[str | None], text: str | None) -> str | None:
-    return None if text is None else lines([*filter(None, about), text])
+def _with_headings(headings: list[str | None], text: str | None) -> str | None:
+    return None if text is None else join_text([*filter(None, headings), text])
 
 
-def _readable(value: Any) -> Any:
+def _without_opaque_data(value: Any) -> Any:
     """A vendor's tool result, without the parts that only that vendor can decode."""
     if isinstance(value, list):
-        return [_readable(item) for item in value]
+        return [_without_opaque_data(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        return UNREAD
-    return {k: _readable(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        return MEDIA_PLACEHOLDER
+    return {k: _without_opaque_data(v) for k, v in value.items() if not k.startswith("encrypted_")}
 
 
 def _json_text(value: Any) -> str:
@@ -171,9 +173,9 @@ def _json_text(value: Any) -> str:
 
 
 def _as_arguments(given: Any) -> Any:
-    """Arguments that a model once got wrong are still part of the story."""
+    """Keep invalid arguments: a call that a model got wrong is still part of the history."""
     try:
-        value = parse_json(given or "{}", ARGUMENT_DEPTH) if isinstance(given, str) else given
+        value = parse_json(given or "{}", MAX_ARGUMENT_DEPTH) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         value = given
     return value if isinstance(value, dict) else {"invalid_arguments": given}
@@ -190,51 +192,46 @@ class Part(Wire, coerce_numbers_to_str=True):
     id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))
     name: str = Field("", validation_alias=AliasChoices("name", "tool_name"))
     input: Arguments = Field({})
-    content: "Result" = Field([])
+    content: "ToolResult" = Field([])
     is_error: bool = False
     tool: Json = Field({})
     attached: SkipJsonSchema[bool] = False
-    """Whether the text comes from a document or a file, and so wasn't typed."""
+    """Whether the text comes from a document or a file, rather than from the user's typing."""
 
 
 Parts = Annotated[Many[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
-Result = Annotated[Many[Part], BeforeValidator(_as_result, json_schema_input_type=Any)]
+ToolResult = Annotated[Many[Part], BeforeValidator(as_result, json_schema_input_type=Any)]
 
 
-def as_tool_message(given: Any) -> Any:
-    """A message, with its content read as a tool's result if its role says that it is one."""
-    if isinstance(given, dict) and given.get("role") in ("tool", "function"):
-        return given | {"content": _as_result(given.get("content"))}
-    return given
+def content_text(parts: list[Part], where: str) -> str:
+    return join_text(part_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
 
 
-def text_of(parts: list[Part], where: str) -> str:
-    return lines(part_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
+def result_text(parts: list[Part], where: str) -> str:
+    """Media becomes a placeholder, not a 400: a user can't remove it from an agent's history."""
+    texts = [part if part.type in TEXT_TYPES else Part(text=MEDIA_PLACEHOLDER) for part in parts]
+    return content_text(texts, where)
 
 
-def result_of(parts: list[Part], where: str) -> str:
-    """A tool's image is no 400: it stays in an agent's history, and no one there can remove it."""
-    return text_of([Part(text=UNREAD) if p.type not in TEXTS else p for p in parts], where)
+def typed_search_query(user_turns: Sequence[list[Part]]) -> str:
+    """The typed text of the last turn, so that its attachments never reach a search engine.
 
-
-def typed_question(user_turns: Sequence[list[Part]]) -> str:
-    """What to search for if the last turn has attachments, whose text must stay on this machine.
-
-    It is empty if there are none. A blank, for a turn with nothing else, searches for nothing.
+    The result is empty, for the default query, if the turn has no attachments. It is one space,
+    which searches for nothing, if the turn has only attachments.
     """
     parts = user_turns[-1] if user_turns else []
     if not any(part.attached for part in parts):
         return ""
-    return lines(part.text or "" for part in parts if not part.attached) or " "
+    return join_text(part.text or "" for part in parts if not part.attached) or " "
 
 
-def unread(messages: Iterable[Message]) -> tuple[str, ...]:
-    found = any(message.role != "user" and UNREAD in message.content for message in messages)
+def media_warnings(messages: Iterable[Message]) -> tuple[str, ...]:
+    found = any(turn.role != "user" and MEDIA_PLACEHOLDER in turn.content for turn in messages)
     return ("what isn't text in a tool's result was left out",) if found else ()
 
 
 def part_text(part: Part, where: str) -> str:
-    if part.type not in TEXTS:
+    if part.type not in TEXT_TYPES:
         raise BadRequest(
             f"`{where}` is of type {part.type!r:.50} and isn't plain text, which is all that "
             "models here read; send its text, or leave it out",
@@ -245,5 +242,5 @@ def part_text(part: Part, where: str) -> str:
     return part.text
 
 
-def lines(texts: Iterable[str]) -> str:
+def join_text(texts: Iterable[str]) -> str:
     return "\n".join(filter(None, texts))

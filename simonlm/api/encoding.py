@@ -1,4 +1,4 @@
-"""Writing JSON, as a server-sent event or as a body of any size."""
+"""Encode JSON: as a body of any size, or on one line for a dialect to frame in its stream."""
 
 import itertools
 import json
@@ -6,26 +6,30 @@ from collections.abc import Callable, Iterator, Mapping
 
 from starlette.responses import Response, StreamingResponse
 
+SSE = "text/event-stream"
 CHUNK_CHARACTERS = 2**16
 LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
 
-Later = Callable[[], object]
-"""It stands for a value that is built only as it is encoded, and freed straight after."""
+Lazy = Callable[[], object]
+"""A value that is built only when it is encoded, and freed straight after."""
 
-_encoder = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), default=lambda later: later()
-)
+_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=lambda lazy: lazy())
 
 
 def to_json(value: object) -> bytes:
     return _encoder.encode(value).encode()
 
 
-def sse(data: object, event: str = "") -> bytes:
-    text = _encoder.encode(data)
-    if not text.isascii():  # Some clients end a line at these too.
+def json_line(value: object) -> str:
+    text = _encoder.encode(value)
+    if not text.isascii():  # Some clients also split lines at Unicode's line breaks.
         for character, escape in LINE_BREAKS.items():
             text = text.replace(character, escape)
+    return text
+
+
+def sse(data: object, event: str = "") -> bytes:
+    text = json_line(data)
     return (f"event: {event}\ndata: {text}\n\n" if event else f"data: {text}\n\n").encode()
 
 

@@ -1,7 +1,7 @@
-"""Request fields that several dialects share."""
+"""Request fields that several dialects share: sampling, stops, `response_format`, our own."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -14,13 +14,13 @@ from pydantic import (
 )
 
 from simonlm.errors import BadRequest
-from simonlm.request import Effort, Json, Sampling
+from simonlm.request import Effort, Json, Sampling, Schema
 from simonlm.wire import Many, Wire, parse_json
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """vLLM and Ollama take -1 for no seed, and llama.cpp takes it signed or unsigned."""
-MOST_BIASES = 2**18
-BANNED = -100
+MAX_BIASES = 2**18
+BAN_BIAS = -100
 VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in full detail."}
 
 Seed = Annotated[int | None, AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed)]
@@ -39,19 +39,19 @@ def _as_biases(given: Any) -> Any:
     """llama-server also takes a list of pairs, `false` for a ban, and text in place of an id."""
     if not isinstance(given, dict | list):
         return given
-    if len(given) > MOST_BIASES:
-        raise ValueError(f"it has over {MOST_BIASES:,} entries; send fewer")
+    if len(given) > MAX_BIASES:
+        raise ValueError(f"it has over {MAX_BIASES:,} entries; send fewer")
     biases: dict[int | str, float] = {}
     for pair in given.items() if isinstance(given, dict) else given:
         try:
             token, bias = pair
-            bias = BANNED if bias is False else float(bias)
+            bias = BAN_BIAS if bias is False else float(bias)
             token = token if isinstance(token, str) and not token.isdecimal() else int(token)
         except (TypeError, ValueError, OverflowError):
             raise ValueError("give each token id a number") from None
         if not abs(bias) <= 100:
             raise ValueError("a bias goes from -100 to 100")
-        if isinstance(token, str) and (bias != BANNED or len(token) > 200):
+        if isinstance(token, str) and (bias != BAN_BIAS or len(token) > 200):
             raise ValueError("a word can only be banned, with false; get its ids from /tokenize")
         biases[token] = bias
     if sum(isinstance(token, str) for token in biases) > 1024:
@@ -64,8 +64,42 @@ Biases = Annotated[
 ]
 
 
-class Extras(Wire):
-    """Our own, which every dialect takes."""
+def _as_object(schema: Any) -> Any:
+    """`true` is the schema that allows anything, and PHP writes an empty object as `[]`."""
+    return {} if schema is True or schema == [] else schema
+
+
+SchemaBody = Annotated[Json, BeforeValidator(_as_object)]
+
+
+class NamedSchema(Wire):
+    name: str = ""
+    description: str = ""
+    body: SchemaBody | None = Field(None, alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(NamedSchema):
+    """llama-server takes a `schema` beside `type` too."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def to_schema(self) -> Schema | None:
+        named = self.json_schema or self
+        if self.type == "text":
+            return None
+        if named.body is not None:
+            about = {"description": named.description} if named.description else {}
+            return Schema(about | named.body, named.strict or self.strict)
+        if self.type == "json_object":
+            return Schema({"type": "object"})
+        param = "response_format.json_schema.schema"
+        raise BadRequest(f"`{param}` is missing; put the schema there", param)
+
+
+class ExtensionFields(Wire):
+    """SimonLM's own request fields, which every dialect accepts."""
 
     seed: Seed = None
     cache_salt: str = ""
@@ -73,8 +107,8 @@ class Extras(Wire):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_those_in_metadata(cls, given: Any) -> Any:
-        """A router drops the fields that it doesn't know, but passes strings in `metadata`."""
+    def _unpack_metadata(cls, given: Any) -> Any:
+        """A proxy may drop unknown fields, but it passes on the strings in `metadata`."""
         metadata = given.get("metadata") if isinstance(given, dict) else None
         if not (isinstance(metadata, dict) and (packed := metadata.get("simonlm"))):
             return given
@@ -109,35 +143,35 @@ class SamplingFields(Wire):
         return tuple(t for t in self.logit_bias or () if isinstance(t, str) and t.strip())
 
 
-class OpenAISampling(Extras, SamplingFields):
-    pass
+class OpenAIFields(ExtensionFields, SamplingFields):
+    """The base of the Chat, Completions and Responses bodies."""
 
 
-def thinking_switch(
+def thinking_enabled(
     switches: Iterable[bool | None], variables: Json, effort: Effort | None, budget: int | None
 ) -> bool | None:
-    """Off if any of the request's fields says so, and None if none speaks of thinking."""
+    """False if any field turns thinking off, and None if no field mentions thinking."""
     in_template = variables.get("enable_thinking")
     if not isinstance(in_template, bool | None):
         name = "chat_template_kwargs.enable_thinking"
         raise BadRequest(f"`{name}` must be true or false, without quotes", name)
-    said = [switch for switch in (*switches, in_template) if switch is not None]
+    votes = [switch for switch in (*switches, in_template) if switch is not None]
     if effort:
-        said.append(effort != "none")
+        votes.append(effort != "none")
     if budget is not None:
-        said.append(budget > 0)
-    return all(said) if said else None
+        votes.append(budget > 0)
+    return all(votes) if votes else None
 
 
-def refuse_unsupported(body: BaseModel, harmless: Mapping[str, tuple[Any, ...]]) -> None:
-    """Fields that would change the answer in ways that we don't offer, bar values that don't."""
+def refuse_unsupported(body: BaseModel, neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuse each field in `neutral_values`, unless it has a value that changes nothing."""
     for name, value in (body.model_extra or {}).items():
-        if name in harmless and value not in harmless[name]:
+        if name in neutral_values and value not in neutral_values[name]:
             raise BadRequest(f"`{name}` is not supported; leave it out", name)
 
 
 def describe_error(error: ValidationError) -> tuple[str, str]:
-    """The first problem in words, and the path of its field."""
+    """A message for the first validation error, and the path of its field."""
     first = error.errors(include_input=False, include_url=False)[0]
     path = "".join(f"[{s}]" if isinstance(s, int) else f".{s:.200}" for s in first["loc"])[1:200]
     return f"`{path}`: {first['msg'].removeprefix('Value error, ')}", path

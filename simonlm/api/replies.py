@@ -1,11 +1,11 @@
-"""What every dialect does with events: wait for the first, stream them, or fold them into one."""
+"""Turn the service's events into a response, streamed or not, with a dialect's `ReplyWriter`."""
 
 import asyncio
 import logging
 import re
 import string
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar, cast
@@ -16,23 +16,9 @@ from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from simonlm import events
 from simonlm.api.encoding import json_response
 from simonlm.errors import OutputTooLong, SimonError
-from simonlm.events import (
-    CallArguments,
-    CallStarted,
-    Done,
-    Event,
-    Events,
-    Finished,
-    FinishReason,
-    Logprob,
-    Reasoning,
-    Source,
-    Started,
-    Text,
-    Waiting,
-)
 from simonlm.queries import Answer, Query
 from simonlm.request import VIA, ChatRequest
 from simonlm.service.service import Service
@@ -40,187 +26,191 @@ from simonlm.settings import Settings
 
 log = logging.getLogger(__name__)
 
-UNFORESEEN = "something went wrong; the server's log has the details"
-MODEL, SKIPPED, TRUNCATED = "X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated"
-MANY_EVENTS = 500
-MOST_LOGPROBS = 400_000
-"""In a reply that isn't streamed, alternatives included. Each takes about 300 bytes."""
+INTERNAL_ERROR = "something went wrong; the server's log has the details"
+HEADERS = ("X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated")
+MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER = HEADERS
+MAX_EVENTS_ON_LOOP = 500
+"""A non-streamed reply with more events is built in a thread, off the event loop."""
+MAX_LOGPROBS = 400_000
+"""The limit for a non-streamed reply, alternatives included. Each takes about 300 bytes."""
 Result = TypeVar("Result")
 
 
 @dataclass
-class Call:
+class CollectedCall:
     id: str
     name: str
     arguments: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Choice:
+class CollectedChoice:
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    reason: FinishReason = "stop"
+    logprobs: list[events.Logprob] = field(default_factory=list)
+    calls: list[CollectedCall] = field(default_factory=list)
+    reason: events.FinishReason = "stop"
 
 
 @dataclass(frozen=True)
-class Whole:
-    started: Started
-    choices: list[Choice]
-    done: Done
-    events: list[Event]
+class CollectedReply:
+    started: events.Started
+    choices: list[CollectedChoice]
+    done: events.Done
+    events: list[events.Event]
 
 
-class Writer(Protocol):
-    """One reply, in a dialect's words."""
+class ReplyWriter(Protocol):
+    """Formats one reply for a dialect. Its chunks go out as they are, so it frames them too."""
 
-    slow_ending: bool
-    """Whether its last chunks repeat the whole reply, and so are written off the event loop."""
+    media_type: str
+    """The Content-Type of a streamed reply."""
+    has_large_final_chunks: bool
+    """Whether the final chunks repeat the whole reply, and so must be built in a thread."""
 
-    def whole(self, whole: Whole) -> object: ...
+    def full_body(self, reply: CollectedReply) -> object: ...
 
-    def opening(self, first: Waiting | Started) -> bytes: ...
+    def first_chunk(self, first: events.Waiting | events.Started) -> bytes: ...
 
-    def chunk(self, event: Event) -> bytes:
-        """Empty if the event shows only later. `Started` comes here if `Waiting` came first."""
+    def chunk(self, event: events.Event) -> bytes:
+        """Return b"" to send nothing yet. `Started` comes here only after a `Waiting`."""
 
-    def failure(self, error: SimonError) -> bytes: ...
+    def error_chunk(self, error: SimonError) -> bytes: ...
 
     def heartbeat(self) -> bytes:
-        """An empty event, since clients that time out don't count a comment as a sign of life."""
+        """A chunk with no content. Clients' timeouts don't count an SSE comment as activity."""
 
 
-async def answer(
-    http: Request, request: ChatRequest, writer: Writer, service: Service, settings: Settings
+async def respond(
+    http: Request, request: ChatRequest, writer: ReplyWriter, service: Service, settings: Settings
 ) -> Response:
-    events = service.chat(replace(request, via=via(http)))
+    stream = service.chat(replace(request, via=_via_ids(http)))
     if not request.streamed:
-        whole = await fold(http, events)
-        if writer.slow_ending or len(whole.events) > MANY_EVENTS:
-            return json_response(
-                await asyncio.to_thread(writer.whole, whole), headers(whole.started)
-            )
-        return json_response(writer.whole(whole), headers(whole.started))
-    # Until the engine has taken the job, a failure can still be an HTTP status.
-    first = await while_connected(http, anext(events), events)
-    assert isinstance(first, Waiting | Started)
+        reply = await gather_while_connected(http, stream)
+        if writer.has_large_final_chunks or len(reply.events) > MAX_EVENTS_ON_LOOP:
+            body = await asyncio.to_thread(writer.full_body, reply)
+        else:
+            body = writer.full_body(reply)
+        return json_response(body, headers(reply.started))
+    # Wait for the first event before the stream opens, so that an error can be an HTTP status.
+    first = await while_connected(http, anext(stream), stream)
+    assert isinstance(first, events.Waiting | events.Started)
 
     async def stop_job() -> None:
-        await events.aclose()  # `_chunks` can't, if the client left before it was first read.
+        await stream.aclose()  # `_chunks` never starts if the client disconnects early enough.
 
+    # Despite its name, this class sends bytes unchanged, so it serves any framing.
     return EventSourceResponse(
-        _chunks(writer, first, events),
-        headers=headers(first) if isinstance(first, Started) else None,
+        _chunks(writer, first, stream),
+        media_type=writer.media_type,
+        headers=headers(first) if isinstance(first, events.Started) else None,
         ping=settings.heartbeat_seconds,
-        ping_message_factory=cast(Any, writer.heartbeat),  # It takes bytes too.
-        # The service ends each reply with an error at the grace's end; this only backs that up.
+        ping_message_factory=cast(Any, writer.heartbeat),  # Its annotation omits bytes.
+        # A backstop: the service itself ends each reply when the grace period is over.
         shutdown_grace_period=settings.grace_seconds + 1,
         background=BackgroundTask(stop_job),
     )
 
 
 async def ask(http: Request, query: Query, model: str | None, service: Service) -> Answer:
-    return await while_connected(http, service.ask(query, model, via(http)))
+    return await while_connected(http, service.ask(query, model, _via_ids(http)))
 
 
-def via(http: Request) -> tuple[str, ...]:
+def _via_ids(http: Request) -> tuple[str, ...]:
+    """The ids of the SimonLM servers that the request came through, to detect routing loops."""
     return tuple(re.findall(r"[0-9a-f]{16}", http.headers.get(VIA, "")))
 
 
-def headers(started: Started) -> dict[str, str]:
-    found = {MODEL: started.model, SKIPPED: " | ".join(started.skipped)[:2000]}
-    if lost := started.truncation:
-        found[TRUNCATED] = f"messages={lost.messages}, characters={lost.characters}"
+def headers(started: events.Started) -> dict[str, str]:
+    found = {MODEL_HEADER: started.model, SKIPPED_HEADER: " | ".join(started.skipped)[:2000]}
+    if cut := started.truncation:
+        found[TRUNCATED_HEADER] = f"messages={cut.messages}, characters={cut.characters}"
     return {
         name: quote(text.strip(), string.punctuation + " ") for name, text in found.items() if text
     }
 
 
-def remarks(done: Done) -> dict[str, object]:
-    """What every dialect adds to its own fields."""
-    return {"timings": vars(done.timings), **warnings_of(done)}
+def extra_fields(done: events.Done) -> dict[str, object]:
+    """The fields that SimonLM adds to the reply of every dialect."""
+    return {"timings": vars(done.timings), **warnings_field(done)}
 
 
-def warnings_of(result: Done | Answer) -> dict[str, Any]:
+def warnings_field(result: events.Done | Answer) -> dict[str, Any]:
     return {"warnings": list(result.warnings)} if result.warnings else {}
 
 
-def citations(sources: Sequence[Source], length: int) -> list[dict[str, object]]:
-    """Each spans the whole answer, since a model doesn't tell what it took from where."""
-    span = {"start_index": 0, "end_index": length}
-    return [{"url": source.url, "title": source.title, **span} for source in sources]
-
-
-async def _chunks(writer: Writer, first: Waiting | Started, events: Events) -> AsyncIterator[bytes]:
-    async with aclosing(events):
-        yield writer.opening(first)
+async def _chunks(
+    writer: ReplyWriter, first: events.Waiting | events.Started, stream: events.Events
+) -> AsyncIterator[bytes]:
+    async with aclosing(stream):
+        yield writer.first_chunk(first)
         try:
-            async for event in events:
-                if writer.slow_ending and isinstance(event, Finished | Done):
+            async for event in stream:
+                is_final = isinstance(event, events.Finished | events.Done)
+                if is_final and writer.has_large_final_chunks:
                     chunk = await asyncio.to_thread(writer.chunk, event)
                 else:
                     chunk = writer.chunk(event)
                 if chunk:
                     yield chunk
         except SimonError as error:
-            yield writer.failure(error)
+            yield writer.error_chunk(error)
         except Exception:
             log.exception("a stream failed")
-            yield writer.failure(SimonError(UNFORESEEN))
+            yield writer.error_chunk(SimonError(INTERNAL_ERROR))
 
 
-async def fold(http: Request, events: Events) -> Whole:
-    return await while_connected(http, gather(events), events)
+async def gather_while_connected(http: Request, stream: events.Events) -> CollectedReply:
+    return await while_connected(http, gather(stream), stream)
 
 
-async def gather(events: Events) -> Whole:
-    choices: dict[int, Choice] = defaultdict(Choice)
-    seen, logprobs = [], 0
-    async with aclosing(events):
-        async for event in events:
-            seen.append(event)
+async def gather(stream: events.Events) -> CollectedReply:
+    choices: dict[int, CollectedChoice] = defaultdict(CollectedChoice)
+    all_events, logprobs = [], 0
+    async with aclosing(stream):
+        async for event in stream:
+            all_events.append(event)
             match event:
-                case Started():
+                case events.Started():
                     started = event
-                case Reasoning():
+                case events.Reasoning():
                     choices[event.choice].reasoning.append(event.text)
-                case Text():
+                case events.Text():
                     choices[event.choice].text.append(event.text)
                     choices[event.choice].logprobs += event.logprobs
-                    logprobs += sum(1 + len(entry.alternatives) for entry in event.logprobs)
-                    if logprobs > MOST_LOGPROBS:
+                    logprobs += sum(1 + len(logprob.alternatives) for logprob in event.logprobs)
+                    if logprobs > MAX_LOGPROBS:
                         raise OutputTooLong(
-                            f"the reply has over {MOST_LOGPROBS:,} log-probabilities; "
+                            f"the reply has over {MAX_LOGPROBS:,} log-probabilities; "
                             "stream it, or lower `n`, `max_tokens` or `top_logprobs`",
                             "top_logprobs",
                         )
-                case CallStarted():
-                    choices[event.choice].calls.append(Call(event.id, event.name))
-                case CallArguments():
+                case events.CallStarted():
+                    choices[event.choice].calls.append(CollectedCall(event.id, event.name))
+                case events.CallArguments():
                     choices[event.choice].calls[event.index].arguments.append(event.text)
-                case Finished():
+                case events.Finished():
                     choices[event.choice].reason = event.reason
-                case Done():
-                    return Whole(
-                        started, [choices[index] for index in sorted(choices)], event, seen
-                    )
+                case events.Done():
+                    ordered = [choices[index] for index in sorted(choices)]
+                    return CollectedReply(started, ordered, event, all_events)
     raise AssertionError("events end with Done or an error")
 
 
 async def while_connected(
-    http: Request, work: Awaitable[Result], events: Events | None = None
+    http: Request, work: Awaitable[Result], stream: events.Events | None = None
 ) -> Result:
+    """Await `work`. If the client disconnects first, cancel it and close `stream`."""
     # The body has been read, so the only message left to receive is the disconnect.
-    working, left = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
     try:
-        await asyncio.wait([working, left], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        left.cancel()
-        if working.cancel():
-            await asyncio.wait([working])
-            if events:
-                await events.aclose()
-    if working.cancelled():
+        disconnect.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+            if stream:
+                await stream.aclose()
+    if task.cancelled():
         raise ClientDisconnect
-    return working.result()
+    return task.result()

@@ -1,4 +1,4 @@
-"""Running the application: bind, load the first model, serve, and stop with grace."""
+"""Run the application in uvicorn: bind, load the start-up model, serve, shut down gracefully."""
 
 import asyncio
 import errno
@@ -12,7 +12,7 @@ from typing import Any, cast
 import uvicorn
 
 from simonlm.api.access_control import check_exposure
-from simonlm.api.app import create_app
+from simonlm.api.app import DIALECTS, create_app
 from simonlm.api.connections import BoundedConnection, ConnectionLimits
 from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
@@ -20,15 +20,15 @@ from simonlm.settings import Settings
 
 
 def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
-    """Until a signal. `on_ready` gets the port and the model, once that can answer."""
+    """Serve until a signal. `on_ready` gets the port and the model once that model has loaded."""
     check_exposure(settings)
-    # After each system call, the event loop waits this long for a thread that parses a body.
+    # After each system call, the event loop may wait this long for a parser thread to free the GIL.
     sys.setswitchinterval(0.001)
     service = Service(settings)
     with listen(settings.host, settings.port) as listener:
         port = listener.getsockname()[1]
         server = _Server(service, settings, lambda model: on_ready(port, model))
-        gc.freeze()  # A full collection holds the GIL, so it should skip what start-up made.
+        gc.freeze()  # A full collection holds the GIL, so make it skip the objects of start-up.
         server.run([listener])
     if server.failure:
         raise server.failure
@@ -36,14 +36,15 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, settings: Settings, ready: Callable[[str], None]) -> None:
+        limits = ConnectionLimits(settings)
         config = uvicorn.Config(
             create_app(service, settings),
-            http=cast(Any, partial(BoundedConnection, limits=ConnectionLimits(settings))),
+            http=cast(Any, partial(BoundedConnection, limits=limits, dialects=DIALECTS)),
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_keep_alive=75,  # Longer than clients keep theirs, so no reuse meets a close.
+            timeout_keep_alive=75,  # Let clients close first, so they never reuse a closed socket.
             timeout_graceful_shutdown=int(settings.grace_seconds) + 1,
         )
         super().__init__(config)
@@ -60,7 +61,8 @@ class _Server(uvicorn.Server):
         await asyncio.wait([draining], timeout=self._grace)
         await self._service.close(Unavailable("the server is shutting down; try again shortly"))
         await draining
-        self._captured_signals.clear()  # Or uvicorn raises them again, and a clean stop isn't 0.
+        # uvicorn would raise these again, and a clean stop would exit with a non-zero status.
+        self._captured_signals.clear()
 
     async def _load_first_model(self) -> None:
         try:
@@ -70,7 +72,7 @@ class _Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Before any download, so that a taken port is told at once."""
+    """Bind before any download starts, so that a port in use is reported at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)

@@ -1,4 +1,4 @@
-"""`POST /v1/tasks/NAME`, in the shape of a Hugging Face Inference Endpoint."""
+"""`POST /v1/tasks/NAME`, with the body and the reply of a Hugging Face Inference Endpoint."""
 
 import json
 from typing import Any
@@ -7,9 +7,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, model_validator
 from starlette.responses import JSONResponse, Response
 
-from simonlm.api import replies, shapes
+from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
-from simonlm.api.description import described
 from simonlm.api.fields import Seed
 from simonlm.errors import OutputTooLong
 from simonlm.request import ChatRequest, Sampling
@@ -40,7 +39,7 @@ class TaskBody(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _itself_if_no_inputs(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _default_inputs_to_body(cls, given: dict[str, Any]) -> dict[str, Any]:
         rest = {key: value for key, value in given.items() if key not in cls.model_fields}
         inputs = given.get("inputs")
         return {
@@ -49,21 +48,21 @@ class TaskBody(BaseModel):
         }
 
 
-def task_result(whole: replies.Whole) -> dict[str, Any]:
-    (choice,) = whole.choices
+def task_result(reply: replies.CollectedReply) -> dict[str, Any]:
+    (choice,) = reply.choices
     if choice.reason == "length":
         raise OutputTooLong(
-            f"the result doesn't fit in {whole.done.usage.completion_tokens} tokens; "
+            f"the result doesn't fit in {reply.done.usage.completion_tokens} tokens; "
             "raise `parameters.max_new_tokens`",
             "parameters.max_new_tokens",
         )
-    return {"generated_text": ["".join(choice.text)], **replies.warnings_of(whole.done)}
+    return {"generated_text": ["".join(choice.text)], **replies.warnings_field(reply.done)}
 
 
 def task_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["Tasks"])
 
-    @router.post("/tasks/{name}", **described(shapes.TaskResult, TaskBody, streams=False))
+    @router.post("/tasks/{name}", **openapi.describe(openapi.TaskResult, TaskBody))
     async def run_task(name: str, http: Request) -> Response:
         """A task of models.toml. A body with no `inputs` is itself the input."""
         task = task_named(name, service.tasks)
@@ -73,10 +72,10 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
             return task_request(task, body.inputs, given.sampling, given.max_new_tokens)
 
         request = await read_body(http, TaskBody, settings, prepare)
-        whole = await replies.fold(http, service.chat(request))
-        headers = replies.headers(whole.started)
-        # In a header, since an Endpoint's clients know the body's one key.
-        headers["X-SimonLM-Timings"] = json.dumps(vars(whole.done.timings))
-        return JSONResponse(task_result(whole), headers=headers)
+        reply = await replies.gather_while_connected(http, service.chat(request))
+        headers = replies.headers(reply.started)
+        # Timings go in a header, since an Endpoint's clients expect one key in the body.
+        headers["X-SimonLM-Timings"] = json.dumps(vars(reply.done.timings))
+        return JSONResponse(task_result(reply), headers=headers)
 
     return router

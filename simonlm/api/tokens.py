@@ -4,9 +4,8 @@ from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field, StrictInt
 from starlette.responses import Response
 
-from simonlm.api import replies, shapes
+from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
-from simonlm.api.description import described
 from simonlm.api.encoding import json_response
 from simonlm.api.fields import refuse_unsupported
 from simonlm.queries import Detokenize, Tokenize
@@ -31,28 +30,23 @@ class DetokenizeBody(Wire):
 def token_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(tags=["Tokens"])
 
-    @router.post("/tokenize", **described(shapes.Tokens, TokenizeBody, streams=False))
+    @router.post("/tokenize", **openapi.describe(openapi.Tokens, TokenizeBody))
     async def tokenize(http: Request) -> Response:
-        """A text's token ids. Control tokens in it are read as such."""
+        """A text's token ids. Control tokens in the text are parsed as control tokens."""
         body = await read_body(http, TokenizeBody, settings, lambda body: body)
         refuse_unsupported(body, {"with_pieces": (False,), "parse_special": (True,)})
-        answer = await replies.ask(
-            http, Tokenize(body.content, body.add_special), body.model, service
-        )
+        query = Tokenize(body.content, body.add_special)
+        answer = await replies.ask(http, query, body.model, service)
         assert isinstance(answer.value, list)
-        return json_response(
-            {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
-            | replies.warnings_of(answer)
-        )
+        reply = {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
+        return json_response(reply | replies.warnings_field(answer))
 
-    @router.post("/detokenize", **described(shapes.Detokenized, DetokenizeBody, streams=False))
+    @router.post("/detokenize", **openapi.describe(openapi.Detokenized, DetokenizeBody))
     async def detokenize(http: Request) -> Response:
         """The text of token ids."""
         body = await read_body(http, DetokenizeBody, settings, lambda body: body)
         answer = await replies.ask(http, Detokenize(tuple(body.tokens)), body.model, service)
-        return json_response(
-            {"model": answer.model, "content": answer.value, "prompt": answer.value}
-            | replies.warnings_of(answer)
-        )
+        reply = {"model": answer.model, "content": answer.value, "prompt": answer.value}
+        return json_response(reply | replies.warnings_field(answer))
 
     return router

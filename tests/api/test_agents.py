@@ -1,4 +1,4 @@
-"""Requests in the chat agents' shapes. Codex's and Claude Code's are with their dialects."""
+"""Requests as OpenCode and Qwen Code send them. See test_responses and test_anthropic too."""
 
 from tests.support.conversation import called, result, tool
 from tests.support.server import user
@@ -6,7 +6,7 @@ from tests.support.server import user
 PATH = {"path": {"type": "string", "description": "A file."}}
 
 
-def test_a_request_of_opencodes_shape_is_answered(server):
+def test_a_request_as_opencode_sends_it_is_answered(server):
     read = tool(
         "read", PATH | {"limit": {"type": "integer", "maximum": 9007199254740991}}, ["path"]
     )
@@ -24,7 +24,7 @@ def test_a_request_of_opencodes_shape_is_answered(server):
     assert chunks[-1]["choices"][0]["finish_reason"] == "stop" and "warnings" not in last
 
 
-def test_a_request_of_qwen_codes_shape_is_answered(server):
+def test_a_request_as_qwen_code_sends_it_is_answered(server):
     overlapping = {"oneOf": [{"type": "integer", "minimum": 0, "maximum": 5}, {"enum": [3, 9]}]}
     tools = [
         {"type": "function", "function": {"name": "list"}},

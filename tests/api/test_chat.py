@@ -1,3 +1,5 @@
+"""`POST /v1/chat/completions` and `/v1/models`, on a real server."""
+
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -48,14 +50,14 @@ def test_a_seed_repeats_an_answer_and_choices_differ(server):
         assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
         return [choice["message"]["content"] for choice in reply["choices"]]
 
-    choices(0)  # Both of the next two then find the prompt cached, and so round alike.
+    choices(0)  # Cache the prompt, so that the next two requests have the same rounding.
     assert (first := choices(1)) == choices(1) != choices(2)
     assert len(set(first)) == 3
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
-def test_each_cut_off_can_make_a_hot_answer_greedy(server, narrow):
-    assert server.text(FRANCE, temperature=2, **narrow) == server.text(FRANCE)
+@pytest.mark.parametrize("sampler", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_top_k_top_p_and_min_p_can_each_make_sampling_greedy(server, sampler):
+    assert server.text(FRANCE, temperature=2, **sampler) == server.text(FRANCE)
 
 
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
@@ -67,17 +69,19 @@ def test_each_penalty_changes_a_repetitive_answer(server, name):
 def test_logit_bias_forces_a_token_and_logprobs_stay_the_models_own(server):
     reply = server.chat(logit_bias={"6403": 100}, max_tokens=3, logprobs=True, top_logprobs=4)
     choice = reply["choices"][0]
-    entries = choice["logprobs"]["content"]
-    assert choice["message"]["content"] == entries[0]["token"] * 3 and len(entries) == 3
-    best = [other["logprob"] for other in entries[0]["top_logprobs"]]
+    logprobs = choice["logprobs"]["content"]
+    assert choice["message"]["content"] == logprobs[0]["token"] * 3 and len(logprobs) == 3
+    best = [other["logprob"] for other in logprobs[0]["top_logprobs"]]
     assert len(best) == 4 and best == sorted(best, reverse=True)
-    assert entries[0]["logprob"] < best[-1] and 0.3 < sum(map(math.exp, best)) <= 1
+    assert logprobs[0]["logprob"] < best[-1] and 0.3 < sum(map(math.exp, best)) <= 1
 
 
 def test_streamed_logprobs_spell_the_answer(server):
     choices = [c for chunk in server.chunks(FRANCE, logprobs=True) for c in chunk["choices"]]
-    entries = [entry for c in choices if c.get("logprobs") for entry in c["logprobs"]["content"]]
-    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == server.text(FRANCE)
+    logprobs = [
+        logprob for c in choices if c.get("logprobs") for logprob in c["logprobs"]["content"]
+    ]
+    assert b"".join(bytes(logprob["bytes"]) for logprob in logprobs).decode() == server.text(FRANCE)
 
 
 def test_a_final_assistant_message_is_continued(server):
@@ -100,7 +104,7 @@ def test_more_clients_than_sequences_each_get_their_own_answer(server):
         assert [n for n in numbers if str(n) in text] == [number]
 
 
-def test_models_are_listed_with_their_windows(server):
+def test_models_are_listed_with_their_context_lengths(server):
     first = server.openai.models.list().data[0]
     assert (first.id, first.context_length, first.max_input_tokens) == ("tiny", 8192, 8191)
     assert server.openai.models.retrieve("default").max_output_tokens == 8191
@@ -116,7 +120,7 @@ def test_an_unknown_model_is_a_404_with_the_known_names(server, name):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/x-www-form-urlencoded"}])
-def test_a_body_works_as_people_really_send_it(server, encoding, headers):
+def test_a_body_is_accepted_in_any_common_encoding_and_content_type(server, encoding, headers):
     nulls = dict.fromkeys(["model", "stop", "stream", "n", "tools", "seed", "stream_options"])
     harmless = {"user": "me", "store": True, "metadata": {"a": "b"}, "brand_new": 1}
     body = json.dumps(server.body("Café?", nulls | harmless), ensure_ascii=False)
@@ -164,12 +168,12 @@ def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(server, fields, 
     ],
     ids=range(6),
 )
-def test_a_body_that_is_no_request_is_a_400(server, body, words):
+def test_a_malformed_body_is_a_400(server, body, words):
     response = server.http.post(PATH, content=body)
     assert response.status_code == 400 and words in response.json()["error"]["message"]
 
 
-def test_a_prompt_over_the_window_is_a_400_even_when_streamed(server):
+def test_a_prompt_over_the_context_length_is_a_400_even_when_streamed(server):
     response = server.post("word " * 9000, stream=True)
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")

@@ -1,4 +1,4 @@
-"""Plain completions and tokens."""
+"""`POST /v1/completions`, `/tokenize` and `/detokenize`."""
 
 import pytest
 
@@ -19,15 +19,13 @@ def test_a_prompt_is_continued_as_it_stands_from_text_or_from_ids(server):
     (choice,) = reply.choices
     assert (choice.text, choice.finish_reason) == (" Thursday, Friday,", "stop")
     assert reply.usage.prompt_tokens == len(ids)
-    assert "".join(choice.logprobs.tokens) == choice.text and choice.logprobs.text_offset[:2] == [
-        0,
-        9,
-    ]
+    assert "".join(choice.logprobs.tokens) == choice.text
+    assert choice.logprobs.text_offset[:2] == [0, 9]
     streamed = complete(server, ids, stop=" Saturday", stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == choice.text
 
 
-def test_tokens_go_there_and_back(server):
+def test_detokenize_reverses_tokenize(server):
     text = " Olá 🌍<|im_end|>\n"
     ids = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
     assert server.http.post("/detokenize", json={"tokens": ids}).json()["content"] == text
@@ -44,12 +42,12 @@ def test_tokens_go_there_and_back(server):
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )
-def test_what_cannot_be_done_is_refused_by_name(server, path, body, param):
+def test_an_unsupported_value_is_a_400_that_names_its_field(server, path, body, param):
     response = server.http.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_a_suffix_goes_between_the_fill_in_tokens_and_a_files_text_holds_none():
+def test_a_suffix_goes_between_the_fim_tokens_and_fim_markers_in_text_stay_text():
     coder = vocabulary("starcoder")
     tokens = raw_tokens(Raw("def f(", "):<fim_middle>"), coder)
     assert coder.decode(tokens) == "<fim_prefix>def f(<fim_suffix>):<fim_middle><fim_middle>"

@@ -1,4 +1,4 @@
-"""Text reaches the model whole, in whatever shape it was sent."""
+"""Text reaches the model whole, in whatever form it was sent."""
 
 import base64
 import json
@@ -6,7 +6,7 @@ import json
 import pytest
 
 from simonlm.errors import BadRequest
-from tests.api.test_foreign_fields import chat, message, response
+from tests.api.test_compat_fields import chat, message, response
 from tests.support.conversation import called, result
 from tests.support.server import user
 

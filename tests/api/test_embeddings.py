@@ -1,3 +1,5 @@
+"""`POST /v1/embeddings`, on a server with a chat model and an embedding model."""
+
 import numpy as np
 import pytest
 
@@ -38,7 +40,7 @@ def test_vectors_have_unit_length_and_like_texts_are_near(both):
     np.testing.assert_allclose(embed(both, TEXTS, encoding_format="float"), vectors, atol=1e-6)
 
 
-def test_a_text_gets_the_same_vector_alone_and_in_a_batch_of_many_windows(both):
+def test_a_text_gets_the_same_vector_alone_and_in_a_request_of_many_batches(both):
     texts = [f"Note {n}: " + "tide " * (n % 9 * 9) for n in range(80)] + ["x"] * 70
     batch = embed(both, texts)
     for at in (0, 37, 79, 149):
@@ -53,7 +55,7 @@ def test_with_no_model_named_the_embeddings_route_answers(both):
 
 
 @pytest.mark.parametrize(
-    ("fields", "words"),
+    ("fields", "expected"),
     [
         (
             {"input": ["a", "tide " * 600]},
@@ -66,18 +68,19 @@ def test_with_no_model_named_the_embeddings_route_answers(both):
         ({"input": "a", "model": "Q8_0"}, "makes no embeddings"),
     ],
 )
-def test_a_bad_input_is_a_clear_400(both, fields, words):
+def test_a_bad_input_is_a_clear_400(both, fields, expected):
     response = both.http.post("/v1/embeddings", json=fields)
-    assert response.status_code == 400 and words in response.json()["error"]["message"]
+    assert response.status_code == 400 and expected in response.json()["error"]["message"]
 
 
 def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path):
     upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
 
     def vectors(path):
-        words = (model := Embedder(path, EngineOptions())).vocabulary
+        model = Embedder(path, EngineOptions())
+        vocab = model.vocabulary
         inputs = [
-            [*words.leading_tokens, *words.encode(text), *words.trailing_tokens] for text in TEXTS
+            [*vocab.leading_tokens, *vocab.encode(text), *vocab.trailing_tokens] for text in TEXTS
         ]
         return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
 

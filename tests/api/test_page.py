@@ -10,7 +10,7 @@ from tests.support.search_engine import SearchEngine
 from tests.support.server import Server
 
 HOSTILE = '<img src=x onerror="document.title=1"> ![a](http://127.0.0.1:9/a.png) [b](javascript:1)'
-# SmolLM2 doesn't think, unless its template opens a thought for it.
+# SmolLM2 reasons only if its template opens a <think> block.
 TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}<|im_end|>
 {% endfor %}<|im_start|>assistant
@@ -23,7 +23,7 @@ def test_markdown_runs_nothing_and_loads_nothing():
     assert re.findall(r'href="([^"]*)', html) == ["http://127.0.0.1:9/a.png"]
 
 
-def test_a_browser_gets_the_page_and_a_front_server_its_role(server):
+def test_a_browser_gets_the_page_and_any_other_client_gets_the_role(server):
     assert server.http.get("/").json() == {"status": "online", "role": "server"}
     page = server.http.get("/", headers={"Accept": "text/html,*/*"})
     assert (
@@ -108,8 +108,8 @@ def test_on_a_phone_a_message_can_be_edited_regenerated_searched_and_its_code_co
     page = visit(viewport={"width": 360, "height": 640}, color_scheme="dark")
     page.get_by_label("Thinking").check()
     reply = say(page, "Think.")
-    expect(reply.locator(".thoughts p")).not_to_be_empty()
-    expect(reply.locator(".thoughts p")).to_be_hidden()
+    expect(reply.locator(".reasoning p")).not_to_be_empty()
+    expect(reply.locator(".reasoning p")).to_be_hidden()
     page.get_by_label("Thinking").uncheck()
     page.get_by_role("button", name="Edit").click()
     page.get_by_label("Edit the message").fill("Write a Python function that adds two numbers.")

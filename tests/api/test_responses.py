@@ -1,3 +1,5 @@
+"""OpenAI's Responses API."""
+
 import json
 
 import openai
@@ -5,25 +7,27 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from simonlm.api.openai.responses_reply import ResponseReply
+from simonlm.api.openai.responses_reply import ResponseWriter
 from simonlm.api.openai.responses_request import ResponsesBody
 from simonlm.api.openai.responses_store import ResponseStore
 from simonlm.errors import HistoryNotHeld, Unavailable
-from tests.support.events import EVERY_KIND, events_in
+from tests.support.events import REPLY_EVENTS, parse_sse
 from tests.support.server import chunks_of
 
 BRIEF = {"model": "default", "temperature": 0, "max_output_tokens": 30}
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 
 
-def written(**fields):
-    writer = ResponseReply(ResponsesBody.model_validate(fields), lambda _: None)
-    return events_in(writer.opening(EVERY_KIND[0]) + b"".join(map(writer.chunk, EVERY_KIND[1:])))
+def streamed_events(**fields):
+    writer = ResponseWriter(ResponsesBody.model_validate(fields), lambda _: None)
+    return parse_sse(
+        writer.first_chunk(REPLY_EVENTS[0]) + b"".join(map(writer.chunk, REPLY_EVENTS[1:]))
+    )
 
 
 @pytest.mark.parametrize("summary", ["none", "auto"])
 def test_every_event_is_one_that_the_sdk_knows_in_its_order(summary):
-    events = written(reasoning={"summary": summary})
+    events = streamed_events(reasoning={"summary": summary})
     for event in events:
         TypeAdapter(ResponseStreamEvent).validate_python(event)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
@@ -42,28 +46,28 @@ def test_every_event_is_one_that_the_sdk_knows_in_its_order(summary):
 
 def test_a_call_goes_back_under_its_namespace_and_a_custom_tool_gets_its_text():
     inner = {"type": "custom", "name": "edit"}
-    done = written(tools=[{"type": "namespace", "name": "files", "tools": [inner]}])[-1]
+    done = streamed_events(tools=[{"type": "namespace", "name": "files", "tools": [inner]}])[-1]
     call = done["response"]["output"][-1]
     assert (call["type"], call["namespace"], call["name"]) == ("custom_tool_call", "files", "edit")
     assert call["input"] == "a\nb"
 
 
 def test_a_turns_items_come_back_as_one_message():
-    output = written()[-1]["response"]["output"]
+    output = streamed_events()[-1]["response"]["output"]
     result = {"type": "function_call_output", "call_id": "call_1", "output": "done"}
     body = ResponsesBody.model_validate({"input": [*output, result]})
     turn, answer = body.to_request(body.input).messages
     assert (turn.reasoning, turn.content, turn.calls[0].id) == ("Hm.", "Yes.", answer.call_id)
 
 
-def test_a_failure_in_a_stream_is_told_to_codex_and_to_the_sdk():
-    writer = ResponseReply(ResponsesBody(), lambda _: None)
-    failed, error = events_in(writer.failure(Unavailable("it died")))
+def test_a_failure_in_a_stream_sends_one_event_for_codex_and_one_for_the_sdk():
+    writer = ResponseWriter(ResponsesBody(), lambda _: None)
+    failed, error = parse_sse(writer.error_chunk(Unavailable("it died")))
     assert failed["response"]["error"]["message"] == error["error"]["message"] == "it died"
 
 
-def test_the_store_forgets_the_oldest_and_says_so():
-    store, responses = ResponseStore(50_000), [written()[-1]["response"] for _ in range(20)]
+def test_the_store_evicts_the_oldest_response_and_the_error_says_so():
+    store, responses = ResponseStore(50_000), [streamed_events()[-1]["response"] for _ in range(20)]
     for response in responses:
         store.put([], response)
     assert len(store.history(responses[-1]["id"], [], 100)) == 3
@@ -79,9 +83,9 @@ def test_a_conversation_goes_on_from_an_id_without_the_old_instructions(server):
         "Odile" in second.output_text and second.usage.input_tokens < first.usage.input_tokens + 30
     )
     assert server.openai.responses.retrieve(second.id).output_text == second.output_text
-    unkept = create(**BRIEF, input="Hi", store=False)
+    unstored = create(**BRIEF, input="Hi", store=False)
     server.openai.responses.delete(first.id)
-    for gone in (first, unkept):
+    for gone in (first, unstored):
         with pytest.raises(openai.BadRequestError, match="is not held"):
             create(**BRIEF, input="And?", previous_response_id=gone.id)
 
@@ -93,7 +97,7 @@ def test_a_cut_reply_is_incomplete(server):
     assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
-def test_a_request_of_codexs_shape_is_answered(server):
+def test_a_request_as_codex_sends_it_is_answered(server):
     def message(role, text):
         return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
 

@@ -9,13 +9,15 @@ from openai.types.responses import ResponseItemList, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from simonlm import events
-from simonlm.api.anthropic.reply import MessageReply
-from simonlm.api.openai.chat_reply import ChatReply
-from simonlm.api.openai.responses_reply import ResponseReply
+from simonlm.api.anthropic.reply import MessageWriter
+from simonlm.api.anthropic.request import MessagesBody
+from simonlm.api.openai.chat_reply import ChatWriter
+from simonlm.api.openai.responses_reply import ResponseWriter
 from simonlm.api.openai.responses_request import ResponsesBody
-from tests.api.test_foreign_fields import chat, message, response
+from simonlm.api.tools import reported_search_query
+from tests.api.test_compat_fields import chat, message, response
 from tests.support.conversation import tool
-from tests.support.events import EVERY_KIND, events_in
+from tests.support.events import REPLY_EVENTS, parse_sse
 from tests.support.server import user
 
 BRIEF = {"model": "default", "temperature": 0}
@@ -96,7 +98,7 @@ def test_a_custom_tool_takes_and_gives_plain_text_in_chat(server):
 
 def test_a_custom_tools_text_streams_however_its_json_is_cut():
     text = 'a "b"\n\\ é 🌍'
-    writer = ChatReply(chat(), include_usage=False, custom_tools={"say"})
+    writer = ChatWriter(chat(), include_usage=False, custom_tools={"say"})
     written = [events.CallArguments(0, 0, piece) for piece in json.dumps({"input": text})]
     chunks = map(writer.chunk, [events.CallStarted(0, 0, "c", "say"), *written])
     deltas = [json.loads(chunk[6:])["choices"][0]["delta"] for chunk in chunks]
@@ -127,7 +129,7 @@ def test_a_responses_input_can_be_counted_and_listed(server):
         ({"tools": [SEARCH | {"external_web_access": False}]}, False),
     ],
 )
-def test_the_search_tool_runs_only_where_the_request_plainly_wants_it(fields, searches):
+def test_the_search_tool_runs_only_as_the_sole_tool_or_the_tool_choice(fields, searches):
     request = response(**fields)
     assert (request.web_search, bool(request.warnings)) == (searches, not searches)
     assert request.tool_choice.mode != "required"
@@ -141,14 +143,18 @@ def test_the_search_tool_is_only_a_warning_on_a_server_that_does_not_search():
 
 def test_a_search_is_reported_in_each_dialects_own_items():
     def stream(writer, kind):
-        found = events_in(writer.opening(FOUND) + b"".join(map(writer.chunk, EVERY_KIND[1:])))
+        found = parse_sse(writer.first_chunk(FOUND) + b"".join(map(writer.chunk, REPLY_EVENTS[1:])))
         return [TypeAdapter(kind).validate_python(event) for event in found]
 
-    writer = ResponseReply(ResponsesBody(), lambda _: None, search_query="tides")
+    writer = ResponseWriter(ResponsesBody(), lambda _: None, search_query="tides")
     call = stream(writer, ResponseStreamEvent)[-1].response.output[0]
     assert (call.status, call.action.sources[0].url) == ("completed", "https://example.org")
-    request = message(tools=[{"type": "web_search_20250305", "name": "web_search"}])
-    found = stream(MessageReply(request, True, request.web_search), RawMessageStreamEvent)
+    body = MessagesBody(
+        messages=user("Hi"), tools=[{"type": "web_search_20250305", "name": "web_search"}]
+    )
+    request = body.to_request()
+    query = reported_search_query(request, body.tools)
+    found = stream(MessageWriter(request, True, query), RawMessageStreamEvent)
     use, results = found[1].content_block, found[3].content_block
     assert (use.input, results.content[0].title) == ({"query": "Hi"}, "Tides")
 

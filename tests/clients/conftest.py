@@ -1,4 +1,4 @@
-"""Real clients on a real server. SmolLM2 knows no tools, so each first call is forced."""
+"""Real clients on a real server. SmolLM2 has no tool training, so each first call is forced."""
 
 import os
 

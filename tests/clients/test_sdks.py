@@ -1,3 +1,5 @@
+"""The SDKs and agent frameworks that people use, against a real server."""
+
 from typing import Literal
 
 import pytest
@@ -82,7 +84,7 @@ def test_the_agents_sdk_finishes_a_tool_round_trip(v1, lamp_colour):
     import openai
 
     agent = agents.Agent(
-        "keeper",
+        "assistant",
         tools=[agents.function_tool(lamp_colour)],
         model=agents.OpenAIResponsesModel("default", openai.AsyncOpenAI(**v1)),
         model_settings=agents.ModelSettings(

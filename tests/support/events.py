@@ -1,10 +1,10 @@
-"""A reply with thoughts, text and a call, for testing a dialect without a model."""
+"""The events of a reply with reasoning, text and a tool call, for tests without a model."""
 
 import json
 
 from simonlm import events
 
-EVERY_KIND = [
+REPLY_EVENTS = [
     events.Started("m", 9),
     events.Reasoning(0, "Hm."),
     events.Text(0, "Yes."),
@@ -15,8 +15,8 @@ EVERY_KIND = [
 ]
 
 
-def events_in(stream):
-    """Each must be named by an `event:` line."""
+def parse_sse(stream):
+    """Parse an SSE stream, and check that each `event:` line matches the `type` in its data."""
     found = []
     for name, data in (block.split("\n") for block in stream.decode().split("\n\n")[:-1]):
         found.append(json.loads(data.removeprefix("data: ")))

@@ -1,47 +1,40 @@
-"""Events as a `message`, or as its stream."""
+"""Anthropic's replies: a `message`, its stream of events, and errors."""
 
 import secrets
 from typing import Any
 
 from pydantic_core import from_json
 
-from simonlm.api.anthropic.errors import error_body
-from simonlm.api.encoding import sse
-from simonlm.api.replies import Whole, remarks
-from simonlm.api.search_tool import query_of
-from simonlm.errors import SimonError
-from simonlm.events import (
-    CallArguments,
-    CallStarted,
-    Done,
-    Event,
-    Finished,
-    Reasoning,
-    Started,
-    Text,
-    Waiting,
-)
+from simonlm import events
+from simonlm.api.encoding import SSE, sse
+from simonlm.api.replies import CollectedReply, extra_fields
+from simonlm.errors import HistoryNotHeld, PromptTooLong, SimonError
 from simonlm.request import ChatRequest, Json
 
-REASONS = {
+STOP_REASONS = {
     "stop": "end_turn",
     "length": "max_tokens",
     "tool_calls": "tool_use",
     "content_filter": "refusal",
 }
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 SIGNATURE = "simonlm"
-"""Clients drop a thinking block that has none."""
+"""Clients drop a thinking block that has no signature."""
 
 
-class MessageReply:
-    slow_ending = False
+class MessageWriter:
+    media_type = SSE
+    has_large_final_chunks = False
 
-    def __init__(
-        self, request: ChatRequest, shows_thoughts: bool, shows_search: bool = False
-    ) -> None:
-        """`shows_search` is for a request whose `web_search` tool runs."""
-        self._query = query_of(request) if shows_search else None
-        self._stops, self._shows_thoughts = request.stop, shows_thoughts
+    def __init__(self, request: ChatRequest, shows_reasoning: bool, query: str | None = None):
+        self._search_query = query  # None unless a hosted `web_search` tool runs.
+        self._stop_strings, self._shows_reasoning = request.stop, shows_reasoning
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -50,74 +43,75 @@ class MessageReply:
             "stop_reason": None,
             "stop_sequence": None,
         }
-        self._blocks: list[str] = []
-        self._calls: list[int] = []
-        self._ending: Json = {}
-        self._extras: Json = {}
+        self._block_types: list[str] = []
+        self._call_blocks: list[int] = []  # The block index of each tool call.
+        self._stop_fields: Json = {}
+        self._sources_field: Json = {}
 
-    def whole(self, whole: Whole) -> Json:
-        (choice,) = whole.choices
-        self._note(whole.started)
-        content = self._search_blocks(whole.started)
-        if choice.reasoning and self._shows_thoughts:
+    def full_body(self, reply: CollectedReply) -> Json:
+        (choice,) = reply.choices
+        self._remember_start(reply.started)
+        content = self._search_blocks(reply.started)
+        if choice.reasoning and self._shows_reasoning:
             thinking = "".join(choice.reasoning)
             content.append({"type": "thinking", "thinking": thinking, "signature": SIGNATURE})
         if choice.text:
             content.append({"type": "text", "text": "".join(choice.text)})
         for call in choice.calls:
-            content.append(_tool_use(call.id, call.name, _parsed("".join(call.arguments))))
-        ending = self._stop(next(e for e in whole.events if isinstance(e, Finished)))
-        filled = {"content": content, "usage": _usage(whole.done)}
-        return self._message | filled | ending | self._extras | remarks(whole.done)
+            content.append(_tool_use(call.id, call.name, _parse_arguments("".join(call.arguments))))
+        finished = next(event for event in reply.events if isinstance(event, events.Finished))
+        body = self._message | {"content": content, "usage": _usage(reply.done)}
+        return body | self._stop_reason(finished) | self._sources_field | extra_fields(reply.done)
 
-    def opening(self, first: Waiting | Started) -> bytes:
-        self._note(first)
-        count = first.prompt_tokens if isinstance(first, Started) else 0
+    def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
+        self._remember_start(first)
+        count = first.prompt_tokens if isinstance(first, events.Started) else 0
         usage = {"input_tokens": count, "output_tokens": 0}
         start = _event("message_start", message=self._message | {"usage": usage})
         return start + self.chunk(first)
 
-    def chunk(self, event: Event) -> bytes:
+    def chunk(self, event: events.Event) -> bytes:
         match event:
-            case Started():
-                self._note(event)
-                return b"".join(map(self._open, self._search_blocks(event)))
-            case Reasoning() if self._shows_thoughts:
-                opened = self._continue({"type": "thinking", "thinking": "", "signature": ""})
+            case events.Started():
+                self._remember_start(event)
+                return b"".join(map(self._open_block, self._search_blocks(event)))
+            case events.Reasoning() if self._shows_reasoning:
+                opened = self._ensure_block({"type": "thinking", "thinking": "", "signature": ""})
                 return opened + self._delta("thinking_delta", thinking=event.text)
-            case Text():
-                opened = self._continue({"type": "text", "text": ""})
+            case events.Text():
+                opened = self._ensure_block({"type": "text", "text": ""})
                 return opened + self._delta("text_delta", text=event.text)
-            case CallStarted():
-                self._calls.append(len(self._blocks))
-                return self._open(_tool_use(event.id, event.name, {}))
-            case CallArguments():
-                at = self._calls[event.index]
-                return self._delta("input_json_delta", at, partial_json=event.text)
-            case Finished():
-                self._ending = self._stop(event)
-                return self._close()
-            case Done():
-                more = {"usage": _usage(event), **self._extras, **remarks(event)}
-                return _event("message_delta", delta=self._ending, **more) + _event("message_stop")
+            case events.CallStarted():
+                self._call_blocks.append(len(self._block_types))
+                return self._open_block(_tool_use(event.id, event.name, {}))
+            case events.CallArguments():
+                index = self._call_blocks[event.index]
+                return self._delta("input_json_delta", index, partial_json=event.text)
+            case events.Finished():
+                self._stop_fields = self._stop_reason(event)
+                return self._close_block()
+            case events.Done():
+                more = {"usage": _usage(event), **self._sources_field, **extra_fields(event)}
+                delta = _event("message_delta", delta=self._stop_fields, **more)
+                return delta + _event("message_stop")
         return b""
 
-    def failure(self, error: SimonError) -> bytes:
+    def error_chunk(self, error: SimonError) -> bytes:
         return sse(error_body(error), "error")
 
     def heartbeat(self) -> bytes:
         return _event("ping")
 
-    def _note(self, first: Waiting | Started) -> None:
+    def _remember_start(self, first: events.Waiting | events.Started) -> None:
         self._message["model"] = first.model
-        if isinstance(first, Started) and first.sources:
-            self._extras = {"sources": [vars(source) for source in first.sources]}
+        if isinstance(first, events.Started) and first.sources:
+            self._sources_field = {"sources": [vars(source) for source in first.sources]}
 
-    def _search_blocks(self, started: Started) -> list[Json]:
-        if self._query is None:
+    def _search_blocks(self, started: events.Started) -> list[Json]:
+        if self._search_query is None:
             return []
         use_id = f"srvtoolu_{secrets.token_hex(12)}"
-        use = {"id": use_id, "name": "web_search", "input": {"query": self._query}}
+        use = {"id": use_id, "name": "web_search", "input": {"query": self._search_query}}
         results: object = [
             {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
             for s in started.sources
@@ -127,29 +121,30 @@ class MessageReply:
             {"type": "web_search_tool_result", "tool_use_id": use_id, "content": results},
         ]
 
-    def _stop(self, finished: Finished) -> Json:
-        if finished.reason == "stop" and finished.stop in self._stops:
+    def _stop_reason(self, finished: events.Finished) -> Json:
+        if finished.reason == "stop" and finished.stop in self._stop_strings:
             return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop}
-        return {"stop_reason": REASONS[finished.reason], "stop_sequence": None}
+        return {"stop_reason": STOP_REASONS[finished.reason], "stop_sequence": None}
 
-    def _continue(self, block: Json) -> bytes:
-        return b"" if self._blocks[-1:] == [block["type"]] else self._open(block)
+    def _ensure_block(self, block: Json) -> bytes:
+        return b"" if self._block_types[-1:] == [block["type"]] else self._open_block(block)
 
-    def _open(self, block: Json) -> bytes:
-        closed = self._close()
-        self._blocks.append(block["type"])
-        index = len(self._blocks) - 1
+    def _open_block(self, block: Json) -> bytes:
+        closed = self._close_block()
+        self._block_types.append(block["type"])
+        index = len(self._block_types) - 1
         return closed + _event("content_block_start", index=index, content_block=block)
 
-    def _close(self) -> bytes:
-        if not self._blocks:
+    def _close_block(self) -> bytes:
+        if not self._block_types:
             return b""
-        signs = self._blocks[-1] == "thinking"
-        signed = self._delta("signature_delta", signature=SIGNATURE) if signs else b""
-        return signed + _event("content_block_stop", index=len(self._blocks) - 1)
+        stop = _event("content_block_stop", index=len(self._block_types) - 1)
+        if self._block_types[-1] == "thinking":
+            return self._delta("signature_delta", signature=SIGNATURE) + stop
+        return stop
 
     def _delta(self, kind: str, index: int | None = None, **fields: str) -> bytes:
-        index = len(self._blocks) - 1 if index is None else index
+        index = len(self._block_types) - 1 if index is None else index
         return _event("content_block_delta", index=index, delta={"type": kind, **fields})
 
 
@@ -161,8 +156,8 @@ def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
 
 
-def _parsed(arguments: str) -> Json:
-    """As far as they go, if `max_tokens` cut them."""
+def _parse_arguments(arguments: str) -> Json:
+    """Parse as much as there is, since `max_tokens` may have cut the JSON short."""
     try:
         value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
     except ValueError:
@@ -170,7 +165,7 @@ def _parsed(arguments: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _usage(done: Done) -> Json:
+def _usage(done: events.Done) -> Json:
     """Anthropic counts the cached tokens apart from the rest."""
     usage = done.usage
     return {
@@ -179,3 +174,14 @@ def _usage(done: Done) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
     }
+
+
+def error_body(error: SimonError) -> dict[str, object]:
+    other = "api_error" if error.status >= 500 else "invalid_request_error"
+    detail: Json = {"type": ERROR_TYPES.get(error.status, other), "message": str(error)}
+    if isinstance(error, PromptTooLong):  # Claude Code compacts its history on this exact wording.
+        numbers = ": {} tokens > {} maximum".format(*error.numbers) if error.numbers else ""
+        detail["message"] = f"prompt is too long{numbers} ({error})"
+    if isinstance(error, HistoryNotHeld):  # This code makes the SDK resend the whole history.
+        detail["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": detail}

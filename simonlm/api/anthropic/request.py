@@ -1,17 +1,16 @@
-"""The body of `POST /v1/messages`, and the ChatRequest that it means."""
+"""The body of `POST /v1/messages`, and its conversion to a `ChatRequest`."""
 
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
-from simonlm.api.anthropic.tools import AnthropicTool, offered
-from simonlm.api.content import Parts, typed_question, unread
-from simonlm.api.fields import Extras, Stops, refuse_unsupported
-from simonlm.api.foreign import with_foreign_fields
-from simonlm.api.openai.chat_messages import WireMessage, to_messages, user_turns
-from simonlm.api.openai.chat_tools import ResponseFormat
-from simonlm.api.search_tool import with_search_tool
+from simonlm.api.anthropic.tools import AnthropicTool, resolve_tools
+from simonlm.api.compat_fields import with_compat_fields
+from simonlm.api.content import Parts, media_warnings, typed_search_query
+from simonlm.api.fields import ExtensionFields, ResponseFormat, Stops, refuse_unsupported
+from simonlm.api.messages import WireMessage, to_messages, user_turns
+from simonlm.api.tools import with_search_tool
 from simonlm.errors import HistoryNotHeld
 from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
 from simonlm.wire import Many, Wire
@@ -52,7 +51,7 @@ class ContextManagement(Wire):
     edits: Many[Edit] = Field([])
 
 
-class MessagesBody(Extras, extra="allow"):
+class MessagesBody(ExtensionFields, extra="allow"):
     messages: Many[WireMessage] = Field(min_length=1)
     model: str | None = None
     system: Parts = Field([])
@@ -75,10 +74,10 @@ class MessagesBody(Extras, extra="allow"):
         if self.thread is not None:
             raise HistoryNotHeld("this server keeps no `thread`; send the whole history", "thread")
         refuse_unsupported(self, UNSUPPORTED)
-        tools, warnings = offered(self.tools, self.messages, self.tool_choice.name)
+        tools, warnings = resolve_tools(self.tools, self.messages, self.tool_choice.name)
         system = [WireMessage(role="system", content=self.system)] if self.system else []
-        wanted = self.output_config.format or self.output_format
-        messages = to_messages(system) + to_messages(self._current())
+        output_format = self.output_config.format or self.output_format
+        messages = to_messages(system) + to_messages(self._uncleared_messages())
         request = ChatRequest(
             messages=messages,
             model=self.model,
@@ -90,15 +89,15 @@ class MessagesBody(Extras, extra="allow"):
             thinking_budget=self.thinking.budget_tokens,
             tools=tools,
             tool_choice=self.tool_choice.to_choice(),
-            schema=wanted.to_schema() if wanted else None,
+            schema=output_format.to_schema() if output_format else None,
             cache_salt=self.cache_salt,
             web_search=bool(self.web_search),
-            search_query=typed_question(user_turns(self.messages)),
+            search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
-            warnings=warnings + self._left_out() + unread(messages),
+            warnings=warnings + self._unsupported_warnings() + media_warnings(messages),
         )
         request = with_search_tool(request, self.tools, may_search)
-        request = with_foreign_fields(request, self.model_extra)
+        request = with_compat_fields(request, self.model_extra)
         if request.think is None and self.thinking.type == "disabled":
             return replace(request, think=False)  # Anthropic's models think only when asked to.
         return request
@@ -108,17 +107,16 @@ class MessagesBody(Extras, extra="allow"):
             return None
         return {"disabled": False, "enabled": True}.get(self.thinking.type)
 
-    def _current(self) -> list[WireMessage]:
-        users = [at for at, message in enumerate(self.messages) if message.role == "user"]
-        last = users[-1] if users else 0
-        return [
-            m for at, m in enumerate(self.messages) if m.clear_at in ("", "never") or at >= last
-        ]
+    def _uncleared_messages(self) -> list[WireMessage]:
+        """Drop the messages whose `clear_at` expired with a later user message."""
+        last_user = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
+        earlier = [m for m in self.messages[:last_user] if m.clear_at in ("", "never")]
+        return earlier + self.messages[last_user:]
 
-    def _left_out(self) -> tuple[str, ...]:
-        # Templates drop earlier thoughts by themselves.
+    def _unsupported_warnings(self) -> tuple[str, ...]:
+        # `clear_thinking` needs no warning, since templates drop earlier reasoning anyway.
         edits = [e.type for e in self.context_management.edits if "clear_thinking" not in e.type]
-        notes = [f"the edit {edit!r:.50} of `context_management` was not made" for edit in edits]
+        warnings = [f"the edit {edit!r:.50} of `context_management` was not made" for edit in edits]
         if self.mcp_servers:
-            notes.append("`mcp_servers` can't run here and were left out")
-        return tuple(dict.fromkeys(notes))
+            warnings.append("`mcp_servers` can't run here and were left out")
+        return tuple(dict.fromkeys(warnings))

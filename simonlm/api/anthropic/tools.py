@@ -1,6 +1,7 @@
-"""The tools of a request, as its history has loaded, added and removed them.
+"""A request's tools, after the blocks in its history have loaded, added and removed some.
 
-One that comes later is described where it came, and not in the list, so the prefix stays cached.
+A tool added mid-conversation is described at that point, not in the tool list, so that the prompt's
+prefix stays cached.
 """
 
 import json
@@ -9,52 +10,92 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from simonlm.api.anthropic.client_tools import definition_of
 from simonlm.api.content import Part
-from simonlm.api.openai.chat_messages import WireMessage
-from simonlm.api.openai.chat_tools import WireTool, to_tools
+from simonlm.api.messages import WireMessage
+from simonlm.api.tools import WireTool, to_tools
 from simonlm.errors import BadRequest
-from simonlm.request import Tool
+from simonlm.request import Json, Tool
 
-CHANGES = ("tool_reference", "tool_addition", "tool_removal")
-MOST_WARNINGS = 16
+TOOL_CHANGE_TYPES = ("tool_reference", "tool_addition", "tool_removal")
+MAX_WARNINGS = 16
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+LINE_RANGE = {"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 2}
+EDIT_COMMANDS = ["view", "create", "str_replace", "insert"]
+EDIT_FIELDS = {"path": STRING, "view_range": LINE_RANGE, "file_text": STRING, "old_str": STRING}
+EDIT_FIELDS |= {"new_str": STRING, "insert_line": INTEGER, "insert_text": STRING}
+HOW_TO_EDIT = (
+    "`view` shows `path`, or its lines in `view_range`. `create` writes `file_text` to it. "
+    "`str_replace` puts `new_str` in place of `old_str`, which must occur once. "
+    "`insert` adds `insert_text` after line `insert_line`."
+)
+
+
+def _object(properties: Json, *required: str) -> Json:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+# Anthropic defines these tools and the client runs them. A request gives only a name and a type,
+# such as `bash_20250124`: Claude knows the schemas, but other models must be shown them. The
+# computer tools are missing because they need a model that sees images.
+CLIENT_TOOLS: dict[str, tuple[str, Json]] = {
+    "bash": (
+        "Run `command` in a shell that keeps its state between calls, or `restart` the shell.",
+        _object({"command": STRING, "restart": {"type": "boolean"}}),
+    ),
+    "text_editor": (
+        f"Read and edit files. {HOW_TO_EDIT}",
+        _object({"command": {"enum": EDIT_COMMANDS}, **EDIT_FIELDS}, "command", "path"),
+    ),
+    "memory": (
+        f"Keep notes between conversations, in files under /memories. {HOW_TO_EDIT} "
+        "`delete` removes `path`, and `rename` moves `old_path` to `new_path`.",
+        _object(
+            {"command": {"enum": [*EDIT_COMMANDS, "delete", "rename"]}, **EDIT_FIELDS}
+            | {"old_path": STRING, "new_path": STRING},
+            "command",
+        ),
+    ),
+}
 
 
 class AnthropicTool(WireTool):
     defer_loading: bool = False
 
 
-def offered(
+def resolve_tools(
     given: Sequence[AnthropicTool], messages: Sequence[WireMessage], forced: str
 ) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """The tools and any warnings. The blocks that change them become text, in place."""
+    """Return the tools and any warnings. Blocks that change the tools become text, in place."""
     tools, warnings = _functions(given)
-    # Only Anthropic's cloud could run its own tool search, so then all are shown at once.
+    # We can't run Anthropic's hosted tool search, so with it no tool is deferred.
     hosted_search = any(tool.type.startswith("tool_search") for tool in given)
     deferred = {tool.name for tool in given if tool.defer_loading and not hosted_search}
     known = {tool.name: tool for tool in tools}
-    later: dict[str, Tool] = {}
+    added: dict[str, Tool] = {}
     removed: set[str] = set()
     blocks = [block for message in messages for block in message.content]
-    for part in (p for block in blocks for p in (block, *block.content) if p.type in CHANGES):
-        defined, more = _functions(_definitions(part))
+    parts = (part for block in blocks for part in (block, *block.content))
+    for part in filter(lambda part: part.type in TOOL_CHANGE_TYPES, parts):
+        defined, new_warnings = _functions(_definitions(part))
         known |= {tool.name: tool for tool in defined}
-        warnings = tuple(dict.fromkeys([*warnings, *more]))[:MOST_WARNINGS]
+        warnings = tuple(dict.fromkeys([*warnings, *new_warnings]))[:MAX_WARNINGS]
         name = defined[0].name if defined else str(part.tool.get("name", part.name))
         if part.type != "tool_removal" and name in known:
             removed.discard(name)
-            described_already = later.get(name) is known[name]
-            later[name] = known[name]
+            described_already = added.get(name) is known[name]
+            added[name] = known[name]
             part.text = f"You may call {name}." if described_already else _describe(known[name])
         else:
             removed.add(name)
             part.text = f"The tool {name} is not available."
         part.type = "text"
-    hidden = deferred - ({forced} - later.keys())
+    # A deferred tool stays out of the list, unless `tool_choice` forces it before it is loaded.
+    hidden = deferred - ({forced} - added.keys())
     listed = [tool for tool in tools if tool.name not in hidden]
     names = {tool.name for tool in listed}
-    unlisted = [replace(tool, listed=False) for name, tool in later.items() if name not in names]
-    current = (later.get(tool.name, tool) if tool.listed else tool for tool in listed + unlisted)
+    unlisted = [replace(tool, listed=False) for name, tool in added.items() if name not in names]
+    current = (added.get(tool.name, tool) if tool.listed else tool for tool in listed + unlisted)
     return tuple(tool for tool in current if tool.name not in removed), warnings
 
 
@@ -63,7 +104,7 @@ def _functions(given: Sequence[AnthropicTool]) -> tuple[tuple[Tool, ...], tuple[
 
 
 def _as_function(tool: AnthropicTool) -> AnthropicTool:
-    if definition := definition_of(tool.type):
+    if definition := CLIENT_TOOLS.get(tool.type.rpartition("_")[0]):
         description, schema = definition
         tool = tool.model_copy(update={"description": description, "parameters": schema})
     elif tool.type != "custom":
@@ -72,16 +113,13 @@ def _as_function(tool: AnthropicTool) -> AnthropicTool:
 
 
 def _definitions(part: Part) -> list[AnthropicTool]:
+    if "definition" not in part.tool:
+        return []
     try:
-        return (
-            [AnthropicTool.model_validate(part.tool["definition"])]
-            if "definition" in part.tool
-            else []
-        )
+        return [AnthropicTool.model_validate(part.tool["definition"])]
     except ValidationError:
-        raise BadRequest(
-            "a `tool_addition` holds no tool; correct its `definition`", "messages"
-        ) from None
+        problem = "a `tool_addition` holds no tool; correct its `definition`"
+        raise BadRequest(problem, "messages") from None
 
 
 def _describe(tool: Tool) -> str:

@@ -1,1 +1,1 @@
-"""The OpenAI dialect."""
+"""OpenAI's API: Chat Completions, Completions, Responses, embeddings and models."""

@@ -1,4 +1,4 @@
-"""Events as a `chat.completion`, or as its chunks."""
+"""OpenAI's Chat replies, whole or as chunks, and the errors and fields that Responses shares."""
 
 import secrets
 import time
@@ -6,34 +6,23 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from simonlm.api.encoding import Later, sse
-from simonlm.api.openai.chat_tools import custom_input
-from simonlm.api.openai.errors import error_body
-from simonlm.api.replies import Call, Choice, Whole, citations, remarks
+from simonlm import events
+from simonlm.api.encoding import SSE, Lazy, sse
+from simonlm.api.replies import CollectedCall, CollectedChoice, CollectedReply, extra_fields
+from simonlm.api.tools import custom_input
 from simonlm.errors import SimonError
-from simonlm.events import (
-    CallArguments,
-    CallStarted,
-    Done,
-    Event,
-    Finished,
-    Logprob,
-    Reasoning,
-    Source,
-    Started,
-    Text,
-    Waiting,
-)
 from simonlm.request import ChatRequest, Json
 
-LEAST_LOGPROB = -9999.0
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+MIN_LOGPROB = -9999.0
 """JSON has no -Infinity, and OpenAI writes this instead."""
 
 
-class ChatReply:
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+class ChatWriter:
+    full_object, chunk_object = "chat.completion", "chat.completion.chunk"
     id_prefix = "chatcmpl"
-    slow_ending = False
+    media_type = SSE
+    has_large_final_chunks = False
 
     def __init__(
         self,
@@ -44,53 +33,55 @@ class ChatReply:
     ) -> None:
         self._request, self._include_usage = request, include_usage
         self._custom_tools, self._as_function_call = custom_tools, as_function_call
-        # The calls to custom tools, by choice and index, with how much of each input has gone out.
+        # By choice and call index: a custom call's arguments so far, and the characters sent.
         self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
-        self._head: Json = {
+        self._common_fields: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
         }
-        self._sources: Sequence[Source] = ()
-        self._lengths = Counter[int]()
+        self._sources: Sequence[events.Source] = ()
+        self._text_lengths = Counter[int]()
         self._unfinished = request.n
-        self._last: Json = {}
+        self._last_chunk: Json = {}
 
-    def whole(self, whole: Whole) -> Json:
-        self._note(whole.started)
-        choices = [self._whole_choice(i, choice) for i, choice in enumerate(whole.choices)]
-        body = {**self._head, "object": self.whole_object, "choices": choices}
-        return body | {"usage": usage(whole.done)} | remarks(whole.done)
+    def full_body(self, reply: CollectedReply) -> Json:
+        self._remember_start(reply.started)
+        choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
+        body = {**self._common_fields, "object": self.full_object, "choices": choices}
+        return body | {"usage": _usage(reply.done)} | extra_fields(reply.done)
 
-    def opening(self, first: Waiting | Started) -> bytes:
-        self._note(first)
+    def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
+        self._remember_start(first)
         role: Json = {"role": "assistant", "content": ""}
         return b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
 
-    def chunk(self, event: Event) -> bytes:
-        if isinstance(event, Started):
-            self._note(event)
+    def chunk(self, event: events.Event) -> bytes:
+        if isinstance(event, events.Started):
+            self._remember_start(event)
             return b""
-        if isinstance(event, Done):
-            return self._ending(event)
-        self._last = self._translate(event)
-        self._unfinished -= isinstance(event, Finished)
-        return sse(self._last) if self._unfinished else b""  # The last waits for the warnings.
+        if isinstance(event, events.Done):
+            return self._final_chunks(event)
+        self._last_chunk = self._chunk_for(event)
+        if isinstance(event, events.Finished):
+            self._unfinished -= 1
+        # Hold the final chunk back until `Done`, which brings its timings and warnings.
+        return sse(self._last_chunk) if self._unfinished else b""
 
-    def failure(self, error: SimonError) -> bytes:
+    def error_chunk(self, error: SimonError) -> bytes:
         return sse(error_body(error))
 
     def heartbeat(self) -> bytes:
         return sse(self._chunk(0, {}))
 
-    def _note(self, first: Waiting | Started) -> None:
-        self._head["model"] = first.model
-        self._sources = first.sources if isinstance(first, Started) else ()
+    def _remember_start(self, first: events.Waiting | events.Started) -> None:
+        self._common_fields["model"] = first.model
+        self._sources = first.sources if isinstance(first, events.Started) else ()
 
-    def _ending(self, done: Done) -> bytes:
-        chunks = [self._last]
+    def _final_chunks(self, done: events.Done) -> bytes:
+        chunks = [self._last_chunk]
         if self._include_usage:
-            chunks.append({**self._last, "choices": [], "usage": usage(done)})
-        chunks[-1] = chunks[-1] | remarks(done)
+            chunks.append({**self._last_chunk, "choices": [], "usage": _usage(done)})
+        chunks[-1] = chunks[-1] | extra_fields(done)
         return b"".join(map(sse, chunks)) + b"data: [DONE]\n\n"
 
     def _annotations(self, length: int) -> Json:
@@ -98,28 +89,29 @@ class ChatReply:
         notes = [{"type": "url_citation", "url_citation": citation} for citation in cited]
         return {"annotations": notes} if notes else {}
 
-    def _translate(self, event: Event) -> Json:
+    def _chunk_for(self, event: events.Event) -> Json:
         match event:
-            case Text():
-                self._lengths[event.choice] += len(event.text)
+            case events.Text():
+                self._text_lengths[event.choice] += len(event.text)
                 logprobs = self._logprobs(event.logprobs)
                 return self._chunk(event.choice, {"content": event.text}, logprobs=logprobs)
-            case Reasoning():
+            case events.Reasoning():
                 return self._chunk(event.choice, {"reasoning_content": event.text})
-            case CallStarted():
+            case events.CallStarted():
                 if event.name in self._custom_tools:
                     self._custom_calls[event.choice, event.index] = "", 0
-                call = {"index": event.index, **self._call(Call(event.id, event.name))}
-                return self._chunk(event.choice, self._calls([call]))
-            case CallArguments():
-                call = {"index": event.index, **self._more_of_call(event)}
-                return self._chunk(event.choice, self._calls([call]))
-            case Finished():
-                notes = self._annotations(self._lengths[event.choice])
-                return self._chunk(event.choice, notes, finish_reason=self._reason(event.reason))
+                call = {"index": event.index, **self._call(CollectedCall(event.id, event.name))}
+                return self._chunk(event.choice, self._calls_field([call]))
+            case events.CallArguments():
+                call = {"index": event.index, **self._arguments_delta(event)}
+                return self._chunk(event.choice, self._calls_field([call]))
+            case events.Finished():
+                reason = self._finish_reason(event.reason)
+                annotations = self._annotations(self._text_lengths[event.choice])
+                return self._chunk(event.choice, annotations, finish_reason=reason)
         raise AssertionError(event)
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: CollectedCall) -> Json:
         arguments = "".join(call.arguments)
         if call.name in self._custom_tools:
             custom = {"name": call.name, "input": custom_input(arguments)}
@@ -127,65 +119,65 @@ class ChatReply:
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 
-    def _more_of_call(self, event: CallArguments) -> Json:
+    def _arguments_delta(self, event: events.CallArguments) -> Json:
         key = event.choice, event.index
         if key not in self._custom_calls:
             return {"function": {"arguments": event.text}}
         arguments, sent = self._custom_calls[key]
-        text = custom_input(arguments := arguments + event.text)
+        arguments += event.text
+        text = custom_input(arguments)
         self._custom_calls[key] = arguments, max(sent, len(text))
         return {"custom": {"input": text[sent:]}}
 
-    def _calls(self, calls: list[Json]) -> Json:
+    def _calls_field(self, calls: list[Json]) -> Json:
         if self._as_function_call:
             return {"function_call": calls[0]["function"]}
         return {"tool_calls": calls}
 
-    def _reason(self, reason: str) -> str:
+    def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._as_function_call and reason == "tool_calls" else reason
 
     def _chunk(self, index: int, delta: Json, **more: object) -> Json:
         choice = {"index": index, **self._choice_in_chunk(delta), "finish_reason": None, **more}
-        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+        return {**self._common_fields, "object": self.chunk_object, "choices": [choice]}
 
     def _choice_in_chunk(self, delta: Json) -> Json:
         return {"delta": delta}
 
-    def _whole_choice(self, index: int, choice: Choice) -> Json:
+    def _full_choice(self, index: int, choice: CollectedChoice) -> Json:
         message: Json = {"role": "assistant", "content": "".join(choice.text)}
         message |= self._annotations(sum(map(len, choice.text)))
         if choice.calls:
             message["content"] = message["content"] or None
-            message |= self._calls([self._call(call) for call in choice.calls])
+            message |= self._calls_field([self._call(call) for call in choice.calls])
         if choice.reasoning:
             message["reasoning_content"] = "".join(choice.reasoning)
         return {
             "index": index,
             "message": message,
             "logprobs": self._logprobs(choice.logprobs),
-            "finish_reason": self._reason(choice.reason),
+            "finish_reason": self._finish_reason(choice.reason),
         }
 
-    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json | None:
-        return None if self._request.logprobs is None else {"content": logprob_entries(logprobs)}
+    def _logprobs(self, logprobs: Sequence[events.Logprob]) -> Json | None:
+        return None if self._request.logprobs is None else {"content": lazy_logprobs(logprobs)}
 
 
-def logprob_entries(logprobs: Sequence[Logprob]) -> list[Later]:
-    """Each entry is built only as it is encoded: all of a long reply's would fill the memory."""
-    return [partial(_with_alternatives, entry) for entry in logprobs]
+def lazy_logprobs(logprobs: Sequence[events.Logprob]) -> list[Lazy]:
+    """Build each object only as it is encoded: a long reply's objects would fill the memory."""
+    return [partial(_with_alternatives, logprob) for logprob in logprobs]
 
 
-def _with_alternatives(entry: Logprob) -> Json:
-    return _logprob(entry) | {"top_logprobs": [_logprob(other) for other in entry.alternatives]}
+def _with_alternatives(logprob: events.Logprob) -> Json:
+    return _logprob(logprob) | {"top_logprobs": [_logprob(other) for other in logprob.alternatives]}
 
 
-def _logprob(entry: Logprob) -> Json:
-    text = entry.token.decode(errors="replace")
-    logprob = max(LEAST_LOGPROB, entry.logprob)
-    return {"token": text, "logprob": logprob, "bytes": list(entry.token)}
+def _logprob(logprob: events.Logprob) -> Json:
+    text, value = logprob.token.decode(errors="replace"), max(MIN_LOGPROB, logprob.logprob)
+    return {"token": text, "logprob": value, "bytes": list(logprob.token)}
 
 
-def usage(done: Done) -> Json:
+def _usage(done: events.Done) -> Json:
     usage = done.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -194,3 +186,19 @@ def usage(done: Done) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def error_detail(error: SimonError) -> dict[str, object]:
+    other = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = ERROR_TYPES.get(error.status, other)
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+
+
+def error_body(error: SimonError) -> dict[str, object]:
+    return {"error": error_detail(error)}
+
+
+def citations(sources: Sequence[events.Source], length: int) -> list[dict[str, object]]:
+    """Each citation spans the whole answer, since a model doesn't say what it took from where."""
+    span = {"start_index": 0, "end_index": length}
+    return [{"url": source.url, "title": source.title, **span} for source in sources]

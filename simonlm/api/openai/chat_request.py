@@ -1,16 +1,22 @@
-"""The body of `POST /v1/chat/completions`, and the ChatRequest that it means."""
+"""The body of `POST /v1/chat/completions`, and its conversion to a `ChatRequest`."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.content import Parts, typed_question, unread
-from simonlm.api.fields import VERBOSITY, OpenAISampling, Stops, refuse_unsupported, thinking_switch
-from simonlm.api.foreign import BUDGET_NAMES, with_foreign_fields
-from simonlm.api.openai.chat_messages import WireMessage, images_left_out, to_messages, user_turns
-from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
-from simonlm.api.search_tool import with_search_tool
+from simonlm.api.compat_fields import BUDGET_NAMES, with_compat_fields
+from simonlm.api.content import Parts, media_warnings, typed_search_query
+from simonlm.api.fields import (
+    VERBOSITY,
+    OpenAIFields,
+    ResponseFormat,
+    Stops,
+    refuse_unsupported,
+    thinking_enabled,
+)
+from simonlm.api.messages import WireMessage, images_warning, to_messages, user_turns
+from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message
 from simonlm.wire import Many, Wire
@@ -53,7 +59,7 @@ class Thinking(Wire):
         return {"enabled": True, "disabled": False}.get(self.type, self.enabled)
 
 
-class ChatBody(OpenAISampling, extra="allow"):
+class ChatBody(OpenAIFields, extra="allow"):
     messages: Many[WireMessage] = Field(min_length=1)
     model: str | None = None
     stream: bool = False
@@ -72,7 +78,7 @@ class ChatBody(OpenAISampling, extra="allow"):
         Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)
     ] = Field(Thinking(), validation_alias=AliasChoices("thinking", "reasoning"))
     tools: Many[WireTool] = Field([])
-    tool_choice: Choice = WireChoice(type="auto")
+    tool_choice: AnyToolChoice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     truncation: Literal["auto", "disabled"] | None = None
@@ -81,11 +87,11 @@ class ChatBody(OpenAISampling, extra="allow"):
     web_search_options: dict[str, Any] | None = None
     verbosity: Literal["low", "medium", "high"] = "medium"
     functions: Many[WireTool] = Field([], description="OpenAI's older form of `tools`.")
-    function_call: Choice | None = None
+    function_call: AnyToolChoice | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _with_ollamas_think_level(cls, given: Any) -> Any:
+    def _accept_ollama_think_level(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("think") in ("low", "medium", "high", "max"):
             return {"reasoning_effort": given["think"], **given, "think": True}
         return given
@@ -100,16 +106,16 @@ class ChatBody(OpenAISampling, extra="allow"):
         return frozenset(tool.name for tool in self.tools if tool.type == "custom")
 
     def to_request(self, may_search: bool = True) -> ChatRequest:
-        self._refuse_what_we_cant_honour()
+        self._check_supported()
         tools, warnings = to_tools([*self.tools, *self.functions])
         choice = self.tool_choice.to_choice(self.parallel_tool_calls)
         if self.wants_function_call:
             choice = (self.function_call or self.tool_choice).to_choice(parallel=False)
         elif self.function_call and "tool_choice" not in self.model_fields_set:
             choice = self.function_call.to_choice(self.parallel_tool_calls)
-        budget = (
-            self.thinking.budget if self.thinking_budget in (None, -1) else self.thinking_budget
-        )
+        budget = self.thinking_budget
+        if budget in (None, -1):
+            budget = self.thinking.budget
         effort = self.reasoning_effort or self.thinking.effort
         variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
         messages = self._messages()
@@ -123,7 +129,7 @@ class ChatBody(OpenAISampling, extra="allow"):
             stop=tuple(filter(None, self.stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
             ignore_eos=self.ignore_eos,
-            think=thinking_switch([self.think, self.thinking.switch], variables, effort, budget),
+            think=thinking_enabled([self.think, self.thinking.switch], variables, effort, budget),
             effort=effort,
             thinking_budget=budget,
             tools=tools,
@@ -133,20 +139,21 @@ class ChatBody(OpenAISampling, extra="allow"):
             template_kwargs=variables,
             prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
-            search_query=typed_question(user_turns(self.messages)),
+            search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
-            warnings=warnings + unread(messages) + images_left_out(self.messages),
+            warnings=warnings + media_warnings(messages) + images_warning(self.messages),
         )
         request = with_search_tool(self._with_search(request), self.tools, may_search)
-        return with_foreign_fields(request, self.model_extra)
+        return with_compat_fields(request, self.model_extra)
 
     def _messages(self) -> tuple[Message, ...]:
         messages = to_messages(self.messages)
-        if not (rule := VERBOSITY[self.verbosity]):
+        if not (instruction := VERBOSITY[self.verbosity]):
             return messages
-        # The rule follows the client's own system prompt, which then stays cached.
-        at = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
-        return (*messages[:at], Message("system", rule), *messages[at:])
+        # Insert the instruction after the client's system prompt, so that the system prompt stays
+        # cached.
+        index = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+        return (*messages[:index], Message("system", instruction), *messages[index:])
 
     def _with_search(self, request: ChatRequest) -> ChatRequest:
         searches = self.web_search_options is not None
@@ -164,7 +171,7 @@ class ChatBody(OpenAISampling, extra="allow"):
             warnings += (f"the search takes only a `query`, so {unused:.100} had no effect",)
         return replace(request, web_search=True, search_query=query, warnings=warnings)
 
-    def _refuse_what_we_cant_honour(self) -> None:
+    def _check_supported(self) -> None:
         refuse_unsupported(self, UNSUPPORTED)
         for name in ("max_tokens", "max_completion_tokens"):
             if getattr(self, name) == 0:

@@ -1,4 +1,4 @@
-"""`POST /v1/completions`: a prompt that no template touches, and its continuation."""
+"""`POST /v1/completions`: the continuation of a raw prompt, with no chat template."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from simonlm.api.fields import OpenAISampling, Stops, refuse_unsupported
-from simonlm.api.foreign import with_foreign_fields
-from simonlm.api.openai.chat_reply import LEAST_LOGPROB, ChatReply
+from simonlm.api.compat_fields import with_compat_fields
+from simonlm.api.fields import OpenAIFields, Stops, refuse_unsupported
+from simonlm.api.openai.chat_reply import MIN_LOGPROB, ChatWriter
 from simonlm.api.openai.chat_request import UNSUPPORTED, StreamOptions
-from simonlm.api.replies import Choice
+from simonlm.api.replies import CollectedChoice
 from simonlm.errors import BadRequest
 from simonlm.events import Event, Finished, Logprob, Text
 from simonlm.request import ChatRequest, Json, Raw
@@ -21,7 +21,7 @@ DEFAULT_MAX_TOKENS = 16
 Prompt = str | Many[StrictInt]
 
 
-class CompletionBody(OpenAISampling, extra="allow"):
+class CompletionBody(OpenAIFields, extra="allow"):
     prompt: Prompt | Many[Prompt]
     suffix: str = ""
     model: str | None = None
@@ -37,7 +37,7 @@ class CompletionBody(OpenAISampling, extra="allow"):
         refuse_unsupported(self, UNSUPPORTED)
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
-        prompt, *more = texts_in(self.prompt)
+        prompt, *more = prompts_in(self.prompt)
         if more:
             raise BadRequest("`prompt` holds several prompts; send a request for each", "prompt")
         request = ChatRequest(
@@ -54,67 +54,63 @@ class CompletionBody(OpenAISampling, extra="allow"):
             cache_salt=self.cache_salt,
             streamed=self.stream,
         )
-        return with_foreign_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
+        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
 
 
-def texts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
-    """One text, one list of ids, or a list of either."""
+def prompts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
+    """The prompts in a field that holds one text, one list of token ids, or a list of either."""
     if isinstance(given, str):
         return [given]
-    many = [
-        each if isinstance(each, str) else tuple(each)
-        for each in given
-        if not isinstance(each, int)
-    ]
-    return many or [tuple(each for each in given if isinstance(each, int))]
+    prompts = [p if isinstance(p, str) else tuple(p) for p in given if not isinstance(p, int)]
+    return prompts or [tuple(token for token in given if isinstance(token, int))]
 
 
-class CompletionReply(ChatReply):
-    whole_object = chunk_object = "text_completion"
+class CompletionWriter(ChatWriter):
+    full_object = chunk_object = "text_completion"
     id_prefix = "cmpl"
 
-    def _whole_choice(self, index: int, choice: Choice) -> Json:
-        logprobs = self._legacy(choice.logprobs, 0)
+    def _full_choice(self, index: int, choice: CollectedChoice) -> Json:
+        logprobs = self._legacy_logprobs(choice.logprobs, 0)
         text = "".join(choice.text)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": choice.reason}
 
-    def _translate(self, event: Event) -> Json:
+    def _chunk_for(self, event: Event) -> Json:
         if isinstance(event, Finished):
             return self._chunk(event.choice, {}, finish_reason=event.reason)
         assert isinstance(event, Text)
-        logprobs = self._legacy(event.logprobs, self._lengths[event.choice])
-        self._lengths[event.choice] += len(event.text)
+        logprobs = self._legacy_logprobs(event.logprobs, self._text_lengths[event.choice])
+        self._text_lengths[event.choice] += len(event.text)
         return self._chunk(event.choice, {}, text=event.text, logprobs=logprobs)
 
     def _choice_in_chunk(self, delta: Json) -> Json:
         return {"text": "", "logprobs": None}
 
-    def _legacy(self, logprobs: Sequence[Logprob], offset: int) -> Json | None:
+    def _legacy_logprobs(self, logprobs: Sequence[Logprob], offset: int) -> Json | None:
         if self._request.logprobs is None:
             return None
-        tokens = [entry.token.decode(errors="replace") for entry in logprobs]
+        tokens = [logprob.token.decode(errors="replace") for logprob in logprobs]
         return {
             "tokens": tokens,
-            "token_logprobs": [max(LEAST_LOGPROB, entry.logprob) for entry in logprobs],
-            "top_logprobs": [partial(_alternatives, entry) for entry in logprobs],
-            "text_offset": [offset + start for start in _starts(logprobs)],
+            "token_logprobs": [max(MIN_LOGPROB, logprob.logprob) for logprob in logprobs],
+            "top_logprobs": [partial(_alternatives, logprob) for logprob in logprobs],
+            "text_offset": [offset + start for start in _text_offsets(logprobs)],
         }
 
 
-def _alternatives(entry: Logprob) -> dict[str, float]:
-    """Tokens that hold part of a character are told apart by their bytes, as OpenAI does."""
+def _alternatives(logprob: Logprob) -> dict[str, float]:
+    """As OpenAI does, name a token by its bytes if it holds only part of a character."""
     alternatives = {}
-    for other in entry.alternatives:
+    for other in logprob.alternatives:
         try:
             name = other.token.decode()
         except UnicodeDecodeError:
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in other.token)
-        alternatives[name] = max(LEAST_LOGPROB, other.logprob)
+        alternatives[name] = max(MIN_LOGPROB, other.logprob)
     return alternatives
 
 
-def _starts(logprobs: Sequence[Logprob]) -> list[int]:
+def _text_offsets(logprobs: Sequence[Logprob]) -> list[int]:
     """Where each token begins in the text. Several tokens may make up one character."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    lengths = (len(decoder.decode(entry.token)) for entry in logprobs)
+    lengths = (len(decoder.decode(logprob.token)) for logprob in logprobs)
     return list(accumulate(lengths, initial=0))[:-1]

@@ -1,4 +1,4 @@
-"""`POST /v1/embeddings`."""
+"""The body and the reply of `POST /v1/embeddings`."""
 
 import base64
 import struct
@@ -7,13 +7,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from simonlm.api.openai.completions import Prompt, texts_in
+from simonlm.api.openai.completions import Prompt, prompts_in
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Embed, Embedded
 from simonlm.request import Json
 from simonlm.wire import Many, Wire
 
-MOST_INPUTS = 2048
+MAX_INPUTS = 2048
 
 
 class EmbeddingsBody(Wire):
@@ -23,9 +23,9 @@ class EmbeddingsBody(Wire):
     dimensions: int | None = Field(None, ge=1)
 
     def to_query(self) -> Embed:
-        inputs = texts_in(self.input)
-        if len(inputs) > MOST_INPUTS:
-            raise BadRequest(f"`input` has over {MOST_INPUTS:,} texts; send them in parts", "input")
+        inputs = prompts_in(self.input)
+        if len(inputs) > MAX_INPUTS:
+            raise BadRequest(f"`input` has over {MAX_INPUTS:,} texts; send them in parts", "input")
         if not all(inputs):
             raise BadRequest("`input` is empty, or holds an empty text; leave that out", "input")
         return Embed(tuple(inputs))
@@ -33,11 +33,10 @@ class EmbeddingsBody(Wire):
     def reply(self, answer: Answer) -> Json:
         embedded = answer.value
         assert isinstance(embedded, Embedded)
-        if self.dimensions not in (None, width := len(embedded.vectors[0]) // 4):
-            problem = (
-                f"this model's vectors have {width} `dimensions`, and can't be cut; leave it out"
-            )
-            raise BadRequest(problem, "dimensions")
+        width = len(embedded.vectors[0]) // 4  # A vector is packed float32.
+        if self.dimensions not in (None, width):
+            problem = f"this model's vectors have {width} `dimensions`, and can't be cut"
+            raise BadRequest(f"{problem}; leave it out", "dimensions")
         data = [
             {"object": "embedding", "index": index, "embedding": partial(self._encoded, vector)}
             for index, vector in enumerate(embedded.vectors)

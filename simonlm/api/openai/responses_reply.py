@@ -1,45 +1,33 @@
-"""Events as a `response`, or as its stream, in the order that the SDK needs."""
+"""OpenAI's Responses replies: a `response`, or its stream in the order that the SDK needs."""
 
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from simonlm.api.encoding import Later, sse, to_json
-from simonlm.api.openai.chat_reply import logprob_entries
-from simonlm.api.openai.chat_tools import custom_input
-from simonlm.api.openai.errors import error_detail
-from simonlm.api.openai.responses_items import Item, flat_name, new_id
-from simonlm.api.openai.responses_request import ResponsesBody
-from simonlm.api.replies import Whole, citations, remarks
+from simonlm import events
+from simonlm.api.encoding import SSE, Lazy, sse, to_json
+from simonlm.api.openai.chat_reply import citations, error_detail, lazy_logprobs
+from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
+from simonlm.api.replies import CollectedReply, extra_fields
+from simonlm.api.tools import custom_input
 from simonlm.errors import BodyTooLarge, SimonError
-from simonlm.events import (
-    CallArguments,
-    CallStarted,
-    Done,
-    Event,
-    Finished,
-    Reasoning,
-    Source,
-    Started,
-    Text,
-    Waiting,
-)
 from simonlm.request import Json
 
-# For each type of part: the list in its item that holds it, and its two families of events.
+# By part type: the item's key that lists the part, and the prefixes of its part and text events.
 PARTS = {
     "output_text": ("content", "content_part", "output_text"),
     "reasoning_text": ("content", "content_part", "reasoning_text"),
     "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
-MOST_ECHOED_BYTES = 2**23
+MAX_ECHOED_BYTES = 2**23
 """Every heartbeat repeats the echoed fields, and is encoded on the event loop."""
-INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class ResponseReply:
-    slow_ending = True
+class ResponseWriter:
+    media_type = SSE
+    has_large_final_chunks = True
 
     def __init__(
         self,
@@ -48,96 +36,97 @@ class ResponseReply:
         history: Sequence[Item] = (),
         search_query: str | None = None,
     ) -> None:
-        """`search_query` is for a request whose `web_search` tool runs."""
+        """Give `search_query` if the request's `web_search` tool runs, to report it as an item."""
         self._on_done, self._search_query = on_done, search_query
         self._streams = True
         self._tools = {
-            flat_name(space, tool.name): (space, tool) for space, tool in body.flat_tools(history)
+            flat_name(namespace, tool.name): (namespace, tool)
+            for namespace, tool in body.flat_tools(history)
         }
-        # Clients that ask for a summary show nothing else of the thoughts.
-        self._thoughts = "reasoning_text" if body.reasoning.summary == "none" else "summary_text"
-        self._response = _echo(body)
-        if len(to_json(self._response)) > MOST_ECHOED_BYTES:
+        # Clients that ask for a summary show no other reasoning, so it goes in the summary.
+        summarised = body.reasoning.summary != "none"
+        self._reasoning_part_type = "summary_text" if summarised else "reasoning_text"
+        self._response = _initial_response(body)
+        if len(to_json(self._response)) > MAX_ECHOED_BYTES:
             raise BodyTooLarge(
-                f"`instructions`, `tools`, `text` and `metadata` are over {MOST_ECHOED_BYTES:,} "
+                f"`instructions`, `tools`, `text` and `metadata` are over {MAX_ECHOED_BYTES:,} "
                 "bytes together; send less"
             )
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
-        self._calls: list[int] = []
+        self._call_items: list[int] = []  # The index in `_output` of each tool call.
         self._part: Json = {}
-        self._sources: Sequence[Source] = ()
-        self._incomplete = ""
-        """Why the reply was cut short, if it was."""
+        self._sources: Sequence[events.Source] = ()
+        self._incomplete_reason = ""
 
-    def whole(self, whole: Whole) -> Json:
+    def full_body(self, reply: CollectedReply) -> Json:
         self._streams = False
-        for event in whole.events:
+        for event in reply.events:
             self.chunk(event)
         return self._response
 
-    def opening(self, first: Waiting | Started) -> bytes:
-        self._note(first)
-        return (
-            self._event("created", response=self._response) + self.heartbeat() + self.chunk(first)
-        )
+    def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
+        self._remember_start(first)
+        created = self._event("created", response=self._response)
+        return created + self.heartbeat() + self.chunk(first)
 
-    def chunk(self, event: Event) -> bytes:
+    def chunk(self, event: events.Event) -> bytes:
         match event:
-            case Started():
-                self._note(event)
+            case events.Started():
+                self._remember_start(event)
                 if self._search_query is not None:
-                    return self._open(_search_call(self._search_query, event.sources))
-            case Reasoning():
-                return self._write(self._thoughts, event.text)
-            case Text():
-                return self._write("output_text", event.text, logprob_entries(event.logprobs))
-            case CallStarted():
-                self._calls.append(len(self._output))
-                return self._open(self._call(event))
-            case CallArguments():
-                item = self._output[at := self._calls[event.index]]
+                    return self._open_item(_search_call(self._search_query, event.sources))
+            case events.Reasoning():
+                return self._append_text(self._reasoning_part_type, event.text)
+            case events.Text():
+                return self._append_text("output_text", event.text, lazy_logprobs(event.logprobs))
+            case events.CallStarted():
+                self._call_items.append(len(self._output))
+                return self._open_item(self._call(event))
+            case events.CallArguments():
+                index = self._call_items[event.index]
+                item = self._output[index]
                 item[_arguments_key(item)] += event.text
                 if item["type"] == "function_call":
-                    return self._event("function_call_arguments.delta", at, delta=event.text)
-            case Finished():
-                self._incomplete = INCOMPLETE.get(event.reason, "")
-                return self._close()
-            case Done():
+                    return self._event("function_call_arguments.delta", index, delta=event.text)
+            case events.Finished():
+                self._incomplete_reason = INCOMPLETE_REASONS.get(event.reason, "")
+                return self._close_item()
+            case events.Done():
                 return self._finish(event)
         return b""
 
-    def failure(self, error: SimonError) -> bytes:
-        """Codex reads the first event, and the SDK raises on the second."""
+    def error_chunk(self, error: SimonError) -> bytes:
+        """Send two events: Codex reads `response.failed`, and the SDK raises on `error`."""
         detail = error_detail(error)
         failed = self._response | {"status": "failed", "output": self._output, "error": detail}
         first = self._event("failed", response=failed)
-        more = {"type": "error", "error": detail, "sequence_number": next(self._numbers)}
+        more = {"type": "error", "error": detail, "sequence_number": next(self._sequence_numbers)}
         return first + sse(detail | more, "error")
 
     def heartbeat(self) -> bytes:
         return self._event("in_progress", response=self._response)
 
-    def _note(self, first: Waiting | Started) -> None:
+    def _remember_start(self, first: events.Waiting | events.Started) -> None:
         self._response["model"] = first.model
-        self._sources = first.sources if isinstance(first, Started) else ()
+        self._sources = first.sources if isinstance(first, events.Started) else ()
 
-    def _write(self, kind: str, text: str, logprobs: list[Later] | None = None) -> bytes:
-        holder, parts, texts = PARTS[kind]
-        place, chunks = {f"{holder}_index": 0}, b""
+    def _append_text(self, kind: str, text: str, logprobs: list[Lazy] | None = None) -> bytes:
+        list_key, part_event, text_event = PARTS[kind]
+        position, chunks = {f"{list_key}_index": 0}, b""
         if self._part.get("type") != kind:
             item = _message() if kind == "output_text" else _reasoning()
-            chunks = self._open(item)
+            chunks = self._open_item(item)
             self._part = {"type": kind, "text": ""}
             self._part |= {} if logprobs is None else {"annotations": [], "logprobs": []}
-            item[holder] = [self._part]
-            chunks += self._event(f"{parts}.added", -1, **place, part=self._part)
+            item[list_key] = [self._part]
+            chunks += self._event(f"{part_event}.added", -1, **position, part=self._part)
         self._part["text"] += text
         more = {} if logprobs is None else {"logprobs": logprobs}
         self._part.get("logprobs", []).extend(logprobs or ())
-        return chunks + self._event(f"{texts}.delta", -1, **place, delta=text, **more)
+        return chunks + self._event(f"{text_event}.delta", -1, **position, delta=text, **more)
 
-    def _call(self, event: CallStarted) -> Json:
+    def _call(self, event: events.CallStarted) -> Json:
         namespace, tool = self._tools.get(event.name, ("", None))
         kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
         item = {
@@ -148,24 +137,22 @@ class ResponseReply:
         }
         return item | {_arguments_key(item): ""} | ({"namespace": namespace} if namespace else {})
 
-    def _open(self, item: Json) -> bytes:
-        closed = self._close()
+    def _open_item(self, item: Json) -> bytes:
+        closed = self._close_item()
         item["status"] = "in_progress"
         self._output.append(item)
-        return closed + self._event(
-            "output_item.added", output_index=len(self._output) - 1, item=item
-        )
+        return closed + self._item_event("added")
 
-    def _close(self) -> bytes:
+    def _close_item(self) -> bytes:
         if not self._output:
             return b""
         item, part, self._part = self._output[-1], self._part, {}
-        item["status"] = "incomplete" if self._incomplete else "completed"
+        item["status"] = "incomplete" if self._incomplete_reason else "completed"
         if part:
             chunks = self._close_part(part)
         elif item["type"] == "function_call":
-            said = {"name": item["name"], "arguments": item["arguments"]}
-            chunks = self._event("function_call_arguments.done", -1, **said)
+            fields = {"name": item["name"], "arguments": item["arguments"]}
+            chunks = self._event("function_call_arguments.done", -1, **fields)
         elif item["type"] == "web_search_call":
             item["status"] = "completed" if self._sources else "failed"
             chunks = self._event("web_search_call.completed", -1)
@@ -173,41 +160,44 @@ class ResponseReply:
             item["input"] = custom_input(item["input"])
             chunks = self._event("custom_tool_call_input.delta", -1, delta=item["input"])
             chunks += self._event("custom_tool_call_input.done", -1, input=item["input"])
-        return chunks + self._event(
-            "output_item.done", output_index=len(self._output) - 1, item=item
-        )
+        return chunks + self._item_event("done")
+
+    def _item_event(self, name: str) -> bytes:
+        index = len(self._output) - 1
+        return self._event(f"output_item.{name}", output_index=index, item=self._output[index])
 
     def _close_part(self, part: Json) -> bytes:
-        holder, parts, texts = PARTS[part["type"]]
-        place, more = {f"{holder}_index": 0}, {}
+        list_key, part_event, text_event = PARTS[part["type"]]
+        position, more = {f"{list_key}_index": 0}, {}
         if part["type"] == "output_text":
             cited = citations(self._sources, len(part["text"]))
             part["annotations"] = [{"type": "url_citation", **citation} for citation in cited]
             more = {"logprobs": part["logprobs"]}
-        done = self._event(f"{texts}.done", -1, **place, text=part["text"], **more)
-        return done + self._event(f"{parts}.done", -1, **place, part=part)
+        done = self._event(f"{text_event}.done", -1, **position, text=part["text"], **more)
+        return done + self._event(f"{part_event}.done", -1, **position, part=part)
 
-    def _finish(self, done: Done) -> bytes:
-        status = "incomplete" if self._incomplete else "completed"
+    def _finish(self, done: events.Done) -> bytes:
+        status = "incomplete" if self._incomplete_reason else "completed"
         self._response |= {"status": status, "output": self._output, "usage": _usage(done)}
-        if self._incomplete:
-            self._response["incomplete_details"] = {"reason": self._incomplete}
-        self._response |= remarks(done)
+        if self._incomplete_reason:
+            self._response["incomplete_details"] = {"reason": self._incomplete_reason}
+        self._response |= extra_fields(done)
         self._on_done(self._response)
         return self._event(status, response=self._response)
 
-    def _event(self, name: str, item_at: int | None = None, /, **fields: Any) -> bytes:
+    def _event(self, name: str, item_index: int | None = None, /, **fields: Any) -> bytes:
+        """A stream event about the output item at `item_index`, where -1 is the current one."""
         if not self._streams:
             return b""
-        if item_at is not None:
-            item_at %= len(self._output)
-            fields |= {"item_id": self._output[item_at]["id"], "output_index": item_at}
+        if item_index is not None:
+            item_index %= len(self._output)
+            fields |= {"item_id": self._output[item_index]["id"], "output_index": item_index}
         kind = f"response.{name}"
-        return sse({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+        return sse({"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind)
 
 
-def _echo(body: ResponsesBody) -> Json:
-    same = {"metadata", "parallel_tool_calls", "previous_response_id", "store", "max_output_tokens"}
+def _initial_response(body: ResponsesBody) -> Json:
+    echoed = {"metadata", "parallel_tool_calls", "previous_response_id", "store"}
     return {
         "id": new_id("resp"),
         "object": "response",
@@ -215,7 +205,7 @@ def _echo(body: ResponsesBody) -> Json:
         "status": "in_progress",
         "output": [],
         **dict.fromkeys(["error", "incomplete_details", "usage"]),
-        **body.model_dump(include={*same, "temperature", "top_p"}),
+        **body.model_dump(include={*echoed, "max_output_tokens", "temperature", "top_p"}),
         "instructions": body.instructions or None,
         "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
         "tool_choice": body.tool_choice.to_choice(True).mode,
@@ -231,7 +221,7 @@ def _reasoning() -> Json:
     return {"type": "reasoning", "id": new_id("rs"), "summary": [], "content": []}
 
 
-def _search_call(query: str, sources: Sequence[Source]) -> Json:
+def _search_call(query: str, sources: Sequence[events.Source]) -> Json:
     urls = [{"type": "url", "url": source.url} for source in sources]
     action = {"type": "search", "query": query, "queries": [query], "sources": urls}
     return {"type": "web_search_call", "id": new_id("ws"), "action": action}
@@ -241,7 +231,7 @@ def _arguments_key(call: Json) -> str:
     return "arguments" if call["type"] == "function_call" else "input"
 
 
-def _usage(done: Done) -> Json:
+def _usage(done: events.Done) -> Json:
     usage = done.usage
     return {
         "input_tokens": usage.prompt_tokens,

@@ -1,18 +1,28 @@
-"""The body of `POST /v1/responses`, and the ChatRequest that it means."""
+"""The body of `POST /v1/responses`, its input items, and their conversion to a `ChatRequest`."""
 
+import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from simonlm.api.content import typed_question, unread
-from simonlm.api.fields import VERBOSITY, OpenAISampling, refuse_unsupported
-from simonlm.api.foreign import with_foreign_fields
-from simonlm.api.openai.chat_tools import Choice, ResponseFormat, WireChoice, WireTool, to_tools
-from simonlm.api.openai.responses_items import Item, Items, ResponsesTool, flat_name, to_messages
-from simonlm.api.search_tool import with_search_tool
+from simonlm.api.compat_fields import with_compat_fields
+from simonlm.api.content import (
+    Arguments,
+    Parts,
+    ToolResult,
+    content_text,
+    media_warnings,
+    result_text,
+    typed_search_query,
+)
+from simonlm.api.fields import VERBOSITY, OpenAIFields, ResponseFormat, refuse_unsupported
+from simonlm.api.messages import ROLES
+from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Effort, Message, Tool
+from simonlm.request import ChatRequest, Effort, Message, Tool, ToolCall
 from simonlm.wire import Many, Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -21,7 +31,108 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "context_management": ([],),
     "prompt": (),
 }
-UNFINISHED = ("in_progress", "incomplete")
+UNFINISHED_STATUSES = ("in_progress", "incomplete")
+CALL_TYPES = ("function_call", "custom_tool_call")
+
+
+class ResponsesTool(WireTool):
+    tools: Many[WireTool] = Field([])
+    """The tools of a `namespace`."""
+    name: str = Field("", max_length=1000)
+    """Limited in length, because a namespace's name is repeated in each of its tools' names."""
+
+
+class Item(Wire):
+    type: str = ""
+    id: str = ""
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts = Field([])
+    summary: Parts = Field([])
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: Arguments = Field({})
+    input: str = ""
+    output: ToolResult = Field([])
+    tools: Many[ResponsesTool] = Field([])
+    """Tools that this item adds to the request's own."""
+    status: Any = None
+    as_sent: SkipJsonSchema[Any] = Field(None, exclude=True)
+    """The item's JSON, for the store."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_json(cls, given: Any) -> Any:
+        return given | {"as_sent": given} if isinstance(given, dict) else given
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+Items = Annotated[Many[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])]
+
+
+class History(Wire):
+    input: Items
+
+
+def flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
+    """Return the messages, and the types of the items left out as specific to OpenAI's cloud."""
+    messages: list[Message] = []
+    left_out = set()
+    for index, item in enumerate(items):
+        where = f"input[{index}]"
+        if item.type in ("", "message"):
+            if not item.role:
+                raise BadRequest(f"`{where}` has no `role`; add it", where)
+            text = content_text(item.content, f"{where}.content")
+            messages.append(Message(ROLES[item.role], text, name=item.name))
+        elif item.type == "reasoning":
+            reasoning = "\n".join(part.text or "" for part in item.content or item.summary)
+            messages.append(Message("assistant", "", reasoning))
+        elif item.type in CALL_TYPES:
+            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+            call = ToolCall(item.call_id, flat_name(item.namespace, item.name), arguments)
+            messages.append(Message("assistant", "", calls=(call,)))
+        elif item.type.removesuffix("_output") in CALL_TYPES:
+            result = result_text(item.output, f"{where}.output")
+            messages.append(Message("tool", result, call_id=item.call_id))
+        elif not item.tools and item.type != "web_search_call":
+            left_out.add(item.type)
+    return _merge_assistant_items(messages), left_out
+
+
+def _merge_assistant_items(messages: list[Message]) -> list[Message]:
+    """Responses has an item each for reasoning, text and calls. Together they are one message."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        if role != "assistant":
+            turns += group
+            continue
+        pieces = list(group)
+        name = next((piece.name for piece in pieces if piece.content), "")
+        content = "\n\n".join(
+            piece.content if piece.name in ("", name) else f"{piece.name}: {piece.content}"
+            for piece in pieces
+            if piece.content
+        )
+        reasoning = "\n".join(piece.reasoning for piece in pieces if piece.reasoning)
+        calls = tuple(call for piece in pieces for call in piece.calls)
+        turns.append(Message("assistant", content, reasoning, calls, name=name))
+    return turns
 
 
 class ReasoningOptions(Wire):
@@ -34,7 +145,7 @@ class TextOptions(Wire):
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class ResponsesBody(OpenAISampling, extra="allow"):
+class ResponsesBody(OpenAIFields, extra="allow"):
     input: Items = Field([])
     model: str | None = None
     instructions: str = ""
@@ -47,23 +158,23 @@ class ResponsesBody(OpenAISampling, extra="allow"):
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     tools: Many[ResponsesTool] = Field([])
-    tool_choice: Choice = WireChoice(type="auto")
+    tool_choice: AnyToolChoice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] = Field({})
 
     def to_request(self, history: Sequence[Item], may_search: bool = True) -> ChatRequest:
-        """`history` is the previous response's items, and then this one's."""
+        """`history` holds the previous response's items, followed by this request's."""
         refuse_unsupported(self, UNSUPPORTED)
         messages, left_out = to_messages(history)
-        rules = [text for text in (self.instructions, VERBOSITY[self.text.verbosity]) if text]
+        system_prompts = filter(None, (self.instructions, VERBOSITY[self.text.verbosity]))
         if not (messages or self.instructions):
             raise BadRequest("`input` is empty; send a text or a list of items", "input")
         tools, warnings = self._tools(history)
         effort = self.reasoning.effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         request = ChatRequest(
-            messages=(*(Message("system", text) for text in rules), *messages),
+            messages=(*(Message("system", text) for text in system_prompts), *messages),
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,
@@ -77,36 +188,32 @@ class ResponsesBody(OpenAISampling, extra="allow"):
             truncate=None if self.truncation is None else self.truncation == "auto",
             cache_salt=self.cache_salt,
             web_search=bool(self.web_search),
-            search_query=typed_question([item.content for item in history if item.role == "user"]),
+            search_query=typed_search_query([i.content for i in history if i.role == "user"]),
             streamed=self.stream,
             # As in vLLM, only a message that is marked as unfinished is continued.
-            continue_final_message=bool(self.input) and history[-1].status in UNFINISHED,
+            continue_final_message=bool(self.input) and history[-1].status in UNFINISHED_STATUSES,
             warnings=(
                 *warnings,
-                *unread(messages),
+                *media_warnings(messages),
                 *(f"items of type {t!r:.50} were left out" for t in sorted(left_out)[:16]),
             ),
         )
         request = with_search_tool(request, self.tools, may_search)
-        return with_foreign_fields(request, self.model_extra)
+        return with_compat_fields(request, self.model_extra)
 
     def flat_tools(self, history: Sequence[Item]) -> Iterator[tuple[str, WireTool]]:
-        """Each with its namespace."""
+        """Each tool with the name of its namespace, including the tools that `history` adds."""
         known = {tool.name for tool in self.tools}
         added = {t.name: t for item in history for t in item.tools if t.name not in known}
         for tool in (*self.tools, *added.values()):
             if tool.type == "namespace":
-                for at, inner in enumerate(tool.tools):
-                    introduction = tool.description if at == 0 else ""
-                    about = f"{introduction}\n{inner.description}".strip()
-                    yield tool.name, inner.model_copy(update={"description": about})
+                for index, inner in enumerate(tool.tools):
+                    introduction = tool.description if index == 0 else ""
+                    description = f"{introduction}\n{inner.description}".strip()
+                    yield tool.name, inner.model_copy(update={"description": description})
             else:
                 yield "", tool
 
     def _tools(self, history: Sequence[Item]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-        return to_tools(
-            [
-                tool.model_copy(update={"name": flat_name(namespace, tool.name)})
-                for namespace, tool in self.flat_tools(history)
-            ]
-        )
+        tools = self.flat_tools(history)
+        return to_tools([t.model_copy(update={"name": flat_name(ns, t.name)}) for ns, t in tools])

@@ -8,15 +8,13 @@ from typing import TypeVar
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from simonlm.api import replies, shapes
-from simonlm.api.body import off_the_loop, parse_body, read_body
-from simonlm.api.description import described
-from simonlm.api.encoding import json_response
-from simonlm.api.openai.responses_items import History, Item
-from simonlm.api.openai.responses_reply import ResponseReply
-from simonlm.api.openai.responses_request import ResponsesBody
-from simonlm.api.openai.responses_store import ResponseStore, Stored, StoredItem, listed
-from simonlm.api.search_tool import query_of
+from simonlm.api import openapi, replies
+from simonlm.api.body import parse_body, read_body, run_in_parser_thread
+from simonlm.api.encoding import SSE, json_response
+from simonlm.api.openai.responses_reply import ResponseWriter
+from simonlm.api.openai.responses_request import History, Item, ResponsesBody
+from simonlm.api.openai.responses_store import ResponseStore, StoredItem, StoredRecord, expand_item
+from simonlm.api.tools import reported_search_query
 from simonlm.errors import BadRequest, BodyTooLarge, HistoryNotHeld, NotFound
 from simonlm.queries import Count
 from simonlm.request import ChatRequest
@@ -24,7 +22,7 @@ from simonlm.service.service import Service
 from simonlm.settings import Settings
 from simonlm.wire import budgeted
 
-MOST_LISTED = 100
+MAX_PAGE_ITEMS = 100
 
 Result = TypeVar("Result")
 Prepare = Callable[[ResponsesBody, list[StoredItem], list[Item]], Result]
@@ -34,47 +32,46 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/responses")
     store = ResponseStore(settings.response_store_bytes)
 
-    @router.post("", **described(shapes.Response, ResponsesBody))
+    @router.post("", **openapi.describe(openapi.Response, ResponsesBody, SSE))
     async def responses(http: Request) -> Response:
         """A response, whole or streamed."""
         request, writer = await read_with_history(http, prepare_reply)
-        return await replies.answer(http, request, writer, service, settings)
+        return await replies.respond(http, request, writer, service, settings)
 
-    @router.post("/input_tokens", **described(shapes.InputTokens, ResponsesBody, streams=False))
+    @router.post("/input_tokens", **openapi.describe(openapi.InputTokens, ResponsesBody))
     async def count_input_tokens(http: Request) -> Response:
         """The length of the prompt that the input and tools make."""
         request = await read_with_history(http, lambda body, _, items: body.to_request(items))
         answer = await replies.ask(http, Count(request), request.model, service)
         count = {"object": "response.input_tokens", "input_tokens": answer.value}
-        return JSONResponse(count | replies.warnings_of(answer))
+        return JSONResponse(count | replies.warnings_field(answer))
 
-    @router.get("/{response_id}", **described(shapes.Response))
+    @router.get("/{response_id}", **openapi.describe(openapi.Response))
     async def get_response(response_id: str, stream: str = "") -> Response:
-        """One of the latest responses."""
+        """A stored response. Only the latest are kept."""
         if stream.lower() == "true":
             raise BadRequest("a stored response can't be streamed; leave `stream` out", "stream")
         return Response(stored_response(response_id).response, media_type="application/json")
 
-    @router.get("/{response_id}/input_items", **described(shapes.InputItems))
+    @router.get("/{response_id}/input_items", **openapi.describe(openapi.InputItems))
     async def list_input_items(
         response_id: str, after: str = "", limit: str = "20", order: str = "desc"
     ) -> Response:
         """A page of the items that a response was made from."""
         items = _in_order(stored_response(response_id).inputs, order, after)
         page = items[: _page_size(limit)]
-        return json_response(
-            {
-                "object": "list",
-                "data": [partial(listed, item) for item in page],
-                "first_id": page[0].id if page else None,
-                "last_id": page[-1].id if page else None,
-                "has_more": len(items) > len(page),
-            }
-        )
+        body = {
+            "object": "list",
+            "data": [partial(expand_item, item) for item in page],
+            "first_id": page[0].id if page else None,
+            "last_id": page[-1].id if page else None,
+            "has_more": len(items) > len(page),
+        }
+        return json_response(body)
 
-    @router.delete("/{response_id}", **described(shapes.Deleted))
+    @router.delete("/{response_id}", **openapi.describe(openapi.Deleted))
     async def delete_response(response_id: str) -> Response:
-        """Forget a response."""
+        """Delete a stored response."""
         stored_response(response_id)
         store.remove(response_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
@@ -92,27 +89,25 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
         def parse() -> Result:
             if not (body.previous_response_id or any(item.is_reference for item in body.input)):
                 return prepare(body, history, body.input)
-            whole = b'{"input":[%s]}' % b",".join(item.json for item in history)
+            joined = b'{"input":[%s]}' % b",".join(item.json for item in history)
             with budgeted(settings.max_json_values):
-                items = parse_body(whole, History, settings.max_json_depth).input
+                items = parse_body(joined, History, settings.max_json_depth).input
             return prepare(body, history, items)
 
-        return await off_the_loop(http, size + http.state.body_bytes, parse)
+        return await run_in_parser_thread(http, size + http.state.body_bytes, parse)
 
     def with_history(body: ResponsesBody) -> tuple[ResponsesBody, list[StoredItem]]:
         return body, store.history(body.previous_response_id, body.input, settings.max_messages)
 
     def prepare_reply(
         body: ResponsesBody, history: list[StoredItem], items: list[Item]
-    ) -> tuple[ChatRequest, ResponseReply]:
+    ) -> tuple[ChatRequest, ResponseWriter]:
         request = body.to_request(items, settings.web_search)
-        keep = partial(store.put, history) if body.store else lambda _: None
-        shows_search = request.web_search and any(tool.is_search for tool in body.tools)
-        return request, ResponseReply(
-            body, keep, items, query_of(request) if shows_search else None
-        )
+        on_done = partial(store.put, history) if body.store else lambda _: None
+        query = reported_search_query(request, body.tools)
+        return request, ResponseWriter(body, on_done, items, query)
 
-    def stored_response(response_id: str) -> Stored:
+    def stored_response(response_id: str) -> StoredRecord:
         with suppress(HistoryNotHeld):
             if (stored := store.get(response_id, "response_id")).response:
                 return stored
@@ -127,13 +122,13 @@ def _in_order(items: tuple[StoredItem, ...], order: str, after: str) -> tuple[St
     items = items if order == "asc" else items[::-1]
     if not after:
         return items
-    places = {item.id: at for at, item in enumerate(items)}
-    if after not in places:
+    positions = {item.id: index for index, item in enumerate(items)}
+    if after not in positions:
         raise BadRequest("`after` is no item of this response; use a page's `last_id`", "after")
-    return items[places[after] + 1 :]
+    return items[positions[after] + 1 :]
 
 
 def _page_size(limit: str) -> int:
-    if limit not in map(str, range(1, MOST_LISTED + 1)):
-        raise BadRequest(f"`limit` must be from 1 to {MOST_LISTED}", "limit")
+    if limit not in map(str, range(1, MAX_PAGE_ITEMS + 1)):
+        raise BadRequest(f"`limit` must be from 1 to {MAX_PAGE_ITEMS}", "limit")
     return int(limit)

@@ -1,7 +1,7 @@
 """The latest responses, in memory, for `previous_response_id` and references to items.
 
-They are kept as encoded JSON. So their size is known exactly, and a history that is put together
-from them is parsed under the same limits as one that a client sends whole.
+They are kept as encoded JSON, so that their size is known exactly and a history built from them is
+parsed under the same limits as one that a client sends in full.
 """
 
 import json
@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from simonlm.api.encoding import to_json
-from simonlm.api.openai.responses_items import Item, new_id
+from simonlm.api.openai.responses_request import Item, new_id
 from simonlm.errors import BadRequest, HistoryNotHeld
 from simonlm.request import Json
 
 OVERHEAD_BYTES = 300
-"""What Python's objects take for each item and each entry, beside the text."""
+"""The memory that Python's objects take for each item and each record, besides the text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class StoredItem:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRecord:
     """A response with its whole conversation, or one item of a response's output."""
 
     inputs: tuple[StoredItem, ...]
@@ -42,13 +42,13 @@ class Stored:
 
 
 class ResponseStore:
-    """For any thread."""
+    """A thread-safe LRU cache, limited in bytes."""
 
-    def __init__(self, limit: int) -> None:
-        self._stored: LRUCache[str, Stored] = LRUCache(limit, lambda stored: stored.size)
+    def __init__(self, max_bytes: int) -> None:
+        self._stored: LRUCache[str, StoredRecord] = LRUCache(max_bytes, lambda stored: stored.size)
         self._lock = threading.Lock()
 
-    def history(self, previous: str | None, items: Sequence[Item], most: int) -> list[StoredItem]:
+    def history(self, previous: str | None, items: Sequence[Item], limit: int) -> list[StoredItem]:
         """The previous response's conversation and then `items`, with references resolved."""
         history = self._conversation(previous, "previous_response_id") if previous else []
         for item in items:
@@ -56,15 +56,15 @@ class ResponseStore:
                 history += self._conversation(item.id, "input")
             else:
                 history.append(StoredItem(item.id or new_id("item"), to_json(item.as_sent)))
-            if len(history) > most:
+            if len(history) > limit:
                 raise BadRequest(
-                    f"`input` makes a conversation of over {most:,} items; "
+                    f"`input` makes a conversation of over {limit:,} items; "
                     "send fewer or raise max_messages",
                     "input",
                 )
         return history
 
-    def get(self, key: str, param: str) -> Stored:
+    def get(self, key: str, param: str) -> StoredRecord:
         with self._lock:
             stored = self._stored.get(key)
         if stored is None:
@@ -77,9 +77,9 @@ class ResponseStore:
 
     def put(self, history: Sequence[StoredItem], response: Json) -> None:
         outputs = tuple(StoredItem(item["id"], to_json(item)) for item in response["output"])
-        entries = {item.id: Stored((), (item,)) for item in outputs}
-        entries[response["id"]] = Stored(tuple(history), outputs, to_json(response))
-        fitting = {key: new for key, new in entries.items() if new.size <= self._stored.maxsize}
+        records = {item.id: StoredRecord((), (item,)) for item in outputs}
+        records[response["id"]] = StoredRecord(tuple(history), outputs, to_json(response))
+        fitting = {key: new for key, new in records.items() if new.size <= self._stored.maxsize}
         with self._lock:
             self._stored.update(fitting)
 
@@ -94,7 +94,7 @@ class ResponseStore:
         return [*stored.inputs, *stored.outputs]
 
 
-def listed(item: StoredItem) -> Json:
+def expand_item(item: StoredItem) -> Json:
     """An input item in the full form that `input_items` gives, however briefly it was sent."""
     full: Json = {"status": "completed", **json.loads(item.json), "id": item.id}
     if "role" in full:

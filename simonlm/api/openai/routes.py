@@ -1,51 +1,99 @@
-"""The OpenAI routes that reach a model."""
+"""The routes of OpenAI's API, `/v1/models` included. Responses has its own module."""
+
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
-from simonlm.api import replies, shapes
+from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
-from simonlm.api.description import described
-from simonlm.api.encoding import json_response
-from simonlm.api.openai.chat_reply import ChatReply
+from simonlm.api.dialect import Dialect
+from simonlm.api.encoding import SSE, json_response
+from simonlm.api.openai.chat_reply import ChatWriter, error_body
 from simonlm.api.openai.chat_request import ChatBody
-from simonlm.api.openai.completions import CompletionBody, CompletionReply
+from simonlm.api.openai.completions import CompletionBody, CompletionWriter
 from simonlm.api.openai.embeddings import EmbeddingsBody
 from simonlm.api.openai.responses_routes import responses_routes
 from simonlm.request import ChatRequest
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.service import Service
 from simonlm.settings import Settings
+
+STARTED_AT = datetime.now(UTC).replace(microsecond=0)
 
 
 def openai_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
-    def prepare_chat(body: ChatBody) -> tuple[ChatRequest, ChatReply]:
+    def prepare_chat(body: ChatBody) -> tuple[ChatRequest, ChatWriter]:
         request, usage = body.to_request(settings.web_search), body.stream_options.include_usage
-        return request, ChatReply(request, usage, body.custom_tools, body.wants_function_call)
+        return request, ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
 
-    def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, CompletionReply]:
+    def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, CompletionWriter]:
         request = body.to_request()
-        return request, CompletionReply(request, body.stream_options.include_usage)
+        return request, CompletionWriter(request, body.stream_options.include_usage)
 
-    @router.post("/chat/completions", **described(shapes.ChatCompletion, ChatBody))
+    @router.post("/chat/completions", **openapi.describe(openapi.ChatCompletion, ChatBody, SSE))
     async def chat_completions(http: Request) -> Response:
         """A chat completion, whole or streamed."""
         request, writer = await read_body(http, ChatBody, settings, prepare_chat)
-        return await replies.answer(http, request, writer, service, settings)
+        return await replies.respond(http, request, writer, service, settings)
 
-    @router.post("/completions", **described(shapes.Completion, CompletionBody))
+    @router.post("/completions", **openapi.describe(openapi.Completion, CompletionBody, SSE))
     async def completions(http: Request) -> Response:
         """The continuation of a prompt, or what goes between it and `suffix`."""
         request, writer = await read_body(http, CompletionBody, settings, prepare_completion)
-        return await replies.answer(http, request, writer, service, settings)
+        return await replies.respond(http, request, writer, service, settings)
 
-    @router.post("/embeddings", **described(shapes.Embeddings, EmbeddingsBody, streams=False))
+    @router.post("/embeddings", **openapi.describe(openapi.Embeddings, EmbeddingsBody))
     async def embeddings(http: Request) -> Response:
         """A vector of unit length for each text."""
         body, query = await read_body(http, EmbeddingsBody, settings, lambda b: (b, b.to_query()))
         answer = await replies.ask(http, query, body.model, service)
-        return json_response(body.reply(answer) | replies.warnings_of(answer))
+        return json_response(body.reply(answer) | replies.warnings_field(answer))
+
+    @router.get("/models", **openapi.describe(openapi.Models))
+    async def list_models() -> Response:
+        """Every model and route, with its state."""
+        models = [_model_object(status) for status in service.cards()]
+        one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
+        return JSONResponse({"object": "list", "data": models, **one_page})
+
+    @router.get("/models/{name:path}", **openapi.describe(openapi.Model))
+    async def get_model(name: str) -> Response:
+        """One model or route."""
+        return JSONResponse(_model_object(service.card(name)))
 
     router.include_router(responses_routes(service, settings))
     return router
+
+
+def _model_object(status: ModelStatus) -> openapi.Model:
+    progress = status.progress
+    return {
+        "id": status.name,
+        "object": "model",
+        "created": int(STARTED_AT.timestamp()),
+        "owned_by": "simonlm",
+        "context_length": status.n_ctx,
+        "max_input_tokens": status.n_ctx and status.n_ctx - 1,
+        "max_output_tokens": status.max_output,
+        "state": status.state,
+        "progress": {"done": progress.done, "total": progress.total} if progress else None,
+        "problem": status.problem or None,
+        "aliases": list(status.aliases),
+        "route": list(status.route),
+        "requests": status.jobs,
+        "on_gpu": status.on_gpu,
+        "embeddings": status.embeds,
+        # Anthropic's SDK calls the same route, and expects the fields below.
+        "type": "model",
+        "display_name": status.name,
+        "created_at": STARTED_AT.isoformat(),
+        "lifecycle": "active",
+        "max_tokens": status.max_output,
+    }
+
+
+# The empty prefix makes this the error format of every path that no other dialect has.
+OPENAI = Dialect(openai_routes, error_body, path_prefix="")

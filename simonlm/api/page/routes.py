@@ -1,4 +1,4 @@
-"""`/`, its assets, and the rendering of its Markdown. The server keeps nothing of a visitor."""
+"""The chat page's routes: `/`, its files and Markdown rendering. No visitor's data is kept."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import FileResponse, JSONResponse, Response
 
-from simonlm.api import shapes
+from simonlm.api import openapi
 from simonlm.api.body import read_body
 from simonlm.api.replies import while_connected
 from simonlm.errors import NotFound
@@ -16,7 +16,7 @@ from simonlm.settings import Settings
 from simonlm.wire import Wire
 
 FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
-TYPES = {
+MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
@@ -40,13 +40,14 @@ class MarkdownBody(Wire):
 
 def page_routes(settings: Settings) -> APIRouter:
     router = APIRouter(tags=["Page"])
-    renderer = ThreadPoolExecutor(1, "markdown")  # A queue of slow texts holds up only other texts.
+    # With its own thread, slow Markdown delays only other Markdown.
+    renderer = ThreadPoolExecutor(1, "markdown")
 
     @router.head("/", include_in_schema=False)
-    @router.get("/", responses={200: {"model": shapes.Presence, "content": {"text/html": {}}}})
+    @router.get("/", responses={200: {"model": openapi.Presence, "content": {"text/html": {}}}})
     async def root(http: Request) -> Response:
-        """The chat page for a browser, and a sign of life for any other client."""
-        # Java's own client lists text/html too, but no browser's second choice.
+        """The chat page for a browser, and a JSON status for any other client."""
+        # Java's HTTP client accepts text/html too, but unlike a browser it lists image/gif.
         accepted = http.headers.get("accept", "")
         if "text/html" in accepted and "image/gif" not in accepted:
             return await asset("index.html")
@@ -56,7 +57,7 @@ def page_routes(settings: Settings) -> APIRouter:
     async def asset(name: str) -> Response:
         if not (path := FILES.get(name)):
             raise NotFound("the page has no such file; open / instead")
-        return FileResponse(path, headers=HEADERS, media_type=TYPES[path.suffix])
+        return FileResponse(path, headers=HEADERS, media_type=MEDIA_TYPES[path.suffix])
 
     @router.post("/page/markdown", include_in_schema=False)
     async def markdown(http: Request) -> Response:

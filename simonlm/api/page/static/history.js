@@ -1,10 +1,10 @@
-// Conversations, in this browser's localStorage. Each has a key of its own, so that two tabs
-// don't overwrite each other's. docs/page.md describes the format, which later releases must read.
+// Conversations, in this browser's localStorage. Each has its own key, so that two tabs don't
+// overwrite each other. docs/page.md describes the format, which later releases must read.
 
 const PREFIX = "simonlm.chat.";
 const VERSION = 1;
 
-export function blank() {
+export function newChat() {
   const id = `${Date.now()}-${Math.random().toString(36).slice(2)}`;
   return { version: VERSION, id, updated: 0, model: "default", system: "", messages: [] };
 }
@@ -14,7 +14,7 @@ function read(key) {
     const chat = JSON.parse(localStorage.getItem(key));
     return chat.version === VERSION && Array.isArray(chat.messages) ? [chat] : [];
   } catch {
-    return []; // It stays where it is: another version may read it.
+    return []; // Leave the stored value alone, since another release may read it.
   }
 }
 
@@ -23,10 +23,10 @@ export function all() {
   return keys.flatMap(read).sort((a, b) => b.updated - a.updated);
 }
 
-// False if the browser has no room.
+// Returns false if the browser's storage is full.
 export function save(chat) {
   const [stored] = read(PREFIX + chat.id);
-  if (stored && stored.updated !== chat.updated) chat.id = blank().id; // Another tab went on with it.
+  if (stored && stored.updated !== chat.updated) chat.id = newChat().id; // Another tab changed it: fork.
   try {
     const updated = Date.now();
     localStorage.setItem(PREFIX + chat.id, JSON.stringify({ ...chat, updated }));

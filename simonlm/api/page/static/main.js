@@ -1,4 +1,4 @@
-// The conversation: sending, stopping, editing, and keeping it.
+// The current conversation: sending, stopping, editing, regenerating and saving.
 
 import * as history from "./history.js";
 import { MessageView, isSend } from "./message.js";
@@ -7,12 +7,12 @@ import { chunks } from "./server.js";
 
 const $ = (id) => document.getElementById(id);
 const scroller = document.querySelector("main");
-let chat = history.all()[0] ?? history.blank();
+let chat = history.all()[0] ?? history.newChat();
 let running = null;
-let following = true;
+let autoScroll = true;
 
-function save(which = chat) {
-  if (which.messages.length && !history.save(which)) {
+function save(conversation = chat) {
+  if (conversation.messages.length && !history.save(conversation)) {
     $("status").textContent = "This browser has no room for the conversation; delete an older one.";
   }
 }
@@ -25,10 +25,10 @@ function listChats() {
 
 function add(message) {
   const before = () => chat.messages.slice(0, chat.messages.indexOf(message));
-  const edited = (text) => (text?.trim() ? answer([...before(), { role: "user", content: text }]) : open(() => chat));
+  const edited = (text) => (text?.trim() ? generate([...before(), { role: "user", content: text }]) : open(() => chat));
   const view = new MessageView(message, message.role === "user"
     ? { Edit: async () => { await stop(); view.edit(edited); } }
-    : { Regenerate: () => answer(before()) });
+    : { Regenerate: () => generate(before()) });
   $("messages").append(view.node);
   return view;
 }
@@ -37,7 +37,7 @@ function show() {
   $("messages").replaceChildren();
   chat.messages.forEach(add);
   $("system").value = chat.system;
-  following = true;
+  autoScroll = true;
   listChats();
   $("input").focus();
 }
@@ -47,38 +47,38 @@ async function stop() {
   await running?.finished;
 }
 
-async function open(other) {
+async function open(getChat) {
   await stop();
-  chat = other();
+  chat = getChat();
   show();
   refreshModels(true);
 }
 
-async function answer(messages) {
+async function generate(messages) {
   await stop();
-  const kept = chat.messages.findIndex((message, at) => message !== messages[at]);
-  const unchanged = kept < 0 ? chat.messages.length : kept;
+  const firstChanged = chat.messages.findIndex((message, index) => message !== messages[index]);
+  const unchanged = firstChanged < 0 ? chat.messages.length : firstChanged;
   [...$("messages").children].slice(unchanged).forEach((node) => node.remove());
-  const said = messages.filter(({ content }) => content).map(({ role, content }) => ({ role, content }));
+  const turns = messages.filter(({ content }) => content).map(({ role, content }) => ({ role, content }));
   const request = {
     model: $("model").value || chat.model,
-    messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...said] : said,
+    messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...turns] : turns,
     think: $("think").indeterminate ? null : $("think").checked,
     web_search: $("search").checked,
     truncation: "auto",
   };
   const reply = { role: "assistant", content: "", reasoning: "", problems: [] };
   const dropped = chat.messages.slice(unchanged);
-  if (dropped.length > 2) chat.id = history.blank().id; // The later turns stay, under the old id.
+  if (dropped.length > 2) chat.id = history.newChat().id; // Fork: the old id keeps the dropped turns.
   chat.messages = [...messages, reply];
   const view = chat.messages.slice(unchanged).map(add).at(-1);
-  following = true;
+  autoScroll = true;
   if (dropped.length !== 1) save();
   listChats();
   const controller = new AbortController();
   running = { controller, finished: receive(request, view, reply, controller.signal) };
   await running.finished;
-  if (dropped.length === 1 && dropped[0].content && !reply.content) { // Regenerating gave nothing.
+  if (dropped.length === 1 && dropped[0].content && !reply.content) { // Regenerating failed, so restore the old reply.
     Object.assign(reply, dropped[0], { problems: reply.problems });
     view.update();
     save();
@@ -117,38 +117,38 @@ function setBusy(view, busy) {
   $("input").focus();
 }
 
-async function refreshModels(quietly) {
-  const problem = await picker.refresh(() => chat.model, quietly).then((card) => card?.problem, (error) => error.message);
-  if (problem !== refreshModels.told && !running) $("status").textContent = refreshModels.told = problem ?? null;
+async function refreshModels(skipKeyPrompt) {
+  const problem = await picker.refresh(() => chat.model, skipKeyPrompt).then((model) => model?.problem, (error) => error.message);
+  if (problem !== refreshModels.lastProblem && !running) $("status").textContent = refreshModels.lastProblem = problem ?? null;
 }
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   if (running || !$("input").value.trim()) return;
-  answer([...chat.messages, { role: "user", content: $("input").value }]);
+  generate([...chat.messages, { role: "user", content: $("input").value }]);
   $("input").value = "";
 };
 $("input").onkeydown = (event) => { if (isSend(event)) $("composer").requestSubmit(); };
 $("stop").onclick = stop;
-$("new").onclick = () => open(() => ({ ...history.blank(), model: chat.model, system: chat.system }));
+$("new").onclick = () => open(() => ({ ...history.newChat(), model: chat.model, system: chat.system }));
 $("chats").onchange = ({ target: { value } }) => open(() => history.all().find(({ id }) => id === value) ?? chat);
 $("delete").onclick = () => confirm("Delete this conversation?") && open(() => {
   history.remove(chat);
-  return history.all()[0] ?? history.blank();
+  return history.all()[0] ?? history.newChat();
 });
 $("model").onchange = () => { chat.model = $("model").value; save(); refreshModels(true); };
 $("system").oninput = () => { chat.system = $("system").value; save(); };
 addEventListener("keydown", (event) => { if (event.key === "Escape") stop(); });
 addEventListener("pagehide", () => { if (running) save(); });
 
-// Follow a growing reply, unless the reader has scrolled up.
+// Scroll with a growing reply, unless the user has scrolled up.
 let lastTop = 0;
 scroller.onscroll = () => {
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  following = atEnd || (following && scroller.scrollTop >= lastTop);
+  autoScroll = atEnd || (autoScroll && scroller.scrollTop >= lastTop);
   lastTop = scroller.scrollTop;
 };
-new ResizeObserver(() => { if (following) scroller.scrollTop = scroller.scrollHeight; }).observe($("messages"));
+new ResizeObserver(() => { if (autoScroll) scroller.scrollTop = scroller.scrollHeight; }).observe($("messages"));
 
 $("think").indeterminate = true;
 show();

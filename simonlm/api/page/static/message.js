@@ -11,7 +11,7 @@ function copyButton(text, className = "") {
   button.onclick = async () => {
     if (navigator.clipboard) {
       await navigator.clipboard.writeText(text());
-    } else { // Browsers withhold it from plain HTTP beyond localhost.
+    } else { // Browsers offer the clipboard API only on HTTPS and localhost.
       const field = document.body.appendChild(element("textarea", { value: text() }));
       field.select();
       document.execCommand("copy");
@@ -44,15 +44,15 @@ export class MessageView {
 
   update() {
     const { role, reasoning = "", sources = [], problems = [], timings } = this.#message;
-    this.#part(".thoughts").hidden = !reasoning;
-    this.#part(".thoughts p").textContent = reasoning;
+    this.#part(".reasoning").hidden = !reasoning;
+    this.#part(".reasoning p").textContent = reasoning;
     this.#part(".problem").textContent = problems.join("\n");
     this.#part(".sources").replaceChildren(...sources.filter(({ url }) => /^https?:/.test(url)).map(({ url, title }) => {
       const item = element("li");
       item.append(element("a", { href: url, textContent: title || url, target: "_blank", rel: "noreferrer" }));
       return item;
     }));
-    if (timings) this.#showFigures();
+    if (timings) this.#showStats();
     if (role === "assistant") this.#render();
   }
 
@@ -71,7 +71,7 @@ export class MessageView {
     field.focus();
   }
 
-  // One call at a time, so that a fast reply costs no more calls than a slow one.
+  // Keep one request in flight, so that a fast reply costs no more requests than a slow one.
   async #render() {
     if (this.#rendering) return;
     this.#rendering = true;
@@ -88,27 +88,27 @@ export class MessageView {
     this.#rendering = false;
   }
 
-  #showFigures() {
+  #showStats() {
     const { timings: t, written, model } = this.#message;
     const counts = {
       cached: t.cached_tokens,
-      guessed: t.accepted_tokens,
+      drafted: t.accepted_tokens,
       forced: t.forced_tokens,
       computed: t.evaluated_tokens + Math.max(0, written - t.accepted_tokens - t.forced_tokens),
     };
-    const facts = [model, `${(t.first_token_ms / 1000).toFixed(2)} s to first token`];
+    const labels = [model, `${(t.first_token_ms / 1000).toFixed(2)} s to first token`];
     if (written > 1 && t.total_ms > t.first_token_ms) {
-      facts.push(`${(1000 * (written - 1) / (t.total_ms - t.first_token_ms)).toFixed(1)} tok/s`);
+      labels.push(`${(1000 * (written - 1) / (t.total_ms - t.first_token_ms)).toFixed(1)} tok/s`);
     }
-    this.#part(".figures").hidden = false;
-    this.#part(".figures p").replaceChildren(
-      ...facts.map((textContent) => element("span", { textContent })),
+    this.#part(".stats").hidden = false;
+    this.#part(".stats p").replaceChildren(
+      ...labels.map((textContent) => element("span", { textContent })),
       ...Object.entries(counts).map(([className, n]) => element("span", { className, textContent: `${n} ${className}` })),
     );
     this.#part(".bar").replaceChildren(...Object.entries(counts).filter(([, n]) => n).map(([className, n]) => {
-      const stretch = element("span", { className });
-      stretch.style.flex = n;
-      return stretch;
+      const segment = element("span", { className });
+      segment.style.flex = n;
+      return segment;
     }));
   }
 
@@ -117,7 +117,7 @@ export class MessageView {
   }
 }
 
-// Enter, unless it makes a new line or confirms an input method's word.
+// Enter sends, unless Shift is held or it confirms a word in an input method (IME).
 export function isSend(event) {
   const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
   if (sends) event.preventDefault();

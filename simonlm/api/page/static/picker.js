@@ -5,21 +5,21 @@ import { models } from "./server.js";
 const select = document.getElementById("model");
 const progress = document.getElementById("progress");
 
-function label({ id, state, progress: done, route }) {
-  const percent = done?.total ? ` ${Math.floor(100 * done.done / done.total)}%` : "";
+function label({ id, state, progress: download, route }) {
+  const percent = download?.total ? ` ${Math.floor(100 * download.done / download.total)}%` : "";
   return `${id}${route.length ? " (route)" : ""} · ${state.replace("_", " ")}${percent}`;
 }
 
-// Returns the chosen model's card. Options change in place, so that an open list stays open.
-export async function refresh(wanted, quietly) {
-  const cards = (await models(quietly)).filter((card) => !card.embeddings);
-  if (cards.map((card) => card.id).join() !== [...select.options].map((option) => option.value).join()) {
-    select.replaceChildren(...cards.map((card) => new Option("", card.id)));
+// Returns the chosen model. Options change in place, so that an open list stays open.
+export async function refresh(getModelId, skipKeyPrompt) {
+  const chatModels = (await models(skipKeyPrompt)).filter((model) => !model.embeddings);
+  if (chatModels.map((model) => model.id).join() !== [...select.options].map((option) => option.value).join()) {
+    select.replaceChildren(...chatModels.map((model) => new Option("", model.id)));
   }
-  cards.forEach((card, at) => {
-    if (select.options[at].text !== label(card)) select.options[at].text = label(card);
+  chatModels.forEach((model, index) => {
+    if (select.options[index].text !== label(model)) select.options[index].text = label(model);
   });
-  const chosen = cards.find((card) => card.id === wanted()) ?? cards.find((card) => card.id === "default");
+  const chosen = chatModels.find((model) => model.id === getModelId()) ?? chatModels.find((model) => model.id === "default");
   if (select.value !== chosen?.id) select.value = chosen?.id;
   progress.hidden = !chosen?.progress;
   if (chosen?.progress?.total) progress.value = chosen.progress.done / chosen.progress.total;

@@ -1,24 +1,24 @@
-// Calls to the server. The API key lasts only as long as the tab.
+// Calls to the server. The API key is in sessionStorage, so it lasts only as long as the tab.
 
 const dialog = document.getElementById("key-dialog");
-let asking = null;
+let keyPrompt = null;
 
 function askForKey() {
-  asking ??= new Promise((resolve) => {
+  keyPrompt ??= new Promise((resolve) => {
     dialog.returnValue = "";
     dialog.showModal();
     dialog.addEventListener("close", () => {
       const field = document.getElementById("key");
       if (dialog.returnValue) sessionStorage.setItem("simonlm.key", field.value.trim());
       field.value = "";
-      asking = null;
+      keyPrompt = null;
       resolve(Boolean(dialog.returnValue));
     }, { once: true });
   });
-  return asking;
+  return keyPrompt;
 }
 
-async function call(path, { body, signal, quietly } = {}) {
+async function call(path, { body, signal, skipKeyPrompt } = {}) {
   for (;;) {
     const key = sessionStorage.getItem("simonlm.key");
     const response = await fetch(path, {
@@ -30,14 +30,14 @@ async function call(path, { body, signal, quietly } = {}) {
       throw signal?.aborted ? error : new Error("The server can't be reached; check that it is running.");
     });
     if (response.ok) return response;
-    if (response.status === 401 && !quietly && await askForKey()) continue;
-    const said = await response.json().catch(() => null);
-    throw new Error(said?.error?.message ?? `The server answered ${response.status}.`);
+    if (response.status === 401 && !skipKeyPrompt && await askForKey()) continue;
+    const reply = await response.json().catch(() => null);
+    throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
   }
 }
 
-export async function models(quietly) {
-  return (await (await call("v1/models?poll", { quietly })).json()).data;
+export async function models(skipKeyPrompt) {
+  return (await (await call("v1/models?poll", { skipKeyPrompt })).json()).data;
 }
 
 export async function toHtml(text) {

@@ -35,11 +35,11 @@ class City(BaseModel):
     continent: Literal["Europe", "Asia"]
 
 
-def share_finished(seeds, attempt):
+def fraction_finished(seeds, attempt):
     with ThreadPoolExecutor(8) as clients:
-        share = sum(clients.map(attempt, seeds)) / len(seeds)
-    print(f"{share:.1%} of {len(seeds)} finished")
-    return share
+        fraction = sum(clients.map(attempt, seeds)) / len(seeds)
+    print(f"{fraction:.1%} of {len(seeds)} finished")
+    return fraction
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
@@ -54,13 +54,14 @@ def test_seeded_schemas_give_no_invalid_reply(server, seeds):
         assert "warnings" not in reply
         return finished
 
-    assert share_finished(seeds, attempt) >= 0.9
+    assert fraction_finished(seeds, attempt) >= 0.9
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_seeded_forced_calls_give_no_invalid_reply(server, seeds):
     def attempt(seed):
-        pick = random.Random(seed // 8)  # Each listing of tools is read once, for eight calls.
+        # Eight calls share each tool list, so it is prefilled once.
+        pick = random.Random(seed // 8)
         schemas = {name: random_object(pick) for name in ("save", "send")}
         tools = [
             {"type": "function", "function": {"name": n, "parameters": s}}
@@ -77,7 +78,7 @@ def test_seeded_forced_calls_give_no_invalid_reply(server, seeds):
                 jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
         return finished
 
-    assert share_finished(seeds, attempt) >= 0.9
+    assert fraction_finished(seeds, attempt) >= 0.9
 
 
 def copied(server, text, schema, strict=False):
@@ -200,7 +201,7 @@ def test_an_unknown_task_is_a_404_with_the_known_names(configured):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_model_that_trims_says_how_much_went(configured, stream):
+def test_a_model_that_trims_reports_how_much_it_cut(configured, stream):
     long = "word " * 2000
     response = configured.post(long, stream=stream)
     assert response.headers["X-SimonLM-Truncated"].startswith("messages=0, characters=7")

@@ -1,3 +1,5 @@
+"""Anthropic's Messages API."""
+
 import re
 
 import anthropic
@@ -5,9 +7,9 @@ import pytest
 from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from simonlm.api.anthropic.reply import MessageReply
+from simonlm.api.anthropic.reply import MessageWriter
 from simonlm.api.anthropic.request import MessagesBody
-from tests.support.events import EVERY_KIND, events_in
+from tests.support.events import REPLY_EVENTS, parse_sse
 from tests.support.server import chunks_of, user
 
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -24,14 +26,16 @@ def ask(claude, text, **fields):
     return claude.create(messages=user(text), **asked | fields)
 
 
-@pytest.mark.parametrize("shows_thoughts", [True, False])
-def test_every_event_is_one_that_the_sdk_knows_and_each_block_is_closed(shows_thoughts):
-    writer = MessageReply(MessagesBody(messages=user("Hi")).to_request(), shows_thoughts)
-    events = events_in(writer.opening(EVERY_KIND[0]) + b"".join(map(writer.chunk, EVERY_KIND[1:])))
+@pytest.mark.parametrize("shows_reasoning", [True, False])
+def test_every_event_is_one_that_the_sdk_knows_and_each_block_is_closed(shows_reasoning):
+    writer = MessageWriter(MessagesBody(messages=user("Hi")).to_request(), shows_reasoning)
+    events = parse_sse(
+        writer.first_chunk(REPLY_EVENTS[0]) + b"".join(map(writer.chunk, REPLY_EVENTS[1:]))
+    )
     for event in events:
         TypeAdapter(RawMessageStreamEvent).validate_python(event)
     blocks = [event["content_block"]["type"] for event in events if "content_block" in event]
-    assert blocks == ["thinking"] * shows_thoughts + ["text", "tool_use"]
+    assert blocks == (["thinking", "text", "tool_use"] if shows_reasoning else ["text", "tool_use"])
     closed = [event["index"] for event in events if event["type"] == "content_block_stop"]
     assert closed == list(range(len(blocks)))
     assert (events[-2]["delta"]["stop_reason"], events[-2]["usage"]["input_tokens"]) == (
@@ -52,7 +56,7 @@ def test_a_stop_sequence_is_named_and_the_cache_and_the_count_add_up(claude):
     )
 
 
-def test_errors_have_anthropics_shape_and_the_words_that_clients_act_on(claude, server):
+def test_errors_have_anthropics_format_and_the_wording_that_clients_act_on(claude, server):
     with pytest.raises(anthropic.BadRequestError) as caught:
         ask(claude, "ship " * 9000)
     count = claude.count_tokens(model="default", messages=user("ship " * 9000)).input_tokens
@@ -68,7 +72,7 @@ def test_errors_have_anthropics_shape_and_the_words_that_clients_act_on(claude, 
     assert foreign.json()["error"]["type"] == "permission_error"
 
 
-def test_a_request_of_claude_codes_shape_keeps_its_prefix_when_a_tool_is_loaded(server):
+def test_a_claude_code_request_keeps_its_cached_prefix_when_a_tool_is_loaded(server):
     def turn(number, messages, tools, choice):
         body = {
             "model": "default",

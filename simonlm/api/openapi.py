@@ -1,13 +1,23 @@
-"""What each route returns, for the OpenAPI description. A test holds real replies against it."""
+"""The OpenAPI description: the schema of each reply, and how a route declares its schemas.
+
+The schemas only document. A test checks real replies against them. Class names are published as
+component names, which generated clients use, so don't rename them.
+"""
 
 from typing import Any, Literal, NotRequired
 
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from typing_extensions import TypedDict
 
 from simonlm.events import FinishReason, Source, Timings
+from simonlm.request import Json
 from simonlm.service.model_status import ModelState
 
-Json = dict[str, Any]
+REF = "#/components/schemas/{model}"
+"""The template of a `$ref` to a component."""
+_request_bodies: set[type[BaseModel]] = set()
 
 
 class ErrorDetail(TypedDict):
@@ -32,11 +42,11 @@ class AnthropicError(TypedDict):
     error: AnthropicErrorDetail
 
 
-class Warnings(TypedDict):
+class WithWarnings(TypedDict):
     warnings: NotRequired[list[str]]
 
 
-class Remarks(Warnings):
+class GeneratedReply(WithWarnings):
     id: str
     model: str
     timings: Timings
@@ -71,28 +81,28 @@ class ChatMessage(TypedDict):
     annotations: NotRequired[list[Json]]
 
 
-class Ending(TypedDict):
+class ChoiceFields(TypedDict):
     index: int
     logprobs: Json | None
     finish_reason: FinishReason | Literal["function_call"]
 
 
-class ChatChoice(Ending):
+class ChatChoice(ChoiceFields):
     message: ChatMessage
 
 
-class ChatCompletion(Remarks):
+class ChatCompletion(GeneratedReply):
     object: Literal["chat.completion"]
     created: int
     choices: list[ChatChoice]
     usage: Usage
 
 
-class TextChoice(Ending):
+class TextChoice(ChoiceFields):
     text: str
 
 
-class Completion(Remarks):
+class Completion(GeneratedReply):
     object: Literal["text_completion"]
     created: int
     choices: list[TextChoice]
@@ -105,7 +115,7 @@ class Embedding(TypedDict):
     embedding: list[float] | str
 
 
-class Embeddings(Warnings):
+class Embeddings(WithWarnings):
     object: Literal["list"]
     model: str
     data: list[Embedding]
@@ -127,7 +137,7 @@ class OutputItem(TypedDict, total=False):
     input: str
 
 
-class Response(Remarks):
+class Response(GeneratedReply):
     object: Literal["response"]
     created_at: int
     status: Literal["completed", "incomplete"]
@@ -148,7 +158,7 @@ class Response(Remarks):
     parallel_tool_calls: bool
 
 
-class InputTokens(Warnings):
+class InputTokens(WithWarnings):
     object: Literal["response.input_tokens"]
     input_tokens: int
 
@@ -179,7 +189,7 @@ class Block(TypedDict, total=False):
     input: Json
 
 
-class Message(Remarks):
+class Message(GeneratedReply):
     type: Literal["message"]
     role: Literal["assistant"]
     content: list[Block]
@@ -189,17 +199,17 @@ class Message(Remarks):
     sources: NotRequired[list[Source]]
 
 
-class TokenCount(Warnings):
+class TokenCount(WithWarnings):
     input_tokens: int
 
 
-class Tokens(Warnings):
+class Tokens(WithWarnings):
     model: str
     tokens: list[int]
     count: int
 
 
-class Detokenized(Warnings):
+class Detokenized(WithWarnings):
     model: str
     content: str
     prompt: str
@@ -236,7 +246,7 @@ class Models(TypedDict):
     last_id: str
 
 
-class TaskResult(Warnings):
+class TaskResult(WithWarnings):
     generated_text: list[str]
 
 
@@ -250,6 +260,41 @@ class Health(TypedDict):
     model: NotRequired[str]
 
 
-class Presence(TypedDict):
+class Presence(TypedDict):  # The reply of `GET /` to a client that is not a browser.
     status: Literal["online"]
     role: str
+
+
+def describe(
+    reply: Any, body: type[BaseModel] | None = None, stream_type: str = "", error: Any = Error
+) -> dict[str, Any]:
+    """Arguments for a route's decorator. A route that can stream gives its `stream_type`."""
+    failure = {"model": error, "description": "The cause and the next step"}
+    responses: dict[int | str, Any] = {200: {"model": reply}, "4XX": failure, "5XX": failure}
+    if not body:
+        return {"responses": responses}
+    if stream_type:
+        responses[200]["content"] = {stream_type: {"schema": {"type": "string"}}}
+        responses[200]["description"] = "The reply; with `stream`, the dialect's stream of events"
+    _request_bodies.add(body)
+    content = {"application/json": {"schema": {"$ref": REF.format(model=body.__name__)}}}
+    extra = {"requestBody": {"required": True, "content": content}}
+    return {"responses": responses, "openapi_extra": extra}
+
+
+def add_request_bodies(app: FastAPI) -> None:
+    """Our routes parse their own bodies, so FastAPI must be told of them. This runs lazily."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        description = generate()
+        if "security" not in description:
+            bodies = sorted(_request_bodies, key=lambda body: body.__name__)
+            _, found = models_json_schema([(b, "validation") for b in bodies], ref_template=REF)
+            description["components"]["schemas"] |= found["$defs"]
+            key = {"type": "http", "scheme": "bearer", "description": "If SIMONLM_API_KEY is set"}
+            description["components"]["securitySchemes"] = {"key": key}
+            description["security"] = [{}, {"key": []}]
+        return description
+
+    app.openapi = openapi  # type: ignore[method-assign]

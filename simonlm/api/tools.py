@@ -1,26 +1,24 @@
-"""The `tools`, `tool_choice` and `response_format` of a chat request."""
+"""A request's `tools` and `tool_choice`, and the hosted `web_search` tool."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from simonlm.errors import BadRequest
-from simonlm.request import Json, Schema, Tool, ToolChoice
+from simonlm.api.fields import SchemaBody
+from simonlm.request import ChatRequest, Json, Schema, Tool, ToolChoice
 from simonlm.wire import Many, Wire
 
-SEARCH = "web_search"
-FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-def _as_object(schema: Any) -> Any:
-    """`true` is the schema that allows anything, and PHP writes an empty object as `[]`."""
-    return {} if schema is True or schema == [] else schema
-
-
-SchemaBody = Annotated[Json, BeforeValidator(_as_object)]
+SEARCH_TOOL = "web_search"
+ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+MAX_QUERY_CHARACTERS = 500
+SEARCH_NOT_RUN = (
+    f"the hosted tool `{SEARCH_TOOL}` was left out: it runs only as the sole tool or the "
+    "`tool_choice`, with web access, on a server that allows searching"
+)
 
 
 class WireTool(Wire):
@@ -29,11 +27,11 @@ class WireTool(Wire):
     description: str = ""
     parameters: SchemaBody = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
-    function: Json = Field({}, description="Where chat completions put the four above.")
-    custom: Json = Field({}, description="Where they put a `custom` tool's fields.")
+    function: Json = Field({}, description="Where chat completions nest the four fields above.")
+    custom: Json = Field({}, description="Where chat completions nest a `custom` tool's fields.")
     input_examples: Many[Json] = Field([])
-    format: Json = Field({}, description="Of a `custom` tool.")
-    external_web_access: bool = Field(True, description="Of a `web_search` tool.")
+    format: Json = Field({}, description="The input format of a `custom` tool.")
+    external_web_access: bool = Field(True, description="False disables a `web_search` tool.")
     search_options: Any = Field(
         None,
         validation_alias=AliasChoices(
@@ -44,12 +42,12 @@ class WireTool(Wire):
 
     @property
     def is_search(self) -> bool:
-        return self.type.startswith(SEARCH)
+        return self.type.startswith(SEARCH_TOOL)
 
     @model_validator(mode="before")
     @classmethod
-    def _flattened(cls, given: Any) -> Any:
-        """Agents that speak several APIs also send the flat form of the others."""
+    def _flatten(cls, given: Any) -> Any:
+        """Lift Chat's nested fields, since Responses and Anthropic's API send them flat."""
         inner = given.get("function") or given.get("custom") if isinstance(given, dict) else None
         if isinstance(inner, dict):
             return given | {key: value for key, value in inner.items() if value is not None}
@@ -61,7 +59,7 @@ class Allowed(Wire):
     tools: Many[WireTool] = Field(min_length=1)
 
     def to_choice(self, parallel: bool) -> ToolChoice:
-        """Hosted tools have no name, and the model can't call them."""
+        """Skip hosted tools: they have no name, and the model can't call them."""
         if names := tuple(t.name for t in self.tools if t.name or t.type in ("function", "custom")):
             return ToolChoice(self.mode, names, parallel)
         return ToolChoice("none", (), parallel)
@@ -86,48 +84,22 @@ class WireChoice(Wire):
         return ToolChoice("required", (self.function.name or self.name,), parallel=False)
 
 
-def _from_word(given: Any) -> Any:
-    if isinstance(given, dict) and str(given.get("type")).startswith(SEARCH):
-        return {"name": SEARCH}
-    if isinstance(given, dict):  # In Responses, the allowed tools stand beside the type.
+def _as_tool_choice(given: Any) -> Any:
+    if isinstance(given, dict) and str(given.get("type")).startswith(SEARCH_TOOL):
+        return {"name": SEARCH_TOOL}
+    if isinstance(given, dict):  # Responses puts the allowed tools beside `type`, not nested.
         return {"allowed_tools": given, **given} if "tools" in given else given
     if given not in ("auto", "none", "required", "any"):
         raise ValueError('use "auto", "none", "required" or an object that names a function')
     return {"type": given}
 
 
-Choice = Annotated[
+AnyToolChoice = Annotated[
     WireChoice,
     BeforeValidator(
-        _from_word, json_schema_input_type=Literal["auto", "none", "required"] | WireChoice
+        _as_tool_choice, json_schema_input_type=Literal["auto", "none", "required"] | WireChoice
     ),
 ]
-
-
-class NamedSchema(Wire):
-    name: str = ""
-    description: str = ""
-    body: SchemaBody | None = Field(None, alias="schema")
-    strict: bool = False
-
-
-class ResponseFormat(NamedSchema):
-    """llama-server takes a `schema` beside `type` too."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-    def to_schema(self) -> Schema | None:
-        named = self.json_schema or self
-        if self.type == "text":
-            return None
-        if named.body is not None:
-            about = {"description": named.description} if named.description else {}
-            return Schema(about | named.body, named.strict or self.strict)
-        if self.type == "json_object":
-            return Schema({"type": "object"})
-        param = "response_format.json_schema.schema"
-        raise BadRequest(f"`{param}` is missing; put the schema there", param)
 
 
 def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
@@ -138,19 +110,19 @@ def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ..
             body = tool.parameters or {"type": "object", "properties": {}}
             examples = "".join(f"\nFor example: {json.dumps(e)}" for e in tool.input_examples)
             tools.append(Tool(tool.name, tool.description + examples, Schema(body, tool.strict)))
-        elif tool.type == "custom":  # It takes free text, so it becomes a function of one string.
+        elif tool.type == "custom":  # A custom tool becomes a function of one string.
             description = tool.description
             if grammar := _grammar_of(tool):
                 description += f"\nThe input's grammar:\n{grammar}"
                 warnings.append(f"the grammar of {tool.name:.100} is shown but not enforced")
-            tools.append(Tool(tool.name, description, Schema(FREE_TEXT)))
+            tools.append(Tool(tool.name, description, Schema(ONE_STRING)))
         elif not tool.is_search:
             warnings.append(f"the hosted tool {tool.type!r:.50} can't run here and was left out")
     return tuple(tools), tuple(dict.fromkeys(warnings))
 
 
 def custom_input(arguments: str) -> str:
-    """A custom tool's text, from the arguments that the model wrote, as far as they go."""
+    """A custom tool's text, from the JSON arguments that the model has written so far."""
     try:
         return str(from_json(arguments, allow_partial="trailing-strings")["input"])
     except (ValueError, LookupError, TypeError):
@@ -158,5 +130,39 @@ def custom_input(arguments: str) -> str:
 
 
 def _grammar_of(tool: WireTool) -> object:
-    nested = tool.format.get("grammar")  # Chat completions have one level more than Responses.
+    nested = tool.format.get("grammar")  # Chat nests the grammar one level deeper than Responses.
     return (nested if isinstance(nested, dict) else tool.format).get("definition")
+
+
+def with_search_tool(
+    request: ChatRequest, tools: Sequence[WireTool], may_search: bool
+) -> ChatRequest:
+    """Run our own search in place of a hosted `web_search` tool, if the request clearly asks.
+
+    We search before the model runs, so the model can't decide. A coding agent offers the tool
+    beside its own in every request, and the user's text must not go to a search engine each time.
+    """
+    search_tools = [tool for tool in tools if tool.is_search]
+    if not search_tools:
+        return request
+    choice = request.tool_choice
+    name_is_taken = any(tool.name == SEARCH_TOOL for tool in request.tools)
+    forced = choice.names == (SEARCH_TOOL,) and not name_is_taken
+    requested = forced or (not request.tools and choice.mode != "none")
+    if forced or not request.tools:  # The search itself satisfies `tool_choice`.
+        request = replace(request, tool_choice=ToolChoice(parallel=choice.parallel))
+    if not (requested and may_search and search_tools[0].external_web_access):
+        return replace(request, warnings=(*request.warnings, SEARCH_NOT_RUN))
+    warnings = request.warnings
+    if search_tools[0].search_options:
+        warnings += ("the search takes no domains or location, so they had no effect",)
+    return replace(request, web_search=True, warnings=warnings)
+
+
+def reported_search_query(request: ChatRequest, tools: Sequence[WireTool]) -> str | None:
+    """The query to report in the reply if a hosted `web_search` tool runs, and else None."""
+    if not (request.web_search and any(tool.is_search for tool in tools)):
+        return None
+    user_texts = (turn.content for turn in reversed(request.messages) if turn.role == "user")
+    text = request.search_query or next(user_texts, "")
+    return " ".join(text[: 100 * MAX_QUERY_CHARACTERS].split())[:MAX_QUERY_CHARACTERS]

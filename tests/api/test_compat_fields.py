@@ -1,11 +1,11 @@
-"""Other servers' request fields are honoured or warned of, in every dialect."""
+"""Other servers' request fields are honoured or get a warning, in every dialect."""
 
 import re
 
 import pytest
 
 from simonlm.api.anthropic.request import MessagesBody
-from simonlm.api.foreign import NOT_OFFERED
+from simonlm.api.compat_fields import UNSUPPORTED_FIELDS
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody
 from simonlm.api.openai.responses_request import ResponsesBody
@@ -118,7 +118,9 @@ def test_a_field_that_we_cannot_honour_is_named_in_a_warning(dialect, fields):
 @every_dialect
 def test_the_values_that_change_nothing_get_no_warning(dialect):
     own = {"n", "suffix", "system", "instructions", "logprobs", "reasoning", "thinking"}
-    defaults = {name: each[0] for name, each in NOT_OFFERED.items() if each and name not in own}
+    defaults = {
+        name: each[0] for name, each in UNSUPPORTED_FIELDS.items() if each and name not in own
+    }
     assert not dialect(**defaults, repeat_last_n=64, cache_prompt=True, keep_alive="5m").warnings
 
 
@@ -127,7 +129,7 @@ def test_another_dialects_field_is_named_in_a_warning():
     assert "`text`" in chat(text={"format": {"type": "json_object"}}).warnings[0]
 
 
-def test_two_forms_for_one_answer_are_a_warning_and_a_broken_one_is_an_error():
+def test_two_output_formats_get_a_warning_and_an_invalid_one_is_an_error():
     request = chat(response_format=json_format(FLAG), guided_regex="a+")
     assert (request.schema, request.constraint) == (Schema(FLAG), None)
     assert "`guided_regex` was ignored" in request.warnings[0]
@@ -152,7 +154,8 @@ def test_a_final_assistant_message_is_continued_unless_it_is_said_to_be_finished
 
     assert continues() and continues(add_generation_prompt=False, continue_final_message=True)
     assert not continues(add_generation_prompt=True) and not continues(continue_final_message=False)
-    assert continues(continue_final_message=False, separate_reasoning=True)  # From sglang-router
+    # sglang-router sends this.
+    assert continues(continue_final_message=False, separate_reasoning=True)
     assert not response(input=FINISHED).continue_final_message
     assert response(
         input=[FINISHED[0], FINISHED[1] | {"status": "incomplete"}]
@@ -167,7 +170,7 @@ def test_a_final_assistant_message_is_continued_unless_it_is_said_to_be_finished
         ({"grammar": 'root ::= ("yes" | "no") "!"'}, "(yes|no)!"),
     ],
 )
-def test_a_real_answer_keeps_to_its_constraint(server, fields, pattern):
+def test_a_real_answer_matches_its_constraint(server, fields, pattern):
     assert re.fullmatch(pattern, server.text(SOUP, **fields))
     plain = server.http.post("/v1/completions", json={"prompt": SOUP, **fields}).json()
     assert re.fullmatch(pattern, plain["choices"][0]["text"])

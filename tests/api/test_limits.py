@@ -1,4 +1,4 @@
-"""Every list, body and connection has a bound. `make stress` measures the time and memory."""
+"""Every list, body and connection has a limit. `make stress` measures the time and memory."""
 
 import asyncio
 import http.client
@@ -15,7 +15,7 @@ from simonlm import events, wire
 from simonlm.api import replies
 from simonlm.api.anthropic.request import MessagesBody
 from simonlm.api.body import parse_body
-from simonlm.api.foreign import Foreign
+from simonlm.api.compat_fields import CompatFields
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody
 from simonlm.api.openai.embeddings import EmbeddingsBody
@@ -45,8 +45,8 @@ def strings_and_containers(value):
 def test_a_text_is_counted_as_it_would_parse_wherever_it_is_sliced(value):
     count = strings_and_containers(value)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wire, "SLICE", 3)
-        budget = wire.Budget(4 * 10**6)
+        patch.setattr(wire, "MAX_SLICE_CHARS", 3)
+        budget = wire.JsonBudget(4 * 10**6)
         budget.spend_on_text(json.dumps(value))
     budget.spend_on_text('""' * (10**6 - count))
     with pytest.raises(BodyTooLarge, match="strings, arrays and objects"):
@@ -62,7 +62,7 @@ def test_a_text_is_counted_as_it_would_parse_wherever_it_is_sliced(value):
         MessagesBody,
         EmbeddingsBody,
         DetokenizeBody,
-        Foreign,
+        CompatFields,
     ],
 )
 def test_every_list_stops_at_its_first_invalid_element(body):
@@ -105,7 +105,9 @@ def dense_arguments():
         (lambda: user("Hi") * 20_001, 400, "max_messages"),
     ],
 )
-def test_a_request_past_a_bound_is_refused_with_the_setting(server, messages, status, remedy):
+def test_a_request_over_a_limit_is_refused_and_the_error_names_the_setting(
+    server, messages, status, remedy
+):
     response = server.post(messages=messages())
     assert response.status_code == status and remedy in response.json()["error"]["message"]
 
@@ -146,23 +148,23 @@ def test_the_response_store_holds_no_more_than_its_limit(field):
     [f"[a]: http://a/{'b' * 40_000}\n\n{'[a] ' * 10_000}", "- a\n" * 60_000],
     ids=["links", "items"],
 )
-def test_markdown_that_would_balloon_is_refused(text):
+def test_markdown_that_would_expand_hugely_is_refused(text):
     with pytest.raises(BadRequest, match="plain text"):
         to_html(text)
 
 
 def test_markdown_stops_at_its_deadline(monkeypatch):
-    monkeypatch.setattr("simonlm.api.page.markdown.CPU_SECONDS", 0.01)
+    monkeypatch.setattr("simonlm.api.page.markdown.MAX_CPU_SECONDS", 0.01)
     with pytest.raises(BadRequest, match="plain text"):
         to_html("[" * 65_000)
 
 
 def test_a_whole_reply_holds_a_bounded_number_of_log_probabilities():
-    entry = events.Logprob(b"a", 0, (events.Logprob(b"b", -1),) * 20)
+    logprob = events.Logprob(b"a", 0, (events.Logprob(b"b", -1),) * 20)
 
     async def endless():
         while True:
-            yield events.Text(0, "a", (entry,))
+            yield events.Text(0, "a", (logprob,))
 
     with pytest.raises(OutputTooLong, match="stream it"):
         asyncio.run(replies.gather(endless()))
@@ -176,7 +178,7 @@ def test_a_large_reply_arrives_whole(server):
 
 @pytest.fixture(scope="module")
 def strict(smollm2, tmp_path_factory):
-    """With few file descriptors, little room for bodies and little patience."""
+    """A server with few file descriptors, a small body limit and a short read timeout."""
     flags = "--read-seconds=2 --max-body-bytes=100000 --max-connections=2000"
     command = ["sh", "-c", f'ulimit -n 128; exec "$0" serve "$1" {flags}', SIMONLM, smollm2]
     with Server(tmp_path_factory.mktemp("strict"), command=command).ready() as running:
@@ -198,7 +200,7 @@ def reply_on(connection):
         return response.status, response.read().decode()
 
 
-def test_silent_sockets_lock_no_one_out_and_the_log_says_so(strict):
+def test_idle_connections_lock_no_one_out_and_the_limit_is_logged(strict):
     with ExitStack() as sockets:
         for _ in range(260):
             sockets.enter_context(connect(strict))
@@ -206,7 +208,7 @@ def test_silent_sockets_lock_no_one_out_and_the_log_says_so(strict):
     assert "connections is reached" in strict.log and "ulimit -n" in strict.log
 
 
-def test_a_client_that_stalls_in_its_headers_or_its_body_is_sent_away(strict):
+def test_a_client_that_stalls_in_its_headers_or_its_body_is_disconnected(strict):
     with connect(strict) as in_headers, connect(strict) as in_body:
         in_headers.sendall(b"GET /health HTTP/1.1\r\nHost: loc")
         begin_body(in_body, 1000, 10)
@@ -221,7 +223,7 @@ def test_endless_headers_are_refused(strict):
         assert reply_on(connection) == (400, "The headers are over 65,536 bytes; send fewer.")
 
 
-def test_stalled_bodies_make_way_for_one_that_is_arriving(strict):
+def test_stalled_uploads_are_evicted_for_an_active_one(strict):
     with ExitStack() as sockets:
         stalled = [sockets.enter_context(connect(strict)) for _ in range(4)]
         for connection in stalled:

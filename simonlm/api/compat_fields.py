@@ -1,7 +1,7 @@
-"""The request fields of llama-server, vLLM and Ollama, and those of our other dialects.
+"""Compatibility with the request fields of llama-server, vLLM, Ollama and our other dialects.
 
-One that maps onto something we have is honoured, unless the dialect's own field says otherwise.
-One that would change the reply in a way that we don't offer gets a warning.
+A field that maps onto a feature of ours is honoured, unless the dialect's own field overrides it. A
+field that would change the reply in a way that we don't support gets a warning.
 """
 
 from collections.abc import Mapping
@@ -10,14 +10,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, ValidationError
 
-from simonlm.api.fields import SamplingFields, Stops, describe_error, thinking_switch
-from simonlm.api.openai.chat_tools import ResponseFormat
+from simonlm.api.fields import (
+    ResponseFormat,
+    SamplingFields,
+    Stops,
+    describe_error,
+    thinking_enabled,
+)
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Effort, Json, Schema
 from simonlm.wire import Many, Wire, parse_json
 
-# Each field, with the values at which it changes nothing.
-NOT_OFFERED: dict[str, tuple[object, ...]] = {
+# Each unsupported field, with the values at which it changes nothing and needs no warning.
+UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
     # llama-server's
     "adaptive_target": (-1,),
     "dry_multiplier": (0,),
@@ -97,7 +102,7 @@ REFUSED_IF_INVALID = frozenset(
     {"grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"}
     | {"min_tokens", "stop_token_ids"}
 )
-"""Any other field with an invalid value gets a warning, since it may be some third server's."""
+"""Other invalid fields only get a warning, since another server may give the name another type."""
 BUDGET_NAMES = (
     "thinking_budget",
     "thinking_token_budget",
@@ -105,26 +110,26 @@ BUDGET_NAMES = (
     "reasoning_budget",
     "reasoning_budget_tokens",
 )
-LIMIT_NAMES = (
+MAX_TOKENS_NAMES = (
     *("max_completion_tokens", "max_output_tokens", "max_tokens"),
     *("max_new_tokens", "n_predict", "num_predict"),
 )
-SCHEMA_DEPTH = 200
+MAX_SCHEMA_DEPTH = 200
 WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
 
 
 def _as_schema(given: Any) -> Any:
     try:
-        schema = parse_json(given or "null", SCHEMA_DEPTH) if isinstance(given, str) else given
+        schema = parse_json(given or "null", MAX_SCHEMA_DEPTH) if isinstance(given, str) else given
     except RecursionError:
         raise ValueError("the schema is nested too deeply") from None
-    return _unwrapped(schema)
+    return _bare_schema(schema)
 
 
-def _unwrapped(given: Any) -> Any:
-    """OpenAI's `response_format`, or its inner object, where a bare schema belongs.
+def _bare_schema(given: Any) -> Any:
+    """Accept OpenAI's `response_format`, or its inner object, where a bare schema belongs.
 
-    Read as a schema, `{"name": ..., "schema": ...}` would allow any value.
+    Taken as a schema, `{"name": ..., "schema": ...}` would allow any value.
     """
     if not isinstance(given, dict):
         return given
@@ -137,20 +142,20 @@ def _unwrapped(given: Any) -> Any:
 
 
 SchemaOrText = Annotated[Json | None, BeforeValidator(_as_schema)]
-Choices = Annotated[Many[str], Field(min_length=1, max_length=10_000)]
+GuidedChoices = Annotated[Many[str], Field(min_length=1, max_length=10_000)]
 Word = Annotated[str, Field(max_length=200)]
 
 
 class StructuredOutputs(Wire, extra="allow", coerce_numbers_to_str=True):
     body: SchemaOrText = Field(None, alias="json")
     json_object: bool = False
-    choice: Choices | None = None
+    choice: GuidedChoices | None = None
     regex: str = ""
     grammar: str = ""
 
 
-class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
-    max_tokens: int | None = Field(None, ge=-2, validation_alias=AliasChoices(*LIMIT_NAMES))
+class CompatFields(SamplingFields, extra="allow", coerce_numbers_to_str=True):
+    max_tokens: int | None = Field(None, ge=-2, validation_alias=AliasChoices(*MAX_TOKENS_NAMES))
     min_tokens: int = Field(0, ge=-1, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: Many[StrictInt] = Field([], max_length=1024)
@@ -162,7 +167,7 @@ class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: SchemaOrText = None
-    guided_choice: Choices | None = None
+    guided_choice: GuidedChoices | None = None
     guided_regex: str = ""
     guided_grammar: str = ""
     json_schema: SchemaOrText = None
@@ -170,7 +175,7 @@ class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
     grammar_lazy: bool = False
     regex: str = ""
     ebnf: str = ""
-    format: Annotated[Literal["", "text", "json"] | Json | None, BeforeValidator(_unwrapped)] = ""
+    format: Annotated[Literal["", "text", "json"] | Json | None, BeforeValidator(_bare_schema)] = ""
     response_format: ResponseFormat = ResponseFormat()
 
     add_generation_prompt: bool | None = None
@@ -184,17 +189,17 @@ class Foreign(SamplingFields, extra="allow", coerce_numbers_to_str=True):
     thinking_budget: int = Field(-1, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
 
 
-def with_foreign_fields(
+def with_compat_fields(
     request: ChatRequest, extra: Mapping[str, Any] | None, max_tokens: int | None = None
 ) -> ChatRequest:
-    """`extra` is the fields that the dialect didn't read. `max_tokens` is its default."""
+    """Apply `extra`, the fields unknown to the dialect. `max_tokens` is the dialect's default."""
     if not extra:
-        return _with_limit(request, max_tokens)
+        return _with_max_tokens(request, max_tokens)
     given, warnings = _validated(extra)
     if given.max_tokens is not None:
         max_tokens = given.max_tokens
     request = replace(
-        _with_limit(request, max_tokens),
+        _with_max_tokens(request, max_tokens),
         sampling=request.sampling.over(given.sampling),
         stop=request.stop or tuple(filter(None, given.stop)),
         stop_tokens=tuple(given.stop_token_ids),
@@ -209,25 +214,25 @@ def with_foreign_fields(
         show_control_tokens=bool(request.raw) and not given.skip_special_tokens,
         warnings=(*request.warnings, *warnings),
     )
-    request = _with_answer_format(request, given)
+    request = _with_output_format(request, given)
     if not request.raw:
         request = _with_template_options(request, given)
-    if ignored := _ignored(given, request):
+    if ignored := _ignored_fields(given, request):
         names = ", ".join(f"`{name}`" for name in ignored)
         warning = f"this route doesn't offer {names}, so the reply was made without"
         request = replace(request, warnings=(*request.warnings, warning))
     return request
 
 
-def _validated(extra: Mapping[str, Any]) -> tuple[Foreign, list[str]]:
-    options = extra.get("options")  # Ollama keeps its sampling fields in there.
+def _validated(extra: Mapping[str, Any]) -> tuple[CompatFields, list[str]]:
+    options = extra.get("options")  # Ollama nests its sampling fields in `options`.
     fields = {**options, **extra} if isinstance(options, dict) else dict(extra)
     if fields.get("num_predict") == 0:  # Unlike llama-server's 0, Ollama's means unset.
         del fields["num_predict"]
     warnings: list[str] = []
     while True:
         try:
-            return Foreign.model_validate(fields), warnings
+            return CompatFields.model_validate(fields), warnings
         except ValidationError as error:
             problem, param = describe_error(error)
             name = param.partition(".")[0].partition("[")[0]
@@ -237,31 +242,32 @@ def _validated(extra: Mapping[str, Any]) -> tuple[Foreign, list[str]]:
             del fields[name]
 
 
-def _with_limit(request: ChatRequest, default: int | None) -> ChatRequest:
-    """A negative limit is llama.cpp's and Ollama's way to ask for none."""
+def _with_max_tokens(request: ChatRequest, default: int | None) -> ChatRequest:
+    """In llama.cpp and Ollama, a negative `max_tokens` means no limit."""
     limit = default if request.max_tokens is None else request.max_tokens
     return replace(request, max_tokens=None if limit is None or limit < 0 else limit)
 
 
-def _with_answer_format(request: ChatRequest, given: Foreign) -> ChatRequest:
+def _with_output_format(request: ChatRequest, given: CompatFields) -> ChatRequest:
     if given.grammar and given.grammar_lazy:
         raise BadRequest("`grammar_lazy` is not supported; use `tools`", "grammar_lazy")
-    forms = _answer_formats(given)
-    if not forms:
+    formats = _output_formats(given)
+    if not formats:
         return request
     chosen: Schema | Constraint | None
     if request.schema or request.tool_choice.mode == "required":
-        chosen, unused = request.schema, forms
+        chosen, unused = request.schema, formats
     else:
-        # A SimonLM in front of us sends one constraint in both vLLM's and llama-server's words.
-        first, *others = forms
+        # A SimonLM that forwards to us sends one constraint in both vLLM's and llama-server's
+        # field.
+        first, *others = formats
         if first.startswith("structured_outputs") and "grammar" in others:
             others.remove("grammar")
-        chosen, unused = forms[first], {name: forms[name] for name in others}
+        chosen, unused = formats[first], {name: formats[name] for name in others}
     warnings = [
         f"`{name}` was ignored, since another field says what the reply must be"
-        for name, form in unused.items()
-        if form != chosen
+        for name, output_format in unused.items()
+        if output_format != chosen
     ]
     request = replace(request, warnings=(*request.warnings, *warnings))
     if isinstance(chosen, Constraint):
@@ -269,8 +275,8 @@ def _with_answer_format(request: ChatRequest, given: Foreign) -> ChatRequest:
     return replace(request, schema=chosen)
 
 
-def _answer_formats(given: Foreign) -> dict[str, Schema | Constraint]:
-    """Every form that the request gives its answer, by the field that gives it."""
+def _output_formats(given: CompatFields) -> dict[str, Schema | Constraint]:
+    """Every output format that the request asks for, by field name."""
     outputs, any_object = given.structured_outputs, {"type": "object"}
     schemas = {
         "structured_outputs.json": outputs.body,
@@ -291,17 +297,17 @@ def _answer_formats(given: Foreign) -> dict[str, Schema | Constraint]:
         "grammar": given.grammar,
         "ebnf": given.ebnf,
     }
-    forms: dict[str, Schema | Constraint] = {}
+    formats: dict[str, Schema | Constraint] = {}
     if schema := given.response_format.to_schema():
-        forms["response_format"] = schema
-    forms |= {name: Schema(body) for name, body in schemas.items() if isinstance(body, dict)}
-    forms |= {name: Constraint(name, choices=tuple(each)) for name, each in choices.items() if each}
-    forms |= {name: Constraint(name, regex=text) for name, text in regexes.items() if text}
-    forms |= {name: Constraint(name, grammar=text) for name, text in grammars.items() if text}
-    return forms
+        formats["response_format"] = schema
+    formats |= {name: Schema(body) for name, body in schemas.items() if isinstance(body, dict)}
+    formats |= {name: Constraint(name, choices=tuple(c)) for name, c in choices.items() if c}
+    formats |= {name: Constraint(name, regex=text) for name, text in regexes.items() if text}
+    formats |= {name: Constraint(name, grammar=text) for name, text in grammars.items() if text}
+    return formats
 
 
-def _with_template_options(request: ChatRequest, given: Foreign) -> ChatRequest:
+def _with_template_options(request: ChatRequest, given: CompatFields) -> ChatRequest:
     if given.continue_final_message:
         request = replace(request, continue_final_message=True)
     elif given.add_generation_prompt is not None:
@@ -312,7 +318,7 @@ def _with_template_options(request: ChatRequest, given: Foreign) -> ChatRequest:
     variables = {k: v for k, v in given.chat_template_kwargs.items() if v is not None}
     budget = None if given.thinking_budget < 0 else given.thinking_budget
     switches = request.think, given.think
-    think = thinking_switch(switches, variables, given.reasoning_effort, budget)
+    think = thinking_enabled(switches, variables, given.reasoning_effort, budget)
     return replace(
         request,
         template_kwargs=request.template_kwargs or variables,
@@ -322,18 +328,15 @@ def _with_template_options(request: ChatRequest, given: Foreign) -> ChatRequest:
     )
 
 
-def _came_through_sglang_router(given: Foreign) -> bool:
-    """It adds `continue_final_message: false` and this field to every request."""
+def _came_through_sglang_router(given: CompatFields) -> bool:
+    """sglang-router adds this field, and `continue_final_message: false`, to every request."""
     return "separate_reasoning" in (given.model_extra or {})
 
 
-def _ignored(given: Foreign, request: ChatRequest) -> list[str]:
-    unread = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
-    names = [
-        name
-        for name, harmless in NOT_OFFERED.items()
-        if name in unread and unread[name] not in harmless
-    ]
+def _ignored_fields(given: CompatFields, request: ChatRequest) -> list[str]:
+    unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
+    present = (name for name in UNSUPPORTED_FIELDS if name in unknown)
+    names = [name for name in present if unknown[name] not in UNSUPPORTED_FIELDS[name]]
     penalised = request.sampling.repetition_penalty not in (None, 1)
     if penalised and given.repeat_last_n != -1:
         names.append("repeat_last_n")

@@ -1,3 +1,5 @@
+"""The Host, Origin and API key checks, and where the server may listen."""
+
 import socket
 
 import pytest
@@ -13,14 +15,14 @@ KEY = {"Authorization": "Bearer sesame"}
 
 
 @pytest.fixture(scope="module")
-def guarded(smollm2, tmp_path_factory):
+def with_key(smollm2, tmp_path_factory):
     settings = {
         "SIMONLM_API_KEY": "sesame",
         "SIMONLM_ALLOWED_ORIGINS": "https://app.example/, app://notes",
         "SIMONLM_ALLOWED_HOSTS": "laptop.example",
         "SIMONLM_MAX_BODY_BYTES": 1000,
     }
-    with Server(tmp_path_factory.mktemp("guarded"), smollm2, **settings).ready() as running:
+    with Server(tmp_path_factory.mktemp("with_key"), smollm2, **settings).ready() as running:
         yield running
 
 
@@ -40,10 +42,10 @@ def test_foreign_origins_and_hosts_are_refused(server, headers, status):
     assert server.http.get("/v1/models", headers=headers).status_code == status
 
 
-def test_settings_let_an_origin_and_a_host_in(guarded):
+def test_settings_let_an_origin_and_a_host_in(with_key):
     origin = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
-    assert guarded.http.options("/v1/chat/completions", headers=origin).status_code == 200
-    response = guarded.http.get("/v1/models", headers=KEY | origin | {"Host": "laptop.example:80"})
+    assert with_key.http.options("/v1/chat/completions", headers=origin).status_code == 200
+    response = with_key.http.get("/v1/models", headers=KEY | origin | {"Host": "laptop.example:80"})
     assert response.status_code == 200
     assert response.headers["Access-Control-Allow-Origin"] == "https://app.example"
 
@@ -60,9 +62,9 @@ def test_settings_let_an_origin_and_a_host_in(guarded):
         ("/v1/models", {"x-api-key": "sesame"}, 200),
     ],
 )
-def test_the_key_guards_all_but_health_and_the_root(guarded, path, headers, status):
-    assert guarded.http.get(path, headers=headers).status_code == status
-    assert "sesame" not in guarded.log
+def test_every_path_but_health_and_the_root_needs_the_key(with_key, path, headers, status):
+    assert with_key.http.get(path, headers=headers).status_code == status
+    assert "sesame" not in with_key.log
 
 
 def test_too_large_a_body_is_refused_before_it_is_sent(server):
@@ -72,16 +74,16 @@ def test_too_large_a_body_is_refused_before_it_is_sent(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
-def test_a_chunked_body_is_held_to_the_limit_too(guarded):
+def test_a_chunked_body_is_held_to_the_limit_too(with_key):
     body = iter([b" " * 600] * 2)
-    assert guarded.http.post("/v1/chat/completions", content=body, headers=KEY).status_code == 413
+    assert with_key.http.post("/v1/chat/completions", content=body, headers=KEY).status_code == 413
 
 
 def test_listening_beyond_loopback_needs_a_key_or_an_opt_out(serve, smollm2):
     assert "SIMONLM_API_KEY, or pass --allow-no-key" in serve(smollm2, "--host=0.0.0.0").failure()
 
 
-def test_a_taken_port_is_one_line(serve, server, smollm2):
+def test_a_port_in_use_is_reported_in_one_line(serve, server, smollm2):
     assert "is in use" in serve(smollm2, "--port", server.http.base_url.port).failure()
 
 

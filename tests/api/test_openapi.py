@@ -1,4 +1,4 @@
-"""The OpenAPI description, held against real requests and replies."""
+"""The OpenAPI description, checked against real requests and replies."""
 
 import re
 
@@ -30,7 +30,7 @@ EXCHANGES = [
 
 @pytest.fixture(scope="module")
 def description(server):
-    """With no field allowed that it doesn't name."""
+    """The description, tightened so that an undocumented field is invalid."""
     found = server.http.get("/openapi.json").json()
     for schema in found["components"]["schemas"].values():
         schema["additionalProperties"] = False
@@ -50,6 +50,6 @@ def test_a_real_exchange_is_as_described(server, description, path, body):
     check(response.json(), operation["responses"]["200" if response.is_success else "4XX"])
 
 
-def test_docs_loads_only_from_us(server):
+def test_the_docs_page_loads_nothing_from_other_hosts(server):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', server.http.get("/docs").text)
     assert addresses and all(a.startswith("/") and server.http.get(a).is_success for a in addresses)

@@ -1,0 +1,38 @@
+"""What an API dialect, such as OpenAI's or Anthropic's, gives the server: routes and errors.
+
+To add a dialect, give it a folder and list its `Dialect` in `app.DIALECTS`. Its routes turn a body
+into a `ChatRequest` and call `replies.respond` with a `ReplyWriter`, which frames the stream.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fastapi import APIRouter
+from starlette.responses import JSONResponse
+
+from simonlm.errors import SimonError
+from simonlm.service.metrics import log_fields
+from simonlm.service.service import Service
+from simonlm.settings import Settings
+
+HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    413: {"Connection": "close"},  # The rest of the request's body is never received.
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    routes: Callable[[Service, Settings], APIRouter]
+    error_body: Callable[[SimonError], object]
+    path_prefix: str
+    """A request gets the error format of the dialect with the longest prefix of its path."""
+
+
+def error_response(error: SimonError, path: str, dialects: Sequence[Dialect]) -> JSONResponse:
+    log_fields.get({})["outcome"] = error.code
+    matching = [dialect for dialect in dialects if path.startswith(dialect.path_prefix)]
+    body = max(matching, key=lambda dialect: len(dialect.path_prefix)).error_body(error)
+    retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    return JSONResponse(body, error.status, HEADERS_BY_STATUS.get(error.status, {}) | retry)

@@ -1,0 +1,120 @@
+"""A new dialect chooses its own framing and errors, and needs only a place in `app.DIALECTS`."""
+
+import asyncio
+import json
+
+import pytest
+from fastapi import APIRouter, Request
+from starlette.testclient import TestClient
+
+from simonlm import events
+from simonlm.api import app, openapi, replies
+from simonlm.api.body import read_body
+from simonlm.api.dialect import Dialect
+from simonlm.api.encoding import json_line
+from simonlm.errors import Unavailable
+from simonlm.request import ChatRequest, Message
+from simonlm.service.service import Service
+from simonlm.settings import Settings
+from simonlm.wire import Wire
+from tests.support.events import REPLY_EVENTS
+
+NDJSON = "application/x-ndjson"
+HEARTBEAT = {"text": ""}
+
+
+def line(value):
+    return f"{json_line(value)}\n".encode()
+
+
+def error_body(error):
+    return {"error": str(error)}
+
+
+class NdjsonBody(Wire):
+    prompt: str
+
+
+class NdjsonWriter:
+    media_type = NDJSON
+    has_large_final_chunks = False
+
+    def first_chunk(self, first):
+        return line({"model": first.model})
+
+    def chunk(self, event):
+        if isinstance(event, events.Text):
+            return line({"text": event.text})
+        return line({"done": True}) if isinstance(event, events.Done) else b""
+
+    def error_chunk(self, error):
+        return line(error_body(error))
+
+    def heartbeat(self):
+        return line(HEARTBEAT)
+
+
+def ndjson_routes(service, settings):
+    router = APIRouter(prefix="/lines")
+
+    def prepare(body):
+        return ChatRequest((Message("user", body.prompt),), streamed=True)
+
+    @router.post("/chat", **openapi.describe(dict, NdjsonBody, NDJSON, error=dict))
+    async def chat(http: Request):
+        request = await read_body(http, NdjsonBody, settings, prepare)
+        return await replies.respond(http, request, NdjsonWriter(), service, settings)
+
+    return router
+
+
+async def slow_reply(request):
+    yield REPLY_EVENTS[0]
+    await asyncio.sleep(0.3)
+    if request.messages[0].content == "fail":
+        raise Unavailable("the model stopped")
+    for event in REPLY_EVENTS[1:]:
+        yield event
+
+
+@pytest.fixture
+def http(monkeypatch):
+    dialect = Dialect(ndjson_routes, error_body, path_prefix="/lines/")
+    monkeypatch.setattr(app, "DIALECTS", (*app.DIALECTS, dialect))
+    monkeypatch.setattr(openapi, "_request_bodies", set())
+    settings = Settings(cache_dir="cache", heartbeat_seconds=0.05)
+    service = Service(settings)
+    monkeypatch.setattr(service, "chat", slow_reply)
+    return TestClient(app.create_app(service, settings), "http://localhost:8000")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "last_lines"),
+    [("Hi", [{"text": "Yes."}, {"done": True}]), ("fail", [{"error": "the model stopped"}])],
+)
+def test_a_reply_its_heartbeats_and_its_error_stream_as_ndjson(http, prompt, last_lines):
+    response = http.post("/lines/chat", json={"prompt": prompt})
+    assert response.headers["Content-Type"] == NDJSON
+    lines = [json.loads(text) for text in response.text.splitlines()]
+    assert HEARTBEAT in lines
+    assert [each for each in lines if each != HEARTBEAT] == [{"model": "m"}, *last_lines]
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        ("/lines/chat", {}, 400),
+        ("/lines/chat", {"Origin": "https://other.example"}, 403),
+        ("/lines/unknown", {}, 404),
+    ],
+)
+def test_an_error_from_shared_code_has_the_format_of_the_paths_dialect(http, path, headers, status):
+    response = http.post(path, json={}, headers=headers)
+    assert response.status_code == status
+    assert isinstance(response.json()["error"], str)
+    assert "code" in http.post("/v1/chat/completions", json={}, headers=headers).json()["error"]
+
+
+def test_the_openapi_description_gives_the_dialects_stream_type(http):
+    operation = http.get("/openapi.json").json()["paths"]["/lines/chat"]["post"]
+    assert set(operation["responses"]["200"]["content"]) == {"application/json", NDJSON}
