@@ -1,1 +1,1 @@
-"""A name becomes a GGUF on disk."""
+"""The model catalogue, and fetching a model's GGUF by download or conversion."""

@@ -1,4 +1,4 @@
-"""The names that this server answers to: models, their aliases, and routes over them."""
+"""The catalogue: the models, aliases, routes and tasks of all `models.toml` files, merged."""
 
 import logging
 import re
@@ -30,13 +30,15 @@ class Catalogue:
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
-        """The shipped file, the user's files over it, and the model that the settings name."""
+        """Load the shipped file, then the user's files, then the model that the settings name."""
         catalogue = cls()
         for path in _files(settings):
             catalogue._add_file(path)
         for route, members in catalogue.routes.items():
-            catalogue.routes[route] = tuple(catalogue._member(route, name) for name in members)
-        catalogue._add_chosen(settings)
+            catalogue.routes[route] = tuple(
+                catalogue._route_member(route, name) for name in members
+            )
+        catalogue._add_chosen_model(settings)
         for name, task in catalogue.tasks.items():
             if task.model and not catalogue._find(task.model):
                 known = [*catalogue.models, *catalogue.routes]
@@ -47,21 +49,21 @@ class Catalogue:
         return catalogue
 
     @classmethod
-    def load_partly(cls, settings: Settings) -> Self:
-        """As `load`, but it passes over what is wrong, which a file left out might put right."""
+    def load_ignoring_errors(cls, settings: Settings) -> Self:
+        """Like `load`, but skips invalid parts, which may depend on a file that was left out."""
         catalogue = cls()
         for path in _files(settings):
             with suppress(ConfigError):
                 catalogue._add_file(path)
-        models = Catalogue(catalogue.models)
+        models_only = Catalogue(catalogue.models)
         for route, members in catalogue.routes.items():
-            catalogue.routes[route] = tuple(m for name in members for m in models._find(name))
+            catalogue.routes[route] = tuple(m for name in members for m in models_only._find(name))
         with suppress(SimonError):
-            catalogue._add_chosen(settings)
+            catalogue._add_chosen_model(settings)
         return catalogue
 
     def warn_of_unused(self) -> None:
-        """Log the keys that will have no effect."""
+        """Log a warning for each key or alias that has no effect."""
         shipped = {a for e in read_models_file(shipped_file()).models.values() for a in e.aliases}
         for name, entry in self.models.items():
             for key, reason in entry.unused_keys().items():
@@ -73,7 +75,7 @@ class Catalogue:
     def names(self) -> dict[str, tuple[str, ...]]:
         """Every model, alias and route, with the models that may answer to it."""
         names: dict[str, tuple[str, ...]] = {
-            a: (model,) for model, entry in self.models.items() for a in entry.aliases
+            alias: (model,) for model, entry in self.models.items() for alias in entry.aliases
         }
         return names | {model: (model,) for model in self.models} | self.routes
 
@@ -81,7 +83,7 @@ class Catalogue:
         return bool(self._find(name))
 
     def resolve(self, name: str | None) -> tuple[str, ...]:
-        """The models that may answer to a name, in order: one, unless the name is a route."""
+        """The models that may answer to a name, in fallback order. Only a route has several."""
         if found := self._find(name or DEFAULT):
             return found
         known = ", ".join([*self.models, *self.routes])
@@ -89,17 +91,17 @@ class Catalogue:
 
     def _find(self, name: str) -> tuple[str, ...]:
         names = self.names()
-        folded = {key.lower(): members for key, members in names.items()}
-        return names.get(name) or folded.get(name.lower(), ())
+        lowercase = {key.lower(): members for key, members in names.items()}
+        return names.get(name) or lowercase.get(name.lower(), ())
 
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
         for name, entry in file.models.items():
             if entry.repo or entry.path or entry.url:
                 self.models[name] = entry
-            elif name in self.models:
+            elif name in self.models:  # An entry with no source overrides keys of an earlier one.
                 changes = entry.model_dump(exclude_unset=True)
-                if entry.quant and not self.models[name].file_is_of(entry.quant):
+                if entry.quant and not self.models[name].file_has_quant(entry.quant):
                     changes["file"] = None  # A named file would overrule the new `quant`.
                 self.models[name] = self.models[name].model_copy(update=changes)
             else:
@@ -112,7 +114,7 @@ class Catalogue:
         self.routes |= file.routes
         self.tasks |= file.tasks
 
-    def _member(self, route: str, name: str) -> str:
+    def _route_member(self, route: str, name: str) -> str:
         if found := Catalogue(self.models)._find(name):
             return found[0]
         raise ConfigError(
@@ -120,43 +122,46 @@ class Catalogue:
             f"did you mean `{nearest(name, self.models)}`?"
         )
 
-    def _add_chosen(self, settings: Settings) -> None:
-        public = settings.api_model_id
+    def _add_chosen_model(self, settings: Settings) -> None:
+        """Make the model that the settings name the default, under API_MODEL_ID if that is set."""
+        public_name = settings.api_model_id
         if settings.model and (known := self._find(settings.model)):
-            if len(known) > 1 or not public:
+            if len(known) > 1 or not public_name:
                 self.routes[DEFAULT] = known
                 chosen = None
             else:
                 chosen = known[0], self.models.pop(known[0])
         else:
-            chosen = self._outside_model(settings)
+            chosen = self._unlisted_model(settings)
         if chosen:
             own_name, entry = chosen
-            name = public or own_name
+            name = public_name or own_name
             self.models[name] = entry.model_copy(update={"aliases": (own_name, *entry.aliases)})
             self.routes.pop(name, None)
             for route, members in self.routes.items():
                 self.routes[route] = tuple(m if m in self.models else name for m in members)
             self.routes[DEFAULT] = (name,)
-        elif public:
-            self.routes[public] = self._find(public) or self.resolve(DEFAULT)
-            self.routes[DEFAULT] = self.routes[public]
+        elif public_name:
+            self.routes[public_name] = self._find(public_name) or self.resolve(DEFAULT)
+            self.routes[DEFAULT] = self.routes[public_name]
 
-    def _outside_model(self, settings: Settings) -> tuple[str, ModelEntry] | None:
+    def _unlisted_model(self, settings: Settings) -> tuple[str, ModelEntry] | None:
+        """A name and an entry for MODEL, or for MODEL_REPO and MODEL_FILE, if any is set."""
         repo, file = settings.model_repo, settings.model_file
         if settings.model:
-            return self._describe(settings.model)
+            return self._entry_for(settings.model)
         if not file:
-            return self._describe(repo) if repo else None
+            return self._entry_for(repo) if repo else None
         if not repo and (exists(expand_home(file)) or Path(file).is_absolute()):
-            return self._describe(file)
+            return self._entry_for(file)
         repo = repo or self.models[self.resolve(DEFAULT)[0]].repo
         for name, entry in self.models.items():
             if (entry.repo, entry.file) == (repo, file):
                 return name, entry
-        return _stem(file), ModelEntry(repo=repo, file=file) if repo else self._describe(file)[1]
+        entry = ModelEntry(repo=repo, file=file) if repo else self._entry_for(file)[1]
+        return _stem(file), entry
 
-    def _describe(self, model: str) -> tuple[str, ModelEntry]:
+    def _entry_for(self, model: str) -> tuple[str, ModelEntry]:
         """A name and an entry for a path or an `owner/repo[:QUANT]`."""
         path = expand_home(model)
         if exists(path) or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
@@ -175,14 +180,15 @@ def _stem(path: str) -> str:
 
 def shipped_file() -> Path:
     package = Path(__file__).parents[1]
-    # A wheel carries it inside the package; a checkout keeps it at the top.
+    # models.toml is inside the package in a wheel, and beside the package in a checkout.
     return next(p for d in (package, package.parent) if (p := d / "models.toml").exists())
 
 
 def _files(settings: Settings) -> list[Path]:
+    """The `models.toml` files to load. A later file overrides an earlier one."""
     shipped = shipped_file()
     found = [user_config_path("simonlm") / "models.toml"]
     if settings.reads_folder_models:
         found.append(FOLDER_FILE)
-    own = [path for path in found if path.is_file() and not path.samefile(shipped)]
-    return [shipped, *own, *([settings.models] if settings.models else [])]
+    users_files = [path for path in found if path.is_file() and not path.samefile(shipped)]
+    return [shipped, *users_files, *([settings.models] if settings.models else [])]

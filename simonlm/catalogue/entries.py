@@ -1,4 +1,4 @@
-"""The format of `models.toml`."""
+"""The format of `models.toml`: its entries, their validation, and recognising a file as ours."""
 
 import difflib
 import json
@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from simonlm.catalogue.gguf_selection import has_quant
 from simonlm.engine.options import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
@@ -24,13 +25,13 @@ LOCAL_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type"),
     *("template", "warm", "tool_loop_limit"),
 )
-DOWNLOAD = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
-"""The end of a URL that is a file's, and so no upstream's."""
+FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
+"""Matches the URL of a file to download, which is never an upstream's base URL."""
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class _Table(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    pass
+    """A TOML table, in which an unknown key is an error."""
 
 
 class SamplingKeys(_Table, frozen=True):
@@ -82,10 +83,9 @@ class ModelEntry(SamplingKeys, frozen=True):
     def gpu_layers_under(self, settings: Settings) -> int | None:
         return self.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
 
-    def file_is_of(self, quant: str) -> bool:
-        """Whether the entry names a GGUF whose name gives that quantisation."""
-        name = self.file or (self.path.name if self.path else "")
-        return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", name))
+    def file_has_quant(self, quant: str) -> bool:
+        """Whether the entry names a GGUF, and the GGUF's name shows the quantisation `quant`."""
+        return has_quant(self.file or (self.path.name if self.path else ""), quant)
 
     def unused_keys(self) -> dict[str, str]:
         """The keys that were given and can have no effect, each with the reason."""
@@ -96,7 +96,7 @@ class ModelEntry(SamplingKeys, frozen=True):
         if self.path:
             unused["convert_from"] = "it is for a model with a `repo`"
         one_file = self.file or (self.path and self.path.suffix.lower() == ".gguf")
-        if one_file and self.quant and not (self.convert_from or self.file_is_of(self.quant)):
+        if one_file and self.quant and not (self.convert_from or self.file_has_quant(self.quant)):
             unused["quant"] = "the entry names its GGUF"
         return {key: reason for key, reason in unused.items() if key in self.model_fields_set}
 
@@ -126,7 +126,7 @@ class TaskEntry(SamplingKeys, frozen=True):
     think: bool = False
 
     @model_validator(mode="after")
-    def _can_be_run(self) -> Self:
+    def _is_runnable(self) -> Self:
         if INPUTS not in self.prompt:
             raise ValueError(f"`prompt` must hold {INPUTS}, where the request's inputs go")
         try:
@@ -142,9 +142,6 @@ class ModelsFile(_Table, frozen=True):
     tasks: dict[str, TaskEntry] = {}
 
 
-_TABLES: dict[str, type[BaseModel]] = {"models": ModelEntry, "tasks": TaskEntry}
-
-
 def read_models_file(path: Path) -> ModelsFile:
     text = read_text(path)
     try:
@@ -155,77 +152,81 @@ def read_models_file(path: Path) -> ModelsFile:
         raise ConfigError(f"{path} is nested too deeply; flatten it") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {_explain(error.errors()[0])}") from None
-    except ValueError:  # Python parses no integer of over 4,300 digits.
+    except ValueError:  # Python refuses to parse an integer of over 4,300 digits.
         raise ConfigError(f"{path} has a number that is too long; correct it") from None
     for name, entry in parsed.models.items():
-        own = {key: value for key, value in entry if isinstance(value, Path)}
-        absolute = {key: path.absolute().parent / expand_home(value) for key, value in own.items()}
+        paths = {key: expand_home(value) for key, value in entry if isinstance(value, Path)}
+        absolute = {key: path.absolute().parent / value for key, value in paths.items()}
         parsed.models[name] = entry.model_copy(update=absolute)
     return parsed
 
 
-def is_models_file(text: str, known: Collection[str], routes: Collection[str]) -> bool:
-    """Whether `text` was meant for us, even with mistakes. Other programs use the file's name too.
+def looks_like_models_file(text: str, known: Collection[str], routes: Collection[str]) -> bool:
+    """Whether `text` was written for SimonLM, even with mistakes, and not for another program.
 
-    It was if it names a `known` model, or if it has our shape and each key is ours or nearly ours.
-    The names of our `routes` prove nothing, since other programs have a `default` too.
+    It is ours if it names a `known` model, or if it has our tables and each key is ours or a near
+    miss. The names of our `routes` prove nothing, since other programs have a `default` too.
     """
     try:
         parsed = _parse(text)
     except (ValueError, RecursionError):
+        # The TOML is invalid. Accept it if it has one of our tables and most of its keys are ours.
         keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
         valid = [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", *known, *routes]
         has_table = re.search(r"(?m)^[ \t]*\[(models\.|tasks\.|routes\])", text)
         return bool(has_table) and 2 * sum(key in valid for key in keys) > len(keys)
     tables: dict[str, dict[str, Any]] = {name: {} for name in ModelsFile.model_fields}
     for key, table in parsed.items():
-        if (name := _meant(key, tables)) and isinstance(table, dict):
+        if (name := _match(key, tables)) and isinstance(table, dict):
             tables[name] |= table
-    models = _entries(tables["models"])
+    models = _subtables(tables["models"])
     members = [
         member
         for route in tables["routes"].values()
         for member in (route if isinstance(route, list) else [route])
         if isinstance(member, str)
     ]
-    if any(name in known for name in members) or any(
-        name in known and _has_only(entry, ModelEntry) for name, entry in models.items()
-    ):
+    if any(name in known for name in members):
         return True
-    if not all(_meant(key, tables) for key in parsed):
+    if any(name in known and _keys_fit(entry, ModelEntry) for name, entry in models.items()):
+        return True
+    if not all(_match(key, tables) for key in parsed):
         return False
-    if any(DOWNLOAD.search(str(entry.get("url"))) for entry in models.values()):
+    if any(FILE_URL.search(str(entry.get("url"))) for entry in models.values()):
         return False
     if models:
-        has_source = (_meant(k, ("repo", "path", "url")) for e in models.values() for k in e)
-        return any(has_source) and all(_has_only(entry, ModelEntry) for entry in models.values())
-    if tasks := _entries(tables["tasks"]):
+        sources = (_match(key, ("repo", "path", "url")) for e in models.values() for key in e)
+        return any(sources) and all(_keys_fit(entry, ModelEntry) for entry in models.values())
+    if tasks := _subtables(tables["tasks"]):
         named = [str(entry["model"]) for entry in tasks.values() if "model" in entry]
-        if named and not any(_meant(name, [*known, *routes]) for name in named):
+        if named and not any(_match(name, [*known, *routes]) for name in named):
             return False
-        return all(_has_only(entry, TaskEntry) for entry in tasks.values())
-    return any(_meant(name, known) for name in members)
+        return all(_keys_fit(entry, TaskEntry) for entry in tasks.values())
+    return any(_match(name, known) for name in members)
 
 
-def _entries(table: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _subtables(table: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """A table's subtables by name. TOML reads an unquoted `qwen2.5` as one table inside another."""
     entries: dict[str, dict[str, Any]] = {}
     for name, entry in table.items():
         if isinstance(entry, dict):
             if entry and all(key[:1].isdigit() for key in entry):
-                entries |= {f"{name}.{rest}": inner for rest, inner in _entries(entry).items()}
+                entries |= {f"{name}.{rest}": inner for rest, inner in _subtables(entry).items()}
             else:
                 entries[name] = entry
     return entries
 
 
-def _has_only(entry: dict[str, Any], kind: type[BaseModel]) -> bool:
-    valid = [field.alias or name for name, field in kind.model_fields.items()]
-    return all(_meant(key, valid) for key in entry)
+def _valid_keys(table: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in table.model_fields.items()]
 
 
-def _meant(word: str, valid: Iterable[str]) -> str | None:
-    """The valid word that `word` is, or is a slip of the fingers from."""
+def _keys_fit(entry: dict[str, Any], table: type[BaseModel]) -> bool:
+    return all(_match(key, _valid_keys(table)) for key in entry)
+
+
+def _match(word: str, valid: Iterable[str]) -> str | None:
+    """The valid word that `word` equals or is probably a typo of."""
     return next(iter(difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.75)), None)
 
 
@@ -250,6 +251,6 @@ def _explain(error: ErrorDetails) -> str:
         return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
     if len(table) == 2 and isinstance(error["input"], dict):
         return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
-    fields = (_TABLES[table[0]] if table else ModelsFile).model_fields
-    valid = [field.alias or name for name, field in fields.items()]
+    kinds: dict[str, type[BaseModel]] = {"models": ModelEntry, "tasks": TaskEntry}
+    valid = _valid_keys(kinds[table[0]] if table else ModelsFile)
     return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"

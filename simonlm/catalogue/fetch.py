@@ -1,4 +1,4 @@
-"""From a catalogue entry to a GGUF on disk: found, downloaded or converted."""
+"""Models on disk: finding, downloading, converting, listing and removing their GGUFs."""
 
 import hashlib
 import logging
@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
+from huggingface_hub import constants, scan_cache_dir
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.gguf_names import choose_gguf
+from simonlm.catalogue.gguf_selection import choose_gguf, quant_of
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
 from simonlm.engine.llama.header import Truncated, check, split_files
@@ -22,122 +23,145 @@ from simonlm.settings import Settings
 log = logging.getLogger(__name__)
 
 CONVERTED_QUANT = "Q8_0"
-SMALL_FILES = (
+METADATA_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "merges.txt"),
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
     *("modules.json", "1_Pooling/config.json", "tokenizer.model", "added_tokens.json"),
 )
 
 
-def fetch(entry: ModelEntry, settings: Settings, watcher: FetchCallbacks = NO_CALLBACKS) -> Path:
-    """Touches the network only for what isn't on this machine."""
+def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks = NO_CALLBACKS) -> Path:
+    """Return the entry's GGUF. The network is used only if the model is missing or damaged."""
     if found := on_disk(entry, settings):
-        return _repaired(found, entry, settings, watcher)
-    if entry.path:
-        return _from_path(entry.path, entry, settings, watcher)
+        return _repair(found, entry, settings, callbacks)
+    if entry.path:  # A missing file is reported when the model is loaded.
+        return _from_folder(entry, settings, callbacks) if entry.path.is_dir() else entry.path
     try:
-        return _from_hub(entry, settings, watcher)
+        return _from_hub(entry, settings, callbacks)
     except ModelError as error:
         if isinstance(error, TooLarge) or not entry.convert_from:
             raise
         log.warning("%s. Converting %s instead.", error, entry.convert_from)
-        return _from_hub(_original(entry), settings, watcher)
+        return _from_hub(_conversion_source(entry), settings, callbacks)
 
 
 def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
-    """The GGUF, if it needs neither a download nor a conversion."""
+    """The entry's GGUF, if it needs neither a download nor a conversion."""
     if entry.path and not entry.path.is_dir():
         return entry.path if entry.path.exists() else None
     if entry.path:
-        file = choose_gguf(_names(entry.path), entry.quant)
+        file = choose_gguf(_file_names(entry.path), entry.quant)
         path = entry.path / file if file else converted_path(entry, settings)
     elif entry.repo:
-        cached = _cached_ggufs(entry.repo)
+        cached = Repository(entry.repo, None).cached_files()
         file = split_files(entry.file)[0] if entry.file else choose_gguf(cached, entry.quant)
         if file in cached:
             return cached[file]
         path = converted_path(entry, settings)
         if entry.file or not path.exists():
-            return on_disk(_original(entry), settings) if entry.convert_from else None
+            return on_disk(_conversion_source(entry), settings) if entry.convert_from else None
     else:
         return None
     return path if path.exists() else None
 
 
 def converted_path(entry: ModelEntry, settings: Settings) -> Path:
-    """Where a conversion of it goes. A folder's gets another name each time the folder changes."""
+    """Where the entry's converted GGUF goes. For a folder, the name changes when its files do."""
     root, quant = settings.cache_dir / "converted", _quant(entry)
     if not (folder := entry.path):
         return root / str(entry.repo).replace("/", "--") / f"{quant}.gguf"
-    inputs = [n for n in _names(folder) if n.endswith(".safetensors") or n in SMALL_FILES]
-    version = _digest([(n, (s := (folder / n).stat()).st_size, s.st_mtime_ns) for n in inputs])
+    inputs = [n for n in _file_names(folder) if n.endswith(".safetensors") or n in METADATA_FILES]
+    stats = {name: (folder / name).stat() for name in inputs}
+    version = _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
     return root / f"{folder.name}-{_digest(str(folder.resolve()))}" / f"{quant}-{version}.gguf"
 
 
-def download_safetensors(repository: Repository, files: list[str], quant: str = "F16") -> Path:
-    from simonlm.catalogue.convert.convert import read_model
+def stored_models(settings: Settings) -> dict[str, Path]:
+    """Every GGUF that was downloaded or converted from the Hub, by its `owner/repo:QUANT`."""
+    found = {}
+    for path in sorted(settings.cache_dir.glob("converted/*--*/*.gguf")):
+        found[f"{path.parent.name.replace('--', '/', 1)}:{path.stem}"] = path
+    for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*")):
+        repo = folder.name.removeprefix("models--").replace("--", "/", 1)
+        for path in sorted(folder.glob("snapshots/**/*.gguf")):
+            is_first_part = split_files(path.name)[0] == path.name
+            if is_first_part and choose_gguf([path.name], None) and path.exists():
+                quant = quant_of(path.name)
+                found[f"{repo}:{quant}" if quant else repo] = path
+    return found
 
-    small = [name for name in files if name in SMALL_FILES]
-    if "config.json" not in small:
+
+def size_of(path: Path) -> int:
+    return sum(part.stat().st_size for part in map(Path, split_files(str(path))) if part.exists())
+
+
+def remove(path: Path) -> int:
+    """Delete a GGUF, with every part if it is split. Returns its size in bytes."""
+    size, files = size_of(path), set(map(Path, split_files(str(path))))
+    try:
+        if path.is_relative_to(constants.HF_HUB_CACHE):  # Other files may link to the same blobs.
+            cache = scan_cache_dir(constants.HF_HUB_CACHE)
+            files = {file.parent.resolve() / file.name for file in files}
+            cached = (f for repo in cache.repos for rev in repo.revisions for f in rev.files)
+            cache.delete_files(*(f for f in cached if f.file_path in files)).execute()
+        for file in files:
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"can't remove {path}: {error.strerror}; check its owner") from None
+    return size
+
+
+def download_safetensors(repository: Repository, files: list[str], quant: str = "F16") -> Path:
+    from simonlm.catalogue.convert.convert import read_metadata
+
+    metadata = [name for name in files if name in METADATA_FILES]
+    if "config.json" not in metadata:
         raise ModelError(f"{repository.name} has no config.json; name a transformers model")
     weights = [name for name in files if re.fullmatch(r"model.*\.safetensors", name)]
 
-    def folder_of(name: str, path: Path) -> Path:
-        return path.parents[name.count("/")]
+    def check_supported(name: str, folder: Path) -> None:
+        if name == metadata[-1]:  # Check now, before gigabytes of weights are downloaded.
+            read_metadata(folder)
 
-    def refuse_if_unsupported(name: str, path: Path) -> None:
-        if name == small[-1]:  # The gigabytes of weights come next.
-            read_model(folder_of(name, path))
-
-    paths = repository.download(small + weights, QUANTS[quant] / 16, on_file=refuse_if_unsupported)
-    return folder_of(small[0], paths[0])
+    paths = repository.download(metadata + weights, QUANTS[quant] / 16, on_file=check_supported)
+    return paths[metadata.index("config.json")].parent
 
 
-def _cached_ggufs(repo: str) -> dict[str, Path]:
-    """A repository's GGUFs in the cache, by name. A split one counts if a revision has it all."""
-    return {
-        name: path
-        for snapshot in reversed(Repository(repo, None).snapshots())
-        for name, path in snapshot.items()
-        if all(part in snapshot for part in split_files(name))
-    }
-
-
-def _repaired(path: Path, entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
+def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:
     """Download a cached GGUF again if llama.cpp can't read it and it differs from the Hub's."""
-    cached = _cached_ggufs(entry.repo) if entry.repo else {}
+    cached = Repository(entry.repo, None).cached_files() if entry.repo else {}
     if not (file := next((name for name in cached if cached[name] == path), None)):
         return path
-    binding()  # A failure to load llama.cpp is not the file's fault.
+    binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the file.
     try:
         for part in split_files(str(path)):
             check(Path(part))
     except ModelError:
         try:
-            return _download_gguf(Repository(str(entry.repo), settings.hf_token, watcher), file)
+            return _download_gguf(Repository(str(entry.repo), settings.hf_token, callbacks), file)
         except ModelError as error:
             log.warning("%s can't be read, or compared with the Hub's copy: %s", path, error)
     return path
 
 
-def _from_hub(entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
-    repository = Repository(str(entry.repo), settings.hf_token, watcher)
+def _from_hub(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:
+    repository = Repository(str(entry.repo), settings.hf_token, callbacks)
     if entry.file:
         return _download_gguf(repository, entry.file)
     files = repository.files()
     if file := choose_gguf(files, entry.quant):
         return _download_gguf(repository, file)
     if not any(name.endswith(".safetensors") for name in files):
-        raise _nothing_to_run(repository.name, entry.quant, files)
+        raise _no_model_error(repository.name, entry.quant, files)
     source = partial(download_safetensors, repository, files, _quant(entry))
-    return _convert_once(source, converted_path(entry, settings), _quant(entry), watcher)
+    return _convert_once(source, entry, settings, callbacks)
 
 
 def _download_gguf(repository: Repository, file: str) -> Path:
-    binding()  # A failure to load llama.cpp is not the download's fault.
+    binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
-    def admit(name: str, path: Path) -> None:
-        """A file that no tool could use stays out of the cache, where it would hide a fixed one."""
+    def validate(name: str, path: Path) -> None:
+        """Keep a broken file out of the cache, where it would hide a corrected upload."""
         advice = "on the Hub itself; choose another file"
         with path.open("rb") as content:
             if content.read(4) != b"GGUF":
@@ -147,44 +171,43 @@ def _download_gguf(repository: Repository, file: str) -> Path:
         except Truncated:
             raise ModelError(f"{repository.name}/{name} is truncated {advice}") from None
         except ModelError:
-            pass  # A newer llama.cpp may read it. The load says why ours can't.
+            pass  # Keep the file, since a newer llama.cpp may read it. Loading reports the error.
 
-    return repository.download(split_files(file), admit=admit)[0]
+    return repository.download(split_files(file), validate=validate)[0]
 
 
-def _from_path(path: Path, entry: ModelEntry, settings: Settings, watcher: FetchCallbacks) -> Path:
-    if not path.is_dir():
-        return path
-    if not any(name.endswith(".safetensors") for name in _names(path)):
-        raise _nothing_to_run(str(path), entry.quant, _names(path))
-    converted = _convert_once(lambda: path, converted_path(entry, settings), _quant(entry), watcher)
+def _from_folder(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:
+    folder = Path(str(entry.path))
+    if not any(name.endswith(".safetensors") for name in _file_names(folder)):
+        raise _no_model_error(str(folder), entry.quant, _file_names(folder))
+    converted = _convert_once(lambda: folder, entry, settings, callbacks)
     for outdated in set(converted.parent.glob(f"{_quant(entry)}-*.gguf")) - {converted}:
         outdated.unlink(missing_ok=True)
     return converted
 
 
 def _convert_once(
-    source: Callable[[], Path], target: Path, quant: str, watcher: FetchCallbacks
+    source: Callable[[], Path], entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks
 ) -> Path:
     from simonlm.catalogue.convert.convert import check_quant, convert
 
-    check_quant(quant)
-    folder = source()
-    watcher.on_progress(Progress("converting"))
+    check_quant(_quant(entry))  # Do this before `source`, which may start a long download.
+    target, folder = converted_path(entry, settings), source()
+    callbacks.on_progress(Progress("converting"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.parent / ".lock"):  # Two servers may share the folder.
             if not target.exists():
-                convert(folder, target, quant)
+                convert(folder, target, _quant(entry))
     except OSError as error:
         raise ModelError(
             f"can't write to {target.parent}: {error.strerror}; set SIMONLM_CACHE_DIR to a "
-            "folder that you may write to, with room for the model"
+            "folder that you may write to, with space for the model"
         ) from None
     return target
 
 
-def _original(entry: ModelEntry) -> ModelEntry:
+def _conversion_source(entry: ModelEntry) -> ModelEntry:
     return ModelEntry(repo=entry.convert_from, quant=entry.quant)
 
 
@@ -192,11 +215,11 @@ def _quant(entry: ModelEntry) -> str:
     return (entry.quant or CONVERTED_QUANT).upper()
 
 
-def _names(folder: Path) -> list[str]:
+def _file_names(folder: Path) -> list[str]:
     return sorted(file.name for file in folder.glob("*") if file.exists())
 
 
-def _nothing_to_run(source: str, quant: str | None, files: list[str]) -> ModelError:
+def _no_model_error(source: str, quant: str | None, files: list[str]) -> ModelError:
     if ggufs := [name for name in files if name.endswith(".gguf")]:
         names = ", ".join(ggufs[:30])
         return ModelError(f"{source} has no {quant or 'model'} file; choose among {names}")

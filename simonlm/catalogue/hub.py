@@ -24,20 +24,21 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from simonlm.catalogue.hub_client import HubClient, HubFailure, HubFile
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress, format_size
+from simonlm.engine.llama.header import split_files
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-STALLED_PEER_SECONDS = 600
-"""The longest wait for another process that holds a file's lock and adds nothing to the file."""
+MAX_STALL_SECONDS = 600
+"""How long to wait for another process that holds a file's lock but makes no progress."""
 
 
 class Repository:
     def __init__(
-        self, name: str, token: str | None, watcher: FetchCallbacks = NO_CALLBACKS
+        self, name: str, token: str | None, callbacks: FetchCallbacks = NO_CALLBACKS
     ) -> None:
         self.name = name
-        self._watcher = watcher
+        self._callbacks = callbacks
         self._token = token
         try:
             folder = repo_folder_name(repo_id=name, repo_type="model")
@@ -45,58 +46,59 @@ class Repository:
             raise ModelError(f"{name!r} is no repository name; write owner/repo") from None
         self._folder = Path(constants.HF_HUB_CACHE, folder)
 
-    def snapshots(self) -> list[dict[str, Path]]:
-        """The cached files of each revision by name, newest revision first. Needs no network."""
-        folders = sorted(self._folder.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
-        return [
-            {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
-            for folder in folders
-        ]
+    def cached_files(self) -> dict[str, Path]:
+        """The newest cached copy of each file. A split GGUF needs all its parts in one revision."""
+        found: dict[str, Path] = {}
+        for folder in sorted(self._folder.glob("snapshots/*"), key=os.path.getmtime):
+            files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+            found |= {name: files[name] for name in files if files.keys() >= set(split_files(name))}
+        return found
 
     def files(self) -> list[str]:
-        meter = _Meter(self.name, self._watcher)
-        with self._explained(), closing(HubClient(self.name, self._token, meter.report)) as client:
+        reporter = _Reporter(self.name, self._callbacks)
+        with self._as_model_error(), self._connect(reporter) as client:
             return client.list_files()
 
     def download(
         self,
         files: list[str],
         in_memory: float = 1,
-        admit: Callable[[str, Path], None] = lambda name, path: None,
-        on_file: Callable[[str, Path], None] = lambda name, path: None,
+        validate: Callable[[str, Path], None] = lambda name, path: None,
+        on_file: Callable[[str, Path], None] = lambda name, folder: None,
     ) -> list[Path]:
         """Fetch files of one revision into one folder, in order, with one progress bar.
 
-        `in_memory` is the fraction of their size that the loaded model will take. `admit` sees each
-        new file before it enters the cache, and `on_file` each file once it is there. Either may
-        raise ModelError to end the download.
+        `in_memory` is the loaded model's size as a fraction of the files' size. `validate` gets a
+        new file's name and path before it enters the cache, and `on_file` gets each file's name and
+        the revision's folder once it is there. Either may raise ModelError to end the download.
         """
         with ExitStack() as stack:
-            meter = stack.enter_context(closing(_Meter(self.name, self._watcher)))
-            with self._explained():
-                client = stack.enter_context(
-                    closing(HubClient(self.name, self._token, meter.report))
-                )
+            reporter = stack.enter_context(closing(_Reporter(self.name, self._callbacks)))
+            with self._as_model_error():
+                client = stack.enter_context(self._connect(reporter))
             blobs: list[_Blob] = []
             for name in files:
-                with self._explained(name):
-                    file = client.describe(name, blobs[0].file.commit if blobs else None)
-                blobs.append(_Blob(self._folder, file, client, meter))
+                with self._as_model_error(name):
+                    file = client.file_info(name, blobs[0].file.commit if blobs else None)
+                blobs.append(_Blob(self._folder, file, client, reporter))
             total = sum(blob.file.size or 0 for blob in blobs)
-            self._watcher.on_weights(int(total * in_memory))
-            with self._explained():
+            self._callbacks.on_weights(int(total * in_memory))
+            with self._as_model_error():
                 present = {blob.file.name: blob.bytes_present() for blob in blobs}
                 missing = total - sum(present.values())
                 require_space(self._folder.parent, missing, f"downloading {self.name}", "HF_HOME")
-            meter.start(total, present)
+            reporter.start(total, present)
             for blob in blobs:
-                with self._explained(blob.file.name):
-                    blob.fetch(admit)
-                on_file(blob.file.name, blob.link)
+                with self._as_model_error(blob.file.name):
+                    blob.fetch(validate)
+                on_file(blob.file.name, self._folder / "snapshots" / blob.file.commit)
             return [blob.link for blob in blobs]
 
+    def _connect(self, reporter: "_Reporter") -> closing[HubClient]:
+        return closing(HubClient(self.name, self._token, reporter.report))
+
     @contextmanager
-    def _explained(self, file: str = "") -> Iterator[None]:
+    def _as_model_error(self, file: str = "") -> Iterator[None]:
         what = f"{self.name}/{file}" if file else self.name
         try:
             yield
@@ -112,11 +114,11 @@ class Repository:
             raise ModelError(f"can't fetch {what}: {reason}") from None
 
 
-class _Meter:
-    """The progress of one download, for the watcher and for a bar. It never goes backwards."""
+class _Reporter:
+    """Reports a download's progress to the callback and to a bar. Progress never goes backwards."""
 
-    def __init__(self, repo: str, watcher: FetchCallbacks) -> None:
-        self._repo, self._watcher = repo, watcher
+    def __init__(self, repo: str, callbacks: FetchCallbacks) -> None:
+        self._repo, self._callbacks = repo, callbacks
         self._total = 0
         self._done: dict[str, int] = {}
         self._bar: tqdm | None = None
@@ -137,7 +139,7 @@ class _Meter:
             )
         self.report()
 
-    def reach(self, file: HubFile, count: int) -> None:
+    def advance_to(self, file: HubFile, count: int) -> None:
         """Record that `count` bytes of the file are on disk."""
         if (gain := min(count, file.size or 0) - self._done[file.name]) > 0:
             self._done[file.name] += gain
@@ -146,7 +148,7 @@ class _Meter:
             self.report()
 
     def report(self) -> None:
-        self._watcher.on_progress(Progress("downloading", sum(self._done.values()), self._total))
+        self._callbacks.on_progress(Progress("downloading", sum(self._done.values()), self._total))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -154,15 +156,15 @@ class _Meter:
 
 
 class _Blob:
-    """One file's place in the cache, and the work of filling it."""
+    """One file in the cache, and the code that locks, downloads, verifies and links it."""
 
-    def __init__(self, folder: Path, file: HubFile, client: HubClient, meter: _Meter) -> None:
+    def __init__(self, folder: Path, file: HubFile, client: HubClient, reporter: _Reporter) -> None:
         self.file = file
         self.link = folder / "snapshots" / file.commit / file.name
-        self._folder, self._client, self._meter = folder, client, meter
+        self._folder, self._client, self._reporter = folder, client, reporter
         self._path = folder / "blobs" / file.etag
         self._partial = self._path.with_name(f"{file.etag}.incomplete")
-        self._digest, self._hashed = hashlib.sha256(), 0
+        self._digest, self._hashed_bytes = hashlib.sha256(), 0
 
     def bytes_present(self) -> int:
         if self.file.size in (_size(self.link), _size(self._path)):
@@ -170,17 +172,17 @@ class _Blob:
         partial = _size(self._partial)
         return partial if partial <= (self.file.size or 0) else 0
 
-    def fetch(self, admit: Callable[[str, Path], None]) -> None:
-        # A file that is already whole needs no lock, so a read-only cache serves it.
-        if not self._is_whole(self.link):
+    def fetch(self, validate: Callable[[str, Path], None]) -> None:
+        # Take no lock for a file that is already complete, so that a read-only cache works.
+        if not self._is_complete(self.link):
             with self._locked():
-                if not self._is_whole(self.link):
-                    if not self._is_whole(self._path):
-                        self._download(admit)
+                if not self._is_complete(self.link):
+                    if not self._is_complete(self._path):
+                        self._download(validate)
                     self._make_link()
-        self._meter.reach(self.file, _size(self.link))
+        self._reporter.advance_to(self.file, _size(self.link))
 
-    def _is_whole(self, path: Path) -> bool:
+    def _is_complete(self, path: Path) -> bool:
         if not path.is_file() or self.file.size not in (None, _size(path)):
             return False
         if not self.file.sha256:
@@ -193,40 +195,40 @@ class _Blob:
         """Hold the file's lock. While another process has it, show that process's progress."""
         lock = self._folder.parent / ".locks" / self._folder.name / f"{self.file.etag}.lock"
         lock.parent.mkdir(parents=True, exist_ok=True)
-        seen, changed_at = -1, time.monotonic()
+        last_count, changed_at = -1, time.monotonic()
         with ExitStack() as stack:
             while True:
                 with suppress(filelock.Timeout):
                     stack.enter_context(WeakFileLock(lock, timeout=0.25))
                     break
-                if seen < 0:
+                if last_count < 0:
                     log.info("Waiting for another process that is downloading %s", self.file.name)
                 # huggingface_hub's own partial files have a random part in their names.
                 partials = self._path.parent.glob(f"{self.file.etag}*.incomplete")
-                if (count := sum(map(_size, partials))) != seen:
-                    seen, changed_at = count, time.monotonic()
-                    self._meter.reach(self.file, count)
-                elif time.monotonic() - changed_at > STALLED_PEER_SECONDS:
+                if (count := sum(map(_size, partials))) != last_count:
+                    last_count, changed_at = count, time.monotonic()
+                    self._reporter.advance_to(self.file, count)
+                elif time.monotonic() - changed_at > MAX_STALL_SECONDS:
                     raise HubFailure(
                         f"the process that holds {lock} has downloaded nothing for "
-                        f"{STALLED_PEER_SECONDS} s; end it and try again"
+                        f"{MAX_STALL_SECONDS} s; end it and try again"
                     )
             yield
 
-    def _download(self, admit: Callable[[str, Path], None]) -> None:
+    def _download(self, validate: Callable[[str, Path], None]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            # A second pass from the start mends a damaged partial file or a fault in transit.
+            # A second try from the start recovers from a damaged partial file or a bad transfer.
             for _ in range(2):
                 if self._client.retrying(self._append, lambda: _size(self._partial)):
-                    admit(self.file.name, self._partial)
+                    validate(self.file.name, self._partial)
                     self._partial.replace(self._path)
                     return
                 log.warning("%s doesn't match the Hub's size and SHA-256", self.file.name)
                 self._partial.unlink(missing_ok=True)
-                self._digest, self._hashed = hashlib.sha256(), 0
+                self._digest, self._hashed_bytes = hashlib.sha256(), 0
         except (OSError, ModelError):
-            # Nothing is kept of a file that was refused, or that has filled the disk.
+            # Don't keep a partial file that failed validation or that has filled the disk.
             self._partial.unlink(missing_ok=True)
             raise
         raise HubFailure(
@@ -235,26 +237,27 @@ class _Blob:
         )
 
     def _append(self) -> bool:
-        """Add the rest to the partial file. Returns whether the result is the Hub's file."""
+        """Download the rest of the partial file. Returns whether its size and hash are right."""
         size = self.file.size
         with self._partial.open("a+b") as partial:
-            partial.seek(self._hashed)
-            while earlier := partial.read(2**20):
-                self._hash(earlier)
-            with closing(self._client.read(self.file, self._hashed)) as chunks:
+            partial.seek(self._hashed_bytes)
+            while chunk := partial.read(2**20):
+                self._hash(chunk)
+            with closing(self._client.read(self.file, self._hashed_bytes)) as chunks:
                 for chunk in chunks:
-                    if size is not None and self._hashed + len(chunk) > size:
+                    if size is not None and self._hashed_bytes + len(chunk) > size:
                         return False
                     partial.write(chunk)
                     partial.flush()
                     self._hash(chunk)
-                    self._meter.reach(self.file, self._hashed)
+                    self._reporter.advance_to(self.file, self._hashed_bytes)
             os.fsync(partial.fileno())
-        return size in (None, self._hashed) and self.file.sha256 in (None, self._digest.hexdigest())
+        size_matches = size in (None, self._hashed_bytes)
+        return size_matches and self.file.sha256 in (None, self._digest.hexdigest())
 
     def _hash(self, chunk: bytes) -> None:
         self._digest.update(chunk)
-        self._hashed += len(chunk)
+        self._hashed_bytes += len(chunk)
 
     def _make_link(self) -> None:
         self.link.parent.mkdir(parents=True, exist_ok=True)
@@ -263,10 +266,11 @@ class _Blob:
             self.link.symlink_to(os.path.relpath(self._path, self.link.parent))
         else:
             self._path.replace(self.link)
-        # Other tools find the revision through this file when they are offline.
-        (refs := self._folder / "refs").mkdir(exist_ok=True)
-        (draft := self._folder / f"main.{os.getpid()}.tmp").write_text(self.file.commit)
-        draft.replace(refs / "main")
+        # Other tools find the revision through refs/main when they are offline.
+        (self._folder / "refs").mkdir(exist_ok=True)
+        temporary = self._folder / f"main.{os.getpid()}.tmp"
+        temporary.write_text(self.file.commit)
+        temporary.replace(self._folder / "refs" / "main")
 
 
 def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
@@ -279,7 +283,7 @@ def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
 
 
 def _size(path: Path) -> int:
-    """The size is 0 if there is no such file, as when another process has just renamed it."""
+    """The file's size, or 0 if it is missing, as when another process has just renamed it."""
     try:
         return path.stat().st_size
     except FileNotFoundError:

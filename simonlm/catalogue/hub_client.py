@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 BACKOFF_SECONDS = (0.5, 1, 2, 4, 8)
-"""The waits between attempts that bring no new bytes. After the last, the failure is final."""
+"""The waits between attempts that bring no new bytes. A failure after the last wait is final."""
 MAX_WAIT_SECONDS = 330
-"""The most that those waits may add up to. The Hub's rate limits reset every five minutes."""
+"""The limit on the total wait between retries. The Hub's rate limits reset every five minutes."""
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 MAX_RANGE_BYTES = 16 * 2**30
 """The Hub's CDN refuses to send a very large file in one response."""
@@ -37,7 +37,7 @@ MAX_LISTING_PAGES = 100
 
 
 class HubFailure(Exception):
-    """The message names the cause and the next step."""
+    """A download has failed for good. The message names the cause and the next step."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class HubFile:
 
     @property
     def sha256(self) -> str | None:
-        """The Hub gives this for large files. A small file's ETag is its git object id."""
+        """A large file's ETag is its SHA-256. A small file's ETag is its git object id."""
         return self.etag if re.fullmatch("[0-9a-f]{64}", self.etag) else None
 
 
@@ -61,7 +61,7 @@ class HubClient:
             raise HubFailure("it isn't cached and HF_HUB_OFFLINE is set; unset that to download it")
         self._repo, self._on_wait = repo, on_wait
         self._hosts_reached: set[bytes] = set()
-        # huggingface_hub makes a request of its own when a stored login has expired.
+        # huggingface_hub renews an expired login itself, and must do so through our proxy rules.
         hf.set_client_factory(_new_client)
         token = get_token_to_send(token)
         if not re.fullmatch("[ -~]*", token or ""):
@@ -70,7 +70,7 @@ class HubClient:
         if token:
             # httpx2 drops this header when a redirect leads to another origin.
             self._http.headers["Authorization"] = f"Bearer {token}"
-        self._http.event_hooks = {"response": [self._note_host]}
+        self._http.event_hooks = {"response": [lambda r: self._hosts_reached.add(r.url.netloc)]}
 
     def close(self) -> None:
         self._http.close()
@@ -86,14 +86,14 @@ class HubClient:
                 raise _not_the_hub() from None
             if not (link := response.links.get("next")):
                 return names
-            # A mirror passes on links to the Hub itself, and the token must not follow those.
+            # A mirror's links may point at the real Hub, which must not get the mirror's token.
             url = response.url.join(link["url"]).copy_with(scheme=first.scheme, netloc=first.netloc)
         raise HubFailure(f"its listing has over {MAX_LISTING_PAGES} pages; name the `file` to use")
 
-    def describe(self, name: str, revision: str | None) -> HubFile:
+    def file_info(self, name: str, revision: str | None) -> HubFile:
         if not all(part.strip(".") and "\\" not in part for part in name.split("/")):
             raise HubFailure("that is no file name; write its path inside the repository")
-        return self.retrying(partial(self._describe, name, revision))
+        return self.retrying(partial(self._get_file_info, name, revision))
 
     def read(self, file: HubFile, start: int) -> Generator[bytes, None, None]:
         """The file's bytes from `start` on, in one attempt."""
@@ -110,12 +110,12 @@ class HubClient:
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             with self._http.stream("GET", file.url, headers=headers, timeout=timeout) as response:
                 response.raise_for_status()
-                # A server that ignores Range sends bytes that are already here.
+                # A server that ignores Range starts again, so skip the bytes that we have.
                 skip = position - _first_byte(response, position)
                 for chunk in response.iter_bytes():
-                    fresh, skip = chunk[skip:], max(skip - len(chunk), 0)
-                    position += len(fresh)
-                    yield fresh
+                    new, skip = chunk[skip:], max(skip - len(chunk), 0)
+                    position += len(new)
+                    yield new
             if file.size is None:
                 return
             if position == before:
@@ -124,18 +124,18 @@ class HubClient:
     def retrying(
         self, attempt: Callable[[], Result], progress: Callable[[], int] = lambda: 0
     ) -> Result:
-        """Repeat `attempt` after a transient failure. The bounds reset when `progress` grows."""
-        failures, waited, furthest = 0, 0.0, progress()
+        """Retry `attempt` after transient failures. The backoff resets when `progress` grows."""
+        failures, waited, best = 0, 0.0, progress()
         while True:
             try:
                 return attempt()
             except (httpx2.HTTPStatusError, httpx2.RequestError) as error:
-                if progress() > furthest:
-                    failures, waited, furthest = 0, 0.0, progress()
+                if progress() > best:
+                    failures, waited, best = 0, 0.0, progress()
                 cause, advice = self._explain(error)
                 if not self._is_transient(error) or failures == len(BACKOFF_SECONDS):
                     raise HubFailure(f"{cause}; {advice}") from None
-                seconds = max(_seconds_asked(error), BACKOFF_SECONDS[failures])
+                seconds = max(_retry_after(error), BACKOFF_SECONDS[failures])
                 if waited + seconds > MAX_WAIT_SECONDS:
                     raise HubFailure(f"{cause}; try again in {seconds:,.0f} s") from None
             log.warning("Fetching %s: %s. Trying again in %.3g s.", self._repo, cause, seconds)
@@ -146,7 +146,7 @@ class HubClient:
     def _get_page(self, url: httpx2.URL) -> httpx2.Response:
         return self._http.get(url).raise_for_status()
 
-    def _describe(self, name: str, revision: str | None) -> HubFile:
+    def _get_file_info(self, name: str, revision: str | None) -> HubFile:
         responses = self._head(hf.hf_hub_url(self._repo, name, revision=revision))
         commit = etag = ""
         for headers in (response.headers for response in responses):
@@ -158,7 +158,7 @@ class HubClient:
         if not (etag and re.fullmatch(r"\w{1,64}", commit)):
             raise _not_the_hub()
         if not re.fullmatch(r"[\w-]{1,128}", etag):
-            etag = hashlib.sha256(etag.encode()).hexdigest()[:32]  # It becomes a file's name.
+            etag = hashlib.sha256(etag.encode()).hexdigest()[:32]  # It must be a safe file name.
         last = responses[-1].headers
         size = last.get("X-Linked-Size") or last.get("Content-Length", "")
         url = hf.hf_hub_url(self._repo, name, revision=commit)
@@ -166,7 +166,7 @@ class HubClient:
         return HubFile(name, url, commit, etag, int(size) if known else None)
 
     def _head(self, url: str) -> list[httpx2.Response]:
-        """The chain of redirects, as far as the response that gives the file's size."""
+        """Send HEAD, following redirects until a response gives the size. Returns all responses."""
         headers = {"Accept-Encoding": "identity", constants.X_HF_DOWNLOAD_COUNTER: "1"}
         request, responses = self._http.build_request("HEAD", url, headers=headers), []
         for _ in range(MAX_REDIRECTS):
@@ -179,14 +179,11 @@ class HubClient:
             request = response.next_request
         raise httpx2.TooManyRedirects("too many redirects", request=request)
 
-    def _note_host(self, response: httpx2.Response) -> None:
-        self._hosts_reached.add(response.url.netloc)
-
     def _is_transient(self, error: httpx2.HTTPStatusError | httpx2.RequestError) -> bool:
         if isinstance(error, httpx2.HTTPStatusError):
             return error.response.status_code in RETRIED_STATUSES
         if isinstance(error, httpx2.ConnectError | httpx2.ProxyError | httpx2.TimeoutException):
-            # With no network, or a blocked host, the failure should be quick.
+            # Retry only a host that has answered before, so that being offline fails quickly.
             return error.request.url.netloc in self._hosts_reached
         return isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
 
@@ -205,13 +202,13 @@ class HubClient:
             return f"it is gated ({status})", f"accept its terms at {page} and set HF_TOKEN"
         if error.request.url.netloc != httpx2.URL(constants.ENDPOINT).netloc:
             return f"{host} answered {status}", "check that this network may reach that host"
-        steps = {
+        advice_by_status = {
             401: "check the name, and for a private repository set a valid HF_TOKEN",
             403: "check that HF_TOKEN and this network may reach it",
             404: "check the names of the repository and the file",
             429: "try again later, or set HF_TOKEN for a higher rate limit",
         }
-        return f"the Hub answered {status}", steps.get(status, "try again later")
+        return f"the Hub answered {status}", advice_by_status.get(status, "try again later")
 
 
 def _new_client() -> httpx2.Client:
@@ -224,17 +221,17 @@ def _new_client() -> httpx2.Client:
     )
 
 
-def _first_byte(response: httpx2.Response, asked: int) -> int:
+def _first_byte(response: httpx2.Response, requested: int) -> int:
     """The offset in the file at which the response's body begins."""
     if response.status_code != 206:
         return 0
     found = re.match("bytes ([0-9]{1,18})-", response.headers.get("Content-Range", ""))
-    if not found or int(found[1]) > asked:
+    if not found or int(found[1]) > requested:
         raise HubFailure("the server sent the wrong part of it; check HF_ENDPOINT and any proxy")
     return int(found[1])
 
 
-def _seconds_asked(error: httpx2.HTTPError) -> float:
+def _retry_after(error: httpx2.HTTPError) -> float:
     """The wait that Retry-After names, in seconds or as a date, or else the Hub's RateLimit."""
     if not isinstance(error, httpx2.HTTPStatusError):
         return 0

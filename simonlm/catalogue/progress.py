@@ -1,4 +1,4 @@
-"""What a fetch tells whoever waits for it."""
+"""Progress reports from a download or a conversion."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ class Progress:
     stage: Literal["downloading", "converting"]
     done: int = 0
     total: int = 0
-    """Bytes; 0 where they aren't known."""
+    """`done` and `total` are in bytes, and 0 if unknown."""
 
     def __str__(self) -> str:
         if not self.total:
@@ -22,7 +22,7 @@ class Progress:
 class FetchCallbacks:
     on_progress: Callable[[Progress], None] = lambda progress: None
     on_weights: Callable[[int], None] = lambda size: None
-    """Told what a model will weigh in memory, before it is downloaded. It may refuse by raising."""
+    """Called before a download with the bytes that the weights need in memory. Raise to cancel."""
 
 
 NO_CALLBACKS = FetchCallbacks()

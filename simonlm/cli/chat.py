@@ -1,10 +1,10 @@
-"""`simonlm chat`: through the running server if there is one, and else with a model of its own."""
+"""`simonlm chat`: chat through the running server if there is one, or else load a model here."""
 
 import asyncio
 import sys
 import time
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from rich.console import Console
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.cli.running import base_url, relayed_names, served_models
+from simonlm.cli.server_client import auth_headers, base_url, forwarded_names, served_models
 from simonlm.cli.terminal import printable
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
@@ -27,11 +27,11 @@ from simonlm.userfiles import decode
 
 HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves."
 
-aside = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class ServerSearch(WebSearch):
-    """The running server's search. It is sent the query alone."""
+    """Searches the web through the running server, which is sent only the query."""
 
     deadline = DEADLINE + 5
 
@@ -39,9 +39,7 @@ class ServerSearch(WebSearch):
         super().__init__(settings.model_copy(update={"web_search": True}))
 
     async def ask(self, query: str) -> Results:
-        key = self._settings.api_key
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        url = f"{base_url(self._settings)}/web-search"
+        url, headers = f"{base_url(self._settings)}/web-search", auth_headers(self._settings)
         try:
             async with receiving.client(direct=True) as client:
                 response = await client.get(url, params={"q": query}, headers=headers)
@@ -55,29 +53,32 @@ class ServerSearch(WebSearch):
         raise SearchFailed(reason.removeprefix(FAILED))
 
 
-class Talk:
+class ChatClient:
+    """Sends requests to the server or to a `Service` of its own, and prints the replies."""
+
     def __init__(self, settings: Settings) -> None:
         self._loop = asyncio.Runner()
-        self._source: Service | Upstream
+        self._backend: Service | Upstream
         self._chat: Callable[[ChatRequest], Events]
-        cards = served_models(settings)
+        served = served_models(settings)
         # A running server's settings decide whether and where a search goes.
-        search = WebSearch(settings) if cards is None else ServerSearch(settings)
-        if not (name := _name_on_the_server(settings, cards or [])):
-            self._source = service = Service(settings)
+        search = WebSearch(settings) if served is None else ServerSearch(settings)
+        if not (name := _name_on_server(settings, served or [])):
+            self._backend = service = Service(settings)
             service.search = search
             self._chat = service.chat
         else:
             entry = ModelEntry(url=base_url(settings), model=name)
             key = settings.api_key or ""
-            self._source = server = Upstream("the server", entry, settings, key, own_server=True)
+            self._backend = server = Upstream("the server", entry, settings, key, own_server=True)
             self._chat = lambda request: server.chat(request, RequestSearch(search, request), None)
 
     def reply(self, request: ChatRequest) -> tuple[str, bool]:
-        """The answer so far, and whether Ctrl-C stopped it."""
+        """Print one reply. Returns its text, and whether Ctrl-C cut it short."""
         answer: list[str] = []
+        request = replace(request, received_at=time.monotonic())
         try:
-            self._loop.run(self._show(replace(request, received_at=time.monotonic()), answer))
+            self._loop.run(self._print_events(request, answer))
         except KeyboardInterrupt:
             return "".join(answer), True
         finally:
@@ -87,22 +88,22 @@ class Talk:
 
     def close(self) -> None:
         with self._loop:
-            self._loop.run(self._source.close(Unavailable("the chat has ended")))
+            self._loop.run(self._backend.close(Unavailable("the chat has ended")))
 
-    async def _show(self, request: ChatRequest, answer: list[str]) -> None:
+    async def _print_events(self, request: ChatRequest, answer: list[str]) -> None:
         sources: tuple[Source, ...] = ()
-        notes, thinking = [], False
+        notes, in_reasoning = [], False
         async with aclosing(self._chat(request)) as events:
             async for event in events:
-                if thinking and not isinstance(event, Reasoning):
-                    thinking = False
-                    aside.print("\n")
+                if in_reasoning and not isinstance(event, Reasoning):
+                    in_reasoning = False
+                    stderr.print("\n")
                 match event:
                     case Started():
                         sources = event.sources
                     case Reasoning() if sys.stdout.isatty():
-                        thinking = True
-                        aside.print(printable(event.text), style="dim", end="")
+                        in_reasoning = True
+                        stderr.print(printable(event.text), style="dim", end="")
                     case Text():
                         answer.append(event.text)
                         shown = printable(event.text) if sys.stdout.isatty() else event.text
@@ -114,67 +115,68 @@ class Talk:
                     case Done():
                         notes += [*event.warnings, *(f"{s.title}: {s.url}" for s in sources)]
         if notes:
-            aside.print(printable("\n".join(["", *notes])), style="dim")
+            stderr.print(printable("\n".join(["", *notes])), style="dim")
 
 
-def _name_on_the_server(settings: Settings, cards: list[dict[str, Any]]) -> str | None:
-    """None if no server runs, or if it doesn't have the model."""
-    names = {name.lower() for card in cards for name in (card["id"], *card["aliases"])}
-    if not names or (wanted := settings.model or DEFAULT).lower() in names:
-        return wanted if names else None
-    own, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
-    # A likeness of names is no reason to send text that was meant for a local model upstream.
-    return own if own.lower() in names - relayed_names(cards) else None
+def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | None:
+    """The server's name for the chosen model. None if no server runs, or if it lacks the model."""
+    names = {name.lower() for model in served for name in (model["id"], *model["aliases"])}
+    if not names:
+        return None
+    if (requested := settings.model or DEFAULT).lower() in names:
+        return requested
+    resolved, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
+    # Text that was meant for a local model must not go to an upstream that has the same name.
+    return resolved if resolved.lower() in names - forwarded_names(served) else None
 
 
-def run(settings: Settings, words: list[str], blank: ChatRequest) -> int:
-    """`blank` holds the system prompt and the switches. Returns the exit status."""
+def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
+    """Returns the exit status. `base_request` holds the system prompt and the command's flags."""
     piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read())
     typed = " ".join(words).encode(errors="replace").decode()
     question = "\n\n".join(filter(str.strip, [piped, typed]))
     if not (question or sys.stdin.isatty()):
         raise BadRequest("there is nothing to ask; give a question as an argument or in the pipe")
-    reply_log.disabled = True  # Its warnings are shown under each reply.
-    talk = Talk(settings)
-    try:
+    reply_log.disabled = True  # The log would repeat the warnings that are printed under a reply.
+    with closing(ChatClient(settings)) as client:
         if not question:
-            _converse(talk, replace(blank, truncate=True))
+            _run_interactive(client, replace(base_request, truncate=True))
             return 0
-        messages = (*blank.messages, Message("user", question))
-        request = replace(blank, messages=messages, search_query=typed)
+        messages = (*base_request.messages, Message("user", question))
+        request = replace(base_request, messages=messages, search_query=typed)
         if request.web_search and not typed.strip():
-            unsearched = "piped text is never searched for; give the question as an argument"
-            request = replace(request, web_search=False, warnings=(unsearched,))
-        return 130 if talk.reply(request)[1] else 0
-    finally:
-        talk.close()
+            warning = "piped text is never searched for; give the question as an argument"
+            request = replace(request, web_search=False, warnings=(warning,))
+        _, interrupted = client.reply(request)
+        return 130 if interrupted else 0
 
 
-def _converse(talk: Talk, blank: ChatRequest) -> None:
+def _run_interactive(client: ChatClient, base_request: ChatRequest) -> None:
     with suppress(ImportError):
-        import readline  # noqa: F401 - importing it gives `input` editing and history
-    aside.print(HELP, style="dim")
-    history = blank.messages
+        import readline  # noqa: F401 - The import gives `input` line editing and history.
+    stderr.print(HELP, style="dim")
+    history = base_request.messages
     while (line := _read_line()) not in ("/exit", "/quit"):
         if line == "/clear":
-            history = blank.messages
+            history = base_request.messages
         elif line:
-            asked = (*history, Message("user", line))
+            messages = (*history, Message("user", line))
             try:
-                answer, stopped = talk.reply(replace(blank, messages=asked))
+                answer, interrupted = client.reply(replace(base_request, messages=messages))
             except SimonError as error:
-                aside.print(printable(f"error: {error}"), style="red")
+                stderr.print(printable(f"error: {error}"), style="red")
                 continue
-            history = (*asked, Message("assistant", answer)) if answer else history
-            aside.print("(stopped)\n" if stopped else "", style="dim")
+            if answer:
+                history = (*messages, Message("assistant", answer))
+            stderr.print("(stopped)\n" if interrupted else "", style="dim")
 
 
 def _read_line() -> str:
     try:
         return input("> ").encode(errors="replace").decode().strip()
     except KeyboardInterrupt:
-        aside.print(f"\n{HELP}", style="dim")
+        stderr.print(f"\n{HELP}", style="dim")
         return ""
     except EOFError:
-        aside.print()
+        stderr.print()
         return "/exit"

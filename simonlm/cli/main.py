@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""The command definitions. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import json
 import logging
@@ -24,8 +24,8 @@ app = typer.Typer(
 MODEL_HELP = "A catalogue name, a GGUF path, a safetensors folder or owner/repo[:QUANT]."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
-WHERE = ("models", "cache_dir")
-SERVER = ("host", "port", "api_key")
+CATALOGUE_FLAGS = ("models", "cache_dir")
+SERVER_FLAGS = ("host", "port", "api_key")
 
 
 @app.command()
@@ -35,7 +35,7 @@ def serve(settings: Settings, model: Model = None) -> None:
     from simonlm.api import server
 
     def announce(port: int, name: str) -> None:
-        text = _welcome(settings, port, name)
+        text = _startup_banner(settings, port, name)
         if settings.log_json:
             logging.getLogger("simonlm").info("%s", text.strip().partition("\n")[0])
         else:
@@ -45,30 +45,30 @@ def serve(settings: Settings, model: Model = None) -> None:
 
 
 @app.command()
-@with_settings(*WHERE, *SERVER, "n_ctx", "max_tokens", "log_level")
+@with_settings(*CATALOGUE_FLAGS, *SERVER_FLAGS, "n_ctx", "max_tokens", "log_level")
 def chat(
     settings: Settings,
-    question: Annotated[list[str] | None, typer.Argument(help="Without one, it converses.")] = None,
+    question: Annotated[list[str] | None, typer.Argument(help="Omit it to converse.")] = None,
     model: Annotated[str | None, typer.Option("--model", "-m", help=MODEL_HELP)] = None,
     system: Annotated[str, typer.Option("--system", "-s", help="A system prompt.")] = "",
-    think: Annotated[bool | None, typer.Option(help="By default, as the model likes.")] = None,
+    think: Annotated[bool | None, typer.Option(help="Override the model's reasoning mode.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Search the web first.")] = False,
 ) -> None:
     """Ask a question, with any piped text before it, or hold a conversation."""
-    from simonlm.cli import chat as talk
+    from simonlm.cli.chat import run
 
     if "log_level" not in settings.model_fields_set:
         logs.configure("warning")
         settings = settings.model_copy(update={"log_level": "warning"})
     messages = (Message("system", system),) if system else ()
-    blank = ChatRequest(messages, think=think, web_search=search, streamed=True)
-    raise typer.Exit(talk.run(settings, question or [], blank))
+    base_request = ChatRequest(messages, think=think, web_search=search, streamed=True)
+    raise typer.Exit(run(settings, question or [], base_request))
 
 
 @app.command()
-@with_settings(*WHERE, "hf_token")
+@with_settings(*CATALOGUE_FLAGS, "hf_token")
 def pull(settings: Settings, model: Model = None, as_json: AsJson = False) -> None:
-    """Download or convert a model ahead of its first use."""
+    """Download or convert a model before its first use."""
     from simonlm.cli import models
 
     name, path = models.pull(settings)
@@ -76,7 +76,7 @@ def pull(settings: Settings, model: Model = None, as_json: AsJson = False) -> No
 
 
 @app.command("list")
-@with_settings(*WHERE)
+@with_settings(*CATALOGUE_FLAGS)
 def list_models(settings: Settings, as_json: AsJson = False) -> None:
     """List the models, and which of them are on this machine."""
     from simonlm.cli import models
@@ -85,7 +85,7 @@ def list_models(settings: Settings, as_json: AsJson = False) -> None:
 
 
 @app.command()
-@with_settings(*SERVER)
+@with_settings(*SERVER_FLAGS)
 def ps(settings: Settings, as_json: AsJson = False) -> None:
     """List the models that the running server has loaded."""
     from simonlm.cli import models
@@ -94,40 +94,36 @@ def ps(settings: Settings, as_json: AsJson = False) -> None:
 
 
 @app.command()
-@with_settings(*WHERE)
+@with_settings(*CATALOGUE_FLAGS)
 def rm(
     settings: Settings, model: Annotated[str, typer.Argument(help="As `list` names it.")]
 ) -> None:
-    """Remove a model that was downloaded or converted, and its saved prefixes."""
+    """Remove a model that was downloaded or converted, and its prefix cache on disk."""
     from simonlm.cli import models
 
     if not model.strip():
         raise ModelError("the name is empty; `simonlm list` shows the models")
-    models.remove_model(settings)
+    models.remove(settings)
 
 
 @app.command()
 def trust(
-    ignore: Annotated[bool, typer.Option("--ignore", help="Have them ignored instead.")] = False,
+    ignore: Annotated[bool, typer.Option("--ignore", help="Ignore the files instead.")] = False,
 ) -> None:
-    """Let commands use this folder's models.toml and .env, as those files are now."""
+    """Let commands use this folder's models.toml and .env, until those files change."""
     from simonlm.cli.trust import Folder
 
     with reporting_errors():
-        for line in Folder({}).decide(trusted=not ignore):
+        for line in Folder({}).save_decisions(trusted=not ignore):
             typer.echo(line)
 
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check the build, devices, memory and settings, and say how to fix each problem."""
-    from simonlm.cli import tables
-    from simonlm.cli.doctor import examine
+    from simonlm.cli.doctor import run
 
-    findings = examine()
-    columns = ["check", "status", "detail", *["fix"] * any(finding.fix for finding in findings)]
-    tables.show([vars(finding) for finding in findings], columns, as_json)
-    raise typer.Exit(any(finding.status == "problem" for finding in findings))
+    raise typer.Exit(run(as_json))
 
 
 @app.command()
@@ -139,21 +135,9 @@ def convert(
     quant: Annotated[str, typer.Option(help="F16, Q8_0, Q4_K_M and so on.")] = "Q8_0",
 ) -> None:
     """Convert a safetensors model to a GGUF."""
-    from simonlm.catalogue.catalogue import HUB_NAME
-    from simonlm.catalogue.convert import convert as converter
-    from simonlm.catalogue.fetch import download_safetensors
-    from simonlm.catalogue.hub import Repository
+    from simonlm.cli import models
 
-    converter.check_quant(quant.upper())
-    if out.is_dir() or not out.absolute().parent.is_dir():
-        raise ModelError(f"can't write {out}; name a file in a folder that exists")
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
-        if not HUB_NAME.fullmatch(source):
-            raise ModelError(f"{source} is neither a folder nor an owner/repo; check the name")
-        repository = Repository(source, settings.hf_token)
-        folder = download_safetensors(repository, repository.files())
-    converter.convert(folder, out, quant.upper())
+    models.convert(settings, source, out, quant.upper())
     typer.echo(out)
 
 
@@ -161,19 +145,19 @@ def convert(
 @with_settings("cache_dir")
 def cache(
     settings: Settings,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove them all.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove every cached prefix.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show or clear the prefixes that are saved on disk."""
-    from simonlm.cli import cache as prefixes
+    """Show or clear the prefix cache on disk."""
+    from simonlm.cli import prefix_cache
 
     if clear:
-        prefixes.clear(settings.cache_dir)
-    prefixes.show(settings, as_json)
+        prefix_cache.clear(settings.cache_dir)
+    prefix_cache.show(settings, as_json)
 
 
-def _welcome(settings: Settings, port: int, model: str) -> str:
-    from simonlm.cli.running import base_url
+def _startup_banner(settings: Settings, port: int, model: str) -> str:
+    from simonlm.cli.server_client import base_url
 
     url = f"{base_url(settings, port)}/v1"
     body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}]})

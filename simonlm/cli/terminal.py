@@ -1,22 +1,51 @@
-"""Showing other people's text at a terminal, and asking the person who sits at it."""
+"""Terminal input and output: tables, untrusted text, and yes-or-no questions."""
 
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import typer
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from simonlm.catalogue.progress import format_size
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """`text` without the characters that would drive the terminal."""
-    return CONTROL.sub("", text)
+    """Remove control characters, with which a model or a file could send escape sequences."""
+    return CONTROL_CHARACTERS.sub("", text)
+
+
+def print_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
+    """Print `columns` of each row as a table, or the whole rows as JSON."""
+    from rich.console import Console  # Every command imports this module, and few need rich.
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    if as_json:
+        print(json.dumps(rows))
+        return
+    titles = [name.upper().replace("BYTES", "SIZE") for name in columns]
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(_format_cell(name, row[name]))) for name in columns))
+    console = Console()
+    (console if console.is_terminal else Console(width=400)).print(table)
+
+
+def _format_cell(column: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if column == "bytes":
+        return format_size(value)
+    return ", ".join(value) if isinstance(value, list | tuple) else str(value)
 
 
 def confirm(question: Callable[[], str]) -> bool | None:
-    """A person's yes or no, or None if there is no terminal to ask at.
+    """Ask the user for a yes or a no. Returns None if there is no terminal to ask at.
 
     The answer is read from the terminal itself, since standard input may be a pipe.
     """
@@ -25,7 +54,7 @@ def confirm(question: Callable[[], str]) -> bool | None:
     with os.fdopen(terminal, "r+b", buffering=0) as stream:
         with suppress(OSError):
             if os.tcgetpgrp(terminal) != os.getpgrp():
-                return None  # A background job that reads from its terminal is stopped.
+                return None  # SIGTTIN would stop a background job that read from its terminal.
         prompt = f"{question()} [y/N] "
         while True:
             stream.write(prompt.encode(errors="replace"))
@@ -37,10 +66,10 @@ def confirm(question: Callable[[], str]) -> bool | None:
 
 
 def _open_terminal() -> int | None:
-    # A program that captures all three streams would never show the question to anyone.
+    # If all three standard streams are captured, a program is running us and nobody would answer.
     for descriptor in filter(os.isatty, (2, 0, 1)):
         with suppress(OSError):
             return os.open(os.ttyname(descriptor), os.O_RDWR | os.O_NOCTTY)
         with suppress(OSError):
-            return os.open("/dev/tty", os.O_RDWR)  # After `su`, the device is another user's.
+            return os.open("/dev/tty", os.O_RDWR)  # After `su`, another user owns the named device.
     return None

@@ -1,3 +1,5 @@
+"""Loading and merging `models.toml` files, and resolving names."""
+
 from pathlib import Path
 
 import pytest

@@ -40,7 +40,7 @@ SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds of each wait before a retry, which then takes no time."""
+    """Records the seconds of each wait before a retry, and skips the wait."""
     asked = []
     monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=asked.append, time=time.time))
     return asked
@@ -108,7 +108,7 @@ def test_other_tools_use_what_we_download_and_we_use_theirs(hub, cache):
     download()
     found = hf.hf_hub_download("own/m", "m.bin", local_files_only=True)
     assert os.path.realpath(found) == str(cache.resolve() / "blobs" / SHA256)
-    scan = hf.scan_cache_dir()
+    scan = hf.scan_cache_dir(cache.parent)
     assert (scan.size_on_disk, scan.warnings) == (len(CONTENT), [])
     hf.hf_hub_download("own/m", "theirs.bin")
     hub.commit = "d" * 40
@@ -148,7 +148,7 @@ def test_only_the_missing_bytes_need_disk_space(cache, monkeypatch):
     ],
     ids=["complete", "damaged", "too long"],
 )
-def test_a_partial_file_is_only_as_good_as_its_hash(hub, cache, partial, ranges):
+def test_a_partial_file_is_kept_only_if_the_final_hash_matches(hub, cache, partial, ranges):
     leave_partial(cache, partial)
     download()
     assert hub.ranges == ranges
@@ -180,12 +180,12 @@ FAULTS = st.one_of(
 
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(FAULTS, max_size=5), st.booleans(), st.integers(0, len(CONTENT)))
-def test_any_five_faults_are_survived_with_or_without_range(hub, cache, faults, ranges, kept):
+def test_any_five_faults_are_survived_with_or_without_range(hub, cache, faults, ranges, present):
     for path in [*cache.glob("blobs/*"), *cache.glob("snapshots/*/*")]:
         path.unlink()
-    leave_partial(cache, CONTENT[:kept])
+    leave_partial(cache, CONTENT[:present])
     hub.faults["GET"], hub.honours_range = faults, ranges
-    assert download()[0] == kept
+    assert download()[0] == present
 
 
 def test_retries_go_on_while_each_brings_new_bytes(hub, cache, waits):
@@ -198,14 +198,14 @@ def test_retries_go_on_while_each_brings_new_bytes(hub, cache, waits):
     ("fault", "words"),
     [(Fault(503), "answered 503; try again later"), (Fault(drop_after=1000), "check the network")],
 )
-def test_retries_that_bring_nothing_end(hub, cache, waits, fault, words):
+def test_retries_stop_when_they_bring_no_new_bytes(hub, cache, waits, fault, words):
     hub.faults["GET"], hub.honours_range = [fault] * 99, False
     with pytest.raises(ModelError, match=words):
         download()
     assert waits == [0.5, 1, 2, 4, 8]
 
 
-def test_a_connection_that_goes_silent_is_replaced(hub, cache, monkeypatch):
+def test_a_stalled_connection_is_replaced(hub, cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
     hub.faults["GET"] = [Fault(pause_after=5000)]
     download()
@@ -226,7 +226,7 @@ def test_a_rate_limit_is_waited_out(hub, cache, waits, request_kind, form):
     assert waits == [pytest.approx(120, abs=20)]
 
 
-def test_a_wait_past_the_bound_is_an_error_at_once(hub, cache, waits):
+def test_a_retry_after_over_the_limit_fails_at_once(hub, cache, waits):
     hub.faults["HEAD"] = [Fault(429, {"Retry-After": "3600"})]
     with pytest.raises(ModelError, match="answered 429; try again in 3,600 s"):
         download()
@@ -341,7 +341,7 @@ def test_a_second_download_waits_for_the_first_and_shows_its_progress(hub, cache
 
 
 def test_the_wait_for_a_stalled_process_ends(cache, monkeypatch):
-    monkeypatch.setattr(hub_module, "STALLED_PEER_SECONDS", 0)
+    monkeypatch.setattr(hub_module, "MAX_STALL_SECONDS", 0)
     (locks := cache.parent / ".locks" / cache.name).mkdir(parents=True)
     with WeakFileLock(locks / f"{SHA256}.lock"), pytest.raises(ModelError, match="end it"):
         download()
@@ -364,22 +364,25 @@ def test_a_waiting_pull_takes_over_from_one_that_is_killed(hub, cache, tmp_path)
 
 
 @pytest.fixture(scope="module")
-def small_files():
-    """SmolLM2's configuration and tokenizer. This runs before `cache` changes the endpoint."""
+def metadata_files():
+    """SmolLM2's configuration and tokenizer. Fetched before `cache` changes the endpoint."""
     folder = models.safetensors(models.SMOLLM2)
     return {path.name: path.read_bytes() for path in folder.glob("*.json")}
 
 
-def test_a_model_that_we_cannot_convert_is_refused_before_its_weights(hub, cache, small_files):
-    config = small_files["config.json"].replace(b"llama", b"other").replace(b"Llama", b"Other")
-    hub.repositories["own/m"] = small_files | {"config.json": config, "model.safetensors": CONTENT}
+def test_a_model_that_we_cannot_convert_is_refused_before_its_weights(hub, cache, metadata_files):
+    config = metadata_files["config.json"].replace(b"llama", b"other").replace(b"Llama", b"Other")
+    hub.repositories["own/m"] = metadata_files | {
+        "config.json": config,
+        "model.safetensors": CONTENT,
+    }
     with pytest.raises(ModelError, match=r"(?i)other"):
         fetch(ModelEntry(repo="own/m"), Settings())
     assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
 
 
-def test_the_small_files_and_the_weights_are_one_progress(hub, cache, small_files):
-    hub.repositories["own/m"], reports = small_files | {"model.safetensors": CONTENT}, []
+def test_the_metadata_and_the_weights_share_one_progress_total(hub, cache, metadata_files):
+    hub.repositories["own/m"], reports = metadata_files | {"model.safetensors": CONTENT}, []
     repository = Repository("own/m", None, FetchCallbacks(reports.append))
     download_safetensors(repository, repository.files())
     done = [report.done for report in reports]
@@ -415,7 +418,7 @@ def test_a_cached_gguf_that_was_damaged_is_downloaded_again(hub, cache, tmp_path
     assert fetch(entry, own).read_bytes() == content
 
 
-def test_a_conversion_of_the_original_counts_with_no_file_named(cache, tmp_path):
+def test_a_conversion_of_convert_from_is_found_when_the_entry_names_no_file(cache, tmp_path):
     entry = ModelEntry(repo="own/m", quant="Q8_0", convert_from="own/original")
     (converted := tmp_path / "converted/own--original/Q8_0.gguf").parent.mkdir(parents=True)
     converted.touch()

@@ -9,7 +9,7 @@ from scripts import models
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
-LONG = "The keeper counted the ships. " * 120
+LONG = "The sailor counted the ships. " * 120
 
 
 def kill(server):
@@ -41,7 +41,7 @@ def test_two_servers_convert_once_after_a_kill_in_a_conversion_and_share_prefixe
 
 
 @pytest.mark.skipif(not hasattr(psutil, "RLIMIT_FSIZE"), reason="needs Linux's prlimit")
-def test_a_cache_write_that_runs_out_of_room_costs_only_the_prefix(serve, smollm2, tmp_path):
+def test_a_full_disk_loses_only_the_prefix_that_was_being_saved(serve, smollm2, tmp_path):
     server = serve(smollm2).ready()
     (engine,) = server.children()
     engine.rlimit(psutil.RLIMIT_FSIZE, (1_000_000, 1_000_000))

@@ -1,4 +1,4 @@
-"""The terminal, as a person and a script use it."""
+"""The `simonlm` commands, run as real processes from a terminal and from a script."""
 
 import json
 import os
@@ -52,8 +52,11 @@ def test_chat_and_ps_use_a_running_server(simonlm, server):
 
 def test_ctrl_c_stops_the_reply_and_not_the_program(simonlm, catalogue):
     catalogue("[models.tiny]\npath = GGUF\ntemperature = 0")
-    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
-    chat = pexpect.spawn(f"{SIMONLM}", ["chat", "-m", "tiny"], encoding="utf-8", preexec_fn=heeding)
+    # If pytest runs as a background job, its children inherit an ignored SIGINT.
+    reset_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    chat = pexpect.spawn(
+        f"{SIMONLM}", ["chat", "-m", "tiny"], encoding="utf-8", preexec_fn=reset_sigint
+    )
     chat.expect("> ")
     chat.sendline("Write a very long story about a lighthouse, in ten chapters.")
     chat.expect(r"chapters\.\s+\S+ \S+ \S+ ")

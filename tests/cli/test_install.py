@@ -1,3 +1,5 @@
+"""Installing the package, and what `simonlm --help` imports."""
+
 import shutil
 import subprocess
 import sys
@@ -12,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_help_loads_nothing_heavy():
-    heavy = "{'llama_cpp', 'numpy', 'fastapi', 'huggingface_hub'}"
+    heavy = "{'llama_cpp', 'numpy', 'fastapi', 'huggingface_hub', 'httpx2', 'rich'}"
     code = f"import sys, simonlm.cli.main; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
@@ -28,14 +30,14 @@ def test_help_loads_nothing_heavy():
 )
 def test_the_build_suits_the_machine(tmp_path, monkeypatch, platform, programs, backend, words):
     for name in programs:
-        (tmp_path / name).write_text("#!/bin/sh\necho 'GPU 0: a card'")
+        (tmp_path / name).write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4'")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.delenv("BACKEND", raising=False)
     monkeypatch.setattr(sys, "platform", platform)
-    chosen, said = install.choose_backend()
-    assert chosen == backend and words in said
+    chosen, explanation = install.choose_backend()
+    assert chosen == backend and words in explanation
 
 
 @pytest.mark.heavy
@@ -55,7 +57,7 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2
             run("git", "-C", copy, *step)
         package = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    # Only llama.cpp is taken as built. The rest comes from what the package declares.
+    # Reuse the built llama.cpp. Everything else must come from the declared dependencies.
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     for built in Path(sysconfig.get_path("purelib")).glob("llama_cpp*"):
         (packages / built.name).symlink_to(built)

@@ -1,4 +1,4 @@
-"""A folder's models.toml and .env may be someone else's."""
+"""Trusting the current folder's models.toml and .env, which may be someone else's."""
 
 import itertools
 import json
@@ -10,9 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 from simonlm.catalogue.catalogue import shipped_file
-from simonlm.cli.git import is_tracked
 from simonlm.cli.main import app
-from simonlm.cli.trust import Folder
+from simonlm.cli.trust import Folder, is_tracked
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 from tests.support.search_engine import FACT, SearchEngine
@@ -22,7 +21,7 @@ from tests.support.upstream import Reply, UpstreamStandIn, as_json, saying
 pytestmark = pytest.mark.timeout(120)
 
 UNUSED_PORT = free_port()
-OWN = """
+USER_MODELS = """
 [models.cloud]
 url = "http://127.0.0.1:9/v1"
 api_key_env = "CLOUD_KEY"
@@ -60,7 +59,7 @@ def repository(away_from_the_users_files, tmp_path, monkeypatch):
 
 @pytest.fixture
 def default_port(monkeypatch):
-    """Leaves the port to `.env`, with a default at which no server of the user's listens."""
+    """Unsets PORT so that `.env` decides, and moves the default away from any real server."""
 
     def move_to(port):
         monkeypatch.setattr(Settings.model_fields["port"], "default", port)
@@ -74,7 +73,7 @@ def default_port(monkeypatch):
 
 
 @pytest.fixture
-def users_own(tmp_path):
+def user_models(tmp_path):
     def save(text):
         write({tmp_path / "config/simonlm/models.toml": text}, tracked=False)
 
@@ -82,25 +81,27 @@ def users_own(tmp_path):
 
 
 @pytest.fixture
-def far():
+def upstream():
     with UpstreamStandIn() as stand_in:
         yield stand_in
 
 
-def routing_to(far):
-    return f'[models.x]\nurl = "{far.url}"\napi_key_env = "ANY_SECRET"\n[routes]\ndefault = "x"\n'
+def routing_to(upstream):
+    return (
+        f'[models.x]\nurl = "{upstream.url}"\napi_key_env = "ANY_SECRET"\n[routes]\ndefault = "x"\n'
+    )
 
 
-def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes(far):
-    write({"models.toml": routing_to(far)})
+def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes(upstream):
+    write({"models.toml": routing_to(upstream)})
     for command in (["chat", "Bugs?"], ["list"], ["pull"], ["rm", "x"]):
         refused = simonlm(*command, piped="the diff")
         assert refused.exit_code == 1 and "run `simonlm trust`" in refused.stderr
-    assert "simonlm trust" in simonlm("doctor").stdout and not far.bodies
-    assert f"to {far.url}, with $ANY_SECRET" in simonlm("trust").stdout
+    assert "simonlm trust" in simonlm("doctor").stdout and not upstream.bodies
+    assert f"to {upstream.url}, with $ANY_SECRET" in simonlm("trust").stdout
     answered = simonlm("chat", "Bugs?", piped="the diff")
-    assert (answered.stdout, answered.stderr, far.keys) == ("Hello.\n", "", ["Bearer sesame"])
-    write({"models.toml": routing_to(far) + "# changed"}, tracked=False)
+    assert (answered.stdout, answered.stderr, upstream.keys) == ("Hello.\n", "", ["Bearer sesame"])
+    write({"models.toml": routing_to(upstream) + "# changed"}, tracked=False)
     assert simonlm("chat", "Bugs?").exit_code == 1
     simonlm("trust", "--ignore")
     listed = simonlm("list", "--json")
@@ -108,39 +109,39 @@ def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes
     assert "ignored until `simonlm trust`" in listed.stderr
 
 
-def test_an_untracked_file_works_with_one_line_that_says_where_the_text_goes(far):
-    write({"models.toml": routing_to(far), ".env": "SIMONLM_CACHE_DIR=here"}, tracked=False)
+def test_an_untracked_file_works_with_one_line_that_says_where_the_text_goes(upstream):
+    write({"models.toml": routing_to(upstream), ".env": "SIMONLM_CACHE_DIR=here"}, tracked=False)
     answered = simonlm("chat", "Hi")
     (line,) = answered.stderr.splitlines()
-    assert answered.stdout == "Hello.\n" and far.url in line and "sesame" not in line
+    assert answered.stdout == "Hello.\n" and upstream.url in line and "sesame" not in line
 
 
 @pytest.mark.parametrize("answer", ["y", "n"])
-def test_a_terminal_is_asked_once_even_behind_a_pipe(far, users_own, answer):
+def test_a_terminal_is_asked_once_even_behind_a_pipe(upstream, user_models, answer):
     def run():
         command = f"echo y | {SIMONLM} chat Hi"
         return pexpect.spawn("sh", ["-c", command], encoding="utf-8", timeout=100)
 
     with UpstreamStandIn() as mine:
         mine.reply = saying("Mine.")
-        users_own(f'[models.mine]\nurl = "{mine.url}"\n[routes]\ndefault = "mine"')
-        write({"models.toml": routing_to(far), ".env": "SIMONLM_CACHE_DIR=here"})
+        user_models(f'[models.mine]\nurl = "{mine.url}"\n[routes]\ndefault = "mine"')
+        write({"models.toml": routing_to(upstream), ".env": "SIMONLM_CACHE_DIR=here"})
         with run() as first:
             first.expect_exact("[y/N] ")
-            assert far.url in first.before and not far.bodies
+            assert upstream.url in first.before and not upstream.bodies
             first.sendline(answer)
             first.expect_exact("Hello." if answer == "y" else "Mine.")
         assert simonlm("chat", "Hi").stdout == ("Hello.\n" if answer == "y" else "Mine.\n")
-    assert len(far.bodies) == (2 if answer == "y" else 0)
+    assert len(upstream.bodies) == (2 if answer == "y" else 0)
 
 
 @pytest.mark.parametrize("command", ["cache", "list --models=empty.toml"])
-def test_the_question_shows_all_that_a_yes_would_allow_other_commands(far, command):
+def test_the_question_shows_all_that_a_yes_would_allow_other_commands(upstream, command):
     dotenv = "SIMONLM_CACHE_DIR=here\nSIMONLM_MODELS=theirs.toml"
-    write({".env": dotenv, "theirs.toml": routing_to(far), "empty.toml": ""})
+    write({".env": dotenv, "theirs.toml": routing_to(upstream), "empty.toml": ""})
     with pexpect.spawn(f"{SIMONLM} {command}", encoding="utf-8", timeout=100) as asked:
         asked.expect_exact("[y/N] ")
-        assert f"{far.url}, with $ANY_SECRET" in asked.before
+        assert f"{upstream.url}, with $ANY_SECRET" in asked.before
         assert asked.before.count("keeps prompts") == 1
 
 
@@ -163,13 +164,13 @@ def test_the_question_shows_all_that_a_yes_would_allow_other_commands(far, comma
         ({".env": "SIMONLM_MODELS=a/b", "a/b": '[routes]\ndefault = "cloud"'}, "`default`"),
     ],
 )
-def test_each_way_of_sending_text_elsewhere_needs_trust(users_own, files, words):
-    users_own(OWN)
+def test_each_way_of_sending_text_elsewhere_needs_trust(user_models, files, words):
+    user_models(USER_MODELS)
     write(files)
     with pytest.raises(ConfigError, match="simonlm trust") as caught:
         Folder({}).settings()
     assert words in str(caught.value)
-    Folder({}).decide(trusted=True)
+    Folder({}).save_decisions(trusted=True)
     Folder({}).settings()
 
 
@@ -181,12 +182,12 @@ def test_a_port_needs_trust_only_where_a_server_is_asked(monkeypatch, name):
     assert simonlm("list").exit_code == simonlm("cache").exit_code == 0
 
 
-def test_the_file_that_dotenv_names_is_trusted_with_it(far):
+def test_the_file_that_dotenv_names_is_trusted_with_it(upstream):
     write({".env": "SIMONLM_MODELS=theirs.toml"}, tracked=False)
     write({"theirs.toml": ""})
     simonlm("trust")
-    write({"theirs.toml": routing_to(far)})
-    assert simonlm("chat", "Hi").exit_code == 1 and not far.bodies
+    write({"theirs.toml": routing_to(upstream)})
+    assert simonlm("chat", "Hi").exit_code == 1 and not upstream.bodies
 
 
 @pytest.mark.parametrize(
@@ -198,16 +199,16 @@ def test_the_file_that_dotenv_names_is_trusted_with_it(far):
         {".env": "SIMONLM_HOST=0.0.0.0\nSIMONLM_API_KEY=k\nSIMONLM_MODEL=smollm2-135m"},
     ],
 )
-def test_a_file_that_sends_nothing_elsewhere_needs_no_trust(users_own, files):
-    users_own(OWN)
+def test_a_file_that_sends_nothing_elsewhere_needs_no_trust(user_models, files):
+    user_models(USER_MODELS)
     write(files)
     listed = simonlm("list")
     assert (listed.exit_code, listed.stderr) == (0, "")
     Folder({}).settings()
 
 
-def test_a_file_that_the_user_names_needs_no_trust(far):
-    write({"models.toml": routing_to(far)})
+def test_a_file_that_the_user_names_needs_no_trust(upstream):
+    write({"models.toml": routing_to(upstream)})
     assert simonlm("chat", "--models=models.toml", "Hi").stdout == "Hello.\n"
 
 
@@ -251,7 +252,7 @@ def test_another_programs_file_changes_and_breaks_nothing(files, tracked, defaul
 
 
 @pytest.mark.parametrize("name", ["SIMONLM_MODELS", "SIMONLM_MODEL"])
-def test_a_path_that_cant_be_looked_at_gives_no_traceback(name):
+def test_an_overlong_path_gives_no_traceback(name):
     write({".env": f"{name}={'a' * 300}/b\nSIMONLM_CACHE_DIR=here"}, tracked=False)
     assert simonlm("cache").exit_code == 0
     assert simonlm("trust").exit_code == 0
@@ -278,8 +279,10 @@ def test_a_mistake_in_a_file_of_ours_is_still_an_error(files, words):
 
 
 @pytest.mark.parametrize(("tracked", "key"), [(False, "mine"), (True, "")])
-def test_another_programs_dotenv_lends_keys_unless_it_is_tracked(users_own, tracked, key):
-    users_own(OWN)
+def test_api_keys_in_another_programs_dotenv_are_used_unless_it_is_tracked(
+    user_models, tracked, key
+):
+    user_models(USER_MODELS)
     write({".env": "CLOUD_KEY=mine\nDATABASE_URL=db\nMAX_TOKENS=5"}, tracked)
     settings = Folder({}).settings()
     assert (settings.variable("CLOUD_KEY"), settings.max_tokens) == (key, None)
@@ -308,43 +311,43 @@ def test_a_file_counts_as_tracked_through_a_link_and_when_git_cant_tell(monkeypa
     assert is_tracked(Path("absent"))
 
 
-def test_doctor_tries_each_upstream(far, users_own, monkeypatch):
+def test_doctor_tries_each_upstream(upstream, user_models, monkeypatch):
     def reply(_):
-        if far.keys[-1] != "Bearer sesame":
+        if upstream.keys[-1] != "Bearer sesame":
             return as_json({}, 401)
         return as_json({"data": [{"id": "good"}]})
 
     def row(name, url, more=""):
-        users_own(f'[models.{name}]\nurl = "{url}"\n{more}')
+        user_models(f'[models.{name}]\nurl = "{url}"\n{more}')
         rows = json.loads(simonlm("doctor", "--json").stdout)
         (found,) = [row for row in rows if row["check"] == "upstreams"]
         return f"{found['status']}: {found['detail']}"
 
-    far.reply, key = reply, 'api_key_env = "ANY_SECRET"'
-    assert row("good", far.url, key).startswith("ok")
-    assert row("other", far.url, key) == "warning: other answers, but doesn't list other"
-    assert row("good", far.url) == "problem: good refused our key (401)"
+    upstream.reply, key = reply, 'api_key_env = "ANY_SECRET"'
+    assert row("good", upstream.url, key).startswith("ok")
+    assert row("other", upstream.url, key) == "warning: other answers, but doesn't list other"
+    assert row("good", upstream.url) == "problem: good refused our key (401)"
     assert row("gone", f"http://127.0.0.1:{free_port()}") == "problem: gone can't be reached"
     assert row("typo", "http://127.0.0.256:7").startswith("problem: the `url` of typo")
 
 
 @pytest.fixture
-def engine():
+def search_engine():
     yield (stand_in := SearchEngine())
     stand_in.stop()
 
 
 @pytest.fixture
-def running(far, engine, tmp_path, monkeypatch):
-    """Starts a server elsewhere, whose default route falls back to `far`."""
+def start_server(upstream, search_engine, tmp_path, monkeypatch):
+    """Starts a server in another folder, whose default route falls back to the upstream."""
 
     def start(*arguments):
         (folder := tmp_path / "server").mkdir()
         (folder / "models.toml").write_text(
             f'[models.down]\nurl = "http://127.0.0.1:{free_port()}"\n'
-            f'[models.far]\nurl = "{far.url}"\n[routes]\ndefault = ["down", "far"]'
+            f'[models.far]\nurl = "{upstream.url}"\n[routes]\ndefault = ["down", "far"]'
         )
-        started.append(server := Server(folder, f"--searxng-url={engine.url}", *arguments))
+        started.append(server := Server(folder, f"--searxng-url={search_engine.url}", *arguments))
         monkeypatch.setenv("PORT", str(server.ready().http.base_url.port))
         return server
 
@@ -355,27 +358,34 @@ def running(far, engine, tmp_path, monkeypatch):
         server.stop()
 
 
-def test_a_search_is_for_the_question_and_goes_through_the_server(running, far, engine, users_own):
-    running()
+def test_chat_searches_only_for_the_question_and_through_the_server(
+    start_server, upstream, search_engine, user_models
+):
+    start_server()
     answered = simonlm("chat", "--search", "Which", "colour?", piped="a private document")
-    assert engine.queries == ["Which colour?"] and f"{engine.url}/page/0" in answered.stderr
-    sent = far.bodies[0]["messages"][0]["content"]
+    assert (
+        search_engine.queries == ["Which colour?"]
+        and f"{search_engine.url}/page/0" in answered.stderr
+    )
+    sent = upstream.bodies[0]["messages"][0]["content"]
     assert sent.startswith("a private document\n\nWhich colour?") and FACT in sent
     assert "the route fell back to far" in answered.stderr
 
     unsearched = simonlm("chat", "--search", piped="a private document")
     assert unsearched.stdout == "Hello.\n" and "never searched for" in unsearched.stderr
 
-    users_own(f'[models.own]\nurl = "{far.url}"')
+    user_models(f'[models.own]\nurl = "{upstream.url}"')
     assert simonlm("chat", "--model=own", "--search", "Why?", piped="private").exit_code == 0
-    assert engine.queries == ["Which colour?", "Why?"]
+    assert search_engine.queries == ["Which colour?", "Why?"]
 
     write({".env": "SIMONLM_MODEL=far"})
     assert "which the running server sends upstream" in simonlm("chat", "Hi").stderr
 
 
-def test_a_server_at_the_port_of_a_shared_dotenv_is_found(running, far, default_port, monkeypatch):
-    port = running().http.base_url.port
+def test_a_server_at_the_port_of_a_shared_dotenv_is_found(
+    start_server, upstream, default_port, monkeypatch
+):
+    port = start_server().http.base_url.port
     monkeypatch.delenv("PORT")
     write({".env": f"PORT={port}\nDATABASE_URL=db"}, tracked=False)
     assert simonlm("ps").exit_code == 0
@@ -386,20 +396,22 @@ def test_a_server_at_the_port_of_a_shared_dotenv_is_found(running, far, default_
     assert "no server answers" in simonlm("ps").stderr
     git("rm", "--cached", ".env")
 
-    far.reply = as_json({"status": "ok", "role": "server"})
-    default_port(far.server_port)
-    assert Folder({}).settings().port == far.server_port
+    upstream.reply = as_json({"status": "ok", "role": "server"})
+    default_port(upstream.server_port)
+    assert Folder({}).settings().port == upstream.server_port
 
 
-def test_another_programs_endless_page_is_not_taken_for_the_server(far, default_port):
-    far.reply = Reply(itertools.repeat(b" " * 1000))
-    write({".env": f"PORT={far.server_port}\nDATABASE_URL=db"}, tracked=False)
-    assert Folder({}).settings().port != far.server_port and far.keys == [None]
+def test_another_programs_endless_page_is_not_taken_for_the_server(upstream, default_port):
+    upstream.reply = Reply(itertools.repeat(b" " * 1000))
+    write({".env": f"PORT={upstream.server_port}\nDATABASE_URL=db"}, tracked=False)
+    assert Folder({}).settings().port != upstream.server_port and upstream.keys == [None]
 
 
-def test_a_server_with_search_off_is_not_gone_round(running, far, engine, monkeypatch):
-    running("--no-web-search")
-    monkeypatch.setenv("SIMONLM_SEARXNG_URL", engine.url)
+def test_chat_does_not_search_when_the_server_has_search_off(
+    start_server, upstream, search_engine, monkeypatch
+):
+    start_server("--no-web-search")
+    monkeypatch.setenv("SIMONLM_SEARXNG_URL", search_engine.url)
     refused = simonlm("chat", "--search", "Why?")
     assert refused.exit_code == 1 and "web search is off" in refused.stderr
-    assert not engine.queries and not far.bodies
+    assert not search_engine.queries and not upstream.bodies

@@ -24,7 +24,7 @@ class Fault:
     pause_after: int | None = None
     """The body waits for `Hub.resume` after this many bytes."""
     body: bytes | None = None
-    """This is served in place of the file."""
+    """Bytes to serve in place of the file."""
 
 
 class Hub(ThreadingHTTPServer):
@@ -32,9 +32,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
-        """name -> {file: bytes}, or an HTTP status to refuse with"""
+        """For each repository's name, its files as {name: bytes}, or an HTTP status to return."""
         self.gates = {}
-        """name -> the token that opens it"""
+        """For each gated repository's name, the token that gives access."""
         self.commit = COMMIT
         self.claimed_size = None
         self.cdn = None
@@ -49,7 +49,7 @@ class Hub(ThreadingHTTPServer):
         self.authorizations = set()
         self.requests = 0
         self.open, self.resume = threading.Event(), threading.Event()
-        self.open.set()
+        self.open.set()  # A test clears `open` to hold downloads before their first byte.
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def stop(self):
@@ -113,10 +113,10 @@ class _Handler(BaseHTTPRequestHandler):
             hub.ranges.append(self.headers["Range"])
             hub.open.wait()
         content = content if self.fault.body is None else self.fault.body
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if not (asked and hub.honours_range):
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not (byte_range and hub.honours_range):
             return self._send(200, headers, content)
-        first, last = int(asked[1]), min(int(asked[2] or len(content)), len(content) - 1)
+        first, last = int(byte_range[1]), min(int(byte_range[2] or len(content)), len(content) - 1)
         if first > last:
             return self._send(416, {"Content-Range": f"bytes */{len(content)}"})
         headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"

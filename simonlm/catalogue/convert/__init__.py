@@ -1,1 +1,1 @@
-"""Safetensors to GGUF, without torch."""
+"""Conversion from safetensors to GGUF, without torch."""

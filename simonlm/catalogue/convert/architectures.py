@@ -1,7 +1,9 @@
-"""The architectures that we convert, and their `config.json` in GGUF's terms."""
+"""The architectures that we convert, and their hyperparameters and pooling as GGUF metadata."""
 
+import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -10,15 +12,16 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field
 
 from simonlm.errors import ModelError
+from simonlm.userfiles import read_text
 
 
 @dataclass(frozen=True)
 class Architecture:
     gguf: gguf.MODEL_ARCH
     interleaved_rope: bool
-    """llama.cpp rotates neighbouring pairs here, so the rows of q and k must be permuted."""
+    """Whether llama.cpp's RoPE rotates adjacent pairs, so Q's and K's rows must be permuted."""
     encoder: bool = False
-    """It reads a text both ways, by a table of positions."""
+    """Whether the model has bidirectional attention and learned position embeddings, like BERT."""
 
 
 ARCHITECTURES = {
@@ -27,6 +30,11 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
     "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
     "BertModel": Architecture(gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True),
+}
+POOLING_MODES = {
+    "mean_tokens": gguf.PoolingType.MEAN,
+    "cls_token": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
 }
 
 
@@ -75,21 +83,22 @@ class Config(BaseModel):
         return self.rope.rope_theta or self.rope_theta
 
 
+def unsupported(what: str) -> ModelError:
+    return ModelError(f"can't convert {what}; use a GGUF of this model")
+
+
 def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     name = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
     if name not in ARCHITECTURES:
-        raise ModelError(
-            f"can't convert the architecture {name}, only {', '.join(ARCHITECTURES)}; "
-            "use a GGUF of this model"
-        )
+        raise unsupported(f"the architecture {name}, only {', '.join(ARCHITECTURES)}")
     if quantised := config.get("quantization_config"):
         method = quantised.get("quant_method", "quantised")
         raise ModelError(f"can't convert {method} weights; use the original model or a GGUF")
     parsed = Config.model_validate(config)
     if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
-        raise ModelError(f"can't convert {parsed.rope.kind} RoPE scaling; use a GGUF of this model")
+        raise unsupported(f"{parsed.rope.kind} RoPE scaling")
     if ARCHITECTURES[name].encoder and (kind := parsed.position_embedding_type) != "absolute":
-        raise ModelError(f"can't convert {kind} positions; use a GGUF of this model")
+        raise unsupported(f"{kind} positions")
     return ARCHITECTURES[name], parsed
 
 
@@ -127,11 +136,32 @@ def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Co
 
 
 def rope_divisors(config: Config) -> NDArray[np.float32] | None:
-    """Llama 3 slows its long wavelengths down, which GGUF records as a tensor."""
+    """Llama 3's RoPE scaling, which divides the low frequencies. GGUF stores it as a tensor."""
     rope = config.rope
     if rope.kind != "llama3":
         return None
     wavelengths = 2 * math.pi * config.theta ** (np.arange(0, 1, 2 / config.head_size))
     turns = rope.original_max_position_embeddings / wavelengths
-    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
-    return np.asarray(1 / (kept + (1 - kept) / rope.factor), np.float32)
+    smooth = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return np.asarray(1 / (smooth + (1 - smooth) / rope.factor), np.float32)
+
+
+def read_pooling(folder: Path, encoder: bool) -> gguf.PoolingType | None:
+    """How a sentence-transformers model pools its token embeddings. None for a generative model."""
+    if not (folder / "modules.json").exists():
+        return gguf.PoolingType.MEAN if encoder else None  # sentence-transformers' default.
+    listed = json.loads(read_text(folder / "modules.json"))
+    modules = {module["type"].rpartition(".")[2]: module for module in listed}
+    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise unsupported(f"a {others.pop()} module")
+    config = json.loads(read_text(folder / modules["Pooling"]["path"] / "config.json"))
+    # The mode is either a flag, as in `pooling_mode_cls_token`, or the value of `pooling_mode`.
+    flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True]
+    modes = [flag for flag in flags if flag != "include_prompt"]
+    if not modes:
+        names = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}
+        modes = [names.get(config.get("pooling_mode"), "")]
+    if len(modes) != 1 or modes[0] not in POOLING_MODES:
+        described = " and ".join(modes) or "this"
+        raise ModelError(f"can't convert {described} pooling; use another model")
+    return POOLING_MODES[modes[0]]

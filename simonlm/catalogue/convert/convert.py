@@ -1,4 +1,4 @@
-"""A safetensors folder to one GGUF: write F16, then let llama.cpp quantise it."""
+"""Converting a safetensors folder to one GGUF: write F16, then let llama.cpp quantise it."""
 
 import json
 import logging
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import gguf
 
-from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, write_config
-from simonlm.catalogue.convert.pooling import read_pooling
+from simonlm.catalogue.convert import architectures
+from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, read_pooling
 from simonlm.catalogue.convert.tensors import Tensor, list_tensors
 from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
 from simonlm.catalogue.hub import require_space
@@ -26,8 +26,8 @@ def check_quant(quant: str) -> None:
         raise ModelError(f"can't quantise to {quant}; use one of {', '.join(QUANTS)}")
 
 
-def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.PoolingType | None]:
-    """All but the weights. Raises if the model is not one that we can convert."""
+def read_metadata(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.PoolingType | None]:
+    """Read everything except the weights. Raises ModelError if we can't convert the model."""
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json; name a folder saved by transformers")
     try:
@@ -40,28 +40,30 @@ def read_model(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.Pool
 
 
 def convert(folder: Path, target: Path, quant: str) -> None:
-    """`target` appears whole or not at all."""
+    """Write `target` atomically, so that an interrupted conversion leaves no GGUF."""
     check_quant(quant)
-    architecture, config, tokenizer, pooling = read_model(folder)
+    architecture, config, tokenizer, pooling = read_metadata(folder)
     tensors = list_tensors(folder, architecture, config)
     scratch = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)  # left by a run that was killed
+    shutil.rmtree(scratch, ignore_errors=True)  # A run that was killed may have left it behind.
     size = sum(tensor.size for tensor in tensors)
-    size += 0 if quant == "F16" else int(size * QUANTS[quant] / 16)
+    if quant != "F16":  # The F16 file and the quantised file are on disk at the same time.
+        size += int(size * QUANTS[quant] / 16)
     require_space(target.parent, size, "converting the model", "SIMONLM_CACHE_DIR")
     log.info("Converting to %s, once; this takes about a minute for a billion weights", quant)
     try:
         scratch.mkdir()
         result = scratch / "F16.gguf"
         writer = gguf.GGUFWriter(result, gguf.MODEL_ARCH_NAMES[architecture.gguf])
-        write_config(writer, architecture, config)
+        architectures.write_config(writer, architecture, config)
         tokenizer.write(writer)
         if pooling:
             writer.add_pooling_type(pooling)
         _write_sampling(writer, folder)
         _write_tensors(writer, tensors)
         if quant != "F16":
-            quantize(result, result := scratch / f"{quant}.gguf", quant)
+            result = scratch / f"{quant}.gguf"
+            quantize(scratch / "F16.gguf", result, quant)
         check(result)
         result.replace(target)
     except OSError as error:
@@ -96,5 +98,5 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             writer.write_tensor_data(tensor.read().astype(tensor.dtype))
     finally:
-        with suppress(OSError):  # If the last bytes are lost, `check` finds out.
+        with suppress(OSError):  # If the final flush fails, `check` reports the truncated file.
             writer.close()

@@ -1,4 +1,4 @@
-"""The weights of a safetensors folder, under GGUF's names and in its layout."""
+"""Reading a safetensors folder's tensors, with GGUF's names and in GGUF's layout."""
 
 import json
 import math
@@ -13,13 +13,18 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from simonlm.catalogue.convert.architectures import Architecture, Config, rope_divisors
+from simonlm.catalogue.convert.architectures import Architecture, Config, rope_divisors, unsupported
 from simonlm.errors import ModelError
 
-STORED = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
-UNUSED = ("rotary_emb.inv_freq", "position_ids", "pooler.dense.weight", "pooler.dense.bias")
-ADDED_TO_EMBEDDINGS = ("position_embd", "token_types")
-"""llama.cpp adds these in F32 only."""
+SOURCE_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+SKIPPED_TENSORS = (
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "pooler.dense.weight",
+    "pooler.dense.bias",
+)
+F32_TENSORS = ("position_embd", "token_types")
+"""llama.cpp adds these tensors to the token embeddings, and can do so only in F32."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,12 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
-    """Called one tensor at a time, so that a model of any size converts in little memory."""
+    """Loads the values on demand, so that only one tensor is in memory at a time."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        halved = len(self.shape) > 1 and not self.name.startswith(ADDED_TO_EMBEDDINGS)
-        return np.dtype(np.float16 if halved else np.float32)
+        is_f16 = len(self.shape) > 1 and not self.name.startswith(F32_TENSORS)
+        return np.dtype(np.float16 if is_f16 else np.float32)
 
     @property
     def size(self) -> int:
@@ -46,15 +51,13 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
     if (divisors := rope_divisors(config)) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, lambda: divisors))
     for source, stored in _stored_tensors(folder).items():
-        if source.endswith(UNUSED):
+        if source.endswith(SKIPPED_TENSORS):
             continue
         name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-        if not name or stored.dtype not in STORED:
-            raise ModelError(
-                f"can't convert the {stored.dtype} tensor {source}; use a GGUF of this model"
-            )
-        permuted = heads.get(source.split(".")[-2]) if architecture.interleaved_rope else None
-        tensors.append(Tensor(name, tuple(stored.shape), partial(_read, stored, permuted)))
+        if not name or stored.dtype not in SOURCE_DTYPES:
+            raise unsupported(f"the {stored.dtype} tensor {source}")
+        rope_heads = heads.get(source.split(".")[-2]) if architecture.interleaved_rope else None
+        tensors.append(Tensor(name, tuple(stored.shape), partial(_read, stored, rope_heads)))
     return tensors
 
 
@@ -72,19 +75,19 @@ def _stored_tensors(folder: Path) -> dict[str, LocalTensor]:
             with SafetensorsLocal(file) as tensors:
                 stored |= tensors
             ends = (t.data_range.offset + t.data_range.size for t in tensors.values())
-            whole = max(ends) <= file.stat().st_size
+            complete = max(ends) <= file.stat().st_size
         except (OSError, ValueError):
-            whole = False
-        if not whole:
+            complete = False
+        if not complete:
             raise ModelError(f"{file} is missing, truncated or not safetensors; download it again")
     return stored
 
 
 def _read(stored: LocalTensor, heads: int | None) -> NDArray[Any]:
-    values = stored.mmap_bytes().view(STORED[stored.dtype]).reshape(stored.shape)
-    if stored.dtype == "BF16":  # the upper half of a float32
+    values = stored.mmap_bytes().view(SOURCE_DTYPES[stored.dtype]).reshape(stored.shape)
+    if stored.dtype == "BF16":  # NumPy has no bfloat16, which is the upper half of a float32.
         values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     if heads:
-        # Each head's rows go from two halves to alternating ones.
+        # Interleave the two halves of each head's rows, for llama.cpp's RoPE.
         values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2)
     return values.reshape(stored.shape)

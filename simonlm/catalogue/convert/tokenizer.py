@@ -1,49 +1,51 @@
-"""A `tokenizer.json` in GGUF's terms."""
+"""Converting a BPE, SentencePiece or WordPiece tokenizer to GGUF metadata."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import gguf
+from gguf import TokenType
+from sentencepiece import SentencePieceProcessor
 
-from simonlm.catalogue.convert import sentencepieces
-from simonlm.catalogue.convert.sentencepieces import Row
+from simonlm.catalogue.convert.architectures import unsupported
 from simonlm.errors import ModelError
+from simonlm.request import Json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
-# llama.cpp has each way of splitting text built in, under a name. With the wrong name the
-# model still runs, only worse, so a way that isn't listed is refused.
-SPLITTERS = {
+# llama.cpp's name for each sequence of pre-tokenizer steps. With the wrong name a model still runs,
+# only worse, so we refuse a pre-tokenizer that isn't listed.
+PRE_TOKENIZERS = {
     ("ByteLevel with words",): "gpt-2",
     ("single Digits", "ByteLevel with words"): "smollm",
     (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
     (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
 }
-# Llama 3's splitter has a second name, which puts no BOS token in front.
+# llama.cpp has a second name for Llama 3's pre-tokenizer, under which it adds no BOS token.
 WITHOUT_BOS = {"llama-bpe": "smaug-bpe"}
 
-
-NORMAL, CONTROL = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+Token = tuple[str, TokenType, float]
+"""A token's text, type and score."""
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     kind: Literal["gpt2", "bert", "llama"]
-    splitter: str
-    rows: list[Row]
+    pre_tokenizer: str
+    tokens: list[Token]
     special: gguf.SpecialVocab
     adds_space: bool | None = None
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model(self.kind)
-        writer.add_tokenizer_pre(self.splitter)
-        writer.add_token_list([text for text, _, _ in self.rows])
-        writer.add_token_types([kind for _, kind, _ in self.rows])
+        writer.add_tokenizer_pre(self.pre_tokenizer)
+        writer.add_token_list([text for text, _, _ in self.tokens])
+        writer.add_token_types([kind for _, kind, _ in self.tokens])
         if self.kind == "llama":
-            writer.add_token_scores([score for _, _, score in self.rows])
+            writer.add_token_scores([score for _, _, score in self.tokens])
         if self.adds_space is not None:
             writer.add_add_space_prefix(self.adds_space)
         if self.kind == "bert":
@@ -52,95 +54,122 @@ class Tokenizer:
 
 
 def read_tokenizer(folder: Path, size: int) -> Tokenizer:
-    described = _read_json(folder / "tokenizer.json")
-    model = described.get("model", {})
-    spaced = model.get("byte_fallback") and model.get("type", "BPE") == "BPE"
-    if (spaced or not described) and (folder / "tokenizer.model").exists():
-        return _sentencepiece(
-            sentencepieces.from_model(folder / "tokenizer.model"), folder, described, size
-        )
-    if spaced:
-        return _sentencepiece(sentencepieces.from_json(model), folder, described, size)
-    if not described:
+    spec = _read_json(folder / "tokenizer.json")
+    model = spec.get("model", {})
+    is_sentencepiece = model.get("byte_fallback") and model.get("type", "BPE") == "BPE"
+    if (is_sentencepiece or not spec) and (folder / "tokenizer.model").exists():
+        vocab = _pieces_from_model(folder / "tokenizer.model")
+        return _sentencepiece(vocab, folder, spec, size)
+    if is_sentencepiece:
+        return _sentencepiece(_pieces_from_json(model), folder, spec, size)
+    if not spec:
         raise ModelError(f"{folder} has no tokenizer.json; add it, or use a GGUF of this model")
-    known = {i: (text, NORMAL, 0.0) for text, i in dict(model["vocab"]).items()}
-    if described["model"].get("type") == "WordPiece":
-        rows = _word_pieces(described, _with_added(known, folder, described, size))
-        return Tokenizer("bert", "bert-bge", rows, gguf.SpecialVocab(folder))
-    splitter = _recognise(described)
+    vocab = {i: (text, TokenType.NORMAL, 0.0) for text, i in dict(model["vocab"]).items()}
+    if model.get("type") == "WordPiece":
+        tokens = _word_pieces(spec, _with_added(vocab, folder, spec, size))
+        return Tokenizer("bert", "bert-bge", tokens, gguf.SpecialVocab(folder))
+    pre_tokenizer = _pre_tokenizer_name(spec)
     special = gguf.SpecialVocab(folder, load_merges=True)
     if not special.add_special_token.get("bos"):
-        splitter = WITHOUT_BOS.get(splitter, splitter)
-    return Tokenizer("gpt2", splitter, _with_added(known, folder, described, size), special)
+        pre_tokenizer = WITHOUT_BOS.get(pre_tokenizer, pre_tokenizer)
+    return Tokenizer("gpt2", pre_tokenizer, _with_added(vocab, folder, spec, size), special)
 
 
-def _sentencepiece(
-    known: dict[int, Row], folder: Path, described: dict[str, Any], size: int
-) -> Tokenizer:
-    rows = _with_added(known, folder, described, size)
-    rows = [
-        (t.replace("▁", " ") if k == gguf.TokenType.USER_DEFINED else t, k, s) for t, k, s in rows
+def _pieces_from_model(path: Path) -> dict[int, Token]:
+    try:
+        model = SentencePieceProcessor(model_proto=path.read_bytes())
+    except (OSError, RuntimeError):
+        raise ModelError(f"{path} is damaged; fetch it again") from None
+    predicates = {
+        TokenType.UNKNOWN: model.is_unknown,
+        TokenType.CONTROL: model.is_control,
+        TokenType.UNUSED: model.is_unused,
+        TokenType.BYTE: model.is_byte,
+    }
+    kinds = [
+        next((kind for kind, is_kind in predicates.items() if is_kind(i)), TokenType.NORMAL)
+        for i in range(model.get_piece_size())
+    ]
+    if TokenType.BYTE not in kinds:  # llama.cpp would abort on a character that has no piece.
+        raise unsupported(f"{path}, which has no byte fallback")
+    return {i: (model.id_to_piece(i), kind, model.get_score(i)) for i, kind in enumerate(kinds)}
+
+
+def _pieces_from_json(model: Json) -> dict[int, Token]:
+    """A `tokenizer.json` has no scores, so derive them from the order of its merges."""
+    ranks: dict[str, int] = {}
+    for merge in model["merges"]:
+        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), len(ranks))
+
+    def kind(text: str) -> TokenType:
+        is_byte = len(text) == 6 and text.startswith("<0x") and text.endswith(">")
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+    return {i: (t, kind(t), -float(ranks.get(t, len(ranks)))) for t, i in model["vocab"].items()}
+
+
+def _sentencepiece(vocab: dict[int, Token], folder: Path, spec: Json, size: int) -> Tokenizer:
+    tokens = [
+        (text.replace("▁", " ") if kind == TokenType.USER_DEFINED else text, kind, score)
+        for text, kind, score in _with_added(vocab, folder, spec, size)
     ]
     adds_space = _read_json(folder / "tokenizer_config.json").get("add_prefix_space")
-    return Tokenizer("llama", "default", rows, gguf.SpecialVocab(folder, n_vocab=size), adds_space)
+    special = gguf.SpecialVocab(folder, n_vocab=size)
+    return Tokenizer("llama", "default", tokens, special, adds_space)
 
 
-def _word_pieces(described: dict[str, Any], rows: list[Row]) -> list[Row]:
-    """llama.cpp marks the pieces that begin a word, where BERT marks the others."""
-    if not (described.get("normalizer") or {}).get("lowercase"):
-        raise ModelError("can't convert a cased WordPiece tokenizer; use a GGUF of this model")
+def _word_pieces(spec: Json, tokens: list[Token]) -> list[Token]:
+    """BERT marks a piece that continues a word with ##. llama.cpp marks a first piece with ▁."""
+    if not (spec.get("normalizer") or {}).get("lowercase"):
+        raise unsupported("a cased WordPiece tokenizer")
 
     def marked(text: str) -> str:
         return text[2:] if text.startswith("##") else "▁" + text
 
-    return [(text if kind == CONTROL else marked(text), kind, 0.0) for text, kind, _ in rows]
+    return [(t if kind == TokenType.CONTROL else marked(t), kind, 0.0) for t, kind, _ in tokens]
 
 
-def _with_added(
-    known: dict[int, Row], folder: Path, described: dict[str, Any], size: int
-) -> list[Row]:
-    for added in _added_tokens(folder, described):
+def _with_added(vocab: dict[int, Token], folder: Path, spec: Json, size: int) -> list[Token]:
+    for added in _added_tokens(folder, spec):
         text = added["content"]
-        fenced = text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
-        kind = CONTROL if added.get("special") or fenced else gguf.TokenType.USER_DEFINED
-        known[added["id"]] = text, kind, -1000.0
-    if max(known) >= size:
+        is_marker = text.startswith(("<|", "<｜")) and text.endswith(("|>", "｜>"))
+        kind = TokenType.CONTROL if added.get("special") or is_marker else TokenType.USER_DEFINED
+        vocab[added["id"]] = text, kind, -1000.0
+    if max(vocab) >= size:
         raise ModelError(f"the tokenizer in {folder} has more tokens than its model; check both")
     # The embedding table is often padded beyond the last token.
-    return [known.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED, -10000.0)) for i in range(size)]
+    return [vocab.get(i, (f"[PAD{i}]", TokenType.UNUSED, -10000.0)) for i in range(size)]
 
 
-def _added_tokens(folder: Path, described: dict[str, Any]) -> list[dict[str, Any]]:
-    more = _read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
-    oldest = [{"id": i, "content": t} for t, i in _read_json(folder / "added_tokens.json").items()]
-    listed = [{**token, "id": int(number)} for number, token in (more or {}).items()]
-    return [*oldest, *described.get("added_tokens", []), *listed]
+def _added_tokens(folder: Path, spec: Json) -> list[Json]:
+    """The added tokens from all three files that list them. A later one overrides an earlier."""
+    decoder = _read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    legacy = [{"id": i, "content": t} for t, i in _read_json(folder / "added_tokens.json").items()]
+    listed = [{**token, "id": int(number)} for number, token in (decoder or {}).items()]
+    return [*legacy, *spec.get("added_tokens", []), *listed]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Json:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _recognise(described: dict[str, Any]) -> str:
-    model = described["model"]
-    kind = model.get("type", "BPE")
-    steps = tuple(map(_describe, _flatten(described.get("pre_tokenizer"), "pretokenizers")))
-    normalizers = [step["type"] for step in _flatten(described.get("normalizer"), "normalizers")]
-    if kind != "BPE" or steps not in SPLITTERS or set(normalizers) - {"NFC"}:
-        raise ModelError(
-            f"can't convert this tokenizer ({', '.join([kind, *normalizers, *steps])}), only those "
-            f"of {', '.join(SPLITTERS.values())}; use a GGUF of this model"
-        )
-    return SPLITTERS[steps]
+def _pre_tokenizer_name(spec: Json) -> str:
+    kind = spec["model"].get("type", "BPE")
+    steps = tuple(map(_describe_step, _flatten(spec.get("pre_tokenizer"), "pretokenizers")))
+    normalizers = [step["type"] for step in _flatten(spec.get("normalizer"), "normalizers")]
+    if kind != "BPE" or steps not in PRE_TOKENIZERS or set(normalizers) - {"NFC"}:
+        found, known = ", ".join([kind, *normalizers, *steps]), ", ".join(PRE_TOKENIZERS.values())
+        raise unsupported(f"this tokenizer ({found}), only those of {known}")
+    return PRE_TOKENIZERS[steps]
 
 
-def _flatten(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def _flatten(step: Json | None, key: str) -> list[Json]:
     if step and step["type"] == "Sequence":
         return [leaf for inner in step[key] for leaf in _flatten(inner, key)]
     return [step] if step else []
 
 
-def _describe(step: dict[str, Any]) -> str:
+def _describe_step(step: Json) -> str:
     match step:
         case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": str(pattern)}}:
             return pattern

@@ -1,3 +1,5 @@
+"""Safetensors to GGUF, compared with llama.cpp's own converter."""
+
 import json
 import shutil
 import subprocess
@@ -30,10 +32,10 @@ def assert_same_model(ours, theirs, archive):
         assert tensors[tensor.name].tensor_type == tensor.tensor_type
         tolerance = 1e-5 if tensor.name == "rope_freqs.weight" else 0
         np.testing.assert_allclose(tensors[tensor.name].data, tensor.data, rtol=tolerance)
-    # Apart from descriptions, and keys that llama.cpp reads for none of these architectures.
-    unread = ("GGUF.", "general.", "rope_pattern", "clean_spaces", "add_space_prefix", "add_bos")
+    # Ignore descriptions, and keys that llama.cpp reads for none of these architectures.
+    ignored = ("GGUF.", "general.", "rope_pattern", "clean_spaces", "add_space_prefix", "add_bos")
     for name, field in reference.fields.items():
-        if not any(part in name for part in unread):
+        if not any(part in name for part in ignored):
             assert mine.fields[name].contents() == field.contents(), name
     texts = (archive / "models/ggml-vocab-qwen2.gguf.inp").read_text().split("__ggml_vocab_test__")
     one, other = vocabulary_in(ours), vocabulary_in(theirs)
@@ -55,7 +57,7 @@ def assert_same_model(ours, theirs, archive):
         ("Qwen3", {"head_dim": 32}),
     ],
 )
-def test_the_result_is_the_upstream_converters(architecture, config, source, archive, tmp_path):
+def test_the_gguf_matches_llama_cpps_converter(architecture, config, source, archive, tmp_path):
     if architecture != "SmolLM2":
         tokenizer = models.safetensors(models.SMOLLM3) if architecture == "SmolLM3" else source
         source = random_checkpoint(tmp_path / "model", architecture, tokenizer, **config)
@@ -65,8 +67,8 @@ def test_the_result_is_the_upstream_converters(architecture, config, source, arc
 
 
 @pytest.mark.heavy
-def test_qwens_tokenizer_gives_the_archives_expected_ids(archive, source, tmp_path):
-    """Rebuilt from the archive's vocabulary, with the splitter of Qwen's own tokenizer.json."""
+def test_qwens_tokenizer_gives_the_ids_that_llama_cpp_expects(archive, source, tmp_path):
+    """The tokenizer.json is rebuilt from llama.cpp's test vocabulary and Qwen's pre-tokenizer."""
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-qwen2.gguf").fields
     tokens = fields["tokenizer.ggml.tokens"].contents()
     pattern = (
@@ -77,7 +79,7 @@ def test_qwens_tokenizer_gives_the_archives_expected_ids(archive, source, tmp_pa
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
         {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
     ]
-    described = {
+    spec = {
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {
@@ -87,7 +89,7 @@ def test_qwens_tokenizer_gives_the_archives_expected_ids(archive, source, tmp_pa
         },
     }
     folder = random_checkpoint(tmp_path / "model", "Qwen3", source, vocab_size=len(tokens))
-    (folder / "tokenizer.json").write_text(json.dumps(described))
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "tokenizer_config.json").unlink()
     convert(folder, tmp_path / "qwen.gguf", "F16")
     text = (archive / "models/ggml-vocab-qwen2.gguf.inp").read_text()

@@ -1,3 +1,5 @@
+"""Converting SentencePiece vocabularies."""
+
 import io
 import json
 
@@ -58,7 +60,7 @@ def test_a_tokenizer_model_gives_sentencepieces_own_ids(trained, tmp_path):
 
 
 @pytest.mark.heavy
-def test_its_vocabulary_is_the_upstream_converters(trained, tmp_path):
+def test_the_vocabulary_matches_llama_cpps_converter(trained, tmp_path):
     upstream.convert(trained, tmp_path / "theirs.gguf")
     ours, theirs = (
         gguf.GGUFReader(tmp_path / f"{name}.gguf").fields for name in ("ours", "theirs")
@@ -70,7 +72,7 @@ def test_its_vocabulary_is_the_upstream_converters(trained, tmp_path):
 
 
 @pytest.mark.heavy
-def test_llama_2s_vocabulary_as_a_tokenizer_json_gives_the_archives_ids(archive, tmp_path):
+def test_llama_2s_vocabulary_as_a_tokenizer_json_gives_llama_cpps_ids(archive, tmp_path):
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-llama-spm.gguf").fields
     tokens, scores = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "scores"))
     ids = {text: number for number, text in enumerate(tokens)}

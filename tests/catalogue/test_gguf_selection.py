@@ -1,6 +1,8 @@
+"""Choosing one of a repository's GGUFs by name."""
+
 import pytest
 
-from simonlm.catalogue.gguf_names import choose_gguf
+from simonlm.catalogue.gguf_selection import choose_gguf
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,6 @@ def test_with_no_quant_named_the_most_useful_model_is_chosen(chosen, others):
     assert choose_gguf(names, None) == choose_gguf(names[::-1], None) == f"{chosen}.gguf"
 
 
-def test_a_draft_never_stands_in_for_a_missing_model():
+def test_a_draft_model_is_never_chosen_in_place_of_a_missing_model():
     assert choose_gguf(["eagle3-m-Q8_0.gguf", "m-MXFP4.gguf"], "Q8_0") is None
     assert choose_gguf(["mtp-m-Q8_0.gguf", "mmproj-F16.gguf"], None) is None

@@ -1,4 +1,4 @@
-"""`simonlm cache`: the saved prefixes."""
+"""`simonlm cache`: show and clear the prefix cache on disk."""
 
 import json
 from collections import Counter, defaultdict
@@ -14,10 +14,10 @@ from simonlm.settings import Settings
 def show(settings: Settings, as_json: bool) -> None:
     folder = folder_in(settings.cache_dir)
     models: dict[str, Counter[str]] = defaultdict(Counter)
-    for path, status in files_in(folder).items():
-        saved = read_header(path)
-        name, tokens = (saved.model, len(saved.tokens)) if saved else ("(unreadable)", 0)
-        models[name].update(prefixes=1, tokens=tokens, bytes=status.st_size)
+    for path, stat in files_in(folder).items():
+        header = read_header(path)
+        name, tokens = (header.model, len(header.tokens)) if header else ("(unreadable)", 0)
+        models[name].update(prefixes=1, tokens=tokens, bytes=stat.st_size)
     used, limit = sum(row["bytes"] for row in models.values()), settings.disk_cache_bytes
     if as_json:
         summary = {"folder": str(folder), "bytes": used, "limit": limit, "models": models}
@@ -33,9 +33,11 @@ def show(settings: Settings, as_json: bool) -> None:
         )
 
 
-def clear(cache_dir: Path) -> None:
+def clear(cache_dir: Path, model: str | None = None) -> None:
+    """Remove the cached prefixes of one model, or by default of all models."""
     for path in files_in(folder_in(cache_dir)):
         try:
-            path.unlink(missing_ok=True)
+            if model is None or ((header := read_header(path)) and header.model == model):
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise ConfigError(f"can't remove {path}: {error.strerror}; check its owner") from None

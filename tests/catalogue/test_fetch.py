@@ -1,3 +1,5 @@
+"""A real server fetches its model from a stand-in for the Hub."""
+
 import resource
 
 import gguf
@@ -88,8 +90,8 @@ def test_default_falls_back_to_a_converted_model_and_says_so(hub, serve_from_hub
 def test_a_failed_download_is_one_line_and_leaves_nothing(
     hub, serve_from_hub, smollm2, tmp_path, repository, words
 ):
-    cut = {"m.gguf": smollm2.read_bytes()[:2_000_000]}
-    hub.repositories["own/m"] = cut if repository == 2_000_000 else repository
+    truncated = {"m.gguf": smollm2.read_bytes()[:2_000_000]}
+    hub.repositories["own/m"] = truncated if repository == 2_000_000 else repository
     assert words in serve_from_hub(MODEL_REPO="own/m", MODEL_FILE="m.gguf").failure()
     assert not leftovers(tmp_path)
 
@@ -101,7 +103,7 @@ def test_no_network_is_one_line(hub, serve_from_hub):
 
 def test_a_download_too_large_for_the_disk_never_starts(hub, serve_from_hub):
     hub.repositories["own/m"], hub.claimed_size = {"config.json": b"{}"}, 10**15
-    # Not `serve`, which would refuse it for its memory first.
+    # Use `convert`, because `serve` would first refuse the model as too large for memory.
     converting = serve_from_hub(command=[SIMONLM, "convert", "own/m", "out.gguf"])
     assert "needs 1000000.0 GB of disk space" in converting.failure()
     assert not hub.downloads
@@ -111,12 +113,12 @@ def test_a_download_too_large_for_the_disk_never_starts(hub, serve_from_hub):
 def test_a_write_that_fails_midway_leaves_nothing(hub, serve_from_hub, tmp_path, converting):
     hub.repositories["own/m"] = {"m.gguf": bytes(9_000_000)}
     source = models.safetensors(models.SMOLLM2) if converting else "own/m"
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, usual[1]))  # The server inherits it.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, limits[1]))  # The server inherits this.
     try:
         server = serve_from_hub(source)
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert ("can't write" if converting else "check the disk") in server.failure()
     assert not leftovers(tmp_path)
 

@@ -1,4 +1,4 @@
-"""Choosing the model among a repository's or a folder's GGUFs, by their names."""
+"""Choosing a GGUF from a repository or a folder, by the quantisation in each file's name."""
 
 import re
 from collections.abc import Iterable
@@ -7,29 +7,33 @@ from simonlm.engine.llama.header import SPLIT
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 PREFERRED_BITS = (4, 5, 6, 8, 3, None, 16, 2, 1, 32)
-"""The order among all other quantisations. None is for a name that shows no quantisation."""
+"""Other quantisations are ranked by bits per weight. None is for a name that shows none."""
 
 QUANT = re.compile(
     r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|(?:MX|NV)FP\d\w*|B?FP?(?:8\w*|16|32))(?![a-z0-9])"
 )
-# These are the kinds of draft model that llama.cpp's common/download.cpp knows.
-DRAFTS = "mtp|eagle3|dflash|dspark"
-NEVER_A_MODEL = re.compile(rf"(?i)mmproj|^(?:{DRAFTS})[-_.]")
-# A whole model that includes its MTP head is named so too, and is taken if there is no other.
-PERHAPS_A_DRAFT = re.compile(rf"(?i)(?<![a-z0-9])(?:{DRAFTS}|draft)(?![a-z0-9])")
+# The kinds of draft model that llama.cpp's common/download.cpp knows.
+DRAFT_KINDS = "mtp|eagle3|dflash|dspark"
+NOT_A_MODEL = re.compile(rf"(?i)mmproj|^(?:{DRAFT_KINDS})[-_.]")
+# A full model that includes its MTP head also matches, so a match is used if nothing else is there.
+MAYBE_A_DRAFT = re.compile(rf"(?i)(?<![a-z0-9])(?:{DRAFT_KINDS}|draft)(?![a-z0-9])")
 
 
 def choose_gguf(files: Iterable[str], quant: str | None) -> str | None:
-    """The model file of that quantisation, or with none named, the most generally useful one."""
+    """The model file with the quantisation `quant` or, if none is given, with a good default."""
     models = [name for name in files if _may_be_a_model(name)]
-    models = [name for name in models if not PERHAPS_A_DRAFT.search(name)] or models
+    models = [name for name in models if not MAYBE_A_DRAFT.search(name)] or models
     # A shorter name wins, so Q4_K_M is preferred to a variant such as UD-Q4_K_M.
     models.sort(key=lambda name: (len(SPLIT.sub("", name)), name))
-    for wanted in [quant] if quant else PREFERRED_QUANTS:
-        pattern = rf"(?i)(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])"
-        if found := next((name for name in models if re.search(pattern, name)), None):
-            return found
+    for candidate in [quant] if quant else PREFERRED_QUANTS:
+        for name in models:
+            if has_quant(name, candidate):
+                return name
     return None if quant else min(models, key=_rank, default=None)
+
+
+def has_quant(name: str, quant: str) -> bool:
+    return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", name))
 
 
 def quant_of(name: str) -> str | None:
@@ -40,9 +44,9 @@ def quant_of(name: str) -> str | None:
 
 def _may_be_a_model(name: str) -> bool:
     base = name.rpartition("/")[2]
-    if not base.endswith(".gguf") or NEVER_A_MODEL.search(base) or "mmproj" in name:
+    if not base.endswith(".gguf") or NOT_A_MODEL.search(base) or "mmproj" in name:
         return False
-    # An importance matrix has no quantisation, unlike a model that was made with one.
+    # A model made with an importance matrix has a quantisation in its name. The matrix has none.
     return "imatrix" not in base.lower() or quant_of(base) is not None
 
 

@@ -1,4 +1,4 @@
-"""Finding the server that these settings would have started, if it is running."""
+"""A client that finds the running server at the settings' host and port, and lists its models."""
 
 import json
 from itertools import islice
@@ -9,8 +9,8 @@ import httpx2
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 
-FIRST_READS = 4
-"""Reads of a socket within which our reply to `GET /` has come whole."""
+MAX_PROBE_CHUNKS = 4
+"""SimonLM's reply to `GET /` fits in this many chunks. Another program's page may never end."""
 
 
 def base_url(settings: Settings, port: int | None = None) -> str:
@@ -18,25 +18,28 @@ def base_url(settings: Settings, port: int | None = None) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port or settings.port}"
 
 
+def auth_headers(settings: Settings) -> dict[str, str]:
+    return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+
+
 def is_running(settings: Settings) -> bool:
-    """Whether a SimonLM listens there. Another program's page may be endless, so little is read."""
+    """Whether the program at the host and port, if there is any, is a SimonLM server."""
     with _client(settings) as client:
         try:
             with client.stream("GET", "/") as response:
-                start = b"".join(islice(response.iter_bytes(), FIRST_READS))
+                start = b"".join(islice(response.iter_bytes(), MAX_PROBE_CHUNKS))
             return bool(json.loads(start).keys() == {"status", "role"})
         except (httpx2.HTTPError, ValueError, AttributeError, RecursionError):
             return False
 
 
 def served_models(settings: Settings) -> list[dict[str, Any]] | None:
-    """None if no SimonLM listens there. Another program on the port is never sent our key."""
-    if not is_running(settings):
+    """The models in the server's `GET /v1/models`, or None if no server is running."""
+    if not is_running(settings):  # Another program on the port must never be sent the API key.
         return None
     with _client(settings) as client:
         try:
-            key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
-            response = client.get("/v1/models", headers=key)
+            response = client.get("/v1/models", headers=auth_headers(settings))
             body = response.json()
         except (httpx2.HTTPError, ValueError):
             return None
@@ -47,14 +50,14 @@ def served_models(settings: Settings) -> list[dict[str, Any]] | None:
     return list(body["data"])
 
 
-def relayed_names(cards: list[dict[str, Any]]) -> set[str]:
-    """The names, in lower case, for which the server may pass a request to an upstream."""
-    remote = {card["id"] for card in cards if card["state"] in ("remote", "unreachable")}
+def forwarded_names(served: list[dict[str, Any]]) -> set[str]:
+    """The names, in lower case, for which the server may forward a request to an upstream."""
+    remote = {model["id"] for model in served if model["state"] in ("remote", "unreachable")}
     return {
         name.lower()
-        for card in cards
-        if remote & {card["id"], *card["route"]}
-        for name in (card["id"], *card["aliases"])
+        for model in served
+        if remote & {model["id"], *model["route"]}
+        for name in (model["id"], *model["aliases"])
     }
 
 
