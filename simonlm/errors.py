@@ -5,7 +5,7 @@ class SimonError(Exception):
     status = 500
     code = "server_error"
     retry_after: int | None = None
-    """Seconds after which the same request may well succeed."""
+    """Seconds after which the same request may succeed."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class BadRequest(SimonError):
 class PromptTooLong(BadRequest):
     code = "context_length_exceeded"
     numbers: tuple[int, int] | None = None
-    """The prompt's tokens and the most that it may have, for a dialect's own wording."""
+    """The prompt's length and its limit in tokens, for a dialect that words the error itself."""
 
 
 class HistoryNotHeld(BadRequest):
@@ -86,7 +86,7 @@ class ModelError(Unavailable):
 
 
 class CantFetch(ModelError):
-    """This machine can't have the model at all. One that is here but won't load is a mistake."""
+    """A model is unobtainable here. A file that is present but won't load is a plain ModelError."""
 
 
 class TooLarge(CantFetch):

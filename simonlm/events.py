@@ -1,4 +1,4 @@
-"""What comes back for a request: `Started`, then output and `Finished` for each choice, `Done`.
+"""The events of a reply: `Started`, then each choice's output and its `Finished`, then `Done`.
 
 A failure is a `SimonError` raised in place of the next event.
 """
@@ -34,22 +34,22 @@ class Source:
 
 @dataclass(frozen=True)
 class Waiting:
-    """Before `Started`, to a stream only: the wait is long, so the stream should open now."""
+    """Sent before `Started` to a streamed request that faces a long wait, to open its stream."""
 
     model: str
-    """The one most likely to answer."""
+    """The model that is most likely to answer."""
 
 
 @dataclass(frozen=True)
 class Started:
-    """The engine has taken the job, so the HTTP status may go out."""
+    """The engine has accepted the request, so the HTTP status can be sent."""
 
     model: str
     prompt_tokens: int
-    """0 from an upstream, which tells only at the end."""
+    """This is 0 for an upstream, which reports its usage only at the end."""
     truncation: Truncation | None = None
     skipped: tuple[str, ...] = ()
-    """Why a route's earlier entries didn't answer."""
+    """Why each earlier model in the route didn't answer."""
     sources: tuple[Source, ...] = ()
     """The search results that the model was given."""
 
@@ -77,7 +77,7 @@ class CallStarted:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """More of the JSON text of a call's arguments."""
+    """The next piece of the JSON text of a tool call's arguments."""
 
     choice: int
     index: int
@@ -89,7 +89,7 @@ class Finished:
     choice: int
     reason: FinishReason
     stop: str = ""
-    """The stop string that ended it, if that is known."""
+    """The stop string that ended the choice, if it is known."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """How the tokens were obtained, and the time from the request's arrival to each moment."""
+    """Token counts by origin, and times since the request's arrival. "Guessed" means drafted."""
 
     cached_tokens: int
     evaluated_tokens: int

@@ -1,4 +1,4 @@
-"""One log format for the server and its children."""
+"""The log format, text or JSON lines, of the server and its child processes."""
 
 import json
 import logging

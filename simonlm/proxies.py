@@ -2,7 +2,7 @@
 
 Give an httpx2 client `transport=Transport()` or `transport=AsyncTransport()`. The proxy is chosen
 for each request, so the target of a redirect gets its own choice. A proxy that is misspelt, down or
-unwilling raises `httpx2.ProxyError`, whose message names the variable and the next step.
+refusing raises `httpx2.ProxyError`, whose message names the variable and the next step.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Proxy:
 def proxy_for(url: httpx2.URL | str) -> Proxy | None:
     """The proxy that a request to `url` goes through, if any."""
     url = httpx2.URL(url)
-    if is_this_machine(url.host) or _is_exempt(url):
+    if _is_loopback(url.host) or _in_no_proxy(url):
         return None
     variable, value = _first_set(f"{url.scheme}_proxy", "all_proxy")
     if not value:
@@ -61,8 +61,8 @@ def proxy_for(url: httpx2.URL | str) -> Proxy | None:
     return _parse(variable, value) if value else None
 
 
-def is_this_machine(host: str) -> bool:
-    """Whether a connection to `host` stays on this machine, where a proxy couldn't reach it."""
+def _is_loopback(host: str) -> bool:
+    """Whether a connection to `host` stays on this machine, which a proxy may not reach."""
     if address := _as_address(host):
         return address.is_loopback or address.is_unspecified
     name = host.lower().removesuffix(".")
@@ -76,7 +76,7 @@ class Transport(httpx2.BaseTransport):
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         proxy = proxy_for(request.url)
-        with _blaming(proxy):
+        with _as_proxy_error(proxy):
             if proxy not in self._transports:
                 url = proxy.url if proxy else None
                 self._transports[proxy] = httpx2.HTTPTransport(proxy=url, limits=self._limits)
@@ -98,7 +98,7 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         proxy = proxy_for(request.url)
-        with _blaming(proxy):
+        with _as_proxy_error(proxy):
             if proxy not in self._transports:
                 url = proxy.url if proxy else None
                 self._transports[proxy] = httpx2.AsyncHTTPTransport(proxy=url, limits=self._limits)
@@ -116,7 +116,7 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
 
 @asynccontextmanager
 async def _handshake_deadline(request: httpx2.Request) -> AsyncIterator[None]:
-    """A deadline that ends once the proxy has made a connection and the request is being sent.
+    """Time out the proxy's handshake. The deadline is lifted once the request starts to be sent.
 
     httpx2 gives a SOCKS or CONNECT handshake the read timeout, which an upstream's client lacks.
     """
@@ -133,12 +133,12 @@ async def _handshake_deadline(request: httpx2.Request) -> AsyncIterator[None]:
     except TimeoutError:
         raise httpx2.ProxyError(f"it made no connection in {HANDSHAKE_SECONDS:g} s") from None
     finally:
-        del request.extensions["trace"]  # A redirect's request would inherit it.
+        del request.extensions["trace"]  # A redirect's request would inherit the hook.
 
 
 @contextmanager
-def _blaming(proxy: Proxy | None) -> Iterator[None]:
-    """Report a failure to connect through `proxy` as the proxy's."""
+def _as_proxy_error(proxy: Proxy | None) -> Iterator[None]:
+    """Turn a failure to connect through `proxy` into a ProxyError that names the proxy."""
     try:
         yield
     except SOCKSError:
@@ -177,13 +177,13 @@ def _parse(variable: str, value: str) -> Proxy:
     )
 
 
-def _is_exempt(url: httpx2.URL) -> bool:
+def _in_no_proxy(url: httpx2.URL) -> bool:
     _, patterns = _first_set("no_proxy")
     return any(_matches(pattern, url) for pattern in patterns.lower().replace(",", " ").split())
 
 
 def _matches(pattern: str, url: httpx2.URL) -> bool:
-    """Whether one entry of NO_PROXY covers `url`: `*`, a domain, an address or a network."""
+    """Whether one pattern in NO_PROXY covers `url`: `*`, a domain, an address or a network."""
     if pattern == "*":
         return True
     address = _as_address(url.host)
@@ -194,7 +194,7 @@ def _matches(pattern: str, url: httpx2.URL) -> bool:
         parts = urlsplit(pattern if "://" in pattern else f"//{pattern}")
         name, port = (parts.hostname or "").lstrip("*").strip("."), parts.port
     except ValueError:
-        return False  # curl also ignores an entry that it can't read.
+        return False  # curl also ignores a pattern that it can't parse.
     if port and port != (url.port or (443 if url.scheme == "https" else 80)):
         return False
     if address:
@@ -210,5 +210,5 @@ def _as_address(host: str) -> Address | None:
             return address.ipv4_mapped
         return address
     with suppress(OSError, ValueError):
-        return ipaddress.IPv4Address(socket.inet_aton(host))  # It reads short forms such as 127.1.
+        return ipaddress.IPv4Address(socket.inet_aton(host))  # This accepts forms such as 127.1.
     return None

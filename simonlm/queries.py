@@ -1,4 +1,4 @@
-"""What a model is asked that has one answer, and no stream of events."""
+"""Requests that get one answer rather than events: counting, tokenizing and embedding."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from simonlm.request import ChatRequest
 
 @dataclass(frozen=True)
 class Count:
-    """Answered by the length of the prompt."""
+    """The answer is the number of tokens in the request's prompt."""
 
     request: ChatRequest
 
 
 @dataclass(frozen=True)
 class Tokenize:
-    """Answered by a list of ids."""
+    """The answer is a list of token ids."""
 
     text: str
     add_special: bool = False
@@ -22,14 +22,14 @@ class Tokenize:
 
 @dataclass(frozen=True)
 class Detokenize:
-    """Answered by a text."""
+    """The answer is a string."""
 
     tokens: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Embed:
-    """Answered by `Embedded`."""
+    """The answer is an `Embedded`. Each input is a text or token ids."""
 
     inputs: tuple[str | tuple[int, ...], ...]
 
@@ -37,7 +37,7 @@ class Embed:
 @dataclass(frozen=True)
 class Embedded:
     vectors: list[bytes]
-    """Little-endian float32, of unit length."""
+    """One L2-normalised vector for each input, as little-endian float32."""
     tokens: int
 
 

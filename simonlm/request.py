@@ -1,4 +1,4 @@
-"""What a client asks for, in no dialect's words."""
+"""`ChatRequest` and its parts: the one form into which every API dialect translates a request."""
 
 import time
 from collections.abc import Mapping
@@ -26,9 +26,9 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
-    """The call that a tool's message answers."""
+    """In a tool message, the id of the tool call that it answers."""
     quoted: str = ""
-    """Material from the web, which follows the content and is trusted no more than a tool."""
+    """Web search results, which follow `content` and are as untrusted as a tool's output."""
     name: str = ""
     """The speaker, where several share a role."""
 
@@ -37,7 +37,7 @@ class Message:
 class Schema:
     body: Json
     strict: bool = False
-    """Refuse the request, rather than check afterwards what a grammar can't enforce."""
+    """Whether to refuse a keyword that the grammar can't enforce, or else check it afterwards."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Constraint:
     """What an answer that isn't JSON must match. Exactly one of the three forms is set."""
 
     param: str
-    """The request field that it came from, which an error names."""
+    """The request field that the constraint came from, for error messages."""
     choices: tuple[str, ...] = ()
     regex: str = ""
     grammar: str = ""
@@ -58,7 +58,7 @@ class Tool:
     description: str
     parameters: Schema
     listed: bool = True
-    """False for one that a message describes, so that adding it keeps the prefix cached."""
+    """False if a message describes the tool, so that adding it doesn't change the cached prefix."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn. None leaves a value to the model's defaults."""
+    """Sampling parameters. None means the model's default."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -90,7 +90,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Raw:
-    """A plain completion's prompt, as text or ids, and the text that is to follow the reply."""
+    """A plain completion's prompt, as text or ids, and its suffix for fill-in-the-middle."""
 
     prompt: str | tuple[int, ...]
     suffix: str = ""
@@ -100,15 +100,15 @@ class Raw:
 class ChatRequest:
     messages: tuple[Message, ...]
     raw: Raw | None = None
-    """In place of messages."""
+    """A plain completion's prompt, used in place of `messages`."""
     model: str | None = None
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
-    """0 prefills the prompt and writes nothing."""
+    """0 prefills the prompt and generates nothing."""
     n: int = 1
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
-    """How many alternatives to report with each token; None reports no token at all."""
+    """How many alternatives to report with each token; None turns logprobs off."""
     ignore_eos: bool = False
     think: bool | None = None
     effort: Effort | None = None
@@ -116,22 +116,22 @@ class ChatRequest:
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = ToolChoice()
     schema: Schema | None = None
-    """What the answer must be."""
+    """The JSON schema that the answer must match."""
     truncate: bool | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     prediction: str = ""
-    """What the client expects the answer to be. It only makes a reply sooner."""
+    """The client's predicted output. It is a source of draft tokens, and affects only speed."""
     cache_salt: str = ""
     web_search: bool = False
     streamed: bool = False
-    """Whether heartbeats can keep the client waiting, for as long as a download takes."""
+    """Whether the reply is streamed, so that keep-alives can hold the client during a download."""
     via: tuple[str, ...] = ()
-    """The ids of the servers that have passed it on."""
+    """The ids of the servers that have forwarded this request, to detect a routing loop."""
     received_at: float = field(default_factory=time.monotonic, compare=False)
     warnings: tuple[str, ...] = ()
-    """What the dialect had to leave out, to be told in the reply."""
+    """Warnings for the reply, about parts of the request that the dialect had to leave out."""
     constraint: Constraint | None = None
-    """It excludes `schema`."""
+    """A request has at most one of `constraint` and `schema`."""
     banned_words: tuple[str, ...] = ()
     min_tokens: int = 0
     """The model can't end the reply before it has this many tokens."""
@@ -140,6 +140,6 @@ class ChatRequest:
     continue_final_message: bool = True
     """Whether a final assistant message is continued, or followed by a new turn."""
     show_control_tokens: bool = False
-    """Whether a plain completion's text includes the control tokens that the model writes."""
+    """Whether a plain completion's text includes the control tokens that the model generates."""
     search_query: str = ""
     """What `web_search` looks for, in place of the last user message."""

@@ -44,15 +44,15 @@ def site():
 
 @pytest.fixture(params=["sync", "async"])
 def get(request):
-    def get_now(url):
+    def get_sync(url):
         with httpx2.Client(transport=Transport(), follow_redirects=True) as client:
             return client.get(url).text
 
-    async def get_later(url):
+    async def get_async(url):
         async with httpx2.AsyncClient(transport=AsyncTransport(), follow_redirects=True) as client:
             return (await client.get(url)).text
 
-    return get_now if request.param == "sync" else lambda url: asyncio.run(get_later(url))
+    return get_sync if request.param == "sync" else lambda url: asyncio.run(get_async(url))
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_the_schemes_own_variable_wins_and_lower_case_over_upper(monkeypatch):
         ("[,:,.", "a.example", False),
     ],
 )
-def test_which_hosts_go_direct(monkeypatch, no_proxy, host, direct):
+def test_loopback_and_no_proxy_hosts_bypass_the_proxy(monkeypatch, no_proxy, host, direct):
     monkeypatch.setenv("ALL_PROXY", "proxy.invalid:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert (proxy_for(f"http://{host}/") is None) == direct

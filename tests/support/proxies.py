@@ -53,33 +53,38 @@ class _Handler(StreamRequestHandler):
             else:
                 self._http()
 
-    def _take(self, count):
+    def _receive(self, count):
         return self.connection.recv(count, socket.MSG_WAITALL)
 
-    def _counted(self):
-        return self._take(self._take(1)[0])
+    def _receive_length_prefixed(self):
+        return self._receive(self._receive(1)[0])
 
     def _socks(self):
-        self._take(1)
-        wanted = b"\x02" if self.server.login else b"\x00"
-        if wanted not in self._counted():
+        self._receive(1)
+        auth_method = b"\x02" if self.server.login else b"\x00"
+        if auth_method not in self._receive_length_prefixed():
             self.wfile.write(b"\x05\xff")
             return
-        self.wfile.write(b"\x05" + wanted)
+        self.wfile.write(b"\x05" + auth_method)
         if self.server.login:
-            self._take(1)
-            right = b":".join([self._counted(), self._counted()]).decode() == self.server.login
-            self.wfile.write(b"\x01\x00" if right else b"\x01\x01")
-            if not right:
+            self._receive(1)
+            accepted = (
+                b":".join(
+                    [self._receive_length_prefixed(), self._receive_length_prefixed()]
+                ).decode()
+                == self.server.login
+            )
+            self.wfile.write(b"\x01\x00" if accepted else b"\x01\x01")
+            if not accepted:
                 return
-        kind = self._take(4)[3]
+        kind = self._receive(4)[3]
         if kind == 3:
-            host = self._counted().decode()
+            host = self._receive_length_prefixed().decode()
         elif kind == 1:
-            host = socket.inet_ntop(socket.AF_INET, self._take(4))
+            host = socket.inet_ntop(socket.AF_INET, self._receive(4))
         else:
-            host = socket.inet_ntop(socket.AF_INET6, self._take(16))
-        target = self._connect("socks", host, int.from_bytes(self._take(2)))
+            host = socket.inet_ntop(socket.AF_INET6, self._receive(16))
+        target = self._connect("socks", host, int.from_bytes(self._receive(2)))
         self.wfile.write(bytes([5, 0 if target else 5, 0, 1]) + bytes(6))
         if target:
             self._relay(target)
