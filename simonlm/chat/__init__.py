@@ -1,1 +1,1 @@
-"""A ChatRequest becomes a Job, and its tokens become events."""
+"""The chat layer: it turns a ChatRequest into an engine Job, and the Job's tokens into events."""

@@ -1,217 +1,217 @@
-"""Drawing the phases that a reply may walk through.
+"""Building a reply's phases: the state machine that applies grammars, budgets and stop strings.
 
-start ──> thought ──> thought over ──> answer <──> call ──> called
-  └────────────────────────┴──────────────┴─────────^─────────┘
+start ──> reasoning ──> after reasoning ──> answer <──> call ──> after call
+  └────────────────────────────┴───────────────┴──────────^───────────┘
 
-A call that begins inside a thought has its own pair of phases. `channels.py` draws Harmony's.
+A tool call that begins inside the reasoning has its own pair of phases.
 """
 
 from dataclasses import dataclass, replace
 
 from simonlm.chat.lark import SPACE, Lark
-from simonlm.chat.reasoning import ReasoningFormat, thought_budget
+from simonlm.chat.reasoning import HARMONY, HARMONY_ANSWER_HEADER, ReasoningFormat, reasoning_budget
 from simonlm.chat.text_constraints import constraint_expression
+from simonlm.chat.tools import harmony
 from simonlm.chat.tools.detection import ToolSupport
+from simonlm.chat.tools.harmony import CHANNEL, CONSTRAIN, CONTENT_TYPES, MESSAGE, Harmony
 from simonlm.chat.tools.tool_choice import AllowedTools
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.grammar import Compiler, Grammar
 from simonlm.engine.phases import END, Phase
 from simonlm.request import ChatRequest, Constraint, Json
 
-START, THOUGHT, THOUGHT_OVER, ANSWER = "start", "thought", "thought over", "answer"
-AFTERTHOUGHT, CALL, CALLED = "afterthought", "call", "called"
-GAP, CALL_IN_THOUGHT, CALLED_IN_THOUGHT = "gap", "call in thought", "called in thought"
-BETWEEN_CALLS = 24
-"""Tokens of whitespace and the next opener."""
+START, THOUGHT, THOUGHT_OVER, ANSWER = "start", "reasoning", "after reasoning", "answer"
+AFTERTHOUGHT, CALL, CALLED = "reopened reasoning", "call", "after call"
+CALL_IN_THOUGHT, AFTER_REASONING_CALL = "reasoning call", "after reasoning call"
+GAP = "gap"  # The whitespace between the reasoning and the answer.
+MAX_TOKENS_BETWEEN_CALLS = 24  # Enough for whitespace and the next call's opener.
+
+HEADER, PRIVATE_HEADER, LAST_HEADER = "header", "private header", "last header"  # Harmony only.
+MAX_HEADER_TOKENS = 256  # The cap on a header in which the model never writes `<|message|>`.
+NEXT_MESSAGE = f"{harmony.START}assistant"
+Phases = dict[str, Phase]
 
 
 @dataclass(frozen=True)
 class Constraints:
     request: ChatRequest
-    offer: AllowedTools
-    schema: Json | None
-    """The enforceable form of the request's."""
-    constraint: Constraint | None = None
-    """The checked form of the request's."""
+    tools: AllowedTools
+    schema: Json | None  # The part of the request's schema that a grammar can enforce.
+    constraint: Constraint | None = None  # The request's regex, choices or grammar, validated.
 
     @property
     def constrains_answer(self) -> bool:
         return self.schema is not None or self.constraint is not None
 
     @property
-    def constrained(self) -> bool:
-        return self.offer.required or self.constrains_answer
+    def needs_grammar(self) -> bool:
+        return self.tools.required or self.constrains_answer
 
     @property
     def may_continue(self) -> bool:
-        """Whether the reply may continue a final assistant message. JSON and calls come whole."""
-        whole = self.offer.required or self.schema is not None
+        """Whether a final assistant message may be continued. JSON and forced calls can't be."""
+        whole = self.tools.required or self.schema is not None
         return self.request.continue_final_message and not whole
 
 
 class PhaseBuilder:
     def __init__(
-        self, vocabulary: Vocabulary, thoughts: ReasoningFormat, protocol: ToolSupport
+        self, vocabulary: Vocabulary, reasoning: ReasoningFormat, support: ToolSupport
     ) -> None:
         self._vocabulary = vocabulary
-        self._thoughts = thoughts
-        self._protocol = protocol
-        self._format = protocol.format
+        self._reasoning = reasoning
+        self._tool_support = support
+        self._format = support.format
         self._compiler = Compiler(vocabulary)
-        self._closing = self._tokens("\n" + thoughts.closer)
-        self._thought_tokens = self._special(thoughts.opener) if thoughts.trained else frozenset()
-        calling = self._format.opener + self._format.markers
-        self._visible = self._special(thoughts.opener + thoughts.closer)
-        self._visible_in_calls = self._special(calling)
-        may_be_first = self._special("".join(thoughts.answer_openers))
+        self._closing = self._tokens("\n" + reasoning.closer)
+        self._opener_tokens = self._special_tokens(reasoning.opener if reasoning.trained else "")
+        self._visible = self._special_tokens(reasoning.opener + reasoning.closer)
+        self._visible_in_calls = self._special_tokens(self._format.opener + self._format.markers)
+        may_be_first = self._special_tokens("".join(reasoning.answer_openers))
         may_be_first |= self._visible | self._visible_in_calls
         self._never_first = set(vocabulary.control_tokens.values()) - may_be_first
 
-    def visible(self, wanted: Constraints) -> frozenset[int]:
-        """The control tokens that have text in such a reply."""
-        if wanted.request.raw:
-            shown = wanted.request.show_control_tokens
+    def visible_tokens(self, constraints: Constraints) -> frozenset[int]:
+        """The control tokens whose text is kept in the output, for the output parser to see."""
+        if constraints.request.raw:
+            shown = constraints.request.show_control_tokens
             return frozenset(self._vocabulary.control_tokens.values() if shown else ())
-        return self._visible | self._visible_in_calls if wanted.offer.callable else self._visible
+        if constraints.tools.callable:
+            return self._visible | self._visible_in_calls
+        return self._visible
 
-    def likely_start(self, request: ChatRequest, position: str) -> str:
-        """What the reply is expected to begin with, if anything."""
-        thinks = position == START and self._thoughts.trained and request.think is not False
-        return self._thoughts.opener + "\n" if thinks else ""
+    def likely_start(self, request: ChatRequest, start_phase: str) -> str:
+        """The expected beginning of the reply, as a draft for speculative decoding."""
+        reasons = start_phase == START and self._reasoning.trained and request.think is not False
+        return self._reasoning.opener + "\n" if reasons else ""
 
-    def draw(
-        self, wanted: Constraints, position: str, max_tokens: int
-    ) -> tuple[dict[str, Phase], str]:
-        """The phases, and the first of them, for a prompt that ends at `position`."""
-        request = wanted.request
+    def build(
+        self, constraints: Constraints, start_phase: str, max_tokens: int
+    ) -> tuple[Phases, str]:
+        """Return the phases and the name of the first. The prompt ends in `start_phase`."""
+        request = constraints.request
         if not request.raw:
-            return self._draw_chat(wanted, position, max_tokens)
+            return self._chat_phases(constraints, start_phase, max_tokens)
         banned = self._vocabulary.eog_tokens if request.ignore_eos else frozenset()
-        grammar = self._answer_grammar(wanted) if wanted.constrains_answer else None
-        return {ANSWER: Phase(stops(request), banned=banned, grammar=grammar)}, ANSWER
+        grammar = self._answer_grammar(constraints) if constraints.constrains_answer else None
+        return {ANSWER: Phase(_stop_exits(request), banned=banned, grammar=grammar)}, ANSWER
 
-    def _draw_chat(
-        self, wanted: Constraints, position: str, max_tokens: int
-    ) -> tuple[dict[str, Phase], str]:
-        request = wanted.request
-        thinks = position in (START, THOUGHT) and request.think is not False
-        budget = max(0, thought_budget(request, max_tokens) - len(self._closing)) if thinks else 0
-        phases = self._free(request, budget)
-        if wanted.offer.callable:
-            self._add_calls(phases, wanted)
-        elif wanted.offer.tempted:
+    def _chat_phases(
+        self, constraints: Constraints, start_phase: str, max_tokens: int
+    ) -> tuple[Phases, str]:
+        request = constraints.request
+        reasons = start_phase in (START, THOUGHT) and request.think is not False
+        budget = reasoning_budget(request, max_tokens) if reasons else 0
+        phases = self._unconstrained(request, max(0, budget - len(self._closing)))
+        if constraints.tools.callable:
+            self._add_calls(phases, constraints)
+        elif constraints.tools.tempted:
             self._forbid_calls(phases)
-        if not wanted.constrained:
-            return phases, position
-        thinks &= self._thoughts.trained
-        phases[START] = self._forced_fork(wanted, may_think=thinks and position == START)
-        phases[ANSWER] = Phase(stops(request), inherits=True)
-        if thinks or position == THOUGHT:
-            self._force_after_thought(phases, wanted)
-        return phases, THOUGHT if position == THOUGHT else START
+        if not constraints.needs_grammar:
+            return phases, start_phase
+        reasons = reasons and self._reasoning.trained
+        phases[START] = self._grammar_fork(constraints, may_reason=reasons and start_phase == START)
+        phases[ANSWER] = Phase(_stop_exits(request), inherits=True)
+        if reasons or start_phase == THOUGHT:
+            self._constrain_after_reasoning(phases, constraints)
+        return phases, THOUGHT if start_phase == THOUGHT else START
 
-    def _free(self, request: ChatRequest, budget: int) -> dict[str, Phase]:
-        opener, closer = self._thoughts.opener.encode(), self._thoughts.closer.encode()
+    def _unconstrained(self, request: ChatRequest, budget: int) -> Phases:
+        opener, closer = self._reasoning.opener.encode(), self._reasoning.closer.encode()
         ends = self._vocabulary.eog_tokens
         banned = ends if request.ignore_eos else frozenset()
-        late = banned | self._thought_tokens
-        # Kept from ending at once, a model would open the user's turn instead.
-        silent = late | ends | self._never_first
-        again = {opener: AFTERTHOUGHT, closer: THOUGHT_OVER}
-        stray = {opener: AFTERTHOUGHT, closer: ANSWER} if self._thoughts.trained else {}
+        no_opener = banned | self._opener_tokens
+        # If only the end tokens were banned here, a model would open the user's turn instead.
+        no_ending = no_opener | ends | self._never_first
+        reopening = {opener: AFTERTHOUGHT, closer: THOUGHT_OVER}
+        stray = {opener: AFTERTHOUGHT, closer: ANSWER} if self._reasoning.trained else {}
         tags = {opener: THOUGHT, closer: THOUGHT_OVER}
-        thought = Phase(tags, banned=banned, budget=budget, closing=self._closing)
+        reasoning = Phase(tags, banned=banned, budget=budget, closing=self._closing)
+        banned_first = no_opener if request.think is False else banned
         return {
-            START: Phase(tags, otherwise=ANSWER, banned=late if request.think is False else banned),
-            THOUGHT: thought,
-            AFTERTHOUGHT: replace(thought, budget=0),
-            THOUGHT_OVER: Phase(again, otherwise=ANSWER, skips_space=True, banned=silent),
-            ANSWER: Phase(stops(request) | stray, banned=late),
+            START: Phase(tags, otherwise=ANSWER, banned=banned_first),
+            THOUGHT: reasoning,
+            AFTERTHOUGHT: replace(reasoning, budget=0),
+            THOUGHT_OVER: Phase(reopening, otherwise=ANSWER, skips_space=True, banned=no_ending),
+            ANSWER: Phase(_stop_exits(request) | stray, banned=no_opener),
         }
 
-    def _add_calls(self, phases: dict[str, Phase], wanted: Constraints) -> None:
-        form, offer = self._format, wanted.offer
+    def _add_calls(self, phases: Phases, constraints: Constraints) -> None:
+        call_format, tools = self._format, constraints.tools
         for name in (START, THOUGHT_OVER):
-            _add_exits(phases, name, self._openers(wanted), CALL)
-        _add_exits(phases, ANSWER, [gap + form.opener for gap in ("", "\n", "\n\n")], CALL)
-        grammar, parallel = self._call_grammar(wanted), offer.parallel and form.parallel
-        next_call = (form.separator or form.opener).encode()
+            _add_exits(phases, name, self._openers(constraints), CALL)
+        _add_exits(phases, ANSWER, [gap + call_format.opener for gap in ("", "\n", "\n\n")], CALL)
+        grammar, parallel = self._call_grammar(constraints), tools.parallel and call_format.parallel
+        next_call = (call_format.separator or call_format.opener).encode()
         phases[CALL] = Phase(grammar=grammar, then=CALLED if parallel else END)
-        phases[CALLED] = Phase(
-            {next_call: CALL},
-            otherwise=ANSWER if self._protocol.speaks_after and not wanted.constrained else END,
-            skips_space=True,
-            budget=BETWEEN_CALLS,
-        )
-        if form.ends_thought:
-            # Text after such a call is the rest of the thought, so it can't be the answer.
-            _add_exits(phases, THOUGHT, [form.opener], CALL_IN_THOUGHT)
-            phases[CALL_IN_THOUGHT] = Phase(
-                grammar=grammar, then=CALLED_IN_THOUGHT if parallel else END
-            )
-            phases[CALLED_IN_THOUGHT] = replace(
-                phases[CALLED], exits={next_call: CALL_IN_THOUGHT}, otherwise=END
-            )
+        may_answer = self._tool_support.speaks_after and not constraints.needs_grammar
+        after_call = Phase(skips_space=True, budget=MAX_TOKENS_BETWEEN_CALLS, otherwise=END)
+        otherwise = ANSWER if may_answer else END
+        phases[CALLED] = replace(after_call, exits={next_call: CALL}, otherwise=otherwise)
+        if call_format.ends_thought:
+            # Text after such a call is the rest of the reasoning, so it can't be the answer.
+            _add_exits(phases, THOUGHT, [call_format.opener], CALL_IN_THOUGHT)
+            then = AFTER_REASONING_CALL if parallel else END
+            phases[CALL_IN_THOUGHT] = Phase(grammar=grammar, then=then)
+            phases[AFTER_REASONING_CALL] = replace(after_call, exits={next_call: CALL_IN_THOUGHT})
 
-    def _forbid_calls(self, phases: dict[str, Phase]) -> None:
-        """Where an opener is plain text, it can't begin the answer, and later on it ends it."""
-        form = self._format
-        special = self._special(form.opener)
-        plain = [form.bare_opener] + ([] if special else [form.opener])
-        first = {t for text in plain for t in self._vocabulary.encode(text, continuing=True)[:1]}
-        if self._thoughts.trained:
-            thinking = set(self._vocabulary.encode(self._thoughts.opener, continuing=True))
-        else:
-            thinking = set()
-        for name, more in {START: first - thinking, THOUGHT_OVER: first, ANSWER: set()}.items():
+    def _forbid_calls(self, phases: Phases) -> None:
+        """Ban the call opener. If it is plain text, it can't come first, and it ends the answer."""
+        call_format = self._format
+        special = self._special_tokens(call_format.opener)
+        plain = [call_format.bare_opener] + ([] if special else [call_format.opener])
+        first = {t for text in plain for t in self._tokens(text)[:1]}
+        of_reasoning = set(self._tokens(self._reasoning.opener) if self._reasoning.trained else ())
+        # The first token of a call's opener may also begin the reasoning's, as `<` does.
+        for name, more in {START: first - of_reasoning, THOUGHT_OVER: first, ANSWER: set()}.items():
             phases[name] = replace(phases[name], banned=phases[name].banned | special | more)
-        _add_exits(phases, ANSWER, [form.opener], END)
+        _add_exits(phases, ANSWER, [call_format.opener], END)
 
-    def _openers(self, wanted: Constraints) -> list[str]:
+    def _openers(self, constraints: Constraints) -> list[str]:
         # A bare opener could be the start of a constrained answer too.
-        bare = "" if wanted.constrains_answer else self._format.bare_opener
-        return list(filter(None, [self._format.opener, bare])) if wanted.offer.callable else []
+        bare = "" if constraints.constrains_answer else self._format.bare_opener
+        return list(filter(None, [self._format.opener, bare])) if constraints.tools.callable else []
 
-    def _forced_fork(
-        self, wanted: Constraints, may_think: bool = False, spaced: bool = False
+    def _grammar_fork(
+        self, constraints: Constraints, may_reason: bool = False, spaced: bool = False
     ) -> Phase:
         """A fork whose grammar is the whole answer, or just a marker that leads to another phase.
 
         It has no other exits, since a constrained answer may itself begin with a tag.
         """
         lark = Lark(self._vocabulary)
-        exits = dict.fromkeys(self._openers(wanted), CALL)
-        if may_think:
-            exits[self._thoughts.opener] = THOUGHT
-        if wanted.constraint:
+        exits = dict.fromkeys(self._openers(constraints), CALL)
+        if may_reason:
+            exits[self._reasoning.opener] = THOUGHT
+        if constraints.constraint:
             options = [self._marker_beside_constraint(lark, marker) for marker in exits]
         else:
             options = [lark.marker(marker) for marker in exits]
-        if not wanted.offer.required:
-            options.append(_answer_expression(lark, wanted))
+        if not constraints.tools.required:
+            options.append(_answer_expression(lark, constraints))
         start = lark.either(options)
         return Phase(
-            {marker.encode(): phase for marker, phase in exits.items()},
-            # If a call is required, all that the fork can hold is an opener that was cut off.
-            otherwise=END if wanted.offer.required else ANSWER,
+            _encoded(exits),
+            # If a call is required, the only other text here is an opener that was cut off.
+            otherwise=END if constraints.tools.required else ANSWER,
             skips_space=spaced,
             grammar=self._compile(lark, f"{SPACE}? {start}" if spaced else start),
         )
 
-    def _force_after_thought(self, phases: dict[str, Phase], wanted: Constraints) -> None:
-        """Whitespace after a thought is dropped, unless the answer itself may begin with some.
+    def _constrain_after_reasoning(self, phases: Phases, constraints: Constraints) -> None:
+        """Drop whitespace after the reasoning, unless the answer itself may begin with some.
 
         In that case the model's usual gap is forced, and all that follows it is the answer.
         """
         spaces = [self._tokens(space) for space in " \t\n\r\v\f"]
-        answer = self._answer_grammar(wanted) if wanted.constraint else None
+        answer = self._answer_grammar(constraints) if constraints.constraint else None
         keeps_space = answer and any(answer.count_allowed(list(space)) for space in spaces)
-        phases[THOUGHT_OVER] = self._forced_fork(wanted, spaced=not keeps_space)
-        if keeps_space and self._thoughts.gap:
+        phases[THOUGHT_OVER] = self._grammar_fork(constraints, spaced=not keeps_space)
+        if keeps_space and self._reasoning.gap:
             lark = Lark(self._vocabulary)
-            gap = self._compile(lark, lark.text(self._thoughts.gap))
+            gap = self._compile(lark, lark.text(self._reasoning.gap))
             phases[GAP] = Phase(grammar=gap, then=THOUGHT_OVER)
-            _add_exits(phases, THOUGHT, [self._thoughts.closer], GAP)
+            _add_exits(phases, THOUGHT, [self._reasoning.closer], GAP)
 
     def _marker_beside_constraint(self, lark: Lark, marker: str) -> str:
         """llguidance's lexer never backtracks, so a terminal `<think>` would hide `<` `title>`.
@@ -219,18 +219,18 @@ class PhaseBuilder:
         The marker is therefore written as its own token, or as single characters.
         """
         first = self._tokens(marker)[0]
-        if first not in self._special(marker):
+        if first not in self._special_tokens(marker):
             return " ".join(map(lark.text, marker))
         rest = marker.removeprefix(self._vocabulary.piece(first).decode())
         return f"<[{first}]> {lark.marker(rest)}"
 
-    def _answer_grammar(self, wanted: Constraints) -> Grammar:
+    def _answer_grammar(self, constraints: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
-        return self._compile(lark, _answer_expression(lark, wanted))
+        return self._compile(lark, _answer_expression(lark, constraints))
 
-    def _call_grammar(self, wanted: Constraints) -> Grammar:
+    def _call_grammar(self, constraints: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
-        return self._compile(lark, self._format.grammar(lark, wanted.offer.callable))
+        return self._compile(lark, self._format.grammar(lark, constraints.tools.callable))
 
     def _tokens(self, text: str) -> tuple[int, ...]:
         return tuple(self._vocabulary.encode(text, continuing=True))
@@ -238,25 +238,124 @@ class PhaseBuilder:
     def _compile(self, lark: Lark, start: str) -> Grammar:
         return self._compiler.compile(lark.grammar(start))
 
-    def _special(self, marker: str) -> frozenset[int]:
-        """The tokens in a marker that stand for nothing else; none where it is plain text."""
+    def _special_tokens(self, marker: str) -> frozenset[int]:
+        """The special tokens in a marker. A marker that is spelt as plain text has none."""
         vocabulary = self._vocabulary
         special = {*vocabulary.control_tokens.values(), *vocabulary.user_defined_tokens.values()}
-        tokens = special.intersection(vocabulary.encode(marker, continuing=True))
+        tokens = special.intersection(self._tokens(marker))
         return frozenset(token for token in tokens if vocabulary.piece(token).strip())
 
 
-def _answer_expression(lark: Lark, wanted: Constraints) -> str:
-    if wanted.constraint:
-        return constraint_expression(lark, wanted.constraint)
-    assert wanted.schema is not None
-    return lark.json(wanted.schema)
+class HarmonyPhaseBuilder(PhaseBuilder):
+    """The phases of a reply in Harmony, gpt-oss's format.
+
+    A reply is a series of messages. Each has a header that says what its body is:
+
+        <|start|>assistant<|channel|>analysis<|message|>...<|end|>               reasoning
+        <|start|>assistant<|channel|>commentary<|message|>...<|end|>             text before a call
+        <|start|>assistant<|channel|>commentary to=functions.NAME<|message|>...  a call
+        <|start|>assistant<|channel|>final<|message|>...                         the answer
+
+    The prompt ends with the first `<|start|>assistant`. A header's text never reaches the client.
+    """
+
+    def visible_tokens(self, constraints: Constraints) -> frozenset[int]:
+        if constraints.request.raw:
+            return super().visible_tokens(constraints)
+        return self._special_tokens(harmony.START + harmony.END + Harmony.markers)
+
+    def likely_start(self, request: ChatRequest, start_phase: str) -> str:
+        return HARMONY.opener if start_phase == START and request.think is not False else ""
+
+    def _chat_phases(
+        self, constraints: Constraints, start_phase: str, max_tokens: int
+    ) -> tuple[Phases, str]:
+        may_reason = constraints.request.think is not False
+        phases = self._unconstrained_messages(constraints)
+        phases[THOUGHT] = self._reasoning_phase(constraints, max_tokens)
+        if constraints.tools.callable:
+            phases[CALL] = Phase(grammar=self._call_grammar(constraints))
+        if constraints.tools.callable or constraints.needs_grammar:
+            phases[LAST_HEADER] = self._forced_header(constraints, NEXT_MESSAGE, may_reason=False)
+        if start_phase == START and (constraints.needs_grammar or not may_reason):
+            phases[START] = self._forced_header(constraints, "", may_reason)
+        if constraints.needs_grammar:
+            phases[THOUGHT_OVER] = self._forced_header(constraints, NEXT_MESSAGE, may_reason)
+        if constraints.constrains_answer:
+            grammar = self._answer_grammar(constraints)
+            phases[ANSWER] = Phase(_stop_exits(constraints.request), grammar=grammar)
+        return phases, start_phase
+
+    def _unconstrained_messages(self, constraints: Constraints) -> Phases:
+        """Headers and text under no grammar, so that plain chat can sample on the GPU."""
+        ends = self._vocabulary.eog_tokens
+        banned = ends if constraints.request.ignore_eos else frozenset()
+        openers = {harmony.START: HEADER, CHANNEL: HEADER, "to=": PRIVATE_HEADER}
+        public = {"analysis": PRIVATE_HEADER, "to=": PRIVATE_HEADER}
+        public |= {MESSAGE: ANSWER, f"user{MESSAGE}": END}
+        # A message to a tool that was not offered, such as the built-in `python`, is reasoning.
+        private = {MESSAGE: THOUGHT, f"{CHANNEL}final": HEADER}
+        if constraints.tools.callable:
+            private["functions"] = CALL
+        text = {harmony.END: START, harmony.START: HEADER, CHANNEL: HEADER}
+        text |= {MESSAGE: ANSWER, CONSTRAIN: ANSWER}
+        header = Phase(banned=banned, budget=MAX_HEADER_TOKENS, closing=self._tokens(MESSAGE))
+        return {
+            START: Phase(_encoded(openers), otherwise=ANSWER, banned=banned),
+            THOUGHT_OVER: Phase(_encoded(openers), otherwise=ANSWER, skips_space=True, banned=ends),
+            HEADER: replace(header, exits=_encoded(public)),
+            PRIVATE_HEADER: replace(header, exits=_encoded(private)),
+            ANSWER: Phase(_stop_exits(constraints.request) | _encoded(text), banned=banned),
+        }
+
+    def _reasoning_phase(self, constraints: Constraints, max_tokens: int) -> Phase:
+        """Once the engine has closed the reasoning, the next message can't be more reasoning."""
+        exits = dict.fromkeys((harmony.END, harmony.START, CHANNEL), THOUGHT_OVER)
+        exits |= {MESSAGE: THOUGHT, CONSTRAIN: THOUGHT}
+        if not constraints.needs_grammar:
+            exits |= {harmony.START: HEADER, CHANNEL: HEADER}
+        if constraints.tools.callable or constraints.needs_grammar:
+            closing = "\n" + harmony.END  # The newline tells our `<|end|>` from the model's own.
+            exits[closing] = LAST_HEADER
+        else:
+            closing = harmony.END + NEXT_MESSAGE + HARMONY_ANSWER_HEADER
+        request, tokens = constraints.request, self._tokens(closing)
+        budget = 0 if request.think is False else reasoning_budget(request, max_tokens)
+        return Phase(
+            _encoded(exits),
+            banned=self._vocabulary.eog_tokens if request.ignore_eos else frozenset(),
+            budget=max(0, budget - len(tokens)),
+            closing=tokens,
+        )
+
+    def _forced_header(self, constraints: Constraints, prefix: str, may_reason: bool) -> Phase:
+        """A header under a grammar that allows only the messages that the request permits."""
+        headers = [HARMONY.opener] if may_reason else []
+        if not constraints.tools.required:
+            headers += [f"{CHANNEL}final{kind}{MESSAGE}" for kind in CONTENT_TYPES]
+        if constraints.tools.callable:
+            headers += [f"{channel} {Harmony.opener}" for channel in harmony.CHANNELS]
+        lark = Lark(self._vocabulary)
+        grammar = self._compile(lark, lark.either(lark.marker(prefix + each) for each in headers))
+        exits = {HARMONY.opener: THOUGHT, MESSAGE: ANSWER, Harmony.opener: CALL}
+        return Phase(_encoded(exits), grammar=grammar)
 
 
-def stops(request: ChatRequest) -> dict[bytes, str]:
+def _encoded(exits: dict[str, str]) -> dict[bytes, str]:
+    return {marker.encode(): phase for marker, phase in exits.items()}
+
+
+def _answer_expression(lark: Lark, constraints: Constraints) -> str:
+    if constraints.constraint:
+        return constraint_expression(lark, constraints.constraint)
+    assert constraints.schema is not None
+    return lark.json(constraints.schema)
+
+
+def _stop_exits(request: ChatRequest) -> dict[bytes, str]:
     return {stop.encode(): END for stop in request.stop}
 
 
-def _add_exits(phases: dict[str, Phase], name: str, markers: list[str], to: str) -> None:
-    exits = {**phases[name].exits, **{marker.encode(): to for marker in markers}}
+def _add_exits(phases: Phases, name: str, markers: list[str], to: str) -> None:
+    exits = {**phases[name].exits, **_encoded(dict.fromkeys(markers, to))}
     phases[name] = replace(phases[name], exits=exits)

@@ -1,4 +1,4 @@
-"""The prompt of a plain completion, which no template touches."""
+"""The prompt of a plain completion, which has no chat template."""
 
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest
@@ -6,7 +6,7 @@ from simonlm.request import Raw
 
 
 def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
-    """A client that writes a whole prompt may write control tokens. A file's text holds none."""
+    """Control tokens are parsed, except with a `suffix`, where the prompt is a file's text."""
     if not isinstance(raw.prompt, str):
         vocabulary.check(raw.prompt, "prompt")
         tokens = list(raw.prompt)

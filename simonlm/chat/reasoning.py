@@ -1,19 +1,12 @@
-"""How a model marks its thoughts, and how long it may think."""
+"""Reasoning formats (how a model marks its reasoning), reasoning effort and token budgets."""
 
 from dataclasses import dataclass
 
 from simonlm.request import ChatRequest
 
-EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
-TEMPLATE_EFFORTS = {
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
-ANSWER_ROOM = 1024
+EFFORT_TOKENS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
+TEMPLATE_EFFORTS = {"none": None, "minimal": "low", "xhigh": "high", "max": "high"}
+MIN_ANSWER_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -21,7 +14,7 @@ class ReasoningFormat:
     opener: str
     closer: str
     trained: bool = True
-    """False for a model that shows no sign of thinking, whose `<think>` is mostly just text."""
+    """False for a model that shows no sign of reasoning, whose `<think>` is mostly just text."""
     gap: str = ""
     """What the model writes between the closer and its answer."""
     answer_openers: tuple[str, ...] = ()
@@ -32,7 +25,8 @@ class ReasoningFormat:
 
 
 HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
-STYLES = (
+HARMONY_ANSWER_HEADER = "<|channel|>final<|message|>"
+FORMATS = (
     HARMONY,
     ReasoningFormat("<think>", "</think>", gap="\n\n"),
     ReasoningFormat("<|channel>thought", "<channel|>"),
@@ -51,25 +45,25 @@ STYLES = (
 
 
 def detect_reasoning_format(template: str) -> ReasoningFormat:
-    for style in STYLES:
+    for known in FORMATS:
         # Harmony's closer ends every message, in Phi's templates too.
-        if style.opener in template or (style is not HARMONY and style.closer in template):
-            return style
+        if known.opener in template or (known != HARMONY and known.closer in template):
+            return known
     return ReasoningFormat("<think>", "</think>", trained=False, gap="\n\n")
 
 
-def template_effort(request: ChatRequest, thoughts: ReasoningFormat) -> str | None:
+def template_effort(request: ChatRequest, reasoning: ReasoningFormat) -> str | None:
     """The request's effort as one of the three levels that templates know."""
-    if not thoughts.trained:  # The template might turn on thoughts that we can't recognise.
+    if not reasoning.trained:  # An effort might turn on reasoning that we can't recognise.
         return None
     if request.think is False:
-        return "low" if thoughts is HARMONY else None
-    return TEMPLATE_EFFORTS.get(request.effort or "")
+        return "low" if reasoning == HARMONY else None
+    return TEMPLATE_EFFORTS.get(request.effort or "none", request.effort)
 
 
-def thought_budget(request: ChatRequest, max_tokens: int) -> int:
-    """The answer gets a quarter of `max_tokens`, or half if they are few."""
-    budget = max_tokens - min(max_tokens // 2, max(ANSWER_ROOM, max_tokens // 4))
+def reasoning_budget(request: ChatRequest, max_tokens: int) -> int:
+    """The cap on reasoning. The answer gets a quarter of `max_tokens`, or half if they are few."""
+    budget = max_tokens - min(max_tokens // 2, max(MIN_ANSWER_TOKENS, max_tokens // 4))
     if request.thinking_budget is not None and request.thinking_budget < max_tokens:
         budget = request.thinking_budget
-    return min(budget, EFFORTS.get(request.effort or "", budget))
+    return min(budget, EFFORT_TOKENS.get(request.effort or "", budget))

@@ -1,21 +1,33 @@
-"""How work is run whose cost a stranger decides: a model's template, or a request's schema."""
+"""The interface for running untrusted work: a model's chat template, or a request's schema."""
 
+import signal
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from simonlm.errors import BadRequest
 
 Result = TypeVar("Result")
+time_limit_seconds = ContextVar("time_limit_seconds", default=0)
+"""Zero except inside a sandbox process."""
 
 
 class SandboxLimitExceeded(BadRequest):
-    """The work ran out of time or memory. The caller knows what to advise."""
+    """The work ran out of time or memory. The caller adds the advice."""
 
 
 class Sandbox(Protocol):
     def __call__(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
-        """It may run in another process, so `work` is a module's function."""
+        """Call `work`, perhaps in another process, so it must be a module-level function.
+
+        If `work` is a generator function, it must never return: the caller closes the generator.
+        """
 
 
 def run_inline(work: Callable[..., Result], /, *arguments: Any) -> Result:
     return work(*arguments)
+
+
+def restart_time_limit() -> None:
+    if seconds := time_limit_seconds.get():
+        signal.alarm(seconds)  # SIGALRM has no handler, so it ends the process.

@@ -1,94 +1,100 @@
-"""Keeping a user's `<|im_end|>` as text, while the template's own becomes a control token.
+"""Special-token escaping: a user's `<|im_end|>` stays text, while the template's becomes a token.
 
-Before rendering, a secret seam goes inside each such marker. The rendered prompt is cut at the
-seams and tokenised piece by piece, so no piece holds the whole marker. A prompt with no marker
-has no seam, and gets exactly the reference token ids.
+Before rendering, a secret escape mark goes inside each special token's text. The rendered prompt is
+split at the marks and tokenised piece by piece, so no piece holds the whole special token. A prompt
+that needs no escaping has no marks, and gets exactly the reference token ids.
 """
 
 import re
 import secrets
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 from simonlm.engine.backend import Vocabulary
+from simonlm.request import Message
 
 # Digits pass unchanged through every filter that a template may apply.
 ESCAPE_MARK = str(10**24 + secrets.randbelow(10**24))
-CHUNK_CHARACTERS = 2**16
-"""A regular expression holds the GIL while it searches, so it is given this much at a time."""
+CHUNK_CHARACTERS = 2**16  # A regular expression holds the GIL, so it searches this much at a time.
 
 
 class SpecialTokenEscaper:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._mark = ESCAPE_MARK  # Each process has its own, and a pickled escaper must keep ours.
         tags = [text for text in vocabulary.user_defined_tokens if text.startswith(("<", "["))]
-        # llama.cpp types Harmony's `<|start|>` and `<|end|>` as markers, though they frame turns.
+        # llama.cpp types Harmony's `<|start|>` and `<|end|>` as user-defined, but they frame turns.
         framing = [tag for tag in tags if tag.startswith("<|") and tag.endswith("|>")]
         controls = [text for text in (*vocabulary.control_tokens, *framing) if len(text) > 1]
         self._controls = _any_of(controls)
-        self._all_markers = _any_of([*controls, *tags])
-        self._longest = max(map(len, [*controls, *tags]), default=1)
+        self._controls_and_tags = _any_of([*controls, *tags])
+        self._max_length = max(map(len, [*controls, *tags]), default=1)
         starts = sorted({re.escape(text[0]) for text in controls if not text[0].isalnum()})
-        # One seam after a run of `<` serves for all of it.
+        # One mark after a run of `<` serves for the whole run.
         self._starts = re.compile("|".join(f"{s}(?!{s})" for s in starts) or "(?!)")
 
-    def text(self, text: str) -> str:
-        """For what a person or a model wrote."""
-        return self._sew(self._controls, text)
-
-    def foreign(self, text: str) -> str:
-        """For what a tool returned, which may not even open a thought or a call."""
-        return self._sew(self._all_markers, text)
-
-    def everywhere(self, text: str) -> str:
-        """With a seam wherever a control token could begin. That changes ordinary ids too."""
-        return "".join(self._starts.sub(rf"\g<0>{ESCAPE_MARK}", chunk) for chunk in chunks(text))
-
-    def count_controls(self, prompt: str) -> int:
-        count = 0
-        for start in range(0, len(prompt), CHUNK_CHARACTERS):
-            end = start + CHUNK_CHARACTERS
-            found = self._controls.finditer(prompt, start, end + self._longest)
-            count += sum(match.start() < end for match in found)
-        return count
-
-    def data(self, value: Any) -> Any:
-        """For a JSON value."""
-        if isinstance(value, dict):
-            return {self.data(key): self.data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.data(item) for item in value]
-        return self.text(value) if isinstance(value, str) else value
-
-    def encode(self, prompt: str) -> list[int]:
-        first, *rest = prompt.split(ESCAPE_MARK)
-        tokens = self._vocabulary.encode(first)
-        for piece in rest:
-            tokens += self._vocabulary.encode(piece, continuing=True)
-        return tokens
-
-    def _sew(self, markers: re.Pattern[str], text: str) -> str:
+    def escape(self, text: str, tags_too: bool = False) -> str:
+        """Escape control tokens, and with `tags_too` also tokens such as `<think>`."""
+        pattern = self._controls_and_tags if tags_too else self._controls
         done, tail = [], ""
         for chunk in chunks(text):
-            # The tail is searched again, since a marker can lie across two chunks.
-            sewn = tail + chunk
-            for _ in range(4):  # One marker can overlap another.
-                sewn, count = markers.subn(_with_seam, sewn)
+            # The tail is searched again, since a special token can lie across two chunks.
+            escaped = tail + chunk
+            for _ in range(4):  # One special token can overlap another.
+                escaped, count = pattern.subn(self._with_mark, escaped)
                 if not count:
                     break
-            done.append(sewn[: -self._longest])
-            tail = sewn[-self._longest :]
+            done.append(escaped[: -self._max_length])
+            tail = escaped[-self._max_length :]
         return "".join([*done, tail])
+
+    def escape_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.escape_json(key): self.escape_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape_json(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
+
+    def escape_message(self, message: Message) -> Message:
+        """Text from a tool or from the web may not even open reasoning or a tool call."""
+        escape = partial(self.escape, tags_too=message.role == "tool")
+        calls = tuple(
+            replace(call, name=escape(call.name), arguments=self.escape_json(call.arguments))
+            for call in message.calls
+        )
+        text = escape(message.content) + self.escape(message.quoted, tags_too=True)
+        return Message(
+            message.role, text, escape(message.reasoning), calls, escape(message.call_id)
+        )
+
+    def escape_prefixes(self, text: str) -> str:
+        """Put a mark wherever a control token could begin. That changes ordinary ids too."""
+        return "".join(self._starts.sub(rf"\g<0>{self._mark}", chunk) for chunk in chunks(text))
+
+    def count_control_tokens(self, prompt: str) -> int:
+        return sum(1 for _ in self._controls.finditer(prompt))
+
+    def _with_mark(self, match: re.Match[str]) -> str:
+        at = _mark_position(match[0])
+        return match[0][:at] + self._mark + match[0][at:]
 
 
 def chunks(text: str) -> Iterable[str]:
     return (text[at : at + CHUNK_CHARACTERS] for at in range(0, len(text), CHUNK_CHARACTERS))
 
 
-def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
-    """Finds the longest marker. As a trie, its cost doesn't grow with their number."""
-    return re.compile(_trie(sorted({m for m in markers if len(m) > 1})) or "(?!)")
+@cache
+def _mark_position(token: str) -> int:
+    """Tokenisers split after a word anyway, so a mark there leaves the ids as they would be."""
+    word = re.search(r"[^\W\d_]+", token)
+    return word.end() if word and word.end() < len(token) else 1
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of the tokens. A trie's cost doesn't grow with their number."""
+    return re.compile(_trie(sorted({token for token in tokens if len(token) > 1})) or "(?!)")
 
 
 def _trie(words: list[str]) -> str:
@@ -101,11 +107,3 @@ def _trie(words: list[str]) -> str:
         if first
     ]
     return f"(?:{'|'.join(branches)})" + ("" if words[0] else "?")
-
-
-def _with_seam(found: re.Match[str]) -> str:
-    marker = found[0]
-    # Tokenisers cut after a word anyway, so a seam there leaves the ids as they would be.
-    word = re.search(r"[^\W\d_]+", marker)
-    at = word.end() if word and word.end() < len(marker) else 1
-    return marker[:at] + ESCAPE_MARK + marker[at:]

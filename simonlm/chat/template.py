@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, run_inline
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, restart_time_limit, run_inline
 from simonlm.errors import BadRequest, ModelError
 from simonlm.request import Message
 
@@ -21,8 +22,8 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
-LONGEST = 2**26
+RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+MAX_OUTPUT_CHARACTERS = 2**26
 
 
 class TemplateRejected(BadRequest):
@@ -32,37 +33,33 @@ class TemplateRejected(BadRequest):
 class Template:
     def __init__(self, source: str, bos: str, eos: str, sandbox: Sandbox = run_inline) -> None:
         self.source = source
-        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._special_tokens = {"bos_token": bos, "eos_token": eos}
         self._sandbox = sandbox
-        # gpt-oss's template, for one, knows a message's reasoning by another key.
-        self._reads_thinking = "reasoning_content" not in source
+        # Some templates, such as gpt-oss's, expect a message's reasoning under `thinking`.
+        self._uses_thinking_key = "reasoning_content" not in source
 
-    def render(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], *, reply: bool = True
-    ) -> str:
-        """With `reply`, the text ends where the model begins its turn."""
-        # FireFunction's template can't do without these two.
-        usual = {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")}
-        given = {**usual, **variables, **self._tokens, "add_generation_prompt": reply}
-        given["messages"] = [self._plain(message) for message in messages]
-        try:
-            return self._sandbox(_render, self.source, given)
-        except SandboxLimitExceeded as error:
-            advice = "send less, or give the model another `template`"
-            raise BadRequest(f"the chat template {error}; {advice}", "messages") from None
+    def render(self, messages: list[Message], variables: dict[str, Any], reply: bool = True) -> str:
+        """With `reply`, the text ends with the generation prompt, which opens the model's turn."""
+        # FireFunction's template fails without these two variables.
+        defaults = {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")}
+        context = defaults | variables | self._special_tokens
+        context["add_generation_prompt"] = reply
+        context["messages"] = [self._as_dict(message) for message in messages]
+        with template_limit_errors():
+            return self._sandbox(_render, self.source, context)
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        plain: dict[str, Any] = {"role": message.role, "content": message.content}
-        # Some templates refuse an answer without the key. Others, given it, stop looking for
-        # thoughts inside the content.
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        fields: dict[str, Any] = {"role": message.role, "content": message.content}
+        # Some templates reject an assistant's message without this key. Others, when they have
+        # the key, stop looking for reasoning inside the content.
         if message.reasoning or (message.role == "assistant" and "think>" not in message.content):
-            plain["reasoning_content"] = message.reasoning
-        if message.reasoning and self._reads_thinking:
-            plain["thinking"] = message.reasoning
+            fields["reasoning_content"] = message.reasoning
+        if message.reasoning and self._uses_thinking_key:
+            fields["thinking"] = message.reasoning
         if message.role == "tool":
-            plain["tool_call_id"] = message.call_id
+            fields["tool_call_id"] = message.call_id
         if message.calls:
-            plain["tool_calls"] = [
+            fields["tool_calls"] = [
                 {
                     "id": call.id,
                     "type": "function",
@@ -70,13 +67,23 @@ class Template:
                 }
                 for call in message.calls
             ]
-        return plain
+        return fields
 
 
-def _render(source: str, given: Mapping[str, Any]) -> str:
+@contextmanager
+def template_limit_errors() -> Iterator[None]:
+    try:
+        yield
+    except SandboxLimitExceeded as error:
+        advice = "send less, or give the model another `template`"
+        raise BadRequest(f"the chat template {error}; {advice}", "messages") from None
+
+
+def _render(source: str, context: Mapping[str, Any]) -> str:
+    restart_time_limit()  # The limit applies to each render, not to all of a request's together.
     compiled = _compile(source)
     try:
-        if len(text := compiled.render(given)) > LONGEST:
+        if len(text := compiled.render(context)) > MAX_OUTPUT_CHARACTERS:
             raise MemoryError
         return text
     except MemoryError:
@@ -87,6 +94,8 @@ def _render(source: str, given: Mapping[str, Any]) -> str:
             "check the messages and chat_template_kwargs",
             "messages",
         ) from None
+    finally:
+        restart_time_limit()
 
 
 @functools.lru_cache(1)
@@ -98,7 +107,7 @@ def _compile(source: str) -> jinja2.Template:
         raise ModelError(f"the chat template is broken ({error}); {advice}") from None
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the text to train on. Here it only has to parse."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -110,10 +119,10 @@ class _Generation(Extension):
 
 class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
-        extensions: list[Any] = [_Generation, "jinja2.ext.loopcontrols"]
+        extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.filters["tojson"] = _to_json
-        self.globals["raise_exception"] = _raise
+        self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -130,9 +139,9 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own would sort the keys and escape HTML, which no model was trained on."""
+    """Jinja's own filter would sort the keys and escape HTML, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

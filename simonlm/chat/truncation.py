@@ -1,4 +1,4 @@
-"""Making a conversation fit, in steps so large that the cached prefix outlasts many turns."""
+"""Truncating a conversation to fit, in steps so large that the cached prefix lasts many turns."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -6,17 +6,20 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from simonlm.chat.bounds import shown_texts
+from simonlm.chat.size_limits import shown_texts
 from simonlm.events import Truncation
 from simonlm.request import Message
 
-GAP = "\n[…]\n"
-SHORTEST = 32
-History = Sequence[Message]
+ELLIPSIS = "\n[…]\n"
+MIN_TEXT_CHARACTERS = 32
+Messages = Sequence[Message]
 
 
-def truncate(history: History, fits: Callable[[History], bool], n_ctx: int) -> History:
-    """As much as fits, or the least that there can be. Calls must be paired with their results."""
+def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) -> Messages:
+    """Drop old turns, then shorten texts. Calls must already be paired with their results.
+
+    The result is the last history that `fits` accepted, or else the shortest possible one.
+    """
     if fits(history):
         return history
     users = [at for at, message in enumerate(history) if message.role == "user"]
@@ -24,33 +27,35 @@ def truncate(history: History, fits: Callable[[History], bool], n_ctx: int) -> H
     # In an agent's loop the question is many turns back, and no answer makes sense without it.
     question = users[-1] if users else 0
 
-    def from_turn(at: int) -> History:
+    def from_turn(at: int) -> Messages:
         return [
             *history[:head],
             *([history[question]] if head <= question < at else []),
             *history[at:],
         ]
 
-    cuts = _cuts(history, head, step=n_ctx)  # That many bytes are about a quarter of the window.
-    enough = bisect_left(cuts, True, key=lambda at: fits(from_turn(at)))
-    if enough < len(cuts):
-        return from_turn(cuts[enough])
-    least = from_turn(cuts[-1]) if cuts else history
+    cuts = _cut_points(
+        history, head, step=n_ctx
+    )  # `n_ctx` bytes are about a quarter of the context.
+    first_fit = bisect_left(cuts, True, key=lambda at: fits(from_turn(at)))
+    if first_fit < len(cuts):
+        return from_turn(cuts[first_fit])
+    fewest_turns = from_turn(cuts[-1]) if cuts else history
     limits = [int(16 * n_ctx * 0.9**n) for n in range(150)]
-    limits = [limit for limit in limits if limit > SHORTEST] + [SHORTEST]
-    enough = bisect_left(limits, True, key=lambda limit: fits(_shortened(least, limit)))
-    return _shortened(least, limits[min(enough, len(limits) - 1)])
+    limits = [limit for limit in limits if limit > MIN_TEXT_CHARACTERS] + [MIN_TEXT_CHARACTERS]
+    first_fit = bisect_left(limits, True, key=lambda limit: fits(_shortened(fewest_turns, limit)))
+    return _shortened(fewest_turns, limits[min(first_fit, len(limits) - 1)])
 
 
-def loss(whole: History, kept: History) -> Truncation | None:
+def measure_truncation(whole: Messages, kept: Messages) -> Truncation | None:
     if kept is whole:
         return None
     characters = sum(map(_size, whole)) - sum(map(_size, kept))
     return Truncation(len(whole) - len(kept), characters)
 
 
-def _cuts(history: History, head: int, step: int) -> list[int]:
-    """Where the kept turns may begin. Counted from the front, so later turns don't move them."""
+def _cut_points(history: Messages, head: int, step: int) -> list[int]:
+    """Where the kept turns may begin. These count from the front, so new turns don't move them."""
     offsets = [0, *accumulate(_size(message, _utf8_length) + 16 for message in history)]
     starts = [
         at
@@ -64,15 +69,15 @@ def _cuts(history: History, head: int, step: int) -> list[int]:
     return sorted({*first_in_step.values(), *starts[-1:]})
 
 
-def _shortened(history: History, limit: int) -> History:
+def _shortened(history: Messages, limit: int) -> Messages:
     def cut(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: cut(item) for key, item in value.items()}
         if isinstance(value, list):
             return [cut(item) for item in value]
-        if not isinstance(value, str) or len(value) <= limit + len(GAP):
+        if not isinstance(value, str) or len(value) <= limit + len(ELLIPSIS):
             return value
-        return value[: limit // 2] + GAP + value[-(limit // 2) :]
+        return value[: limit // 2] + ELLIPSIS + value[-(limit // 2) :]
 
     def shorten(message: Message) -> Message:
         calls = tuple(replace(call, arguments=cut(call.arguments)) for call in message.calls)

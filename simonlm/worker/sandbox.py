@@ -1,9 +1,10 @@
-"""A `Guard` that runs work in small processes, which limits on time and memory can end.
+"""A `Sandbox` that runs work in child processes, under limits on time and memory.
 
 Jinja's own sandbox keeps a template from our data, but not from filling the memory or holding the
-GIL for ever. And a hostile schema can keep llguidance busy for years, or overflow its stack.
+GIL for ever. A hostile schema can keep llguidance busy for years, or overflow its stack.
 """
 
+import inspect
 import os
 import queue
 import resource
@@ -14,86 +15,109 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-from simonlm.chat.sandbox import Result, SandboxLimitExceeded
+from simonlm.chat.sandbox import (
+    Result,
+    SandboxLimitExceeded,
+    restart_time_limit,
+    time_limit_seconds,
+)
 from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.errors import SimonError
 from simonlm.worker.ipc import Connection, ParentConnection
 
-SECONDS = 5
-MEMORY_BYTES = 2**30
-PATIENCE = 0.2
-"""Seconds to wait for a process that is busy, before starting another."""
-MAX_PROCESSES = 10
-"""One for each thread of a model's lanes, so that none of those waits for another."""
-MAX_IDLE = 2
-GRACE_SECONDS = 15
-"""For starting, and for passing messages. A process that takes longer has hung, and is killed."""
+MAX_SECONDS = 5
+MAX_MEMORY_BYTES = 2**30
+MAX_PROCESSES = 10  # One for each executor thread of a model, so that no thread waits for another.
+MAX_IDLE_PROCESSES = 2
+POLL_SECONDS = 0.2  # Also the time to wait for a busy process before starting another.
+HANG_SECONDS = MAX_SECONDS + 15  # The extra time is for starting, and for passing messages.
+GENERATOR_HANG_SECONDS = 24 * MAX_SECONDS  # A prompt takes up to 21 renders, each timed afresh.
 
 Process = tuple[Connection, "subprocess.Popen[bytes]"]
 
 
 class ProcessSandbox:
-    """For any thread."""
+    """Safe to call from several threads."""
 
     def __init__(self) -> None:
         self._idle: queue.LifoQueue[Process] = queue.LifoQueue()
-        self._all: set[Process] = set()
+        self._running: set[Process] = set()
         self._permits = threading.BoundedSemaphore(MAX_PROCESSES)
 
     def __call__(self, work: Callable[..., Result], /, *arguments: Any) -> Result:
-        raise_if_cancelled()
-        while not self._permits.acquire(timeout=PATIENCE):
-            raise_if_cancelled()
-        try:
-            answer = self._ask(self._take(), (work, arguments))
-        finally:
-            self._permits.release()
-        if answer is None:
-            raise SandboxLimitExceeded(f"takes over {SECONDS} s or too much memory")
-        if isinstance(result := answer[0], Exception):
-            raise result
-        return cast(Result, result)
+        if inspect.isgeneratorfunction(work):
+            return cast(Result, self._remote_generator((work, arguments)))
+        with self._borrow() as process:
+            return cast(Result, self._ask(process, (work, arguments), HANG_SECONDS))
 
-    def _ask(self, process: Process, message: object) -> list[Any] | None:
-        """The process is used again only if it has answered."""
-        line, answer = process[0], None
-        try:
-            line.send(message)
-            deadline = time.monotonic() + SECONDS + GRACE_SECONDS
-            while not line.has_answer(PATIENCE):
+    def _remote_generator(self, message: object) -> Generator[Any, Any, None]:
+        """The generator keeps its process until closed. The time between its steps is not timed."""
+        with self._borrow() as process:
+            while True:
+                sent = yield self._ask(process, message, GENERATOR_HANG_SECONDS)
                 raise_if_cancelled()
-                if time.monotonic() > deadline:
-                    return None
-            answer = line.receive()
-        except RecursionError:  # From pickle.
-            return None
-        finally:
-            if answer is None or self._idle.qsize() >= MAX_IDLE:
-                self._discard(process)
-            else:
-                self._idle.put(process)
-        return cast(list[Any] | None, answer)
+                message = (None, sent)
 
-    def _take(self) -> Process:
+    @contextmanager
+    def _borrow(self) -> Iterator[Process]:
+        raise_if_cancelled()
+        while not self._permits.acquire(timeout=POLL_SECONDS):
+            raise_if_cancelled()
+        process = None
+        try:
+            process = self._idle_or_new_process()
+            yield process
+        finally:
+            if process in self._running:
+                if self._idle.qsize() < MAX_IDLE_PROCESSES:
+                    self._idle.put(process)
+                else:
+                    self._kill(process)
+            self._permits.release()
+
+    def _ask(self, process: Process, message: object, hang_seconds: float) -> Any:
+        """Send a message and return the answer. A process that gives no answer is killed."""
+        connection, answer = process[0], None
+        try:
+            with suppress(RecursionError):  # pickle raises it for deeply nested values.
+                connection.send(message)
+                deadline = time.monotonic() + hang_seconds
+                while time.monotonic() < deadline:
+                    if connection.has_answer(POLL_SECONDS):
+                        answer = connection.receive()
+                        break
+                    raise_if_cancelled()
+        finally:
+            if answer is None:
+                self._kill(process)
+        if answer is None:
+            raise SandboxLimitExceeded(f"takes over {MAX_SECONDS} s or too much memory")
+        if isinstance(answer[0], Exception):
+            raise answer[0]
+        return answer[0]
+
+    def _idle_or_new_process(self) -> Process:
         with suppress(queue.Empty):
-            while (idle := self._idle.get(bool(self._all), PATIENCE))[1].poll() is not None:
-                self._discard(idle)
-            return idle
+            while True:
+                process = self._idle.get(block=bool(self._running), timeout=POLL_SECONDS)
+                if process[1].poll() is None:
+                    return process
+                self._kill(process)
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            # Each of numpy's threads would count against the memory.
+            # Each of numpy's threads would count against the memory limit.
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
             started = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
-        self._all.add(process := (Connection(ours), started))
+        self._running.add(process := (Connection(ours), started))
         return process
 
-    def _discard(self, process: Process) -> None:
-        self._all.discard(process)
+    def _kill(self, process: Process) -> None:
+        self._running.discard(process)
         process[0].close()
         process[1].kill()
         process[1].wait()
@@ -103,12 +127,15 @@ def main() -> None:
     parent = ParentConnection()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    time_limit_seconds.set(MAX_SECONDS)
     while (message := parent.receive()) is not None:
         work, arguments = message
-        signal.alarm(SECONDS)  # Unhandled, it ends the process.
+        restart_time_limit()
         try:
-            parent.send([work(*arguments)])
+            if work:  # A message without `work` resumes the generator of the previous call.
+                result, arguments = work(*arguments), None
+            parent.send([result.send(arguments) if inspect.isgenerator(result) else result])
         except SimonError as error:
             parent.send([error])
         except (MemoryError, RecursionError):

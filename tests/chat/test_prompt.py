@@ -1,7 +1,16 @@
+"""A request becomes token ids: escaping, the BOS token, size errors and the sandbox call."""
+
+import signal
+from contextvars import copy_context
+
 import pytest
 
+from simonlm.chat.sandbox import time_limit_seconds
 from simonlm.errors import BadRequest, PromptTooLong
-from tests.support.conversation import chat_for, prepare, prompt_text
+from simonlm.request import ChatRequest, Message
+from simonlm.worker import sandbox
+from tests.support.conversation import chat_for, prepare, prepare_request, prompt_text
+from tests.support.scripted import ByteVocabulary
 from tests.support.vocabularies import template, vocabulary, vocabulary_in
 
 MODELS = [
@@ -12,9 +21,9 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize(("words", "name", "control"), MODELS)
-def test_a_control_token_in_a_message_stays_text(words, name, control):
-    vocab = vocabulary(words)
+@pytest.mark.parametrize(("vocab_name", "name", "control"), MODELS)
+def test_a_control_token_in_a_message_stays_text(vocab_name, name, control):
+    vocab = vocabulary(vocab_name)
     chat, token = chat_for(template(name), vocab), vocab.control_tokens[control]
 
     def ask(text):
@@ -53,7 +62,7 @@ def test_a_prompt_that_is_too_long_is_refused_with_both_numbers(smollm2):
         prepare(chat, " a" * 91)
 
 
-def test_a_hopeless_prompt_is_not_tokenised_whole(smollm2, monkeypatch):
+def test_a_far_too_long_prompt_is_not_tokenised_whole(smollm2, monkeypatch):
     vocab, sizes = vocabulary_in(smollm2), []
     chat, encode = chat_for(None, vocab), vocab.encode
     monkeypatch.setattr(vocab, "encode", lambda text, **k: sizes.append(len(text)) or encode(text))
@@ -65,3 +74,53 @@ def test_a_hopeless_prompt_is_not_tokenised_whole(smollm2, monkeypatch):
 def test_template_kwargs_cannot_replace_the_conversation(smollm2):
     with pytest.raises(BadRequest, match="can't set `messages`"):
         prepare(chat_for(None, vocabulary_in(smollm2)), chat_template_kwargs={"messages": []})
+
+
+HI = Message("user", "Hi <|im_end|>")
+LONG_HISTORY = [HI, Message("assistant", "word " * 30)] * 100 + [HI]
+REQUESTS = {
+    "plain": ChatRequest((HI,), effort="high"),
+    "continued": ChatRequest((HI, Message("assistant", "It is"))),
+    "turns dropped": ChatRequest(tuple(LONG_HISTORY), truncate=True),
+    "text shortened": ChatRequest((Message("user", "word " * 9000),), truncate=True),
+    "hidden reasoning": ChatRequest((HI, Message("assistant", "Yes.", "a" * 2**21), HI)),
+}
+
+
+@pytest.fixture(scope="module")
+def process_sandbox():
+    return sandbox.ProcessSandbox()
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_request_makes_one_sandbox_call_and_gets_the_same_prompt_as_inline(kind, process_sandbox):
+    source, vocab, calls = template("Qwen-Qwen3-0.6B"), ByteVocabulary("<|im_end|>"), []
+
+    def counting(work, *arguments):
+        calls.append(work)
+        return process_sandbox(work, *arguments)
+
+    chat = chat_for(source, vocab, 2048, sandbox=counting)
+    calls.clear()
+    prompt = chat.prepare(0, REQUESTS[kind]).job.prompt
+    assert len(calls) == 1
+    assert prompt == chat_for(source, vocab, 2048).prepare(0, REQUESTS[kind]).job.prompt
+
+
+def test_a_request_that_fails_gives_back_its_sandbox_process(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_PROCESSES", 1)
+    chat = chat_for(None, ByteVocabulary(), 100, sandbox=sandbox.ProcessSandbox())
+    with pytest.raises(BadRequest, match="can't set `tools`") as in_sandbox:
+        prepare_request(chat, template_kwargs={"tools": []})
+    with pytest.raises(PromptTooLong) as in_parent:
+        prepare_request(chat, [Message("system", "a" * 200), HI], truncate=True)
+    # The tracebacks are still held, so garbage collection can't have freed the process.
+    assert in_sandbox.tb and in_parent.tb and prepare_request(chat).job.prompt
+
+
+def test_each_render_of_a_request_gets_the_whole_time_limit(monkeypatch):
+    chat, context, alarms = chat_for(None, ByteVocabulary()), copy_context(), []
+    monkeypatch.setattr(signal, "alarm", alarms.append)
+    context.run(time_limit_seconds.set, 5)
+    context.run(prepare_request, chat, "Hi")
+    assert alarms == [5, 5] * 2  # The limit restarts before and after the probe and the render.

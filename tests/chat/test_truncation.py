@@ -1,3 +1,5 @@
+"""Truncating a conversation that doesn't fit the context."""
+
 from itertools import pairwise
 
 import pytest
@@ -7,7 +9,7 @@ from tests.support.conversation import called, chat_for, prepare, prompt_text, r
 from tests.support.server import user
 from tests.support.vocabularies import vocabulary_in
 
-FILLER = "The keeper counted the ships that night. " * 3
+FILLER = "The sailor counted the ships that night. " * 3
 SYSTEM = [{"role": "system", "content": "Be brief."}]
 
 

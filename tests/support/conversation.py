@@ -1,4 +1,4 @@
-"""A whole request through chat/ and the engine, with a script in place of the model."""
+"""Running a whole request through chat/ and the engine, with a script in place of the model."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from simonlm.request import ChatRequest, Message, Sampling
 from tests.support.scripted import ScriptedContext
 
 
-def chat_for(template, vocabulary, n_ctx=8192, **profile):
+def chat_for(template, vocabulary, n_ctx=8192, **config):
     return InputProcessor(
-        ChatConfig("test", n_ctx, template, Sampling(temperature=0), **profile), vocabulary
+        ChatConfig("test", n_ctx, template, Sampling(temperature=0), **config), vocabulary
     )
 
 
@@ -73,7 +73,7 @@ def _adds_to(call, event):
 
 
 def answer(reply, vocabulary, script):
-    """`script` maps the tokens written so far to the next logits."""
+    """Generate the reply. `script` maps the tokens written so far to the next logits."""
     start = len(reply.job.prompt)
     context = ScriptedContext(lambda tokens: script(tokens[start:]), cells=2**16)
     context.max_batch = 4096
@@ -86,14 +86,14 @@ def answer(reply, vocabulary, script):
 
 
 def saying(text, vocabulary):
-    """A model that wants to write `text` and end. Stopped, it goes for a shorter piece of it."""
-    wanted = text.encode()
+    """A model that writes `text` and ends. If a token is banned, it picks a shorter one."""
+    target = text.encode()
 
     def script(written):
         so_far = b"".join(map(vocabulary.piece, written))
         logits = np.zeros(vocabulary.size, np.float32)
         logits[min(vocabulary.eog_tokens)] = 1
-        if wanted.startswith(so_far) and (rest := wanted[len(so_far) :]):
+        if target.startswith(so_far) and (rest := target[len(so_far) :]):
             logits[_prefix_tokens(rest, vocabulary)] = 10
             if whole := vocabulary.encode(rest.decode(errors="ignore"), continuing=True):
                 logits[whole[0]] += 10 * rest.startswith(vocabulary.piece(whole[0]))
@@ -103,7 +103,7 @@ def saying(text, vocabulary):
 
 
 def babbling(seed, vocabulary):
-    """A model that writes anything at all, but likes to close what it has opened."""
+    """A model that writes random tokens, with a bias towards closing brackets and ending."""
     random = np.random.default_rng(seed)
     closers = [vocabulary.encode(text, continuing=True)[0] for text in '"]},']
 

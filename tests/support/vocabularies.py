@@ -31,9 +31,9 @@ def template(name):
 
 @functools.cache
 def small_vocabulary(controls, markers=(), words=()):
-    """Every byte, some words and special tokens, as llama.cpp's own loader types them.
+    """A vocabulary of all bytes, some words and special tokens, loaded by llama.cpp itself.
 
-    The first of the controls is the model's end token.
+    The first of `controls` is the model's end token.
     """
     spelling = bytes_to_unicode()
     spelt = ["".join(spelling[byte] for byte in word.encode()) for word in ("\n\n", *words)]

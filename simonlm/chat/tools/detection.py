@@ -1,4 +1,4 @@
-"""How one model uses tools, found by trying its template."""
+"""Detecting a model's tool-call format and tool support, by rendering probes with its template."""
 
 import json
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from simonlm.request import Json, Message, Schema, Tool, ToolCall
 
 FORMATS = (Hermes(), QwenXml(), Gemma4(), Llama3(), MistralList(), Mistral(True), Mistral(False))
 EXAMPLE = ToolCall("example01", "tool_name", {"key": "value"})
-_KEY = {"key": {"type": "string", "description": "A key."}}
-_TOOL = Tool(EXAMPLE.name, "A tool.", Schema({"type": "object", "properties": _KEY}))
+_PROPERTIES = {"key": {"type": "string", "description": "A key."}}
+_TOOL = Tool(EXAMPLE.name, "A tool.", Schema({"type": "object", "properties": _PROPERTIES}))
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class ToolSupport:
     lists_tools: bool = False
     """Whether the template tells the model of the tools and the format. If not, we do."""
     writes_calls: bool = False
-    """Whether it writes earlier calls. If not, they go into their message's text."""
+    """Whether the template renders earlier calls. If not, they go into their message's text."""
 
     @property
     def speaks_after(self) -> bool:
-        """Whether text after a call is the answer. A model that we taught makes up a result."""
+        """Whether text after a call is an answer. Models that need `instruction` invent results."""
         return self.format.speaks_after and self.lists_tools
 
     def instruction(self, tools: Sequence[Tool]) -> str:
@@ -58,9 +58,8 @@ def detect_tool_support(template: Template) -> ToolSupport:
     called = render(
         Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
     )
-    if (
-        detect_reasoning_format(template.source) is HARMONY
-    ):  # Its templates differ in the order of a header.
+    # Harmony's templates order a call's header in different ways, so no one text identifies them.
+    if detect_reasoning_format(template.source) == HARMONY:
         return ToolSupport(Harmony(), _TOOL.name in listed, f"functions.{_TOOL.name}" in called)
     for candidate in FORMATS:
         if candidate.write(EXAMPLE) in called:
@@ -70,7 +69,7 @@ def detect_tool_support(template: Template) -> ToolSupport:
 
 
 def tool_definition(tool: Tool) -> Json:
-    """As templates expect it."""
+    """A tool in OpenAI's form, which templates expect."""
     parameters = respelled(tool.parameters.body)
-    about = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": about}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}

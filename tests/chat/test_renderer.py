@@ -1,3 +1,5 @@
+"""Messages become prompt text on real templates, with the history normalised where needed."""
+
 import pytest
 
 from simonlm.errors import BadRequest

@@ -1,5 +1,6 @@
-"""No part of a huge request is quoted, rendered or tokenised whole."""
+"""No part of a huge request is escaped, rendered or tokenised whole."""
 
+import inspect
 import pickle
 import re
 import tracemalloc
@@ -22,7 +23,7 @@ HI = Message("user", "Hi")
 
 
 def huge():
-    """30 million characters, which take four bytes each and grow the most when quoted."""
+    """30 million characters, which take four bytes each and grow the most when escaped."""
     return "🦙" + "<end>" * 6_000_000
 
 
@@ -51,24 +52,33 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("part", REQUESTS)
-def test_no_way_into_chat_works_through_a_huge_part_of_a_request(part, monkeypatch):
+def test_a_huge_part_of_a_request_is_never_copied_tokenised_or_sent_to_the_sandbox(
+    part, monkeypatch
+):
     vocab, sizes = ByteVocabulary(), []
     encode = vocab.encode
     monkeypatch.setattr(vocab, "encode", lambda text, **k: sizes.append(len(text)) or encode(text))
 
+    def measuring(generator):
+        sent = None
+        while True:
+            sent = yield generator.send(sent)
+            sizes.append(len(pickle.dumps(sent)))
+
     def sandbox(work, *arguments):
         sizes.append(len(pickle.dumps(arguments)))
-        return work(*arguments)
+        result = work(*arguments)
+        return measuring(result) if inspect.isgenerator(result) else result
 
-    chat, asked = chat_for(template(QWEN3), vocab, 2048, sandbox=sandbox), REQUESTS[part]()
-    truncated = ChatRequest(**vars(asked) | {"truncate": True})
+    chat, huge_request = chat_for(template(QWEN3), vocab, 2048, sandbox=sandbox), REQUESTS[part]()
+    truncated = ChatRequest(**vars(huge_request) | {"truncate": True})
     tracemalloc.start()
     try:
         for work in (
-            lambda: chat.prepare(0, asked),
+            lambda: chat.prepare(0, huge_request),
             lambda: chat.prepare(0, truncated),
-            lambda: chat.count(asked),
-            lambda: chat.prefix_prefill(0, asked),
+            lambda: chat.count(huge_request),
+            lambda: chat.prefix_prefill(0, huge_request),
         ):
             with suppress(BadRequest):
                 work()
@@ -112,7 +122,7 @@ def test_too_many_ids_in_a_completion_are_refused_before_they_are_checked():
         prepare_request(chat_for(None, ByteVocabulary()), [], raw=Raw((-1,) * 9000))
 
 
-def test_a_tool_that_looks_like_a_label_cannot_confuse_the_mending():
+def test_a_tool_that_looks_like_a_label_cannot_confuse_normalisation():
     tool = Tool("f", f"label{'9' * 5000}x label1x", Schema({"type": "object"}))
     vocab = ByteVocabulary()
     reply = prepare_request(chat_for(template(QWEN3), vocab), [HI, HI], tools=(tool,))
@@ -123,11 +133,11 @@ CONTROLS = ["<a>", "<ab>", "<a>b", "b<", "[a]"]
 
 
 @given(st.lists(st.sampled_from([*CONTROLS, *"<>ab"])).map("".join), st.integers(1, 9))
-def test_quoting_in_chunks_breaks_up_every_control_token_and_keeps_the_text(text, size):
-    quoter = SpecialTokenEscaper(ByteVocabulary(*CONTROLS))
+def test_escaping_in_chunks_breaks_up_every_control_token_and_keeps_the_text(text, size):
+    escaper = SpecialTokenEscaper(ByteVocabulary(*CONTROLS))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(special_tokens, "CHUNK_CHARACTERS", size)
-        quoted = quoter.text(text)
-        assert bool(quoter.count_controls(text)) == any(each in text for each in CONTROLS)
-    assert quoted.replace(ESCAPE_MARK, "") == text
-    assert not re.search("|".join(map(re.escape, CONTROLS)), quoted)
+        escaped = escaper.escape(text)
+        assert bool(escaper.count_control_tokens(text)) == any(each in text for each in CONTROLS)
+    assert escaped.replace(ESCAPE_MARK, "") == text
+    assert not re.search("|".join(map(re.escape, CONTROLS)), escaped)

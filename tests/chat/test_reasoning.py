@@ -1,3 +1,5 @@
+"""Separating a model's reasoning from its answer, switching it off, and capping it."""
+
 import pytest
 
 from tests.support.conversation import (
@@ -15,7 +17,7 @@ from tests.support.server import user
 from tests.support.vocabularies import template, vocabulary
 
 BYTES = ByteVocabulary()
-QWEN3, OPENS_IT = "Qwen-Qwen3-0.6B", "Qwen3.5-4B"
+QWEN3, OPENS_REASONING = "Qwen-Qwen3-0.6B", "Qwen3.5-4B"
 SWITCHES = [
     {"reasoning_effort": "none"},
     {"think": False},
@@ -33,12 +35,12 @@ def reply_to(output, name=QWEN3, vocab=BYTES, messages="Hi", **fields):
     [
         (QWEN3, "<think>\nHm, ñ 🦙.\n</think>\n\nYes 🦙."),
         (QWEN3, "\n<think>Hm, ñ 🦙.</think>Yes 🦙."),
-        (OPENS_IT, "Hm, ñ 🦙.\n</think>\n\nYes 🦙."),
-        (OPENS_IT, "<think>Hm, ñ 🦙.\n</think>\n\nYes</think> 🦙."),
+        (OPENS_REASONING, "Hm, ñ 🦙.\n</think>\n\nYes 🦙."),
+        (OPENS_REASONING, "<think>Hm, ñ 🦙.\n</think>\n\nYes</think> 🦙."),
         (None, "<think>Hm, ñ 🦙.</think> Yes 🦙."),
     ],
 )
-def test_thoughts_and_answer_come_apart_when_every_byte_is_a_token(name, output):
+def test_reasoning_and_answer_are_separated_when_every_byte_is_a_token(name, output):
     outcome = reply_to(output, name)
     assert (outcome.reasoning, outcome.text, outcome.reason) == ("Hm, ñ 🦙.", "Yes 🦙.", "stop")
     assert 0 < outcome.done.usage.reasoning_tokens < outcome.done.usage.completion_tokens
@@ -50,7 +52,7 @@ def test_gemmas_thought_channel_is_reasoning():
     assert (outcome.reasoning, outcome.text) == ("Hm.", "Yes.")
 
 
-def test_a_model_that_would_end_inside_its_thought_answers_instead():
+def test_a_model_that_would_end_inside_its_reasoning_answers_instead():
     outcome = reply_to("<think>Hm, well")
     assert outcome.reasoning == "Hm, well" and outcome.text and "think>" not in outcome.text
 
@@ -69,25 +71,27 @@ def test_a_tag_inside_the_answer_of_a_model_that_does_not_think_is_text():
     assert reply_to("Write <think> first.", None).text == "Write <think> first."
 
 
-def test_a_tag_in_the_users_text_opens_no_thought():
+def test_a_tag_in_the_users_text_opens_no_reasoning():
     assert reply_to("Yes.", messages="What is <think>").text == "Yes."
 
 
-def test_a_thought_that_the_client_began_goes_on():
+def test_reasoning_that_the_client_began_is_continued():
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>So"}]
     outcome = reply_to(" then</think>Yes.", messages=messages)
     assert (outcome.reasoning, outcome.text) == ("then", "Yes.")
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("name", [QWEN3, OPENS_IT, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
-def test_each_switch_closes_the_thought_in_the_prompt(name, switch):
+@pytest.mark.parametrize(
+    "name", [QWEN3, OPENS_REASONING, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"]
+)
+def test_each_switch_closes_the_reasoning_in_the_prompt(name, switch):
     prompt = prompt_text(prepare(chat_for(template(name), BYTES), **switch), BYTES)
     assert prompt.rstrip().endswith("</think>") and prompt.count("</think>") == 1
 
 
-def pondering(written):
-    """A model that never ends its thought, and never says the same twice."""
+def endless_reasoning(written):
+    """A model that never ends its reasoning, and never repeats itself."""
     text = bytes(written).decode()
     if "</think>" in text:
         return saying("Yes.", BYTES)(list(text.partition("</think>")[2].encode()))
@@ -106,24 +110,24 @@ def pondering(written):
         ({"reasoning": {"effort": "low"}}, 512),
     ],
 )
-def test_at_its_cap_a_thought_is_closed_and_the_model_answers(fields, cap):
-    outcome = answer(prepare(chat_for(template(QWEN3), BYTES), **fields), BYTES, pondering)
+def test_at_its_cap_reasoning_is_closed_and_the_model_answers(fields, cap):
+    outcome = answer(prepare(chat_for(template(QWEN3), BYTES), **fields), BYTES, endless_reasoning)
     assert (outcome.text, outcome.reason) == ("Yes.", "stop")
     assert outcome.reasoning.startswith("0 1 2") and outcome.done.usage.reasoning_tokens == cap
 
 
-def test_a_model_that_would_end_after_its_thought_does_not_open_another_turn():
+def test_a_model_that_would_end_after_its_reasoning_does_not_open_another_turn():
     vocab = ByteVocabulary("<|im_start|>")
     reply = prepare(chat_for(template(QWEN3), vocab), max_tokens=60)
     outcome = answer(reply, vocab, saying("<think>Hm.</think><|im_start|>user", vocab))
-    # Kept from the control token, which has no text, the script spells it out.
+    # The control token is banned, so the scripted model spells out its text.
     assert outcome.text == "<|im_start|>user"
 
 
-def test_a_thought_that_repeats_itself_is_closed():
-    circle = "Wait, let me check that again, and again, and again from the start. "
-    outcome = reply_to("<think>So. " + circle * 50)
-    assert 2 <= outcome.reasoning.count(circle) <= 4 and outcome.text
+def test_reasoning_that_repeats_itself_is_closed():
+    repeated = "Wait, let me check that again, and again, and again from the start. "
+    outcome = reply_to("<think>So. " + repeated * 50)
+    assert 2 <= outcome.reasoning.count(repeated) <= 4 and outcome.text
 
 
 @pytest.mark.parametrize(
@@ -132,17 +136,17 @@ def test_a_thought_that_repeats_itself_is_closed():
         (QWEN3, {}, b"<think>\n"),
         (QWEN3, {"prediction": {"type": "content", "content": "Yes."}}, b"Yes."),
         (QWEN3, {"think": False}, b""),
-        (OPENS_IT, {}, b""),
+        (OPENS_REASONING, {}, b""),
         (None, {}, b""),
     ],
 )
-def test_a_reply_is_expected_to_open_its_thoughts_only_where_it_can(name, fields, expected):
+def test_a_reply_is_expected_to_open_its_reasoning_only_where_it_can(name, fields, expected):
     reply = prepare(chat_for(name and template(name), BYTES), **fields)
     assert bytes(reply.job.prediction) == expected
 
 
-# Like Gemma 4's template of July 2026, this opens a thought only after a tool's result.
-THINKS_AFTER_RESULTS = (
+# Like Gemma 4's template of July 2026, this opens the reasoning only after a tool's result.
+REASONS_AFTER_RESULTS = (
     "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
     "<|tool_call>call:{{ c.function.name }}{{ '{' }}{% for k, v in c.function.arguments.items() %}"
     '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>{% endfor %}{% endfor %}'
@@ -159,21 +163,19 @@ THINKS_AFTER_RESULTS = (
         (None, "<|channel>thought\n", ("", "Hm.\nYes.")),
     ],
 )
-def test_a_thought_that_the_template_opens_after_a_result_is_reasoning(
-    think, outcome_of_tool, expected
-):
+def test_the_template_can_open_the_reasoning_after_a_tool_result(think, outcome_of_tool, expected):
     history = [*user("Hi"), called(("a", "now", "{}")), result("a", outcome_of_tool)]
-    reply = prepare(chat_for(THINKS_AFTER_RESULTS, BYTES), history, think=think)
+    reply = prepare(chat_for(REASONS_AFTER_RESULTS, BYTES), history, think=think)
     outcome = answer(reply, BYTES, saying("Hm.\n<channel|>Yes.", BYTES))
     assert (outcome.reasoning, outcome.text) == expected
 
 
 @pytest.mark.parametrize(
-    ("text", "position"), [("Hi", "thought"), ("Hi /no_think", "thought over")]
+    ("text", "start_phase"), [("Hi", "reasoning"), ("Hi /no_think", "after reasoning")]
 )
-def test_a_switch_in_the_users_text_decides_where_the_reply_begins(text, position):
+def test_a_switch_in_the_users_text_decides_where_the_reply_begins(text, start_phase):
     reply = prepare(chat_for(template("NVIDIA-Nemotron-Nano-v2"), BYTES), text)
-    assert reply.job.start == position
+    assert reply.job.start == start_phase
 
 
 XML_CALL = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
@@ -181,10 +183,10 @@ XML_CALL = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(
-    ("name", "words", "output", "count"),
+    ("name", "vocab_name", "output", "count"),
     [
-        (OPENS_IT, None, f"Hm.\n{XML_CALL}", 1),
-        (OPENS_IT, "qwen35", f"Hm.{XML_CALL}\n{XML_CALL}\nSo.</think>", 2),
+        (OPENS_REASONING, None, f"Hm.\n{XML_CALL}", 1),
+        (OPENS_REASONING, "qwen35", f"Hm.{XML_CALL}\n{XML_CALL}\nSo.</think>", 2),
         (
             "google-gemma-4-31B-it",
             "gemma-4",
@@ -194,8 +196,8 @@ XML_CALL = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
         ("mistralai-Ministral-3-14B-Reasoning-2512", None, "[THINK]Hm.[TOOL_CALLS]now[ARGS]{}", 1),
     ],
 )
-def test_a_call_that_begins_inside_a_thought_ends_it(name, words, output, count, choice):
-    vocab = vocabulary(words) if words else BYTES
+def test_a_call_that_begins_inside_the_reasoning_ends_it(name, vocab_name, output, count, choice):
+    vocab = vocabulary(vocab_name) if vocab_name else BYTES
     outcome = reply_to(output, name, vocab, tools=[tool("now")], tool_choice=choice, think=True)
     assert (outcome.reasoning, outcome.text, outcome.reason) == ("Hm.", "", "tool_calls")
     assert outcome.calls == [("now", "{}")] * count
@@ -210,7 +212,7 @@ def test_a_call_that_begins_inside_a_thought_ends_it(name, words, output, count,
         ("Apriel-1.6-15b-Thinker-fixed", "Hm.\n[BEGIN FINAL RESPONSE]\nYes."),
     ],
 )
-def test_other_makers_thoughts_are_reasoning(name, output):
+def test_other_reasoning_formats_are_recognised(name, output):
     outcome = reply_to(output, name, ByteVocabulary("<|END_THINKING|>", "<|START_TEXT|>"))
     assert (outcome.reasoning, outcome.text) == ("Hm.", "Yes.")
 

@@ -34,9 +34,9 @@ def test_a_name_is_not_repeated_where_the_text_begins_with_it():
     assert "user\nAda: Hi<" in render(None, [Message("user", "Ada: Hi", name="Ada")])
 
 
-def test_a_name_outlasts_the_thought_that_the_template_drops():
-    said = Message("assistant", "<think>Hm.</think>\n\nYes.", name="Quill")
-    assert "assistant\nQuill: Yes.<" in render(QWEN3, [FINISHED[0], said, FINISHED[0]])
+def test_a_name_outlasts_the_reasoning_that_the_template_drops():
+    answered = Message("assistant", "<think>Hm.</think>\n\nYes.", name="Quill")
+    assert "assistant\nQuill: Yes.<" in render(QWEN3, [FINISHED[0], answered, FINISHED[0]])
 
 
 def test_a_tool_result_gets_no_name():
