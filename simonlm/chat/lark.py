@@ -1,8 +1,11 @@
-"""Writing a grammar in llguidance's Lark, for one vocabulary."""
+"""Builds a grammar in llguidance's Lark syntax for one model's vocabulary.
+
+The vocabulary-independent part is in `lark_rules.py`, because `schemas/` is built on that part.
+"""
 
 import re
 
-from simonlm.chat.rules import Rules, literal
+from simonlm.chat.lark_rules import Rules, literal
 from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.engine.backend import Vocabulary
 from simonlm.request import Json
@@ -11,18 +14,18 @@ SPACE = r"/[ \n]{1,4}/"
 
 
 class Lark(Rules):
-    """Methods return expressions, and collect the rules that those need."""
+    """Adds expressions for control tokens and JSON schemas to `Rules`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         self._controls = vocabulary.control_tokens
 
     def text(self, text: str) -> str:
-        """Exactly this text, which the client chose."""
+        """Match `text` literally and never as a control token, so it may come from a client."""
         return literal(text)
 
     def marker(self, marker: str) -> str:
-        """A format's own text. One vocabulary has a control token where another has letters."""
+        """Match a format's markup, using control tokens for the parts that have one."""
         controls = sorted((c for c in self._controls if c and c in marker), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, controls)) or '(?!)'})", marker)
         return " ".join(
@@ -32,11 +35,11 @@ class Lark(Rules):
         )
 
     def text_through(self, marker: str) -> str:
-        """Any text, up to and with the first `marker`."""
+        """Match any text up to and including the first `marker`."""
         if marker in self._controls:
             return f"/(?s:.+)/? {self.marker(marker)}"
         return self.rule(f"/(?s:.*)/ {self.text(marker)}", "[lazy]")
 
     def json(self, schema: Json) -> str:
-        """JSON that fits an enforceable schema."""
+        """Match the JSON that is valid under a schema from `enforceable_schema`."""
         return self.rule(schema_expression(schema))

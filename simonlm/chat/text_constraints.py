@@ -1,20 +1,21 @@
-"""A client's list of choices, regular expression or grammar, as a part of our Lark grammar."""
+"""Structured outputs other than JSON: converts a choice, regex, GBNF or Lark grammar to Lark."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from llguidance import regex_to_lark
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.rules import literal
+from simonlm.chat.lark_rules import literal
 from simonlm.engine.grammar import grammar_problem
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint
 
 MAX_CHARACTERS = 2**20
-NO_TOKENS = "it names a token with `<...>`, but may only describe text; put the text in quotes"
+NAMES_A_TOKEN = "it names a token with `<...>`, but may only describe text; put the text in quotes"
 
 _STRING = r'"(?:\\.|[^"\\])*"'
 _IS_GBNF = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=")
@@ -31,27 +32,27 @@ _NOT_UTF8 = "~/(?s:.*)/"
 
 
 def validate_constraint(constraint: Constraint) -> Constraint:
-    """The constraint as a Lark grammar that compiles. The client decides the cost: guard it."""
+    """Convert to Lark that compiles. A client can make this slow, so call it in the sandbox."""
     if sum(map(len, (*constraint.choices, constraint.regex, constraint.grammar))) > MAX_CHARACTERS:
-        raise _refusal(constraint, f"it has over {MAX_CHARACTERS:,} characters; shorten it")
+        raise _bad_request(constraint, f"it has over {MAX_CHARACTERS:,} characters; shorten it")
     grammar = _as_lark(constraint)
     if problem := grammar_problem(grammar):
-        if problem == "NoExtensionBias":  # llguidance's word for a mask that allows no token
+        if problem == "NoExtensionBias":  # llguidance reports an empty token mask this way.
             problem = "no text matches it"
-        raise _refusal(constraint, f"{problem:.300}; correct it")
+        raise _bad_request(constraint, f"{problem:.300}; correct it")
     return Constraint(constraint.param, grammar=grammar)
 
 
 def constraint_expression(lark: Lark, constraint: Constraint) -> str:
-    """An expression for the text that a `checked` constraint allows.
+    """Return an expression for the text that a constraint from `validate_constraint` allows.
 
-    A nested grammar has its own names. It can't close the braces early, since `checked` has
-    parsed it as a whole grammar.
+    The nested grammar has its own namespace. It can't close the braces early, because
+    `validate_constraint` has parsed it as a whole grammar.
     """
     return lark.rule(f"%lark {{\n{_as_lark(constraint)}\n}}")
 
 
-def _refusal(constraint: Constraint, reason: str) -> BadRequest:
+def _bad_request(constraint: Constraint, reason: str) -> BadRequest:
     return BadRequest(f"`{constraint.param}` can't be enforced: {reason}", constraint.param)
 
 
@@ -67,20 +68,20 @@ def _as_lark(constraint: Constraint) -> str:
             return "".join(_text_only(constraint.grammar))
         raise ValueError("it is empty; leave it out")
     except ValueError as error:
-        raise _refusal(constraint, f"{error!s:.300}") from None
+        raise _bad_request(constraint, f"{error!s:.300}") from None
 
 
 def _text_only(grammar: str) -> Iterator[str]:
-    """The pieces of a client's Lark, changed so that it can match nothing but UTF-8 text.
+    """Yield the pieces of a client's Lark grammar, changed so that it can match only UTF-8 text.
 
-    To llguidance a control token is a byte 0xFF and a name. A grammar could reach one by naming
-    it, by negation (`~`), or with the option `allow_invalid_utf8`.
+    llguidance spells a control token as the byte 0xFF and a name. A grammar could match one by
+    naming it, by negation (`~`), or with the option `allow_invalid_utf8`.
     """
     negated = False
     for match in _LARK_TOKEN.finditer(grammar):
         token = match[0]
         if token == "<":
-            raise ValueError(NO_TOKENS)
+            raise ValueError(NAMES_A_TOKEN)
         if token in ('"', "/"):
             raise ValueError(f"a `{token}` is never closed; correct it")
         if token.startswith("%llguidance"):
@@ -106,7 +107,7 @@ def _check_options(grammar: str, start: int) -> None:
 
 
 def _from_gbnf(grammar: str) -> str:
-    """llama.cpp's GBNF as Lark.
+    """Convert llama.cpp's GBNF to Lark.
 
     `llguidance.gbnf_to_lark` is not used: it garbles `\\u` escapes, keeps `.` from matching a
     newline, and confuses rules whose names differ in case.
@@ -116,15 +117,15 @@ def _from_gbnf(grammar: str) -> str:
     terminal is one character.
     """
     rules = _gbnf_rules(grammar)
-    regular = "root" in _without_recursion(rules)
-    names = {name: f"T{n}" if regular else f"r{n}" for n, name in enumerate(rules)}
+    is_regular = "root" in _without_recursion(rules)
+    names = {name: f"T{n}" if is_regular else f"r{n}" for n, name in enumerate(rules)}
     lines = [f"start: {names['root']}"]
     for name, body in rules.items():
         parts = []
-        for previous, token in zip(["(", *body], [*body, ")"], strict=True):
+        for previous, token in pairwise(["(", *body, ")"]):
             if previous in ("(", "|") and token in ("|", ")"):
                 parts.append('""')
-            parts.append(names.get(token) or _gbnf_atom(token, regular))
+            parts.append(names.get(token) or _gbnf_atom(token, is_regular))
         lines.append(f"{names[name]}: {' '.join(parts[:-1])}")
     return "\n".join(lines)
 
@@ -137,32 +138,29 @@ def _gbnf_rules(grammar: str) -> dict[str, list[str]]:
         if not match[0].startswith("#"):
             tokens.append(match[0])
     starts = [at - 1 for at, token in enumerate(tokens) if token == "::="]
-    ends = [*starts[1:], len(tokens)]
-    rules = {
-        tokens[start]: tokens[start + 2 : end] for start, end in zip(starts, ends, strict=True)
-    }
+    rules = {tokens[at]: tokens[at + 2 : end] for at, end in pairwise([*starts, len(tokens)])}
     if "root" not in rules:
         raise ValueError("it has no rule named `root`; add one")
     return rules
 
 
 def _without_recursion(rules: dict[str, list[str]]) -> set[str]:
-    """The rules from which no recursive rule can be reached."""
-    waiting = {name: {token for token in body if token in rules} for name, body in rules.items()}
+    """Return the rules from which no recursive rule can be reached."""
+    unchecked = {name: {token for token in body if token in rules} for name, body in rules.items()}
     users = defaultdict(list)
-    for name, used in waiting.items():
+    for name, used in unchecked.items():
         for other in used:
             users[other].append(name)
-    found = [name for name, used in waiting.items() if not used]
+    found = [name for name, used in unchecked.items() if not used]
     for name in found:  # The list grows while it is walked.
         for user in users[name]:
-            waiting[user].remove(name)
-            if not waiting[user]:
+            unchecked[user].remove(name)
+            if not unchecked[user]:
                 found.append(user)
     return set(found)
 
 
-def _gbnf_atom(token: str, regular: bool) -> str:
+def _gbnf_atom(token: str, is_regular: bool) -> str:
     if token in ("(", ")", "|", "*", "+", "?"):
         return token
     if token == ".":
@@ -171,34 +169,34 @@ def _gbnf_atom(token: str, regular: bool) -> str:
         return "".join(token.split())
     if token.startswith('"'):
         text = "".join(map(_gbnf_character, _GBNF_CHARACTER.findall(token[1:-1])))
-        if regular or len(text) < 2:
+        if is_regular or len(text) < 2:
             return literal(text)
         return f"({' '.join(map(literal, text))})"
     if token.startswith("["):
         return _gbnf_class(token[1:-1])
     if token in ("<", "!"):
-        raise ValueError(NO_TOKENS)
+        raise ValueError(NAMES_A_TOKEN)
     raise ValueError(f"`{token:.100}` is not one of its rules; define it")
 
 
 def _gbnf_class(inside: str) -> str:
-    """Each character is written as its number, since Rust's classes have more syntax."""
+    """Write each character as a code point, since a Rust regex class has more special ones."""
     negation = "^" if inside.startswith("^") else ""
     items = _GBNF_CHARACTER.findall(inside.removeprefix(negation))
-    numbers = [f"\\x{{{ord(_gbnf_character(item)):x}}}" for item in items]
+    code_points = [f"\\x{{{ord(_gbnf_character(item)):x}}}" for item in items]
     parts, at = [], 0
     while at < len(items):
         is_range = at + 2 < len(items) and items[at + 1] == "-"
-        parts.append(f"{numbers[at]}-{numbers[at + 2]}" if is_range else numbers[at])
+        parts.append(f"{code_points[at]}-{code_points[at + 2]}" if is_range else code_points[at])
         at += 3 if is_range else 1
     return f"/[{negation}{''.join(parts)}]/"
 
 
-def _gbnf_character(written: str) -> str:
-    if len(written) > 2:
-        return chr(min(int(written[2:], 16), 0x10FFFF))
-    if len(written) == 1:
-        return written
-    if written[1].isalnum() and written[1] not in _GBNF_ESCAPES:
-        raise ValueError(f"GBNF has no escape `{written}`; write the characters out")
-    return _GBNF_ESCAPES.get(written[1], written[1])
+def _gbnf_character(source: str) -> str:
+    if len(source) > 2:
+        return chr(min(int(source[2:], 16), 0x10FFFF))
+    if len(source) == 1:
+        return source
+    if source[1].isalnum() and source[1] not in _GBNF_ESCAPES:
+        raise ValueError(f"GBNF has no escape `{source}`; write the characters out")
+    return _GBNF_ESCAPES.get(source[1], source[1])

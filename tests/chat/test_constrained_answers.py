@@ -1,4 +1,4 @@
-"""Choices, regular expressions and grammars, around a model's thoughts and calls."""
+"""Choices, regular expressions and grammars, together with reasoning and tool calls."""
 
 import pytest
 
@@ -10,14 +10,14 @@ from tests.support.vocabularies import small_vocabulary, template
 
 BYTES = ByteVocabulary()
 QWEN3 = "Qwen-Qwen3-0.6B"
-THOUGHT = "<think>Hm.</think>\n\n"
+REASONING = "<think>Hm.</think>\n\n"
 TAGS = 'root ::= "<" [a-z]+ ">" root?'
-# Each gives the template, the request's fields, and what the model writes before its answer.
-SETTINGS = {
+# A scenario is a template, the request's fields, and what the model writes before its answer.
+SCENARIOS = {
     "no thinking": ("Qwen-Qwen2.5-7B-Instruct", {}, ""),
     "thinking off": (QWEN3, {"think": False}, ""),
-    "thought skipped": (QWEN3, {}, ""),
-    "after a thought": (QWEN3, {}, THOUGHT),
+    "reasoning skipped": (QWEN3, {}, ""),
+    "after reasoning": (QWEN3, {}, REASONING),
     "opened by the template": ("Qwen3.5-4B", {}, "Hm.</think>\n\n"),
     "completion": (None, {"messages": [], "raw": Raw("x")}, ""),
 }
@@ -42,21 +42,23 @@ def reply_to(output, name, vocab=BYTES, **fields):
 
 
 @pytest.mark.parametrize("tags_are_tokens", [False, True])
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_any_answer_that_a_constraint_allows_arrives_as_it_was_written(setting, tags_are_tokens):
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_any_answer_that_a_constraint_allows_arrives_as_it_was_written(scenario, tags_are_tokens):
     vocab = small_vocabulary(("<|im_end|>",), ("<think>", "</think>")) if tags_are_tokens else BYTES
-    name, fields, before = SETTINGS[setting]
-    for form, text in ANSWERS:
-        constraint = Constraint("field", **form)
+    name, fields, before = SCENARIOS[scenario]
+    for spec, text in ANSWERS:
+        constraint = Constraint("field", **spec)
         outcome = reply_to(before + text, name, vocab, constraint=constraint, **fields)
-        assert (outcome.text, outcome.reason, outcome.done.warnings) == (text, "stop", ()), form
-        assert outcome.reasoning == ("Hm." if before else ""), form
+        assert (outcome.text, outcome.reason, outcome.done.warnings) == (text, "stop", ()), spec
+        assert outcome.reasoning == ("Hm." if before else ""), spec
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("output", ["Hello.", "", "</think>Hello.", f"{THOUGHT}{THOUGHT}Hello."])
-def test_no_other_answer_gets_through(setting, output):
-    name, fields, before = SETTINGS[setting]
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    "output", ["Hello.", "", "</think>Hello.", f"{REASONING}{REASONING}Hello."]
+)
+def test_no_other_answer_gets_through(scenario, output):
+    name, fields, before = SCENARIOS[scenario]
     constraint = Constraint("field", regex="[0-9]{3}")
     text = reply_to(before + output, name, constraint=constraint, **fields).text
     assert text.isdigit() and len(text) == 3
@@ -76,7 +78,7 @@ def test_a_constraint_binds_only_the_new_text_of_a_continued_message():
     assert (outcome.text, outcome.done.warnings) == (" no", ())
 
 
-@pytest.mark.parametrize("before", ["", THOUGHT])
+@pytest.mark.parametrize("before", ["", REASONING])
 def test_with_tools_the_reply_is_a_call_or_the_constrained_answer(before):
     fields = {
         "tools": (Tool("now", "", Schema({"type": "object"})),),

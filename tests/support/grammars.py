@@ -1,4 +1,4 @@
-"""Asking a grammar what it allows, byte by byte."""
+"""Compiles grammars for a byte vocabulary, and checks which texts they allow."""
 
 import json
 
@@ -22,8 +22,8 @@ def grammar_of(schema, strict=False):
     )
 
 
-def after(grammar, text):
-    """The grammar once it has taken the text, or None if it can't."""
+def advance(grammar, text):
+    """Return a copy of the grammar that has consumed the text, or None if it rejects the text."""
     grammar = grammar.copy()
     for byte in text.encode():
         allowed = grammar.allowed()
@@ -35,7 +35,7 @@ def after(grammar, text):
 
 
 def accepts(grammar, text):
-    end = after(grammar, text)
+    end = advance(grammar, text)
     return end is not None and bool(end.allowed()[END])
 
 
@@ -44,16 +44,16 @@ def accepts_value(grammar, value):
 
 
 def forced_after(grammar, text):
-    return bytes(after(grammar, text).forced()).decode()
+    return bytes(advance(grammar, text).forced()).decode()
 
 
-def random_text(grammar, pick, limit=400):
-    """A text that the grammar allows, or None if the walk grows long. A dead end raises."""
+def random_text(grammar, rng, max_bytes=400):
+    """Sample a text from the grammar, or return None at `max_bytes`. A dead end raises."""
     grammar, written = grammar.copy(), bytearray()
-    while len(written) < limit:
+    while len(written) < max_bytes:
         allowed = np.flatnonzero(grammar.allowed()).tolist()
         closers = [token for token in allowed if token in (END, *b'"]},')]
-        token = pick.choice(closers if closers and pick.random() < 0.6 else allowed)
+        token = rng.choice(closers if closers and rng.random() < 0.6 else allowed)
         if token == END:
             return written.decode()
         grammar.accept(token)

@@ -1,1 +1,1 @@
-"""JSON schemas: what a grammar can enforce of one, and checking the rest afterwards."""
+"""Structured outputs: JSON Schema to a grammar, and validation of what a grammar can't enforce."""

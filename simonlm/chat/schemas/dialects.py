@@ -1,8 +1,8 @@
-"""Older drafts and other vendors' dialects of JSON Schema, rewritten as draft 2020-12.
+"""Normalises older drafts and vendors' variants of JSON Schema to draft 2020-12.
 
-`respelled` changes how things are written and moves no subschema, so every reference still holds.
-A model is shown that form. `normalised` goes on from there, and is what both the grammar and the
-check afterwards read. All the drafts' keywords count, whichever draft `$schema` names.
+`respelled` fixes spelling but moves no subschema, so every `$ref` stays valid. Prompts show that
+form. `normalised` also restructures the schema, and both the grammar and validation use its result.
+The keywords of every draft are honoured, whichever draft `$schema` names.
 """
 
 import json
@@ -28,69 +28,66 @@ HOLDS_MAP = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies"}
     | {"$defs", "definitions"}
 )
-SIZES = frozenset(
+SIZE_KEYWORDS = frozenset(
     end + size for end in ("min", "max") for size in ("Length", "Items", "Properties", "Contains")
 )
-BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
 PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 PYTHON_TYPES |= {"dict": "object", "list": "array", "tuple": "array"}
-ANY_TYPE = ("any", "type_unspecified")
-KEYWORDS = {
+WILDCARD_TYPES = ("any", "type_unspecified")
+KEYWORD_ALIASES = {
     # Gemini's SDK writes its fields in snake case.
-    **{re.sub("(?=[A-Z])", "_", key).lower(): key for key in SIZES},
+    **{re.sub("(?=[A-Z])", "_", key).lower(): key for key in SIZE_KEYWORDS},
     **{"any_of": "anyOf", "additional_properties": "additionalProperties"},
     **{"property_ordering": "propertyOrdering"},
     "x-nullable": "nullable",  # Swagger 2
     "divisibleBy": "multipleOf",  # Draft 3
 }
-FORMATS = {"ip-address": "ipv4", "host-name": "hostname"}
-# These apply to a value of any type, so each could refuse the null that `nullable` allows.
-TYPELESS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "const")
+FORMAT_ALIASES = {"ip-address": "ipv4", "host-name": "hostname"}
+# These keywords apply to a value of any type, so each could reject the null that `nullable` allows.
+ANY_TYPE_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "const")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]{1,18})?")
 
 
-def respelled(schema: Json, python_types: bool = True) -> Json:
-    """A copy in standard spelling, at a cost in proportion to the schema's size.
-
-    With `python_types`, names such as `int` and `dict`, which hand-written tools use, are types.
-    """
+def respelled(schema: Json) -> Json:
+    """Return a copy with standard keywords and type names, in time linear in the schema's size."""
     copy: Json = json.loads(json.dumps(schema))
-    _respell_all(copy, python_types, {})
+    _respell_all(copy, python_types=True, done={})
     return copy
 
 
 def normalised(schema: Json, python_types: bool = True) -> Json:
-    """A copy in draft 2020-12. The client decides the cost: guard it.
+    """Return a copy in draft 2020-12. A client can make this slow, so call it in the sandbox.
 
-    Each `$ref` becomes a pointer from the root, and ids go, unless a `$dynamicRef` needs them.
+    Each `$ref` becomes a JSON pointer and each `$id` is removed, unless there is a `$dynamicRef`.
+    With `python_types`, names such as `int` and `dict`, which hand-written tools use, are types.
     """
     root: Json = json.loads(json.dumps(schema))
     nodes: dict[int, Json] = {}
     _respell_all(root, python_types, nodes)
-    plain_id = bool(re.search("draft-0[0-4]", str(root.get("$schema"))))
-    for node in nodes.values():
-        node.pop("$schema", None)
+    uses_legacy_id = bool(re.search("draft-0[0-4]", str(root.get("$schema"))))
     recursive = any(node.get("$recursiveAnchor") is True for node in nodes.values())
     dynamic = recursive or any("$dynamicRef" in node for node in nodes.values())
     for node in nodes.values():
-        _update_recursion(node, recursive)
+        node.pop("$schema", None)
+        _upgrade_recursive_refs(node, recursive)
     linked = not dynamic and any("$ref" in node for node in nodes.values())
     if linked:
-        _link(root, _specification(plain_id), python_types, nodes)
+        _link(root, _specification(uses_legacy_id), python_types, nodes)
     for node in nodes.values():
         if not dynamic:
             node.pop("$id", None)
-        _update_old_drafts(node)
-        _update_nullable(node)
+        _upgrade_old_keywords(node)
+        _upgrade_nullable(node)
     if linked:
         _write_pointers(root)
     return root
 
 
-def subschemas(node: Any) -> Iterator[Json]:
+def _subschemas(node: Any) -> Iterator[Json]:
     for key, value in node.items() if isinstance(node, dict) else ():
-        if key == "components" and isinstance(value, dict):  # OpenAPI's `$defs`
+        if key == "components" and isinstance(value, dict):  # OpenAPI keeps its `$defs` here.
             key, value = "$defs", value.get("schemas")
         if key in HOLDS_MAP and isinstance(value, dict):
             yield from (child for child in value.values() if isinstance(child, dict))
@@ -101,9 +98,9 @@ def subschemas(node: Any) -> Iterator[Json]:
 
 
 def _respell_all(root: Json, python_types: bool, done: dict[int, Json]) -> None:
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
+    pending = [root]
+    while pending:
+        node = pending.pop()
         if id(node) not in done:
             done[id(node)] = node
             _respell_keywords(node)
@@ -111,23 +108,23 @@ def _respell_all(root: Json, python_types: bool, done: dict[int, Json]) -> None:
             _respell_types(node, python_types)
             _respell_numbers(node)
             _respell_properties(node)
-            waiting += subschemas(node)
+            pending += _subschemas(node)
 
 
 def _respell_keywords(node: Json) -> None:
     for key, value in list(node.items()):
-        if value is None and key not in ("const", "default"):  # An SDK's unset field
+        if value is None and key not in ("const", "default"):  # SDKs send unset fields as null.
             del node[key]
-        elif key in KEYWORDS:
-            node.setdefault(KEYWORDS[key], node.pop(key))
-    # Vertex AI leaves the `$` off.
+        elif key in KEYWORD_ALIASES:
+            node.setdefault(KEYWORD_ALIASES[key], node.pop(key))
+    # Vertex AI writes `$defs` and `$ref` without the `$`.
     if isinstance(node.get("defs"), dict) and isinstance(node.get("$defs", {}), dict):
         node["$defs"] = node.pop("defs") | node.get("$defs", {})
     for key in ("ref", "$ref"):
         if str(node.get(key)).startswith("#/defs/"):
             node["$ref"] = node.pop(key).replace("#/defs/", "#/$defs/", 1)
     if isinstance(node.get("format"), str):
-        node["format"] = FORMATS.get(node["format"], node["format"])
+        node["format"] = FORMAT_ALIASES.get(node["format"], node["format"])
 
 
 def _respell_containers(node: Json) -> None:
@@ -151,9 +148,10 @@ def _respell_types(node: Json, python_types: bool) -> None:
         return
     given = node["type"]
     names = []
-    for name in given if isinstance(given, list) else [given]:
-        lower = name.lower() if isinstance(name, str) else "null" if name is None else ""
-        if lower in ANY_TYPE:
+    for name in _as_list(given):
+        name = "null" if name is None else name
+        lower = name.lower() if isinstance(name, str) else ""
+        if lower in WILDCARD_TYPES:
             del node["type"]
             return
         if python_types:
@@ -163,10 +161,10 @@ def _respell_types(node: Json, python_types: bool) -> None:
 
 
 def _respell_numbers(node: Json) -> None:
-    """Gemini writes a size as a string, as it does the `enum` of a number."""
-    for key in node.keys() & (SIZES | BOUNDS):
+    """Gemini writes sizes, and the values of a numeric `enum`, as strings."""
+    for key in node.keys() & SIZE_KEYWORDS.union(NUMBER_KEYWORDS):
         value = _number(node[key])
-        whole = key in SIZES and isinstance(value, float) and value.is_integer()
+        whole = key in SIZE_KEYWORDS and isinstance(value, float) and value.is_integer()
         node[key] = int(value) if whole else value
     if node.get("type") in ("integer", "number") and isinstance(node.get("enum"), list):
         node["enum"] = [_number(value) for value in node["enum"]]
@@ -181,33 +179,35 @@ def _number(value: Any) -> Any:
 
 
 def _respell_properties(node: Json) -> None:
-    if isinstance(node.get("required"), bool):  # Draft 3. The parent has read it already.
+    # Draft 3 flags a property itself as required. The parent has already collected the flag.
+    if isinstance(node.get("required"), bool):
         del node["required"]
-    fields, order = node.get("properties"), node.get("propertyOrdering")
-    if not isinstance(fields, dict):
+    properties, order = node.get("properties"), node.get("propertyOrdering")
+    if not isinstance(properties, dict):
         return
     required = node.get("required", [])
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
         return
-    flagged = [k for k, v in fields.items() if isinstance(v, dict) and v.get("required") is True]
+    children = {key: child for key, child in properties.items() if isinstance(child, dict)}
+    flagged = [key for key, child in children.items() if child.get("required") is True]
     names = dict.fromkeys(required + flagged)
-    if isinstance(order, list):  # Gemini
-        first = {key: fields[key] for key in order if isinstance(key, str) and key in fields}
-        node["properties"] = first | fields
+    if isinstance(order, list):  # Gemini's `propertyOrdering` sets the order of the keys.
+        first = {k: properties[k] for k in order if isinstance(k, str) and k in properties}
+        node["properties"] = first | properties
         names = dict.fromkeys(key for key in node["properties"] if key in names) | names
     if names:
         node["required"] = list(names)
 
 
-def _update_recursion(node: Json, anchored: bool) -> None:
-    """Draft 2019-09's dynamic references have no names."""
+def _upgrade_recursive_refs(node: Json, anchored: bool) -> None:
+    """Convert draft 2019-09's unnamed `$recursiveRef` and `$recursiveAnchor` to named ones."""
     if node.pop("$recursiveAnchor", None) is True:
         node["$dynamicAnchor"] = "recursive"
     if node.pop("$recursiveRef", None):
         node |= {"$dynamicRef": "#recursive"} if anchored else {"$ref": "#"}
 
 
-def _update_old_drafts(node: Json) -> None:
+def _upgrade_old_keywords(node: Json) -> None:
     if isinstance(node.get("items"), list):
         if items := node.pop("items"):
             node["prefixItems"] = items
@@ -219,14 +219,14 @@ def _update_old_drafts(node: Json) -> None:
             keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
             if isinstance(node.setdefault(keyword, {}), dict):
                 node[keyword][key] = needs
-    # The rest are draft 3's.
+    # `extends`, `disallow` and subschemas inside `type` belong to draft 3.
     for base in _as_list(node.pop("extends", [])):
         if isinstance(base, dict):
-            _require(node, base)
+            _add_to_all_of(node, base)
     if isinstance(node.get("type"), list) and any(isinstance(t, dict) for t in node["type"]):
-        _require(node, _any_of_types(node.pop("type")))
+        _add_to_all_of(node, _any_of_types(node.pop("type")))
     if isinstance(node.get("disallow"), str | list):
-        _require(node, {"not": _any_of_types(_as_list(node.pop("disallow")))})
+        _add_to_all_of(node, {"not": _any_of_types(_as_list(node.pop("disallow")))})
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -237,11 +237,11 @@ def _any_of_types(types: list[Any]) -> Json:
     return {"anyOf": [t if isinstance(t, dict) else {"type": t} for t in types] or [False]}
 
 
-def _require(node: Json, schema: Any) -> None:
+def _add_to_all_of(node: Json, schema: Any) -> None:
     node["allOf"] = [*_as_list(node.get("allOf", [])), schema]
 
 
-def _update_nullable(node: Json) -> None:
+def _upgrade_nullable(node: Json) -> None:
     if node.pop("nullable", None) is not True:
         return
     if "type" in node or "properties" in node:
@@ -249,22 +249,22 @@ def _update_nullable(node: Json) -> None:
         node["type"] = types if "null" in types else [*types, "null"]
     if isinstance(node.get("enum"), list) and None not in node["enum"]:
         node["enum"].append(None)
-    if others := {key: node.pop(key) for key in TYPELESS if key in node}:
+    if others := {key: node.pop(key) for key in ANY_TYPE_KEYWORDS if key in node}:
         node["anyOf"] = [others, {"type": "null"}]
 
 
 @dataclass(frozen=True)
 class _Link:
-    """Stands in for the value of a `$ref` while subschemas move."""
+    """Replaces the value of a `$ref` while subschemas move, until `_write_pointers` runs."""
 
     target: Json
 
 
-def _specification(plain_id: bool) -> Specification[Any]:
-    """Ids and anchors of all the drafts. The library's own raise on a malformed schema."""
+def _specification(uses_legacy_id: bool) -> Specification[Any]:
+    """Recognise every draft's ids and anchors. The built-in specifications raise on bad schemas."""
 
     def id_of(node: Any) -> str | None:
-        given = isinstance(node, dict) and node.get("$id", plain_id and node.get("id"))
+        given = isinstance(node, dict) and node.get("$id", uses_legacy_id and node.get("id"))
         return (given.partition("#")[0] or None) if isinstance(given, str) else None
 
     def anchors_in(specification: Specification[Any], node: Json) -> Iterator[Anchor[Any]]:
@@ -277,7 +277,7 @@ def _specification(plain_id: bool) -> Specification[Any]:
     return Specification(  # type: ignore[call-arg]
         name="any draft",
         id_of=id_of,
-        subresources_of=subschemas,
+        subresources_of=_subschemas,
         anchors_in=anchors_in,
         maybe_in_subresource=lambda segments, resolver, subresource: resolver.in_subresource(
             subresource
@@ -288,37 +288,36 @@ def _specification(plain_id: bool) -> Specification[Any]:
 def _link(
     root: Json, specification: Specification[Any], python_types: bool, nodes: dict[int, Json]
 ) -> None:
-    """Put a `_Link` in each `$ref` that resolves, and add to `nodes` what only a `$ref` reaches."""
+    """Replace each `$ref` that resolves by a `_Link`, and add the targets to `nodes`."""
     resource = specification.create_resource(root)
     registry = Registry().with_resource("", resource)
     try:
         registry = registry.crawl()
-        waiting = [(root, registry.resolver().in_subresource(resource))]
-    except ValueError:  # An id is no URL.
+        pending = [(root, registry.resolver().in_subresource(resource))]
+    except ValueError:  # Some `$id` is not a valid URI.
         return
     seen = set()
-    while waiting:
-        node, resolver = waiting.pop()
+    while pending:
+        node, resolver = pending.pop()
         if id(node) in seen:
             continue
         seen.add(id(node))
-        for child in subschemas(node):
-            waiting.append((child, resolver.in_subresource(specification.create_resource(child))))
-        # Generators often give a subschema an id, and still mean its pointers from the root.
-        target = look_up(node.get("$ref"), resolver) or look_up(
-            node.get("$ref"), registry.resolver()
-        )
+        for child in _subschemas(node):
+            pending.append((child, resolver.in_subresource(specification.create_resource(child))))
+        # Schema generators often give a subschema an `$id`, yet write pointers from the root.
+        reference = node.get("$ref")
+        target = resolve_ref(reference, resolver) or resolve_ref(reference, registry.resolver())
         if target and isinstance(target.contents, dict):
             node["$ref"] = _Link(target.contents)
             _respell_all(target.contents, python_types, nodes)
-            waiting.append((target.contents, target.resolver))
+            pending.append((target.contents, target.resolver))
         elif target and isinstance(target.contents, bool):
             del node["$ref"]
-            _require(node, target.contents)
+            _add_to_all_of(node, target.contents)
 
 
-def look_up(reference: Any, resolver: Any) -> Any:
-    """What `referencing` resolves a reference to, or None."""
+def resolve_ref(reference: Any, resolver: Any) -> Any:
+    """Return the `Resolved` target of a `$ref`, or None if the reference is broken or malformed."""
     try:
         return resolver.lookup(reference) if isinstance(reference, str) else None
     except (Unresolvable, ValueError, TypeError, AttributeError):
@@ -328,16 +327,16 @@ def look_up(reference: Any, resolver: Any) -> Any:
 def _write_pointers(root: Json) -> None:
     pointers: dict[int, str] = {}
     referring: list[Json] = []
-    waiting: list[tuple[Any, str]] = [(root, "#")]
-    while waiting:
-        value, pointer = waiting.pop()
+    pending: list[tuple[Any, str]] = [(root, "#")]
+    while pending:
+        value, pointer = pending.pop()
         pointers[id(value)] = pointer
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, _Link):
                 referring.append(value)
             elif isinstance(child, dict | list):
                 step = quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$")
-                waiting.append((child, f"{pointer}/{step}"))
+                pending.append((child, f"{pointer}/{step}"))
     for node in referring:
-        # A target is missing only if it was no schema, but a map of them.
+        # A target is missing only if the `$ref` pointed at a map of schemas, such as `properties`.
         node["$ref"] = pointers.get(id(node["$ref"].target), "#/not-a-schema")

@@ -1,7 +1,8 @@
-"""The grammar of a schema's JSON, with keys in any order where a fixed one could lose a key.
+"""Converts a JSON schema to a grammar that allows keys in any order where that matters.
 
-llguidance's `%json` knows only the schema's order. So objects and arrays are written here, with
-the same lexemes as it uses, and strings and numbers are left to it.
+llguidance's `%json` allows only the schema's order, so a model that starts with a later key can't
+go back to an earlier one. The rules for objects and arrays are therefore written here, with the
+same lexemes as `%json` uses. Strings and numbers are left to `%json`.
 """
 
 import json
@@ -10,94 +11,103 @@ from collections.abc import Iterator
 
 from cachetools import LRUCache, cached
 
-from simonlm.chat.rules import Members, Rules, compiles, json_expression, literal
-from simonlm.chat.schemas.shapes import ANYTHING, NOTHING, Shape, Shapes
-from simonlm.chat.schemas.strings import matches, search_regex
+from simonlm.chat.lark_rules import Members, Rules, compiles, json_expression, literal
+from simonlm.chat.schemas.graph import ANYTHING, NOTHING, SchemaGraph, Variant
+from simonlm.chat.schemas.string_keywords import matches, search_regex
 from simonlm.request import Json
 
 IN_ORDER = "x-in-order"
-"""This key marks a schema that only `%json` is to compile."""
-CACHED_CHARACTERS = 2**23
-COMMA, COLON, QUOTE = '", "', '": "', r'"\""'
+"""This key marks a schema that must be compiled by `%json` alone."""
+MAX_CACHED_CHARACTERS = 2**23
+COLON, QUOTE = '": "', r'"\""'
 KEY_TEXT = r'/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/'
 
 
 def schema_expression(schema: Json) -> str:
-    """An expression that needs no other rule, for an enforceable schema."""
-    return _expression(json.dumps(schema))[0]
+    """Return a self-contained Lark expression for a schema from `enforceable_schema`."""
+    return _expression_and_size(json.dumps(schema))[0]
 
 
-# An agent sends the same tools with every request.
-@cached(LRUCache(CACHED_CHARACTERS, lambda entry: entry[1]), lock=threading.Lock())
-def _expression(text: str) -> tuple[str, int]:
-    """The expression, and what it takes of the cache together with its key."""
+# The result is cached because an agent sends the same tools with every request.
+@cached(LRUCache(MAX_CACHED_CHARACTERS, lambda result: result[1]), lock=threading.Lock())
+def _expression_and_size(text: str) -> tuple[str, int]:
     schema = json.loads(text)
-    shapes = None if IN_ORDER in schema else Shapes(schema)
-    if shapes and (shapes.any_order or shapes.pruned):
+    graph = None if IN_ORDER in schema else SchemaGraph(schema)
+    if graph and (graph.any_order or graph.pruned):
         rules = Rules()
-        expression = f"%lark {{\n{rules.grammar(JsonWriter(rules, shapes).value(shapes.root))}\n}}"
+        expression = f"%lark {{\n{rules.grammar(JsonRules(rules, graph).value(graph.root))}\n}}"
     else:
         expression = json_expression(schema)
     return expression, len(expression) + len(text)
 
 
-class JsonWriter:
-    def __init__(self, rules: Rules, shapes: Shapes) -> None:
+class JsonRules:
+    """Writes the rules for a graph's values in JSON. A subclass can write a JSON-like syntax."""
+
+    comma = '", "'
+
+    def __init__(self, rules: Rules, graph: SchemaGraph) -> None:
         self._rules = rules
-        self._shapes = shapes
+        self._graph = graph
 
     def value(self, node: int) -> str:
-        """A rule for the values that fit; empty if there are none."""
+        """Return the rule for the node's values, or "" if the node allows none."""
         if node == NOTHING:
             return ""
-        name, new = self._rules.name((None if node == ANYTHING else self._shapes, "json", node))
-        if new:
-            self._rules.define(name, " | ".join(map(self.shape, self._shapes[node])))
+        # `ANYTHING` means the same in every graph, so all the tools in a grammar share its rule.
+        graph = None if node == ANYTHING else self._graph
+        name, is_new = self._rules.name((type(self), graph, node))
+        if is_new:
+            self._rules.define(name, " | ".join(map(self.variant, self._graph[node])))
         return name
 
-    def shape(self, shape: Shape) -> str:
-        if shape.kind == "object":
-            return self._object(shape)
-        if shape.kind == "array":
-            prefix, others = [self.value(node) for node in shape.prefix], self.value(shape.others)
-            return self._rules.array(prefix, others, COMMA, shape.least, shape.most)
-        return self._rules.rule(json_expression(shape.scalar_schema()))
+    def variant(self, variant: Variant) -> str:
+        sizes = variant.min_size, variant.max_size
+        if variant.type == "array":
+            items = [self.value(node) for node in (*variant.prefix_items, variant.additional)]
+            return self._rules.array(items, self.comma, *sizes)
+        if variant.type == "object":
+            named = [
+                (f"{text} {self.value(variant.properties[key])}", key in variant.required)
+                for key, text in self._named_keys(variant).items()
+            ]
+            members = Members(named, self._additional_member(variant), self.comma, '"}"', *sizes)
+            return f'"{{" {self._rules.members(members, variant.any_order)}'
+        return self._scalar(variant)
 
-    def _object(self, shape: Shape) -> str:
-        named = [
-            (f"{_key(key)} {COLON} {self.value(shape.fields[key])}", key in shape.required)
-            for key in shape.keys
-        ]
-        unnamed = [f"{key} {COLON} {self.value(node)}" for key, node in self._unnamed_keys(shape)]
-        other = self._rules.either(unnamed) if unnamed else ""
-        members = Members(named, other, COMMA, '"}"', shape.least, shape.most)
-        return f'"{{" {self._rules.members(members, shape.any_order)}'
+    def _scalar(self, variant: Variant) -> str:
+        return self._rules.rule(json_expression(variant.scalar_schema()))
 
-    def _unnamed_keys(self, shape: Shape) -> Iterator[tuple[str, int]]:
-        """Each lexeme for keys that `properties` doesn't name, with the node of their values."""
+    def _named_keys(self, variant: Variant) -> dict[str, str]:
+        """Map each key, in writing order, to an expression for the key and its colon."""
+        quoted = {key: json.dumps(key, ensure_ascii=False) for key in variant.keys}
+        return {key: f"{literal(text)} {COLON}" for key, text in quoted.items()}
+
+    def _additional_member(self, variant: Variant) -> str:
+        members = [f"{key} {COLON} {self.value(node)}" for key, node in self._other_keys(variant)]
+        return self._rules.either(members) if members else ""
+
+    def _other_keys(self, variant: Variant) -> Iterator[tuple[str, int]]:
+        """Yield each lexeme for keys outside `properties`, with the node of those keys' values."""
         regexes = []
-        for pattern, node in shape.patterns.items():
+        for pattern, node in variant.pattern_properties.items():
             if compiles(regex := search_regex(pattern)):
                 regexes.append(regex)
-                taken = [_inside_quotes(key) for key in shape.fields if matches(pattern, key)]
-                key = self._key_lexeme(f"{KEY_TEXT} & {regex}", taken)
-            else:  # No key can be taken out of this lexeme, so that is left to the final check.
+                named = [_escaped(key) for key in variant.properties if matches(pattern, key)]
+                key = self._key_lexeme(f"{KEY_TEXT} & {regex}", named)
+            else:  # `%json` can't exclude the named keys, so only validation catches a clash.
                 key = self._rules.rule(json_expression({"type": "string", "pattern": pattern}))
             if node != NOTHING:
                 yield key, node
-        if shape.others != NOTHING:
-            taken = [*map(_inside_quotes, shape.fields), *regexes]
-            yield self._key_lexeme(KEY_TEXT, taken), shape.others
+        if variant.additional != NOTHING:
+            excluded = [*map(_escaped, variant.properties), *regexes]
+            yield self._key_lexeme(KEY_TEXT, excluded), variant.additional
 
-    def _key_lexeme(self, text: str, taken: list[str]) -> str:
-        if taken:
-            text += f" & ~({' | '.join(taken)})"
+    def _key_lexeme(self, text: str, excluded: list[str]) -> str:
+        if excluded:
+            text += f" & ~({' | '.join(excluded)})"
         return self._rules.terminal(f"{QUOTE} ({text}) {QUOTE}")
 
 
-def _key(key: str) -> str:
-    return literal(json.dumps(key, ensure_ascii=False))
-
-
-def _inside_quotes(key: str) -> str:
+def _escaped(key: str) -> str:
     return literal(json.dumps(key, ensure_ascii=False)[1:-1])

@@ -1,4 +1,4 @@
-"""Telling a model the schema. A grammar alone gives the right keys with guessed meanings."""
+"""The system prompt that gives a model the schema, since a grammar can't say what keys mean."""
 
 import json
 import re
@@ -7,30 +7,30 @@ from typing import Any
 from simonlm.chat.schemas.dialects import respelled
 from simonlm.request import Json
 
-NAMED = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-LITERAL = frozenset({"const", "enum", "default", "examples"})
-NOISE = frozenset({"title", "$schema", "$id", "$comment", "discriminator"})
+HOLDS_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+HOLDS_VALUES = frozenset({"const", "enum", "default", "examples"})
+OMITTED = frozenset({"title", "$schema", "$id", "$comment", "discriminator"})
 
 
 def instruction(schema: Json) -> str:
     if schema == {"type": "object"}:
         return "Answer with a JSON object."
-    # A reference that is not a pointer from the root can't be read without the ids.
-    noise = NOISE - {"$id"} if re.search(r'"\$ref": "[^#]', json.dumps(schema)) else NOISE
-    shown = _compact(respelled(schema), noise)
-    text = json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
+    # Keep `$id` if some `$ref` is not a JSON pointer, or the model couldn't find its target.
+    omitted = OMITTED - {"$id"} if re.search(r'"\$ref": "[^#]', json.dumps(schema)) else OMITTED
+    compact = _compact(respelled(schema), omitted)
+    text = json.dumps(compact, ensure_ascii=False, separators=(",", ":"))
     return f"Answer with JSON that follows this schema:\n{text}"
 
 
-def _compact(node: Any, noise: frozenset[str]) -> Any:
+def _compact(node: Any, omitted: frozenset[str]) -> Any:
     if isinstance(node, list):
-        return [_compact(item, noise) for item in node]
+        return [_compact(item, omitted) for item in node]
     if not isinstance(node, dict):
         return node
     kept = {}
     for key, value in node.items():
-        if key in NAMED and isinstance(value, dict):
-            kept[key] = {name: _compact(item, noise) for name, item in value.items()}
-        elif key not in noise and (key, value) != ("additionalProperties", False):
-            kept[key] = value if key in LITERAL else _compact(value, noise)
+        if key in HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: _compact(item, omitted) for name, item in value.items()}
+        elif key not in omitted and (key, value) != ("additionalProperties", False):
+            kept[key] = value if key in HOLDS_VALUES else _compact(value, omitted)
     return kept

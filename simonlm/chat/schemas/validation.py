@@ -1,4 +1,4 @@
-"""What `jsonschema` says of a schema, and of a reply."""
+"""Validates a client's schema, and a finished reply against its schema, with `jsonschema`."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from jsonschema.exceptions import SchemaError, ValidationError, best_match
 from referencing import Registry
 
 from simonlm.chat.schemas.dialects import normalised
-from simonlm.chat.schemas.strings import FORMATS, matches
+from simonlm.chat.schemas.string_keywords import FORMAT_CHECKS, matches
 from simonlm.request import Json
 from simonlm.wire import refuse_constant
 
@@ -18,20 +18,20 @@ Errors = Iterator[ValidationError]
 
 
 class InvalidSchema(Exception):
-    pass
+    """The schema is malformed or can't be enforced. The message is for the client."""
 
 
-def check_schema(normal: Json, given: Json) -> None:
-    """Raise unless the schema is valid once normalised, or as it was given under some draft."""
+def check_schema(normalised_schema: Json, original: Json) -> None:
+    """Raise unless the schema is valid once normalised, or as written under some draft."""
     drafts: list[Any] = [Draft7Validator, Draft4Validator]
-    if isinstance(given.get("$schema"), str):
-        drafts.append(validators.validator_for(given, default=Draft202012Validator))
-    attempts: list[tuple[Any, Json]] = [(Draft202012Validator, normal)]
-    attempts += [(draft, given) for draft in drafts]
+    if isinstance(original.get("$schema"), str):
+        drafts.append(validators.validator_for(original, default=Draft202012Validator))
+    attempts: list[tuple[Any, Json]] = [(Draft202012Validator, normalised_schema)]
+    attempts += [(draft, original) for draft in drafts]
     errors = []
     for draft, schema in attempts:
         try:
-            # The format check would refuse a pattern that only Python's `re` doesn't know.
+            # The format checker would reject valid patterns that Python's `re` can't parse.
             draft.check_schema(schema, format_checker=None)
             return
         except SchemaError as error:
@@ -40,7 +40,7 @@ def check_schema(normal: Json, given: Json) -> None:
 
 
 def violation(text: str, schema: Json) -> str | None:
-    """How the JSON text breaks the schema, if it does."""
+    """Describe how the JSON text violates the schema, or return None if the text is valid."""
     try:
         value = json.loads(text, parse_constant=refuse_constant)
     except (ValueError, RecursionError):
@@ -49,9 +49,9 @@ def violation(text: str, schema: Json) -> str | None:
         # Unlike the default registry, an empty one never fetches a `$ref`.
         validator = _Validator(normalised(schema), registry=Registry())
         error = best_match(validator.iter_errors(value))
-    except Exception as failure:  # A tool's schema that isn't strict can be anything.
+    except Exception as failure:  # A non-strict tool's schema may be malformed in any way.
         return f"could not be checked against its schema ({failure!s:.200})"
-    # The message is left out: it quotes the reply, and a warning is logged.
+    # Leave out `error.message`: it quotes the reply, and this text goes into the log.
     return error and f"breaks `{error.validator}` at {error.json_path:.200}"
 
 
@@ -61,18 +61,18 @@ def _pattern(_: Any, pattern: str, value: Any, __: Json) -> Errors:
 
 
 def _format(_: Any, name: Any, value: Any, __: Json) -> Errors:
-    if isinstance(value, str) and str(name) in FORMATS and not FORMATS[name](value):
+    if isinstance(value, str) and str(name) in FORMAT_CHECKS and not FORMAT_CHECKS[name](value):
         yield ValidationError("doesn't have the format")
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, _: Json) -> Errors:
-    """In decimal, as the grammar counts. In binary, 19.99 is no multiple of 0.01."""
+    """Divide in decimal, as the grammar does. As floats, 19.99 is not a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError("is no multiple")
 
 
 def _pattern_properties(validator: Any, patterns: Json, value: Any, _: Json) -> Errors:
-    """As the library's, but with `matches` for its `re`. The same holds for the next."""
+    """Like `_additional_properties`, this differs from `jsonschema` only by using `matches`."""
     for key in value if isinstance(value, dict) else ():
         for pattern, schema in patterns.items():
             if matches(pattern, key):

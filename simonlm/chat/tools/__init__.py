@@ -1,1 +1,1 @@
-"""Tool calls: one file for each format that models are trained on."""
+"""Tool calling: `tool_choice`, the streaming tool parser, and one file for each call format."""

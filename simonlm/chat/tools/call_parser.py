@@ -1,18 +1,19 @@
-"""Reading a call while it is written.
+"""The streaming tool parser: turns one call's text into a name and JSON arguments as it arrives.
 
-A format's reader is a generator that reads on as if the text were all there. Where it isn't yet,
-the method that it called yields, and goes on when more has come.
+Each format's parser is a generator, written as if the whole text were already there. When the text
+runs out, the `CallParser` method in progress yields, and it resumes once more text has been added.
 """
 
 import json
 import re
 from collections.abc import Generator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
+"""A parsing step, which yields whenever it needs more text and finally returns a `T`."""
 
-_TOKENS = re.compile(r'\\.?|["{}]', re.DOTALL)
+_ESCAPE_QUOTE_OR_BRACE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class CallParser:
@@ -24,44 +25,38 @@ class CallParser:
     def emit(self, json_text: str) -> None:
         self._arguments.append(json_text)
 
-    def emit_value(self, value: Any) -> None:
-        self.emit(json.dumps(value, ensure_ascii=False))
-
     def take_arguments(self) -> str:
         text, self._arguments = "".join(self._arguments), []
         return text
 
-    def sees(self, text: str) -> Steps[bool]:
-        """Whether `text` comes next."""
+    def skip(self, text: str) -> Steps[bool]:
+        """Consume `text` if it comes next, and return whether it did."""
         while len(self.unread) < len(text) and text.startswith(self.unread):
             yield
-        return self.unread.startswith(text)
+        found = self.unread.startswith(text)
+        self.unread = self.unread.removeprefix(text)
+        return found
 
-    def skips(self, text: str) -> Steps[bool]:
-        """The same, and go past it if so."""
-        if seen := (yield from self.sees(text)):
-            self.unread = self.unread[len(text) :]
-        return seen
-
-    def before(self, *markers: str) -> Steps[str]:
-        """The text up to the first of the markers, which stays unread."""
-        while not (found := [at for m in markers if (at := self.unread.find(m)) >= 0]):
+    def take_until(self, *markers: str) -> Steps[str]:
+        """Consume and return the text before the first marker, leaving the marker unconsumed."""
+        while not any(marker in self.unread for marker in markers):
             yield
-        text, self.unread = self.unread[: min(found)], self.unread[min(found) :]
+        end = min(self.unread.index(marker) for marker in markers if marker in self.unread)
+        text, self.unread = self.unread[:end], self.unread[end:]
         return text
 
-    def through(self, marker: str) -> Steps[str]:
-        """The text up to the marker, which is read too."""
-        text = yield from self.before(marker)
+    def take_through(self, marker: str) -> Steps[str]:
+        """Return the text before the marker, and consume both."""
+        text = yield from self.take_until(marker)
         self.unread = self.unread[len(marker) :]
         return text
 
     def emit_string(self, end: str) -> Steps[None]:
-        """The raw text up to `end`, as a JSON string."""
+        """Stream the unescaped text before `end` as a JSON string."""
         self.emit('"')
         while True:
             text, found, rest = self.unread.partition(end)
-            if not found:
+            if not found:  # Hold back a suffix that may be the start of `end`.
                 held = next(n for n in reversed(range(len(end))) if text.endswith(end[:n]))
                 text, rest = text[: len(text) - held], end[:held]
             self.emit(json.dumps(text, ensure_ascii=False)[1:-1])
@@ -71,17 +66,19 @@ class CallParser:
             yield
 
     def emit_object(self) -> Steps[None]:
-        """The JSON object that comes next, as it is."""
-        depth, quoted = 0, False
+        """Stream the JSON object that comes next, unchanged."""
+        depth, in_string = 0, False
         while True:
             end = len(self.unread)
-            for token in _TOKENS.finditer(self.unread):
-                if token[0] == "\\":  # What it escapes is yet to come.
-                    end = token.start()
-                elif token[0] == '"':
-                    quoted = not quoted
-                elif not quoted and not (depth := depth + (1 if token[0] == "{" else -1)):
-                    return self.emit(self.unread[: token.end()])
+            for match in _ESCAPE_QUOTE_OR_BRACE.finditer(self.unread):
+                if match[0] == "\\":  # The escaped character has not arrived yet.
+                    end = match.start()
+                elif match[0] == '"':
+                    in_string = not in_string
+                elif not in_string:
+                    depth += 1 if match[0] == "{" else -1
+                    if depth == 0:
+                        return self.emit(self.unread[: match.end()])
             self.emit(self.unread[:end])
             self.unread = self.unread[end:]
             yield

@@ -1,4 +1,4 @@
-"""What there is to know about one way of writing tool calls."""
+"""The interface of a tool-call format: its markers, its grammar and its parser."""
 
 import json
 from abc import ABC, abstractmethod
@@ -14,40 +14,40 @@ Schemas = Mapping[str, Json]
 
 class ToolCallFormat(ABC):
     opener: str
-    """It begins a call, anywhere in the answer."""
+    """The marker that begins a call anywhere in the answer."""
     bare_opener = ""
-    """It begins a call too, but only at the answer's start."""
+    """Text that also begins a call, but only at the start of the answer."""
     separator = ""
-    """It begins each call after the first, if the opener doesn't."""
+    """The text that begins each call after the first, if that is not the opener."""
     markers = ""
-    """Whatever else in a call may be a control token."""
+    """The call's other markup, concatenated. Any part of it may be a control token."""
     parallel = True
     speaks_after = False
-    """Whether text after a call is part of the answer, and not a model that failed to stop."""
+    """Whether text after a call belongs to the answer. If not, the model has failed to stop."""
     ends_thought = True
-    """Whether the opener begins a call inside a thought too."""
+    """Whether the opener also begins a call inside reasoning."""
     often_untagged = False
     """Whether some models leave out the tags, and write only the call's JSON."""
 
     @abstractmethod
     def write(self, call: ToolCall) -> str:
-        """As the model's template does. That is also how the format is recognised."""
+        """Render a call as the chat template does. Format detection looks for this text."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        """An expression for one call, from after its opener to its end."""
+        """Return a Lark expression for one call, from after its opener to its end."""
 
     @abstractmethod
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        """Set the name and emit the arguments, from text that the grammar has allowed."""
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        """Parse a call that the grammar has allowed: set `parser.name` and emit the arguments."""
 
 
 def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def named_json(lark: Lark, tools: Schemas, between: str) -> str:
-    """An expression for a tool's name, then `between`, then its arguments as JSON."""
+def name_and_arguments(lark: Lark, tools: Schemas, between: str) -> str:
+    """Return a Lark expression for a tool's name, then `between`, then its arguments as JSON."""
     return lark.either(
         f"{lark.text(name)} {between} {lark.json(schema)}" for name, schema in tools.items()
     )

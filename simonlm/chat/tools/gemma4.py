@@ -1,10 +1,10 @@
-"""Gemma 4's format: like JSON, but keys are bare and sorted, and strings lie raw in `<|"|>`."""
+"""Gemma 4's format: like JSON, but with sorted, unquoted keys and unescaped strings in `<|"|>`."""
 
 from typing import Any
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.rules import Members
-from simonlm.chat.schemas.shapes import ANYTHING, NOTHING, Shape, Shapes, shapes_of
+from simonlm.chat.schemas.graph import Variant, graph_of
+from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
 from simonlm.request import ToolCall
@@ -14,7 +14,7 @@ SCALARS = {
     "integer": "/-?(0|[1-9][0-9]*)/",
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?/",
     "boolean": '"true" | "false"',
-    "null": '"null" | "None"',  # The template prints Python's.
+    "null": '"null" | "None"',  # The chat template prints Python's `None`.
 }
 ANY_KEY = r"/[^:,{}\[\]<>\n]+:/"
 
@@ -29,14 +29,14 @@ class Gemma4(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         calls = []
         for name, schema in tools.items():
-            shapes = shapes_of(schema)
-            calls.append(f"{lark.text(name)} {_value(lark, shapes, shapes.root)}")
+            graph = graph_of(schema)
+            calls.append(f"{lark.text(name)} {_GemmaRules(lark, graph).value(graph.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        yield from text.through("call:")
-        text.name = yield from text.before("{")
-        yield from _read(text)
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        yield from parser.take_through("call:")
+        parser.name = yield from parser.take_until("{")
+        yield from _parse_value(parser)
 
 
 def _write(value: Any) -> str:
@@ -47,67 +47,44 @@ def _write(value: Any) -> str:
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else dumps(value)
 
 
-def _value(lark: Lark, shapes: Shapes, node: int) -> str:
-    """A rule for the values that fit; empty if there are none."""
-    if node == NOTHING:
-        return ""
-    name, new = lark.name(("gemma", node) if node == ANYTHING else (shapes, node))
-    if new:
-        lark.define(name, " | ".join(_case(lark, shapes, shape) for shape in shapes[node]))
-    return name
+class _GemmaRules(JsonRules):
+    comma = '","'
+    _rules: Lark
+
+    def _scalar(self, variant: Variant) -> str:
+        if variant.enum and variant.type != "null":
+            return " | ".join(map(self._constant, variant.enum))
+        if variant.type == "string":
+            return f"{self._rules.marker(QUOTE)} {self._rules.text_through(QUOTE)}"
+        return SCALARS[variant.type]
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, str):  # The text is a client's, so it may not hold control tokens.
+            quote = self._rules.marker(QUOTE)
+            return f"{quote} {self._rules.text(value)} {quote}"
+        return self._rules.text(dumps(value))
+
+    def _named_keys(self, variant: Variant) -> dict[str, str]:
+        return {key: self._rules.text(f"{key}:") for key in sorted(variant.keys, key=str.lower)}
+
+    def _additional_member(self, variant: Variant) -> str:
+        value = self.value(variant.additional_ignoring_patterns)
+        named = [f"{key}:" for key in variant.properties]
+        return f"{self._rules.other_than(ANY_KEY, named)} {value}" if value else ""
 
 
-def _case(lark: Lark, shapes: Shapes, shape: Shape) -> str:
-    if shape.values and shape.kind != "null":
-        return " | ".join(_constant(lark, value) for value in shape.values)
-    if shape.kind == "string":
-        return f"{lark.marker(QUOTE)} {lark.text_through(QUOTE)}"
-    if shape.kind == "array":
-        return _array(lark, shapes, shape)
-    return _object(lark, shapes, shape) if shape.kind == "object" else SCALARS[shape.kind]
-
-
-def _constant(lark: Lark, value: Any) -> str:
-    """A string is the client's text, so only the quotes around it may be control tokens."""
-    if isinstance(value, str):
-        return f"{lark.marker(QUOTE)} {lark.text(value)} {lark.marker(QUOTE)}"
-    return lark.text(dumps(value))
-
-
-def _array(lark: Lark, shapes: Shapes, shape: Shape) -> str:
-    return lark.array(
-        [_value(lark, shapes, node) for node in shape.prefix],
-        _value(lark, shapes, shape.others),
-        '","',
-        shape.least,
-        shape.most,
-    )
-
-
-def _object(lark: Lark, shapes: Shapes, shape: Shape) -> str:
-    named = [
-        (f"{lark.text(f'{key}:')} {_value(lark, shapes, shape.fields[key])}", key in shape.required)
-        for key in sorted(shape.keys, key=str.lower)
-    ]
-    unnamed = ""
-    if value := _value(lark, shapes, ANYTHING if shape.patterns else shape.others):
-        unnamed = f"{lark.other_than(ANY_KEY, [f'{key}:' for key in shape.fields])} {value}"
-    members = Members(named, unnamed, '","', '"}"', shape.least, shape.most)
-    return f'"{{" {lark.members(members, shape.any_order)}'
-
-
-def _read(text: CallParser) -> Steps[None]:
-    if (yield from text.skips(QUOTE)):
-        return (yield from text.emit_string(QUOTE))
-    for opening, closing in ("{}", "[]"):
-        if (yield from text.skips(opening)):
-            text.emit(opening)
-            while not (yield from text.skips(closing)):
-                if (yield from text.skips(",")):
-                    text.emit(", ")
-                if opening == "{":
-                    text.emit(dumps((yield from text.through(":"))) + ": ")
-                yield from _read(text)
-            return text.emit(closing)
-    word = yield from text.before(",", "}", "]")
-    return text.emit("null" if word == "None" else word)
+def _parse_value(parser: CallParser) -> Steps[None]:
+    if (yield from parser.skip(QUOTE)):
+        return (yield from parser.emit_string(QUOTE))
+    for left, right in ("{}", "[]"):
+        if (yield from parser.skip(left)):
+            parser.emit(left)
+            while not (yield from parser.skip(right)):
+                if (yield from parser.skip(",")):
+                    parser.emit(", ")
+                if left == "{":
+                    parser.emit(dumps((yield from parser.take_through(":"))) + ": ")
+                yield from _parse_value(parser)
+            return parser.emit(right)
+    word = yield from parser.take_until(",", "}", "]")
+    return parser.emit("null" if word == "None" else word)

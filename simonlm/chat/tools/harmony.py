@@ -1,11 +1,11 @@
 """gpt-oss's format: a Harmony message whose recipient is a function, with JSON as its body.
 
-The recipient may come before the channel or after it. `chat/channels.py` finds it in either place.
+The recipient may come before or after the channel. `chat/harmony_phases.py` handles both orders.
 """
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.tools.call_parser import CallParser, Steps
-from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, named_json
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
 START, END = "<|start|>", "<|end|>"
@@ -29,10 +29,10 @@ class Harmony(ToolCallFormat):
             for channel in CHANNELS
             for content_type in CONTENT_TYPES
         )
-        return f'"." {named_json(lark, tools, header)}'
+        return f'"." {name_and_arguments(lark, tools, header)}'
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        yield from text.through(".")
-        text.name = yield from text.before(" ", "<")
-        yield from text.through(MESSAGE)
-        yield from text.emit_object()
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        yield from parser.take_through(".")
+        parser.name = yield from parser.take_until(" ", "<")
+        yield from parser.take_through(MESSAGE)
+        yield from parser.emit_object()

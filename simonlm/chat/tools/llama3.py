@@ -1,8 +1,8 @@
-"""Llama 3's format: the whole reply is one JSON object, with a tag before it or not."""
+"""Llama 3's format: the whole reply is one JSON object, optionally after `<|python_tag|>`."""
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.tools.call_parser import CallParser, Steps
-from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, named_json
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
 HEAD, MIDDLE = '{"name": "', '", "parameters": '
@@ -17,9 +17,9 @@ class Llama3(ToolCallFormat):
         return f"{HEAD}{call.name}{MIDDLE}{dumps(call.arguments)}}}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        return f'{lark.text(HEAD)}? {named_json(lark, tools, lark.text(MIDDLE))} "}}"'
+        return f'{lark.text(HEAD)}? {name_and_arguments(lark, tools, lark.text(MIDDLE))} "}}"'
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        yield from text.skips(HEAD)
-        text.name = yield from text.through(MIDDLE)
-        yield from text.emit_object()
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        yield from parser.skip(HEAD)
+        parser.name = yield from parser.take_through(MIDDLE)
+        yield from parser.emit_object()

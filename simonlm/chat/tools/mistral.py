@@ -1,8 +1,8 @@
-"""Mistral's formats, which all begin with `[TOOL_CALLS]`. A model's own ids go unused."""
+"""Mistral's formats, which all begin with `[TOOL_CALLS]`. A model's own call ids are ignored."""
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.tools.call_parser import CallParser, Steps
-from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, named_json
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
 ID = "/[a-zA-Z0-9]{9}/"
@@ -10,7 +10,7 @@ HEAD, MIDDLE, BEFORE_ID = '{"name": "', '", "arguments": ', ', "id": "'
 
 
 class MistralList(ToolCallFormat):
-    """Nemo's: one JSON list of all the calls."""
+    """Mistral Nemo writes all the calls as one JSON list."""
 
     opener = "[TOOL_CALLS]"
     separator = ","
@@ -20,17 +20,17 @@ class MistralList(ToolCallFormat):
         return f'{self.opener}[{HEAD}{call.name}{MIDDLE}{arguments}{BEFORE_ID}{call.id}"}}]'
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        call = named_json(lark, tools, lark.text(MIDDLE))
+        call = name_and_arguments(lark, tools, lark.text(MIDDLE))
         return f'("[" | " ") {lark.text(HEAD)} {call} ({lark.text(BEFORE_ID)} {ID} "\\"")? "}}"'
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        yield from text.through(HEAD)
-        text.name = yield from text.through(MIDDLE)
-        yield from text.emit_object()
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        yield from parser.take_through(HEAD)
+        parser.name = yield from parser.take_through(MIDDLE)
+        yield from parser.emit_object()
 
 
 class Mistral(ToolCallFormat):
-    """`name[ARGS]{...}`, as Ministral and Devstral write it. Small 3.2 has an id in between."""
+    """Ministral and Devstral write `name[ARGS]{...}`. Small 3.2 adds a call id after the name."""
 
     opener = "[TOOL_CALLS]"
 
@@ -39,14 +39,14 @@ class Mistral(ToolCallFormat):
         self.markers = "[CALL_ID][ARGS]" if with_id else "[ARGS]"
 
     def write(self, call: ToolCall) -> str:
-        number = f"[CALL_ID]{call.id}" if self._with_id else ""
-        return f"{self.opener}{call.name}{number}[ARGS]{dumps(call.arguments)}"
+        call_id = f"[CALL_ID]{call.id}" if self._with_id else ""
+        return f"{self.opener}{call.name}{call_id}[ARGS]{dumps(call.arguments)}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        number = f"({lark.marker('[CALL_ID]')} {ID})? " if self._with_id else ""
-        return named_json(lark, tools, number + lark.marker("[ARGS]"))
+        call_id = f"({lark.marker('[CALL_ID]')} {ID})? " if self._with_id else ""
+        return name_and_arguments(lark, tools, call_id + lark.marker("[ARGS]"))
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        text.name = yield from text.before("[")
-        yield from text.through("[ARGS]")
-        yield from text.emit_object()
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        parser.name = yield from parser.take_until("[")
+        yield from parser.take_through("[ARGS]")
+        yield from parser.emit_object()

@@ -1,4 +1,4 @@
-"""The calls and results in a history: putting them in order, and in forms that a template takes."""
+"""Pairs a history's tool calls with their results, and converts them for limited chat templates."""
 
 import hashlib
 from collections import deque
@@ -11,44 +11,44 @@ from simonlm.request import Message, ToolCall
 
 NO_RESULT = "(no result)"
 AFTER_RESULTS = "Answer the user in plain text now, unless you need another tool."
-"""Without it, SmolLM3 thinks the result over and then makes the same call again."""
+"""Without this instruction, SmolLM3 reasons about the result and then repeats the call."""
 
 
 @dataclass
-class _Slot:
+class _CallAndResult:
     call: ToolCall
     result: str | None = None
 
 
 def pair_results(history: Sequence[Message]) -> list[Message]:
-    """Each call is followed by one result, in the order of the calls, as templates assume."""
-    turns = [(message, [_Slot(call) for call in message.calls]) for message in history]
-    ahead = {call.id for message in history for call in message.calls}
-    # Some clients number their calls afresh in each turn, so the latest call with an id has it.
-    waiting: dict[str, list[_Slot]] = {}
-    early: dict[str, str] = {}
-    latest: list[_Slot] = []
-    kept = []
-    for message, slots in turns:
+    """Follow each call by exactly one result, in the order of the calls, as templates assume."""
+    turns = [(message, [_CallAndResult(call) for call in message.calls]) for message in history]
+    upcoming_ids = {call.id for message in history for call in message.calls}
+    # Some clients reuse call ids in every turn, so an id refers to the latest call that has it.
+    waiting: dict[str, list[_CallAndResult]] = {}
+    early_results: dict[str, str] = {}  # The results that come before their calls.
+    latest: list[_CallAndResult] = []  # A result with an unknown id goes to one of these calls.
+    kept = []  # A result that matches no call stays where it is.
+    for message, pairs in turns:
         if message.role != "tool":
-            latest = slots[::-1]
-            waiting |= {slot.call.id: [] for slot in slots}
-            for slot in latest:
-                ahead.discard(slot.call.id)
-                waiting[slot.call.id].append(slot)
-                slot.result = early.pop(slot.call.id, None)
-        elif message.call_id in ahead:
-            ahead.remove(message.call_id)
-            early[message.call_id] = message.content
+            latest = pairs[::-1]
+            waiting |= {pair.call.id: [] for pair in pairs}
+            for pair in latest:
+                upcoming_ids.discard(pair.call.id)
+                waiting[pair.call.id].append(pair)
+                pair.result = early_results.pop(pair.call.id, None)
+        elif message.call_id in upcoming_ids:
+            upcoming_ids.remove(message.call_id)
+            early_results[message.call_id] = message.content
             continue
-        elif _answer(waiting.get(message.call_id, latest), message.content):
+        elif _assign_result(waiting.get(message.call_id, latest), message.content):
             continue
-        kept.append((message, slots))
-    return [each for message, slots in kept for each in _with_results(message, slots)]
+        kept.append((message, pairs))
+    return [each for message, pairs in kept for each in _with_results(message, pairs)]
 
 
 def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
-    """For templates that take a single call, and no text beside it."""
+    """Split the turns for a template that takes one call in a message, and no text beside it."""
     turns: list[Message] = []
     waiting: deque[Message] = deque()
     for message in history:
@@ -65,8 +65,8 @@ def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def as_text(history: Sequence[Message], written_as: ToolCallFormat) -> list[Message]:
-    """For templates that know nothing of calls."""
+def as_text(history: Sequence[Message], call_format: ToolCallFormat) -> list[Message]:
+    """Turn calls and results into ordinary messages, for a template without tool support."""
     turns: list[Message] = []
     for are_results, group in groupby(history, key=lambda message: message.role == "tool"):
         if are_results:
@@ -74,44 +74,45 @@ def as_text(history: Sequence[Message], written_as: ToolCallFormat) -> list[Mess
             turns.append(Message("user", "".join(results) + AFTER_RESULTS))
             continue
         for message in group:
-            parts = filter(None, [message.content, *map(written_as.write, message.calls)])
+            parts = filter(None, [message.content, *map(call_format.write, message.calls)])
             turns.append(replace(message, content="\n".join(parts), calls=()))
     return turns
 
 
-def repeats(history: Sequence[Message]) -> int:
-    """How many times in a row the paired history ends in the same calls with the same results."""
+def count_repeated_calls(history: Sequence[Message]) -> int:
+    """Count the identical rounds of calls and results that end a history from `pair_results`."""
     rounds: list[object] = []
     end = len(history)
     for at in reversed(range(end)):
         if history[at].role == "tool":
             continue
         calls = [(call.name, call.arguments) for call in history[at].calls]
-        this = calls, [message.content for message in history[at + 1 : end]]
-        if not calls or (rounds and this != rounds[0]):
+        current = calls, [message.content for message in history[at + 1 : end]]
+        if not calls or (rounds and current != rounds[0]):
             break
-        rounds.append(this)
+        rounds.append(current)
         end = at
     return len(rounds)
 
 
-def _answer(slots: list[_Slot], result: str) -> bool:
-    while slots:
-        if (slot := slots.pop()).result is None:
-            slot.result = result
+def _assign_result(pairs: list[_CallAndResult], result: str) -> bool:
+    """Give the result to the last unanswered call in the list. Return False if there is none."""
+    while pairs:
+        if (pair := pairs.pop()).result is None:
+            pair.result = result
             return True
     return False
 
 
-def _with_results(message: Message, slots: list[_Slot]) -> list[Message]:
-    calls = tuple(replace(s.call, id=_short_id(s.call.id, n)) for n, s in enumerate(slots))
-    results = (NO_RESULT if slot.result is None else slot.result for slot in slots)
+def _with_results(message: Message, pairs: list[_CallAndResult]) -> list[Message]:
+    calls = tuple(replace(p.call, id=_nine_character_id(p.call.id, n)) for n, p in enumerate(pairs))
+    results = (NO_RESULT if pair.result is None else pair.result for pair in pairs)
     answers = (Message("tool", r, call_id=c.id) for c, r in zip(calls, results, strict=True))
     return [replace(message, calls=calls), *answers]
 
 
-def _short_id(given: str, number: int) -> str:
-    """Mistral's templates, the only ones that show an id, refuse any but nine letters or digits."""
+def _nine_character_id(given: str, number: int) -> str:
+    """Only Mistral's templates show a call id, and they require exactly nine letters or digits."""
     if len(given) == 9 and given.isalnum():
         return given
     return hashlib.sha256(f"{given}/{number}".encode()).hexdigest()[:9]

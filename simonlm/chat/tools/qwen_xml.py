@@ -1,12 +1,12 @@
-"""The XML of Qwen3-Coder and Qwen3.5. A string is raw text there, and anything else is JSON."""
+"""The XML format of Qwen3-Coder and Qwen3.5. Strings are unescaped text, other values are JSON."""
 
 import json
 from typing import Any
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.rules import Members
-from simonlm.chat.schemas.json_grammar import JsonWriter
-from simonlm.chat.schemas.shapes import ANYTHING, KIND_OF, Shape, Shapes, shapes_of
+from simonlm.chat.lark_rules import Members
+from simonlm.chat.schemas.graph import JSON_TYPE_OF, SchemaGraph, Variant, graph_of
+from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
 from simonlm.request import ToolCall
@@ -14,9 +14,9 @@ from simonlm.request import ToolCall
 FUNCTION, PARAMETER, VALUE_END = "\n<function=", "<parameter=", "\n</parameter>\n"
 TAIL = "</function>\n</tool_call>"
 ANY_TAG = rf"/{PARAMETER}[^<>\n]+>\n/"
-# The templates print these with Python's `str`, so the models have learnt both spellings.
-PYTHON = {"True": True, "False": False, "None": None}
-WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+# The chat templates print values with Python's `str`, so the models have learnt both spellings.
+PYTHON_LITERALS = {"True": True, "False": False, "None": None}
+FINITE_TYPES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 class QwenXml(ToolCallFormat):
@@ -32,69 +32,65 @@ class QwenXml(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         calls = []
         for name, schema in tools.items():
-            shapes, head = shapes_of(schema), lark.text(f"{name}>\n")
-            calls += [f"{head} {_parameters(lark, shapes, shape)}" for shape in shapes[shapes.root]]
+            graph, head = graph_of(schema), lark.text(f"{name}>\n")
+            calls += [f"{head} {_parameters(lark, graph, root)}" for root in graph[graph.root]]
         return f"{lark.text(FUNCTION)} {lark.either(calls)}"
 
-    def read(self, text: CallParser, tools: Schemas) -> Steps[None]:
-        yield from text.through(FUNCTION)
-        text.name = name = yield from text.through(">\n")
-        shapes, comma = shapes_of(tools[name]), ""
-        text.emit("{")
-        while (yield from text.skips(PARAMETER)):
-            key = yield from text.through(">\n")
-            text.emit(f"{comma}{dumps(key)}: ")
-            nodes = [shape.fields.get(key, _others(shape)) for shape in shapes[shapes.root]]
-            yield from _read_value(text, {shape.kind for node in nodes for shape in shapes[node]})
+    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+        yield from parser.take_through(FUNCTION)
+        parser.name = name = yield from parser.take_through(">\n")
+        graph, comma = graph_of(tools[name]), ""
+        parser.emit("{")
+        while (yield from parser.skip(PARAMETER)):
+            key = yield from parser.take_through(">\n")
+            parser.emit(f"{comma}{dumps(key)}: ")
+            roots = graph[graph.root]
+            nodes = [root.properties.get(key, root.additional_ignoring_patterns) for root in roots]
+            yield from _parse_value(parser, {v.type for node in nodes for v in graph[node]})
             comma = ", "
-        text.emit("}")
+        parser.emit("}")
 
 
-def _others(shape: Shape) -> int:
-    return ANYTHING if shape.patterns else shape.others
+def _parameters(lark: Lark, graph: SchemaGraph, variant: Variant) -> str:
+    """Return a Lark expression for the parameters and the closing tags of the call."""
+    tags = {key: f"{PARAMETER}{key}>\n" for key in variant.properties}
+    values = {key: _value(lark, graph, variant.properties[key]) for key in variant.keys}
+    named = [(f"{lark.text(tags[key])} {values[key]}", key in variant.required) for key in values]
+    additional = ""
+    if value := _value(lark, graph, variant.additional_ignoring_patterns):
+        additional = f"{lark.other_than(ANY_TAG, tags.values())} {value}"
+    members = Members(named, additional, "", lark.marker(TAIL), variant.min_size, variant.max_size)
+    return lark.members(members, variant.any_order)
 
 
-def _parameters(lark: Lark, shapes: Shapes, shape: Shape) -> str:
-    """The parameters and the call's tail."""
-    tags = {key: f"{PARAMETER}{key}>\n" for key in shape.fields}
-    named = [
-        (f"{lark.text(tags[key])} {_value(lark, shapes, shape.fields[key])}", key in shape.required)
-        for key in shape.keys
-    ]
-    unnamed = ""
-    if value := _value(lark, shapes, _others(shape)):
-        unnamed = f"{lark.other_than(ANY_TAG, tags.values())} {value}"
-    members = Members(named, unnamed, "", lark.marker(TAIL), shape.least, shape.most)
-    return lark.members(members, shape.any_order)
-
-
-def _value(lark: Lark, shapes: Shapes, node: int) -> str:
-    cases, end = shapes[node], lark.text(VALUE_END)
-    if any(case.kind == "string" and not case.values for case in cases):
+def _value(lark: Lark, graph: SchemaGraph, node: int) -> str:
+    if any(variant.type == "string" and not variant.enum for variant in graph[node]):
         return lark.text_through(VALUE_END)
     options = []
-    for case in cases:
-        for value in case.values or WORDS.get(case.kind, []):
+    for variant in graph[node]:
+        values = variant.enum or FINITE_TYPES.get(variant.type, [])
+        for value in values:
             spellings = [value] if isinstance(value, str) else [dumps(value)]
-            spellings += [word for word, meant in PYTHON.items() if meant is value]
+            spellings += [word for word, meant in PYTHON_LITERALS.items() if meant is value]
             options += [lark.text(spelling + VALUE_END) for spelling in spellings]
-        if not case.values and case.kind not in WORDS:
-            options.append(f"{JsonWriter(lark, shapes).shape(case)} {end}")
+        if not values:
+            options.append(f"{JsonRules(lark, graph).variant(variant)} {lark.text(VALUE_END)}")
     return lark.either(options) if options else ""
 
 
-def _read_value(text: CallParser, kinds: set[str]) -> Steps[None]:
-    if kinds <= {"string", "null"}:
-        for word in ("None", "null") if "null" in kinds else ():
-            if (yield from text.skips(word + VALUE_END)):
-                return text.emit("null")
-        return (yield from text.emit_string(VALUE_END))
-    raw = yield from text.through(VALUE_END)
+def _parse_value(parser: CallParser, types: set[str]) -> Steps[None]:
+    """The text of a value doesn't show whether it is a string, so the schema's types decide."""
+    if types <= {"string", "null"}:
+        for word in ("None", "null") if "null" in types else ():
+            if (yield from parser.skip(word + VALUE_END)):
+                return parser.emit("null")
+        return (yield from parser.emit_string(VALUE_END))
+    raw = yield from parser.take_through(VALUE_END)
     try:
-        value = PYTHON[raw] if raw in PYTHON else json.loads(raw)
-        json.dumps(value, allow_nan=False)
+        value = PYTHON_LITERALS[raw] if raw in PYTHON_LITERALS else json.loads(raw)
+        json.dumps(value, allow_nan=False)  # This raises on NaN and Infinity, which JSON lacks.
     except (ValueError, RecursionError):
         value = raw
-    kind = KIND_OF[type(value)]
-    fits = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
-    return text.emit_value(value if fits else raw)
+    found = JSON_TYPE_OF[type(value)]
+    is_allowed = found in types or (found == "integer" and "number" in types)
+    return parser.emit(dumps(value if is_allowed and found != "string" else raw))

@@ -1,4 +1,4 @@
-"""What a request lets the model call, once its tools, its choice and its history are weighed."""
+"""Validates `tools` and `tool_choice`, and works out which tools the model may call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.schemas.enforceable import enforceable_arguments
 from simonlm.chat.tools.format import Schemas
-from simonlm.chat.tools.past_calls import pair_results, repeats
+from simonlm.chat.tools.past_calls import count_repeated_calls, pair_results
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Tool, ToolChoice
+from simonlm.request import ChatRequest, Json, Tool, ToolChoice
 
-TOOLS_AT_ONCE = 64
-"""So few that honest ones stay far within the guard's time."""
+TOOLS_PER_SANDBOX_CALL = 64
+"""A batch of this many ordinary tools compiles well within the sandbox's time limit."""
 LOOP_NOTE = "\n\n(The same call has given this result {} times. Answer now, without a tool.)"
 
 
 @dataclass(frozen=True)
 class AllowedTools:
     callable: Schemas
-    """Empty if the reply must be text."""
+    """The schemas of the tools that the model may call. Empty if the reply must be text."""
     required: bool
     parallel: bool
     tempted: bool
@@ -26,15 +26,16 @@ class AllowedTools:
 
 
 def resolve_tool_choice(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
-    """The request with its history in order, and only the tools that the prompt should list."""
-    _check(request.tools, request.tool_choice)
+    """Pair calls with results, break a loop of calls, and keep the tools that the prompt lists."""
+    _validate(request.tools, request.tool_choice)
     history, choice = pair_results(request.messages), request.tool_choice
     tools, warnings = request.tools, request.warnings
-    if loop_limit and choice.mode == "auto" and (count := repeats(history)) >= loop_limit:
+    count = count_repeated_calls(history) if loop_limit and choice.mode == "auto" else 0
+    if loop_limit and count >= loop_limit:
         choice = ToolChoice("none")
         history[-1] = replace(history[-1], content=history[-1].content + LOOP_NOTE.format(count))
         warnings += (f"the same call gave the same result {count} times, so no tool was offered",)
-    # Once a conversation has used its tools, leaving them out would cost it its cached prefix.
+    # Once a conversation has called a tool, dropping the tools would miss the prefix cache.
     if choice.mode == "none" and not any(message.calls for message in history):
         tools = ()
     return replace(
@@ -49,18 +50,18 @@ def allowed_tools(request: ChatRequest, sandbox: Sandbox) -> AllowedTools:
         for index, tool in enumerate(request.tools)
         if choice.mode != "none" and tool.name in (choice.names or [tool.name])
     ]
-    schemas: Schemas = {}
-    for at in range(0, len(allowed), TOOLS_AT_ONCE):
-        schemas = {**schemas, **sandbox(_enforceable, allowed[at : at + TOOLS_AT_ONCE])}
-    tempted = bool(request.tools) or any(message.calls for message in request.messages)
-    return AllowedTools(schemas, choice.mode == "required", choice.parallel, tempted)
+    schemas: dict[str, Json] = {}
+    for at in range(0, len(allowed), TOOLS_PER_SANDBOX_CALL):
+        schemas.update(sandbox(_enforceable, allowed[at : at + TOOLS_PER_SANDBOX_CALL]))
+    in_prompt = bool(request.tools) or any(message.calls for message in request.messages)
+    return AllowedTools(schemas, choice.mode == "required", choice.parallel, in_prompt)
 
 
 def _enforceable(tools: Sequence[tuple[int, Tool]]) -> Schemas:
     return {t.name: enforceable_arguments(t.parameters, f"tools[{index}]") for index, t in tools}
 
 
-def _check(tools: Sequence[Tool], choice: ToolChoice) -> None:
+def _validate(tools: Sequence[Tool], choice: ToolChoice) -> None:
     names: set[str] = set()
     for tool in tools:
         if tool.name in names:
@@ -71,9 +72,8 @@ def _check(tools: Sequence[Tool], choice: ToolChoice) -> None:
                 "tools",
             )
         names.add(tool.name)
-    for name in set(choice.names) - names:
-        raise BadRequest(
-            f"`tool_choice` names {name!r:.100}, which is not in `tools`; add it", "tool_choice"
-        )
+    if unknown := set(choice.names) - names:
+        message = f"`tool_choice` names {min(unknown)!r:.100}, which is not in `tools`; add it"
+        raise BadRequest(message, "tool_choice")
     if choice.mode == "required" and not tools:
         raise BadRequest("`tool_choice` asks for a call, but there are no `tools`", "tool_choice")

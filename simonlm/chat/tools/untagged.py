@@ -1,4 +1,4 @@
-"""Finding calls that a model writes as plain JSON, without its format's tags.
+"""Finds tool calls that a model writes as plain JSON, without its format's tags.
 
 Qwen2.5-Coder has Qwen2.5's template, which asks for `<tool_call>`, but was not trained on that
 tag. It writes the same JSON bare, in a code fence or in `<tools>`. Only the finished JSON shows
@@ -20,9 +20,9 @@ WRAPPERS = {
     "<tools>": "</tools>",
     "<function_call>": "</function_call>",
 }
-"""What may open a call, and what then closes it. One wrapper may hold another."""
-STRAY_CLOSER = "</tool_call>"
-MAX_WRAPPERS = 2
+"""Each text that may come before a call, with the text that closes it. Wrappers may be nested."""
+UNMATCHED_CLOSER = "</tool_call>"
+MAX_WRAPPER_DEPTH = 2
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,]*")
 
@@ -36,7 +36,7 @@ class _NeedsMore(Exception):
     """The text so far is the start of a call."""
 
 
-class _NoCall(Exception):
+class _NotACall(Exception):
     """The text is not a call, whatever follows it."""
 
 
@@ -46,11 +46,11 @@ class UntaggedCalls:
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
         self._held = ""
-        self._line = ""
+        self._line_start = ""
         """The start of the current line, if that line is known to be text."""
         self._in_code_block = False
         self._in_json = False
-        """Whether this paragraph has JSON that is no call, which a later line may be a part of."""
+        """Whether this paragraph has JSON that is not a call, which the next line may continue."""
         self._after_call = False
 
     def add(self, text: str, final: bool = False) -> list[str | UntaggedCall]:
@@ -58,16 +58,16 @@ class UntaggedCalls:
         self._held += text
         found: list[str | UntaggedCall] = []
         while self._held:
-            if not self._line and not self._in_code_block:
+            if not self._line_start and not self._in_code_block:
                 parser = _Parser(self._held, self._names, final)
                 try:
                     found += parser.calls(may_be_bare=not self._is_nested())
                 except _NeedsMore:
                     break
-                except _NoCall:
+                except _NotACall:
                     pass
                 else:
-                    self._held, self._after_call = self._held[parser.at :], True
+                    self._held, self._after_call = self._held[parser.position :], True
                     continue
             if self._after_call:
                 self._held, self._after_call = self._held.lstrip(), False
@@ -76,54 +76,54 @@ class UntaggedCalls:
         return found
 
     def _is_nested(self) -> bool:
-        """Whether the held line is indented, or goes on with JSON that is no call."""
+        """Whether the held line is indented, or continues JSON that is not a call."""
         space = self._held[: _end_of(_SPACE, self._held, 0)]
         if space.count("\n") > 1:
             self._in_json = False
         return self._in_json or ("\n" in space and not space.endswith("\n"))
 
     def _take_line(self) -> str:
-        """The held text up to the next newline, which stays held: it may lead up to a call."""
-        start = 0 if self._line else _end_of(_SPACE, self._held, 0)
+        """Release the held text before the next newline. The newline stays: a call may follow."""
+        start = 0 if self._line_start else _end_of(_SPACE, self._held, 0)
         end = self._held.find("\n", start)
         if end < 0:
             end = len(self._held)
         text, self._held = self._held[:end], self._held[end:]
-        self._line = (self._line + text[start:])[: len(FENCE)]
+        self._line_start = (self._line_start + text[start:])[: len(FENCE)]
         if self._held:
-            if self._line == FENCE:
+            if self._line_start == FENCE:
                 self._in_code_block = not self._in_code_block
-            elif self._line.startswith(("{", "[")) and not self._in_code_block:
+            elif self._line_start.startswith(("{", "[")) and not self._in_code_block:
                 self._in_json = True
-            self._line = ""
+            self._line_start = ""
         return text
 
 
 class _Parser:
-    """Parses the calls at the start of a text. Whitespace is free between any two parts."""
+    """Parses the calls at the start of a text. Whitespace is allowed between any two parts."""
 
     def __init__(self, text: str, names: Collection[str], final: bool) -> None:
-        self.at = 0
+        self.position = 0
         self._text, self._names, self._final = text, names, final
 
     def calls(self, may_be_bare: bool) -> list[UntaggedCall]:
         closers: list[str] = []
-        while len(closers) < MAX_WRAPPERS and (opener := self._skip(*WRAPPERS)):
+        while len(closers) < MAX_WRAPPER_DEPTH and (opener := self._skip(*WRAPPERS)):
             closers.append(WRAPPERS[opener])
         if not closers and not may_be_bare:
-            raise _NoCall
+            raise _NotACall
         calls = self._json()
         if not closers:
-            self._skip(STRAY_CLOSER)
+            self._skip(UNMATCHED_CLOSER)
         for closer in reversed(closers):
-            while not self._skip(closer) and self._text[self.at :].strip():
-                self.at = _end_of(_SEPARATOR, self._text, self.at)
+            while not self._skip(closer) and self._text[self.position :].strip():
+                self.position = _end_of(_SEPARATOR, self._text, self.position)
                 calls += self._json()
         return calls
 
     def _json(self) -> list[UntaggedCall]:
-        """One call or a list of them. The first keys are checked first, to hold little back."""
-        start = _end_of(_SPACE, self._text, self.at)
+        """Parse a call or a list of calls. Checking the first keys early holds less text back."""
+        start = _end_of(_SPACE, self._text, self.position)
         self._skip("[")
         self._expect("{")
         if self._expect('"name"', '"arguments"') == '"name"':
@@ -132,36 +132,36 @@ class _Parser:
             self._expect(",")
             self._expect('"arguments"')
         try:
-            value, self.at = json.JSONDecoder(strict=False).raw_decode(self._text, start)
+            value, self.position = json.JSONDecoder(strict=False).raw_decode(self._text, start)
         except (ValueError, RecursionError):
-            raise _NoCall if self._final else _NeedsMore from None
+            raise _NotACall if self._final else _NeedsMore from None
         return [self._call(item) for item in (value if isinstance(value, list) else [value])]
 
     def _call(self, value: Any) -> UntaggedCall:
         match value:
             case {"name": str(name), "arguments": dict(arguments)} if len(value) == 2:
                 if name in self._names:
-                    try:  # Python's parser also takes NaN and lone surrogates, which JSON lacks.
+                    try:  # Reject NaN and lone surrogates, which only Python's parser accepts.
                         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                         return UntaggedCall(name, text.encode().decode())
                     except (ValueError, RecursionError):
                         pass
-        raise _NoCall
+        raise _NotACall
 
     def _expect(self, *options: str) -> str:
         if found := self._skip(*options):
             return found
-        raise _NoCall
+        raise _NotACall
 
     def _skip(self, *options: str) -> str:
         """Move past the first of the options that comes next, and return it."""
-        start = _end_of(_SPACE, self._text, self.at)
+        start = _end_of(_SPACE, self._text, self.position)
         for option in options:
-            ahead = self._text[start : start + len(option)]
-            if ahead == option:
-                self.at = start + len(option)
+            upcoming = self._text[start : start + len(option)]
+            if upcoming == option:
+                self.position = start + len(option)
                 return option
-            if option.startswith(ahead) and not self._final:
+            if option.startswith(upcoming) and not self._final:
                 raise _NeedsMore
         return ""
 

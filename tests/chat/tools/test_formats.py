@@ -1,4 +1,4 @@
-"""Each format against its real template: what the template writes, we accept and read back."""
+"""Each tool-call format accepts and parses the calls that its real chat template renders."""
 
 import json
 from itertools import pairwise
@@ -60,15 +60,15 @@ CALLS = [("get", ARGUMENTS), ("get_time", {})]
 
 def written_by_template(name, calls):
     """The calls as the template writes them, from the first opener up to the end of the turn."""
-    real = Template(template(name), "", "<eos>")
-    form = detect_tool_support(real).format
+    chat_template = Template(template(name), "", "<eos>")
+    call_format = detect_tool_support(chat_template).format
     made = tuple(ToolCall("abcdefgh1", *call) for call in calls)
-    text = real.render(
+    text = chat_template.render(
         [Message("user", "QUESTION"), Message("assistant", "", calls=made)],
         {"tools": [tool("get", description="")]},
         reply=False,
     ).partition("QUESTION")[2]
-    text = text[text.index(form.bare_opener or form.opener) :]
+    text = text[text.index(call_format.bare_opener or call_format.opener) :]
     for end in ("<|im_end|>", "<|eot_id|>", "<eos>", "<|tool_response>"):
         text = text.partition(end)[0]
     return text
@@ -88,20 +88,20 @@ def expected_for(name):
 
 @pytest.mark.parametrize(("name", "expected"), FORMATS.items())
 def test_the_format_is_recognised_from_the_template(name, expected):
-    protocol = detect_tool_support(Template(template(name), "", ""))
-    assert type(protocol.format).__name__ == expected
-    assert protocol.lists_tools and protocol.writes_calls
+    support = detect_tool_support(Template(template(name), "", ""))
+    assert type(support.format).__name__ == expected
+    assert support.lists_tools and support.writes_calls
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_templates_calls_are_accepted_and_read_back_byte_by_byte(name, choice):
+def test_a_templates_calls_are_accepted_and_parsed_byte_by_byte(name, tool_choice):
     calls = expected_for(name)
-    assert calls_from(written_by_template(name, calls), name, tool_choice=choice) == calls
+    assert calls_from(written_by_template(name, calls), name, tool_choice=tool_choice) == calls
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "vocab_name"),
     [
         ("google-gemma-4-31B-it", "gemma-4"),
         ("Qwen-Qwen3-0.6B", "qwen2"),
@@ -110,21 +110,21 @@ def test_a_templates_calls_are_accepted_and_read_back_byte_by_byte(name, choice)
         ("mistralai-Ministral-3-14B-Reasoning-2512", "phi-3"),
     ],
 )
-def test_the_same_holds_in_real_vocabularies(name, words):
+def test_calls_are_parsed_in_real_vocabularies(name, vocab_name):
     calls = [("get", {"text": "a 🦙\n", "count": 1}), CALLS[1]][: len(expected_for(name))]
-    assert calls_from(written_by_template(name, calls), name, vocabulary(words)) == calls
+    assert calls_from(written_by_template(name, calls), name, vocabulary(vocab_name)) == calls
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B"])
-def test_the_same_holds_where_tool_call_is_one_token(name, smollm3):
+def test_calls_are_parsed_where_tool_call_is_one_token(name, smollm3):
     vocab = vocabulary_in(smollm3)
     assert len(vocab.encode("<tool_call>")) == 1
     assert calls_from(written_by_template(name, CALLS), name, vocab) == CALLS
 
 
 @pytest.mark.parametrize("name", ["google-gemma-4-31B-it", "Mistral-Small-3.2-24B-Instruct-2506"])
-def test_the_same_holds_where_the_markers_are_control_tokens(name):
+def test_calls_are_parsed_where_the_markers_are_control_tokens(name):
     markers = ["<|tool_call>", "<tool_call|>", '<|"|>', "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
     vocab = ByteVocabulary(*markers)
     assert calls_from(written_by_template(name, CALLS), name, vocab) == CALLS
@@ -137,11 +137,15 @@ def test_the_same_holds_where_the_markers_are_control_tokens(name):
     text=st.text('a"\\{},:\n<|>/🦙').filter(lambda text: '<|"|>' not in text),
     cuts=st.lists(st.integers(0, 400), max_size=30),
 )
-def test_any_way_of_cutting_a_call_reads_the_same(name, text, cuts):
-    form = detect_tool_support(Template(template(name), "", "")).format
+def test_a_call_parses_the_same_however_it_is_chunked(name, text, cuts):
+    call_format = detect_tool_support(Template(template(name), "", "")).format
     arguments = ARGUMENTS | {"text": text}
-    data = form.write(ToolCall("abcdefgh1", "get", arguments)).removeprefix(form.opener).encode()
-    call = ParsedCall(0, 0, form, {"get": TOOLS[0]["function"]["parameters"]})
+    data = (
+        call_format.write(ToolCall("abcdefgh1", "get", arguments))
+        .removeprefix(call_format.opener)
+        .encode()
+    )
+    call = ParsedCall(0, 0, call_format, {"get": TOOLS[0]["function"]["parameters"]})
     cuts = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     for start, end in pairwise(cuts):
         list(call.add(data[start:end]))
@@ -149,14 +153,14 @@ def test_any_way_of_cutting_a_call_reads_the_same(name, text, cuts):
 
 
 @pytest.mark.parametrize("name", {kind: name for name, kind in FORMATS.items()}.values())
-def test_a_model_that_babbles_still_makes_valid_calls(name):
+def test_random_logits_still_give_valid_calls(name):
     fields = {key: FIELDS[key] for key in ("unit", "count", "exact")}
     fields["points"] = {"type": "array", "items": {"properties": {"y": {"enum": [1, None]}}}}
     offered = tool("get", fields, ["count"])
     chat, finished = chat_for(template(name), BYTES, 2**15), 0
     for seed in range(8):
-        asked = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 500}
-        reply = prepare(chat, tools=[offered], think=False, **asked)
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 500}
+        reply = prepare(chat, tools=[offered], think=False, **options)
         outcome = answer(reply, BYTES, babbling(seed, BYTES))
         if outcome.reason == "tool_calls":
             ((_, arguments),) = outcome.calls

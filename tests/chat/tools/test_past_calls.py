@@ -1,3 +1,5 @@
+"""How a history's tool calls and results appear in the prompt."""
+
 import re
 
 import pytest
@@ -44,13 +46,13 @@ def test_results_follow_the_order_of_their_calls():
     assert order(AGENT) == "Text0 Text1 Text4 Text2 Text3 Text6 Text5 Text7 Text8"
 
 
-def test_a_result_finds_its_call_wherever_it_is_and_a_missing_one_is_said_to_be():
+def test_a_result_finds_its_call_wherever_it_is_and_a_missing_result_gets_a_placeholder():
     calls = called(*((name, "f", "") for name in "abc"))
     history = [*user("Text0"), result("b", "Text2"), calls, *user("Text3"), result("a", "Text1")]
     assert order(history) == "Text0 Text1 Text2 no result Text3"
 
 
-def test_results_without_ids_or_with_reused_ones_go_in_turn():
+def test_results_without_ids_or_with_reused_ids_are_paired_in_order():
     twice = called(("", "f", ""), ("", "f", ""))
     history = [*user("Text0"), twice, result("", "Text1"), result(None, "Text2"), twice]
     assert order([*history, result("x", "Text3")]) == "Text0 Text1 Text2 Text3 no result"
@@ -87,10 +89,10 @@ def test_markers_in_a_result_stay_text():
 
 
 # Gemma 4's template of July 2026 ends like this, whether or not the model's turn is still open.
-OPENS_THOUGHT = "{% if messages[-1].role == 'tool' %}{{ '<|channel>thought\\n' }}{% endif %}"
+OPENS_REASONING = "{% if messages[-1].role == 'tool' %}{{ '<|channel>thought\\n' }}{% endif %}"
 
 
-@pytest.mark.parametrize("ending", ["", OPENS_THOUGHT])
+@pytest.mark.parametrize("ending", ["", OPENS_REASONING])
 def test_gemma_gets_a_turn_to_answer_in_after_a_call_with_text(ending):
     vocab = vocabulary("gemma-4")
     chat = chat_for(template("google-gemma-4-31B-it") + ending, vocab)

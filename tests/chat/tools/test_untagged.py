@@ -1,4 +1,4 @@
-"""Calls that Qwen2.5-Coder writes without `<tool_call>`, and the JSON that is no call."""
+"""Calls that Qwen2.5-Coder writes without `<tool_call>`, and JSON that is not a call."""
 
 import json
 from itertools import pairwise
@@ -80,7 +80,7 @@ def test_there_may_be_several_calls_unless_the_request_allows_one(output):
 
 
 @pytest.mark.parametrize("output", NO_CALLS)
-def test_json_that_is_no_call_stays_text(output):
+def test_json_that_is_not_a_call_stays_text(output):
     outcome = reply_to(output)
     assert (outcome.text, outcome.calls, outcome.reason) == (output, [], "stop")
 
@@ -100,7 +100,7 @@ def test_text_after_a_call_is_kept_only_from_a_model_that_knows_tools():
         {"response_format": json_format({"type": "object"})},
     ],
 )
-def test_it_stays_text_where_no_such_call_is_expected(fields):
+def test_json_stays_text_where_no_untagged_call_is_expected(fields):
     output = '{"name": "now", "arguments": {}}'
     assert reply_to(output, **fields).text == output
 
@@ -120,7 +120,7 @@ def test_other_json_is_held_back_only_until_its_first_key():
     parts=st.lists(st.sampled_from([*ONE_CALL, *NO_CALLS, "\n", "\n\n", "a"]), max_size=4),
     cuts=st.lists(st.integers(0, 300), max_size=20),
 )
-def test_any_way_of_cutting_the_text_gives_the_same_text_and_calls(parts, cuts):
+def test_the_text_and_calls_are_the_same_however_the_output_is_chunked(parts, cuts):
     text = "".join(parts)
 
     def split(cuts):

@@ -1,3 +1,5 @@
+"""`tools` and `tool_choice` in whole requests, with a scripted model."""
+
 import pytest
 
 from simonlm.errors import BadRequest
@@ -28,13 +30,13 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def reply_to(output, messages="Hi", vocab=BYTES, limit=None, **fields):
-    chat = chat_for(template("Qwen-Qwen3-0.6B"), vocab, tool_loop_limit=limit)
+def reply_to(output, messages="Hi", vocab=BYTES, loop_limit=None, **fields):
+    chat = chat_for(template("Qwen-Qwen3-0.6B"), vocab, tool_loop_limit=loop_limit)
     reply = prepare(chat, messages, **{"tools": TOOLS, "max_tokens": 400} | fields)
     return answer(reply, vocab, saying(output, vocab))
 
 
-def test_thoughts_text_and_calls_come_apart():
+def test_reasoning_text_and_calls_are_separated():
     outcome = reply_to(f"<think>Use {ADD}?</think>\n\nLet me see.\n{ADD}\n{NOW}\nDone.")
     assert (outcome.reasoning, outcome.text) == (f"Use {ADD}?", "Let me see.Done.")
     assert (outcome.calls, outcome.reason) == ([("add", '{"a": 1}'), ("now", "{}")], "tool_calls")
@@ -62,7 +64,7 @@ def test_without_parallel_calls_the_first_ends_the_reply():
 
 
 @pytest.mark.parametrize("output", [NOW, f"So:{NOW}"])
-def test_none_gives_no_call_and_no_markup(output):
+def test_tool_choice_none_gives_no_call_and_no_markup(output):
     outcome = reply_to(output, LOOP, tool_choice="none", think=False)
     assert outcome.text and "tool_call" not in outcome.text
     assert (outcome.calls, outcome.reason) == ([], "stop")
@@ -73,12 +75,12 @@ def test_stop_strings_never_apply_inside_a_call():
     assert (outcome.text, outcome.calls) == ("So", [("add", '{"a": 1}')])
 
 
-def test_a_call_that_is_cut_off_is_length():
+def test_a_call_that_is_cut_off_finishes_with_length():
     outcome = reply_to(ADD, max_tokens=ADD.index("1"))
     assert (outcome.calls, outcome.reason) == ([("add", '{"a": ')], "length")
 
 
-def test_a_call_that_is_cut_inside_its_name_is_said_to_be_cut():
+def test_a_call_that_is_cut_inside_its_name_carries_a_warning():
     outcome = reply_to(ADD, max_tokens=ADD.index("dd"))
     assert (outcome.calls, outcome.reason) == ([], "length")
     assert outcome.done.warnings == ("a call was cut off before its name; raise `max_tokens`",)
@@ -100,10 +102,10 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(output, text, cal
 
 
 def test_a_loop_at_the_limit_is_answered_in_text():
-    assert reply_to(NOW, LOOP, limit=4).calls
-    assert reply_to(NOW, [*LOOP[:-1], result("1", "later")], limit=3).calls
-    assert reply_to(NOW, LOOP, limit=3, tool_choice="required").calls
-    outcome = reply_to(NOW, LOOP, limit=3, think=False)
+    assert reply_to(NOW, LOOP, loop_limit=4).calls
+    assert reply_to(NOW, [*LOOP[:-1], result("1", "later")], loop_limit=3).calls
+    assert reply_to(NOW, LOOP, loop_limit=3, tool_choice="required").calls
+    outcome = reply_to(NOW, LOOP, loop_limit=3, think=False)
     assert outcome.text and not outcome.calls and "3 times" in outcome.done.warnings[0]
 
 
@@ -124,7 +126,7 @@ def test_a_bad_tool_or_choice_is_refused(fields, param):
     assert refusal.value.param == param
 
 
-ODD = [
+MALFORMED = [
     {"type": "str"},
     {"type": "string", "required": True, "pattern": "(?<=a)b\\1"},
     {"$ref": "https://example.invalid/a.json"},
@@ -139,8 +141,8 @@ ODD = [
 
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "google-gemma-4-31B-it"])
-def test_odd_keywords_in_tools_that_are_not_strict_never_fail_a_request(name):
-    odd = [tool(f"odd{n}", {"x": schema}) for n, schema in enumerate(ODD)]
+def test_malformed_schemas_in_tools_that_are_not_strict_never_fail_a_request(name):
+    odd = [tool(f"odd{n}", {"x": schema}) for n, schema in enumerate(MALFORMED)]
     plain = [tool(f"plain{n}", {f"key{n}": {"type": "string"}}) for n in range(90)]
     reply = prepare(chat_for(template(name), BYTES, 2**16), tools=odd + plain)
     assert "odd9" in prompt_text(reply, BYTES) and "call" in reply.job.phases

@@ -1,3 +1,5 @@
+"""Key order in the grammars for JSON and for tool calls."""
+
 import json
 import random
 from itertools import permutations
@@ -7,8 +9,8 @@ import pytest
 
 from bench.material import ORDER
 from simonlm.chat.lark import Lark
+from simonlm.chat.lark_rules import json_expression
 from simonlm.chat.output_parser import ParsedCall
-from simonlm.chat.rules import json_expression
 from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.tools.gemma4 import Gemma4
@@ -38,7 +40,7 @@ def ones(keys):
     return dict.fromkeys(keys, 1)
 
 
-def test_each_key_comes_once_in_any_order_and_the_required_ones_come():
+def test_keys_may_come_once_each_in_any_order_and_required_keys_must_come():
     grammar = grammar_of(record("abcd", "bd"))
     for size in range(5):
         for keys in permutations("abcd", size):
@@ -55,7 +57,7 @@ def test_the_last_key_that_is_left_is_forced_and_so_is_the_end():
     assert forced_after(flags, '{"b": null,') == ' "a": true}'
 
 
-def test_keys_that_are_all_required_stay_forced_by_the_same_grammar():
+def test_keys_that_are_all_required_use_llguidances_own_grammar_and_are_forced():
     enforced = enforceable_schema(Schema(ORDER), "schema")
     assert schema_expression(enforced) == json_expression(enforced)
     assert forced_after(grammar_of(ORDER), "") == '{"customer_name": "'
@@ -63,7 +65,7 @@ def test_keys_that_are_all_required_stay_forced_by_the_same_grammar():
     assert forced_after(mixed, '{"note": 1,') == ' "order": {"customer_name": "'
 
 
-def test_a_schema_that_lists_its_keys_in_two_orders_has_none():
+def test_a_schema_that_lists_its_keys_in_two_orders_allows_any_order():
     grammar = grammar_of(record("abc", "cab"))
     assert all(accepts_value(grammar, ones(keys)) for keys in permutations("abc"))
 
@@ -77,7 +79,7 @@ def test_the_first_key_does_not_pick_the_branch_of_a_union():
     assert accepts_value(grammar_of({"anyOf": tagged}), {"r": 1, "k": 0})
 
 
-def test_a_union_that_starts_with_its_tag_stays_forced():
+def test_a_union_that_starts_with_its_discriminator_stays_forced():
     branches = [
         {"properties": {"kind": {"const": kind, "default": kind}, key: INTEGER}, "required": [key]}
         for kind, key in (("circle", "radius"), ("square", "side"))
@@ -95,7 +97,7 @@ def test_a_wide_object_may_be_written_backwards(count):
     assert not accepts_value(grammar, ones(keys[:-1]))
 
 
-def test_past_the_stated_sizes_keys_keep_the_schemas_order():
+def test_past_the_size_limits_keys_keep_the_schemas_order():
     keys = [f"key{n}" for n in range(60)]
     grammar = grammar_of(record(keys, keys[:53]))
     assert accepts_value(grammar, ones(keys[:55]))
@@ -118,97 +120,97 @@ LEAVES = [INTEGER, {"enum": ["x", 1, None]}, {"type": "integer", "maximum": 0}, 
 LEAVES += [{"type": "integer", "minimum": 2, "maximum": 1}, {"const": {"a": 1, "b": [1]}}]
 
 
-def random_schema(pick, depth):
-    """Every object says whether it is open, so that the grammar has nothing to narrow."""
-    kind = pick.random()
+def random_schema(rng, depth):
+    """Every object sets `additionalProperties`, so that the grammar doesn't close any of them."""
+    kind = rng.random()
     if not depth or kind < 0.15:
-        return pick.choice([*LEAVES, {"$ref": "#/$defs/node"}])
-    below = [random_schema(pick, depth - 1) for _ in range(5)]
+        return rng.choice([*LEAVES, {"$ref": "#/$defs/node"}])
+    children = [random_schema(rng, depth - 1) for _ in range(5)]
     if kind < 0.35:
-        return {pick.choice(["anyOf", "allOf"]): below[:2]}
+        return {rng.choice(["anyOf", "allOf"]): children[:2]}
     if kind < 0.5:
-        schema = {"type": "array", "prefixItems": [below[0]], "items": below[1]}
-        more = {"minItems": pick.randint(0, 2), "maxItems": pick.randint(1, 3)}
+        schema = {"type": "array", "prefixItems": [children[0]], "items": children[1]}
+        more = {"minItems": rng.randint(0, 2), "maxItems": rng.randint(1, 3)}
     else:
-        keys = pick.sample("abc", pick.randint(0, 3))
-        schema = {"type": "object", "properties": dict(zip(keys, below, strict=False))}
-        schema["additionalProperties"] = pick.choice([False, True, INTEGER])
-        more = {"required": pick.sample("abc", 1), "patternProperties": {"^b|x$": below[3]}}
-        more |= {"minProperties": pick.randint(1, 2), "maxProperties": pick.randint(1, 3)}
-    return schema | {key: value for key, value in more.items() if pick.random() < 0.3}
+        keys = rng.sample("abc", rng.randint(0, 3))
+        schema = {"type": "object", "properties": dict(zip(keys, children, strict=False))}
+        schema["additionalProperties"] = rng.choice([False, True, INTEGER])
+        more = {"required": rng.sample("abc", 1), "patternProperties": {"^b|x$": children[3]}}
+        more |= {"minProperties": rng.randint(1, 2), "maxProperties": rng.randint(1, 3)}
+    return schema | {key: value for key, value in more.items() if rng.random() < 0.3}
 
 
-def random_value(pick, depth):
-    kind = pick.random()
+def random_value(rng, depth):
+    kind = rng.random()
     if not depth or kind < 0.25:
-        return pick.choice([1, 1, 0, "x", None])
+        return rng.choice([1, 1, 0, "x", None])
     if kind < 0.4:
-        return [random_value(pick, depth - 1) for _ in range(pick.randint(0, 3))]
-    return {key: random_value(pick, depth - 1) for key in pick.sample("abcxy", pick.randint(0, 3))}
+        return [random_value(rng, depth - 1) for _ in range(rng.randint(0, 3))]
+    return {key: random_value(rng, depth - 1) for key in rng.sample("abcxy", rng.randint(0, 3))}
 
 
 def test_random_grammars_agree_with_jsonschema_and_have_no_dead_end():
     compared = 0
     for seed in range(150):
-        pick = random.Random(seed)
+        rng = random.Random(seed)
         node = {"type": "object", "properties": {"a": {"$ref": "#/$defs/node"}, "b": INTEGER}}
-        schema = {"allOf": [random_schema(pick, 2)], "$defs": {"node": node}}
+        schema = {"allOf": [random_schema(rng, 2)], "$defs": {"node": node}}
         node["additionalProperties"] = False
         try:
             grammar = grammar_of(schema, strict=True)
         except BadRequest:
             continue
         validator = jsonschema.Draft202012Validator(schema)
-        for value in (random_value(pick, 2) for _ in range(30)):
+        for value in (random_value(rng, 2) for _ in range(30)):
             assert accepts_value(grammar, value) == validator.is_valid(value), (schema, value)
             compared += validator.is_valid(value)
-        for text in filter(None, (random_text(grammar, pick) for _ in range(3))):
+        for text in filter(None, (random_text(grammar, rng) for _ in range(3))):
             repeats = []
             json.loads(text, object_pairs_hook=lambda p, r=repeats: r.append(len(p) > len(dict(p))))
             assert any(repeats) or validator.is_valid(json.loads(text)), (schema, text)
     assert compared > 300
 
 
-def call_grammar(form, schema):
+def call_grammar(call_format, schema):
     tools, lark = {"f": enforceable_arguments(Schema(schema), "tools")}, Lark(BYTES)
-    return COMPILER.compile(lark.grammar(form.grammar(lark, tools))), tools
+    return COMPILER.compile(lark.grammar(call_format.grammar(lark, tools))), tools
 
 
-def call_text(form, arguments):
-    if isinstance(form, Gemma4):  # Its `write` sorts the keys, as the template does.
+def call_text(call_format, arguments):
+    if isinstance(call_format, Gemma4):  # `Gemma4.write` sorts the keys, as the template does.
         return f"call:f{json.dumps(arguments, separators=',:')}<tool_call|>".replace('"', "")
-    return form.write(ToolCall("id", "f", arguments)).removeprefix(form.opener)
+    return call_format.write(ToolCall("id", "f", arguments)).removeprefix(call_format.opener)
 
 
 FORMATS = pytest.mark.parametrize(
-    "form", [Hermes(), QwenXml(), Gemma4()], ids=["JSON", "XML", "Gemma"]
+    "call_format", [Hermes(), QwenXml(), Gemma4()], ids=["JSON", "XML", "Gemma"]
 )
 
 
 @FORMATS
-def test_a_calls_arguments_may_come_in_any_order(form):
+def test_a_calls_arguments_may_come_in_any_order(call_format):
     schema = record("ab", "b")
     schema["properties"]["c"] = {"type": "array", "items": record("xy")}
-    grammar, tools = call_grammar(form, schema)
+    grammar, tools = call_grammar(call_format, schema)
     for keys in permutations("abc"):
         arguments = ones(keys) | {"c": [ones("yx")]}
-        text = call_text(form, arguments)
+        text = call_text(call_format, arguments)
         assert accepts(grammar, text)
-        call = ParsedCall(0, 0, form, tools)
+        call = ParsedCall(0, 0, call_format, tools)
         list(call.add(text.encode()))
         assert call.arguments == json.dumps(arguments)
-    assert not accepts(grammar, call_text(form, ones("a")))
-    assert not accepts(grammar, call_text(form, ones("bz")).replace("z", "b"))
+    assert not accepts(grammar, call_text(call_format, ones("a")))
+    assert not accepts(grammar, call_text(call_format, ones("bz")).replace("z", "b"))
 
 
 @FORMATS
-def test_a_calls_required_arguments_stay_forced(form):
-    grammar, _ = call_grammar(form, record(["first", "second"], ["first", "second"]))
+def test_a_calls_required_arguments_stay_forced(call_format):
+    grammar, _ = call_grammar(call_format, record(["first", "second"], ["first", "second"]))
     assert "first" in forced_after(grammar, "")
 
 
 @FORMATS
-def test_an_open_call_takes_other_keys_first_but_no_named_key_as_another(form):
-    grammar, _ = call_grammar(form, record("a", "a", additionalProperties=True))
-    assert accepts(grammar, call_text(form, ones("za")))
-    assert not accepts(grammar, call_text(form, ones("az")).replace("z", "a"))
+def test_additional_arguments_may_come_first_but_may_not_reuse_a_named_key(call_format):
+    grammar, _ = call_grammar(call_format, record("a", "a", additionalProperties=True))
+    assert accepts(grammar, call_text(call_format, ones("za")))
+    assert not accepts(grammar, call_text(call_format, ones("az")).replace("z", "a"))

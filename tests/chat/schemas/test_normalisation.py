@@ -1,4 +1,4 @@
-"""The grammar and the check afterwards read a schema alike, however it is written."""
+"""The grammar and validation agree on a schema, whichever draft or vendor's variant it uses."""
 
 import json
 
@@ -10,12 +10,12 @@ from simonlm.chat.schemas.showing import instruction
 from simonlm.chat.schemas.validation import violation
 from simonlm.errors import BadRequest
 from simonlm.request import Schema
-from tests.support.grammars import accepts_value, after, grammar_of
+from tests.support.grammars import accepts_value, advance, grammar_of
 
 INTEGER = {"type": "integer"}
 DRAFT_3, DRAFT_4 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (3, 4))
-TO_N = {"$ref": "#/$defs/n"}
-TWO_FOLDERS = {
+REF_TO_N = {"$ref": "#/$defs/n"}
+RELATIVE_IDS = {
     "$id": "https://example.org/s/root.json",
     "$ref": "part/a.json",
     "$defs": {
@@ -28,7 +28,7 @@ ENFORCED = {
     "not nullable": (INTEGER | {"nullable": False}, [1], [None]),
     "nullable enum": ({"type": "string", "enum": ["a"], "x-nullable": True}, [None, "a"], ["b"]),
     "nullable reference": (
-        {"allOf": [TO_N], "nullable": True, "$defs": {"n": INTEGER}},
+        {"allOf": [REF_TO_N], "nullable": True, "$defs": {"n": INTEGER}},
         [None, 1],
         ["1"],
     ),
@@ -101,7 +101,7 @@ ENFORCED = {
         [{"a": None}, {"b": [], "a": 2, "c": "10.0.0.1"}],
         [{}, {"a": 3}, {"a": 2, "c": "x"}],
     ),
-    "relative ids": (TWO_FOLDERS, [True], [1]),
+    "relative ids": (RELATIVE_IDS, [True], [1]),
     "decimals": ({"type": "number", "multipleOf": 0.01}, [19.99, 0.07], [19.995]),
     "ECMAScript's digits": ({"type": "string", "pattern": r"^\d+$"}, ["12"], ["١٢", "12\n"]),
     "Unicode keys": (
@@ -123,7 +123,7 @@ ENFORCED = {
 
 
 @pytest.mark.parametrize("name", ENFORCED)
-def test_the_grammar_and_the_check_agree(name):
+def test_the_grammar_and_validation_agree(name):
     schema, valid, invalid = ENFORCED[name]
     grammar = grammar_of(schema, strict=True)
     for value in valid:
@@ -137,24 +137,24 @@ def test_the_grammar_and_the_check_agree(name):
     assert normalised(normalised(schema)) == normalised(schema)
 
 
-KIND = {"type": "object", "properties": {"kind": INTEGER, "box": {"properties": {"w": INTEGER}}}}
+PARCEL = {"type": "object", "properties": {"kind": INTEGER, "box": {"properties": {"w": INTEGER}}}}
 GRAMS = {"properties": {"grams": INTEGER}, "required": ["grams"]}
 HEAVY, LIGHT = {"kind": 1, "grams": 40}, {"kind": 1}
-CHECKED = {
-    "then": (KIND | {"if": {"required": ["kind"]}, "then": GRAMS}, HEAVY, LIGHT),
-    "else": (KIND | {"if": {"required": ["box"]}, "else": GRAMS}, HEAVY, LIGHT),
+ONLY_VALIDATED = {
+    "then": (PARCEL | {"if": {"required": ["kind"]}, "then": GRAMS}, HEAVY, LIGHT),
+    "else": (PARCEL | {"if": {"required": ["box"]}, "else": GRAMS}, HEAVY, LIGHT),
     "then, further down": (
-        KIND | {"if": True, "then": {"properties": {"box": GRAMS}}},
+        PARCEL | {"if": True, "then": {"properties": {"box": GRAMS}}},
         {"box": {"w": 1, "grams": 40}},
         {"box": {"w": 1}},
     ),
-    "dependentRequired": (KIND | {"dependentRequired": {"kind": ["grams"]}}, HEAVY, LIGHT),
-    "dependentSchemas": (KIND | {"dependentSchemas": {"kind": GRAMS}}, HEAVY, LIGHT),
-    "dependencies": (KIND | {"dependencies": {"kind": "grams"}}, HEAVY, LIGHT),
-    "unevaluatedProperties": (KIND | {"unevaluatedProperties": INTEGER}, HEAVY, {"grams": "x"}),
-    "contains": ({"items": KIND, "contains": GRAMS}, [HEAVY], [LIGHT]),
+    "dependentRequired": (PARCEL | {"dependentRequired": {"kind": ["grams"]}}, HEAVY, LIGHT),
+    "dependentSchemas": (PARCEL | {"dependentSchemas": {"kind": GRAMS}}, HEAVY, LIGHT),
+    "dependencies": (PARCEL | {"dependencies": {"kind": "grams"}}, HEAVY, LIGHT),
+    "unevaluatedProperties": (PARCEL | {"unevaluatedProperties": INTEGER}, HEAVY, {"grams": "x"}),
+    "contains": ({"items": PARCEL, "contains": GRAMS}, [HEAVY], [LIGHT]),
     "overlapping patterns": (
-        KIND | {"patternProperties": {"^g": INTEGER, "s$": {"minimum": 1}}},
+        PARCEL | {"patternProperties": {"^g": INTEGER, "s$": {"minimum": 1}}},
         HEAVY,
         {"grams": 0},
     ),
@@ -163,27 +163,27 @@ CHECKED = {
         [[]],
         [1],
     ),
-    "ids beside $dynamicRef": (TWO_FOLDERS | {"items": {"$dynamicRef": "#"}}, True, 1),
+    "ids beside $dynamicRef": (RELATIVE_IDS | {"items": {"$dynamicRef": "#"}}, True, 1),
 }
 
 
-@pytest.mark.parametrize("name", CHECKED)
+@pytest.mark.parametrize("name", ONLY_VALIDATED)
 def test_the_grammar_allows_what_an_unenforced_keyword_asks_for(name):
-    schema, valid, invalid = CHECKED[name]
+    schema, valid, invalid = ONLY_VALIDATED[name]
     assert accepts_value(grammar_of(schema), valid)
     assert violation(json.dumps(valid), schema) is None
     assert violation(json.dumps(invalid), schema).startswith("breaks")
 
 
 def test_a_key_pattern_with_an_anchor_in_a_group_is_still_enforced():
-    schema = KIND | {"patternProperties": {"(^g|^h)": INTEGER}, "additionalProperties": False}
+    schema = PARCEL | {"patternProperties": {"(^g|^h)": INTEGER}, "additionalProperties": False}
     grammar = grammar_of(schema, strict=True)
     assert accepts_value(grammar, {"grams": 1, "kind": 1})
     assert not accepts_value(grammar, {"grams": "1"})
     assert not accepts_value(grammar, {"x": 1})
 
 
-def test_an_object_that_only_forbids_keys_takes_the_others():
+def test_an_object_that_only_forbids_keys_allows_all_other_keys():
     grammar = grammar_of({"properties": {"secret": False}})
     assert accepts_value(grammar, {"a": 1}) and not accepts_value(grammar, {"secret": 1})
 
@@ -205,12 +205,12 @@ FORMATS = [
 
 
 @pytest.mark.parametrize(("name", "good", "bad"), FORMATS)
-def test_a_format_is_checked_afterwards(name, good, bad):
+def test_a_format_is_checked_by_validation(name, good, bad):
     assert violation(json.dumps(good), {"format": name}) is None
     assert violation(json.dumps(bad), {"format": name}) == "breaks `format` at $"
 
 
-def test_a_format_that_its_pattern_rules_out_is_no_refusal():
+def test_a_format_that_its_pattern_rules_out_does_not_fail_the_request():
     schema = {"type": "string", "format": "time", "pattern": "^[0-9]{2}:[0-9]{2}$"}
     assert accepts_value(grammar_of(schema, strict=True), "08:30")
     assert violation('"08:30"', schema) == "breaks `format` at $"
@@ -227,25 +227,30 @@ def test_a_tool_may_use_pythons_type_names_and_phps_empty_object():
 def test_the_model_is_shown_the_standard_spelling_and_the_ids_that_it_needs():
     shown = instruction({"type": "ARRAY", "min_items": "1", "items": []})
     assert json.loads(shown.partition("\n")[2]) == {"type": "array", "minItems": 1, "items": {}}
-    assert '"$id":"part/b.json"' in instruction(TWO_FOLDERS)
+    assert '"$id":"part/b.json"' in instruction(RELATIVE_IDS)
 
 
-def test_geminis_property_ordering_is_the_order():
+def test_geminis_property_ordering_sets_the_key_order():
     schema = {"properties": {"a": INTEGER, "b": INTEGER}, "propertyOrdering": ["b", "a"]}
     grammar = grammar_of(schema | {"required": ["a", "b"]})
-    assert after(grammar, '{"b"') and not after(grammar, '{"a"')
+    assert advance(grammar, '{"b"') and not advance(grammar, '{"a"')
 
 
 LOOP = {"type": "object", "properties": {"next": {"$ref": "#/$defs/n"}}, "required": ["next"]}
-ENDLESS = [LOOP, {"type": "array", "items": TO_N, "minItems": 1}, {"anyOf": [TO_N, LOOP]}, TO_N]
+ENDLESS = [
+    LOOP,
+    {"type": "array", "items": REF_TO_N, "minItems": 1},
+    {"anyOf": [REF_TO_N, LOOP]},
+    REF_TO_N,
+]
 
 
 @pytest.mark.parametrize("node", ENDLESS, ids=range(len(ENDLESS)))
 def test_endless_recursion_is_refused_and_never_entered(node):
     with pytest.raises(BadRequest, match="contain itself for ever"):
-        enforceable_schema(Schema(TO_N | {"$defs": {"n": node}}), "response_format")
-    grammar = grammar_of({"properties": {"a": TO_N}, "$defs": {"n": node}})
-    assert accepts_value(grammar, {}) and not after(grammar, '{"')
+        enforceable_schema(Schema(REF_TO_N | {"$defs": {"n": node}}), "response_format")
+    grammar = grammar_of({"properties": {"a": REF_TO_N}, "$defs": {"n": node}})
+    assert accepts_value(grammar, {}) and not advance(grammar, '{"')
 
 
 def test_a_hyphen_after_a_class_in_a_pattern_is_a_character():
@@ -261,5 +266,5 @@ def test_defs_are_found_with_and_without_the_dollar_in_one_schema():
 
 
 @pytest.mark.parametrize("constant", ["NaN", "Infinity", "-Infinity"])
-def test_a_constant_that_only_python_reads_is_no_json(constant):
+def test_a_constant_that_only_python_parses_is_not_json(constant):
     assert violation(f'{{"a": {constant}}}', {"type": "object"}) == "is not complete JSON"

@@ -1,3 +1,5 @@
+"""Converting choices, regular expressions, GBNF and Lark to a grammar."""
+
 import pickle
 
 import pytest
@@ -12,9 +14,9 @@ from simonlm.request import Constraint
 from tests.support.grammars import BYTES, COMPILER, accepts
 
 
-def compiled(**form):
+def compiled(**fields):
     lark = Lark(BYTES)
-    expression = constraint_expression(lark, validate_constraint(Constraint("field", **form)))
+    expression = constraint_expression(lark, validate_constraint(Constraint("field", **fields)))
     return COMPILER.compile(lark.grammar(expression))
 
 
@@ -35,9 +37,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("form", "good", "bad"), CASES, ids=range(len(CASES)))
-def test_a_constraint_allows_its_texts_and_never_a_control_token(form, good, bad):
-    grammar = compiled(**form)
+@pytest.mark.parametrize(("fields", "good", "bad"), CASES, ids=range(len(CASES)))
+def test_a_constraint_allows_its_texts_and_never_a_control_token(fields, good, bad):
+    grammar = compiled(**fields)
     assert [text for text in good if not accepts(grammar, text)] == []
     assert not accepts(grammar, bad)
 
@@ -84,10 +86,10 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("form", "words"), BAD, ids=range(len(BAD)))
-def test_a_bad_constraint_is_refused_by_its_fields_name(form, words):
-    with pytest.raises(BadRequest, match=f"`field` .*{words}") as refusal:
-        validate_constraint(Constraint("field", **form))
+@pytest.mark.parametrize(("fields", "message"), BAD, ids=range(len(BAD)))
+def test_a_bad_constraint_is_refused_by_its_fields_name(fields, message):
+    with pytest.raises(BadRequest, match=f"`field` .*{message}") as refusal:
+        validate_constraint(Constraint("field", **fields))
     assert refusal.value.param == "field"
 
 

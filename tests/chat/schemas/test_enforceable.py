@@ -1,3 +1,5 @@
+"""Requests with a JSON schema: what the grammar enforces, what is validated, what is refused."""
+
 import datetime
 import decimal
 import enum
@@ -88,11 +90,11 @@ def reply_to(chat, output, schema, strict=False, **fields):
 
 
 @pytest.mark.parametrize("schema", STRICT, ids=range(len(STRICT)))
-def test_a_model_that_babbles_still_fits_what_pydantic_and_zod_emit(chat, schema):
+def test_random_logits_still_give_valid_json_for_pydantics_and_zods_schemas(chat, schema):
     finished = 0
     for seed in range(10):
-        asked = {"response_format": json_format(schema, True), "think": False, "max_tokens": 3000}
-        outcome = answer(prepare(chat, **asked), BYTES, babbling(seed, BYTES))
+        fields = {"response_format": json_format(schema, True), "think": False, "max_tokens": 3000}
+        outcome = answer(prepare(chat, **fields), BYTES, babbling(seed, BYTES))
         if outcome.reason == "stop":
             jsonschema.validate(json.loads(outcome.text), schema)
             assert not outcome.done.warnings
@@ -100,14 +102,14 @@ def test_a_model_that_babbles_still_fits_what_pydantic_and_zod_emit(chat, schema
     assert finished > 5
 
 
-def test_pydantic_reads_back_a_union_whose_tags_have_defaults(chat):
+def test_pydantic_parses_a_union_whose_discriminators_have_defaults(chat):
     text = '{"kind": "fork", "parts": [{"kind": "leaf", "size": "大"}]}'
     assert reply_to(chat, text, Fork.model_json_schema(), True).text == text
     untagged = reply_to(chat, '{"parts": [{"size": null}]}', Fork.model_json_schema(), True)
     assert Fork.model_validate_json(untagged.text)
 
 
-def test_thoughts_are_free_and_the_answer_is_not(chat):
+def test_the_schema_constrains_the_answer_and_not_the_reasoning(chat):
     outcome = reply_to(chat, "<think>Hm {</think>\n\nSure!", {"const": {"a": 1}})
     assert (outcome.reasoning, outcome.text) == ("Hm {", '{"a": 1}')
 
@@ -116,14 +118,14 @@ def test_tags_inside_the_json_are_text(chat):
     assert reply_to(chat, '"<think></think>"', {"type": "string"}).text == '"<think></think>"'
 
 
-def test_json_object_is_any_object_and_whitespace_cannot_go_on(chat):
+def test_json_object_allows_any_object_but_no_extra_whitespace(chat):
     reply = prepare(chat, response_format={"type": "json_object"}, think=False)
-    wish = saying('{"a": 1' + " " * 50, BYTES)
-    outcome = answer(reply, BYTES, lambda written: wish(written) + one_hot(ord("}")) / 10)
+    script = saying('{"a": 1' + " " * 50, BYTES)
+    outcome = answer(reply, BYTES, lambda written: script(written) + one_hot(ord("}")) / 10)
     assert outcome.text == '{"a": 1}'
 
 
-LOOSE = [
+UNENFORCEABLE = [
     ("uniqueItems", {"type": "array", "uniqueItems": True}, "[1, 1]", "[1, 2]"),
     ("not", {"type": "integer", "not": {"const": 1}}, "1", "2"),
     ("if", {"type": "integer", "if": {"minimum": 5}, "then": {"const": 7}}, "6", "7"),
@@ -132,8 +134,8 @@ LOOSE = [
 ]
 
 
-@pytest.mark.parametrize(("keyword", "schema", "bad", "good"), LOOSE)
-def test_what_a_grammar_cannot_enforce_is_refused_or_checked(chat, keyword, schema, bad, good):
+@pytest.mark.parametrize(("keyword", "schema", "bad", "good"), UNENFORCEABLE)
+def test_what_a_grammar_cannot_enforce_is_refused_or_validated(chat, keyword, schema, bad, good):
     with pytest.raises(BadRequest, match=f"`{keyword}` can't be enforced"):
         reply_to(chat, good, {"type": "array", "items": schema}, strict=True)
     assert reply_to(chat, good, schema).done.warnings == ()
@@ -177,7 +179,7 @@ def chain(length):
 
 
 @pytest.mark.parametrize(
-    ("schema", "words"),
+    ("schema", "message"),
     [
         ({"properties": {"a": {"type": "str"}}}, r"at \$\.properties\.a\.type"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "no reply can"),
@@ -190,8 +192,8 @@ def chain(length):
     ],
     ids=range(8),
 )
-def test_an_invalid_schema_is_refused(chat, schema, words):
-    with pytest.raises(BadRequest, match=words):
+def test_an_invalid_schema_is_refused(chat, schema, message):
+    with pytest.raises(BadRequest, match=message):
         reply_to(chat, "", schema, strict=True, think=False)
 
 

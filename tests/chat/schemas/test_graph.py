@@ -1,0 +1,28 @@
+"""The schema graph, and the rules that each syntax writes from it."""
+
+from simonlm.chat.lark import Lark
+from simonlm.chat.schemas.graph import NOTHING, SchemaGraph
+from simonlm.chat.tools.gemma4 import Gemma4
+from simonlm.chat.tools.qwen_xml import QwenXml
+from tests.support.grammars import BYTES, COMPILER, accepts
+
+
+def test_all_of_is_multiplied_out_over_a_union():
+    union = {"anyOf": [{"enum": [1, 2, "a"]}, {"type": "null"}]}
+    graph = SchemaGraph({"allOf": [union, {"type": ["number", "null"]}]})
+    assert [(v.type, v.enum) for v in graph[graph.root]] == [("integer", [1, 2]), ("null", None)]
+
+
+def test_a_property_that_no_value_satisfies_is_pruned():
+    impossible = {"type": "integer", "minimum": 2, "maximum": 1}
+    graph = SchemaGraph({"type": "object", "properties": {"a": impossible, "b": True}})
+    (root,) = graph[graph.root]
+    assert graph.pruned and root.properties["a"] == NOTHING and root.keys == ["b"]
+
+
+def test_two_syntaxes_in_one_grammar_do_not_share_rules():
+    tools, lark = {"f": {"type": "object", "properties": {"a": {"type": "array"}}}}, Lark(BYTES)
+    QwenXml().grammar(lark, tools)
+    grammar = COMPILER.compile(lark.grammar(Gemma4().grammar(lark, tools)))
+    assert accepts(grammar, "call:f{a:[{b:1}]}<tool_call|>")
+    assert not accepts(grammar, 'call:f{a:["b"]}<tool_call|>')
