@@ -1,6 +1,8 @@
+"""`make bench`: races SimonLM against llama-server. docs/performance.md describes the method."""
+
 import argparse
 
-from bench import mask, parity, shortcuts, streams
+from bench import chart, mask, parity, shortcuts, streams
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
@@ -25,7 +27,12 @@ arguments = parser.parse_args()
 rows = arguments.row or list(shortcuts.WORKLOADS)
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}; choose among {', '.join(SUITES)}")
+default_suites = ["streams"] if arguments.gpu else [name for name in SUITES if name != "streams"]
 logs.configure("info")
-for name in arguments.suites or [name for name in SUITES if (name == "streams") == arguments.gpu]:
+results = {}
+for name in arguments.suites or default_suites:
     print(f"## {name}, {usable_cores()} threads\n", flush=True)
-    SUITES[name](arguments.rounds)
+    results[name] = SUITES[name](arguments.rounds)
+if "shortcuts" in results and "mixed" in results and not arguments.row:
+    chart.PATH.write_text(chart.draw(results["shortcuts"] | results["mixed"]))
+    print(f"\nThe chart is in {chart.PATH}.")

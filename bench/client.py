@@ -1,4 +1,4 @@
-"""A streaming client that only keeps time. It shares the cores with the servers, so it is bare."""
+"""A streaming client that times replies. It is minimal, since it shares the servers' cores."""
 
 import http.client
 import json
@@ -12,9 +12,9 @@ from bench.servers import Server
 
 Body = dict[str, Any]
 
-# Spelt out, because the two servers' defaults differ.
+# Every request sets these, because the two servers' defaults differ.
 SAMPLING: Body = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0, "seed": 1}
-NO_THOUGHTS: Body = {"chat_template_kwargs": {"enable_thinking": False}}
+NO_REASONING: Body = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Reply:
 def body(question: str, system: str | None = None, **fields: Any) -> Body:
     turns = (("system", system), ("user", question))
     messages = [{"role": role, "content": text} for role, text in turns if text]
-    return {"messages": messages, **SAMPLING, **NO_THOUGHTS, **fields}
+    return {"messages": messages, **SAMPLING, **NO_REASONING, **fields}
 
 
 def ask(server: Server, request: Body) -> Reply:

@@ -1,4 +1,4 @@
-"""What a grammar adds to a step. In this process, since over HTTP noise would drown it."""
+"""What a grammar's mask adds to a step. This runs in process, since HTTP would add noise."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.request import ChatRequest, Message, Sampling, Schema
 
-TARGET = 3
+TARGET_PERCENT = 3
 
 
 def run(path: Path, rounds: int) -> None:
@@ -35,7 +35,7 @@ def run(path: Path, rounds: int) -> None:
     plain_steps = EngineOptions(guess=False, force_tokens=False)
     engine = Engine(model.context, model.vocabulary, model.config, plain_steps)
 
-    def share(number: int, schema: Schema | None) -> float:
+    def overhead_percent(number: int, schema: Schema | None) -> float:
         """The part of the reply's steps that is spent outside llama.cpp, in percent."""
         messages = (Message("user", f"Extract the order as JSON.\n{material.order(number)}"),)
         request = ChatRequest(messages, think=False, schema=schema, max_tokens=64)
@@ -48,9 +48,12 @@ def run(path: Path, rounds: int) -> None:
             engine.step()
         return 100 * (1 - sum(decoding) / (time.perf_counter() - began))
 
-    pairs = [(share(n, None), share(n, Schema(material.ORDER))) for n in range(rounds)]
+    pairs = [
+        (overhead_percent(n, None), overhead_percent(n, Schema(material.ORDER)))
+        for n in range(rounds)
+    ]
     free, masked = map(median, zip(*pairs, strict=True))
-    verdict = f"under {TARGET}%" + ("" if masked - free < TARGET else ", missed")
+    verdict = f"under {TARGET_PERCENT}%" + ("" if masked - free < TARGET_PERCENT else ", missed")
     print(
         "| A step outside llama.cpp | With a schema | The mask | Target |",
         "| --- " * 4 + "|",

@@ -1,4 +1,4 @@
-"""The same work on both servers, at the same KV pool size: what does our own code cost?"""
+"""Our overhead: both servers do the same work, with the same kernels and KV cache size."""
 
 from pathlib import Path
 
@@ -7,14 +7,14 @@ from bench.client import ask, ask_together, body, span
 from bench.race import Workload, race
 from bench.servers import Server, ours, peer
 
-POOL = 4096
+KV_TOKENS = 4096
 TARGET = 0.95
-MEMORY_TARGET = 200
-NO_SHORTCUTS = "--no-guess --no-work-ahead --no-tune-kernels --disk-cache-bytes=0"
+MEMORY_TARGET_MB = 200
+NO_SHORTCUTS = "--no-speculative --no-idle-prefill --no-tune-kernels --disk-cache-bytes=0"
 
 
 def run(model: Path, rounds: int, tokens: int) -> None:
-    """`tokens` is the length of a single stream: more for a faster model."""
+    """`tokens` is the length of a single stream. A faster model needs more."""
 
     def one_stream(server: Server, number: int) -> float:
         question = f"Write about {prompts.topic(number)}."
@@ -39,13 +39,13 @@ def run(model: Path, rounds: int, tokens: int) -> None:
     ]
     # The peer's prompt cache is off, because it would count against its memory.
     with (
-        ours(model, f"--kv-tokens={POOL} {NO_SHORTCUTS}") as us,
-        peer(model, f"-c {POOL} -np 8 -kvu -cram 0") as them,
+        ours(model, f"--kv-tokens={KV_TOKENS} {NO_SHORTCUTS}") as us,
+        peer(model, f"-c {KV_TOKENS} -np 8 -kvu -cram 0") as them,
     ):
         for server in (us, them):
             ask_together(server, [body(f"{n}", max_tokens=1) for n in range(8)])
         race([us, them], workloads, rounds)
         extra = us.megabytes() - them.megabytes()
-        verdict = f"+{MEMORY_TARGET}" + ("" if extra <= MEMORY_TARGET else ", missed")
+        verdict = f"+{MEMORY_TARGET_MB}" + ("" if extra <= MEMORY_TARGET_MB else ", missed")
         figures = f"{us.megabytes():.0f} | {them.megabytes():.0f} | {extra:+.0f}"
         print(f"| Memory (MB) | {figures} | {verdict} |\n", flush=True)

@@ -6,8 +6,8 @@ from statistics import median
 
 from bench.servers import Server
 
-HOPELESS = 2.5
-"""A peer that is this many times slower than another in a row sits out its later rounds."""
+DROP_OUT_RATIO = 2.5
+"""A peer that is this many times slower than another in a workload skips its later rounds."""
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class Workload:
     unit: str
     target: float
     measure: Callable[[Server, int], float]
-    """One figure, given the round's number. Each round has other prompts."""
+    """Measures a server once. The round's number selects the prompts."""
     repeats: int = 1
-    """More rounds, for one that is short and noisy."""
+    """Multiplies the rounds of a workload that is short and noisy."""
     over_defaults: float | None = None
-    """A second target, over the first peer alone."""
+    """A second target, against the first peer alone, which runs with its defaults."""
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "tok/s" else theirs / ours
@@ -35,23 +35,26 @@ class Workload:
         return [f"{self.name} ({self.unit})", *figures, ratio, verdict]
 
 
-def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) -> None:
-    """Ours is the first server. Each row compares it with the best of the others in that row."""
-    rows = []
+def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) -> dict[str, float]:
+    """Print a table, and return the first server's speedup over the best peer in each workload."""
+    rows, speedups = [], {}
     for workload in workloads:
         figures: dict[str, list[float]] = {server.name: [] for server in servers}
         racing = servers
         for number in range(rounds * workload.repeats):
-            turn = number % len(racing)  # Each goes first as often as the others.
+            turn = number % len(racing)  # The servers take turns at going first.
             for server in [*racing[turn:], *racing[:turn]]:
                 figures[server.name].append(workload.measure(server, number))
                 server.settle()
             racing = [racing[0], *_contenders(racing[1:], workload, figures)]
         for name, values in figures.items():
             print(f"  {workload.name}, {name}: {' '.join(f'{v:.4g}' for v in values)}", flush=True)
-        rows.append(workload.row(*(median(values) for values in figures.values())))
+        ours, *theirs = (median(values) for values in figures.values())
+        rows.append(workload.row(ours, *theirs))
+        speedups[workload.name] = min(workload.speedup(ours, figure) for figure in theirs)
     head = ["Workload", *(server.name for server in servers), "Ours to the best", "Target"]
     print("", *(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), sep="\n")
+    return speedups
 
 
 def _verdict(ratio: float, target: float) -> str:
@@ -65,5 +68,5 @@ def _contenders(
     return [
         peer
         for peer, own in medians.items()
-        if all(workload.speedup(other, own) < HOPELESS for other in medians.values())
+        if all(workload.speedup(other, own) < DROP_OUT_RATIO for other in medians.values())
     ]

@@ -21,11 +21,11 @@ OURS = "SimonLM"
 
 
 class Server:
-    def __init__(self, name: str, command: list[str | Path], thrift: str = "") -> None:
-        """`thrift` is flags that are only there to leave memory for the other servers."""
+    def __init__(self, name: str, command: list[str | Path], memory_flags: str = "") -> None:
+        """`memory_flags` shrink the KV cache, so that all servers fit in memory together."""
         self.name = name
         self._command = command
-        self._thrift = thrift.split()
+        self._memory_flags = memory_flags.split()
         self._folder = tempfile.TemporaryDirectory()
 
     def __enter__(self) -> Self:
@@ -36,11 +36,11 @@ class Server:
         self.stop()
         self._folder.cleanup()
 
-    def start(self, thrifty: bool = True) -> None:
+    def start(self, save_memory: bool = True) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         log = Path(self._folder.name, "log")
-        command = self._command + self._thrift * thrifty
+        command = self._command + (self._memory_flags if save_memory else [])
         with log.open("w") as output:
             self._process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(self.port)],
@@ -59,21 +59,21 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
-    def restart(self, thrifty: bool = True) -> None:
+    def restart(self, save_memory: bool = True) -> None:
         self.stop()
-        self.start(thrifty)
+        self.start(save_memory)
 
     @contextmanager
     def at_full_size(self) -> Iterator[None]:
-        """For work whose time depends on what the thrifty flags change."""
-        if self._thrift:
-            self.restart(thrifty=False)
+        """Run without `memory_flags`, for a workload whose time depends on the KV cache's size."""
+        if self._memory_flags:
+            self.restart(save_memory=False)
         yield
-        if self._thrift:
+        if self._memory_flags:
             self.restart()
 
     def megabytes(self) -> float:
-        """Resident memory, of all its processes."""
+        """The resident memory of the server and its child processes."""
         total = 0
         for process in self._processes():
             with suppress(psutil.NoSuchProcess):
@@ -81,7 +81,7 @@ class Server:
         return total / 1e6
 
     def cap_memory(self, size: int) -> None:
-        """For each of its processes, and those that they start. Only Linux can do this."""
+        """Limit each of the server's processes, and any that they start. This needs Linux."""
         if sys.platform == "linux":
             for process in self._processes():
                 soft, hard = process.rlimit(psutil.RLIMIT_DATA)
@@ -89,7 +89,7 @@ class Server:
                     process.rlimit(psutil.RLIMIT_DATA, (size, hard))
 
     def settle(self) -> None:
-        """Wait until it is idle, so that its work is never on another server's clock."""
+        """Wait until the server is idle, so that its background work slows no other server."""
         before = None
         while before is None or self._cpu_seconds() - before > 0.02:
             before = self._cpu_seconds()
@@ -109,7 +109,13 @@ def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
 
 
 def peer(
-    model: Path, flags: str = "", name: str = "llama-server", gpu: bool = False, thrift: str = ""
+    model: Path,
+    flags: str = "",
+    name: str = "llama-server",
+    gpu: bool = False,
+    memory_flags: str = "",
 ) -> Server:
     threads = ["--threads", str(usable_cores())]
-    return Server(name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()], thrift)
+    return Server(
+        name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()], memory_flags
+    )

@@ -1,4 +1,4 @@
-"""Our defaults against the best of three llama-servers, on work that need not all be done."""
+"""SimonLM's defaults against three llama-servers, where caching, drafts and grammars save work."""
 
 import time
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from bench.servers import OURS, Server, ours, peer
 
 TUNED = "--spec-type ngram-simple --cache-reuse 64 -kvu"
 PEERS = {"defaults": "", "tuned, -np 8": f"{TUNED} -np 8", "tuned, -np 1": f"{TUNED} -np 1"}
-PEER_POOL = 16384
-"""With the model's whole window each, three peers wouldn't fit in memory together."""
-SMALL_POOL = 1024
-WORDS_A_SECOND = 6
-"""A quick reader's."""
+PEER_KV_TOKENS = 16384
+"""With the model's full context length each, three peers wouldn't fit in memory together."""
+SMALL_KV_TOKENS = 1024
+READING_WORDS_PER_SECOND = 6
+"""The user reads the first answer at this speed before sending the second turn."""
 THINKING: Body = {
     "chat_template_kwargs": {"enable_thinking": True},
     "thinking_budget_tokens": 32,
@@ -33,7 +33,7 @@ def prose(server: Server, number: int) -> float:
 def rewrite(server: Server, number: int) -> float:
     change, code = material.REWRITES[number % len(material.REWRITES)]
     question = f"```\n{code}\n```\nIn this function, {change}. Reply with the whole function only."
-    # Greedy, so that the servers are timed on the same text: an added explanation can't be guessed.
+    # Greedy sampling makes all servers write the same text, so they can draft the same share of it.
     return 1000 / ask(server, body(question, max_tokens=256, temperature=0)).rate
 
 
@@ -50,10 +50,11 @@ def extract(server: Server, number: int) -> float:
 
 def second_turn(server: Server, number: int) -> float:
     question, follow_up = material.QUESTIONS[number % len(material.QUESTIONS)]
-    request = body(question, max_tokens=200, **THINKING)  # Under a system prompt it seldom thinks.
-    with server.at_full_size():  # `--cache-reuse` shifts the whole pool, used or not.
+    # There is no system prompt, because SmolLM3 seldom reasons under one.
+    request = body(question, max_tokens=200, **THINKING)
+    with server.at_full_size():  # `--cache-reuse` shifts the whole KV cache, used or not.
         answer = ask(server, request).text
-        time.sleep(len(answer.split()) / WORDS_A_SECOND)
+        time.sleep(len(answer.split()) / READING_WORDS_PER_SECOND)
         more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
         return ask(
             server, request | {"messages": request["messages"] + more, "max_tokens": 16}
@@ -69,7 +70,7 @@ def crowd(server: Server, number: int) -> float:
 
 def restart(server: Server, number: int) -> float:
     system = prompts.handbook(f"restart {number}", 1500)
-    if server.name == OURS:  # The peers write nothing to disk, so they have nothing to learn.
+    if server.name == OURS:  # The peers save no prefix by themselves, so they skip this.
         ask(server, body("Hello.", system, max_tokens=1))
     server.restart()
     return ask(server, body(f"Write about {prompts.topic(number)}.", system, max_tokens=2)).wait
@@ -77,7 +78,7 @@ def restart(server: Server, number: int) -> float:
 
 def mixed(server: Server, number: int) -> float:
     if number == 0:
-        ask(server, body("Hello.", prompts.handbook("filler", SMALL_POOL - 200), max_tokens=1))
+        ask(server, body("Hello.", prompts.handbook("filler", SMALL_KV_TOKENS - 200), max_tokens=1))
         server.settle()
     systems = [prompts.handbook(f"mixed {number} {n}", 120) for n in range(4)]
     requests = [
@@ -97,20 +98,22 @@ WORKLOADS = {
 }
 
 
-def run(model: Path, rounds: int, names: Sequence[str]) -> None:
-    _race(model, "", PEER_POOL, [WORKLOADS[name] for name in names], rounds)
+def run(model: Path, rounds: int, names: Sequence[str]) -> dict[str, float]:
+    return _race(model, "", PEER_KV_TOKENS, [WORKLOADS[name] for name in names], rounds)
 
 
-def run_mixed(model: Path, rounds: int) -> None:
-    workload = Workload("Mixed load, full pool", "s", 1, mixed)
-    _race(model, f"--kv-tokens={SMALL_POOL}", SMALL_POOL, [workload], rounds)
+def run_mixed(model: Path, rounds: int) -> dict[str, float]:
+    workload = Workload("Mixed load, full KV cache", "s", 1, mixed)
+    return _race(model, f"--kv-tokens={SMALL_KV_TOKENS}", SMALL_KV_TOKENS, [workload], rounds)
 
 
-def _race(model: Path, flags: str, pool: int, workloads: list[Workload], rounds: int) -> None:
-    peers = [peer(model, own, name, thrift=f"-c {pool}") for name, own in PEERS.items()]
+def _race(
+    model: Path, flags: str, kv_tokens: int, workloads: list[Workload], rounds: int
+) -> dict[str, float]:
+    peers = [peer(model, own, name, memory_flags=f"-c {kv_tokens}") for name, own in PEERS.items()]
     with ExitStack() as stack:
         servers = [stack.enter_context(server) for server in (ours(model, flags), *peers)]
         for server in servers:
             ask(server, body("Hello.", max_tokens=4))
             server.settle()
-        race(servers, workloads, rounds)
+        return race(servers, workloads, rounds)

@@ -1,4 +1,4 @@
-"""Many streams of a small model: on a GPU, a race of samplers and of all around them."""
+"""Throughput at 1, 8 and 32 streams. On a GPU, a small model is bound by sampling and I/O."""
 
 from functools import partial
 from pathlib import Path
@@ -9,11 +9,11 @@ from bench.race import Workload, race
 from bench.servers import Server, ours, peer
 
 TARGETS = {1: 1.0, 8: 1.1, 32: 1.3}
-BEST = "-np 32 -cram 0 -no-kvu -bs"
+TUNED_PEER_FLAGS = "-np 32 -cram 0 -no-kvu -bs"
 
 
 def run(model: Path, rounds: int, gpu: bool) -> None:
-    """Without `gpu` it takes the same path on the CPU, which only shows that the path works."""
+    """Without `gpu`, the same code runs on the CPU, which only shows that it works."""
     tokens = 256 if gpu else 4
 
     def rate(count: int, server: Server, number: int) -> float:
@@ -23,12 +23,12 @@ def run(model: Path, rounds: int, gpu: bool) -> None:
         )
         return sum(reply.written for reply in replies) / span(replies)
 
-    # A random model repeats itself, which would flatter our guesses.
-    flags = "--n-gpu-layers=-1" if gpu else "--parallel=32 --device-shortlist"
+    # A random model repeats itself, which would flatter n-gram drafts.
+    flags = "--n-gpu-layers=-1" if gpu else "--parallel=32 --backend-sampling"
     with (
-        ours(model, f"--no-guess {flags}") as us,
+        ours(model, f"--no-speculative {flags}") as us,
         peer(model, "-c 16384", "defaults", gpu) as plain,
-        peer(model, f"-c 16384 {BEST}", "tuned", gpu) as tuned,
+        peer(model, f"-c 16384 {TUNED_PEER_FLAGS}", "tuned", gpu) as tuned,
     ):
         for server in (us, plain, tuned):
             rate(max(TARGETS), server, -1)

@@ -1,7 +1,10 @@
-"""The benchmark's verdicts."""
+"""The benchmark's verdicts, and its chart."""
+
+from xml.etree import ElementTree
 
 import pytest
 
+from bench import chart
 from bench.race import Workload
 
 
@@ -23,3 +26,14 @@ def test_a_row_is_judged_against_the_best_peer_and_the_defaults(peers, ratios, v
 def test_the_best_peer_at_a_rate_is_the_one_with_the_highest():
     row = Workload("Streams", "tok/s", 1, None).row(90, 50, 100)
     assert row == ["Streams (tok/s)", "90", "50", "100", "0.90×", "1×, missed"]
+
+
+def test_the_chart_has_a_log_scale_on_which_a_loss_points_left():
+    svg = ElementTree.fromstring(chart.draw({"Half <": 0.5, "Twice": 2, "Eight times": 8}))
+    _background, *bars = svg.findall("{*}rect")
+    assert [(int(bar.get("x")), int(bar.get("width"))) for bar in bars] == [
+        (210, 100),
+        (310, 100),
+        (310, 300),
+    ]
+    assert [text.text for text in svg.findall("{*}text")][:2] == ["Half <", "0.5×"]
