@@ -1,9 +1,12 @@
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from scripts import settings_reference
+from simonlm.cli.main import app
 from simonlm.errors import ConfigError
-from simonlm.settings import Settings
+from simonlm.settings import ALIASES, Settings
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
@@ -44,9 +47,57 @@ def test_an_unknown_variable_is_only_a_warning(monkeypatch, caplog):
     assert "SIMONLM_SERVICE_PORT is not a setting" in caplog.text
 
 
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+def test_the_manual_lists_every_setting_as_the_code_describes_it():
+    manual = settings_reference.PAGE.read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+    assert manual == settings_reference.render(), "run python -m scripts.settings_reference"
+
+
+@pytest.mark.parametrize(("name", "alias"), ALIASES.items())
+def test_a_standard_name_works_wherever_the_settings_own_does(name, alias, monkeypatch, caplog):
+    loaded = []
+    monkeypatch.setattr("simonlm.api.server.serve", lambda settings, _: loaded.append(settings))
+    monkeypatch.setattr("simonlm.logs.configure", lambda *_: None)
+
+    def value_with(*flags, **variables):
+        result = CliRunner().invoke(app, ["serve", *flags], env=variables)
+        assert result.exit_code == 0, result.output
+        return getattr(loaded.pop(), name)
+
+    for word in (name, alias):
+        flag, variable = word.replace("_", "-"), f"SIMONLM_{word.upper()}"
+        assert value_with(f"--no-{flag}") is False
+        assert value_with(**{variable: "0"}) is False
+        Path(".env").write_text(f"{variable}=0")
+        assert value_with() is False
+        for other in (name, alias):
+            assert value_with(**{f"SIMONLM_{other.upper()}": "1"}) is True
+            assert value_with(f"--{flag}", **{f"SIMONLM_{other.upper()}": "0"}) is True
+        Path(".env").unlink()
+    assert not caplog.text
+
+
+def test_the_help_of_serve_is_grouped_by_topic():
+    text = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "120"}).output
+    order = ["Server", "--port", "Models", "--cache-dir", "Engine", "--speculative", "Limits"]
+    assert sorted(order, key=lambda word: text.index(f" {word} ")) == order
+
+
+def test_the_constructor_reads_no_variable_and_no_file(monkeypatch):
+    monkeypatch.setenv("SIMONLM_PORT", "1")
+    Path(".env").write_text("SIMONLM_N_CTX=1")
+    assert (Settings().port, Settings().n_ctx, Settings(port=2).port) == (8000, None, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_env_file_is_no_mistake(encoding, caplog):
+    Path(".env").write_bytes("".encode(encoding))
+    assert Settings.load().port == 8000 and not caplog.text
+
+
+def test_a_byte_that_no_common_encoding_has_does_not_lose_the_file():
+    Path(".env").write_bytes(b"# \x81\xe9\nSIMONLM_PORT=9\x1a")
+    assert Settings.load().port == 9
 
 
 def test_what_kubernetes_sets_for_a_service_named_like_us_is_no_setting(monkeypatch, caplog):
