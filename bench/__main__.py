@@ -13,7 +13,7 @@ SUITES = {
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
     "shortcuts": lambda rounds: shortcuts.run(models.gguf(models.SMOLLM3), rounds, rows),
     "mixed": lambda rounds: shortcuts.run_mixed(models.gguf(models.SMOLLM3), rounds),
-    "streams": lambda rounds: streams.run(random_models.qwen3_shaped(), rounds, arguments.gpu),
+    "streams": lambda rounds: streams.run(random_models.random_qwen3(), rounds, arguments.gpu),
 }
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=")

@@ -13,7 +13,7 @@ from scripts import upstream
 from simonlm.engine.llama.quantize import quantize
 
 Shapes = dict[str, tuple[int, ...]]
-WINDOW = 32
+SLIDING_WINDOW = 32
 CONV_KERNEL = 4
 ARCHITECTURES = {
     "llama": "dense",
@@ -74,7 +74,7 @@ def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
     return path
 
 
-def qwen3_shaped() -> Path:
+def random_qwen3() -> Path:
     """A cached Q4_K_M model with Qwen3-0.6B's dimensions, vocabulary and chat template."""
     path = upstream.CACHE / "random-qwen3-0.6b-Q4_K_M.gguf"
     if not path.exists():
@@ -153,7 +153,7 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, architecture: str, size: Size)
         "attention.value_length": size.head,
     }
     if architecture in ("gemma3", "gemma4", "gpt-oss"):
-        values["attention.sliding_window"] = WINDOW
+        values["attention.sliding_window"] = SLIDING_WINDOW
         values["attention.sliding_window_pattern"] = size.period
     if architecture in ("qwen3moe", "gpt-oss", "deepseek2"):
         values["expert_count"], values["expert_used_count"] = size.experts, 2

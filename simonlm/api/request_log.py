@@ -45,4 +45,4 @@ class RequestLog:
             fields["ms"] = round(1000 * (time.monotonic() - began))
             polled = POLLED_PATHS.fullmatch(path) or scope["query_string"] == b"poll"
             line = " ".join(f"{key}={value}" for key, value in fields.items() if value != "")
-            log.log(logging.DEBUG if polled else logging.INFO, "%s", line, extra={"facts": fields})
+            log.log(logging.DEBUG if polled else logging.INFO, "%s", line, extra={"fields": fields})

@@ -14,7 +14,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import choose_gguf, quant_of
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
-from simonlm.engine.llama.header import Truncated, check, split_files
+from simonlm.engine.llama.header import Truncated, check_gguf, split_files
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import QUANTS
 from simonlm.errors import ModelError, TooLarge
@@ -135,7 +135,7 @@ def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchC
     binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the file.
     try:
         for part in split_files(str(path)):
-            check(Path(part))
+            check_gguf(Path(part))
     except ModelError:
         try:
             return _download_gguf(Repository(str(entry.repo), settings.hf_token, callbacks), file)
@@ -167,7 +167,7 @@ def _download_gguf(repository: Repository, file: str) -> Path:
             if content.read(4) != b"GGUF":
                 raise ModelError(f"{repository.name}/{name} is not a GGUF {advice}")
         try:
-            check(path)
+            check_gguf(path)
         except Truncated:
             raise ModelError(f"{repository.name}/{name} is truncated {advice}") from None
         except ModelError:

@@ -150,7 +150,9 @@ class InputProcessor:
         """Reasoning models are recent enough to know their tags, so their JSON is always text."""
         expected = self._tool_support.format.often_untagged and not self._reasoning.trained
         if expected and constraints.tools.callable and not constraints.needs_grammar:
-            return UntaggedCallPolicy(constraints.tools.parallel, self._tool_support.speaks_after)
+            return UntaggedCallPolicy(
+                constraints.tools.parallel, self._tool_support.allows_text_after
+            )
         return None
 
     def _prediction(self, request: ChatRequest, start_phase: str) -> tuple[int, ...]:

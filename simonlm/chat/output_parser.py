@@ -1,7 +1,8 @@
 """Turns the engine's tokens into events: reasoning, text, tool calls, and the final usage.
 
 The engine has already labelled each token's bytes with a phase (see phase_builder.py). A request
-has one `OutputParser`, with a `ChoiceParser` for each choice and a `ParsedCall` for each tool call.
+has one `OutputParser`, with a `ChoiceParser` for each choice and a `ParsedToolCall` for each tool
+call.
 """
 
 import codecs
@@ -65,7 +66,7 @@ class Utf8Decoder:
         return kept
 
 
-class ParsedCall:
+class ParsedToolCall:
     """A tool call that is parsed incrementally, as the model generates it."""
 
     def __init__(self, choice: int, index: int, syntax: ToolCallFormat, tools: Schemas) -> None:
@@ -75,11 +76,11 @@ class ParsedCall:
         self._choice, self._index = choice, index
         self._decoder = Utf8Decoder(trimmed=False)
         self._parser = CallParser()
-        self._parse_steps = syntax.read(self._parser, tools)
+        self._parse_steps = syntax.parse(self._parser, tools)
 
     def add(self, data: bytes) -> Iterator[Event]:
         self.complete = not data  # An empty piece means that the grammar is complete.
-        self._parser.unread += self._decoder.add(data)
+        self._parser.buffer += self._decoder.add(data)
         next(self._parse_steps, None)
         if self._parser.name and not self.name:
             self.name = self._parser.name
@@ -107,7 +108,7 @@ class ChoiceParser:
         self, index: int, syntax: ToolCallFormat, tools: Schemas, policy: UntaggedCallPolicy | None
     ) -> None:
         self.text = ""
-        self.calls: list[ParsedCall] = []
+        self.calls: list[ParsedToolCall] = []
         self.reason: FinishReason | None = None
         self.ended_empty = False
         """Whether the model itself ended the choice, with no text and no call."""
@@ -121,7 +122,7 @@ class ChoiceParser:
 
     def add(self, token: TokenOutput) -> list[Event]:
         is_answer = token.phase in (phases.START, phases.ANSWER)
-        if not is_answer and token.phase not in (phases.THOUGHT_OVER, phases.CALLED):
+        if not is_answer and token.phase not in (phases.AFTER_REASONING, phases.AFTER_CALL):
             self._logprobs.clear()  # The pending logprobs belong to the tag that began this phase.
         elif token.logprob and (is_answer or token.logprob.token.strip()):
             self._logprobs.append(token.logprob)
@@ -136,11 +137,11 @@ class ChoiceParser:
 
     def _events(self, pieces: Iterable[Piece]) -> Iterator[Event]:
         for phase, data in pieces:
-            if phase == phases.THOUGHT and (text := self._reasoning_decoder.add(data)):
+            if phase == phases.REASONING and (text := self._reasoning_decoder.add(data)):
                 yield Reasoning(self._index, text)
             elif phase == phases.ANSWER and (text := self._answer_decoder.add(data)):
                 yield from self._answer_events(text)
-            elif phase in (phases.CALL, phases.CALL_IN_THOUGHT):
+            elif phase in (phases.CALL, phases.REASONING_CALL):
                 yield from self._answer_events("", final=True)
                 if not self._allows_calls:
                     continue
@@ -173,8 +174,8 @@ class ChoiceParser:
         yield CallStarted(self._index, len(self.calls) - 1, call.id, call.name)
         yield CallArguments(self._index, len(self.calls) - 1, call.arguments)
 
-    def _new_call(self) -> ParsedCall:
-        return ParsedCall(self._index, len(self.calls), self._syntax, self._tools)
+    def _new_call(self) -> ParsedToolCall:
+        return ParsedToolCall(self._index, len(self.calls), self._syntax, self._tools)
 
 
 class OutputParser:
@@ -200,10 +201,10 @@ class OutputParser:
         return len(self._stats) == len(self.choices)
 
     @property
-    def needs_checking(self) -> bool:
+    def needs_validation(self) -> bool:
         return bool(self.request.schema) or any(choice.calls for choice in self.choices)
 
-    def read(self, output: TokenOutput | FinishOutput) -> list[Event]:
+    def parse(self, output: TokenOutput | FinishOutput) -> list[Event]:
         choice = self.choices[output.choice]
         if isinstance(output, FinishOutput):
             self._stats.append(output.stats)
@@ -212,7 +213,7 @@ class OutputParser:
                 output = replace(output, marker=b"")
             return choice.finish(output)
         self._completion_tokens += 1
-        if output.phase in (phases.THOUGHT, phases.AFTERTHOUGHT):
+        if output.phase in (phases.REASONING, phases.REOPENED_REASONING):
             self._reasoning_tokens += 1
         return choice.add(output)
 

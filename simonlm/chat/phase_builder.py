@@ -16,13 +16,13 @@ from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.tools.harmony import CHANNEL, CONSTRAIN, CONTENT_TYPES, MESSAGE, Harmony
 from simonlm.chat.tools.tool_choice import AllowedTools
 from simonlm.engine.backend import Vocabulary
-from simonlm.engine.grammar import Compiler, Grammar
+from simonlm.engine.grammar import Grammar, GrammarCompiler
 from simonlm.engine.phases import END, Phase
 from simonlm.request import ChatRequest, Constraint, Json
 
-START, THOUGHT, THOUGHT_OVER, ANSWER = "start", "reasoning", "after reasoning", "answer"
-AFTERTHOUGHT, CALL, CALLED = "reopened reasoning", "call", "after call"
-CALL_IN_THOUGHT, AFTER_REASONING_CALL = "reasoning call", "after reasoning call"
+START, REASONING, AFTER_REASONING, ANSWER = "start", "reasoning", "after reasoning", "answer"
+REOPENED_REASONING, CALL, AFTER_CALL = "reopened reasoning", "call", "after call"
+REASONING_CALL, AFTER_REASONING_CALL = "reasoning call", "after reasoning call"
 GAP = "gap"  # The whitespace between the reasoning and the answer.
 MAX_TOKENS_BETWEEN_CALLS = 24  # Enough for whitespace and the next call's opener.
 
@@ -62,7 +62,7 @@ class PhaseBuilder:
         self._reasoning = reasoning
         self._tool_support = support
         self._format = support.format
-        self._compiler = Compiler(vocabulary)
+        self._compiler = GrammarCompiler(vocabulary)
         self._closing = self._tokens("\n" + reasoning.closer)
         self._opener_tokens = self._special_tokens(reasoning.opener if reasoning.trained else "")
         self._visible = self._special_tokens(reasoning.opener + reasoning.closer)
@@ -100,21 +100,21 @@ class PhaseBuilder:
         self, constraints: Constraints, start_phase: str, max_tokens: int
     ) -> tuple[Phases, str]:
         request = constraints.request
-        reasons = start_phase in (START, THOUGHT) and request.think is not False
+        reasons = start_phase in (START, REASONING) and request.think is not False
         budget = reasoning_budget(request, max_tokens) if reasons else 0
         phases = self._unconstrained(request, max(0, budget - len(self._closing)))
         if constraints.tools.callable:
             self._add_calls(phases, constraints)
-        elif constraints.tools.tempted:
+        elif constraints.tools.in_prompt:
             self._forbid_calls(phases)
         if not constraints.needs_grammar:
             return phases, start_phase
         reasons = reasons and self._reasoning.trained
         phases[START] = self._grammar_fork(constraints, may_reason=reasons and start_phase == START)
         phases[ANSWER] = Phase(_stop_exits(request), inherits=True)
-        if reasons or start_phase == THOUGHT:
+        if reasons or start_phase == REASONING:
             self._constrain_after_reasoning(phases, constraints)
-        return phases, THOUGHT if start_phase == THOUGHT else START
+        return phases, REASONING if start_phase == REASONING else START
 
     def _unconstrained(self, request: ChatRequest, budget: int) -> Phases:
         opener, closer = self._reasoning.opener.encode(), self._reasoning.closer.encode()
@@ -123,37 +123,37 @@ class PhaseBuilder:
         no_opener = banned | self._opener_tokens
         # If only the end tokens were banned here, a model would open the user's turn instead.
         no_ending = no_opener | ends | self._never_first
-        reopening = {opener: AFTERTHOUGHT, closer: THOUGHT_OVER}
-        stray = {opener: AFTERTHOUGHT, closer: ANSWER} if self._reasoning.trained else {}
-        tags = {opener: THOUGHT, closer: THOUGHT_OVER}
+        reopening = {opener: REOPENED_REASONING, closer: AFTER_REASONING}
+        stray = {opener: REOPENED_REASONING, closer: ANSWER} if self._reasoning.trained else {}
+        tags = {opener: REASONING, closer: AFTER_REASONING}
         reasoning = Phase(tags, banned=banned, budget=budget, closing=self._closing)
         banned_first = no_opener if request.think is False else banned
         return {
             START: Phase(tags, otherwise=ANSWER, banned=banned_first),
-            THOUGHT: reasoning,
-            AFTERTHOUGHT: replace(reasoning, budget=0),
-            THOUGHT_OVER: Phase(reopening, otherwise=ANSWER, skips_space=True, banned=no_ending),
+            REASONING: reasoning,
+            REOPENED_REASONING: replace(reasoning, budget=0),
+            AFTER_REASONING: Phase(reopening, otherwise=ANSWER, skips_space=True, banned=no_ending),
             ANSWER: Phase(_stop_exits(request) | stray, banned=no_opener),
         }
 
     def _add_calls(self, phases: Phases, constraints: Constraints) -> None:
         call_format, tools = self._format, constraints.tools
-        for name in (START, THOUGHT_OVER):
+        for name in (START, AFTER_REASONING):
             _add_exits(phases, name, self._openers(constraints), CALL)
         _add_exits(phases, ANSWER, [gap + call_format.opener for gap in ("", "\n", "\n\n")], CALL)
         grammar, parallel = self._call_grammar(constraints), tools.parallel and call_format.parallel
         next_call = (call_format.separator or call_format.opener).encode()
-        phases[CALL] = Phase(grammar=grammar, then=CALLED if parallel else END)
-        may_answer = self._tool_support.speaks_after and not constraints.needs_grammar
+        phases[CALL] = Phase(grammar=grammar, then=AFTER_CALL if parallel else END)
+        may_answer = self._tool_support.allows_text_after and not constraints.needs_grammar
         after_call = Phase(skips_space=True, budget=MAX_TOKENS_BETWEEN_CALLS, otherwise=END)
         otherwise = ANSWER if may_answer else END
-        phases[CALLED] = replace(after_call, exits={next_call: CALL}, otherwise=otherwise)
-        if call_format.ends_thought:
+        phases[AFTER_CALL] = replace(after_call, exits={next_call: CALL}, otherwise=otherwise)
+        if call_format.opens_in_reasoning:
             # Text after such a call is the rest of the reasoning, so it can't be the answer.
-            _add_exits(phases, THOUGHT, [call_format.opener], CALL_IN_THOUGHT)
+            _add_exits(phases, REASONING, [call_format.opener], REASONING_CALL)
             then = AFTER_REASONING_CALL if parallel else END
-            phases[CALL_IN_THOUGHT] = Phase(grammar=grammar, then=then)
-            phases[AFTER_REASONING_CALL] = replace(after_call, exits={next_call: CALL_IN_THOUGHT})
+            phases[REASONING_CALL] = Phase(grammar=grammar, then=then)
+            phases[AFTER_REASONING_CALL] = replace(after_call, exits={next_call: REASONING_CALL})
 
     def _forbid_calls(self, phases: Phases) -> None:
         """Ban the call opener. If it is plain text, it can't come first, and it ends the answer."""
@@ -163,7 +163,11 @@ class PhaseBuilder:
         first = {t for text in plain for t in self._tokens(text)[:1]}
         of_reasoning = set(self._tokens(self._reasoning.opener) if self._reasoning.trained else ())
         # The first token of a call's opener may also begin the reasoning's, as `<` does.
-        for name, more in {START: first - of_reasoning, THOUGHT_OVER: first, ANSWER: set()}.items():
+        for name, more in {
+            START: first - of_reasoning,
+            AFTER_REASONING: first,
+            ANSWER: set(),
+        }.items():
             phases[name] = replace(phases[name], banned=phases[name].banned | special | more)
         _add_exits(phases, ANSWER, [call_format.opener], END)
 
@@ -182,7 +186,7 @@ class PhaseBuilder:
         lark = Lark(self._vocabulary)
         exits = dict.fromkeys(self._openers(constraints), CALL)
         if may_reason:
-            exits[self._reasoning.opener] = THOUGHT
+            exits[self._reasoning.opener] = REASONING
         if constraints.constraint:
             options = [self._marker_beside_constraint(lark, marker) for marker in exits]
         else:
@@ -206,12 +210,12 @@ class PhaseBuilder:
         spaces = [self._tokens(space) for space in " \t\n\r\v\f"]
         answer = self._answer_grammar(constraints) if constraints.constraint else None
         keeps_space = answer and any(answer.count_allowed(list(space)) for space in spaces)
-        phases[THOUGHT_OVER] = self._grammar_fork(constraints, spaced=not keeps_space)
+        phases[AFTER_REASONING] = self._grammar_fork(constraints, spaced=not keeps_space)
         if keeps_space and self._reasoning.gap:
             lark = Lark(self._vocabulary)
             gap = self._compile(lark, lark.text(self._reasoning.gap))
-            phases[GAP] = Phase(grammar=gap, then=THOUGHT_OVER)
-            _add_exits(phases, THOUGHT, [self._reasoning.closer], GAP)
+            phases[GAP] = Phase(grammar=gap, then=AFTER_REASONING)
+            _add_exits(phases, REASONING, [self._reasoning.closer], GAP)
 
     def _marker_beside_constraint(self, lark: Lark, marker: str) -> str:
         """llguidance's lexer never backtracks, so a terminal `<think>` would hide `<` `title>`.
@@ -272,7 +276,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
     ) -> tuple[Phases, str]:
         may_reason = constraints.request.think is not False
         phases = self._unconstrained_messages(constraints)
-        phases[THOUGHT] = self._reasoning_phase(constraints, max_tokens)
+        phases[REASONING] = self._reasoning_phase(constraints, max_tokens)
         if constraints.tools.callable:
             phases[CALL] = Phase(grammar=self._call_grammar(constraints))
         if constraints.tools.callable or constraints.needs_grammar:
@@ -280,7 +284,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
         if start_phase == START and (constraints.needs_grammar or not may_reason):
             phases[START] = self._forced_header(constraints, "", may_reason)
         if constraints.needs_grammar:
-            phases[THOUGHT_OVER] = self._forced_header(constraints, NEXT_MESSAGE, may_reason)
+            phases[AFTER_REASONING] = self._forced_header(constraints, NEXT_MESSAGE, may_reason)
         if constraints.constrains_answer:
             grammar = self._answer_grammar(constraints)
             phases[ANSWER] = Phase(_stop_exits(constraints.request), grammar=grammar)
@@ -294,7 +298,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
         public = {"analysis": PRIVATE_HEADER, "to=": PRIVATE_HEADER}
         public |= {MESSAGE: ANSWER, f"user{MESSAGE}": END}
         # A message to a tool that was not offered, such as the built-in `python`, is reasoning.
-        private = {MESSAGE: THOUGHT, f"{CHANNEL}final": HEADER}
+        private = {MESSAGE: REASONING, f"{CHANNEL}final": HEADER}
         if constraints.tools.callable:
             private["functions"] = CALL
         text = {harmony.END: START, harmony.START: HEADER, CHANNEL: HEADER}
@@ -302,7 +306,9 @@ class HarmonyPhaseBuilder(PhaseBuilder):
         header = Phase(banned=banned, budget=MAX_HEADER_TOKENS, closing=self._tokens(MESSAGE))
         return {
             START: Phase(_encoded(openers), otherwise=ANSWER, banned=banned),
-            THOUGHT_OVER: Phase(_encoded(openers), otherwise=ANSWER, skips_space=True, banned=ends),
+            AFTER_REASONING: Phase(
+                _encoded(openers), otherwise=ANSWER, skips_space=True, banned=ends
+            ),
             HEADER: replace(header, exits=_encoded(public)),
             PRIVATE_HEADER: replace(header, exits=_encoded(private)),
             ANSWER: Phase(_stop_exits(constraints.request) | _encoded(text), banned=banned),
@@ -310,8 +316,8 @@ class HarmonyPhaseBuilder(PhaseBuilder):
 
     def _reasoning_phase(self, constraints: Constraints, max_tokens: int) -> Phase:
         """Once the engine has closed the reasoning, the next message can't be more reasoning."""
-        exits = dict.fromkeys((harmony.END, harmony.START, CHANNEL), THOUGHT_OVER)
-        exits |= {MESSAGE: THOUGHT, CONSTRAIN: THOUGHT}
+        exits = dict.fromkeys((harmony.END, harmony.START, CHANNEL), AFTER_REASONING)
+        exits |= {MESSAGE: REASONING, CONSTRAIN: REASONING}
         if not constraints.needs_grammar:
             exits |= {harmony.START: HEADER, CHANNEL: HEADER}
         if constraints.tools.callable or constraints.needs_grammar:
@@ -337,7 +343,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
             headers += [f"{channel} {Harmony.opener}" for channel in harmony.CHANNELS]
         lark = Lark(self._vocabulary)
         grammar = self._compile(lark, lark.either(lark.marker(prefix + each) for each in headers))
-        exits = {HARMONY.opener: THOUGHT, MESSAGE: ANSWER, Harmony.opener: CALL}
+        exits = {HARMONY.opener: REASONING, MESSAGE: ANSWER, Harmony.opener: CALL}
         return Phase(_encoded(exits), grammar=grammar)
 
 

@@ -8,16 +8,16 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from simonlm.chat.raw import raw_tokens
 from simonlm.chat.reasoning import ReasoningFormat
 from simonlm.chat.renderer import LABEL, Ending, History, Rendered, Renderer, render_prompts
 from simonlm.chat.sandbox import Sandbox
-from simonlm.chat.schemas import showing
+from simonlm.chat.schemas import system_prompt
 from simonlm.chat.size_limits import PromptLimits, shown_texts
 from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper, chunks
 from simonlm.chat.template import Template, template_limit_errors
 from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.truncation import Messages, truncate
+from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import ChatRequest, Raw
 
@@ -90,7 +90,7 @@ class PromptBuilder:
         if listed and not self._tool_support.lists_tools:
             instructions.append(self._tool_support.instruction(listed))
         if request.schema:
-            instructions.append(showing.instruction(request.schema.body))
+            instructions.append(system_prompt.instruction(request.schema.body))
         options = ChatRequest((), **{name: getattr(request, name) for name in TEMPLATE_FIELDS})
         renderer = self._renderer(options, instructions, ending)
         call: Generator[Rendered, History, None] | None = None
@@ -153,3 +153,25 @@ def _without_hidden_reasoning(history: History, render: Callable[[History], Rend
     shown = set(map(int, re.findall(rf"{LABEL}(\d+)y", render(labelled).text)))
     shown.add(len(history) - 1)  # The last message's reasoning is shown if it is continued.
     return [m if i in shown else replace(m, reasoning="") for i, m in enumerate(history)]
+
+
+def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
+    """Control tokens are parsed, except with a `suffix`, where the prompt is a file's text."""
+    if not isinstance(raw.prompt, str):
+        vocabulary.check(raw.prompt, "prompt")
+        tokens = list(raw.prompt)
+    else:
+        tokens = vocabulary.encode(raw.prompt, parse_special=not raw.suffix)
+    if raw.suffix:
+        if not vocabulary.fim_tokens:
+            raise BadRequest(
+                "`suffix` needs a model with fill-in tokens, such as qwen-coder; leave it out",
+                "suffix",
+            )
+        before, after, middle = vocabulary.fim_tokens
+        suffix = vocabulary.encode(raw.suffix, continuing=True, parse_special=False)
+        tokens = [before, *tokens, after, *suffix, middle]
+    elif not isinstance(raw.prompt, str):
+        return tokens
+    leading = vocabulary.leading_tokens
+    return tokens if tokens[: len(leading)] == leading else leading + tokens

@@ -18,9 +18,16 @@ from simonlm.cli.terminal import printable
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
 from simonlm.request import ChatRequest, Message
-from simonlm.service.search import DEADLINE, FAILED, RequestSearch, Results, WebSearch, to_sources
+from simonlm.service.search import (
+    ERROR_PREFIX,
+    TIMEOUT_SECONDS,
+    RequestSearch,
+    Results,
+    WebSearch,
+    to_sources,
+)
 from simonlm.service.service import Service, reply_log
-from simonlm.service.upstream import receiving
+from simonlm.service.upstream import http_client
 from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
 from simonlm.userfiles import decode
@@ -33,7 +40,7 @@ stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_w
 class ServerSearch(WebSearch):
     """Searches the web through the running server, which is sent only the query."""
 
-    deadline = DEADLINE + 5
+    timeout_seconds = TIMEOUT_SECONDS + 5
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.model_copy(update={"web_search": True}))
@@ -41,16 +48,16 @@ class ServerSearch(WebSearch):
     async def ask(self, query: str) -> Results:
         url, headers = f"{base_url(self._settings)}/web-search", auth_headers(self._settings)
         try:
-            async with receiving.client(direct=True) as client:
+            async with http_client.client(direct=True) as client:
                 response = await client.get(url, params={"q": query}, headers=headers)
             if response.is_success:
                 return to_sources(response.json()["results"], "url", "snippet")
             reason = str(response.json()["error"]["message"])
-        except (httpx2.HTTPError, *receiving.MALFORMED):
+        except (httpx2.HTTPError, *http_client.MALFORMED):
             raise SearchFailed("the server didn't answer; check that it still runs") from None
         if response.status_code == 400:
             raise BadRequest(reason)
-        raise SearchFailed(reason.removeprefix(FAILED))
+        raise SearchFailed(reason.removeprefix(ERROR_PREFIX))
 
 
 class ChatClient:

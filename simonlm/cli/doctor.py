@@ -19,7 +19,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import format_size
 from simonlm.cli.server_client import base_url, served_models
 from simonlm.cli.terminal import print_table
-from simonlm.cli.trust import Folder
+from simonlm.cli.trust import FolderTrust
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.library import CUDA_LIBRARIES, binding, preload_cuda
@@ -44,7 +44,7 @@ def run(as_json: bool) -> int:
     """Print the results of all the checks, and return the exit status."""
     rows = _run_checks([_simonlm, _build, _devices, _cuda, _memory])
     try:
-        settings = Folder({}).settings()
+        settings = FolderTrust({}).settings()
     except SimonError as error:
         rows.append({"check": "settings", **vars(_problem(str(error)))})
     else:

@@ -34,7 +34,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(**given: object) -> None:
-            from simonlm.cli.trust import Folder
+            from simonlm.cli.trust import FolderTrust
 
             with reporting_errors():
                 logs.configure("info")
@@ -42,7 +42,9 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
                 for name, alias in ALIASES.items():
                     if given.get(alias) is not None:
                         values[name] = given[alias]
-                settings = Folder(values, names).settings() if names else Settings.load(**values)
+                settings = (
+                    FolderTrust(values, names).settings() if names else Settings.load(**values)
+                )
                 logs.configure(settings.log_level, settings.log_json)
                 command(settings=settings, **{name: given[name] for name in own})
 

@@ -111,10 +111,10 @@ def trust(
     ignore: Annotated[bool, typer.Option("--ignore", help="Ignore the files instead.")] = False,
 ) -> None:
     """Let commands use this folder's models.toml and .env, until those files change."""
-    from simonlm.cli.trust import Folder
+    from simonlm.cli.trust import FolderTrust
 
     with reporting_errors():
-        for line in Folder({}).save_decisions(trusted=not ignore):
+        for line in FolderTrust({}).save_decisions(trusted=not ignore):
             typer.echo(line)
 
 

@@ -14,7 +14,7 @@ from simonlm.cli.server_client import base_url, served_models
 from simonlm.cli.terminal import print_table
 from simonlm.errors import CantFetch, ConfigError, ModelError
 from simonlm.settings import Settings
-from simonlm.worker.survey import fetch_and_inspect
+from simonlm.worker.fetch_process import fetch_and_inspect
 
 
 def pull(settings: Settings) -> tuple[str, Path]:

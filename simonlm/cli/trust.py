@@ -87,7 +87,7 @@ class ConfigFile:
         return "".join(char if char.isprintable() else "?" for char in text)
 
 
-class Folder:
+class FolderTrust:
     """The current folder, as one command sees it."""
 
     def __init__(
@@ -258,7 +258,7 @@ def _question(undecided: list[tuple[ConfigFile, list[str]]]) -> str:
     for config, effects in undecided:
         others: list[str] = []
         with suppress(ConfigError):  # The file may be valid only with this command's flags.
-            others = Folder({})._effects(config)
+            others = FolderTrust({})._effects(config)
         lines.append(f"{config.describe(list(dict.fromkeys(effects + others)))}.\n")
     return f"{''.join(lines)}Do you trust {'them' if len(undecided) > 1 else 'it'}?"
 

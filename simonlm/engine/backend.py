@@ -40,7 +40,7 @@ class SequenceInput:
     slot: int
     position: int
     tokens: list[int]
-    outputs: int
+    n_outputs: int
     """How many of the last tokens need their logits."""
     candidates_only: bool = False
     """Whether `TopCandidates` may replace the full row of logits. Set only with one output."""
@@ -86,7 +86,7 @@ class Context(Protocol):
     slots: int
     max_batch: int
     max_outputs: int
-    memory: Literal["full", "window", "recurrent"]
+    memory_type: Literal["full", "swa", "recurrent"]
     """Full attention can rewind to any length. SWA and recurrent models may need a checkpoint."""
 
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
@@ -95,7 +95,7 @@ class Context(Protocol):
     def grow(self, cells: int) -> bool:
         """Enlarge the KV cache and keep its contents. Return False if memory is too short."""
 
-    def share(self, source: int, target: int, length: int) -> None:
+    def share_prefix(self, source: int, target: int, length: int) -> None:
         """Let the empty slot `target` share the first `length` cells of `source`, with no copy."""
 
     def can_rewind(self, slot: int, length: int) -> bool:

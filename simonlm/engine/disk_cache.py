@@ -321,6 +321,6 @@ class DiskCache:
 
     def _resumable_length(self, saved: PrefixHeader, tokens: list[int]) -> int:
         length = common_length(saved.tokens, tokens)
-        if self._context.memory == "full" or length == len(saved.tokens):
+        if self._context.memory_type == "full" or length == len(saved.tokens):
             return length
         return max((at for at in saved.checkpoints if at <= length), default=0)

@@ -156,13 +156,13 @@ class Engine:
         for sequence, decoded in batch.items():
             generation = sequence.generation
             try:
-                self._update_sequence(sequence, decoded, rows[row : row + decoded.outputs])
+                self._update_sequence(sequence, decoded, rows[row : row + decoded.n_outputs])
             except SimonError as error:
                 failed[generation.job.id] = error
             except Exception:
                 log.exception("job %d failed", generation.job.id)
                 failed[generation.job.id] = SimonError("sampling failed; the server's log says why")
-            row += decoded.outputs
+            row += decoded.n_outputs
             if not sequence.prefilling:  # Forced tokens can exist before the prefill has ended.
                 outputs += generation.take_outputs()
                 if generation.finished:

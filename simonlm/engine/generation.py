@@ -10,7 +10,7 @@ from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.grammar import Grammar
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
 from simonlm.engine.options import EngineOptions
-from simonlm.engine.phases import END, Phase, Piece, Scanner
+from simonlm.engine.phases import END, Phase, PhaseScanner, Piece
 from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler, log_softmax, top_tokens
 from simonlm.engine.speculative import NgramDrafter
 from simonlm.events import Logprob
@@ -39,7 +39,7 @@ class Generation:
             phases = {
                 name: _without_stops(phase, self._end_tokens) for name, phase in phases.items()
             }
-        self._scanner = Scanner(phases, job.start)
+        self._scanner = PhaseScanner(phases, job.start)
         self._logprob_buffer = None if job.logprobs is None else _LogprobBuffer(self._scanner)
         self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
         self._generated_text = bytearray()
@@ -65,11 +65,11 @@ class Generation:
         elif not job.max_tokens:
             self.finish("length")
         else:
-            self._enter()
+            self._enter_phase()
             self._append_forced_tokens()
 
     @property
-    def written(self) -> int:
+    def n_generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
     def sample(self, row: LogitsRow) -> None:
@@ -89,12 +89,12 @@ class Generation:
             self.finish("stop")
         self._append_forced_tokens()
 
-    def guess(self, max_tokens: int) -> tuple[list[int], list[float]]:
+    def draft(self, max_tokens: int) -> tuple[list[int], list[float]]:
         """Propose draft tokens, each with the probability that the draft is accepted up to it."""
-        max_tokens = min(max_tokens, self.job.max_tokens - self.written - 1)
+        max_tokens = min(max_tokens, self.job.max_tokens - self.n_generated - 1)
         if not self._drafter or self.finished or max_tokens <= 0:
             return [], []
-        tokens, acceptance = self._drafter.guess(max_tokens, MIN_DRAFT_ACCEPTANCE)
+        tokens, acceptance = self._drafter.draft(max_tokens, MIN_DRAFT_ACCEPTANCE)
         count = self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
         return tokens[:count], acceptance[:count]
 
@@ -115,9 +115,9 @@ class Generation:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _enter(self) -> None:
+    def _enter_phase(self) -> None:
         phase = self._load_phase()
-        self._entered_at = self.written
+        self._entered_at = self.n_generated
         self._loop = _LoopDetector()
         if not phase.inherits:
             self._grammar = phase.grammar.copy() if phase.grammar else None
@@ -130,7 +130,7 @@ class Generation:
         # `ignore_eos` bans the EOG tokens, but the request can still name one as a stop.
         text_phase = self._scanner.text_phase
         banned_ends = self._vocabulary.eog_tokens & text_phase.banned
-        if banned_ends and self.written >= self.job.min_tokens:
+        if banned_ends and self.n_generated >= self.job.min_tokens:
             for token in banned_ends - self.job.stop_tokens:
                 if any(self._vocabulary.piece(token) in stop for stop in text_phase.stops):
                     self._ignored_ends.add(token)
@@ -139,7 +139,7 @@ class Generation:
 
     def _grammar_mask(self, grammar: Grammar) -> Mask:
         allowed = grammar.allowed()
-        if self.written < self.job.min_tokens:
+        if self.n_generated < self.job.min_tokens:
             without_ends = allowed.copy()
             without_ends[list(self._end_tokens)] = False
             if without_ends.any():
@@ -179,7 +179,7 @@ class Generation:
         if self._phase.closing:
             spent = self._phase_tokens[self._scanner.phase]
         else:
-            spent = self.written - self._entered_at
+            spent = self.n_generated - self._entered_at
         return spent >= budget or self._loop.found
 
     def _close_phase(self) -> None:
@@ -226,11 +226,11 @@ class Generation:
             self._token_starts.add(len(self._generated_text))
             self._generated_text += text
         if self._scanner.phase not in (start_phase, END):
-            self._enter()
+            self._enter_phase()
         if self._scanner.phase != END and self._grammar and self._grammar.complete:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
-                self._enter()
+                self._enter_phase()
         output = TokenOutput(self.job.id, self._choice, token, start_phase, tuple(pieces), logprob)
         if self._logprob_buffer:
             self._logprob_buffer.add(output, len(text))
@@ -239,9 +239,9 @@ class Generation:
             self._outputs.append(output)
         if self._scanner.phase == END:
             self.finish("stop")
-        elif self.written >= self.job.max_tokens:
+        elif self.n_generated >= self.job.max_tokens:
             self.finish("length")
-        elif self.written == self.job.min_tokens:
+        elif self.n_generated == self.job.min_tokens:
             self._scanner.phases = self.job.phases
             self._load_phase()
 
@@ -264,7 +264,7 @@ class _LogprobBuffer:
     A token that is hidden, or all inside a marker or a stop string, loses its log-probability.
     """
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: PhaseScanner) -> None:
         self.pieces: list[Piece] = []
         """The text to attach to the next token that is released."""
         self._scanner = scanner

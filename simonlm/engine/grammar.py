@@ -13,7 +13,7 @@ MAX_CACHED_GRAMMARS = 32
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
-class TooComplex(BadRequest):
+class GrammarTooComplex(BadRequest):
     """llguidance has exceeded a parser limit, or reached a state that allows no token."""
 
 
@@ -51,12 +51,12 @@ class Grammar:
         """llguidance never raises: past a limit, its matcher only enters an error state."""
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().partition("\n")[0]
-            raise TooComplex(
+            raise GrammarTooComplex(
                 f"the schema or grammar can't be enforced ({reason:.300}); simplify it"
             )
 
 
-class Compiler:
+class GrammarCompiler:
     """Compiles and caches grammars, on any thread. llguidance releases the GIL meanwhile."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -46,7 +46,7 @@ def common_length(a: list[int], b: list[int]) -> int:
 class KVCacheManager:
     def __init__(self, context: Context, max_size: int) -> None:
         self.max_size = max_size
-        self.needs_checkpoints = context.memory != "full"
+        self.needs_checkpoints = context.memory_type != "full"
         self.uncounted = 0
         """The context has shown that at least this many cells are taken beyond `used`."""
         self.slots = [Slot(number) for number in range(context.slots)]
@@ -242,7 +242,7 @@ class KVCacheManager:
         return max((at for at in slot.checkpoints if at <= length), default=0)
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:
-        self._context.share(source.id, target.id, length)
+        self._context.share_prefix(source.id, target.id, length)
         direct = length == len(source.tokens) or self._context.can_rewind(source.id, length)
         if not (direct or self._restore(target, length, source.checkpoints[length])):
             return

@@ -16,7 +16,7 @@ from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError, ModelError
 
 DEFAULT_CONTEXT = 32768
-FIRST_POOL = 4096
+INITIAL_CELLS = 4096
 MIN_CONTEXT = 2048
 MIN_FULL_OFFLOAD_CONTEXT = 4096
 """The context length may shrink to this many tokens if the whole model then fits on the GPU."""
@@ -67,7 +67,7 @@ class ModelInfo:
         """The recurrent state of one sequence."""
         return sum(layer.state for layer in self.layout.layers)
 
-    def bytes_with(self, tokens: int) -> int:
+    def min_bytes(self, tokens: int) -> int:
         """The minimum memory that the model needs with a KV cache of `tokens` cells."""
         states = self.state_bytes * slot_count(PARALLEL_CANDIDATES[-1], recurrent=True)
         return self.weight_bytes + states + tokens * self.kv_bytes_per_token + RESERVE_BYTES
@@ -175,7 +175,9 @@ class _Planner:
         in_vram = self._tokens_in_vram(placement, parallel, SPARE_VRAM_BYTES)
         memory_limit = _usable_cells(min(max_cells, in_vram))
         kv_tokens = options.kv_tokens or max(n_ctx, min(preferred, memory_limit, growth_limit))
-        initial_cells = _initial_cells(kv_tokens, 4 * FIRST_POOL if all_in_vram else FIRST_POOL)
+        initial_cells = _initial_cells(
+            kv_tokens, 4 * INITIAL_CELLS if all_in_vram else INITIAL_CELLS
+        )
         vram = []
         if placement.offloaded and not self.shares_ram:
             vram = self._vram(placement, parallel)

@@ -52,7 +52,7 @@ class Piece(NamedTuple):
     """Generated text. An empty value signals that the phase's grammar is complete."""
 
 
-class Scanner:
+class PhaseScanner:
     """Assigns bytes to phases, however they are chunked. It holds back a possible marker."""
 
     def __init__(self, phases: Mapping[str, Phase], start: str) -> None:

@@ -73,7 +73,7 @@ class Ticket:
 
     @property
     def tokens_left(self) -> int:
-        return self.generation.job.max_tokens - self.generation.written
+        return self.generation.job.max_tokens - self.generation.n_generated
 
     @property
     def may_overtake(self) -> bool:
@@ -88,7 +88,7 @@ class Ticket:
 
     @property
     def still_short(self) -> bool:
-        return self.short_prompt and self.generation.written < SHORT_REPLY_TOKENS
+        return self.short_prompt and self.generation.n_generated < SHORT_REPLY_TOKENS
 
 
 class Scheduler:
@@ -250,7 +250,7 @@ class Scheduler:
         if ticket.preempted:
             return not self.running or self._step >= ticket.not_before
         earlier = sum(
-            other.arrival < ticket.arrival and other.generation.written < SHORT_REPLY_TOKENS
+            other.arrival < ticket.arrival and other.generation.n_generated < SHORT_REPLY_TOKENS
             for other in self._tickets.values()
         )
         return ticket.may_overtake or earlier < self._parallel
@@ -347,7 +347,7 @@ class Scheduler:
     def _preemption_order(self, sequence: Sequence) -> tuple[bool, bool, bool, int]:
         """A sort key: the sequence with the greatest key is preempted first."""
         ticket = self._tickets[sequence]
-        just_begun = ticket.short_prompt and ticket.generation.written < SHORT_REPLY_TOKENS // 2
+        just_begun = ticket.short_prompt and ticket.generation.n_generated < SHORT_REPLY_TOKENS // 2
         return (
             self._has_running_sibling(ticket),
             not just_begun,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # A sequence's generation imports the drafter.
     from simonlm.engine.sequence import Sequence
 
 MAX_DRAFT_TOKENS = 63
-MIN_SPEEDUP = {"full": 1.05, "window": 1.05, "recurrent": 1.3}
+MIN_SPEEDUP = {"full": 1.05, "swa": 1.05, "recurrent": 1.3}
 """The expected gain that drafting needs. A recurrent model redoes a whole step on a rejection."""
 MIN_PREFILL_ACCEPTANCE = 0.75
 """The acceptance probability above which a draft token joins the last step of a prefill."""
@@ -34,20 +34,20 @@ def propose(
     prefilling = any(sequence.prefilling for sequence in batch)
     if prefilling:  # A draft lengthens a prefill step, which only a lone sequence can afford.
         on_cpu = (costs.prefill_token_seconds or 0) > MIN_CPU_TOKEN_SECONDS
-        affordable = on_cpu and len(batch) == 1 and context.memory == "full"
+        affordable = on_cpu and len(batch) == 1 and context.memory_type == "full"
         limit = min(limit, TILE - 1) if affordable else 0
     drafts = []
     for sequence, count in zip(batch, counts, strict=True):
         # A recurrent model doesn't draft while it redoes a step, or rejections would pile up.
-        ready = count == sequence.pending and (count == 1 or context.memory != "recurrent")
-        drafts.append(sequence.generation.guess(limit if ready else 0))
+        ready = count == sequence.pending and (count == 1 or context.memory_type != "recurrent")
+        drafts.append(sequence.generation.draft(limit if ready else 0))
     acceptance = [probabilities for _, probabilities in drafts]
     offered = min(limit, sum(map(len, acceptance)))
     lengths = [0] * len(batch)
     if offered > 0 and prefilling:
         lengths = [sum(p > MIN_PREFILL_ACCEPTANCE for p in acceptance[0])]
     elif offered > 0 and (seconds := costs.decode_seconds(size, offered + 1)):
-        lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP[context.memory])
+        lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP[context.memory_type])
     for sequence, (tokens, _), length in zip(batch, drafts, lengths, strict=True):
         sequence.draft, sequence.before_draft = tokens[:length], {}
 
@@ -73,7 +73,7 @@ def draft_lengths(
 def checkpoint_before_drafts(batch: "Iterable[Sequence]", context: Context) -> None:
     """A recurrent state can't drop rejected tokens, so save it for the rollback."""
     for sequence in batch:
-        if sequence.draft and context.memory == "recurrent":
+        if sequence.draft and context.memory_type == "recurrent":
             slot = sequence.slot
             sequence.before_draft = {len(slot.tokens): context.checkpoint(slot.id)}
 
@@ -148,7 +148,7 @@ class NgramDrafter:
                 self._copy_end = self._next
             self._search(min(self._matched + 1, MAX_NGRAM_TOKENS))
 
-    def guess(self, max_tokens: int, min_acceptance: float) -> tuple[list[int], list[float]]:
+    def draft(self, max_tokens: int, min_acceptance: float) -> tuple[list[int], list[float]]:
         """Return a draft, and for each token the probability of acceptance up to that token."""
         following = self._text[self._next : self._next + max_tokens] if self._matched else ""
         tokens, acceptance, probability = [], [], 1.0

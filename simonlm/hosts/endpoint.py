@@ -17,7 +17,7 @@ from pydantic import Field
 from simonlm import logs
 from simonlm.api.body import parse_body
 from simonlm.api.fields import Stops
-from simonlm.api.openai.chat_messages import WireMessage, to_messages
+from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.replies import gather
 from simonlm.api.tasks import Parameters, TaskBody, task_result
 from simonlm.catalogue.entries import read_models_file

@@ -22,8 +22,8 @@ from simonlm.request import ChatRequest
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.target import Generate, Target
 from simonlm.settings import Settings
-from simonlm.worker.in_process import InProcess, Item
-from simonlm.worker.messages import FetchedModel, LoadRequest
+from simonlm.worker.in_process import InProcessModel
+from simonlm.worker.messages import FetchedModel, JobOutput, LoadRequest
 from simonlm.worker.worker import fetch_model
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 DEFAULT_MAX_TOKENS = 2048
 """A GPU call must state its duration, so a reply can't default to the rest of the context."""
 
-_loaded: list[InProcess] = []
+_loaded: list[InProcessModel] = []
 """The model that is loaded in the forked process, which ZeroGPU may reuse for the next call."""
 
 
@@ -44,10 +44,12 @@ def estimate_seconds(load: LoadRequest, request: ChatRequest | Query) -> int:
     return math.ceil(cold_start + prefill + tokens * (8 + 1.2 * gigabytes) / 1000)
 
 
-def _run_model(load: LoadRequest, request: ChatRequest | Query) -> Generator[Item, None, None]:
+def _run_model(load: LoadRequest, request: ChatRequest | Query) -> Generator[JobOutput, None, None]:
     """Errors are yielded, since ZeroGPU passes on only the class name of a raised exception."""
     try:
-        _loaded[:] = [model for model in _loaded if model.name == load.name] or [InProcess(load)]
+        _loaded[:] = [model for model in _loaded if model.name == load.name] or [
+            InProcessModel(load)
+        ]
     except SimonError as error:
         yield error
         return
@@ -90,7 +92,7 @@ class ZeroGpuTarget(Target):
     async def _call(self, request: ChatRequest | Query) -> AsyncGenerator[Event | Answer, None]:
         if self._jobs > self._settings.max_waiting:
             raise Overloaded(f"{self._jobs} requests wait for {self.name}; try again in a moment")
-        items: asyncio.Queue[Item] = asyncio.Queue()
+        items: asyncio.Queue[JobOutput] = asyncio.Queue()
         loop, client_left = asyncio.get_running_loop(), threading.Event()
 
         def forward_outputs(load: LoadRequest) -> None:

@@ -228,7 +228,7 @@ class ModelPool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
         info, settings = fetched.info, self._settings
         default_ctx = min(info.n_ctx_train, DEFAULT_CONTEXT, settings.kv_tokens or DEFAULT_CONTEXT)
-        size = info.bytes_with(model.entry.n_ctx_under(settings) or default_ctx)
+        size = info.min_bytes(model.entry.n_ctx_under(settings) or default_ctx)
         cpu_only = info.layout.input_bytes
         try:
             while model.queued:
@@ -313,7 +313,7 @@ class ModelPool:
         may_prefill = active or sorted(on_cpu, key=lambda model: model.last_used)[-1:]
         for model in on_cpu:
             assert model.worker
-            model.worker.share(ThreadShare(max(1, len(active)), may_prefill == [model]))
+            model.worker.set_thread_share(ThreadShare(max(1, len(active)), may_prefill == [model]))
         for model in self.models.values():
             # A download is told in advance the share that its conversion would get.
             parts = len(active) if model.preparing else len(active) + 1

@@ -10,7 +10,7 @@ from simonlm.errors import NotReady, Overloaded, PromptTooLong, RoutingLoop, Sim
 from simonlm.events import Done, Event, Events, Started, Waiting
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
-from simonlm.service.search import DEADLINE, RequestSearch
+from simonlm.service.search import TIMEOUT_SECONDS, RequestSearch
 from simonlm.service.target import Target
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class RoutedChat:
         may_wait = self._request.streamed and not has_ready_fallback
         events = target.chat(self._request, self._search, self._on_download if may_wait else None)
         # The time that the search takes doesn't count against the target's timeout.
-        search_seconds = DEADLINE if self._search.pending else 0
+        search_seconds = TIMEOUT_SECONDS if self._search.pending else 0
         first_events: list[Event] = []
         try:
             async with asyncio.timeout(timeout and timeout + search_seconds):

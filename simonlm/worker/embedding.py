@@ -37,7 +37,7 @@ class EmbeddingRunner:
     def prefill_when_idle(self, request: ChatRequest) -> None:
         """Do nothing: an embedding model will refuse the chat request that is announced."""
 
-    def share(self, share: ThreadShare) -> None:
+    def set_thread_share(self, share: ThreadShare) -> None:
         self._share = share
 
     def cancel(self, job: int) -> None:

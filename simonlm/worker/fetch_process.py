@@ -41,7 +41,7 @@ def fetch_and_inspect(
 
     def check_fits(info: ModelInfo) -> None:
         n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
-        needed, ram = info.bytes_with(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
+        needed, ram = info.min_bytes(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
         if needed > ram + vram:
             context = f" and {n_ctx:,} tokens of context" if info.kv_bytes_per_token else ""
             raise TooLarge(

@@ -13,10 +13,8 @@ from simonlm.request import ChatRequest
 from simonlm.worker.messages import FinalOutput, JobOutput, LoadRequest, StepOutputs
 from simonlm.worker.model_process import load_runner
 
-Item = JobOutput
 
-
-class InProcess:
+class InProcessModel:
     def __init__(self, load: LoadRequest) -> None:
         self.name = load.name
         self._steps: queue.SimpleQueue[StepOutputs] = queue.SimpleQueue()

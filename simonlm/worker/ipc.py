@@ -38,7 +38,7 @@ class Connection:
         with self._sending, suppress(ConnectionError):
             self._socket.sendall(data)
 
-    def has_answer(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         """Wait for data. Use only for request and reply, since buffered messages go unseen."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)

@@ -78,7 +78,7 @@ def _listen(parent: ParentConnection, loaded: Future[AnyRunner]) -> None:
         elif isinstance(message, PrefillHint):
             runner.prefill_when_idle(message.request)
         elif isinstance(message, ThreadShare):
-            runner.share(message)
+            runner.set_thread_share(message)
         else:
             runner.cancel(message.job)
         message = parent.receive()

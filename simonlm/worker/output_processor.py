@@ -33,19 +33,19 @@ class OutputProcessor:
         self._buffer: list[Output] = []
         self._flushed_at = 0.0
 
-    def tell(self, updates: list[JobUpdate]) -> None:
+    def submit(self, updates: list[JobUpdate]) -> None:
         """Queue the updates at once, after any buffered tokens. Call only on the engine thread."""
         if updates := [*self._buffer, *updates]:
             self._buffer, self._flushed_at = [], time.monotonic()
             self._updates.put(updates)
 
-    def tell_step(self, outputs: list[Output], step_seconds: float) -> None:
+    def submit_step(self, outputs: list[Output], step_seconds: float) -> None:
         """Buffer the tokens of fast steps: each message takes a core from the next engine step."""
         can_wait = time.monotonic() + step_seconds < self._flushed_at + MAX_BUFFER_SECONDS
         if can_wait and all(isinstance(output, TokenOutput) for output in outputs):
             self._buffer += outputs
         else:
-            self.tell([*outputs])
+            self.submit([*outputs])
 
     def run(self) -> None:
         """Runs while the engine takes its next step. An exception fails only its own job."""
@@ -65,7 +65,7 @@ class OutputProcessor:
             for parser in ended:
                 job = parser.job.id
                 try:
-                    if parser.needs_checking:
+                    if parser.needs_validation:
                         finish, fail = partial(self._finish, parser), partial(self._fail, job)
                         self._executors.submit("validation", job, finish, fail)
                     else:
@@ -82,7 +82,7 @@ class OutputProcessor:
             self._executors.cancel(job)
             return [(job, update.error)] if isinstance(update, JobFailure) else []
         parser = self._parsers.get(job)
-        return [(job, event) for event in parser.read(update)] if parser else []
+        return [(job, event) for event in parser.parse(update)] if parser else []
 
     def _send_outputs(self, outputs: StepOutputs) -> None:
         try:

@@ -118,7 +118,7 @@ class Runner:
         if self._idle_prefill:
             self._inbox.put(request)
 
-    def share(self, share: ThreadShare) -> None:
+    def set_thread_share(self, share: ThreadShare) -> None:
         self._inbox.put(share)
 
     def cancel(self, job: int) -> None:
@@ -150,7 +150,7 @@ class Runner:
             except queue.Empty:
                 if busy:
                     began = time.monotonic()
-                    self._outputs.tell_step(self._engine.step(), time.monotonic() - began)
+                    self._outputs.submit_step(self._engine.step(), time.monotonic() - began)
                     quiet_at = time.monotonic() + QUIET_SECONDS
                 elif self._can_work_idle:
                     self._work_idle()
@@ -172,14 +172,14 @@ class Runner:
         elif not isinstance(message, Prepared):
             self._preparing.discard(message.job)
             self._engine.cancel(message.job)
-            self._outputs.tell([message])
+            self._outputs.submit([message])
         elif message.parser and message.job in self._preparing:
             self._preparing.discard(message.job)
             if self._preparing_idle is not None:  # Its source stays, for the next quiet period.
                 self._executors.cancel(self._preparing_idle)
                 self._preparing_idle = None
             self._engine.submit(message.generations)
-            self._outputs.tell([message.parser])
+            self._outputs.submit([message.parser])
 
     def _prepare(self, job: int, request: ChatRequest | Query) -> None:
         """This runs on an executor's thread, so that a large request stalls no stream."""

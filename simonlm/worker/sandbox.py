@@ -87,7 +87,7 @@ class ProcessSandbox:
                 connection.send(message)
                 deadline = time.monotonic() + hang_seconds
                 while time.monotonic() < deadline:
-                    if connection.has_answer(POLL_SECONDS):
+                    if connection.poll(POLL_SECONDS):
                         answer = connection.receive()
                         break
                     raise_if_cancelled()

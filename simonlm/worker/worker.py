@@ -125,7 +125,7 @@ class Worker:
         with self._job(query) as outputs:
             return cast(Answer, await outputs.take())
 
-    def share(self, share: ThreadShare) -> None:
+    def set_thread_share(self, share: ThreadShare) -> None:
         self._shares.send(share)
 
     def prefill_when_idle(self, request: ChatRequest) -> None:

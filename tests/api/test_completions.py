@@ -2,7 +2,7 @@
 
 import pytest
 
-from simonlm.chat.raw import raw_tokens
+from simonlm.chat.prompt import raw_tokens
 from simonlm.request import Raw
 from tests.support.vocabularies import vocabulary
 

@@ -27,7 +27,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import download_safetensors, fetch, on_disk
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.progress import FetchCallbacks
-from simonlm.engine.llama.header import check
+from simonlm.engine.llama.header import check_gguf
 from simonlm.errors import ModelError
 from simonlm.settings import Settings
 from tests.support.hub import Fault, Hub
@@ -406,7 +406,7 @@ def test_a_whole_gguf_that_our_llama_cpp_cannot_read_stays_cached(hub, cache, tm
     for _ in range(2):
         path = fetch(ModelEntry(repo="own/m"), Settings(cache_dir=tmp_path))
         with pytest.raises(ModelError):
-            check(path)
+            check_gguf(path)
     assert path.read_bytes() == newer and hub.downloads == ["m.gguf"]
 
 

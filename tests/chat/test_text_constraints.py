@@ -8,7 +8,7 @@ from scripts import upstream
 from simonlm import errors
 from simonlm.chat.lark import Lark
 from simonlm.chat.text_constraints import constraint_expression, validate_constraint
-from simonlm.engine.grammar import TooComplex
+from simonlm.engine.grammar import GrammarTooComplex
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint
 from tests.support.grammars import BYTES, COMPILER, accepts
@@ -98,7 +98,7 @@ def descendants(kind):
 
 
 def test_every_error_crosses_a_process_boundary_unchanged():
-    with pytest.raises(TooComplex) as raised:
+    with pytest.raises(GrammarTooComplex) as raised:
         COMPILER.compile("start: start")
     kinds = descendants(errors.SimonError)
     for error in [raised.value, *(kind("a message", "field") for kind in kinds)]:

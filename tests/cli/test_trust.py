@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from simonlm.catalogue.catalogue import shipped_file
 from simonlm.cli.main import app
-from simonlm.cli.trust import Folder, is_tracked
+from simonlm.cli.trust import FolderTrust, is_tracked
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 from tests.support.search_engine import FACT, SearchEngine
@@ -168,10 +168,10 @@ def test_each_way_of_sending_text_elsewhere_needs_trust(user_models, files, word
     user_models(USER_MODELS)
     write(files)
     with pytest.raises(ConfigError, match="simonlm trust") as caught:
-        Folder({}).settings()
+        FolderTrust({}).settings()
     assert words in str(caught.value)
-    Folder({}).save_decisions(trusted=True)
-    Folder({}).settings()
+    FolderTrust({}).save_decisions(trusted=True)
+    FolderTrust({}).settings()
 
 
 @pytest.mark.parametrize("name", ["PORT", "simonlm_port"])
@@ -204,7 +204,7 @@ def test_a_file_that_sends_nothing_elsewhere_needs_no_trust(user_models, files):
     write(files)
     listed = simonlm("list")
     assert (listed.exit_code, listed.stderr) == (0, "")
-    Folder({}).settings()
+    FolderTrust({}).settings()
 
 
 def test_a_file_that_the_user_names_needs_no_trust(upstream):
@@ -246,7 +246,7 @@ def test_a_file_that_the_user_names_needs_no_trust(upstream):
 )
 def test_another_programs_file_changes_and_breaks_nothing(files, tracked, default_port):
     write(files, tracked)
-    settings = Folder({}).settings()
+    settings = FolderTrust({}).settings()
     assert settings.model_fields_set == set() and not settings.reads_folder_models
     assert simonlm("cache").exit_code == 0
 
@@ -284,7 +284,7 @@ def test_api_keys_in_another_programs_dotenv_are_used_unless_it_is_tracked(
 ):
     user_models(USER_MODELS)
     write({".env": "CLOUD_KEY=mine\nDATABASE_URL=db\nMAX_TOKENS=5"}, tracked)
-    settings = Folder({}).settings()
+    settings = FolderTrust({}).settings()
     assert (settings.variable("CLOUD_KEY"), settings.max_tokens) == (key, None)
 
 
@@ -398,13 +398,13 @@ def test_a_server_at_the_port_of_a_shared_dotenv_is_found(
 
     upstream.reply = as_json({"status": "ok", "role": "server"})
     default_port(upstream.server_port)
-    assert Folder({}).settings().port == upstream.server_port
+    assert FolderTrust({}).settings().port == upstream.server_port
 
 
 def test_another_programs_endless_page_is_not_taken_for_the_server(upstream, default_port):
     upstream.reply = Reply(itertools.repeat(b" " * 1000))
     write({".env": f"PORT={upstream.server_port}\nDATABASE_URL=db"}, tracked=False)
-    assert Folder({}).settings().port != upstream.server_port and upstream.keys == [None]
+    assert FolderTrust({}).settings().port != upstream.server_port and upstream.keys == [None]
 
 
 def test_chat_does_not_search_when_the_server_has_search_off(

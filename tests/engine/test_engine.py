@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.memory_plan import EngineConfig
-from tests.support.jobs import Results, cheap_guesses, job, run
+from tests.support.jobs import Results, cheap_drafts, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
 
@@ -42,7 +42,7 @@ arrivals = st.tuples(prompts, st.integers(1, 60), st.integers(0, 8), st.booleans
 @given(st.lists(arrivals, min_size=1, max_size=12))
 def test_each_job_gets_what_it_would_alone_however_tight_the_kv_cache(memory, arrivals):
     engine, context = engine_with(limit=200, cells=50, memory=memory)
-    cheap_guesses(engine)
+    cheap_drafts(engine)
     results, expected = Results(), {}
     for number, (prompt, count, steps, leaves) in enumerate(arrivals):
         engine.submit(job(number, prompt, count, checkpoints=(20,)))
@@ -68,7 +68,7 @@ conditions = st.tuples(st.sampled_from([0, 0, 1, 40, 130, 500]), st.booleans())
 @given(st.lists(st.tuples(arrivals, conditions, st.integers(1, 3)), min_size=1, max_size=8))
 def test_each_job_ends_though_the_context_disagrees_with_us_and_fails_to_grow(memory, arrivals):
     engine, context = engine_with(limit=200, cells=50, memory=memory)
-    cheap_guesses(engine)
+    cheap_drafts(engine)
     results = Results()
     for number, ((prompt, count, steps, _), condition, choices) in enumerate(arrivals):
         context.uncounted, context.can_grow = condition

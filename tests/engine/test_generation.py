@@ -9,20 +9,20 @@ from hypothesis import strategies as st
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.generation import Generation
-from simonlm.engine.grammar import Compiler
+from simonlm.engine.grammar import GrammarCompiler
 from simonlm.engine.job import TokenOutput
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase
 from simonlm.request import Sampling
 from tests.support.conversation import answer, chat_for, prepare, saying
-from tests.support.jobs import cheap_guesses, job
+from tests.support.jobs import cheap_drafts, job
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 from tests.support.vocabularies import template, vocabulary
 
 BYTES = ByteVocabulary("<|im_start|>")
 EOS = 256
-compiler_of = functools.cache(Compiler)
+compiler_of = functools.cache(GrammarCompiler)
 
 
 class Reply:
@@ -32,7 +32,7 @@ class Reply:
         start = len(request.prompt)
         self.context = ScriptedContext(lambda tokens: script(tokens[start:]))
         config = EngineConfig(4096, 4096, 4096, 1)
-        engine = cheap_guesses(Engine(self.context, vocab, config, options or EngineOptions()))
+        engine = cheap_drafts(Engine(self.context, vocab, config, options or EngineOptions()))
         engine.submit(request)
         outputs = []
         while engine.busy:

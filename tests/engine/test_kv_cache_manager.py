@@ -11,11 +11,11 @@ from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.llama.library import binding
 from simonlm.engine.options import EngineOptions
 from simonlm.request import Sampling
-from tests.support.jobs import Results, cheap_guesses, engine_of, job, run
+from tests.support.jobs import Results, cheap_drafts, engine_of, job, run
 
-MEMORIES = {"qwen3": "full", "gemma3": "window", "qwen35": "recurrent", "lfm2": "recurrent"}
+MEMORIES = {"qwen3": "full", "gemma3": "swa", "qwen35": "recurrent", "lfm2": "recurrent"}
 SYSTEM_TOKENS = 150
-assert SYSTEM_TOKENS > 4 * random_models.WINDOW
+assert SYSTEM_TOKENS > 4 * random_models.SLIDING_WINDOW
 
 
 @pytest.fixture(params=MEMORIES)
@@ -24,7 +24,7 @@ def open_tiny(request, tmp_path, load):
 
     def open_model(**options):
         model = load(path, n_threads=1, **options)
-        assert model.context.memory == MEMORIES[request.param]
+        assert model.context.memory_type == MEMORIES[request.param]
         return model
 
     return open_model
@@ -82,7 +82,7 @@ def test_a_rejected_draft_leaves_no_trace(open_tiny):
     prompt = text(0, SYSTEM_TOKENS + 20)
     reply = run(engine_of(open_tiny()), ask(0, prompt, 40)).tokens[0]
     prediction = [token if at % 9 < 8 else 3 + token % 7 for at, token in enumerate(reply)]
-    engine = cheap_guesses(engine_of(open_tiny()))
+    engine = cheap_drafts(engine_of(open_tiny()))
     results = run(engine, ask(0, prompt, 40, prediction=tuple(prediction)))
     assert results.all_stats[0].drafted > results.all_stats[0].accepted > 5
     assert_matches_uncached(open_tiny(), results, 0, prompt)
@@ -108,8 +108,8 @@ def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept)
 
 
 def test_a_tight_kv_cache_that_grows_evicts_and_preempts_changes_nothing(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
-    engine = cheap_guesses(engine_of(open_tiny(kv_tokens=512)))
+    monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
+    engine = cheap_drafts(engine_of(open_tiny(kv_tokens=512)))
     prompts = [text(n % 2, SYSTEM_TOKENS) + text(10 + n, 20 * n + 1) for n in range(7)]
     results = run(engine, *(ask(n, prompt, 60) for n, prompt in enumerate(prompts)))
     assert not results.failures
@@ -118,7 +118,7 @@ def test_a_tight_kv_cache_that_grows_evicts_and_preempts_changes_nothing(open_ti
 
 
 def test_a_kv_cache_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
     model, results = open_tiny(kv_tokens=1024), Results()
     engine, prompts = engine_of(model), [text(0, 20), text(0, 20) + text(1, 400)]
     engine.kv_cache.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
@@ -135,7 +135,7 @@ def test_a_reply_with_backend_sampling_can_still_use_drafts(open_tiny):
     def written(device, prediction=()):
         engine = engine_of(open_tiny(device_shortlist=device), options=EngineOptions(guess=device))
         jobs = [job(n, text(n, 60), 30, frozenset({2}), prediction=prediction) for n in range(3)]
-        return run(cheap_guesses(engine), *jobs)
+        return run(cheap_drafts(engine), *jobs)
 
     host = written(False)
     device = written(True, tuple(host.tokens[0][8:]))
@@ -157,7 +157,7 @@ def test_a_saved_state_is_keyed_by_the_file_the_library_and_the_cache_type(
 
 
 def test_backend_sampling_gives_the_same_tokens(open_tiny, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
     kinds = [{"top_k": 20}, {"temperature": 0}, {"top_k": 20, "presence_penalty": 1}, {}]
 
     def tokens(device):

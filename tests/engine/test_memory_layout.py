@@ -71,4 +71,4 @@ def test_max_memory_bytes_bounds_a_gpu_that_shares_the_ram(monkeypatch, tmp_path
     load = LoadRequest("tiny", path, ModelEntry(path=path), Settings(max_memory_bytes=limit))
     model = Model(path, load.options)
     model.close()
-    assert model.config.on_gpu == 1 and model.info.bytes_with(model.config.kv_tokens) < limit
+    assert model.config.on_gpu == 1 and model.info.min_bytes(model.config.kv_tokens) < limit

@@ -99,7 +99,7 @@ def test_the_context_shrinks_before_a_layer_moves_unless_it_is_given(real):
 def test_gemma_4s_per_layer_embeddings_take_ram_and_no_vram(real):
     info = real["gemma-4-e2b"]
     config = plan_memory(info, EngineOptions(), 8 * GB, 3 * GB)
-    assert info.bytes_with(0) > 3 * GB
+    assert info.min_bytes(0) > 3 * GB
     assert (config.gpu_layers, config.n_ctx) == (36, 32768)
     assert config.ram.fixed > 1.6 * GB + RESERVE_BYTES
 
@@ -153,7 +153,7 @@ def test_a_mac_plans_within_the_machines_free_memory_whatever_metal_reports(real
     info = real["qwen3-0.6b"]
     config = plan_memory(info, EngineOptions(), int(1.5 * GB), 11 * GB, shares_ram=True)
     assert config.gpu_layers == 29 and config.vram.at(config.kv_tokens) == 0
-    assert info.bytes_with(config.kv_tokens) < 1.5 * GB
+    assert info.min_bytes(config.kv_tokens) < 1.5 * GB
     ample = plan_memory(info, EngineOptions(), 24 * GB, 22 * GB, shares_ram=True)
     assert (ample.n_ctx, ample.initial_cells) == (32768, 4096)
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simonlm.engine.phases import END, Phase, Scanner
+from simonlm.engine.phases import END, Phase, PhaseScanner
 
 PHASES = {
     "start": Phase({b"<think>": "reasoning"}, otherwise="answer"),
@@ -14,7 +14,7 @@ FRAGMENTS = [b"<think>", b"</think>", b"<", b"</th", b" ", b"\n", b"a", b"b", b"
 
 
 def scan(pieces):
-    scanner, texts = Scanner(PHASES, "start"), {"reasoning": b"", "answer": b""}
+    scanner, texts = PhaseScanner(PHASES, "start"), {"reasoning": b"", "answer": b""}
     for phase, data in [*(p for piece in pieces for p in scanner.feed(piece)), *scanner.flush()]:
         texts[phase] += data
     return texts["reasoning"], texts["answer"], scanner.phase == END
@@ -36,6 +36,6 @@ def test_the_start_of_a_marker_is_text_if_the_reply_ends_there():
 
 
 def test_text_is_held_back_only_while_it_could_be_a_marker():
-    scanner = Scanner(PHASES, "answer")
+    scanner = PhaseScanner(PHASES, "answer")
     assert scanner.feed(b"go S") == [("answer", b"go ")]
     assert scanner.feed(b"o") == [("answer", b"So")]

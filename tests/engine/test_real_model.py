@@ -98,7 +98,7 @@ def test_padding_never_takes_a_step_past_the_largest_batch(smollm2, load):
 
 
 def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.memory_plan.FIRST_POOL", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
     model = load(exact)
     engine, prompt = engine_of(model), story(model, 13)
     assert 200 < len(prompt) < 250 and model.context.cells == 256

@@ -3,11 +3,11 @@
 import pytest
 
 from simonlm.engine.engine import Engine
-from simonlm.engine.grammar import Compiler
+from simonlm.engine.grammar import GrammarCompiler
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import Phase
-from tests.support.jobs import Results, cheap_guesses, job, run
+from tests.support.jobs import Results, cheap_drafts, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 
 FEW_STEPS = 4
@@ -72,12 +72,12 @@ def test_with_parallel_1_only_a_reply_that_is_known_to_be_short_runs_beside_anot
 @pytest.mark.parametrize("extra_tokens", ["draft", "forced"])
 def test_a_draft_or_forced_tokens_do_not_pause_another_stream_for_long(extra_tokens):
     words, context = ByteVocabulary(), ScriptedContext(lambda _: one_hot(1))
-    engine = cheap_guesses(Engine(context, words, EngineConfig(4096, 4096, 4096, 4)))
+    engine = cheap_drafts(Engine(context, words, EngineConfig(4096, 4096, 4096, 4)))
     engine.costs.prefill_token_seconds, engine.costs.record = 0.012, lambda *_: None
     if extra_tokens == "draft":
         fields = {"prediction": (1,) * 500}
     else:
-        grammar = Compiler(words).compile(f'start: /.../ "{"a" * 400}" /.+/')
+        grammar = GrammarCompiler(words).compile(f'start: /.../ "{"a" * 400}" /.+/')
         fields = {"phases": {"text": Phase(grammar=grammar)}}
     engine.submit(job(0, [2], 1000, logprobs=0))
     engine.submit(job(1, [3], 1000, **fields))

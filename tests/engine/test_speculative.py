@@ -13,7 +13,7 @@ from simonlm.engine.speculative import NgramDrafter, draft_lengths
 from simonlm.engine.step_costs import StepCosts
 from simonlm.request import Sampling
 from tests.support.conversation import chat_for, json_format, prepare
-from tests.support.jobs import cheap_guesses, job, run
+from tests.support.jobs import cheap_drafts, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 from tests.support.vocabularies import template
 
@@ -24,7 +24,7 @@ MARKOV_CHAIN = np.array([[0.1, 0.8, 0.1], [0.2, 0.1, 0.7], [0.6, 0.3, 0.1]])
 def draft_after(drafter, text):
     for token in text:
         drafter.add(token, chosen=True)
-    return bytes(drafter.guess(6, 0.01)[0])
+    return bytes(drafter.draft(6, 0.01)[0])
 
 
 def test_a_copy_is_followed_and_found_again_just_after_an_edit():
@@ -37,7 +37,7 @@ def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
     def acceptance_after(reply):
         drafter = NgramDrafter(b"abcdefghijklmnopqrstuvwxyz", ())
         assert draft_after(drafter, reply) == b"stuvwx"
-        return drafter.guess(1, 0)[1][0]
+        return drafter.draft(1, 0)[1][0]
 
     assert acceptance_after(b"abcdefghijklmno123qr") > 0.6 > acceptance_after(b"123qr")
 
@@ -46,13 +46,13 @@ def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
 def test_a_name_that_was_replaced_once_is_drafted_replaced_again(old, new):
     drafter = NgramDrafter(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
     draft_after(drafter, b"let " + new + b" = 0; for")
-    assert bytes(drafter.guess(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
+    assert bytes(drafter.draft(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
 
 
 def test_a_word_that_was_only_put_in_is_not_drafted_again():
     drafter = NgramDrafter(b"so let N = 0; for x: N += x|", ())
     draft_after(drafter, b"so let myN = 0; for")
-    assert bytes(drafter.guess(99, 0)[0]).startswith(b" x: N += x")
+    assert bytes(drafter.draft(99, 0)[0]).startswith(b" x: N += x")
 
 
 def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
@@ -75,7 +75,7 @@ def test_the_acceptance_falls_when_matches_keep_breaking():
     )
     for drafter in (fresh, often_wrong):
         draft_after(drafter, b"a")
-    assert often_wrong.guess(1, 0)[1][0] < fresh.guess(1, 0)[1][0] / 4
+    assert often_wrong.draft(1, 0)[1][0] < fresh.draft(1, 0)[1][0] / 4
 
 
 @pytest.mark.parametrize(("acceptance", "length"), [(0.5, 0), (0.75, 1), (0.9, 3), (0.99, 7)])
@@ -106,7 +106,7 @@ def test_sampling_with_drafts_keeps_the_distribution_and_even_the_tokens():
             EngineOptions(guess=speculative),
         )
         jobs = [job(n, [0], 500, sampling=Sampling(seed=n)) for n in range(8)]
-        return run(cheap_guesses(engine), *jobs)
+        return run(cheap_drafts(engine), *jobs)
 
     drafting = written(True)
     assert all(t.drafted > t.accepted > 100 for t in drafting.all_stats.values())
@@ -150,7 +150,7 @@ def test_a_forced_token_inside_an_accepted_draft_is_counted_once():
     whole = [*asked.prompt, *text.encode(), 256]
     context = ScriptedContext(lambda tokens: one_hot(whole[len(tokens)]))
     results = run(
-        cheap_guesses(Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 1))), asked
+        cheap_drafts(Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 1))), asked
     )
     stats = results.all_stats[asked.id]
     assert bytes(results.tokens[asked.id]).decode() == text

@@ -87,7 +87,7 @@ def find(query, **settings):
 
 def test_searxng_is_used_when_its_url_is_set(engine, monkeypatch):
     assert [source.snippet for source in find("faro", searxng_url=engine.url + "/")] == [FACT] * 3
-    monkeypatch.setattr(search, "DEADLINE", 1)
+    monkeypatch.setattr(search, "TIMEOUT_SECONDS", 1)
     for query, why in {"slow": "over 1 s", "empty": "found nothing", "limited": "429"}.items():
         with pytest.raises(SearchFailed, match=why):
             find(query, searxng_url=engine.url)

@@ -81,7 +81,7 @@ def answer(reply, vocabulary, script):
     engine.submit(reply.job)
     events = []
     while engine.busy:
-        events += [event for output in engine.step() for event in reply.read(output)]
+        events += [event for output in engine.step() for event in reply.parse(output)]
     return Outcome([*events, reply.done()])
 
 

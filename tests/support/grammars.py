@@ -6,13 +6,13 @@ import numpy as np
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.enforceable import enforceable_schema
-from simonlm.engine.grammar import Compiler
+from simonlm.engine.grammar import GrammarCompiler
 from simonlm.request import Schema
 from tests.support.scripted import ByteVocabulary
 
 BYTES = ByteVocabulary("<|im_start|>")
 END, CONTROL = 256, 257
-COMPILER = Compiler(BYTES)
+COMPILER = GrammarCompiler(BYTES)
 
 
 def grammar_of(schema, strict=False):

@@ -48,7 +48,7 @@ def run(engine, *jobs, results=None):
     raise AssertionError("the engine makes no progress")
 
 
-def cheap_guesses(engine):
+def cheap_drafts(engine):
     """Make a larger batch cost almost nothing more, so that every draft is verified."""
     engine.costs.decode_seconds = lambda smallest, count: [1 + n / 100 for n in range(count)]
     return engine

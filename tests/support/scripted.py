@@ -47,7 +47,7 @@ class ScriptedContext:
     max_batch, max_outputs = 64, 64
 
     def __init__(self, script, cells=4096, slots=6, memory="full"):
-        self.cells, self.slots, self.memory = cells, slots, memory
+        self.cells, self.slots, self.memory_type = cells, slots, memory
         self.script = script
         self.evaluated = self.steps = 0
         self.can_grow = True
@@ -62,7 +62,7 @@ class ScriptedContext:
     def decode(self, inputs):
         size = sum(len(run.tokens) for run in inputs)
         assert size <= self.max_batch
-        assert sum(run.outputs for run in inputs) <= self.max_outputs
+        assert sum(run.n_outputs for run in inputs) <= self.max_outputs
         if len(set().union(*self._held)) + self.uncounted + size > self.cells:
             raise KVCacheFull
         self.evaluated += size
@@ -72,7 +72,7 @@ class ScriptedContext:
             assert run.position == len(self._held[run.slot])
             self._held[run.slot] += [(next(self._serial), token) for token in run.tokens]
             tokens = self.tokens(run.slot)
-            rows += [self.script(tokens[: len(tokens) - i]) for i in reversed(range(run.outputs))]
+            rows += [self.script(tokens[: len(tokens) - i]) for i in reversed(range(run.n_outputs))]
         return [np.asarray(row, np.float32) for row in rows]
 
     def grow(self, cells):
@@ -80,19 +80,19 @@ class ScriptedContext:
             self.cells = cells
         return self.can_grow
 
-    def share(self, source, target, length):
+    def share_prefix(self, source, target, length):
         assert not self._held[target]
         self._held[target] = self._held[source][:length]
 
     def can_rewind(self, slot, length):
-        return self.memory == "full"
+        return self.memory_type == "full"
 
     def checkpoint(self, slot):
         return bytearray(repr(self.tokens(slot)).encode())
 
     def rewind(self, slot, length, checkpoint=None):
         del self._held[slot][length:]
-        if length and self.memory != "full":
+        if length and self.memory_type != "full":
             assert checkpoint == self.checkpoint(slot)
 
     def state_size(self, slot):

@@ -24,5 +24,5 @@ def test_tokens_are_buffered_only_if_the_next_step_will_end_in_time(
         monkeypatch.setattr(
             "simonlm.worker.output_processor.time.monotonic", lambda n=step: 9 + n * step_seconds
         )
-        processor.tell_step([output], step_seconds)
+        processor.submit_step([output], step_seconds)
     assert [len(processor._updates.get()) for _ in range(processor._updates.qsize())] == batch_sizes

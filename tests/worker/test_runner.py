@@ -27,7 +27,7 @@ from simonlm.settings import Settings
 from simonlm.worker import sandbox, token_queries
 from simonlm.worker.ipc import frame
 from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
-from simonlm.worker.opening import load_runner
+from simonlm.worker.model_process import load_runner
 from simonlm.worker.runner import QUIET_SECONDS
 from tests.support.server import wait_until
 from tests.support.vocabularies import vocabulary
@@ -82,8 +82,8 @@ def raising(error):
     ("owner", "method", "checked"),
     [
         (InputProcessor, "prepare", False),
-        (Generation, "_enter", False),
-        (OutputParser, "read", False),
+        (Generation, "_enter_phase", False),
+        (OutputParser, "parse", False),
         (OutputParser, "done", False),
         (OutputParser, "done", True),
     ],
@@ -91,7 +91,7 @@ def raising(error):
 def test_an_unexpected_exception_ends_its_own_job_with_an_error(
     tiny, monkeypatch, owner, method, checked, error
 ):
-    monkeypatch.setattr(OutputParser, "needs_checking", checked)
+    monkeypatch.setattr(OutputParser, "needs_validation", checked)
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, raising(error))
         result = tiny.result(0, HI)
@@ -101,7 +101,7 @@ def test_an_unexpected_exception_ends_its_own_job_with_an_error(
 
 def test_an_event_that_cannot_be_sent_ends_its_own_job_with_an_error(tiny, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(OutputParser, "read", lambda *_: [lambda: "no pickle holds a lambda"])
+        patch.setattr(OutputParser, "parse", lambda *_: [lambda: "no pickle holds a lambda"])
         assert type(tiny.result(0, HI)) is SimonError
     assert isinstance(tiny.result(1, HI), Done)
 
@@ -147,13 +147,13 @@ def test_idle_jobs_are_prepared_only_when_allowed_and_only_the_newest(tiny, monk
         return prefix_prefill(processor, job, request)
 
     monkeypatch.setattr(InputProcessor, "prefix_prefill", record)
-    tiny.runner.share(ThreadShare(may_prefill_when_idle=False))
+    tiny.runner.set_thread_share(ThreadShare(may_prefill_when_idle=False))
     prompts = [str(number) for number in range(20)]
     for prompt in prompts:
         tiny.runner.prefill_when_idle(ChatRequest((Message("system", prompt), *HI.messages)))
     time.sleep(2 * QUIET_SECONDS)
     assert not prepared
-    tiny.runner.share(ThreadShare())
+    tiny.runner.set_thread_share(ThreadShare())
     wait_until(lambda: prepared == prompts[-MAX_IDLE_JOBS:], 30)
 
 

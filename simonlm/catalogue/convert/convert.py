@@ -13,7 +13,7 @@ from simonlm.catalogue.convert.architectures import Architecture, Config, read_c
 from simonlm.catalogue.convert.tensors import Tensor, list_tensors
 from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
 from simonlm.catalogue.hub import require_space
-from simonlm.engine.llama.header import check
+from simonlm.engine.llama.header import check_gguf
 from simonlm.engine.llama.quantize import QUANTS, quantize
 from simonlm.errors import ModelError
 from simonlm.userfiles import read_text
@@ -64,7 +64,7 @@ def convert(folder: Path, target: Path, quant: str) -> None:
         if quant != "F16":
             result = scratch / f"{quant}.gguf"
             quantize(scratch / "F16.gguf", result, quant)
-        check(result)
+        check_gguf(result)
         result.replace(target)
     except OSError as error:
         raise ModelError(
@@ -98,5 +98,5 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             writer.write_tensor_data(tensor.read().astype(tensor.dtype))
     finally:
-        with suppress(OSError):  # If the final flush fails, `check` reports the truncated file.
+        with suppress(OSError):  # If the final flush fails, `check_gguf` reports it.
             writer.close()

@@ -15,9 +15,9 @@ from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
 from simonlm.chat.lark_rules import compile_error, compiles, json_expression
-from simonlm.chat.schemas.dialects import NUMBER_KEYWORDS, normalised, resolve_ref
 from simonlm.chat.schemas.graph import STRING_KEYWORDS, GraphTooLarge, SchemaGraph
 from simonlm.chat.schemas.json_grammar import IN_ORDER, schema_expression
+from simonlm.chat.schemas.normalisation import NUMBER_KEYWORDS, normalised, resolve_ref
 from simonlm.chat.schemas.string_keywords import FORMAT_CHECKS, FORMAT_PATTERNS, WITHOUT_LOOKAHEAD
 from simonlm.chat.schemas.validation import InvalidSchema, check_schema
 from simonlm.errors import BadRequest

@@ -9,7 +9,7 @@ from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, v
 from jsonschema.exceptions import SchemaError, ValidationError, best_match
 from referencing import Registry
 
-from simonlm.chat.schemas.dialects import normalised
+from simonlm.chat.schemas.normalisation import normalised
 from simonlm.chat.schemas.string_keywords import FORMAT_CHECKS, matches
 from simonlm.request import Json
 from simonlm.wire import refuse_constant

@@ -19,7 +19,7 @@ _ESCAPE_QUOTE_OR_BRACE = re.compile(r'\\.?|["{}]', re.DOTALL)
 class CallParser:
     def __init__(self) -> None:
         self.name: str | None = None
-        self.unread = ""
+        self.buffer = ""
         self._arguments: list[str] = []
 
     def emit(self, json_text: str) -> None:
@@ -31,36 +31,36 @@ class CallParser:
 
     def skip(self, text: str) -> Steps[bool]:
         """Consume `text` if it comes next, and return whether it did."""
-        while len(self.unread) < len(text) and text.startswith(self.unread):
+        while len(self.buffer) < len(text) and text.startswith(self.buffer):
             yield
-        found = self.unread.startswith(text)
-        self.unread = self.unread.removeprefix(text)
+        found = self.buffer.startswith(text)
+        self.buffer = self.buffer.removeprefix(text)
         return found
 
     def take_until(self, *markers: str) -> Steps[str]:
         """Consume and return the text before the first marker, leaving the marker unconsumed."""
-        while not any(marker in self.unread for marker in markers):
+        while not any(marker in self.buffer for marker in markers):
             yield
-        end = min(self.unread.index(marker) for marker in markers if marker in self.unread)
-        text, self.unread = self.unread[:end], self.unread[end:]
+        end = min(self.buffer.index(marker) for marker in markers if marker in self.buffer)
+        text, self.buffer = self.buffer[:end], self.buffer[end:]
         return text
 
     def take_through(self, marker: str) -> Steps[str]:
         """Return the text before the marker, and consume both."""
         text = yield from self.take_until(marker)
-        self.unread = self.unread[len(marker) :]
+        self.buffer = self.buffer[len(marker) :]
         return text
 
     def emit_string(self, end: str) -> Steps[None]:
         """Stream the unescaped text before `end` as a JSON string."""
         self.emit('"')
         while True:
-            text, found, rest = self.unread.partition(end)
+            text, found, rest = self.buffer.partition(end)
             if not found:  # Hold back a suffix that may be the start of `end`.
                 held = next(n for n in reversed(range(len(end))) if text.endswith(end[:n]))
                 text, rest = text[: len(text) - held], end[:held]
             self.emit(json.dumps(text, ensure_ascii=False)[1:-1])
-            self.unread = rest
+            self.buffer = rest
             if found:
                 return self.emit('"')
             yield
@@ -69,8 +69,8 @@ class CallParser:
         """Stream the JSON object that comes next, unchanged."""
         depth, in_string = 0, False
         while True:
-            end = len(self.unread)
-            for match in _ESCAPE_QUOTE_OR_BRACE.finditer(self.unread):
+            end = len(self.buffer)
+            for match in _ESCAPE_QUOTE_OR_BRACE.finditer(self.buffer):
                 if match[0] == "\\":  # The escaped character has not arrived yet.
                     end = match.start()
                 elif match[0] == '"':
@@ -78,7 +78,7 @@ class CallParser:
                 elif not in_string:
                     depth += 1 if match[0] == "{" else -1
                     if depth == 0:
-                        return self.emit(self.unread[: match.end()])
-            self.emit(self.unread[:end])
-            self.unread = self.unread[end:]
+                        return self.emit(self.buffer[: match.end()])
+            self.emit(self.buffer[:end])
+            self.buffer = self.buffer[end:]
             yield

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
-from simonlm.chat.schemas.dialects import respelled
+from simonlm.chat.schemas.normalisation import respelled
 from simonlm.chat.template import Template, TemplateRejected
 from simonlm.chat.tools.format import ToolCallFormat
 from simonlm.chat.tools.gemma4 import Gemma4
@@ -31,9 +31,9 @@ class ToolSupport:
     """Whether the template renders earlier calls. If not, they go into their message's text."""
 
     @property
-    def speaks_after(self) -> bool:
+    def allows_text_after(self) -> bool:
         """Whether text after a call is an answer. Models that need `instruction` invent results."""
-        return self.format.speaks_after and self.lists_tools
+        return self.format.allows_text_after and self.lists_tools
 
     def instruction(self, tools: Sequence[Tool]) -> str:
         listing = "\n".join(

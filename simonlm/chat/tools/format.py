@@ -22,9 +22,9 @@ class ToolCallFormat(ABC):
     markers = ""
     """The call's other markup, concatenated. Any part of it may be a control token."""
     parallel = True
-    speaks_after = False
+    allows_text_after = False
     """Whether text after a call belongs to the answer. If not, the model has failed to stop."""
-    ends_thought = True
+    opens_in_reasoning = True
     """Whether the opener also begins a call inside reasoning."""
     often_untagged = False
     """Whether some models leave out the tags, and write only the call's JSON."""
@@ -38,7 +38,7 @@ class ToolCallFormat(ABC):
         """Return a Lark expression for one call, from after its opener to its end."""
 
     @abstractmethod
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         """Parse a call that the grammar has allowed: set `parser.name` and emit the arguments."""
 
 

@@ -33,7 +33,7 @@ class Gemma4(ToolCallFormat):
             calls.append(f"{lark.text(name)} {_GemmaRules(lark, graph).value(graph.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through("call:")
         parser.name = yield from parser.take_until("{")
         yield from _parse_value(parser)

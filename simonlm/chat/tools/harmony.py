@@ -31,7 +31,7 @@ class Harmony(ToolCallFormat):
         )
         return f'"." {name_and_arguments(lark, tools, header)}'
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(".")
         parser.name = yield from parser.take_until(" ", "<")
         yield from parser.take_through(MESSAGE)

@@ -11,8 +11,10 @@ HEAD, MIDDLE, TAIL = '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
 class Hermes(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
-    speaks_after = True
-    ends_thought = False  # Qwen3 and SmolLM3 rehearse a call in their reasoning, then make it.
+    allows_text_after = True
+    opens_in_reasoning = (
+        False  # Qwen3 and SmolLM3 rehearse a call in their reasoning, then make it.
+    )
     often_untagged = True
 
     def write(self, call: ToolCall) -> str:
@@ -22,7 +24,7 @@ class Hermes(ToolCallFormat):
         call = name_and_arguments(lark, tools, lark.text(MIDDLE))
         return f"{lark.text(HEAD)} {call} {lark.marker(TAIL)}"
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(HEAD)
         parser.name = yield from parser.take_through(MIDDLE)
         yield from parser.emit_object()

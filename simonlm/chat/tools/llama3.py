@@ -19,7 +19,7 @@ class Llama3(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         return f'{lark.text(HEAD)}? {name_and_arguments(lark, tools, lark.text(MIDDLE))} "}}"'
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.skip(HEAD)
         parser.name = yield from parser.take_through(MIDDLE)
         yield from parser.emit_object()

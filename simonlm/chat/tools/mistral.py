@@ -23,7 +23,7 @@ class MistralList(ToolCallFormat):
         call = name_and_arguments(lark, tools, lark.text(MIDDLE))
         return f'("[" | " ") {lark.text(HEAD)} {call} ({lark.text(BEFORE_ID)} {ID} "\\"")? "}}"'
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(HEAD)
         parser.name = yield from parser.take_through(MIDDLE)
         yield from parser.emit_object()
@@ -46,7 +46,7 @@ class Mistral(ToolCallFormat):
         call_id = f"({lark.marker('[CALL_ID]')} {ID})? " if self._with_id else ""
         return name_and_arguments(lark, tools, call_id + lark.marker("[ARGS]"))
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         parser.name = yield from parser.take_until("[")
         yield from parser.take_through("[ARGS]")
         yield from parser.emit_object()

@@ -22,7 +22,7 @@ FINITE_TYPES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 class QwenXml(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
-    speaks_after = True
+    allows_text_after = True
 
     def write(self, call: ToolCall) -> str:
         values = {k: v if isinstance(v, str) else dumps(v) for k, v in call.arguments.items()}
@@ -36,7 +36,7 @@ class QwenXml(ToolCallFormat):
             calls += [f"{head} {_parameters(lark, graph, root)}" for root in graph[graph.root]]
         return f"{lark.text(FUNCTION)} {lark.either(calls)}"
 
-    def read(self, parser: CallParser, tools: Schemas) -> Steps[None]:
+    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(FUNCTION)
         parser.name = name = yield from parser.take_through(">\n")
         graph, comma = graph_of(tools[name]), ""

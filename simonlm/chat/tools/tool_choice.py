@@ -21,7 +21,7 @@ class AllowedTools:
     """The schemas of the tools that the model may call. Empty if the reply must be text."""
     required: bool
     parallel: bool
-    tempted: bool
+    in_prompt: bool
     """Whether the prompt shows tools or calls, which the model might copy."""
 
 

@@ -29,7 +29,7 @@ class BackendSamplers:
     def configure(self, handle: Any, inputs: Iterable[SequenceInput]) -> None:
         """Attach or detach a slot's chain only when its need changes, as that takes about 20 ms."""
         for seq in inputs:
-            if seq.outputs and seq.candidates_only != (seq.slot in self._chains):
+            if seq.n_outputs and seq.candidates_only != (seq.slot in self._chains):
                 chain = self._new_chain() if seq.candidates_only else None
                 self._llama.llama_set_sampler(handle, seq.slot, chain)
                 if chain:

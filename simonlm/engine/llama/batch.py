@@ -31,6 +31,6 @@ class Batch:
             self._tokens[start:end] = seq.tokens
             self._positions[start:end] = range(seq.position, seq.position + count)
             self._seq_ids[start:end] = [seq.slot] * count
-            self._outputs[start:end] = [0] * (count - seq.outputs) + [1] * seq.outputs
+            self._outputs[start:end] = [0] * (count - seq.n_outputs) + [1] * seq.n_outputs
         self._batch.n_tokens = end
         return self._batch

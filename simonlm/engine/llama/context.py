@@ -59,11 +59,11 @@ class LlamaContext:
         self._samplers: BackendSamplers | None = None
         self._n_vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._n_swa = llama.llama_model_n_swa(model)
-        self.memory: Literal["full", "window", "recurrent"] = "window" if self._n_swa else "full"
+        self.memory_type: Literal["full", "swa", "recurrent"] = "swa" if self._n_swa else "full"
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
-            self.memory = "recurrent"
-        self.slots = slot_count(config.parallel, recurrent=self.memory == "recurrent")
-        self._pads = pads and self.memory == "full"
+            self.memory_type = "recurrent"
+        self.slots = slot_count(config.parallel, recurrent=self.memory_type == "recurrent")
+        self._pads = pads and self.memory_type == "full"
         self._n_seq_max = self.slots + 1 if self._pads else self.slots  # Padding needs a sequence.
         self.max_batch = MAX_BATCH_TOKENS
         self.max_outputs = max(self._n_seq_max, 64)
@@ -94,7 +94,7 @@ class LlamaContext:
             raise KVCacheFull
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
-        if not (rows := sum(seq.outputs for seq in inputs)):
+        if not (rows := sum(seq.n_outputs for seq in inputs)):
             # `llama_decode` returns before a GPU has finished, so wait, or the step looks free.
             self._llama.llama_synchronize(self._handle)
             return []
@@ -146,12 +146,12 @@ class LlamaContext:
             raise RuntimeError(f"the KV cache was lost while it grew: {last_error()}")
         return grown
 
-    def share(self, source: int, target: int, length: int) -> None:
+    def share_prefix(self, source: int, target: int, length: int) -> None:
         self._llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
     def can_rewind(self, slot: int, length: int) -> bool:
-        if self.memory != "window":
-            return self.memory == "full"
+        if self.memory_type != "swa":
+            return self.memory_type == "full"
         # llama.cpp would rewind even if the sliding window at `length` has lost cells.
         oldest = self._llama.llama_memory_seq_pos_min(self._memory, slot)
         return bool(0 <= oldest <= max(0, length - self._n_swa))
@@ -236,12 +236,12 @@ class LlamaContext:
     ) -> list[LogitsRow]:
         rows: list[LogitsRow] = []
         for seq, end in zip(inputs, accumulate(len(seq.tokens) for seq in inputs), strict=True):
-            if not seq.outputs:
+            if not seq.n_outputs:
                 continue
             if seq.candidates_only and (top := samplers.candidates(self._handle, end - 1)):
                 rows.append(top)
             else:
-                rows.extend(self._logits(len(rows) + seq.outputs)[len(rows) :])
+                rows.extend(self._logits(len(rows) + seq.n_outputs)[len(rows) :])
         return rows
 
     def _params(self, cells: int) -> Any:

@@ -56,7 +56,7 @@ def split_files(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)] or [name]
 
 
-def check(path: Path) -> None:
+def check_gguf(path: Path) -> None:
     """Raise `ModelError` unless this file, which may be one part of a split, is a valid GGUF."""
     with _open_header(path):
         pass

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 from simonlm.chat.output_parser import Utf8Decoder
 from simonlm.chat.output_validation import schema_violations
 from simonlm.chat.sandbox import Sandbox
-from simonlm.engine.phases import Phase, Piece, Scanner
+from simonlm.engine.phases import Phase, PhaseScanner, Piece
 from simonlm.events import (
     CallArguments,
     CallStarted,
@@ -27,8 +27,8 @@ from simonlm.events import (
     Usage,
 )
 from simonlm.request import ChatRequest
+from simonlm.service.upstream.http_client import LimitExceeded
 from simonlm.service.upstream.ignored_fields import ignored_field_warnings
-from simonlm.service.upstream.receiving import LimitExceeded
 from simonlm.wire import Many, Wire
 
 THINK_TAGS = {b"<think>": "reasoning", b"</think>": "after_reasoning"}
@@ -178,7 +178,7 @@ class StreamedChoice:
     _pieces: list[str] = field(default_factory=list)
     _call_indexes: dict[object, int] = field(default_factory=dict)
     _logprobs: list[Logprob] = field(default_factory=list)
-    _scanner: Scanner = field(default_factory=lambda: Scanner(PHASES, "start"))
+    _scanner: PhaseScanner = field(default_factory=lambda: PhaseScanner(PHASES, "start"))
     _reasoning: Utf8Decoder = field(default_factory=lambda: Utf8Decoder(trimmed=True))
 
     def feed(self, wire: WireChoice) -> Iterator[Event]:

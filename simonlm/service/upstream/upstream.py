@@ -30,9 +30,9 @@ from simonlm.queries import Answer, Embed, Query
 from simonlm.request import VIA, ChatRequest, Json
 from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.target import Backoff, Generate, Target
-from simonlm.service.upstream import queries, receiving
+from simonlm.service.upstream import http_client, queries
+from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
 from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse, join_embeddings
-from simonlm.service.upstream.receiving import MALFORMED, LimitExceeded
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
 from simonlm.settings import Settings
@@ -90,7 +90,7 @@ class Upstream(Target):
         except httpx2.InvalidURL as error:
             raise ConfigError(f"the `url` of {name} is wrong ({error}); correct it") from None
         base = url.copy_with(path="/v1") if url.path == "/" else url
-        self._client = receiving.client(base, direct=own_server)
+        self._client = http_client.client(base, direct=own_server)
         silence = math.inf if own_server else settings.upstream_silence_seconds
         self._silence_seconds = silence
         self._first_chunk_seconds = max(PREFILL_FACTOR * silence, entry.first_token_seconds or 0)
@@ -130,7 +130,7 @@ class Upstream(Target):
             _timeout(SHORT_TIMEOUT_SECONDS),
             self._send("GET", "models", None, self._headers(())) as response,
         ):
-            return await receiving.read_json(response, MAX_REPLY_BYTES, queries.model_ids)
+            return await http_client.read_json(response, MAX_REPLY_BYTES, queries.model_ids)
 
     def _acquire(self, *_: object) -> nullcontext[Generate]:
         return nullcontext(self._generate)
@@ -164,7 +164,7 @@ class Upstream(Target):
             url = str(self._client.base_url.join(request.path))
             async with self._post(url, request.body, via, warnings) as response:
                 async with _timeout(self._first_chunk_seconds):
-                    part = await receiving.read_json(response, MAX_REPLY_BYTES, request.convert)
+                    part = await http_client.read_json(response, MAX_REPLY_BYTES, request.convert)
                 parts = [join_embeddings([*parts, part]) if isinstance(query, Embed) else part]
         self._backoff.reset()
         return Answer(self.name, parts[0], tuple(warnings))
@@ -172,7 +172,7 @@ class Upstream(Target):
     async def _events(self, response: httpx2.Response, parser: StreamParser) -> Events:
         """Yield one response's events. Output resets the timeout, but keep-alive chunks don't."""
         timeout, waited = self._first_chunk_seconds, 0.0
-        async with aclosing(receiving.read_sse(response, MAX_STREAM_BYTES)) as stream:
+        async with aclosing(http_client.read_sse(response, MAX_STREAM_BYTES)) as stream:
             while True:
                 began = time.monotonic()  # Time spent waiting for our own client is not counted.
                 try:
@@ -189,7 +189,7 @@ class Upstream(Target):
                         async with _timeout(CLOSE_TIMEOUT_SECONDS):
                             await anext(stream, None)
                     break
-                chunk = await receiving.parse(data, Chunk.model_validate) if data else Chunk()
+                chunk = await http_client.parse(data, Chunk.model_validate) if data else Chunk()
                 if chunk.error:
                     raise self._status_error(500, {"error": chunk.error})
                 warnings = chunk.warnings[:MAX_WARNINGS]
@@ -345,7 +345,7 @@ async def _error_body(response: httpx2.Response) -> object:
     data = bytearray()
     with suppress(NoOutput, LimitExceeded, httpx2.HTTPError, ValueError):
         async with _timeout(SHORT_TIMEOUT_SECONDS):
-            async for piece in receiving.read_slices(response, MAX_ERROR_BYTES):
+            async for piece in http_client.read_slices(response, MAX_ERROR_BYTES):
                 data += piece
     text = data.decode(errors="replace")
     with suppress(ValueError, RecursionError):

@@ -10,7 +10,7 @@ import pytest
 from bench.material import ORDER
 from simonlm.chat.lark import Lark
 from simonlm.chat.lark_rules import json_expression
-from simonlm.chat.output_parser import ParsedCall
+from simonlm.chat.output_parser import ParsedToolCall
 from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.tools.gemma4 import Gemma4
@@ -196,7 +196,7 @@ def test_a_calls_arguments_may_come_in_any_order(call_format):
         arguments = ones(keys) | {"c": [ones("yx")]}
         text = call_text(call_format, arguments)
         assert accepts(grammar, text)
-        call = ParsedCall(0, 0, call_format, tools)
+        call = ParsedToolCall(0, 0, call_format, tools)
         list(call.add(text.encode()))
         assert call.arguments == json.dumps(arguments)
     assert not accepts(grammar, call_text(call_format, ones("a")))

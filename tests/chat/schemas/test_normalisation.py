@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from simonlm.chat.schemas.dialects import normalised
 from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
-from simonlm.chat.schemas.showing import instruction
+from simonlm.chat.schemas.normalisation import normalised
+from simonlm.chat.schemas.system_prompt import instruction
 from simonlm.chat.schemas.validation import violation
 from simonlm.errors import BadRequest
 from simonlm.request import Schema

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simonlm.chat.output_parser import ParsedCall
+from simonlm.chat.output_parser import ParsedToolCall
 from simonlm.chat.template import Template
 from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.request import Message, ToolCall
@@ -145,7 +145,7 @@ def test_a_call_parses_the_same_however_it_is_chunked(name, text, cuts):
         .removeprefix(call_format.opener)
         .encode()
     )
-    call = ParsedCall(0, 0, call_format, {"get": TOOLS[0]["function"]["parameters"]})
+    call = ParsedToolCall(0, 0, call_format, {"get": TOOLS[0]["function"]["parameters"]})
     cuts = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     for start, end in pairwise(cuts):
         list(call.add(data[start:end]))

@@ -17,7 +17,7 @@ from simonlm.queries import Count, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Constraint, Message
 from simonlm.service.search import WebSearch
 from simonlm.service.service import Service
-from simonlm.service.upstream import receiving, stream_parser, upstream
+from simonlm.service.upstream import http_client, stream_parser, upstream
 from simonlm.settings import Settings
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.server import free_port
@@ -268,7 +268,7 @@ def test_decompressing_a_large_body_does_not_block_the_event_loop(far):
         await events.aclose()
         return turns
 
-    assert with_service(count_turns) >= 2**20 // receiving.SLICE_BYTES
+    assert with_service(count_turns) >= 2**20 // http_client.SLICE_BYTES
 
 
 def test_a_fallback_and_an_unknown_name_are_in_the_warnings(far):

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from simonlm.chat.schemas.dialects import respelled
+from simonlm.chat.schemas.normalisation import respelled
 from simonlm.request import Json
 
 HOLDS_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
