@@ -103,8 +103,10 @@ class EmbeddingRunner:
         if isinstance(given, str):
             head = given[: MAX_TOKEN_CHARS * n_ctx]
             tokens = [*leading, *vocabulary.encode(head, parse_special=False), *trailing]
-            count = max(len(tokens) * len(given) // len(head), len(given) // MAX_TOKEN_CHARS)
-            count = count if head == given else max(count, n_ctx + 1)
+            count = len(tokens)
+            if head != given:  # The text is too long in any case, so its count is estimated.
+                estimate = count * len(given) // len(head)
+                count = max(estimate, len(given) // MAX_TOKEN_CHARS, n_ctx + 1)
         else:
             tokens, count = list(given), len(given)
             # Only the special tokens at both ends tell this model's ids from LangChain's ids.

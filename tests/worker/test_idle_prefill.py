@@ -1,13 +1,9 @@
 """Idle prefill: which prompt is built, and how the scheduler treats it."""
 
-import asyncio
-
 import pytest
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.memory_plan import EngineConfig
-from simonlm.events import CallArguments, CallStarted, Reasoning, Text
-from simonlm.worker.output_queue import OutputQueue
 from tests.support.conversation import answer, called, chat_for, prepare, result, saying, tool
 from tests.support.jobs import job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
@@ -96,25 +92,3 @@ def test_an_idle_job_that_does_not_fit_is_only_logged(caplog):
     engine.submit(idle_job(7))
     run_idle(engine)
     assert "An idle prefill failed: memory ran out" in caplog.text
-
-
-def test_queued_events_are_joined_but_never_across_kinds_or_choices():
-    start = CallStarted(0, 0, "id", "f")
-    output_queue = OutputQueue()
-    for kind in (
-        lambda text: Reasoning(0, text),
-        lambda text: Text(0, text),
-        lambda text: Text(1, text),
-    ):
-        output_queue.put(kind("a"))
-        output_queue.put(kind("b"))
-    for event in (start, CallArguments(0, 0, "{"), CallArguments(0, 0, "}")):
-        output_queue.put(event)
-    taken = [asyncio.run(output_queue.take()) for _ in range(5)]
-    assert taken == [
-        Reasoning(0, "ab"),
-        Text(0, "ab"),
-        Text(1, "ab"),
-        start,
-        CallArguments(0, 0, "{}"),
-    ]

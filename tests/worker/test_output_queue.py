@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simonlm.errors import Unavailable
-from simonlm.events import Finished, Logprob, Reasoning, Text
+from simonlm.events import CallArguments, CallStarted, Finished, Logprob, Reasoning, Text
 from simonlm.worker import output_queue as module
 from simonlm.worker.output_queue import OutputQueue
 
@@ -63,3 +63,25 @@ def test_merging_keeps_the_order_within_each_choice(script):
         assert received == sent
 
     asyncio.run(play())
+
+
+def test_queued_events_are_joined_but_never_across_kinds_or_choices():
+    start = CallStarted(0, 0, "id", "f")
+    output_queue = OutputQueue()
+    for kind in (
+        lambda text: Reasoning(0, text),
+        lambda text: Text(0, text),
+        lambda text: Text(1, text),
+    ):
+        output_queue.put(kind("a"))
+        output_queue.put(kind("b"))
+    for event in (start, CallArguments(0, 0, "{"), CallArguments(0, 0, "}")):
+        output_queue.put(event)
+    taken = [asyncio.run(output_queue.take()) for _ in range(5)]
+    assert taken == [
+        Reasoning(0, "ab"),
+        Text(0, "ab"),
+        Text(1, "ab"),
+        start,
+        CallArguments(0, 0, "{}"),
+    ]

@@ -1,12 +1,9 @@
 """The threads of a model's process, with a tiny model: every job ends, and none blocks another."""
 
-import os
 import queue
 import threading
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 
 import pytest
 
@@ -15,7 +12,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.chat.input_processor import InputProcessor
 from simonlm.chat.output_parser import OutputParser
 from simonlm.chat.sandbox import run_inline
-from simonlm.engine.cancellation import Cancelled, cancel_event, raise_if_cancelled
+from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
@@ -24,7 +21,7 @@ from simonlm.events import Done
 from simonlm.queries import Answer, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Message, Schema
 from simonlm.settings import Settings
-from simonlm.worker import sandbox, token_queries
+from simonlm.worker import token_queries
 from simonlm.worker.ipc import frame
 from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
 from simonlm.worker.model_process import load_runner
@@ -193,6 +190,12 @@ def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
     running.stop()
 
 
+def test_an_empty_text_is_embedded_as_its_special_tokens():
+    running = Running(models.gguf(models.MINILM), embeds=True)
+    assert isinstance(running.result(0, Embed(("",))), Answer)
+    running.stop()
+
+
 def test_a_lookup_whose_answer_would_be_huge_is_refused():
     words = vocabulary("qwen2")
     (wide,) = words.encode(" " * 128)
@@ -200,22 +203,3 @@ def test_a_lookup_whose_answer_would_be_huge_is_refused():
         token_queries.answer_token_query(Detokenize((wide,) * 70_000), words)
     with pytest.raises(BadRequest, match="2,097,152 bytes"):
         token_queries.answer_token_query(Tokenize("😀" * 600_000), words)
-
-
-def test_the_sandbox_has_a_bounded_number_of_processes(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_PROCESSES", 2)
-    run = sandbox.ProcessSandbox()
-    with ThreadPoolExecutor(8) as threads:
-        pids = threads.map(lambda _: run(time.sleep, 0.3) or run(os.getpid), range(8))
-        assert len(set(pids)) == 2
-
-
-def test_the_sandbox_ends_work_whose_client_has_gone():
-    run, gone, context = sandbox.ProcessSandbox(), threading.Event(), copy_context()
-    pid = run(os.getpid)
-    context.run(cancel_event.set, gone)
-    threading.Timer(0.3, gone.set).start()
-    with pytest.raises(Cancelled):
-        context.run(run, time.sleep, 4)
-    with pytest.raises(ProcessLookupError):
-        os.kill(pid, 0)

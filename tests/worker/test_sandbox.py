@@ -1,0 +1,29 @@
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+import pytest
+
+from simonlm.engine.cancellation import Cancelled, cancel_event
+from simonlm.worker import sandbox
+
+
+def test_the_sandbox_has_a_bounded_number_of_processes(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_PROCESSES", 2)
+    run = sandbox.ProcessSandbox()
+    with ThreadPoolExecutor(8) as threads:
+        pids = threads.map(lambda _: run(time.sleep, 0.3) or run(os.getpid), range(8))
+        assert len(set(pids)) == 2
+
+
+def test_the_sandbox_ends_work_whose_client_has_gone():
+    run, gone, context = sandbox.ProcessSandbox(), threading.Event(), copy_context()
+    pid = run(os.getpid)
+    context.run(cancel_event.set, gone)
+    threading.Timer(0.3, gone.set).start()
+    with pytest.raises(Cancelled):
+        context.run(run, time.sleep, 4)
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
