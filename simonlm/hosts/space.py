@@ -26,7 +26,7 @@ from simonlm.service.service import Service
 from simonlm.settings import Settings
 
 History = list[dict[str, Any]]
-REASONING_METADATA: Any = {"title": "Thoughts", "status": "done"}
+REASONING_METADATA: Any = {"title": "Reasoning", "status": "done"}
 API_PATHS = re.compile(
     r"/+(v1/.*|health|metrics|web-search|(de)?tokenize|docs|openapi\.json|static-offline-docs/.*)/*"
 )
