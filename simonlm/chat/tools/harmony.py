@@ -1,6 +1,6 @@
 """gpt-oss's format: a Harmony message whose recipient is a function, with JSON as its body.
 
-The recipient may come before or after the channel. `chat/harmony_phases.py` handles both orders.
+The recipient may come before or after the channel. `chat/phase_builder.py` handles both orders.
 """
 
 from simonlm.chat.lark import Lark
