@@ -1,4 +1,4 @@
-"""The bar chart of `docs/performance.md`: our speed as a multiple of the best peer's."""
+"""The bar chart of `docs/performance.md`: our speed as a multiple of the fastest llama-server's."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ LABEL_WIDTH, MAX_BAR_WIDTH = 210, 400
 
 
 def draw(speedups: Mapping[str, float]) -> str:
-    """Return an SVG on a log scale. A bar starts at parity, and points left if we are slower."""
+    """Return an SVG on a log scale. A bar starts at 1x, and points left if we are slower."""
     logs = {name: math.log(speedup) for name, speedup in speedups.items()}
     low, high = min(0, *logs.values()), max(0.5, *logs.values())
     scale = MAX_BAR_WIDTH / (high - low)

@@ -1,4 +1,4 @@
-"""Checks that the time and memory to turn a request body into a job grow about linearly."""
+"""Checks that the time and memory to parse and preprocess a request grow about linearly."""
 
 import json
 import time

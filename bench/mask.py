@@ -1,4 +1,4 @@
-"""What a grammar's mask adds to a step. This runs in process, since HTTP would add noise."""
+"""The time that grammar masking adds to a decode step. Measured in process, to avoid HTTP noise."""
 
 import time
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def run(path: Path, rounds: int) -> None:
         return rows
 
     model.context.decode = timed
-    # Every token is then sampled under a mask, in a step of its own.
+    # With no drafts and no jump-forward, every token is sampled under a mask in its own step.
     plain_steps = EngineOptions(guess=False, force_tokens=False)
     engine = Engine(model.context, model.vocabulary, model.config, plain_steps)
 

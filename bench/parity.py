@@ -14,7 +14,7 @@ NO_SHORTCUTS = "--no-speculative --no-idle-prefill --no-tune-kernels --disk-cach
 
 
 def run(model: Path, rounds: int, tokens: int) -> None:
-    """`tokens` is the length of a single stream. A faster model needs more."""
+    """`tokens` is the reply length for one stream. A faster model needs more to be timed well."""
 
     def one_stream(server: Server, number: int) -> float:
         question = f"Write about {prompts.topic(number)}."
@@ -37,7 +37,7 @@ def run(model: Path, rounds: int, tokens: int) -> None:
         Workload("Eight streams", "tok/s", TARGET, eight_streams),
         Workload("Prefill", "tok/s", TARGET, prefill),
     ]
-    # The peer's prompt cache is off, because it would count against its memory.
+    # `-cram 0` turns off llama-server's prompt cache, which would inflate its memory figure.
     with (
         ours(model, f"--kv-tokens={KV_TOKENS} {NO_SHORTCUTS}") as us,
         peer(model, f"-c {KV_TOKENS} -np 8 -kvu -cram 0") as them,

@@ -7,7 +7,7 @@ from statistics import median
 from bench.servers import Server
 
 DROP_OUT_RATIO = 2.5
-"""A peer that is this many times slower than another in a workload skips its later rounds."""
+"""A llama-server this many times slower than the fastest one skips the workload's later rounds."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Workload:
     repeats: int = 1
     """Multiplies the rounds of a workload that is short and noisy."""
     over_defaults: float | None = None
-    """A second target, against the first peer alone, which runs with its defaults."""
+    """A second target speedup, over `servers[1]` of a race: llama-server with default flags."""
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "tok/s" else theirs / ours
@@ -36,7 +36,7 @@ class Workload:
 
 
 def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) -> dict[str, float]:
-    """Print a table, and return the first server's speedup over the best peer in each workload."""
+    """Print a table, and return each workload's speedup of `servers[0]` over the fastest other."""
     rows, speedups = [], {}
     for workload in workloads:
         figures: dict[str, list[float]] = {server.name: [] for server in servers}

@@ -86,7 +86,10 @@ class KeyOrderSearch:
     def __init__(self, matcher: LLMatcher, instance: Any) -> None:
         self._tries_left = 20_000
         self.lossy = False
-        """Whether a key had to move in an object where the model could have left one out."""
+        """Whether a key was reordered in an object where the grammar offered a choice.
+
+        A model that writes keys in the instance's order could then skip one and never get it back.
+        """
         ends = (lossy for end, lossy in self._states_after(matcher, instance) if end.is_accepting())
         lossy = next(ends, None)
         self.found = lossy is not None
@@ -122,7 +125,11 @@ class KeyOrderSearch:
         moved: bool,
         branched: bool,
     ) -> Iterator[tuple[LLMatcher, bool]]:
-        """`branched` says whether the grammar has offered any alternative in this object."""
+        """Like `_states_after`, for the remaining `pairs` of an object or items of an array.
+
+        So far in this object, `moved` says whether a key was reordered, and `branched` whether the
+        grammar offered a choice of what comes next.
+        """
         if not pairs:
             branched = branched or bool(self._consume(matcher, comma or '"'))
             if after := self._consume(matcher, closer):
@@ -149,7 +156,7 @@ class KeyOrderSearch:
 
 
 def allow_extra_keys(node: Any) -> Any:
-    """An enforceable schema with no limit on the keys outside `properties`."""
+    """A copy of the schema with every `"additionalProperties": false` removed, at any depth."""
     if isinstance(node, list):
         return [allow_extra_keys(item) for item in node]
     if not isinstance(node, dict):
@@ -170,7 +177,7 @@ def rejection_cause(matcher: LLMatcher, enforced: Json, schema: Json, instance: 
             Draft202012Validator(s).is_valid(instance)
             for s in (enforced, allow_extra_keys(enforced))
         )
-    except Exception:  # Python's `re` doesn't know the pattern.
+    except Exception:  # Python's `re` can't compile one of the schema's patterns.
         fits = fits_open = True
     if fits:
         return "valid, rejected for how a number or a string is written"

@@ -13,14 +13,14 @@ from bench.servers import OURS, Server, ours, peer
 TUNED = "--spec-type ngram-simple --cache-reuse 64 -kvu"
 PEERS = {"defaults": "", "tuned, -np 8": f"{TUNED} -np 8", "tuned, -np 1": f"{TUNED} -np 1"}
 PEER_KV_TOKENS = 16384
-"""With the model's full context length each, three peers wouldn't fit in memory together."""
+"""Three llama-servers wouldn't fit in memory together with the model's full context length each."""
 SMALL_KV_TOKENS = 1024
 READING_WORDS_PER_SECOND = 6
 """The user reads the first answer at this speed before sending the second turn."""
 THINKING: Body = {
     "chat_template_kwargs": {"enable_thinking": True},
     "thinking_budget_tokens": 32,
-    # Without a new line before the peer's `</think>`, the model goes on with nonsense.
+    # llama-server forces `</think>` at the budget. Without a newline first, SmolLM3 then babbles.
     "reasoning_budget_message": "\n",
 }
 
@@ -52,7 +52,7 @@ def second_turn(server: Server, number: int) -> float:
     question, follow_up = material.QUESTIONS[number % len(material.QUESTIONS)]
     # There is no system prompt, because SmolLM3 seldom reasons under one.
     request = body(question, max_tokens=200, **THINKING)
-    with server.at_full_size():  # `--cache-reuse` shifts the whole KV cache, used or not.
+    with server.at_full_size():  # The time of `--cache-reuse` grows with the KV cache's size.
         answer = ask(server, request).text
         time.sleep(len(answer.split()) / READING_WORDS_PER_SECOND)
         more = [{"role": "assistant", "content": answer}, {"role": "user", "content": follow_up}]
@@ -70,7 +70,7 @@ def crowd(server: Server, number: int) -> float:
 
 def restart(server: Server, number: int) -> float:
     system = prompts.handbook(f"restart {number}", 1500)
-    if server.name == OURS:  # The peers save no prefix by themselves, so they skip this.
+    if server.name == OURS:  # Only SimonLM saves prefixes to disk unasked, so only it is primed.
         ask(server, body("Hello.", system, max_tokens=1))
     server.restart()
     return ask(server, body(f"Write about {prompts.topic(number)}.", system, max_tokens=2)).wait

@@ -23,7 +23,7 @@ def run(model: Path, rounds: int, gpu: bool) -> None:
         )
         return sum(reply.written for reply in replies) / span(replies)
 
-    # A random model repeats itself, which would flatter n-gram drafts.
+    # Speculation is off: a random-weight model repeats itself, which would flatter n-gram drafts.
     flags = "--n-gpu-layers=-1" if gpu else "--parallel=32 --backend-sampling"
     with (
         ours(model, f"--no-speculative {flags}") as us,

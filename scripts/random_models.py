@@ -33,12 +33,12 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Size:
-    """Each architecture uses the fields that apply to it."""
+    """A model's dimensions. Each architecture uses the fields that apply to it."""
 
     layers: int = 4
     width: int = 64
     ffn: int = 96
-    """In a mixture, this is the width of one expert."""
+    """The feed-forward width. In a mixture of experts, this is the width of one expert."""
     heads: int = 4
     kv_heads: int = 2
     head: int = 16

@@ -24,7 +24,7 @@ class BadRequest(SimonError):
 class PromptTooLong(BadRequest):
     code = "context_length_exceeded"
     numbers: tuple[int, int] | None = None
-    """The prompt's length and its limit in tokens, for a dialect that words the error itself."""
+    """The prompt's length and its limit in tokens, for the Anthropic API's wording of the error."""
 
 
 class HistoryNotHeld(BadRequest):
@@ -86,7 +86,7 @@ class ModelError(Unavailable):
 
 
 class CantFetch(ModelError):
-    """A model is unobtainable here. A file that is present but won't load is a plain ModelError."""
+    """This machine can't get the model. A file that exists but won't load is a plain ModelError."""
 
 
 class TooLarge(CantFetch):

@@ -46,10 +46,10 @@ class Started:
 
     model: str
     prompt_tokens: int
-    """This is 0 for an upstream, which reports its usage only at the end."""
+    """0 if the request was forwarded to another server, which reports usage only at the end."""
     truncation: Truncation | None = None
     skipped: tuple[str, ...] = ()
-    """Why each earlier model in the route didn't answer."""
+    """If `model` is a fallback, why each model that was tried before it didn't answer."""
     sources: tuple[Source, ...] = ()
     """The search results that the model was given."""
 
@@ -102,7 +102,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """Token counts by origin, and times since the request's arrival. "Guessed" means drafted."""
+    """Token counts, and times since the request arrived.
+
+    Evaluated tokens were prefilled, guessed ones drafted, and forced ones dictated by a grammar.
+    """
 
     cached_tokens: int
     evaluated_tokens: int

@@ -118,7 +118,8 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
 async def _handshake_deadline(request: httpx2.Request) -> AsyncIterator[None]:
     """Time out the proxy's handshake. The deadline is lifted once the request starts to be sent.
 
-    httpx2 gives a SOCKS or CONNECT handshake the read timeout, which an upstream's client lacks.
+    httpx2 applies only the read timeout to a SOCKS or CONNECT handshake, and our client for
+    upstream model servers has no read timeout.
     """
 
     async def trace(event: str, info: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Requests that get one answer rather than events: counting, tokenizing and embedding."""
+"""Requests that return one value, not a stream of events: counting, tokenizing and embedding."""
 
 from dataclasses import dataclass
 

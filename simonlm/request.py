@@ -1,4 +1,4 @@
-"""`ChatRequest` and its parts: the one form into which every API dialect translates a request."""
+"""`ChatRequest` and its parts. Every API (OpenAI's, Anthropic's) parses its requests into these."""
 
 import time
 from collections.abc import Mapping
@@ -37,12 +37,12 @@ class Message:
 class Schema:
     body: Json
     strict: bool = False
-    """Whether to refuse a keyword that the grammar can't enforce, or else check it afterwards."""
+    """If the grammar can't enforce a keyword: True refuses the request, False checks the output."""
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """What an answer that isn't JSON must match. Exactly one of the three forms is set."""
+    """A non-JSON output constraint. Exactly one of `choices`, `regex` and `grammar` is set."""
 
     param: str
     """The request field that the constraint came from, for error messages."""
@@ -58,7 +58,10 @@ class Tool:
     description: str
     parameters: Schema
     listed: bool = True
-    """False if a message describes the tool, so that adding it doesn't change the cached prefix."""
+    """Whether the tool is in the `tools` list that the chat template renders.
+
+    A tool that is added mid-conversation is described in a message, to keep the cached prefix.
+    """
 
 
 @dataclass(frozen=True)
@@ -124,12 +127,12 @@ class ChatRequest:
     cache_salt: str = ""
     web_search: bool = False
     streamed: bool = False
-    """Whether the reply is streamed, so that keep-alives can hold the client during a download."""
+    """Whether the reply is streamed. Keep-alives let a stream wait while its model downloads."""
     via: tuple[str, ...] = ()
     """The ids of the servers that have forwarded this request, to detect a routing loop."""
     received_at: float = field(default_factory=time.monotonic, compare=False)
     warnings: tuple[str, ...] = ()
-    """Warnings for the reply, about parts of the request that the dialect had to leave out."""
+    """Warnings to return with the reply, about parts of the client's request that were dropped."""
     constraint: Constraint | None = None
     """A request has at most one of `constraint` and `schema`."""
     banned_words: tuple[str, ...] = ()
@@ -138,7 +141,7 @@ class ChatRequest:
     stop_tokens: tuple[int, ...] = ()
     """Token ids that end the reply, beside the model's own."""
     continue_final_message: bool = True
-    """Whether a final assistant message is continued, or followed by a new turn."""
+    """True continues a final assistant message. False starts a new assistant turn after it."""
     show_control_tokens: bool = False
     """Whether a plain completion's text includes the control tokens that the model generates."""
     search_query: str = ""

@@ -1,4 +1,4 @@
-"""Every setting. Each is a flag, a `SIMONLM_*` variable and a line in `.env`, in that order."""
+"""Every setting. A flag overrides a `SIMONLM_*` variable, which overrides a line in `.env`."""
 
 import io
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "SIMONLM_"
 DOTENV = Path(".env")
-# Existing deployments set these without the prefix.
+# These variables also work without the SIMONLM_ prefix, because existing deployments use them.
 BARE = (
     "MODEL_REPO",
     "MODEL_FILE",
@@ -49,14 +49,14 @@ ALIASES = {
     "work_ahead": "idle_prefill",
     "device_shortlist": "backend_sampling",
 }
-"""The standard term for a setting, which works wherever the setting's own name does."""
+"""A second name for a setting, accepted as a flag and as a variable: `guess` is `--speculative`."""
 # Kubernetes and Docker's links set NAME_PORT=tcp://10.0.0.7:8000 for a service called NAME.
 SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
 
 @dataclass(frozen=True)
 class FolderFiles:
-    """What a process takes from the current folder, whose files may be someone else's."""
+    """What to use of the current folder's `.env` and `models.toml`, which may be untrusted."""
 
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The lines of `.env`."""
@@ -221,7 +221,7 @@ class Settings(
 
     @classmethod
     def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
-        """As `load`, but it takes only `folder` from the current folder, and logs nothing."""
+        """Like `load`, but uses `folder` in place of the current folder's files. Logs nothing."""
         for key in _unknown(folder.variables):
             nearest_key = _nearest_variable(key)
             raise ConfigError(f"{key} in {DOTENV} is not a setting; did you mean {nearest_key}?")
@@ -248,7 +248,7 @@ class Settings(
         return os.environ.get(name, "").strip() or self._folder.variables.get(name, "").strip()
 
     def warn_of_unused(self) -> None:
-        """Log what was given and will have no effect."""
+        """Warn about misspelt variables, and about settings that another setting overrides."""
         for key in _unknown(_environment()):
             log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
         for key in self._folder.variables if self._folder else ():
@@ -279,7 +279,7 @@ def _without_blanks(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _environment() -> dict[str, str]:
-    """The environment, without what a platform sets for services whose names begin like ours."""
+    """The environment, without the variables Kubernetes or Docker sets for a `simonlm*` service."""
     links = [
         key.removesuffix("_PORT")
         for key, value in os.environ.items()

@@ -1,4 +1,4 @@
-"""Reading what people wrote by hand, and telling them what is wrong with it."""
+"""Reading hand-written configuration: text encodings, paths, URLs and "did you mean" hints."""
 
 import codecs
 import difflib
@@ -37,7 +37,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def exists(path: Path) -> bool:
-    """False where `Path.exists` raises: in another user's folder, or for too long a name."""
+    """Like `Path.exists`, but False instead of raising for a forbidden folder or overlong name."""
     return os.path.exists(path)  # noqa: PTH110
 
 
@@ -47,7 +47,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
 
 def check_url(url: str) -> str:
-    """A server's base URL, without a trailing slash."""
+    """Validate a server's base URL, and return it without a trailing slash."""
     parts = urlsplit(url := url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("write a whole address, such as http://127.0.0.1:8080")

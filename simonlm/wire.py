@@ -14,7 +14,7 @@ from simonlm.errors import BodyTooLarge
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_SLICE_CHARS = 2**18
-"""The most text to give one C call, since the call holds the GIL until it returns."""
+"""Text is scanned in slices of this size, since a regex or `str` call holds the GIL throughout."""
 
 MAX_FIELDS = 1000
 
@@ -109,7 +109,7 @@ def _finite(text: str) -> float:
 
 
 def _integer(text: str) -> int:
-    """Calling back into Python lets other threads take the GIL during a long list of numbers."""
+    """Wraps `int` in Python, so that `json.loads` can yield the GIL in a long list of numbers."""
     return int(text)
 
 

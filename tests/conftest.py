@@ -40,7 +40,7 @@ def smollm2():
 
 @pytest.fixture(scope="session")
 def exact():
-    """SmolLM2 in F16. 8-bit kernels round their inputs, so their results vary with the batch."""
+    """SmolLM2 in F16, for comparing outputs exactly. Q8_0's results vary with the batch size."""
     return models.gguf(models.SMOLLM2.model_copy(update={"quant": "F16"}))
 
 
@@ -57,7 +57,7 @@ def archive():
 
 @pytest.fixture(scope="session")
 def server(smollm2, tmp_path_factory):
-    """SmolLM2 with the default settings, for tests that leave it as they found it."""
+    """A shared server of SmolLM2 with default settings. Tests must not change its state."""
     folder = tmp_path_factory.mktemp("server")
     with Server(folder, smollm2, "--api-model-id", "tiny").ready() as running:
         yield running

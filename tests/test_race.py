@@ -1,4 +1,4 @@
-"""The benchmark's verdicts, and its chart."""
+"""How the benchmark reports a speedup against its target, and how it draws its chart."""
 
 from xml.etree import ElementTree
 

@@ -30,7 +30,7 @@ class Catalogue:
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
-        """Load the shipped file, then the user's files, then the model that the settings name."""
+        """Load the built-in `models.toml`, then the user's, then the model named in settings."""
         catalogue = cls()
         for path in _files(settings):
             catalogue._add_file(path)
@@ -50,7 +50,7 @@ class Catalogue:
 
     @classmethod
     def load_ignoring_errors(cls, settings: Settings) -> Self:
-        """Like `load`, but skips invalid parts, which may depend on a file that was left out."""
+        """Like `load`, but skips what is invalid, such as a route to an ignored file's model."""
         catalogue = cls()
         for path in _files(settings):
             with suppress(ConfigError):

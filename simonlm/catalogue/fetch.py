@@ -161,7 +161,7 @@ def _download_gguf(repository: Repository, file: str) -> Path:
     binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
     def validate(name: str, path: Path) -> None:
-        """Keep a broken file out of the cache, where it would hide a corrected upload."""
+        """Reject a broken GGUF. Once cached, it would be used even after the Hub's is fixed."""
         advice = "on the Hub itself; choose another file"
         with path.open("rb") as content:
             if content.read(4) != b"GGUF":

@@ -7,7 +7,7 @@ from simonlm.engine.llama.header import SPLIT
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 PREFERRED_BITS = (4, 5, 6, 8, 3, None, 16, 2, 1, 32)
-"""Other quantisations are ranked by bits per weight. None is for a name that shows none."""
+"""Bits per weight, best first, if no PREFERRED_QUANTS file exists. None means the name has none."""
 
 QUANT = re.compile(
     r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|(?:MX|NV)FP\d\w*|B?FP?(?:8\w*|16|32))(?![a-z0-9])"
@@ -15,7 +15,7 @@ QUANT = re.compile(
 # The kinds of draft model that llama.cpp's common/download.cpp knows.
 DRAFT_KINDS = "mtp|eagle3|dflash|dspark"
 NOT_A_MODEL = re.compile(rf"(?i)mmproj|^(?:{DRAFT_KINDS})[-_.]")
-# A full model that includes its MTP head also matches, so a match is used if nothing else is there.
+# This also matches a full model with an MTP head, so such files are a last resort, not excluded.
 MAYBE_A_DRAFT = re.compile(rf"(?i)(?<![a-z0-9])(?:{DRAFT_KINDS}|draft)(?![a-z0-9])")
 
 
@@ -46,7 +46,7 @@ def _may_be_a_model(name: str) -> bool:
     base = name.rpartition("/")[2]
     if not base.endswith(".gguf") or NOT_A_MODEL.search(base) or "mmproj" in name:
         return False
-    # A model made with an importance matrix has a quantisation in its name. The matrix has none.
+    # "imatrix.gguf" is an importance matrix, but "x-imatrix-Q4_K_M.gguf" is a model made with one.
     return "imatrix" not in base.lower() or quant_of(base) is not None
 
 

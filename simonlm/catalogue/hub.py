@@ -47,7 +47,7 @@ class Repository:
         self._folder = Path(constants.HF_HUB_CACHE, folder)
 
     def cached_files(self) -> dict[str, Path]:
-        """The newest cached copy of each file. A split GGUF needs all its parts in one revision."""
+        """The newest cached copy of each file, omitting a split GGUF that lacks a part."""
         found: dict[str, Path] = {}
         for folder in sorted(self._folder.glob("snapshots/*"), key=os.path.getmtime):
             files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}

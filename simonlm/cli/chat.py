@@ -61,7 +61,7 @@ class ServerSearch(WebSearch):
 
 
 class ChatClient:
-    """Sends requests to the server or to a `Service` of its own, and prints the replies."""
+    """Sends requests to the running server, or to an in-process `Service`, and prints replies."""
 
     def __init__(self, settings: Settings) -> None:
         self._loop = asyncio.Runner()
@@ -133,7 +133,7 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     if (requested := settings.model or DEFAULT).lower() in names:
         return requested
     resolved, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
-    # Text that was meant for a local model must not go to an upstream that has the same name.
+    # If the server forwards this name to a remote API, return None to keep the prompt local.
     return resolved if resolved.lower() in names - forwarded_names(served) else None
 
 

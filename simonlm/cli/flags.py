@@ -1,4 +1,4 @@
-"""Every setting as a flag, so that the two can't drift apart."""
+"""Generates the command-line flags from `Settings`, so that the two can't drift apart."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ Command = Callable[..., None]
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
-    """Give a command `settings`, with a flag for each one named, or else for all of them.
+    """Pass a command its `settings`, and add a flag for each setting in `names` (default: all).
 
     An argument of the command that is named after a setting sets it. A `SimonError` becomes one
     line and exit status 1. Only `serve`, which has every flag, reads the current folder's files
@@ -29,7 +29,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         del own["settings"]
         offered = [name for name in names or Settings.model_fields if name not in own]
         flags = [_flag(name, grouped=not names) for name in offered]
-        # An aliased setting is listed under the standard term, and its own flag is hidden.
+        # `--help` shows a setting's alias (--speculative). Its own name (--guess) is hidden.
         flags += [_flag(name, hidden=True) for name in offered if name in ALIASES]
 
         @functools.wraps(command)

@@ -18,7 +18,7 @@ from simonlm.worker.fetch_process import fetch_and_inspect
 
 
 def pull(settings: Settings) -> tuple[str, Path]:
-    """Fetch the chosen model or, for a route, its first local model that can be fetched."""
+    """Fetch the chosen model. For a route (a fallback list), fetch the first local one we can."""
     catalogue = Catalogue.load(settings)
     names = [name for name in catalogue.resolve(DEFAULT) if not catalogue.models[name].url]
     for name in names:

@@ -48,7 +48,7 @@ GIT_TIMEOUT_SECONDS = 10
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """A file that may need trust, and what a command takes from the folder without and with it."""
+    """A `models.toml` or `.env`, and the inputs to `Settings` without it and with it."""
 
     paths: tuple[Path, ...]
     """The file and, for a `.env`, any models file that it names. The two are trusted together."""
@@ -82,18 +82,18 @@ class ConfigFile:
             ) from None
 
     def describe(self, effects: list[str]) -> str:
-        # The effects quote the untrusted file, which must not inject newlines or escape sequences.
+        # `effects` quotes the untrusted file, which must not inject newlines or escape sequences.
         text = f"./{self.paths[0]} {'; '.join(effects)}"
         return "".join(char if char.isprintable() else "?" for char in text)
 
 
 class FolderTrust:
-    """The current folder, as one command sees it."""
+    """Decides which of the current folder's `models.toml` and `.env` one command may use."""
 
     def __init__(
         self, flags: Mapping[str, object], used: Collection[str] = Settings.model_fields
     ) -> None:
-        """`used` names the settings that the command has flags for. Only their effects count."""
+        """`used` names the settings that the command reads. A file may change others unasked."""
         self._flags, self._used = flags, used
         self._notes: list[str] = []
 
@@ -102,7 +102,7 @@ class FolderTrust:
         folder, undecided = self._select_files()
         if undecided and not self._ask_user(undecided):
             folder, undecided = self._select_files([config.paths for config, _ in undecided])
-            # Refusing one file can change the effects of the other, which then needs a decision.
+            # Ignoring one file can change where the other sends prompts, so we may ask again.
             if undecided and not self._ask_user(undecided):
                 folder = FolderFiles()
         if self._notes:
@@ -129,7 +129,7 @@ class FolderTrust:
     def _select_files(
         self, refused: Collection[tuple[Path, ...]] = ()
     ) -> tuple[FolderFiles, list[tuple[ConfigFile, list[str]]]]:
-        """The files that are not refused, and which of them have effects but no saved decision."""
+        """The files that aren't refused, and those of them that the user must be asked about."""
         folder, undecided = FolderFiles(), []
         for find in (self._find_models_file, self._find_dotenv):
             if not (config := find(folder)):
@@ -144,7 +144,7 @@ class FolderTrust:
         return folder, undecided
 
     def _ask_user(self, undecided: list[tuple[ConfigFile, list[str]]]) -> bool:
-        """Ask whether the files may be used. With no terminal, allow only untracked files."""
+        """Ask whether the files may be used. With no terminal, raise if git tracks one of them."""
         answer = confirm(lambda: _question(undecided))
         for config, effects in undecided:
             description = config.describe(effects)
@@ -199,14 +199,14 @@ class FolderTrust:
         return ConfigFile(tuple(paths), folder, replace(folder, variables=variables))
 
     def _shared_variables(self, text: str, folder: FolderFiles) -> dict[str, str]:
-        """The variables to take from a `.env` in which no line matches `OUR_LINE`."""
+        """The variables to take from a `.env` that has no SimonLM-specific line (`OUR_LINE`)."""
         variables = parse_dotenv(text, skip_bad_lines=True)
         keys = self._api_key_variables(folder)
         if variables.keys() <= {*BARE, *keys} and "MODEL_FILE" not in variables:
             with suppress(ConfigError):
                 self._load(replace(folder, variables=parse_dotenv(text)))
                 return variables
-        # The file is another program's. If it is untracked, its API keys and PORT may be ours too.
+        # The file is another program's. Unless git tracks it, we may use its API keys and PORT.
         if variables.get("HF_TOKEN", "").startswith("hf_"):
             keys.add("HF_TOKEN")
         if not variables.keys() & {*keys, "PORT"} or is_tracked(DOTENV):
@@ -229,13 +229,13 @@ class FolderTrust:
 
     def _api_key_variables(self, folder: FolderFiles) -> set[str | None]:
         """The names of the variables that hold upstreams' API keys."""
-        if "models" not in self._used:  # `ps` must judge a `.env` just as `chat` does.
+        if "models" not in self._used:  # `ps` has no --models, but must find `chat`'s API keys.
             folder = replace(folder, models_file=_read_config(FOLDER_FILE) is not None)
         catalogue = Catalogue.load_ignoring_errors(self._load(folder))
         return {entry.api_key_env for entry in catalogue.models.values()}
 
     def _effects(self, config: ConfigFile) -> list[str]:
-        """What a file changes about where prompts and keys go, as phrases to follow its name."""
+        """How a file changes where prompts and keys go, as phrases like "sends searches to X"."""
         before, after = self._load(config.without_file), self._load(config.with_file)
         effects = list(_new_destinations(before, after)) if "models" in self._used else []
         if "cache_dir" in self._used and after.cache_dir != before.cache_dir:
@@ -253,7 +253,7 @@ class FolderTrust:
 
 
 def _question(undecided: list[tuple[ConfigFile, list[str]]]) -> str:
-    """The answer applies to every command, so the question also shows the effects on others."""
+    """The answer is saved for all commands, so the question lists what the file does to any."""
     lines = []
     for config, effects in undecided:
         others: list[str] = []
@@ -283,7 +283,8 @@ def _new_destinations(before: Settings, after: Settings) -> Iterator[str]:
 def _upstream_routes(settings: Settings) -> dict[str, tuple[list[ModelEntry], list[object]]]:
     """For each name that can lead to an upstream, everything that decides whether and how it does.
 
-    Each value holds the name's entries up to its last upstream, and their API keys and limits.
+    Each value is the name's models in fallback order, up to the last remote one, and then their API
+    keys and the `LOCAL_LIMITS` settings.
     """
     catalogue = Catalogue.load_ignoring_errors(settings)
     no_sampling = dict.fromkeys(SamplingKeys.model_fields)
@@ -322,7 +323,7 @@ def is_tracked(path: Path) -> bool:
 
 
 def _is_tracked(path: Path) -> bool:
-    # Find the top ourselves: git would also accept a bare repository committed inside a clone.
+    # Find the work tree's root ourselves: git would accept a bare repository committed in a clone.
     top = next((folder for folder in path.parents if exists(folder / ".git")), None)
     if top is None:
         return False

@@ -48,7 +48,7 @@ def waits(monkeypatch):
 
 @pytest.fixture
 def cache(hub, waits, tmp_path, monkeypatch):
-    """Points this process at the stand-in, and gives the cache folder of its `own/m`."""
+    """Points this process at the fake Hub, and gives the cache folder of the repository `own/m`."""
     for name in (*VARIABLES, "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))

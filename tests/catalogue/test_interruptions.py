@@ -55,7 +55,7 @@ def test_a_full_disk_loses_only_the_prefix_that_was_being_saved(serve, smollm2, 
 
 def test_a_cache_write_cut_off_by_a_kill_is_a_miss(serve, smollm2, tmp_path):
     folder = tmp_path / "cache/prefixes"
-    for attempt in map(str, range(5)):  # The write takes milliseconds, and can beat the kill.
+    for attempt in map(str, range(5)):  # The write may finish before the kill, so retry.
         server = serve(smollm2).ready()
         (engine,), before = server.children(), set(folder.glob("*"))
         answer = server.text(LONG, cache_salt=attempt)

@@ -217,7 +217,7 @@ def members(path, cls):
 
 
 def arguments(path, function):
-    """A function may gain optional arguments at its end, so each position is a fact of its own."""
+    """Lists required arguments on one line, and each optional one on its own, as more may come."""
     parameters = list(inspect.signature(function).parameters.values())
     required = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
     yield f"python {path}({', '.join(required)})"

@@ -17,7 +17,7 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 # llama.cpp's name for each sequence of pre-tokenizer steps. With the wrong name a model still runs,
-# only worse, so we refuse a pre-tokenizer that isn't listed.
+# only worse, so we refuse a pre-tokenizer that isn't in this table.
 PRE_TOKENIZERS = {
     ("ByteLevel with words",): "gpt-2",
     ("single Digits", "ByteLevel with words"): "smollm",
