@@ -1,1 +1,1 @@
-"""The HTTP API: a folder for each dialect, and beside them the code that dialects share."""
+"""The HTTP API: a folder for each dialect (OpenAI's, Anthropic's), and the code they share."""

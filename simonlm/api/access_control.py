@@ -15,9 +15,9 @@ from simonlm.settings import Settings
 
 KEYLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
 SIDE_EFFECT_PATHS = ("/web-search",)
-"""A GET of these paths does more than show data, so no other site may link to them."""
+"""A GET of these paths makes the server act (run a search), so cross-site links are refused."""
 MAX_ORIGIN_CHARACTERS = 300
-"""A host name has at most 253 characters. This limit keeps wildcards cheap to match."""
+"""A longer Host or Origin matches no pattern, which bounds regex time. DNS allows only 253."""
 
 
 def is_loopback(host: str) -> bool:

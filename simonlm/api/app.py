@@ -33,7 +33,7 @@ class _Cors(CORSMiddleware):
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
-    # Serve the script of /docs ourselves: one from a CDN could read the chat page's history.
+    # Serve Swagger UI ourselves: a CDN's script could read the chat page's history in localStorage.
     app = FastAPIOffline(title="SimonLM", version=version("simonlm"), redoc_url=None)
     for dialect in DIALECTS:
         app.include_router(dialect.routes(service, settings))

@@ -66,7 +66,7 @@ async def read_body(
 
 
 async def run_in_parser_thread(http: Request, size: int, work: Callable[[], Result]) -> Result:
-    """Run `work` on `size` bytes of JSON: inline if small, and never after a disconnect."""
+    """Run `work` in a thread, or inline if `size` is small. A disconnect cancels queued work."""
     if size <= SMALL_BODY_BYTES:
         return work()
     parser = _large_parser if size > LARGE_BODY_BYTES else _parser
@@ -105,7 +105,7 @@ async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:
                 if len(upload.data) > limit:
                     raise too_large
                 _evict_stalled_uploads(upload, MAX_BODIES_IN_MEMORY * limit)
-                # Each byte extends the deadline only a little, so no upload lasts for ever.
+                # Time out a client that goes silent, or averages under MIN_BYTES_PER_SECOND.
                 extra_seconds = len(upload.data) / MIN_BYTES_PER_SECOND
                 upload.deadline.reschedule(min(now, began + extra_seconds) + timeout)
     except TimeoutError:
@@ -120,7 +120,7 @@ async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:
 
 
 def _evict_stalled_uploads(growing: _Upload, limit: int) -> None:
-    """Evict the uploads that have been silent longest. If none is left, refuse `growing`."""
+    """Fit all bodies in `limit` bytes: abort the longest-silent uploads, or else `growing`."""
     if len(growing.data) <= SMALL_BODY_BYTES:
         return
     while sum(len(upload.data) for upload in _uploads) > limit:

@@ -102,7 +102,7 @@ REFUSED_IF_INVALID = frozenset(
     {"grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"}
     | {"min_tokens", "stop_token_ids"}
 )
-"""Other invalid fields only get a warning, since another server may give the name another type."""
+"""An invalid value here is a 400. Other fields only warn, since servers differ on their types."""
 BUDGET_NAMES = (
     "thinking_budget",
     "thinking_token_budget",
@@ -127,7 +127,7 @@ def _as_schema(given: Any) -> Any:
 
 
 def _bare_schema(given: Any) -> Any:
-    """Accept OpenAI's `response_format`, or its inner object, where a bare schema belongs.
+    """Unwrap the JSON schema if a client sent OpenAI's `response_format` or `json_schema` object.
 
     Taken as a schema, `{"name": ..., "schema": ...}` would allow any value.
     """
@@ -192,7 +192,7 @@ class CompatFields(SamplingFields, extra="allow", coerce_numbers_to_str=True):
 def with_compat_fields(
     request: ChatRequest, extra: Mapping[str, Any] | None, max_tokens: int | None = None
 ) -> ChatRequest:
-    """Apply `extra`, the fields unknown to the dialect. `max_tokens` is the dialect's default."""
+    """Apply `extra`, the fields that the route doesn't declare. `max_tokens` is a default."""
     if not extra:
         return _with_max_tokens(request, max_tokens)
     given, warnings = _validated(extra)
@@ -258,8 +258,8 @@ def _with_output_format(request: ChatRequest, given: CompatFields) -> ChatReques
     if request.schema or request.tool_choice.mode == "required":
         chosen, unused = request.schema, formats
     else:
-        # A SimonLM that forwards to us sends one constraint in both vLLM's and llama-server's
-        # field.
+        # Another SimonLM that uses us as its upstream sends the same constraint twice, as vLLM's
+        # `structured_outputs` and llama-server's `grammar`. Don't warn about the duplicate.
         first, *others = formats
         if first.startswith("structured_outputs") and "grammar" in others:
             others.remove("grammar")
@@ -329,7 +329,7 @@ def _with_template_options(request: ChatRequest, given: CompatFields) -> ChatReq
 
 
 def _came_through_sglang_router(given: CompatFields) -> bool:
-    """sglang-router adds this field, and `continue_final_message: false`, to every request."""
+    """sglang-router adds `separate_reasoning` and `continue_final_message: false` by itself."""
     return "separate_reasoning" in (given.model_extra or {})
 
 
@@ -340,7 +340,7 @@ def _ignored_fields(given: CompatFields, request: ChatRequest) -> list[str]:
     penalised = request.sampling.repetition_penalty not in (None, 1)
     if penalised and given.repeat_last_n != -1:
         names.append("repeat_last_n")
-    # A plain prompt always gets the model's BOS token, and a chat gets only its template's.
+    # `add_special_tokens` is fixed: true for a raw prompt, false for a chat (its template decides).
     if given.add_special_tokens not in (None, bool(request.raw)):
         names.append("add_special_tokens")
     if not request.raw:

@@ -32,7 +32,7 @@ LOG_INTERVAL_SECONDS = 60
 class ConnectionLimits:
     def __init__(self, settings: Settings) -> None:
         self.read_seconds = settings.read_seconds
-        # A request may hold a second socket, to an upstream.
+        # Allow two sockets per connection: a request may be forwarded to a remote server.
         files = _raise_file_limit(2 * settings.max_connections + RESERVED_FILES)
         self.max_connections = max(1, min(settings.max_connections, (files - RESERVED_FILES) // 2))
         has_enough_files = self.max_connections == settings.max_connections

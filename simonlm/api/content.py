@@ -23,7 +23,8 @@ TEXT_KEYS |= {"parsed_output", "thought", "extras", "providerOptions", "provider
 SEARCH_RESULT_KEYS = {"type", "source", "title", "content", "citations", "cache_control"}
 # These keys mark media in a part with no `type`: Gemini's, Bedrock's, and some of OpenAI's.
 MEDIA_KEYS = ("inline_data", "inlineData", "image", "video", "image_url", "input_audio")
-# The block types that a tool result may hold. A real block has one of its type's keys.
+# The content block types that a tool result may hold, with keys that identify each. An object with
+# such a `type` but none of its keys, like {"type": "file", "path": ...}, is the tool's own JSON.
 RESULT_BLOCKS = {
     "image": {"source", "data", "base64", "url", "image"},
     "image-data": {"data"},
@@ -56,7 +57,7 @@ def _as_parts(content: Any) -> Any:
 
 
 def as_result(content: Any) -> Any:
-    """A tool result is content blocks or any other JSON. Other JSON reaches the model whole."""
+    """Convert a tool result to parts. JSON that isn't a content block is serialised as text."""
     parts = content if isinstance(content, list) else [content]
     if content is None or all(isinstance(part, str) or part is None for part in parts):
         return _as_parts(content)
@@ -109,7 +110,7 @@ def _as_part(part: Any) -> Any:
 
 
 def _block_text(block: Json) -> str | None:
-    """The text of a block that isn't a text part but holds only text, and None for any other."""
+    """Render a document, file, search result or the like as text. None leaves the block as is."""
     match block.get("type"):
         case None if any(isinstance(block.get(key), dict) for key in MEDIA_KEYS):
             return None
@@ -214,10 +215,10 @@ def result_text(parts: list[Part], where: str) -> str:
 
 
 def typed_search_query(user_turns: Sequence[list[Part]]) -> str:
-    """The typed text of the last turn, so that its attachments never reach a search engine.
+    """The web search query: what the user last typed, without any attached documents or files.
 
-    The result is empty, for the default query, if the turn has no attachments. It is one space,
-    which searches for nothing, if the turn has only attachments.
+    With no attachments this returns "", which means "search for the last user message". With only
+    attachments it returns " ", so that nothing is sent to the search engine.
     """
     parts = user_turns[-1] if user_turns else []
     if not any(part.attached for part in parts):

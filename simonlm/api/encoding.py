@@ -1,4 +1,4 @@
-"""Encode JSON: as a body of any size, or on one line for a dialect to frame in its stream."""
+"""Encode JSON as an HTTP body (chunked if it is large), a single line or an SSE event."""
 
 import itertools
 import json

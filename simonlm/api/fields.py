@@ -80,7 +80,7 @@ class NamedSchema(Wire):
 
 
 class ResponseFormat(NamedSchema):
-    """llama-server takes a `schema` beside `type` too."""
+    """OpenAI's `response_format`. As in llama-server, `schema` may also be at the top level."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
@@ -108,7 +108,7 @@ class ExtensionFields(Wire):
     @model_validator(mode="before")
     @classmethod
     def _unpack_metadata(cls, given: Any) -> Any:
-        """A proxy may drop unknown fields, but it passes on the strings in `metadata`."""
+        """Merge the JSON in `metadata.simonlm` into the body: proxies may drop unknown fields."""
         metadata = given.get("metadata") if isinstance(given, dict) else None
         if not (isinstance(metadata, dict) and (packed := metadata.get("simonlm"))):
             return given

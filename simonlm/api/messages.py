@@ -1,4 +1,4 @@
-"""A request's `messages`. One model parses OpenAI's and Anthropic's, since clients mix them."""
+"""A request's `messages`. One class parses OpenAI's and Anthropic's forms, as clients mix them."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -38,7 +38,7 @@ class WireCall(Wire, coerce_numbers_to_str=True):
     @model_validator(mode="before")
     @classmethod
     def _custom_as_function(cls, given: Any) -> Any:
-        """The model sees a custom tool as a function with one string argument."""
+        """Treat a call of OpenAI's free-text `custom` tool as a function call with one `input`."""
         if isinstance(given, dict) and isinstance(custom := given.get("custom"), dict):
             arguments = {"input": custom.get("input", "")}
             return given | {"function": {"name": custom.get("name"), "arguments": arguments}}

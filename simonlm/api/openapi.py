@@ -283,7 +283,7 @@ def describe(
 
 
 def add_request_bodies(app: FastAPI) -> None:
-    """Our routes parse their own bodies, so FastAPI must be told of them. This runs lazily."""
+    """Add request schemas to /openapi.json. FastAPI misses them, since our routes parse bodies."""
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:

@@ -32,7 +32,7 @@ MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER = HEADERS
 MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
-"""The limit for a non-streamed reply, alternatives included. Each takes about 300 bytes."""
+"""The most logprobs in a non-streamed reply, `top_logprobs` included. Each takes ~300 bytes."""
 Result = TypeVar("Result")
 
 
@@ -61,7 +61,7 @@ class CollectedReply:
 
 
 class ReplyWriter(Protocol):
-    """Formats one reply for a dialect. Its chunks go out as they are, so it frames them too."""
+    """Formats one reply in an API's wire format. Chunks include their framing, such as `data: `."""
 
     media_type: str
     """The Content-Type of a streamed reply."""
@@ -73,7 +73,7 @@ class ReplyWriter(Protocol):
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes: ...
 
     def chunk(self, event: events.Event) -> bytes:
-        """Return b"" to send nothing yet. `Started` comes here only after a `Waiting`."""
+        """Format each event after the first, which `first_chunk` gets. b"" sends nothing."""
 
     def error_chunk(self, error: SimonError) -> bytes: ...
 
@@ -99,14 +99,14 @@ async def respond(
     async def stop_job() -> None:
         await stream.aclose()  # `_chunks` never starts if the client disconnects early enough.
 
-    # Despite its name, this class sends bytes unchanged, so it serves any framing.
+    # EventSourceResponse sends bytes unchanged, so it can also stream formats other than SSE.
     return EventSourceResponse(
         _chunks(writer, first, stream),
         media_type=writer.media_type,
         headers=headers(first) if isinstance(first, events.Started) else None,
         ping=settings.heartbeat_seconds,
         ping_message_factory=cast(Any, writer.heartbeat),  # Its annotation omits bytes.
-        # A backstop: the service itself ends each reply when the grace period is over.
+        # On shutdown the service ends each reply after `grace_seconds`; this is only a backstop.
         shutdown_grace_period=settings.grace_seconds + 1,
         background=BackgroundTask(stop_job),
     )

@@ -61,7 +61,7 @@ class _Server(uvicorn.Server):
         await asyncio.wait([draining], timeout=self._grace)
         await self._service.close(Unavailable("the server is shutting down; try again shortly"))
         await draining
-        # uvicorn would raise these again, and a clean stop would exit with a non-zero status.
+        # uvicorn would re-raise the SIGINT or SIGTERM, giving a clean stop a non-zero exit status.
         self._captured_signals.clear()
 
     async def _load_first_model(self) -> None:

@@ -64,7 +64,7 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.post("/tasks/{name}", **openapi.describe(openapi.TaskResult, TaskBody))
     async def run_task(name: str, http: Request) -> Response:
-        """A task of models.toml. A body with no `inputs` is itself the input."""
+        """Run a prompt defined in models.toml. Without `inputs`, the body itself is the input."""
         task = task_named(name, service.tasks)
 
         def prepare(body: TaskBody) -> ChatRequest:

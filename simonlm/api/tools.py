@@ -59,7 +59,7 @@ class Allowed(Wire):
     tools: Many[WireTool] = Field(min_length=1)
 
     def to_choice(self, parallel: bool) -> ToolChoice:
-        """Skip hosted tools: they have no name, and the model can't call them."""
+        """Skip vendor-run tools such as `web_search`: they have no name for the model to call."""
         if names := tuple(t.name for t in self.tools if t.name or t.type in ("function", "custom")):
             return ToolChoice(self.mode, names, parallel)
         return ToolChoice("none", (), parallel)
@@ -122,7 +122,7 @@ def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ..
 
 
 def custom_input(arguments: str) -> str:
-    """A custom tool's text, from the JSON arguments that the model has written so far."""
+    """The free text for OpenAI's `custom` tool, from the possibly partial `{"input": "..."}`."""
     try:
         return str(from_json(arguments, allow_partial="trailing-strings")["input"])
     except (ValueError, LookupError, TypeError):
@@ -137,10 +137,10 @@ def _grammar_of(tool: WireTool) -> object:
 def with_search_tool(
     request: ChatRequest, tools: Sequence[WireTool], may_search: bool
 ) -> ChatRequest:
-    """Run our own search in place of a hosted `web_search` tool, if the request clearly asks.
+    """Run our own search in place of a hosted `web_search` tool, if forced or the only tool.
 
-    We search before the model runs, so the model can't decide. A coding agent offers the tool
-    beside its own in every request, and the user's text must not go to a search engine each time.
+    We search before the model runs, so the model can't decide. Coding agents offer `web_search`
+    among other tools in every request, and the user's text must not be searched for each time.
     """
     search_tools = [tool for tool in tools if tool.is_search]
     if not search_tools:

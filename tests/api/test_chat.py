@@ -50,7 +50,7 @@ def test_a_seed_repeats_an_answer_and_choices_differ(server):
         assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
         return [choice["message"]["content"] for choice in reply["choices"]]
 
-    choices(0)  # Cache the prompt, so that the next two requests have the same rounding.
+    choices(0)  # Warm the prefix cache: a hit and a miss give slightly different logits.
     assert (first := choices(1)) == choices(1) != choices(2)
     assert len(set(first)) == 3
 

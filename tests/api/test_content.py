@@ -1,4 +1,4 @@
-"""Text reaches the model whole, in whatever form it was sent."""
+"""No text is lost from a message's content, whether in parts, documents or tool results."""
 
 import base64
 import json

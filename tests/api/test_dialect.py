@@ -1,4 +1,4 @@
-"""A new dialect chooses its own framing and errors, and needs only a place in `app.DIALECTS`."""
+"""A new API with its own stream and error formats needs only an entry in `app.DIALECTS`."""
 
 import asyncio
 import json

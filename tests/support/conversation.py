@@ -86,7 +86,7 @@ def answer(reply, vocabulary, script):
 
 
 def saying(text, vocabulary):
-    """A model that writes `text` and ends. If a token is banned, it picks a shorter one."""
+    """A model that writes `text` and ends. If a token is masked, it picks a shorter one."""
     target = text.encode()
 
     def script(written):

@@ -43,7 +43,7 @@ class Hub(ThreadingHTTPServer):
         """A URL to offer as the Xet host."""
         self.honours_range = True
         self.faults = {"list": [], "HEAD": [], "GET": []}
-        """Each request of a kind takes the next Fault in its list."""
+        """Queues of Faults for file listings, HEADs and GETs. Each request pops the next one."""
         self.downloads = []
         self.ranges = []
         self.authorizations = set()

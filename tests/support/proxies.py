@@ -16,7 +16,7 @@ VARIABLES = [
 
 
 def behind_the_proxy(url):
-    """A loopback server's URL, under a name that only the stand-in can reach."""
+    """A loopback server's URL, under a host name that only `ProxyStandIn` can reach."""
     return str(url).replace("127.0.0.1", "far.invalid")
 
 

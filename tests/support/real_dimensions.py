@@ -1,4 +1,4 @@
-"""Popular models' dimensions and quantisations, as arguments of `header_only`."""
+"""Popular models' dimensions and quantisations, for GGUF files with a header but no weights."""
 
 from scripts.random_models import Size, header_only
 
@@ -37,7 +37,7 @@ REAL_MODELS = {
         True,
         TIED,
     ),
-    # This model has DeepSeek-V3's KV cache and experts, with simpler first layers and queries.
+    # An approximation: DeepSeek-V3's KV cache and experts, but simpler first layers and queries.
     "deepseek-v3": (
         "deepseek2",
         Size(61, 7168, 2048, 128, 1, 128, experts=256, latent=512),

@@ -42,7 +42,7 @@ class ByteVocabulary:
 
 
 class ScriptedContext:
-    """Holds cells as llama.cpp does. `script` maps a sequence's tokens to the logits after them."""
+    """A fake llama.cpp context and KV cache. `script` maps a sequence's tokens to next logits."""
 
     max_batch, max_outputs = 64, 64
 
@@ -52,7 +52,7 @@ class ScriptedContext:
         self.evaluated = self.steps = 0
         self.can_grow = True
         self.uncounted = 0
-        """Cells that are taken although no slot holds them."""
+        """KV cells in use by no slot. A test sets this to cause an unexpected `KVCacheFull`."""
         self._held = [[] for _ in range(slots)]
         self._serial = itertools.count()
 

@@ -12,7 +12,9 @@ FACT = "The lighthouse of Zarvonia is painted purple."
 
 
 class SearchEngine(ThreadingHTTPServer):
-    """The word slow, empty, limited or hostile in a query selects that behaviour."""
+    """A query with "slow" hangs, "empty" finds nothing, "limited" is rate-limited, and "hostile"
+    gets special tokens in its results.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

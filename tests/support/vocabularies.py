@@ -33,7 +33,7 @@ def template(name):
 def small_vocabulary(controls, markers=(), words=()):
     """A vocabulary of all bytes, some words and special tokens, loaded by llama.cpp itself.
 
-    The first of `controls` is the model's end token.
+    `controls` become CONTROL tokens, the first of them BOS and EOS. `markers` become USER_DEFINED.
     """
     spelling = bytes_to_unicode()
     spelt = ["".join(spelling[byte] for byte in word.encode()) for word in ("\n\n", *words)]

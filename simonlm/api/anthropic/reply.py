@@ -25,7 +25,7 @@ ERROR_TYPES = {
     429: "rate_limit_error",
 }
 SIGNATURE = "simonlm"
-"""Clients drop a thinking block that has no signature."""
+"""A dummy `signature` for thinking blocks, since clients drop a block that has none."""
 
 
 class MessageWriter:
@@ -157,7 +157,7 @@ def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
 
 
 def _parse_arguments(arguments: str) -> Json:
-    """Parse as much as there is, since `max_tokens` may have cut the JSON short."""
+    """Parse a tool call's arguments, allowing for JSON that `max_tokens` cut short."""
     try:
         value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
     except ValueError:
@@ -166,7 +166,7 @@ def _parse_arguments(arguments: str) -> Json:
 
 
 def _usage(done: events.Done) -> Json:
-    """Anthropic counts the cached tokens apart from the rest."""
+    """Unlike OpenAI's `prompt_tokens`, Anthropic's `input_tokens` excludes cached tokens."""
     usage = done.usage
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -108,7 +108,7 @@ class MessagesBody(ExtensionFields, extra="allow"):
         return {"disabled": False, "enabled": True}.get(self.thinking.type)
 
     def _uncleared_messages(self) -> list[WireMessage]:
-        """Drop the messages whose `clear_at` expired with a later user message."""
+        """Drop each temporary message (one with `clear_at`) that precedes the last user message."""
         last_user = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
         earlier = [m for m in self.messages[:last_user] if m.clear_at in ("", "never")]
         return earlier + self.messages[last_user:]

@@ -1,7 +1,7 @@
-"""A request's tools, after the blocks in its history have loaded, added and removed some.
+"""The tools of an Anthropic request: its `tools`, plus those that its messages add or remove.
 
-A tool added mid-conversation is described at that point, not in the tool list, so that the prompt's
-prefix stays cached.
+A tool added mid-conversation is described in that message, not in the tool list at the top of the
+prompt, so that the prefix cache still hits. Such a tool has `listed=False`.
 """
 
 import json
@@ -66,9 +66,13 @@ class AnthropicTool(WireTool):
 def resolve_tools(
     given: Sequence[AnthropicTool], messages: Sequence[WireMessage], forced: str
 ) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """Return the tools and any warnings. Blocks that change the tools become text, in place."""
+    """Return the tools that the model may call, and warnings. `forced` is `tool_choice.name`.
+
+    This mutates `messages`: each `tool_reference`, `tool_addition` or `tool_removal` block becomes
+    a text block for the model, such as "The tool grep is not available."
+    """
     tools, warnings = _functions(given)
-    # We can't run Anthropic's hosted tool search, so with it no tool is deferred.
+    # We can't run Anthropic's `tool_search`, so if it would load the tools, ignore `defer_loading`.
     hosted_search = any(tool.type.startswith("tool_search") for tool in given)
     deferred = {tool.name for tool in given if tool.defer_loading and not hosted_search}
     known = {tool.name: tool for tool in tools}
@@ -90,7 +94,7 @@ def resolve_tools(
             removed.add(name)
             part.text = f"The tool {name} is not available."
         part.type = "text"
-    # A deferred tool stays out of the list, unless `tool_choice` forces it before it is loaded.
+    # Keep `defer_loading` tools out of the tool list, except a forced one that no message added.
     hidden = deferred - ({forced} - added.keys())
     listed = [tool for tool in tools if tool.name not in hidden]
     names = {tool.name for tool in listed}

@@ -33,7 +33,8 @@ class ChatWriter:
     ) -> None:
         self._request, self._include_usage = request, include_usage
         self._custom_tools, self._as_function_call = custom_tools, as_function_call
-        # By choice and call index: a custom call's arguments so far, and the characters sent.
+        # For each call of a free-text `custom` tool, by (choice, call index): its JSON arguments
+        # so far, and how many characters of their `input` have been streamed.
         self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
         self._common_fields: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -164,7 +165,7 @@ class ChatWriter:
 
 
 def lazy_logprobs(logprobs: Sequence[events.Logprob]) -> list[Lazy]:
-    """Build each object only as it is encoded: a long reply's objects would fill the memory."""
+    """Build each token's logprob dict only as it is encoded: all at once could fill the memory."""
     return [partial(_with_alternatives, logprob) for logprob in logprobs]
 
 

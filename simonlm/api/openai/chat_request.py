@@ -150,8 +150,7 @@ class ChatBody(OpenAIFields, extra="allow"):
         messages = to_messages(self.messages)
         if not (instruction := VERBOSITY[self.verbosity]):
             return messages
-        # Insert the instruction after the client's system prompt, so that the system prompt stays
-        # cached.
+        # The `verbosity` instruction goes after the system prompt, which then stays cached.
         index = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
         return (*messages[:index], Message("system", instruction), *messages[index:])
 

@@ -14,14 +14,16 @@ from simonlm.api.tools import custom_input
 from simonlm.errors import BodyTooLarge, SimonError
 from simonlm.request import Json
 
-# By part type: the item's key that lists the part, and the prefixes of its part and text events.
+# For each type of content part: the output item's key that holds it, the name X in its
+# `response.X.added` event, and the name Y in its `response.Y.delta` events.
 PARTS = {
     "output_text": ("content", "content_part", "output_text"),
     "reasoning_text": ("content", "content_part", "reasoning_text"),
     "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
 MAX_ECHOED_BYTES = 2**23
-"""Every heartbeat repeats the echoed fields, and is encoded on the event loop."""
+"""The limit for request fields that a response echoes, such as `tools`. Every heartbeat encodes
+them again, on the event loop."""
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -43,7 +45,7 @@ class ResponseWriter:
             flat_name(namespace, tool.name): (namespace, tool)
             for namespace, tool in body.flat_tools(history)
         }
-        # Clients that ask for a summary show no other reasoning, so it goes in the summary.
+        # A client that sets `reasoning.summary` displays only that, so put all reasoning there.
         summarised = body.reasoning.summary != "none"
         self._reasoning_part_type = "summary_text" if summarised else "reasoning_text"
         self._response = _initial_response(body)

@@ -58,7 +58,7 @@ class Item(Wire):
     """Tools that this item adds to the request's own."""
     status: Any = None
     as_sent: SkipJsonSchema[Any] = Field(None, exclude=True)
-    """The item's JSON, for the store."""
+    """The item's JSON as the client sent it, which `ResponseStore` keeps."""
 
     @model_validator(mode="before")
     @classmethod
@@ -90,7 +90,7 @@ def new_id(prefix: str) -> str:
 
 
 def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
-    """Return the messages, and the types of the items left out as specific to OpenAI's cloud."""
+    """Return the messages, and the unsupported item types that were skipped, for a warning."""
     messages: list[Message] = []
     left_out = set()
     for index, item in enumerate(items):

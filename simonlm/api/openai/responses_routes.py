@@ -77,7 +77,7 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def read_with_history(http: Request, prepare: Prepare[Result]) -> Result:
-        """A small body can name a large history, so the two are parsed in separate steps."""
+        """Parse the body, then the stored history that it refers to, which may be far larger."""
         body, history = await read_body(http, ResponsesBody, settings, with_history)
         size = sum(len(item.json) for item in history)
         if size > settings.max_body_bytes:

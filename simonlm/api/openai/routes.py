@@ -54,14 +54,14 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.get("/models", **openapi.describe(openapi.Models))
     async def list_models() -> Response:
-        """Every model and route, with its state."""
+        """Every model and fallback route, with its state."""
         models = [_model_object(status) for status in service.cards()]
         one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
         return JSONResponse({"object": "list", "data": models, **one_page})
 
     @router.get("/models/{name:path}", **openapi.describe(openapi.Model))
     async def get_model(name: str) -> Response:
-        """One model or route."""
+        """One model or fallback route."""
         return JSONResponse(_model_object(service.card(name)))
 
     router.include_router(responses_routes(service, settings))

@@ -49,7 +49,7 @@ _cleaner = nh3.Cleaner(
 def to_html(text: str) -> str:
     environment = {"deadline": time.thread_time() + MAX_CPU_SECONDS}
     tokens = _markdown.parse(text, environment)
-    # A link's definition is repeated at each use, so a short text can render as a huge one.
+    # Each use of a reference link, `[x]`, repeats its URL, so a short text can become huge HTML.
     inline = (child for token in tokens for child in token.children or ())
     if sum(len(str(v)) for child in inline for v in child.attrs.values()) > MAX_LINK_CHARACTERS:
         raise BadRequest(TOO_COMPLEX, "text")

@@ -25,8 +25,9 @@ export function all() {
 
 // Returns false if the browser's storage is full.
 export function save(chat) {
+  // If another tab has changed this chat, save ours under a new id, so that both survive.
   const [stored] = read(PREFIX + chat.id);
-  if (stored && stored.updated !== chat.updated) chat.id = newChat().id; // Another tab changed it: fork.
+  if (stored && stored.updated !== chat.updated) chat.id = newChat().id;
   try {
     const updated = Date.now();
     localStorage.setItem(PREFIX + chat.id, JSON.stringify({ ...chat, updated }));

@@ -69,7 +69,8 @@ async function generate(messages) {
   };
   const reply = { role: "assistant", content: "", reasoning: "", problems: [] };
   const dropped = chat.messages.slice(unchanged);
-  if (dropped.length > 2) chat.id = history.newChat().id; // Fork: the old id keeps the dropped turns.
+  // An edit that drops more than one exchange starts a new chat, so that the old one stays saved.
+  if (dropped.length > 2) chat.id = history.newChat().id;
   chat.messages = [...messages, reply];
   const view = chat.messages.slice(unchanged).map(add).at(-1);
   autoScroll = true;

@@ -71,7 +71,7 @@ export class MessageView {
     field.focus();
   }
 
-  // Keep one request in flight, so that a fast reply costs no more requests than a slow one.
+  // The server renders the Markdown. Send one request at a time, however fast tokens arrive.
   async #render() {
     if (this.#rendering) return;
     this.#rendering = true;
