@@ -62,7 +62,7 @@ class EndpointHandler:
         self._run(self._service.start())
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any] | list[dict[str, str]]:
-        """The host turns an exception into a 400 response with the exception's message."""
+        """Answer one request. Hugging Face's server turns an exception into a 400 response."""
         raw_body, depth = json.dumps(data).encode(), self._settings.max_json_depth
         if self._task:
             body = parse_body(raw_body, TaskBody, depth)
@@ -92,7 +92,7 @@ class EndpointHandler:
 
 def main() -> None:
     """Serve the model in the folder `argv[1]` to deploy/endpoint/handler.py, over JSON lines."""
-    # The host finishes its calls after a signal, and then ends this process by closing its input.
+    # On a signal, handler.py's process finishes its calls and then closes our stdin, which ends us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Send all other output to stderr, so that it can't be mistaken for a reply.

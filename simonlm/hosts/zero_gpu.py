@@ -36,7 +36,7 @@ _loaded: list[InProcessModel] = []
 
 
 def estimate_seconds(load: LoadRequest, request: ChatRequest | Query) -> int:
-    """Estimate generously: a call that overruns is killed, but a longer estimate costs quota."""
+    """The GPU time to ask for. ZeroGPU kills a call that overruns, but more time needs quota."""
     gigabytes = load.path.stat().st_size / 1e9
     cold_start = 10 + 2 * gigabytes
     prefill = len(repr(request)) / 3 * (0.2 + 0.03 * gigabytes) / 1000

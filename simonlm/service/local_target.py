@@ -1,4 +1,4 @@
-"""The `Target` for a local model. It leases the model from pool.py, which manages its life."""
+"""The `Target` for a local model. It borrows the model from pool.py, which loads and unloads it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -57,7 +57,7 @@ class LocalTarget(Target):
         self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
     ) -> AsyncIterator[Generate]:
         async with self._pool.lease(self.name, on_download) as worker:
-            # Search results change only the last message, so the earlier ones can be prefilled.
+            # Prefill the earlier messages during the web search, which changes only the last one.
             if search.pending and request.messages[-1].role == "user":
                 worker.prefill_when_idle(request)
             yield worker.chat

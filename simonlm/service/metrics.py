@@ -36,7 +36,7 @@ log_fields: ContextVar[dict[str, object]] = ContextVar("log_fields")
 @dataclass
 class RequestRecord:
     model: str = ""
-    """This is empty until a model starts to answer, so that clients can't invent label values."""
+    """The `model` label. It is the model that answered, if any, so clients can't invent labels."""
     done: Done | None = None
 
 

@@ -1,8 +1,8 @@
 """The pool of local models, and each one's life: fetch, wait for memory, load, lease and unload.
 
 A model loads on first use, once, however many requests ask for it. If its process dies, the next
-request loads it again. Loads run one at a time, oldest first. A load that needs memory unloads
-idle models and then drains a busy one, so a swap neither cuts off a reply nor starves a request.
+request loads it again. Loads run one at a time, oldest first. A load that needs memory unloads idle
+models first. Next it drains a busy one: that model finishes its replies, but takes no new requests.
 """
 
 import asyncio
@@ -30,12 +30,14 @@ log = logging.getLogger(__name__)
 MIN_HEALTHY_SECONDS = 300
 """A process that ran this long before it died is not in a crash loop, so its backoff is reset."""
 Ticket = asyncio.Future[None]
-"""Identifies a request until the engine has its job. It resolves if the model must be fetched."""
+"""One request's entry in `LocalModel.queued` or `admitted`. The future resolves if a download or a
+conversion starts, which wakes the request so that it can tell its client about the wait.
+"""
 
 
 @dataclass(frozen=True)
 class Reservation:
-    """A loaded model's memory, with a KV cache for a full context although that starts small."""
+    """The memory set aside for a loaded model, including what its KV cache may yet grow to."""
 
     total_bytes: int
     vram_fraction: float
@@ -58,13 +60,13 @@ class LocalModel:
     """The task that fetches the model, waits for memory and starts the worker."""
     worker_starting: bool = False
     thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
-    """Sends to the process that is fetching or loading the model."""
+    """Tells the process that is fetching or loading the model what share of the cores to use."""
     progress: Progress | None = None
     failure: SimonError | None = None
     failed_at: float = 0.0
     queued: set[Ticket] = field(default_factory=set)
     admitted: set[Ticket] = field(default_factory=set)
-    """The requests that hold a lease. Until the model has loaded, they are in `queued`."""
+    """The requests that may use the worker now. Those that wait for a load are in `queued`."""
     draining: bool = False
     """Whether new requests are held back, so that the model can unload when its replies end."""
     last_used: float = 0.0
@@ -109,7 +111,7 @@ class ModelPool:
 
     @asynccontextmanager
     async def lease(self, name: str, on_download: OnDownload) -> AsyncIterator[Worker]:
-        """The model stays loaded inside the block, and then for as long as it has jobs."""
+        """Yield the model's worker, loading it if need be. It is not unloaded inside the block."""
         model, ticket = self.models[name], Ticket()
         self._refuse_if_full(model)
         self._refuse_if_failing(model)
@@ -188,7 +190,7 @@ class ModelPool:
                         if fetched.outdated:  # The file was replaced while this load waited.
                             continue
                         await self._start_worker(model, fetched)
-                    # Admit the requests under the lock, or the next load could unload the model.
+                    # Mark the model busy before releasing the lock, or the next load may unload it.
                     model.admitted |= model.queued
                     model.queued.clear()
                     return model.worker if model.loaded else None
@@ -261,7 +263,7 @@ class ModelPool:
         finally:
             model.worker_starting = False
         model.loads += 1
-        if model.worker:  # Unloading clears this field, so the previous worker died.
+        if model.worker:  # `_unload` clears `model.worker`, so this one must have died.
             model.restarts += 1
         model.worker, model.n_ctx, loaded_at = worker, worker.config.n_ctx, time.monotonic()
 
@@ -309,13 +311,13 @@ class ModelPool:
         """Give an equal share of the cores to each busy CPU model, load and conversion."""
         on_cpu = [m for m in self._loaded() if m.worker and m.worker.config.on_gpu < 1]
         active = [m for m in on_cpu if m.busy] + [m for m in self.models.values() if m.preparing]
-        # Idle prefill is allowed to the only active model, or to the last used if none is active.
+        # One model at most may prefill when idle: the only active one, or if none, the last used.
         may_prefill = active or sorted(on_cpu, key=lambda model: model.last_used)[-1:]
         for model in on_cpu:
             assert model.worker
             model.worker.set_thread_share(ThreadShare(max(1, len(active)), may_prefill == [model]))
         for model in self.models.values():
-            # A download is told in advance the share that its conversion would get.
+            # A process that is only downloading is sent the share that it would get for converting.
             parts = len(active) if model.preparing else len(active) + 1
             model.thread_share.send(ThreadShare(parts))
 
@@ -325,11 +327,11 @@ def fits(
 ) -> bool:
     """Whether `size` bytes, `cpu_only` of which can't be offloaded, fit beside `loaded` models."""
     if not loaded:
-        return True  # The model's memory plan adapts to whatever is free.
+        return True  # A lone model always gets a try: its load adapts to the free memory.
     if settings.max_loaded and len(loaded) >= settings.max_loaded:
         return False
     offloaded = min(max_vram, size - cpu_only)
-    # Running more of the model on the CPU would cost far more than swapping models.
+    # If other models hold VRAM that this one needs, unloading them beats running it on the CPU.
     if max_vram and offloaded > max_vram - _reserved_vram(loaded):
         return False
     return size - offloaded <= max(0, _unreserved_ram(loaded, settings))

@@ -16,7 +16,7 @@ from simonlm.service.target import Target
 log = logging.getLogger(__name__)
 
 MAX_SILENCE_SECONDS = 30.0
-"""After this long with no answer, a streamed request gets `Waiting`, which opens its stream."""
+"""After this long with no output, a streamed request gets `Waiting`, so that its headers go out."""
 UPSTREAM_FIRST_TOKEN_SECONDS = 20.0
 """An upstream's default for `first_token_seconds`. A local model has no default."""
 
@@ -56,7 +56,7 @@ class RoutedChat:
         for index, target in enumerate(self._targets):
             remaining = self._targets[index + 1 :]
             fallbacks = [other for other in remaining if not other.skip_reason]
-            # A busy model or a long prompt is no reason to download another model.
+            # Download a fallback only if the earlier targets are down, not just busy or too small.
             if not target.ready and any(not _is_down(error) for error in self._failures):
                 continue
             if fallbacks and (skip_reason := target.skip_reason):
@@ -110,7 +110,7 @@ class RoutedChat:
 
 
 async def route_query(targets: Sequence[Target], query: Query, via: tuple[str, ...]) -> Answer:
-    """Tokens and embeddings differ between models, so fall back only if a target is down."""
+    """Fall back only from a target that is down, since token ids and embeddings differ by model."""
     failures: list[SimonError] = []
     any_usable = not all(target.skip_reason for target in targets)
     for target in targets:

@@ -37,7 +37,7 @@ Results = tuple[Source, ...]
 
 class WebSearch:
     timeout_seconds: float | None = None
-    """A timeout in seconds that overrides the default, for subclasses."""
+    """A subclass may set this to override `TIMEOUT_SECONDS`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -87,7 +87,7 @@ class WebSearch:
         raise SearchFailed(ERROR_PREFIX + reason)
 
     async def _ddgs_in_thread(self, query: str) -> Results:
-        """ddgs can't be interrupted and may run long past our deadline, so it gets a thread."""
+        """Run ddgs in a daemon thread: it can't be interrupted and may outlast our timeout."""
         if not self._threads.acquire(blocking=False):
             raise SearchFailed("too many searches are under way; try again shortly")
         result: Future[Results] = Future()
@@ -159,7 +159,7 @@ def _ddgs(query: str) -> Results:
     from simonlm.proxies import proxy_for
 
     engines = [name for name in ENGINES["text"] if name not in ENCYCLOPEDIAS]
-    random.shuffle(engines)  # Spread the queries, as `auto` does, to avoid rate limits.
+    random.shuffle(engines)  # Spread queries over the engines, to avoid their rate limits.
     try:
         # ddgs takes one proxy for all engines, and DDGS_PROXY overrides the usual variables.
         first_url = ENGINES["text"][engines[0]].search_url

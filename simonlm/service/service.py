@@ -34,7 +34,7 @@ class Service:
     def __init__(
         self, settings: Settings, local: Callable[[str, ModelEntry], Target] | None = None
     ) -> None:
-        """`local` makes the target for each local model, on a host where the pool can't run."""
+        """`local` replaces `LocalTarget` on a host that allows no child processes, like ZeroGPU."""
         self._make_local_target = local
         self._settings = settings
         self._catalogue = catalogue = Catalogue.load(settings)
@@ -76,7 +76,7 @@ class Service:
                     elif isinstance(event, Done):
                         record.done = event
                         for warning in event.warnings:
-                            if warning not in skipped:  # A failure is logged when it happens.
+                            if warning not in skipped:  # routing.py logs why a target failed.
                                 reply_log.warning("%s", " ".join(warning.split()))
                         extra = self._fallback_warning(request.model, record.model, bool(skipped))
                         event = replace(event, warnings=extra + event.warnings)
@@ -96,7 +96,7 @@ class Service:
             return replace(answer, warnings=extra + answer.warnings)
 
     def cards(self) -> list[ModelStatus]:
-        """Every model and route. The default model is first, since many clients take the first."""
+        """Each model's and route's status. The default leads, since many clients take the first."""
         names = [self._primary(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
         return [self.card(name) for name in dict.fromkeys(names)]
 

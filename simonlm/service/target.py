@@ -1,4 +1,4 @@
-"""What all of a route's targets share: a model's defaults and caps, search results, and backoff."""
+"""`Target`, the base class of local and remote models, and `Backoff` for those that fail."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from simonlm.service.search import RequestSearch
 from simonlm.settings import Settings
 
 OnDownload = Callable[[], None] | None
-"""Called when a request starts to wait for a download. With None, it gets `NotReady` instead."""
+"""Called when a request starts to wait for a download. Pass None to raise `NotReady` instead."""
 Generate = Callable[[ChatRequest], Events]
 MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 2.0, 60.0
 
@@ -50,7 +50,7 @@ class Target(ABC):
         """Prepare the target at start-up, before any request."""
 
     def too_slow(self, reason: str) -> SimonError:
-        """The error for a late first token. A queue or a long prefill is no reason to back off."""
+        """The error for a late first token. A local model is merely busy; `Upstream` backs off."""
         return Overloaded(reason)
 
     async def chat(
@@ -76,13 +76,13 @@ class Target(ABC):
     def _acquire(
         self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
     ) -> AbstractAsyncContextManager[Generate]:
-        """Get the model ready to generate. The context is left once the reply has started."""
+        """Ready the model and yield its `Generate`. `chat` exits the block at the first event."""
 
     @abstractmethod
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer: ...
 
     def _with_defaults(self, request: ChatRequest) -> ChatRequest:
-        """Fill in the entry's defaults, and apply its caps and the server's."""
+        """Fill in the model's defaults from models.toml, and cap `temperature` and `max_tokens`."""
         entry = self.entry
         sampling, warnings = request.sampling.over(entry.sampling), request.warnings
         cap = entry.temperature_cap
@@ -130,7 +130,7 @@ class Backoff:
         self._same_outage_until = self._retry_at
 
     def restart_delay(self) -> None:
-        """Call this before a retry, so that other requests keep backing off while it runs."""
+        """Start the delay again. Calling this before a retry holds other requests back from it."""
         if (count := self._failures - self._failures_without_delay) > 0:
             delay = min(MAX_BACKOFF_SECONDS, MIN_BACKOFF_SECONDS * 2 ** min(count - 1, 10))
             self._retry_at = time.monotonic() + delay

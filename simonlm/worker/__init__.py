@@ -1,1 +1,1 @@
-"""One loaded model in a child process, which joins chat/ and engine/. Start at worker.py."""
+"""Runs each loaded model in a child process, using chat/ and engine/. Start at worker.py."""

@@ -14,7 +14,7 @@ from simonlm.worker.messages import HEARTBEAT_SECONDS, Heartbeat, StepOutputs, T
 from simonlm.worker.token_queries import answer_token_query
 
 MAX_TOKEN_CHARS = 100
-"""A text too long even for tokens of this length is refused without being tokenised in full."""
+"""A text of over this many characters per token of `n_ctx` can't fit, so only its start is used."""
 
 
 class EmbeddingRunner:
@@ -35,7 +35,7 @@ class EmbeddingRunner:
         self._executors.submit(executor_for(request), job, prepare, partial(self._finish, job))
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
-        """Do nothing: an embedding model will refuse the chat request that is announced."""
+        """Do nothing: an embedding model has no prefix cache, and refuses chat requests."""
 
     def set_thread_share(self, share: ThreadShare) -> None:
         self._share = share
@@ -109,7 +109,8 @@ class EmbeddingRunner:
                 count = max(estimate, len(given) // MAX_TOKEN_CHARS, n_ctx + 1)
         else:
             tokens, count = list(given), len(given)
-            # Only the special tokens at both ends tell this model's ids from LangChain's ids.
+            # LangChain sends tiktoken's ids by default. Those lack this model's special tokens at
+            # the ends, such as [CLS] and [SEP], which is the only way to recognise them.
             ends = tokens[: len(leading)] + tokens[len(tokens) - len(trailing) :]
             if not ends or ends != leading + trailing:
                 raise BadRequest(

@@ -1,4 +1,4 @@
-"""The executors that keep work whose cost a client decides off the engine thread.
+"""Thread pools for a request's slow CPU work, such as tokenising, away from the engine thread.
 
 Each kind of work has its own threads, so heavy requests never delay preparing a short chat.
 """
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 Kind = Literal["small", "schemas", "large", "validation", "idle"]
 THREADS: dict[Kind, int] = {"small": 2, "schemas": 3, "large": 2, "validation": 2, "idle": 1}
-MAX_SMALL_REQUEST_CHARS = 2**16  # A token id counts as one character.
-OVERHEAD_CHARS = 100  # Each message or embedding input costs this much on top of its text.
+MAX_SMALL_REQUEST_CHARS = 2**16  # A request with more goes to the "large" executor.
+OVERHEAD_CHARS = 100  # `_size` adds this for each message or embedding input.
 
 
 @dataclass(eq=False)

@@ -95,7 +95,7 @@ def _lower_priority() -> None:
     """Quantisation can't release threads once it has begun, so it runs at a low priority."""
     with suppress(OSError):
         os.nice(CONVERSION_NICENESS)
-        # Linux desktops first divide the CPU among sessions, and this process has its own session.
+        # With Linux's autogroups, `nice` counts only within a session, and we have our own session.
         Path("/proc/self/autogroup").write_text(str(CONVERSION_NICENESS))
 
 

@@ -39,7 +39,7 @@ class Connection:
             self._socket.sendall(data)
 
     def poll(self, seconds: float) -> bool:
-        """Wait for data. Use only for request and reply, since buffered messages go unseen."""
+        """Wait for data on the socket. This misses messages that `receive` has already buffered."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(1000 * seconds))

@@ -29,14 +29,16 @@ StepOutputs = list[tuple[int, JobOutput]]
 
 @dataclass(frozen=True)
 class FetchedModel:
-    """A model on disk. The child measures VRAM, since querying a GPU would cost the server VRAM."""
+    """A model on disk. It includes the VRAM figures, since querying a GPU allocates VRAM, which the
+    short-lived fetch process gives back and the server would not.
+    """
 
     path: Path
     info: ModelInfo
     free_vram: int
     total_vram: int
     stamps: tuple[object, ...]
-    """The result of `file_stamps`, taken before `info` was read."""
+    """The inode, size and mtime of each of the GGUF's files, taken before `info` was read."""
 
     @property
     def outdated(self) -> bool:
@@ -76,7 +78,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class PrefillHint:
-    """Announces a request that will differ from this one only in the text of its last message."""
+    """Asks for an idle prefill of all of `request` that precedes the text of its last message."""
 
     request: ChatRequest
 

@@ -31,7 +31,7 @@ AnyRunner = Runner | EmbeddingRunner
 def load_runner(
     load: LoadRequest, send: Callable[[object], None], sandbox: Sandbox
 ) -> tuple[AnyRunner, EngineConfig]:
-    """Load a model into this process, and return the runner for its kind with its actual sizes."""
+    """Load a chat or embedding model here. Returns its runner, and the config as it was loaded."""
     model: Model | Embedder
     runner: AnyRunner
     if load.embeds:

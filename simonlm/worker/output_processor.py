@@ -34,13 +34,13 @@ class OutputProcessor:
         self._flushed_at = 0.0
 
     def submit(self, updates: list[JobUpdate]) -> None:
-        """Queue the updates at once, after any buffered tokens. Call only on the engine thread."""
+        """Queue buffered tokens and then `updates`, with no delay. Call on the engine thread."""
         if updates := [*self._buffer, *updates]:
             self._buffer, self._flushed_at = [], time.monotonic()
             self._updates.put(updates)
 
     def submit_step(self, outputs: list[Output], step_seconds: float) -> None:
-        """Buffer the tokens of fast steps: each message takes a core from the next engine step."""
+        """Batch fast steps' tokens, since sending wakes threads that compete with the engine's."""
         can_wait = time.monotonic() + step_seconds < self._flushed_at + MAX_BUFFER_SECONDS
         if can_wait and all(isinstance(output, TokenOutput) for output in outputs):
             self._buffer += outputs

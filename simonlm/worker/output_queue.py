@@ -10,7 +10,7 @@ from simonlm.events import CallArguments, Event, Reasoning, Text
 from simonlm.queries import Answer
 from simonlm.worker.messages import JobOutput
 
-# A chunk is encoded on the event loop, so a merged event stops growing at these sizes.
+# Merged events stop growing at these sizes, since encoding a large one would block the event loop.
 MAX_MERGED_CHARS = 4096
 MAX_MERGED_LOGPROBS = 64
 MAX_UNREAD_BYTES = 2**26
@@ -25,7 +25,7 @@ class _Queued:
 
 class OutputQueue:
     def __init__(self, on_overflow: Callable[[], None] = lambda: None) -> None:
-        """`on_overflow` should stop the job: its client is too far behind, and gets an error."""
+        """`on_overflow` must stop the job. It is called once `MAX_UNREAD_BYTES` is exceeded."""
         self._on_overflow = on_overflow
         self._queue: deque[_Queued] = deque()
         self._last_by_choice: dict[int | None, _Queued] = {}

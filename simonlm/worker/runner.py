@@ -51,7 +51,9 @@ class Prepared:
 
 
 IdleSource = ChatRequest | OutputParser
-"""What an idle job is built from: a request that is likely to come, or a finished reply."""
+"""An idle job prefills a likely next prompt while no request runs. It is built from a request that
+is expected soon, or from the parser of a finished reply, whose next turn is expected.
+"""
 Inbound = Prepared | JobFailure | Cancel | ThreadShare | IdleSource
 
 
@@ -86,9 +88,10 @@ class Runner:
         self._engine = Engine(
             model.context, model.vocabulary, model.config, options, files, self._max_idle_jobs
         )
-        # A prefill step that overruns its estimate must not be taken for a hang.
+        # Keep prefill steps well under `hang_seconds`, or a slow one would get this process killed.
         self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)
-        # Neither a GPU's memory plan nor a fixed budget can hold two KV caches at once.
+        # Allocating a larger KV cache ahead of time holds two caches at once. There is no room for
+        # that in VRAM, or under `max_memory_bytes`.
         if not model.config.gpu_layers and not settings.max_memory_bytes:
             self._engine.kv_cache.prepare_growth = partial(
                 model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
@@ -103,7 +106,7 @@ class Runner:
         self._idle_prefill = options.work_ahead and options.reuse_prefixes
         self._idle_ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
         self._idle_sources: dict[int, IdleSource] = {}
-        """Idle jobs stay unprepared until the engine is quiet, so a busy server never pays."""
+        """Idle jobs yet to be rendered and tokenised, which waits until no request is running."""
         self._preparing_idle: int | None = None
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
@@ -175,7 +178,7 @@ class Runner:
             self._outputs.submit([message])
         elif message.parser and message.job in self._preparing:
             self._preparing.discard(message.job)
-            if self._preparing_idle is not None:  # Its source stays, for the next quiet period.
+            if self._preparing_idle is not None:  # It is prepared again when the engine is idle.
                 self._executors.cancel(self._preparing_idle)
                 self._preparing_idle = None
             self._engine.submit(message.generations)
@@ -213,7 +216,7 @@ class Runner:
         return bool(self._idle_sources) or self._engine.has_idle_work
 
     def _work_idle(self) -> None:
-        """Submit all idle jobs, oldest first, before any runs: the scheduler takes the newest."""
+        """Prepare an idle job. Step only when all are submitted, so that the newest runs first."""
         if not self._idle_sources:
             self._engine.step_idle()
             return

@@ -33,9 +33,9 @@ MAX_SECONDS = 5
 MAX_MEMORY_BYTES = 2**30
 MAX_PROCESSES = 10  # One for each executor thread of a model, so that no thread waits for another.
 MAX_IDLE_PROCESSES = 2
-POLL_SECONDS = 0.2  # Also the time to wait for a busy process before starting another.
+POLL_SECONDS = 0.2  # How often to check for cancellation, and how long to wait for a free process.
 HANG_SECONDS = MAX_SECONDS + 15  # The extra time is for starting, and for passing messages.
-GENERATOR_HANG_SECONDS = 24 * MAX_SECONDS  # A prompt takes up to 21 renders, each timed afresh.
+GENERATOR_HANG_SECONDS = 24 * MAX_SECONDS  # A prompt may need 21 template renders.
 
 Process = tuple[Connection, "subprocess.Popen[bytes]"]
 
@@ -55,7 +55,7 @@ class ProcessSandbox:
             return cast(Result, self._ask(process, (work, arguments), HANG_SECONDS))
 
     def _remote_generator(self, message: object) -> Generator[Any, Any, None]:
-        """The generator keeps its process until closed. The time between its steps is not timed."""
+        """Run a generator in one child, held until it is closed. Only its steps are timed."""
         with self._borrow() as process:
             while True:
                 sent = yield self._ask(process, message, GENERATOR_HANG_SECONDS)

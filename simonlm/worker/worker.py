@@ -42,7 +42,7 @@ class _ChildDied(ModelError):
 
 
 class ThreadShareSender:
-    """Sends a child its thread share when it connects, and whenever the share changes."""
+    """Tells a child what share of its threads to use, on connecting and whenever that changes."""
 
     def __init__(self) -> None:
         self._share: ThreadShare | None = None
@@ -171,7 +171,7 @@ class Worker:
         log.error("The %s (%s)", failure, await self._child.close())
 
     async def _watch(self, hang_seconds: float) -> None:
-        """Kill a hung engine. Counting ticks leaves out any time that the server was suspended."""
+        """Kill an engine whose heartbeats stop. Count sleeps, as a clock runs on during Ctrl-Z."""
         while self._silent_seconds < hang_seconds + HEARTBEAT_SECONDS:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._silent_seconds += HEARTBEAT_SECONDS
@@ -205,7 +205,7 @@ class _Watchdog:
             self._progress, self._waited_seconds = progress, 0.0
 
     async def watch(self, child: ChildProcess) -> None:
-        """Counting ticks leaves out any time that the server itself was suspended."""
+        """Time is counted in sleeps, so that suspending the server doesn't get the child killed."""
         fetching = self.activity == "fetching"
         deadline, hang = self._settings.load_seconds, self._settings.hang_seconds
         suspended_seconds = cpu_seconds = 0.0
@@ -225,7 +225,7 @@ class _Watchdog:
         child.kill()
 
     def _is_computing(self, cpu_seconds: float) -> bool:
-        # A conversion reports nothing until it ends, and may wait for another server's lock.
+        # Any CPU use counts for a conversion: it reports no progress, and may be waiting on a lock.
         converting = self._progress and self._progress.stage == "converting"
         return cpu_seconds > (0 if converting else MAX_IDLE_CPU_FRACTION * HEARTBEAT_SECONDS)
 

@@ -26,7 +26,7 @@ def test_no_two_services_build_the_same_tag():
 def test_a_cuda_too_old_for_blackwell_is_refused_before_the_build(
     tmp_path, newest, architectures, refused
 ):
-    # With only these programs on the path, the script can't get past its first apt-get.
+    # PATH holds only grep and these fakes, so exit status 42 means that the build went ahead.
     for name, script in {"nvcc": f"echo compute_{newest}", "apt-get": "exit 42"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)

@@ -1,4 +1,4 @@
-"""Two workers behind the real sglang-router."""
+"""Two SimonLM servers as the workers of a real sglang-router."""
 
 import json
 import sys

@@ -14,7 +14,7 @@ GB = 10**9
     [
         (99, 0, [], True),
         (5, 0, [Reservation(4 * GB, 0, GB)], True),
-        (6, 0, [Reservation(4 * GB, 0, GB)], False),  # Of the 8 GB free, 3 are mapped weights.
+        (6, 0, [Reservation(4 * GB, 0, GB)], False),  # 8 free + 1 private - 4 reserved = 5 GB.
         (14, 24, [Reservation(10 * GB, 1, GB)], True),
         (15, 24, [Reservation(10 * GB, 1, GB)], False),
     ],

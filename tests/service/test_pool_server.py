@@ -1,4 +1,4 @@
-"""The pool in a real server that has serve_models models: swaps, idle unloading and downloads."""
+"""The model pool in a real server with several models: swaps, idle unloading and downloads."""
 
 import re
 import time
@@ -44,7 +44,7 @@ def test_twenty_requests_over_two_models_are_each_answered_by_the_one_named(serv
     with ThreadPoolExecutor(10) as clients:
         replies = list(clients.map(lambda name: server.chat(model=name, max_tokens=4), names))
     assert [reply["model"] for reply in replies] == names
-    # Only b's template is that short.
+    # Model b has `BRIEF_TEMPLATE`, so a prompt of under 10 tokens shows that b really answered.
     assert [reply["usage"]["prompt_tokens"] < 10 for reply in replies] == [False, True] * 10
     assert {verb for verb, _ in loads_and_unloads(server)[::2]} == {"Loaded"}
     assert {verb for verb, _ in loads_and_unloads(server)[1::2]} == {"Unloaded"}
@@ -98,7 +98,7 @@ def test_an_idle_model_frees_its_memory_and_reloads_with_its_prefix_cache(serve_
 
 @pytest.fixture(scope="module")
 def hub_server(smollm2, tmp_path_factory):
-    """A server, and a Hub that holds two of its models."""
+    """A server whose remote models come from a fake Hugging Face Hub, which is its `hub`."""
     folder, hub = tmp_path_factory.mktemp("hub_server"), Hub()
     source = models.safetensors(models.SMOLLM2)
     hub.repositories = {

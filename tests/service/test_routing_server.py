@@ -35,7 +35,7 @@ def silent():
 
 @pytest.fixture(scope="module")
 def gateway(backend, silent, smollm2, tmp_path_factory):
-    """This server has the same key as its upstream, so forwarding a client's key would show."""
+    """A server that routes to `backend`. They share a key, so a leaked client key would work."""
     folder, port = tmp_path_factory.mktemp("gateway"), backend.http.base_url.port
     (folder / ".env").write_text(f"FAR_KEY={KEY}")
     (folder / "models.toml").write_text(

@@ -128,7 +128,7 @@ def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, t
     keyed = serve(smollm2, SIMONLM_API_KEY="k").ready()
     keyed.http.headers["x-api-key"] = "k"
     assert keyed.chat(messages=with_system(RULES))["timings"]["cached_tokens"] == 0
-    keyed.stop()  # No idle period has passed, so only the shutdown can have saved.
+    keyed.stop()  # The server has not been idle yet, so this tests that shutdown saves the prefix.
     assert {name: row["prefixes"] for name, row in cache(tmp_path)["models"].items()} == {
         "m": 1,
         "Q8_0": 1,

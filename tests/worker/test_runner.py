@@ -34,7 +34,7 @@ WITH_SCHEMA = ChatRequest(HI.messages, max_tokens=8, schema=Schema({"type": "boo
 
 
 class Panic(BaseException):
-    """What a Rust library raises."""
+    """Like a Rust library's PanicException, this is not caught by `except Exception`."""
 
 
 class Running:

@@ -1,4 +1,4 @@
-"""Requests to one worker through a real server, including beside streams that are never read."""
+"""Requests to one model through a real server, some while other clients leave streams unread."""
 
 from contextlib import ExitStack
 

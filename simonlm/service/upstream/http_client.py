@@ -27,7 +27,7 @@ _parser_threads = ThreadPoolExecutor(2, "upstream-parser")
 
 
 class LimitExceeded(Exception):
-    """The other server sent too much. The message calls that server "it"."""
+    """The other server sent too much. The message is a clause such as "it sent over 9 bytes"."""
 
 
 def client(base_url: httpx2.URL | str = "", direct: bool = False) -> httpx2.AsyncClient:

@@ -44,7 +44,7 @@ def ignored_field_warnings(
 
 
 def _has_word(text: str, words: Sequence[str]) -> bool:
-    """A word inside a longer one doesn't count, since a server that bans tokens allows it."""
+    """Match whole words only: a server that bans the tokens of "cat" may still write "category"."""
     return bool(regex.search(r"(?<!\w)\L<words>(?!\w)", text, words=[w for w in words if w]))
 
 

@@ -20,7 +20,7 @@ MAX_REPLY_BYTES = 32 * 2**20
 
 
 class InvalidResponse(Exception):
-    """The response is well-formed but can't be right. The message calls the upstream "it"."""
+    """A response that parses but can't be right. The message is a clause: "it sent a vector..."."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def http_requests(query: Query, model: str) -> list[QueryRequest]:
             convert = partial(_embedded, len(batch))
             requests.append(QueryRequest("embeddings", {"model": model, "input": batch}, convert))
         return requests
-    if isinstance(query, Count):  # The only count that all servers offer is a reply's `usage`.
+    if isinstance(query, Count):  # Not all servers count tokens, so generate one and read `usage`.
         body = build_body(replace(query.request, max_tokens=1), model) | {"stream": False}
         del body["stream_options"]
         return [QueryRequest("chat/completions", body, _prompt_tokens)]

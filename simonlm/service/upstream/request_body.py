@@ -13,7 +13,7 @@ EXTENSIONS = (
     *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
     *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
 )
-"""Fields of vLLM and llama-server. If a server refuses one, we retry without any of them."""
+"""Fields that vLLM or llama-server add to OpenAI's API. If one is refused, a retry omits all."""
 GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
 CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
 
@@ -72,13 +72,13 @@ def refuses_field(message: str, name: str) -> bool:
         rf"unknown name \W*{name}",
         rf"{name}\W* (is )?(unsupported|not supported|not allowed)",
         r"extra_forbidden|extra (inputs|fields) (are )?not permitted",
-        r"cannot set both",  # llama-server can't be told to begin a new turn.
+        r"cannot set both",  # This is how llama-server refuses `add_generation_prompt`.
     )
     return name in message and bool(re.search("|".join(patterns), message, re.IGNORECASE))
 
 
 def encode(value: object) -> bytes:
-    """Encode as UTF-8 JSON. An encoder holds the GIL, and pydantic's is several times faster."""
+    """Encode as JSON with pydantic, which holds the GIL for a fraction of `json.dumps`'s time."""
     try:
         return to_json(value)
     except PydanticSerializationError:  # pydantic refuses lone surrogates and nesting over 255.

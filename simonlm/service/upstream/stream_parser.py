@@ -32,6 +32,7 @@ from simonlm.service.upstream.ignored_fields import ignored_field_warnings
 from simonlm.wire import Many, Wire
 
 THINK_TAGS = {b"<think>": "reasoning", b"</think>": "after_reasoning"}
+# A state machine that splits a leading `<think>...</think>` off `content`, as reasoning.
 PHASES = {
     "start": Phase(THINK_TAGS, otherwise="answer"),
     "reasoning": Phase(THINK_TAGS),
@@ -55,7 +56,7 @@ MAX_LOGPROBS = 500_000
 MAX_TOOL_CALLS = 1024
 MAX_WARNINGS, MAX_WARNING_CHARS = 32, 1000
 MAX_CHARS_PER_TOKEN, SLACK_CHARS = 128, 2**14
-"""No vocabulary has tokens this long, so a longer answer shows that `max_tokens` was ignored."""
+"""An answer with more characters per allowed token, plus the slack, has ignored `max_tokens`."""
 INVALID_COUNT = -1
 
 
@@ -70,7 +71,7 @@ def is_count(value: object) -> bool:
 
 
 def _lenient_count(value: Any) -> object:
-    """Mark a bad token count instead of raising, so that a good reply is not lost."""
+    """Turn a bad token count into `INVALID_COUNT`, since raising would lose a good reply."""
     if isinstance(value, str) and value.isdecimal() and len(value) < 10:
         return int(value)
     if value is None:

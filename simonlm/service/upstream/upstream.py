@@ -40,9 +40,9 @@ from simonlm.wire import parse_json
 from simonlm.worker.sandbox import ProcessSandbox
 
 SERVER_ID = secrets.token_hex(8)
-"""This process's id in the Via header, by which it detects a routing loop."""
+"""This process's id in the X-SimonLM-Via header. A request that arrives with it has looped."""
 PREFILL_FACTOR = 5
-"""Prefill or hidden reasoning may take this many times `upstream_silence_seconds`."""
+"""The first output may take this many times `upstream_silence_seconds`, to allow for prefill."""
 USAGE_TIMEOUT_SECONDS = 2.0
 """How long to wait for the usage and `[DONE]`, once every choice has finished."""
 CLOSE_TIMEOUT_SECONDS = 0.1
@@ -81,7 +81,7 @@ class Upstream(Target):
         key: str = "",
         own_server: bool = False,
     ) -> None:
-        """`own_server` marks the user's own SimonLM, which gets no proxy and no timeouts."""
+        """`own_server` is for `simonlm chat` on a running server: no proxy, no silence timeout."""
         super().__init__(name, entry, settings)
         self._own_server = own_server
         self._key = settings.variable(entry.api_key_env) if entry.api_key_env else key
@@ -276,7 +276,7 @@ class Upstream(Target):
         return {VIA: ",".join([*via, SERVER_ID]), **key}
 
     def _status_error(self, status: int, body: object) -> SimonError:
-        if status in (401, 403):  # The upstream's message may quote part of the key.
+        if status in (401, 403):  # Omit the upstream's message, which may quote part of the key.
             return UpstreamError(f"{self.name} refused our key ({status}); check its api_key_env")
         error = body.get("error", body) if isinstance(body, dict) else body
         detail = str(error.get("message", error) if isinstance(error, dict) else error)
@@ -330,7 +330,7 @@ async def _in_pieces(data: bytes) -> AsyncIterator[bytes]:
 
 @asynccontextmanager
 async def _timeout(seconds: float, spent: float = 0) -> AsyncIterator[None]:
-    """Raise `NoOutput` on expiry, since routing would mistake TimeoutError for its own."""
+    """Raise `NoOutput` on expiry: to routing.py, TimeoutError means `first_token_seconds`."""
     if spent >= seconds:  # asyncio's timeout can't end a block that never has to wait.
         raise NoOutput(f"{seconds:g}")
     try:
