@@ -96,7 +96,7 @@ class InputProcessor:
         return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues)
 
     def count(self, request: ChatRequest) -> int:
-        """Count the prompt's tokens, even if they don't fit. Far too many are only estimated."""
+        """Count the prompt's tokens, even if they don't fit. A huge count is only an estimate."""
         constraints = self._constraints(replace(request, truncate=False))
         try:
             return len(self._prompts.build(constraints.request, constraints.may_continue).tokens)
@@ -113,7 +113,9 @@ class InputProcessor:
         if reply.continues:
             begun = history.pop()
             answer = replace(answer, content=begun.content + answer.content, name=begun.name)
-        if answer.calls:  # Pairing adds a result for each call, and only the first is prefilled.
+        # `pair_results` adds a placeholder result for each call. The prefill ends where the first
+        # result's text would begin.
+        if answer.calls:
             paired = pair_results([*history, answer])
             messages = paired[: len(paired) - len(answer.calls) + 1]
         else:
@@ -147,7 +149,7 @@ class InputProcessor:
             raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
 
     def _untagged_call_policy(self, constraints: Constraints) -> UntaggedCallPolicy | None:
-        """Reasoning models are recent enough to know their tags, so their JSON is always text."""
+        """Look for calls without `<tool_call>`, except from reasoning models, which know it."""
         expected = self._tool_support.format.often_untagged and not self._reasoning.trained
         if expected and constraints.tools.callable and not constraints.needs_grammar:
             return UntaggedCallPolicy(
@@ -161,6 +163,6 @@ class InputProcessor:
         return tuple(self._vocabulary.encode(text, continuing=True, parse_special=not given))
 
     def _checkpoints(self, tokens: list[int]) -> tuple[int, ...]:
-        """The ends of the first message and of the last two, where other prompts branch off."""
+        """The ends of the first message and of the last two, where later prompts may diverge."""
         ends = [at + 1 for at, token in enumerate(tokens[:-1]) if token in self._message_ends]
         return (*ends[:1], *ends[-2:])

@@ -25,7 +25,7 @@ class Lark(Rules):
         return literal(text)
 
     def marker(self, marker: str) -> str:
-        """Match a format's markup, using control tokens for the parts that have one."""
+        """Match markup such as `<tool_call>`. Parts that are control tokens match by token id."""
         controls = sorted((c for c in self._controls if c and c in marker), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, controls)) or '(?!)'})", marker)
         return " ".join(

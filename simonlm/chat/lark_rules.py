@@ -10,17 +10,18 @@ from llguidance import LLMatcher
 from simonlm.engine.grammar import LIMITS
 from simonlm.request import Json
 
-# Fixed whitespace keeps a model from looping on it, and lets punctuation be forced tokens.
+# Fixed whitespace keeps a model from looping on it, and lets the engine fill in punctuation.
 JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 # An llguidance parametric rule carries 64 bits. The low bits record which keys have been written,
-# and the high bits count the members written that are not required.
+# and the high bits count the optional and additional keys written so far.
 KEY_BITS = 52
 COUNT = f"[{KEY_BITS}:64]"
 MAX_ADDITIONAL_BEFORE_REQUIRED = 12
 """Without this limit, a model that has forgotten a required key would invent keys for ever."""
 MAX_ADDITIONAL_BEFORE_NAMED = 100
-"""Parametric rules are right-recursive, so llguidance's parser can't follow many more keys."""
+"""After this many additional keys, only additional keys may follow. They then use a plain loop,
+since llguidance's parser can't follow the right-recursive parametric rules much deeper."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Rules:
         return self.terminal(f"{regex} & ~({excluded})") if excluded else regex
 
     def array(self, items: list[str], separator: str, min_size: int, max_size: int | None) -> str:
-        """Match `items` in brackets, where the last repeats and an empty one ends the array."""
+        """Match a JSON array of `items`. The last repeats, and "" means that no more may follow."""
         if "" in items:
             max_size = items.index("") if max_size is None else min(max_size, items.index(""))
         # The first item has no separator before it, so it can't be part of the repetition.
@@ -122,16 +123,17 @@ class Rules:
     def _in_any_order(self, members: Members) -> str:
         """Match each required key once and each optional key at most once, then the closer.
 
-        A key is allowed only where the object can still be finished, so there is no dead end,
-        and the last remaining key is forced. At most `KEY_BITS` keys may be required. Optional
-        keys past that number have no bit, so they can be repeated.
+        The rules pass along a 64-bit parameter (`rule::_`), with one bit for each key to record
+        that it has been written. Only `KEY_BITS` keys can be tracked, and the required ones must
+        all be among them. Optional keys beyond that are untracked, so a model could repeat them.
+        A key is allowed only if the object can still be finished after it.
         """
         required = [member for member, is_required in members.named if is_required]
         optional = [member for member, is_required in members.named if not is_required]
         name, is_new = self.name(repr(members))
         if not is_new:
             return name
-        # The rules for any member, for a member that is not required, and for what follows one.
+        # `member` matches any key-value pair, `extra` one that is not required, `after` the rest.
         member, extra, after = (f"{name}_{part}" for part in ("member", "extra", "after"))
 
         def once(bit: int, expression: str) -> str:

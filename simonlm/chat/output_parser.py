@@ -51,7 +51,7 @@ class Utf8Decoder:
     def __init__(self, trimmed: bool) -> None:
         self._trimmed = trimmed
         self._begun = False
-        # Reasoning, which is trimmed, can be cut off by its budget in the middle of a character.
+        # Only reasoning is trimmed. Its budget can cut a character in half, so drop invalid bytes.
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore" if trimmed else "replace")
         self._trailing_space = ""
 
@@ -94,7 +94,7 @@ class ParsedToolCall:
 class UntaggedCallPolicy:
     """What may follow a tool call that the model wrote as plain JSON, without the format's tags.
 
-    The engine takes such a call for text, so the parser drops what a grammar would have prevented.
+    The engine sees such a call as text and doesn't stop after it, so the parser drops the excess.
     """
 
     more_calls: bool
@@ -123,7 +123,7 @@ class ChoiceParser:
     def add(self, token: TokenOutput) -> list[Event]:
         is_answer = token.phase in (phases.START, phases.ANSWER)
         if not is_answer and token.phase not in (phases.AFTER_REASONING, phases.AFTER_CALL):
-            self._logprobs.clear()  # The pending logprobs belong to the tag that began this phase.
+            self._logprobs.clear()  # These were for a tag such as `<think>`, not for answer text.
         elif token.logprob and (is_answer or token.logprob.token.strip()):
             self._logprobs.append(token.logprob)
         return list(self._events(token.pieces))

@@ -1,5 +1,8 @@
 """Building a reply's phases: the state machine that applies grammars, budgets and stop strings.
 
+A phase is a stretch of the reply with its own sampling rules. Markers such as `</think>` lead from
+one to the next. An opener is a marker that begins reasoning or a tool call, and a closer ends it.
+
 start ──> reasoning ──> after reasoning ──> answer <──> call ──> after call
   └────────────────────────────┴───────────────┴──────────^───────────┘
 
@@ -26,7 +29,8 @@ REASONING_CALL, AFTER_REASONING_CALL = "reasoning call", "after reasoning call"
 GAP = "gap"  # The whitespace between the reasoning and the answer.
 MAX_TOKENS_BETWEEN_CALLS = 24  # Enough for whitespace and the next call's opener.
 
-HEADER, PRIVATE_HEADER, LAST_HEADER = "header", "private header", "last header"  # Harmony only.
+# Harmony only. A private header leads to reasoning or a call; the last follows cut-off reasoning.
+HEADER, PRIVATE_HEADER, LAST_HEADER = "header", "private header", "last header"
 MAX_HEADER_TOKENS = 256  # The cap on a header in which the model never writes `<|message|>`.
 NEXT_MESSAGE = f"{harmony.START}assistant"
 Phases = dict[str, Phase]
@@ -49,7 +53,7 @@ class Constraints:
 
     @property
     def may_continue(self) -> bool:
-        """Whether a final assistant message may be continued. JSON and forced calls can't be."""
+        """Whether to continue a final assistant message: never with a schema or required call."""
         whole = self.tools.required or self.schema is not None
         return self.request.continue_final_message and not whole
 
@@ -88,7 +92,7 @@ class PhaseBuilder:
     def build(
         self, constraints: Constraints, start_phase: str, max_tokens: int
     ) -> tuple[Phases, str]:
-        """Return the phases and the name of the first. The prompt ends in `start_phase`."""
+        """Return the phases and the first one's name. `start_phase` is where the prompt ends."""
         request = constraints.request
         if not request.raw:
             return self._chat_phases(constraints, start_phase, max_tokens)
@@ -121,7 +125,8 @@ class PhaseBuilder:
         ends = self._vocabulary.eog_tokens
         banned = ends if request.ignore_eos else frozenset()
         no_opener = banned | self._opener_tokens
-        # If only the end tokens were banned here, a model would open the user's turn instead.
+        # An answer must follow the reasoning, so EOG is banned there. Other control tokens are too,
+        # or the model would write `<|im_start|>user` instead.
         no_ending = no_opener | ends | self._never_first
         reopening = {opener: REOPENED_REASONING, closer: AFTER_REASONING}
         stray = {opener: REOPENED_REASONING, closer: ANSWER} if self._reasoning.trained else {}
@@ -156,13 +161,17 @@ class PhaseBuilder:
             phases[AFTER_REASONING_CALL] = replace(after_call, exits={next_call: REASONING_CALL})
 
     def _forbid_calls(self, phases: Phases) -> None:
-        """Ban the call opener. If it is plain text, it can't come first, and it ends the answer."""
+        """Keep the model from calling a tool, by banning the special token that opens a call.
+
+        If the opener is plain text, its first token is banned only at the start of the answer,
+        and the whole opener acts as a stop string.
+        """
         call_format = self._format
         special = self._special_tokens(call_format.opener)
         plain = [call_format.bare_opener] + ([] if special else [call_format.opener])
         first = {t for text in plain for t in self._tokens(text)[:1]}
         of_reasoning = set(self._tokens(self._reasoning.opener) if self._reasoning.trained else ())
-        # The first token of a call's opener may also begin the reasoning's, as `<` does.
+        # At the start, don't ban a token that also begins the reasoning, such as `<` in `<think>`.
         for name, more in {
             START: first - of_reasoning,
             AFTER_REASONING: first,
@@ -172,16 +181,18 @@ class PhaseBuilder:
         _add_exits(phases, ANSWER, [call_format.opener], END)
 
     def _openers(self, constraints: Constraints) -> list[str]:
-        # A bare opener could be the start of a constrained answer too.
+        # Llama 3 may begin a call with just `{"name": "`. An answer under a schema or a regex
+        # could begin the same way, so in that case only `<|python_tag|>` begins a call.
         bare = "" if constraints.constrains_answer else self._format.bare_opener
         return list(filter(None, [self._format.opener, bare])) if constraints.tools.callable else []
 
     def _grammar_fork(
         self, constraints: Constraints, may_reason: bool = False, spaced: bool = False
     ) -> Phase:
-        """A fork whose grammar is the whole answer, or just a marker that leads to another phase.
+        """The phase where the model chooses between the constrained answer, a call and reasoning.
 
-        It has no other exits, since a constrained answer may itself begin with a tag.
+        Its grammar allows the whole answer, or just the opener of a call or of reasoning. No other
+        marker is recognised, since the answer may itself begin with a tag such as `</think>`.
         """
         lark = Lark(self._vocabulary)
         exits = dict.fromkeys(self._openers(constraints), CALL)
@@ -205,7 +216,8 @@ class PhaseBuilder:
     def _constrain_after_reasoning(self, phases: Phases, constraints: Constraints) -> None:
         """Drop whitespace after the reasoning, unless the answer itself may begin with some.
 
-        In that case the model's usual gap is forced, and all that follows it is the answer.
+        In that case the model's usual newlines after `</think>` are forced and dropped, and any
+        further whitespace belongs to the answer.
         """
         spaces = [self._tokens(space) for space in " \t\n\r\v\f"]
         answer = self._answer_grammar(constraints) if constraints.constraint else None
@@ -218,9 +230,10 @@ class PhaseBuilder:
             _add_exits(phases, REASONING, [self._reasoning.closer], GAP)
 
     def _marker_beside_constraint(self, lark: Lark, marker: str) -> str:
-        """llguidance's lexer never backtracks, so a terminal `<think>` would hide `<` `title>`.
+        """Match a marker such as `<think>` as an alternative to the client's regex or grammar.
 
-        The marker is therefore written as its own token, or as single characters.
+        llguidance's lexer never backtracks: once `<t` matched a terminal `<think>`, the client's
+        `"<" "title>"` would fail. So the marker is matched by token id, or character by character.
         """
         first = self._tokens(marker)[0]
         if first not in self._special_tokens(marker):
@@ -297,7 +310,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
         openers = {harmony.START: HEADER, CHANNEL: HEADER, "to=": PRIVATE_HEADER}
         public = {"analysis": PRIVATE_HEADER, "to=": PRIVATE_HEADER}
         public |= {MESSAGE: ANSWER, f"user{MESSAGE}": END}
-        # A message to a tool that was not offered, such as the built-in `python`, is reasoning.
+        # A message to a recipient outside `functions`, such as the built-in `python`, is reasoning.
         private = {MESSAGE: REASONING, f"{CHANNEL}final": HEADER}
         if constraints.tools.callable:
             private["functions"] = CALL
@@ -315,7 +328,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
         }
 
     def _reasoning_phase(self, constraints: Constraints, max_tokens: int) -> Phase:
-        """Once the engine has closed the reasoning, the next message can't be more reasoning."""
+        """If the engine cuts the reasoning short, the next message must be the answer or a call."""
         exits = dict.fromkeys((harmony.END, harmony.START, CHANNEL), AFTER_REASONING)
         exits |= {MESSAGE: REASONING, CONSTRAIN: REASONING}
         if not constraints.needs_grammar:

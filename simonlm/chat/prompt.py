@@ -66,7 +66,7 @@ class PromptBuilder:
         return self._tokenise(rendered, earlier).tokens[:-1]
 
     def _truncated(self, request: ChatRequest, render: Render) -> Prompt:
-        """The search runs here, since the sandbox has no vocabulary and the history may be huge."""
+        """Truncate outside the sandbox, which can't tokenise and shouldn't get a huge history."""
         n_ctx, fitting = self._limits.n_ctx, None
         reply_tokens = n_ctx // 8 if request.max_tokens is None else request.max_tokens
 
@@ -107,7 +107,7 @@ class PromptBuilder:
             if instructions:
                 system = [message.content for message in messages if message.role == "system"]
                 limits.check_texts(system + instructions)
-            # Only a result that answers no call still has the client's own id, of any length.
+            # `pair_results` shortened the ids, except on a tool result that matches no call.
             history = [replace(m, call_id=m.call_id[:64]) if m.call_id else m for m in messages]
             if sum(len(message.reasoning) for message in history) > limits.max_characters:
                 history = _without_hidden_reasoning(history, send)
@@ -148,7 +148,7 @@ class PromptBuilder:
 
 
 def _without_hidden_reasoning(history: History, render: Callable[[History], Rendered]) -> History:
-    """Drop the reasoning that the template doesn't show, found by rendering labels in its place."""
+    """Drop reasoning that the template omits. A trial render with placeholders shows which."""
     labelled = [replace(m, reasoning=m.reasoning and f"{LABEL}{i}y") for i, m in enumerate(history)]
     shown = set(map(int, re.findall(rf"{LABEL}(\d+)y", render(labelled).text)))
     shown.add(len(history) - 1)  # The last message's reasoning is shown if it is continued.

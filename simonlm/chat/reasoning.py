@@ -14,7 +14,7 @@ class ReasoningFormat:
     opener: str
     closer: str
     trained: bool = True
-    """False for a model that shows no sign of reasoning, whose `<think>` is mostly just text."""
+    """False if the template has no known reasoning tags. `<think>` in an answer is then text."""
     gap: str = ""
     """What the model writes between the closer and its answer."""
     answer_openers: tuple[str, ...] = ()
@@ -46,14 +46,14 @@ FORMATS = (
 
 def detect_reasoning_format(template: str) -> ReasoningFormat:
     for known in FORMATS:
-        # Harmony's closer ends every message, in Phi's templates too.
+        # Harmony's closer, `<|end|>`, doesn't identify it, since Phi's templates have that too.
         if known.opener in template or (known != HARMONY and known.closer in template):
             return known
     return ReasoningFormat("<think>", "</think>", trained=False, gap="\n\n")
 
 
 def template_effort(request: ChatRequest, reasoning: ReasoningFormat) -> str | None:
-    """The request's effort as one of the three levels that templates know."""
+    """The request's effort as a template's `reasoning_effort`: low, medium or high."""
     if not reasoning.trained:  # An effort might turn on reasoning that we can't recognise.
         return None
     if request.think is False:
@@ -62,7 +62,10 @@ def template_effort(request: ChatRequest, reasoning: ReasoningFormat) -> str | N
 
 
 def reasoning_budget(request: ChatRequest, max_tokens: int) -> int:
-    """The cap on reasoning. The answer gets a quarter of `max_tokens`, or half if they are few."""
+    """The cap on reasoning tokens.
+
+    By default the answer keeps a quarter of `max_tokens` or 1,024 if more, but never over half.
+    """
     budget = max_tokens - min(max_tokens // 2, max(MIN_ANSWER_TOKENS, max_tokens // 4))
     if request.thinking_budget is not None and request.thinking_budget < max_tokens:
         budget = request.thinking_budget

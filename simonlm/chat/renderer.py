@@ -20,7 +20,8 @@ from simonlm.request import ChatRequest, Message
 # Claude Code begins its system prompt with this line, which means nothing to a model.
 # Some versions change it on every request, which would defeat the prefix cache.
 BILLING_HEADER = re.compile(r"\s*+x-anthropic-billing-header:.*\n*")
-LABEL = f"label{secrets.token_hex(6)}n"  # Secret, so that no client's text is taken for a label.
+# The prefix of the placeholders in trial renders. It is random, so a client can't imitate one.
+LABEL = f"label{secrets.token_hex(6)}n"
 CUT_MARK = f"{LABEL}end"  # Shows where a message's text ends in the rendered prompt.
 DROPS_MESSAGES = "the model's chat template drops messages; use a chat model"
 ENDING_CHARACTERS = 200  # A template opens or closes the reasoning this near the prompt's end.
@@ -81,7 +82,7 @@ class Renderer:
             variables |= {"enable_thinking": request.think, "thinking": request.think}
         effort = template_effort(request, self.reasoning)
         if effort and "reasoning_effort" in self.template.source:
-            # A template that has other levels rejects ours, and then its default applies.
+            # If the template rejects this effort level, leave it out so that the default applies.
             variables = self._if_accepted({"reasoning_effort": effort} | variables) or variables
         tools = [tool_definition(tool) for tool in request.tools if tool.listed]
         if tools and self.tool_support.lists_tools:
@@ -109,8 +110,8 @@ class Renderer:
             own_ending = self._template_ending(history)
             while not own_ending.endswith(ending):
                 ending = ending[1:]
-        # After a call with text, Gemma 4's templates close the model's turn and open no other.
-        # The newer template then opens the reasoning all the same, outside any turn.
+        # After the result of a call that had text beside it, Gemma 4's templates end the model's
+        # turn and open no new one, though the newer one still opens reasoning. Open the turn here.
         unopened = text.removesuffix(reasoning.opener + "\n")
         if unopened.endswith(self.turn_ends):
             after_user = self._template_ending([Message("user", "")])
@@ -152,7 +153,10 @@ class Renderer:
         raise TemplateRejected(DROPS_MESSAGES, "messages")
 
     def _shows_all(self, history: History) -> bool:
-        """Labels stand in for texts and calls, since templates trim and rewrite the real ones."""
+        """Whether the template renders every message and call, in order.
+
+        It renders numbered placeholders, since templates trim and rewrite real texts.
+        """
         keeps_place: list[bool] = []
 
         def label(stays: bool) -> str:
@@ -161,7 +165,7 @@ class Renderer:
 
         labelled = []
         for at, message in enumerate(history):
-            # Templates move the first system message, and the text beside a call, but nothing else.
+            # A template may move the first system message, or the text beside a call.
             stays = not message.calls and (at > 0 or message.role != "system")
             content = message.content and label(stays)
             calls = tuple(replace(call, arguments={"key": label(True)}) for call in message.calls)
@@ -223,7 +227,7 @@ def _with_added_text(
 
 
 def _with_speaker(message: Message, reasoning: ReasoningFormat) -> Message:
-    """Move the speaker's name into the text, where every template shows it and joining keeps it."""
+    """Prefix the text with `name: `, since templates and the merging of turns can lose `name`."""
     # A tool message's name is its function's, which the call already gives.
     if not (message.name and message.content) or message.role == "tool":
         return message
@@ -257,7 +261,7 @@ def _leading_system_count(history: History) -> int:
 
 
 def _late_system_as_user(history: History) -> History:
-    """The messages keep their places, so that the prompt before them stays cached."""
+    """Turn later system messages into user messages. Moving them up would miss the prefix cache."""
     return history[:1] + [replace(m, role="user") if m.role == "system" else m for m in history[1:]]
 
 

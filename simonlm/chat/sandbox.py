@@ -13,7 +13,7 @@ time_limit_seconds = ContextVar("time_limit_seconds", default=0)
 
 
 class SandboxLimitExceeded(BadRequest):
-    """The work ran out of time or memory. The caller adds the advice."""
+    """The work ran out of time or memory. Callers add what the work was, and how to fix it."""
 
 
 class Sandbox(Protocol):

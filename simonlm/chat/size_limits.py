@@ -62,7 +62,7 @@ class PromptLimits:
 
 
 def check_json_fields(request: ChatRequest) -> None:
-    """A template may show little of these fields, so they have a limit of their own."""
+    """Limit tools, schema and template arguments, which may be huge even if the prompt is short."""
     fields = {
         "tools": [[tool.name, tool.description, tool.parameters.body] for tool in request.tools],
         "response_format": request.schema.body if request.schema else None,
@@ -90,7 +90,7 @@ def shown_texts(message: Message) -> Iterator[str]:
 
 
 def _json_texts(value: Any) -> Iterator[str]:
-    """Each key and string of a JSON value, and a digit in place of anything else."""
+    """Each key and string of a JSON value, for measuring. Other values count as one character."""
     stack = [iter([value])]
     while stack:
         for item in stack[-1]:

@@ -23,7 +23,7 @@ CHUNK_CHARACTERS = 2**16  # A regular expression holds the GIL, so it searches t
 
 class SpecialTokenEscaper:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._mark = ESCAPE_MARK  # Each process has its own, and a pickled escaper must keep ours.
+        self._mark = ESCAPE_MARK  # Pickled with the escaper: a sandbox process's constant differs.
         tags = [text for text in vocabulary.user_defined_tokens if text.startswith(("<", "["))]
         # llama.cpp types Harmony's `<|start|>` and `<|end|>` as user-defined, but they frame turns.
         framing = [tag for tag in tags if tag.startswith("<|") and tag.endswith("|>")]
@@ -32,7 +32,7 @@ class SpecialTokenEscaper:
         self._controls_and_tags = _any_of([*controls, *tags])
         self._max_length = max(map(len, [*controls, *tags]), default=1)
         starts = sorted({re.escape(text[0]) for text in controls if not text[0].isalnum()})
-        # One mark after a run of `<` serves for the whole run.
+        # `escape_prefixes` marks these first characters. In a run such as `<<<`, only the last.
         self._starts = re.compile("|".join(f"{s}(?!{s})" for s in starts) or "(?!)")
 
     def escape(self, text: str, tags_too: bool = False) -> str:
@@ -58,7 +58,7 @@ class SpecialTokenEscaper:
         return self.escape(value) if isinstance(value, str) else value
 
     def escape_message(self, message: Message) -> Message:
-        """Text from a tool or from the web may not even open reasoning or a tool call."""
+        """In tool results and web search results, `<think>` and `<tool_call>` are escaped too."""
         escape = partial(self.escape, tags_too=message.role == "tool")
         calls = tuple(
             replace(call, name=escape(call.name), arguments=self.escape_json(call.arguments))
@@ -70,7 +70,7 @@ class SpecialTokenEscaper:
         )
 
     def escape_prefixes(self, text: str) -> str:
-        """Put a mark wherever a control token could begin. That changes ordinary ids too."""
+        """Mark wherever a control token could begin. This can change plain text's tokens too."""
         return "".join(self._starts.sub(rf"\g<0>{self._mark}", chunk) for chunk in chunks(text))
 
     def count_control_tokens(self, prompt: str) -> int:
@@ -87,7 +87,7 @@ def chunks(text: str) -> Iterable[str]:
 
 @cache
 def _mark_position(token: str) -> int:
-    """Tokenisers split after a word anyway, so a mark there leaves the ids as they would be."""
+    """Split after the token's first word, as in `<|im` `_end|>`, where tokenisers split anyway."""
     word = re.search(r"[^\W\d_]+", token)
     return word.end() if word and word.end() < len(token) else 1
 

@@ -126,9 +126,9 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A namespace holds only what the template put there, so it needs no safety check.
+        """Skip Jinja's safety check for a `namespace()`, which only the template can fill.
 
-        Gemma 4's template reads one for each pair of messages, and the check would dominate.
+        Gemma 4's template reads one for each pair of messages, so the check would be costly.
         """
         if type(obj) is Namespace and not attribute.startswith("_"):
             try:

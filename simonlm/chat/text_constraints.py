@@ -180,7 +180,7 @@ def _gbnf_atom(token: str, is_regular: bool) -> str:
 
 
 def _gbnf_class(inside: str) -> str:
-    """Write each character as a code point, since a Rust regex class has more special ones."""
+    """Write each character as a code point, since Rust regexes treat `[` and `&&` as syntax."""
     negation = "^" if inside.startswith("^") else ""
     items = _GBNF_CHARACTER.findall(inside.removeprefix(negation))
     code_points = [f"\\x{{{ord(_gbnf_character(item)):x}}}" for item in items]

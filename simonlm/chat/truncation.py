@@ -24,7 +24,7 @@ def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) ->
         return history
     users = [at for at, message in enumerate(history) if message.role == "user"]
     head = users[0] + 1 if users else len(history)
-    # In an agent's loop the question is many turns back, and no answer makes sense without it.
+    # Always keep the last user message, which in an agent's loop may be many tool calls back.
     question = users[-1] if users else 0
 
     def from_turn(at: int) -> Messages:
@@ -34,9 +34,8 @@ def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) ->
             *history[at:],
         ]
 
-    cuts = _cut_points(
-        history, head, step=n_ctx
-    )  # `n_ctx` bytes are about a quarter of the context.
+    # At about four bytes a token, each step drops a quarter of the context.
+    cuts = _cut_points(history, head, step=n_ctx)
     first_fit = bisect_left(cuts, True, key=lambda at: fits(from_turn(at)))
     if first_fit < len(cuts):
         return from_turn(cuts[first_fit])
@@ -55,7 +54,10 @@ def measure_truncation(whole: Messages, kept: Messages) -> Truncation | None:
 
 
 def _cut_points(history: Messages, head: int, step: int) -> list[int]:
-    """Where the kept turns may begin. These count from the front, so new turns don't move them."""
+    """Indices at which the kept turns may begin, about `step` bytes apart.
+
+    Bytes are counted from the front, so new turns don't move a cut and the cached prefix survives.
+    """
     offsets = [0, *accumulate(_size(message, _utf8_length) + 16 for message in history)]
     starts = [
         at

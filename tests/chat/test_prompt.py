@@ -123,4 +123,4 @@ def test_each_render_of_a_request_gets_the_whole_time_limit(monkeypatch):
     monkeypatch.setattr(signal, "alarm", alarms.append)
     context.run(time_limit_seconds.set, 5)
     context.run(prepare_request, chat, "Hi")
-    assert alarms == [5, 5] * 2  # The limit restarts before and after the probe and the render.
+    assert alarms == [5, 5] * 2  # Before and after each of two renders: a trial and the real one.

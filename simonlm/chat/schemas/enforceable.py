@@ -37,7 +37,7 @@ MAY_ADD_KEYS = {"if", "not", "dependentRequired", "dependentSchemas", "contains"
 UNENFORCEABLE = frozenset(
     MAY_ADD_KEYS | {"uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"}
 )
-# llguidance compiles each of these keywords alone, but can fail when it is combined with others.
+# These keywords can fail to compile in combination with others, and are dropped in this order.
 DROP_ORDER = (
     *("oneOf", "minProperties", "maxProperties", "patternProperties", "multipleOf"),
     *("pattern", "format", "maxLength", "maxItems", "allOf", "$ref"),
@@ -90,7 +90,7 @@ def _enforceable(text: str, strict: bool, lenient: bool) -> Json:
                 f"`{'`, `'.join(subset.dropped)}` can't be enforced here while the model writes; "
                 "remove that, or turn `strict` off to have it checked afterwards"
             )
-        # Close objects last, because closing them can make overlapping `oneOf` branches disjoint.
+        # Forbid unnamed keys only now: earlier, it could hide an overlap between `oneOf` branches.
         closed = _Subset(schema, keep, close=True).schema
         for candidate in (closed, subset.schema):
             if (usable := _usable(candidate)) is not None:
@@ -253,7 +253,7 @@ def _simplified(node: Json, resolver: Any) -> Json:
             node |= keys | {"additionalProperties": False}
     required = _list_or_empty(node.get("required"))
     if missing := [name for name in _discriminators(node) if name not in required]:
-        # List `required` in the order of `properties`, so that the keys can stay forced tokens.
+        # List `required` in the order of `properties`, so that the faster fixed order applies.
         unordered = dict.fromkeys(required + missing)
         ordered = dict.fromkeys(key for key in node["properties"] if key in unordered)
         node["required"] = list(ordered | unordered)

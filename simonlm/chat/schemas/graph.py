@@ -1,4 +1,4 @@
-"""Flattens an enforceable schema into a graph, from which a grammar in any syntax can be written.
+"""Flattens a schema from `enforceable_schema` into a graph, for JSON and tool-call grammars.
 
 A node is an integer that stands for all the subschemas that apply at one place in a value. It has
 a list of variants, and the value must match one of them. `allOf`, `anyOf`, `oneOf` and `$ref` are
@@ -33,7 +33,7 @@ NOTHING, ANYTHING = 0, 1
 MAX_STEPS = 200_000
 """Intersecting unions multiplies their branches. This many steps take about a second."""
 MAX_KEYS_IN_ANY_ORDER = 1500
-"""llguidance's parser holds 2,000 items: one for each possible next key, and four per object."""
+"""llguidance allows 2,000 parser items at once. Each possible next key takes 1, each object 4."""
 MAX_CACHED_CHARACTERS = 2**20
 
 
@@ -76,7 +76,10 @@ class Variant:
 
     @property
     def additional_ignoring_patterns(self) -> int:
-        """One node for every key outside `properties`, for syntaxes that can't match patterns."""
+        """The value's node for any key outside `properties`, in a Gemma 4 or Qwen XML tool call.
+
+        Their grammars can't match keys against `patternProperties`, so with it any value passes.
+        """
         return ANYTHING if self.pattern_properties else self.additional
 
     def scalar_schema(self) -> Json:
@@ -117,7 +120,7 @@ class SchemaGraph:
             nodes.append([self._variant(case) for case in cases])
         satisfiable = _satisfiable_nodes(nodes)
         self.pruned = len(satisfiable) < len(nodes) - 1
-        """Whether some subschema has no finite value. `%json` would let a model get stuck in it."""
+        """Whether a subschema has no finite value, so that `%json` could reach a dead end."""
         self._variants = [_prune(variants, satisfiable) for variants in nodes]
         for node, variants in enumerate(self._variants):
             self._variants[node] = self._mark_any_order(variants)
@@ -159,7 +162,7 @@ class SchemaGraph:
         return self._cases[id(subschema)][1]
 
     def _unions(self, subschema: Json) -> Iterator[list[_Case]]:
-        """Yield the unions that a value must all match, in an order that keeps the key order."""
+        """Yield unions that a value must all match, in keyword order so that keys keep theirs."""
         own = (subschema,) if subschema.keys() & TYPE_SPECIFIC_KEYWORDS else ()
         types = subschema.get("type", TYPES)
         own_cases = [_Case(name, own) for name in ([types] if isinstance(types, str) else types)]
@@ -238,11 +241,11 @@ class SchemaGraph:
         return Variant("array", prefix_items=tuple(nodes[:-1]), additional=nodes[-1], **bounds)
 
     def _mark_any_order(self, variants: list[Variant]) -> list[Variant]:
-        """Set `any_order` on the objects for which a fixed key order could lose a key.
+        """Set `any_order` where, under a fixed order, a model could skip a key and not get back.
 
-        A fixed order is faster, because its keys are forced tokens. It is kept if all keys are
-        required and `properties` and `required` list them in the same order. In a union, a fixed
-        order would make the first key pick the branch, so that key must be a discriminator.
+        A fixed order is faster, because the engine fills in the keys without sampling. It is kept
+        if all keys are required and `properties` and `required` list them in the same order. In a
+        union, the first key would then pick the branch, so that key must be a discriminator.
         """
         objects = [variant for variant in variants if variant.type == "object"]
         if not objects or sum(len(v.properties) + 4 for v in objects) > MAX_KEYS_IN_ANY_ORDER:
@@ -267,7 +270,7 @@ class SchemaGraph:
 
 
 def graph_of(schema: Json) -> SchemaGraph:
-    """Return the schema's graph, or that of any object if it is too large. Don't modify it."""
+    """Return the schema's graph, which is cached and read-only. If too large, allow any object."""
     return _graph_and_size(json.dumps(schema))[0]
 
 

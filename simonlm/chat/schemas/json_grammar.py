@@ -17,7 +17,7 @@ from simonlm.chat.schemas.string_keywords import matches, search_regex
 from simonlm.request import Json
 
 IN_ORDER = "x-in-order"
-"""This key marks a schema that must be compiled by `%json` alone."""
+"""Marks a schema for which our any-order rules are too large or fail, so `%json` compiles it."""
 MAX_CACHED_CHARACTERS = 2**23
 COLON, QUOTE = '": "', r'"\""'
 KEY_TEXT = r'/([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*/'
@@ -95,7 +95,7 @@ class JsonRules:
                 regexes.append(regex)
                 named = [_escaped(key) for key in variant.properties if matches(pattern, key)]
                 key = self._key_lexeme(f"{KEY_TEXT} & {regex}", named)
-            else:  # `%json` can't exclude the named keys, so only validation catches a clash.
+            else:  # This also matches keys in `properties`, whose values only validation checks.
                 key = self._rules.rule(json_expression({"type": "string", "pattern": pattern}))
             if node != NOTHING:
                 yield key, node

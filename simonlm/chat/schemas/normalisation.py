@@ -179,7 +179,7 @@ def _number(value: Any) -> Any:
 
 
 def _respell_properties(node: Json) -> None:
-    # Draft 3 flags a property itself as required. The parent has already collected the flag.
+    # Draft 3 puts `required: true` on the property. The parent's list already has its name.
     if isinstance(node.get("required"), bool):
         del node["required"]
     properties, order = node.get("properties"), node.get("propertyOrdering")
@@ -288,7 +288,7 @@ def _specification(uses_legacy_id: bool) -> Specification[Any]:
 def _link(
     root: Json, specification: Specification[Any], python_types: bool, nodes: dict[int, Json]
 ) -> None:
-    """Replace each `$ref` that resolves by a `_Link`, and add the targets to `nodes`."""
+    """Put a `_Link` in place of each `$ref` that has a target, and add the targets to `nodes`."""
     resource = specification.create_resource(root)
     registry = Registry().with_resource("", resource)
     try:

@@ -66,13 +66,13 @@ def _format(_: Any, name: Any, value: Any, __: Json) -> Errors:
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, _: Json) -> Errors:
-    """Divide in decimal, as the grammar does. As floats, 19.99 is not a multiple of 0.01."""
+    """Divide exactly, as the grammar does. As floats, 19.99 is not a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError("is no multiple")
 
 
 def _pattern_properties(validator: Any, patterns: Json, value: Any, _: Json) -> Errors:
-    """Like `_additional_properties`, this differs from `jsonschema` only by using `matches`."""
+    """`jsonschema` would match keys with `re`. `matches` has a timeout, and releases the GIL."""
     for key in value if isinstance(value, dict) else ():
         for pattern, schema in patterns.items():
             if matches(pattern, key):

@@ -32,7 +32,7 @@ class ToolSupport:
 
     @property
     def allows_text_after(self) -> bool:
-        """Whether text after a call is an answer. Models that need `instruction` invent results."""
+        """Whether to keep text after a call. Models with no tool template invent a result there."""
         return self.format.allows_text_after and self.lists_tools
 
     def instruction(self, tools: Sequence[Tool]) -> str:
@@ -64,7 +64,7 @@ def detect_tool_support(template: Template) -> ToolSupport:
     for candidate in FORMATS:
         if candidate.write(EXAMPLE) in called:
             return ToolSupport(candidate, _TOOL.name in listed, writes_calls=True)
-    # SmolLM3's template teaches the format, but drops the calls.
+    # Fall back to Hermes. SmolLM3's template describes that format, but never renders past calls.
     return ToolSupport(Hermes(), _TOOL.name in listed and Hermes.opener + HEAD[:-2] in listed)
 
 

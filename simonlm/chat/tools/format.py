@@ -9,21 +9,21 @@ from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.request import Json, ToolCall
 
 Schemas = Mapping[str, Json]
-"""Each tool's enforceable schema, by its name."""
+"""Each tool's name, with the part of its argument schema that a grammar can enforce."""
 
 
 class ToolCallFormat(ABC):
     opener: str
     """The marker that begins a call anywhere in the answer."""
     bare_opener = ""
-    """Text that also begins a call, but only at the start of the answer."""
+    """Text that begins a call without `opener`, only at the start: Llama 3's `{"name": "`."""
     separator = ""
     """The text that begins each call after the first, if that is not the opener."""
     markers = ""
     """The call's other markup, concatenated. Any part of it may be a control token."""
     parallel = True
     allows_text_after = False
-    """Whether text after a call belongs to the answer. If not, the model has failed to stop."""
+    """Whether text after a call belongs to the answer. If not, such text ends the reply."""
     opens_in_reasoning = True
     """Whether the opener also begins a call inside reasoning."""
     often_untagged = False

@@ -59,7 +59,7 @@ class _GemmaRules(JsonRules):
         return SCALARS[variant.type]
 
     def _constant(self, value: Any) -> str:
-        if isinstance(value, str):  # The text is a client's, so it may not hold control tokens.
+        if isinstance(value, str):  # A client's text must never match a control token.
             quote = self._rules.marker(QUOTE)
             return f"{quote} {self._rules.text(value)} {quote}"
         return self._rules.text(dumps(value))

@@ -15,7 +15,7 @@ CONTENT_TYPES = ("", " json", " code", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
 
 
 class Harmony(ToolCallFormat):
-    # The dot is left to the grammar, since it is usually one token with the name's first word.
+    # The opener omits the dot of `functions.get_time`, since `.get` is usually a single token.
     opener = "to=functions"
     markers = CHANNEL + CONSTRAIN + MESSAGE
     parallel = False

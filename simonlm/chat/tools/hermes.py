@@ -12,9 +12,8 @@ class Hermes(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
     allows_text_after = True
-    opens_in_reasoning = (
-        False  # Qwen3 and SmolLM3 rehearse a call in their reasoning, then make it.
-    )
+    # Qwen3 and SmolLM3 draft a call in their reasoning, and make the real one afterwards.
+    opens_in_reasoning = False
     often_untagged = True
 
     def write(self, call: ToolCall) -> str:

@@ -26,7 +26,7 @@ class AllowedTools:
 
 
 def resolve_tool_choice(request: ChatRequest, loop_limit: int | None) -> ChatRequest:
-    """Pair calls with results, break a loop of calls, and keep the tools that the prompt lists."""
+    """Pair calls with results, forbid calls if the model is looping, and drop unneeded tools."""
     _validate(request.tools, request.tool_choice)
     history, choice = pair_results(request.messages), request.tool_choice
     tools, warnings = request.tools, request.warnings

@@ -83,7 +83,7 @@ class UntaggedCalls:
         return self._in_json or ("\n" in space and not space.endswith("\n"))
 
     def _take_line(self) -> str:
-        """Release the held text before the next newline. The newline stays: a call may follow."""
+        """Release the held text up to the next newline, which is held in case a call follows it."""
         start = 0 if self._line_start else _end_of(_SPACE, self._held, 0)
         end = self._held.find("\n", start)
         if end < 0:

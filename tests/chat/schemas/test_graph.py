@@ -1,4 +1,4 @@
-"""The schema graph, and the rules that each syntax writes from it."""
+"""The schema graph, and the grammar rules that are generated from it."""
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.graph import NOTHING, SchemaGraph

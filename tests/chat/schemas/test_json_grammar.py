@@ -121,7 +121,7 @@ LEAVES += [{"type": "integer", "minimum": 2, "maximum": 1}, {"const": {"a": 1, "
 
 
 def random_schema(rng, depth):
-    """Every object sets `additionalProperties`, so that the grammar doesn't close any of them."""
+    """Every object sets `additionalProperties`, or the grammar would forbid unnamed keys."""
     kind = rng.random()
     if not depth or kind < 0.15:
         return rng.choice([*LEAVES, {"$ref": "#/$defs/node"}])
