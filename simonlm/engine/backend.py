@@ -61,7 +61,7 @@ class Vocabulary(Protocol):
     trailing_tokens: list[int]
     """The tokens that go after a text to embed: SEP, EOS or none."""
     fim_tokens: tuple[int, ...]
-    """The fill-in-the-middle prefix, suffix and middle tokens, or () if the model lacks one."""
+    """The fill-in-the-middle prefix, suffix and middle tokens, or () if any of them is missing."""
 
     def encode(
         self, text: str, *, continuing: bool = False, parse_special: bool = True

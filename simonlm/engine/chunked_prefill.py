@@ -8,7 +8,7 @@ PREFILL_STEP_SECONDS = 3.0
 SHORT_STEP_SECONDS = 0.25
 """The target for a prefill step that a stream, a short prompt or a new request may wait for."""
 MAX_PAUSE_SECONDS = 0.4
-"""A short step may grow to this for a full chunk, since a CPU prefills less at half the speed."""
+"""A short step may last this long to reach `FULL_CHUNK_TOKENS`: smaller chunks halve CPU speed."""
 
 
 def schedule_tokens(

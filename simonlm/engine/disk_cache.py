@@ -165,11 +165,11 @@ def _checksum(states: Sequence[State]) -> int:
 MIN_SAVE_TOKENS = 128
 MIN_RESTORE_TOKENS = 16
 MIN_GAIN_FRACTION = 1 / 8
-"""A growing conversation is written again each time it has gained this much, not every turn."""
+"""A growing conversation is saved again once this fraction of its prompt is new, not each turn."""
 GENERATION_PROMPT_TOKENS = 8
 """A prompt ends with up to this many tokens that start the reply. The next turn may lack them."""
 MAX_WRITE_WAIT_SECONDS = 1.0
-"""How long an eviction waits for the disk to finish with another prefix."""
+"""How long an eviction waits for the previous prefix's write to end, so as to save its own."""
 MAX_STREAM_PAUSE_SECONDS = 0.2
 """How long all of one step's evictions may take to save prefixes while a reply streams."""
 
@@ -209,7 +209,7 @@ class DiskCache:
         self._deadline = time.monotonic() + MAX_STREAM_PAUSE_SECONDS if streaming else math.inf
 
     def fetch(self, job: int, tokens: list[int], salt: str, cached: int) -> bool:
-        """Read a longer prefix than the `cached` one, if that pays. False until it is read."""
+        """Read a prefix longer than `cached` tokens, if that beats prefill. False while reading."""
         if self._read and self._read.job == job:
             return self._read.result.done()
         if len(tokens) - cached < MIN_RESTORE_TOKENS:
@@ -252,7 +252,7 @@ class DiskCache:
             self._read = None
 
     def save(self, slot: Slot, last_chance: bool = False) -> None:
-        """Copy the slot's state, if it is worth it, and write it while the engine goes on."""
+        """Write the slot's state in the background, if reading it back would beat a prefill."""
         if not self._writing.done():
             return  # Hold one copy at a time, or a slow disk would fill the memory.
         if self._considered.get(slot) == slot.last_used and not last_chance:
@@ -315,7 +315,7 @@ class DiskCache:
                 self.files.remove(path)
 
     def _seconds_saved(self, tokens: int, size: int) -> float:
-        # Until a prefill has been timed, take the machine for a laptop.
+        # Until a prefill has been timed, assume a laptop's 100 tokens a second.
         prefill_seconds = tokens * (self._costs.prefill_token_seconds or 0.01)
         return prefill_seconds - size / self._read_bytes_per_second
 

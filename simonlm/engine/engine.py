@@ -71,7 +71,7 @@ class Engine:
         return self.kv_cache.used, self._context.cells, self._scheduler.queue_depth
 
     def prepare(self, job: Job) -> list[Generation]:
-        """Do the part of submitting whose cost grows with the request."""
+        """Build a job's generations for `submit`. This can be slow, so any thread may do it."""
         if not job.prompt or len(job.prompt) + job.max_tokens > self._config.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
         if not self._options.reuse_prefixes:
@@ -124,8 +124,8 @@ class Engine:
             if self._disk_cache:
                 self._disk_cache.wait_for_read(WAIT_SECONDS)
             return {}, True
-        # If this fails, only one sequence is left. The evictions may have freed the uncounted cells
-        # too, so try to decode anyway unless the counted cells alone rule that out.
+        # If this fails, only one sequence is left. Evictions may have made `kv_cache.uncounted` an
+        # overestimate, so try to decode anyway unless `kv_cache.used` alone rules that out.
         fits = scheduler.preempt_until_fits()
         if not fits and scheduler.running[0].pending > context.cells - kv_cache.used:
             return {}, False

@@ -54,7 +54,7 @@ class Generation:
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._grammar: Grammar | None = None
         self._phase_tokens: Counter[str] = Counter()
-        """How many tokens were generated in each phase that has a budget, over all its visits."""
+        """The reply's total tokens in each part that has a token budget, such as the reasoning."""
         many_end_tokens = len(self._end_tokens) > CANDIDATES_FOR_BANS // 2
         bans_many = job.banned_words or (job.min_tokens and many_end_tokens)
         plain = not self._constrained and job.logprobs is None and not bans_many
@@ -126,7 +126,7 @@ class Generation:
         self._phase = phase = self._scanner.phases[self._scanner.phase]
         self._banned = phase.banned
         self._ignored_ends: set[int] = set()
-        """EOG tokens that act like any hidden token, because a stop string contains them."""
+        """Banned EOG tokens that a stop string contains. They may be sampled, to match it."""
         # `ignore_eos` bans the EOG tokens, but the request can still name one as a stop.
         text_phase = self._scanner.text_phase
         banned_ends = self._vocabulary.eog_tokens & text_phase.banned
@@ -189,7 +189,7 @@ class Generation:
             self.finish("stop")
 
     def _cut_before_grammar(self, token: int) -> Sequence[int]:
-        """Cut a token such as `>{` at the marker's end: the next grammar never checked the rest."""
+        """Cut `>{` to `>` if that ends a tag that starts a grammar, which never checked the `{`."""
         if self._constrained and not self._grammar:
             data = self._text(token)
             if (kept := self._scanner.before_grammar(data)) != data:
@@ -261,7 +261,7 @@ class Generation:
 class _LogprobBuffer:
     """Holds each token back until it is known whether any of its text reaches the output.
 
-    A token that is hidden, or all inside a marker or a stop string, loses its log-probability.
+    A token with no text, or all inside a stop string or a tag like `</think>`, loses its logprob.
     """
 
     def __init__(self, scanner: PhaseScanner) -> None:
@@ -293,7 +293,7 @@ class _LogprobBuffer:
 
 
 def _without_stops(phase: Phase, ends: frozenset[int]) -> Phase:
-    """The phase with no stop strings and with end tokens banned, for use until `min_tokens`."""
+    """A copy of `phase` with no stop strings and with `ends` banned, for use until `min_tokens`."""
     exits = {marker: target for marker, target in phase.exits.items() if target != END}
     return replace(phase, exits=exits, banned=phase.banned | ends)
 

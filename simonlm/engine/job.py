@@ -15,7 +15,7 @@ class Job:
     id: int
     prompt: list[int]
     phases: Mapping[str, Phase] = field(default_factory=dict)
-    """A job with no phases only fills the prefix cache."""
+    """The reply's parts, such as reasoning and answer. With none, the job only prefills."""
     start: str = ""
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 0
@@ -23,7 +23,7 @@ class Job:
     choices: int = 1
     logprobs: int | None = None
     visible: frozenset[int] = frozenset()
-    """The control tokens that are markers here. Other control tokens have no text."""
+    """Control tokens whose text is kept, so that tags such as `</think>` match. Others get none."""
     checkpoints: tuple[int, ...] = ()
     """The positions in the prompt at which a future prompt is likely to branch off."""
     salt: str = ""
@@ -33,7 +33,7 @@ class Job:
     idle_priority: bool = False
     """Whether this is an idle prefill, which runs in short steps while nothing else does."""
     banned_words: tuple[str, ...] = ()
-    """Whole words that the reply avoids, unless a grammar leaves no other way on."""
+    """Whole words that the reply avoids, unless a grammar allows nothing else."""
     min_tokens: int = 0
     """Until the reply has this many tokens, no end token is sampled and no stop string matches."""
     stop_tokens: frozenset[int] = frozenset()
@@ -47,7 +47,7 @@ class TokenOutput:
     id: int
     phase: str
     pieces: tuple[Piece, ...]
-    """The text that became final with this token. Markers and stop strings are left out."""
+    """The text that became final with this token, without stop strings or tags like `</think>`."""
     logprob: Logprob | None = None
     """None if it wasn't requested, or if none of the token's text reaches the output."""
 
@@ -75,7 +75,7 @@ class FinishOutput:
     pieces: tuple[Piece, ...]
     stats: GenerationStats
     marker: bytes = b""
-    """The marker that ended the reply, such as a stop string."""
+    """The text that ended the reply, such as a stop string, if any."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class KVCacheManager:
         self.max_size = max_size
         self.needs_checkpoints = context.memory_type != "full"
         self.uncounted = 0
-        """The context has shown that at least this many cells are taken beyond `used`."""
+        """A lower bound on the cells taken beyond `used`, learnt from batches that didn't fit."""
         self.slots = [Slot(number) for number in range(context.slots)]
         self.before_eviction: Callable[[Slot], None] = lambda slot: None
         self.prepare_growth: Callable[[int], Future[Any] | None] = lambda cells: None
@@ -76,7 +76,7 @@ class KVCacheManager:
         self.uncounted += max(0, self.free - tokens) + 1
 
     def allow_growth(self) -> None:
-        """Forget that a growth has failed."""
+        """Lift the delay that follows a failed attempt to enlarge the KV cache."""
         self._grow_after = 0.0
 
     @property
@@ -261,7 +261,7 @@ class KVCacheManager:
 
     def _target_size(self, needed: int) -> int:
         # Growing for every idle prefix would fill a laptop's memory. Grow only for the longest,
-        # and for the latest, whose conversation a side request may just have interrupted.
+        # and for the latest: its chat may only be paused by another request, such as for a title.
         cells, max_cells = self._context.cells, self._max_cells()
         if cells >= max_cells:
             return cells

@@ -28,7 +28,7 @@ def usable_cores(root: Path = ROOT) -> int:
 
 @dataclass
 class CoreShare:
-    """This process's part of the cores while it loads or converts a model."""
+    """While it loads or converts a model, this process uses 1/`parts` of its threads."""
 
     parts: int = 1
 

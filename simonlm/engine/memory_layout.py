@@ -26,7 +26,7 @@ class Layer:
 
     weights: int = 0
     experts: int = 0
-    """The part of `weights` that is routed experts, which can stay on the CPU by themselves."""
+    """The part of `weights` that is routed experts, which can stay on the CPU without the rest."""
     kv_per_token: int = 0
     state: int = 0
     """The recurrent state of one sequence."""

@@ -100,7 +100,7 @@ class EngineConfig:
     cpu_experts: tuple[int, ...] = ()
     """The offloaded layers whose experts stay on the CPU."""
     on_gpu: float = 0.0
-    """The fraction of the layers on the GPU. A layer without its experts counts by its bytes."""
+    """The fraction of the layers on the GPU. One with CPU experts counts in part, by bytes."""
     ram: Footprint = Footprint()
     vram: Footprint = Footprint()
     """Dedicated VRAM only: on a GPU that shares the RAM, everything is counted in `ram`."""
@@ -275,7 +275,7 @@ class _Planner:
     def _gpu_footprint(
         self, indexes: Sequence[int], cpu_experts: frozenset[int], parallel: int, uploads: bool
     ) -> Footprint:
-        """Set `uploads` for the first GPU, to which prefill copies each CPU tensor in turn."""
+        """`uploads` adds room for one CPU tensor: prefill copies each to the first GPU in turn."""
         if not indexes:
             return Footprint()
         layers = [self._layers[index] for index in indexes]

@@ -12,4 +12,4 @@ class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
 
     kv_type: KvType = "f16"
     ram: int | None = None
-    """Bytes of RAM that other models leave. The OS reports more: their weights are page cache."""
+    """Bytes of RAM that other models leave. The OS counts their mapped weights as available."""

@@ -20,16 +20,17 @@ MAX_HIDDEN_TOKENS = 64
 @dataclass(frozen=True)
 class Phase:
     exits: Mapping[bytes, str] = field(default_factory=dict)
-    """Markers, and the phase that each leads to."""
+    """The strings that end this phase, such as `</think>`, and the phase that each leads to."""
     otherwise: str | None = None
-    """If set, this phase is a fork: any text but whitespace or a marker starts the named phase."""
+    """If set, this phase only chooses the next: text other than whitespace or one of `exits` starts
+    the named phase. A reply starts so: `<think>` leads to reasoning, other text to the answer."""
     skips_space: bool = False
-    """Whether a fork drops the whitespace before the text that starts its `otherwise` phase."""
+    """Whether to drop the whitespace before the text that starts the `otherwise` phase."""
     banned: frozenset[int] = frozenset()
     grammar: Grammar | None = None
     """The constraint on the phase's text. It restarts each time the phase is entered."""
     inherits: bool = False
-    """Whether this phase continues the grammar of the fork that led to it."""
+    """Whether the previous phase's grammar stays in force, from the state that it has reached."""
     then: str = END
     """The phase that follows once the grammar is complete."""
     budget: int | None = None
@@ -42,7 +43,7 @@ class Phase:
 
     @property
     def stops(self) -> list[bytes]:
-        """The markers that end the reply."""
+        """The stop strings: those of `exits` that end the reply."""
         return [marker for marker, target in self.exits.items() if target == END]
 
 
@@ -53,27 +54,27 @@ class Piece(NamedTuple):
 
 
 class PhaseScanner:
-    """Assigns bytes to phases, however they are chunked. It holds back a possible marker."""
+    """Splits streamed bytes by phase. It holds back a tail like `</thi` that may end a phase."""
 
     def __init__(self, phases: Mapping[str, Phase], start: str) -> None:
         self.phases = phases
         self.phase = start
         self.marker = b""
-        """The most recently matched marker."""
+        """The last tag or stop string that ended a phase. Phases with `otherwise` don't set it."""
         self.n_released = 0
         """How many of the bytes fed so far are no longer held back."""
         self.omitted: set[int] = set()
-        """The offsets of released bytes that are in no piece: markers and skipped whitespace."""
+        """The offsets of bytes left out of the output: tags, stop strings and skipped spaces."""
         self._held = b""
         self._hidden: list[tuple[int, bytes]] = []
-        """The offset and text of each hidden token that may yet be part of a stop string."""
+        """The offset and text of each omitted control token that may yet be in a stop string."""
 
     def feed(self, data: bytes) -> list[Piece]:
         self._held += data
         return self._scan(final=False)
 
     def feed_hidden(self, text: bytes) -> list[Piece]:
-        """Feed a hidden token's text. Only a stop string that contains all of it can match it."""
+        """Feed a control token's text, which isn't output but may match inside a stop string."""
         if not text or not any(text in stop for stop in self.text_phase.stops):
             return []
         self._hidden = [*self._hidden, (self.n_released + len(self._held), text)][
@@ -157,7 +158,7 @@ class PhaseScanner:
         self.omitted.update(range(start, self.n_released))
 
     def _first_hidden_stop(self, final: bool) -> tuple[int, bytes]:
-        """Find a stop string in the held bytes, with the hidden tokens' text put back."""
+        """Find a stop string in the held bytes, with the omitted control tokens' text put back."""
         whole, starts = bytearray(self._held), []
         inserted = 0
         for offset, text in self._hidden:

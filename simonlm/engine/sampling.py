@@ -17,7 +17,7 @@ from simonlm.request import Sampling
 Ids = NDArray[np.intp]
 NEG_INF = np.float32(-np.inf)
 CANDIDATES_FOR_BANS = 16
-"""Top candidates reserved for banned tokens. A model favours only two or three control tokens."""
+"""How many of backend sampling's top-k may be lost to bans. Only two or three usually are."""
 MAX_RESAMPLE_CANDIDATES = 1024
 """A rejected token is resampled from this many top tokens, which bounds the cost of a step."""
 _GRID_ROWS = 128

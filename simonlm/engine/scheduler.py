@@ -1,12 +1,12 @@
 """The scheduler: admission, priority and preemption. `chunked_prefill` sizes each step.
 
-Requests are admitted in order of arrival, a choice of each before a second of any. A step decodes
-at most `parallel` sequences. More than that can be running: they keep their KV cells and take
-turns, so sharing the batch recomputes nothing.
+Requests are admitted in order of arrival, but every request's first choice (of its `n`) goes before
+any request's second. A step decodes at most `parallel` sequences. More than that can be running:
+they keep their KV cells and take turns, so sharing the batch recomputes nothing.
 
-A request with a short prompt doesn't wait for those ahead of it. Where it doesn't fit in the KV
-cache, it preempts a sequence that has much more left to do. The request at the head of the queue
-in turn preempts those that overtook it, so it is never starved.
+A request with a short prompt may overtake: start before earlier ones that wait. If it doesn't fit
+in the KV cache, it preempts a sequence that has much more left to do. The request at the head of
+the queue in turn preempts those that overtook it, so it is never starved.
 
 Idle jobs have the lowest priority. They run one at a time, newest first, while no request waits or
 runs, and any request preempts them at once.
@@ -28,26 +28,27 @@ MIN_SHARED_PREFIX_TOKENS = 16
 HEADROOM_CELLS = 32
 """Cells for each running reply to grow into, so that a newcomer isn't preempted at once."""
 SHORT_PROMPT_TOKENS = 512
-"""The most uncached tokens of a prompt that may overtake the queue."""
+"""A request with at most this many tokens to prefill may start before earlier ones that wait."""
 SHORT_REPLY_TOKENS = 256
 """A reply is taken for a short one until it has this many tokens."""
 MIN_RUN_STEPS = 32
-"""The fewest steps of new work between two preemptions of a sequence, to prevent thrashing."""
+"""To avoid thrashing, a resumed sequence runs this many steps before another may preempt it again.
+`preempt_until_fits` ignores this, and short requests may preempt a job's extra choices sooner."""
 MAX_OVERTAKERS = 8
-"""How many requests may pass the head of the queue while only earlier overtakers keep it out."""
+"""How many more requests may jump the queue once its head is blocked only by others that did."""
 MAX_PREEMPTORS = 2
-"""How many short replies with a large `max_tokens` run at a time in cells taken from others.
-Under overload, each would otherwise make another reply recompute its tokens."""
+"""While this many still-short replies run in cells taken by preemption, a request with a large
+`max_tokens` may not preempt. Under overload, each would make another reply recompute its tokens."""
 GROWTH_LEAD_CELLS = 512
-"""The cells that replies may still take while a larger KV cache is allocated."""
+"""Start growing the KV cache when fewer cells are free, so replies can go on while it allocates."""
 RETRY_STEPS = 8
-"""Counting shared cells is slow, so a blocked queue is retried this seldom, or on a change."""
+"""Steps between retries of a blocked queue, unless a job comes or goes. Counting cells is slow."""
 MAX_IDLE_JOBS = 8
 
 
 @dataclass(eq=False)
 class Ticket:
-    """The scheduler's record of one choice, from its arrival to its end."""
+    """The scheduling state of one of a request's `n` choices, whether waiting or running."""
 
     generation: Generation
     arrival: int
@@ -57,14 +58,14 @@ class Ticket:
     short_prompt: bool = False
     preempted: bool = False
     preemptor: bool = False
-    """Whether this choice started by preempting another, or by overtaking a preempted one."""
+    """Whether this choice started by preempting another, or ahead of a preempted one that waits."""
     not_before: int = 0
     """The earliest step for readmission after a preemption, unless another sequence ends."""
     overtakers: int = 0
     max_length: int = 0
-    """The most tokens that this choice has had in the KV cache. Work below is recomputation."""
+    """The most tokens that this choice has had in the KV cache. Steps up to there recompute."""
     steps_run: int = 0
-    """The steps of new work since the last admission."""
+    """The steps since the last admission, except those that only recomputed evicted tokens."""
     last_step: int = -1
 
     @property
@@ -111,12 +112,12 @@ class Scheduler:
 
     @property
     def idle_ticket(self) -> Ticket | None:
-        """The idle job that has its turn, if any. Nothing else waits or runs meanwhile."""
+        """The idle-priority job now in `waiting` or `running`, if any. It is always alone there."""
         return next((t for t in self._all_tickets() if t.generation.job.idle_priority), None)
 
     @property
     def queue_depth(self) -> int:
-        """The requests' choices that the next step has no place for."""
+        """How many choices wait for admission or a place in the batch. Idle jobs don't count."""
         waiting = 0 if self.idle_ticket else len(self.waiting)
         return waiting + max(0, len(self.running) - self._parallel)
 
@@ -133,13 +134,13 @@ class Scheduler:
             self.remove(idle.job)  # Its cells stay cached, so it resumes where it was preempted.
             self.idle_jobs.append(idle.generation)
         for generation in generations:
-            # `parallel=1` asks for one reply at a time, so only one known to be short joins it.
+            # `parallel=1` asks for one reply at a time, so only a low `max_tokens` jumps the queue.
             never_overtakes = self._parallel == 1 and generation.job.max_tokens > SHORT_REPLY_TOKENS
             self.waiting.append(Ticket(generation, next(self._arrivals), never_overtakes))
         self._retry_at = 0
 
     def select_idle_job(self) -> bool:
-        """Queue the newest idle job if nothing waits or runs. True if an idle job has its turn."""
+        """Queue the newest idle job if nothing waits or runs. True if one is queued or running."""
         if self.idle_jobs and not self._all_tickets():
             self.waiting.append(Ticket(self.idle_jobs.pop(), next(self._arrivals), False))
         return self.idle_ticket is not None
@@ -183,7 +184,7 @@ class Scheduler:
             self._batch = self.running
         elif self._step >= self._rotate_at:
             self._batch = self._round_robin()
-            # A GPU, whose batch is wide, builds its graph again when the sequences change.
+            # Rotate a wide batch less often: a GPU rebuilds its graph when the sequences change.
             self._rotate_at = self._step + self._parallel // 8
         for sequence in self._batch:
             ticket = self._tickets[sequence]
@@ -213,7 +214,7 @@ class Scheduler:
         return [*self._tickets.values(), *self.waiting]
 
     def _queue(self) -> list[tuple[int, Ticket]]:
-        """The waiting tickets, each with the number of its request's choices before it."""
+        """Waiting choices in admission order, each with how many of its request's are ahead."""
         siblings = Counter(ticket.job for ticket in self._tickets.values())
         queue = []
         for ticket in self.waiting:
@@ -222,7 +223,7 @@ class Scheduler:
         return sorted(queue, key=lambda pair: pair[0])
 
     def _cached_cells(self, ticket: Ticket) -> list[int] | None:
-        """The cells of the longest cached prefix. None while a longer one is being prefilled."""
+        """The longest cached prefix's cells. None while another sequence prefills a longer one."""
         # The last token is always evaluated, for its logits.
         reusable, salt = ticket.generation.tokens[:-1], ticket.generation.job.salt
         source, cached = self._kv_cache.match(reusable, salt)
@@ -246,7 +247,10 @@ class Scheduler:
         return victims if victims and self._fits(ticket, prefix, victims) else None
 
     def _is_due(self, ticket: Ticket) -> bool:
-        """A long prompt waits while a whole batch of earlier requests may yet end soon."""
+        """Whether the choice may start now, if it fits. A preempted one waits for `not_before`.
+
+        A long prompt waits while `parallel` earlier replies are still short, as they may end soon.
+        """
         if ticket.preempted:
             return not self.running or self._step >= ticket.not_before
         earlier = sum(
@@ -286,12 +290,12 @@ class Scheduler:
         return ticket.tokens_left <= SHORT_REPLY_TOKENS or preemptors < MAX_PREEMPTORS
 
     def _victims_of_short(self, ticket: Ticket, prefix: list[int]) -> list[Sequence] | None:
-        """The sequences that a short request may preempt. Preempting an equal only adds work."""
+        """The sequences that a short request may preempt: only those with more work left."""
         if not self._may_preempt(ticket):
             return None
         bounded = ticket.tokens_left <= SHORT_REPLY_TOKENS
         # A reply with a large `max_tokens` may prove as long as its victim's, so the victim first
-        # runs for a while, and for longer if it would lose its slot and with it all its cells.
+        # runs for a while: longer if no slot is spare, as it would then lose all its cached cells.
         min_steps = SHORT_REPLY_TOKENS if len(self.running) >= self._max_running else MIN_RUN_STEPS
         min_work = ticket.expected_tokens + MIN_RUN_STEPS
         victims = []
@@ -316,7 +320,7 @@ class Scheduler:
         return len(staying) < self._max_running and self._kv_cache.could_hold(needed, prefix, freed)
 
     def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
-        """Admit the ticket, or return False while the KV cache grows or a disk read runs for it."""
+        """Admit the choice, or return False while it waits for KV cache growth or a disk read."""
         generation, stats = ticket.generation, ticket.generation.stats
         reusable, salt = generation.tokens[:-1], generation.job.salt
         stats.admitted_at = stats.admitted_at or time.monotonic()

@@ -26,7 +26,7 @@ class Sequence:
         self.before_draft: dict[int, State] = {}
         """A recurrent model's checkpoint from before this step's draft, by its position."""
         self.checkpoints: set[int] = set()
-        """The lengths at which the prefill stops to take a checkpoint."""
+        """The lengths at which the prefill stops to copy the SWA or recurrent state, for reuse."""
         if needs_checkpoints:
             every, length = CHECKPOINT_INTERVAL_TOKENS, len(generation.tokens)
             self.checkpoints = {*generation.job.checkpoints, *range(every, length, every)}

@@ -22,7 +22,7 @@ MIN_SPEEDUP = {"full": 1.05, "swa": 1.05, "recurrent": 1.3}
 MIN_PREFILL_ACCEPTANCE = 0.75
 """The acceptance probability above which a draft token joins the last step of a prefill."""
 MIN_CPU_TOKEN_SECONDS = 0.002
-"""A machine that prefills faster is taken for a GPU, where a draft turns off backend sampling."""
+"""Faster prefill implies a GPU, where a draft during prefill would turn off backend sampling."""
 
 
 def propose(
@@ -101,10 +101,10 @@ def sample_and_verify(seq: "Sequence", rows: list[LogitsRow], kv_cache: KVCacheM
 
 MAX_NGRAM_TOKENS = 8
 MIN_COPY_TOKENS = 12
-"""A match this long is a copy. After it breaks off, the next match is first sought close by."""
+"""After a match this long ends, the reply is likely copying a passage, so search near it first."""
 RESUME_RANGE_TOKENS = 32
 RESUME_BONUS_TOKENS = 2
-"""A match just beyond where a copy broke off counts as this much longer."""
+"""A match found just after the end of the last long match counts as this many tokens longer."""
 EDIT_CONTEXT_TOKENS = 4
 MAX_EDIT_TOKENS = 4
 """A replacement this short, between two copied passages, is likely to be a renaming."""
@@ -131,7 +131,7 @@ class NgramDrafter:
         self._tries = [0.0] * len(ACCEPTANCE_PRIORS)
 
     def add(self, token: int, chosen: bool) -> None:
-        """Each token that the model chose updates the acceptance rates, drafted or not."""
+        """Append a token. If `chosen` (sampled, not forced), it updates the acceptance rates."""
         hit = self._matched > 0 and self._text[self._next] == chr(token)
         if self._matched and chosen:
             bucket = bisect_left(MATCH_LENGTH_BUCKETS, self._matched)
@@ -163,7 +163,7 @@ class NgramDrafter:
         return tokens, acceptance
 
     def _repeat_edit(self) -> None:
-        """If the reply has just replaced a few tokens, expect it to replace them further on too."""
+        """If the reply just changed `foo` to `bar` while copying, draft later `foo`s as `bar`."""
         text, at, end = self._text, self._next, len(self._text) - self._written
         reach = 2 * EDIT_CONTEXT_TOKENS + MAX_EDIT_TOKENS
         if at < end and (edit := _find_edit(text[max(0, at - reach) : at], text[-reach:])):

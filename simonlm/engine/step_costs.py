@@ -12,7 +12,7 @@ TILE = 4
 WIDE_TILE = 16
 """An x86 CPU multiplies this many tokens at once, so 24 tokens can take longer than 32."""
 MAX_CHUNK_SECONDS = 0.45
-"""Beside a stream, a chunk goes below MIN_CHUNK_TOKENS only if it would take longer than this."""
+"""While a reply streams, prefill chunks go below MIN_CHUNK_TOKENS only to stay within this."""
 MAX_SAMPLES = 6
 MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
@@ -26,7 +26,7 @@ class StepCosts:
     def __init__(self) -> None:
         self.prefill_token_seconds: float | None = None
         self._stream_chunk = MIN_CHUNK_TOKENS
-        """The smallest chunk beside a stream. It shrinks on a slow machine or in a long prompt."""
+        """The smallest prefill chunk while a reply streams. It shrinks when prefill is slow."""
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
         self._seen_at: dict[int, int] = {}
         self._resized, self._steady = (deque([0.0], maxlen=2 * MAX_SAMPLES) for _ in range(2))
@@ -70,7 +70,7 @@ class StepCosts:
         return costs
 
     def _extrapolate(self, size: int, known: dict[int, float]) -> float:
-        """An optimistic estimate, so that an unmeasured size gets tried. It never beats prefill."""
+        """An optimistic estimate, capped at prefill speed, so an unmeasured size gets tried."""
         grown = min(cost * (size / n) ** COST_EXPONENT for n, cost in known.items() if n <= size)
         return max(grown, size * (self.prefill_token_seconds or 0))
 

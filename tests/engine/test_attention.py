@@ -1,4 +1,4 @@
-"""Our patch to ggml's CPU attention, against ggml's own choice, on the build of `make install`."""
+"""Our patch to ggml's CPU attention matches stock ggml. It needs the build from `make install`."""
 
 import random
 from itertools import accumulate, pairwise
@@ -41,7 +41,7 @@ def one_sequence(*sizes):
 def test_tiles_give_the_same_logits_at_every_size_of_step(both, architecture, head, threads):
     on, off = both(one_sequence(131, 16, 1, 4, 7, 2, 33, 63, 65, 13), architecture, head, threads)
     assert np.abs(on - off).max() < ROUNDING < off.std() / 10
-    assert on.tobytes() != off.tobytes()  # The tiles did run: they add up in another order.
+    assert on.tobytes() != off.tobytes()  # Differing bits show that the tiled kernel ran.
 
 
 def test_our_transposition_changes_no_bit_of_a_step_that_ggml_tiles_anyway(both):

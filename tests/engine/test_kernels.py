@@ -30,7 +30,7 @@ WIDE = random_models.Size(width=256, ffn=512, head=64)
 STEPS = [40, 1, 8, 33, 16, 64, 2]
 TOKENS = random.Random(0).choices(range(3, 259), k=sum(STEPS))
 ROUNDING = 0.25
-"""Of logits that spread over ±3. The kernels round their 8-bit inputs in different ways."""
+"""The tolerance for logits that span ±3. Each kernel rounds its 8-bit inputs differently."""
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_every_choice_of_kernels_gives_the_same_logits(quantised, load, architec
     ours = logits(model, math.inf, BANDS)
     for rows in (never, switching, always, ours):
         assert np.abs(rows - stock).max() < ROUNDING < stock.std()
-    # Other kernels did run: they add up in another order.
+    # Each setting ran a different kernel: their summation orders give different bits.
     assert len({rows.tobytes() for rows in (never, switching, always, ours)}) == 4
 
 
@@ -101,10 +101,10 @@ def test_our_kernel_gives_ggmls_products(quantised, load, number):
     for tokens in [*range(1, 21), 32, 33, 35, 70]:
         matrix = kind.matrices[tokens % len(kind.matrices)]
         inputs = generator.standard_normal((tokens, matrix.tensor.ne[0]), np.float32)
-        for threads in (3, 1):  # Three get shares that aren't multiples of four rows.
+        for threads in (3, 1):  # With 3, a thread's row count isn't a multiple of four.
             stock, ours = both_products(matrix, inputs, threads)
             assert np.abs(ours - stock).max() < 1e-4 * stock.std()
-        if matrix.tensor.ne[1] % 4 == 0:  # Ours did run: it adds up in another order.
+        if matrix.tensor.ne[1] % 4 == 0:  # Differing bits show that our kernel ran.
             assert (ours.tobytes() != stock.tobytes()) == (tokens > 1)
 
 
@@ -202,7 +202,7 @@ def test_a_second_layout_is_counted_if_it_is_read(quantised, load, monkeypatch, 
     monkeypatch.setattr("simonlm.engine.llama.kernels.tiled_from", lambda *_: threshold)
     tensors = gguf.GGUFReader(path := quantised()).tensors
     four_bits = sum(t.n_bytes for t in tensors if t.tensor_type.name == "Q4_K" and "blk" in t.name)
-    # A matrix at the very end of the file is no longer mapped, so it has one layout only.
+    # A matrix at the very end of the file is no longer mapped, so only its repacked copy stays.
     assert load(path).second_layout == pytest.approx(four_bits if threshold == 24 else 0, rel=0.1)
 
 

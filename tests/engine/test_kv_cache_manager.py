@@ -35,7 +35,7 @@ def text(seed, length):
 
 
 def ask(number, prompt, count=4, **fields):
-    fields["visible"] = frozenset({0, 1})  # A hidden token has no log-probability.
+    fields["visible"] = frozenset({0, 1})  # Otherwise these control tokens get no logprobs.
     return job(
         number, prompt, count, frozenset({2}), logprobs=20, checkpoints=(SYSTEM_TOKENS,), **fields
     )
@@ -98,7 +98,7 @@ def test_a_saved_prefix_comes_back_in_another_context(open_tiny, tmp_path, kept)
         return engine_of(open_tiny(), prefix_files=PrefixFiles(tmp_path, 10**9, "tiny", "same"))
 
     first, old = engine(), text(0, SYSTEM_TOKENS) + text(1, 300)
-    first.costs.record = lambda *_: None  # A timed prefill would beat any disk.
+    first.costs.record = lambda *_: None  # If timed, this tiny model would never be worth saving.
     run(first, ask(0, old, 1))
     first.close()
     prompt = old[:kept] + text(2, 10)
@@ -122,7 +122,7 @@ def test_a_kv_cache_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, 
     model, results = open_tiny(kv_tokens=1024), Results()
     engine, prompts = engine_of(model), [text(0, 20), text(0, 20) + text(1, 400)]
     engine.kv_cache.prepare_growth = partial(model.context.prepare_growth, bytes_per_token=1024)
-    model.context._open = None  # Only a growth on this thread would call it.
+    model.context._open = None  # Fail if the KV cache grows synchronously instead.
     engine.submit(ask(0, prompts[0], 60))
     results.add(engine.step())
     run(engine, ask(1, prompts[1]), results=results)

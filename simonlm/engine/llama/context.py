@@ -26,7 +26,7 @@ KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # gg
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_KV_SLOT = 1  # llama_decode returns this when the KV cache is full.
 MAX_PADDING_TOKENS = 3
-"""x86 multiplies 4-bit weights by 16 tokens at once, and by 13 to 15 more slowly than that."""
+"""On x86 with 4-bit weights, a batch of 13 to 15 tokens is slower than one of 16, so pad it."""
 COPY_MARGIN_TOKENS = 1024
 """The copy buffer has space for this many tokens, decoded while a larger context is allocated."""
 
@@ -95,7 +95,7 @@ class LlamaContext:
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
         if not (rows := sum(seq.n_outputs for seq in inputs)):
-            # `llama_decode` returns before a GPU has finished, so wait, or the step looks free.
+            # `llama_decode` returns before a GPU has finished, so wait, to time the step truly.
             self._llama.llama_synchronize(self._handle)
             return []
         if self._samplers:

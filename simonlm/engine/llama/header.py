@@ -33,7 +33,7 @@ UNKNOWN_FORMAT_ERRORS = {
     r"has invalid ggml type (\d{1,3})\.": "quantisation type",
     r"of type (\d+) .* block size \(0\)": "quantisation type",
 }
-"""ggml's errors for a file from another llama.cpp version. Numbers with more digits mean damage."""
+"""ggml's errors for a file from another llama.cpp version. A longer number means a damaged file."""
 
 
 class Truncated(ModelError):

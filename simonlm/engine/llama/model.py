@@ -78,7 +78,7 @@ class Model(Weights):
         self.kinds = self._time_kernels(path) if on_x86 and options.tune_kernels else []
         tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
         self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
-        # Our kernel is faster on 13 tokens than on 16, so padding a batch would only cost time.
+        # With our patched-in matmul kernel, 13 tokens are faster than 16, so don't pad batches.
         our_kernel = any(TILE in kind.our_bands for kind in self.kinds if kind.matrices[0].repacked)
         self.context = LlamaContext(
             self.handle,

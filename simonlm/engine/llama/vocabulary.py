@@ -14,7 +14,7 @@ CHUNK_CHARS = 4096
 OVERLAP_CHARS = 384
 """Consecutive chunks of a long text overlap by several times the length of the longest token."""
 MAX_OVERLAP_SHIFTS = 17
-"""Offsets to try for an overlap's start. In a run of one character, few give the same tokens."""
+"""Start offsets to try for an overlap. In a run like `-----`, few match the last chunk's tokens."""
 
 
 class LlamaVocabulary:
@@ -134,7 +134,7 @@ def _encode_in_chunks(
 
 
 def _overlap_size(tokens: list[int], piece: Callable[[int], bytes]) -> int:
-    """A length near `OVERLAP_CHARS` that starts at a token, if the tokens spell the text."""
+    """The characters in the last few tokens: about `OVERLAP_CHARS`, but from a token's start."""
     size = 0
     for token in reversed(tokens):
         data = piece(token)

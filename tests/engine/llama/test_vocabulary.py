@@ -1,4 +1,4 @@
-"""A long text gets the ids of one call to llama.cpp, from calls of a bounded size."""
+"""Tokenising a long text in chunks gives the same ids as one call to llama.cpp."""
 
 import random
 import threading
