@@ -47,7 +47,7 @@ def simonlm(*arguments, piped=""):
 
 
 @pytest.fixture(autouse=True)
-def repository(away_from_the_users_files, tmp_path, monkeypatch):
+def repository(isolate_from_user_files, tmp_path, monkeypatch):
     (tmp_path / "clone").mkdir()
     monkeypatch.chdir(tmp_path / "clone")
     git("init")
