@@ -61,9 +61,14 @@ class Engine:
         return (has_tickets and not self._scheduler.idle_ticket) or self.kv_cache.growing
 
     @property
+    def idle_job_ids(self) -> list[int]:
+        """The idle jobs that have been submitted and have not finished."""
+        ids = [generation.job.id for generation in self._scheduler.idle_jobs]
+        return [*ids, ticket.job] if (ticket := self._scheduler.idle_ticket) else ids
+
+    @property
     def has_idle_work(self) -> bool:
-        unsaved = self._disk_cache and self._disk_cache.changed
-        return bool(self._scheduler.idle_ticket or self._scheduler.idle_jobs or unsaved)
+        return bool(self.idle_job_ids or (self._disk_cache and self._disk_cache.changed))
 
     @property
     def gauges(self) -> tuple[int, int, int]:

@@ -216,13 +216,13 @@ class Runner:
         return bool(self._idle_sources) or self._engine.has_idle_work
 
     def _work_idle(self) -> None:
-        """Prepare an idle job. Step only when all are submitted, so that the newest runs first."""
-        if not self._idle_sources:
+        """Advance the newest idle job, whose id is the lowest: prepare it, or prefill a chunk."""
+        job = min([*self._idle_sources, *self._engine.idle_job_ids], default=0)
+        if job not in self._idle_sources:
             self._engine.step_idle()
             return
-        job, source = next(iter(self._idle_sources.items()))
         self._preparing_idle = job
-        prepare = partial(self._prepare_idle, job, source)
+        prepare = partial(self._prepare_idle, job, self._idle_sources[job])
         self._executors.submit("idle", job, prepare, partial(self._fail, job))
 
     def _prepare_idle(self, job: int, source: IdleSource) -> None:

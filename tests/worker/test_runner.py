@@ -151,7 +151,29 @@ def test_idle_jobs_are_prepared_only_when_allowed_and_only_the_newest(tiny, monk
     time.sleep(2 * QUIET_SECONDS)
     assert not prepared
     tiny.runner.set_thread_share(ThreadShare())
-    wait_until(lambda: prepared == prompts[-MAX_IDLE_JOBS:], 30)
+    wait_until(lambda: prepared == prompts[::-1][:MAX_IDLE_JOBS], 30)
+
+
+def test_the_newest_idle_job_is_prefilled_before_an_older_one_is_prepared(tiny, monkeypatch):
+    endless, prefix_prefill = Endless(), InputProcessor.prefix_prefill
+
+    def slow_if_old(processor, job, request):
+        slow = request.messages[0].content == "old"
+        return (endless if slow else prefix_prefill)(processor, job, request)
+
+    monkeypatch.setattr(InputProcessor, "prefix_prefill", slow_if_old)
+    tiny.runner.set_thread_share(ThreadShare(may_prefill_when_idle=False))
+    old, new = (
+        ChatRequest((Message("system", text), *HI.messages), max_tokens=1)
+        for text in ("old", "new " * 40)
+    )
+    tiny.runner.prefill_when_idle(old)
+    tiny.runner.prefill_when_idle(new)
+    tiny.runner.set_thread_share(ThreadShare())
+    wait_until(lambda: endless.started, 30)
+    assert tiny.result(0, new).usage.cached_tokens >= 40
+    tiny.runner.set_thread_share(ThreadShare(may_prefill_when_idle=False))
+    wait_until(lambda: endless.stopped, 30)
 
 
 @pytest.mark.parametrize(
