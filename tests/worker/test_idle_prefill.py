@@ -86,7 +86,7 @@ def test_an_idle_job_takes_short_steps():
 
 
 def test_an_idle_job_that_does_not_fit_is_only_logged(caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "simonlm")
     engine, context = new_engine()
     context.cells, context.can_grow = 256, False
     engine.submit(idle_job(7))
