@@ -204,12 +204,13 @@ class Settings(
         dotenv_settings: Any,
         file_secret_settings: Any,
     ) -> tuple[Any, ...]:
+        # `with_folder` passes this extra argument, since the hook has no other per-call input.
         folder: FolderFiles | None = init_settings.init_kwargs.pop("folder", None)
         if folder is None:
             return (init_settings,)
-        env_settings.env_vars = _without_blanks(_environment())
+        env_settings.env_vars = _setting_variables(_environment())
         # The caller has read `.env`, after checking whether it can be trusted.
-        dotenv_settings.env_vars = _without_blanks(folder.variables)
+        dotenv_settings.env_vars = _setting_variables(folder.variables)
         return init_settings, env_settings, dotenv_settings
 
     @classmethod
@@ -222,7 +223,8 @@ class Settings(
     @classmethod
     def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
         """Like `load`, but uses `folder` in place of the current folder's files. Logs nothing."""
-        for key in _unknown(folder.variables):
+        if unknown := _unknown(folder.variables):
+            key = unknown[0]
             nearest_key = _nearest_variable(key)
             raise ConfigError(f"{key} in {DOTENV} is not a setting; did you mean {nearest_key}?")
         given = {name: value for name, value in flags.items() if value is not None}
@@ -259,6 +261,7 @@ class Settings(
                 log.warning("`%s` has no effect, since the model is given as %s", name, self.model)
 
 
+_ALL_NAMES = (*Settings.model_fields, *ALIASES.values())
 Found = dict[str, tuple[Any, str]]
 
 
@@ -273,7 +276,8 @@ def _origins(flags: Mapping[str, object], folder: FolderFiles) -> Found:
     return found
 
 
-def _without_blanks(variables: Mapping[str, str]) -> dict[str, str]:
+def _setting_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables that can set a setting, stripped. A blank value counts as unset."""
     ours = (key for key in variables if key.startswith(PREFIX) or key in BARE)
     return {key: value for key in ours if (value := variables[key].strip())}
 
@@ -314,11 +318,9 @@ def parse_dotenv(text: str, skip_bad_lines: bool = False) -> dict[str, str]:
 
 
 def _unknown(variables: Mapping[str, str]) -> list[str]:
-    names = {*Settings.model_fields, *ALIASES.values()}
     ours = (key for key in variables if key.startswith(PREFIX))
-    return [key for key in ours if key.removeprefix(PREFIX).lower() not in names]
+    return [key for key in ours if key.removeprefix(PREFIX).lower() not in _ALL_NAMES]
 
 
 def _nearest_variable(key: str) -> str:
-    names = [*Settings.model_fields, *ALIASES.values()]
-    return PREFIX + nearest(key.removeprefix(PREFIX), names).upper()
+    return PREFIX + nearest(key.removeprefix(PREFIX), _ALL_NAMES).upper()
