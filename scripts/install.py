@@ -10,7 +10,6 @@ import hashlib
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 BUILDS = CACHE / "simonlm-dev" / "wheels"
-PATCH = ROOT / "scripts" / "kernels" / "patch.cmake"
+KERNELS = ROOT / "kernels"
 FLAGS = {"cpu": "-DGGML_METAL=OFF", "cuda": "-DGGML_CUDA=ON", "metal": "-DGGML_METAL=ON"}
 
 
@@ -55,17 +54,18 @@ def main() -> None:
     backend, description = choose_backend()
     flags = f"-DLLAVA_BUILD=OFF {FLAGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
 
-    patch = [file.read_text() for file in (PATCH, *sorted(PATCH.parent.glob("*.h")))]
-    build = BUILDS / f"{backend}-{_digest(binding, flags, *patch, _cpu_features())}"
+    build = BUILDS / f"{backend}-{_digest(binding, flags, _cpu_features())}"
     if not (VENV / f"built-{build.name}").exists():
         wheel = _build(binding, flags, description, build)
         _pip(["install", "-q", "--force-reinstall", "--no-deps", wheel], "can't install llama.cpp")
         _write_stamp("built", build.name)
 
-    version = _digest(project, str(ROOT))
+    # Installing the project compiles the CPU kernels, so a change to them installs it again.
+    sources = [file.read_text() for file in sorted(KERNELS.glob("*.*"))]
+    version = _digest(project, str(ROOT), *sources)
     extras = "dev" if "--dev" in sys.argv else "run"
     if not any((VENV / f"{kind}-{version}").exists() for kind in {extras, "dev"}):
-        print("Installing the Python packages.", flush=True)
+        print("Installing the Python packages and building the CPU kernels.", flush=True)
         target = f"{ROOT}[dev]" if extras == "dev" else ROOT
         _pip(["install", "-q", "-e", target], "can't install the packages; check the network")
         _write_stamp(extras, version)
@@ -76,7 +76,7 @@ def _build(binding: str, flags: str, description: str, folder: Path) -> Path:
         print(f"Using llama.cpp as built earlier for {description}.", flush=True)
         return wheels[0]
     print(f"Building llama.cpp for {description}. This takes some minutes, once.", flush=True)
-    os.environ["CMAKE_ARGS"] = f"-DCMAKE_PROJECT_ggml_INCLUDE={shlex.quote(str(PATCH))} {flags}"
+    os.environ["CMAKE_ARGS"] = flags
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
     if nvcc := _nvcc():
         os.environ.setdefault("CUDACXX", nvcc)

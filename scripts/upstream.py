@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 VERSION = "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 CACHE = user_cache_path("simonlm-dev")
-SERVER_FLAGS = [
+BUILD_FLAGS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
@@ -62,13 +62,17 @@ def llama_server(gpu: bool = False) -> Path:
     program = build / "bin" / "llama-server"
     if not program.exists():
         print("Building llama-server; this takes about 10 minutes on two cores.", flush=True)
-        if not (cmake := shutil.which("cmake")):
-            _run(sys.executable, "-m", "pip", "install", "-q", "cmake")
-            cmake = str(Path(sysconfig.get_path("scripts")) / "cmake")
-        cuda = ["-DGGML_CUDA=ON"] if gpu else []
-        _run(cmake, "-S", source(), "-B", build, *SERVER_FLAGS, *cuda)
-        _run(cmake, "--build", build, "--target", "llama-server", "-j", str(os.cpu_count()))
+        _build(build, "llama-server", ["-DGGML_CUDA=ON"] if gpu else [])
     return program
+
+
+def dynamic_backends(commit: str) -> Path:
+    """A folder of ggml's libraries built with GGML_BACKEND_DL, as upstream's releases are."""
+    build = source() / "build-dl"
+    if not (build / "bin" / "libggml.so").exists():
+        flags = ["-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", f"-DLLAMA_BUILD_COMMIT={commit}"]
+        _build(build, "ggml", flags)
+    return build / "bin"
 
 
 def convert(folder: Path, out: Path, *options: str) -> None:
@@ -81,6 +85,14 @@ def convert(folder: Path, out: Path, *options: str) -> None:
         ready.touch()
     script = source() / "convert_hf_to_gguf.py"
     _run(python, script, folder, "--outfile", out, "--outtype", "f16", *options)
+
+
+def _build(folder: Path, target: str, flags: list[str]) -> None:
+    if not (cmake := shutil.which("cmake")):
+        _run(sys.executable, "-m", "pip", "install", "-q", "cmake")
+        cmake = str(Path(sysconfig.get_path("scripts")) / "cmake")
+    _run(cmake, "-S", source(), "-B", folder, *BUILD_FLAGS, *flags)
+    _run(cmake, "--build", folder, "--target", target, "-j", str(os.cpu_count()))
 
 
 def _run(*command: str | Path) -> None:

@@ -139,7 +139,10 @@ class EngineSettings(BaseModel, title="Engine"):
     work_ahead: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
     guess: bool = _setting(True, "Speculative decoding, with n-gram drafts.")
     force_tokens: bool = _setting(True, "Append the tokens that a grammar forces, unsampled.")
-    tune_kernels: bool = _setting(True, "On x86, use the fastest CPU kernels for each batch size.")
+    tune_kernels: bool = _setting(True, "On x86, use our CPU kernels instead of ggml's.")
+    kernel_isa: Literal["avx512-vnni", "avx-vnni", "avx2"] | None = _setting(
+        None, "Force our kernels to avx512-vnni, avx-vnni or avx2; by default the CPU's best."
+    )
     device_shortlist: bool | None = _setting(
         None, "Select top-k candidates inside llama.cpp's graph; by default on a GPU."
     )

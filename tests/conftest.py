@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import shutil
 import subprocess
 
@@ -12,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from scripts import models, upstream
 from scripts.install import ROOT
-from simonlm.engine.llama.library import binding
+from simonlm.engine.llama import kernels
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
@@ -92,12 +91,20 @@ def load():
 
 
 @pytest.fixture
-def avx2_features():
-    """The CPU features of the llama.cpp build. Skips the test unless it is for x86 with AVX2."""
-    features = binding().llama_print_system_info().decode()
-    if platform.machine() != "x86_64" or "AVX2 = 1" not in features:
-        pytest.skip("needs x86 with AVX2")
-    return features
+def our_kernels():
+    """The attached CPU kernels. Skips the test where ggml's are the right ones, as on ARM."""
+    attached = kernels.attach()
+    if isinstance(attached, kernels.NoKernels):
+        assert not attached.fix, attached.reason
+        pytest.skip(attached.reason)
+    return attached
+
+
+@pytest.fixture(params=["avx512-vnni", "avx-vnni", "avx2"])
+def isa(request, our_kernels):
+    if request.param not in our_kernels.instruction_sets:
+        pytest.skip(f"this CPU has no {request.param}")
+    return request.param
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from simonlm.cli.server_client import base_url, served_models
 from simonlm.cli.terminal import print_table
 from simonlm.cli.trust import FolderTrust
 from simonlm.engine import machine
-from simonlm.engine.llama import devices
+from simonlm.engine.llama import devices, kernels
 from simonlm.engine.llama.library import CUDA_LIBRARIES, binding, preload_cuda
 from simonlm.errors import BadRequest, SimonError, Unavailable
 from simonlm.request import Json
@@ -48,7 +48,7 @@ def run(as_json: bool) -> int:
     except SimonError as error:
         rows.append({"check": "settings", **vars(_problem(str(error)))})
     else:
-        rows += _run_checks([_settings, _models, _upstreams, _disk, _server], settings)
+        rows += _run_checks([_settings, _kernels, _models, _upstreams, _disk, _server], settings)
     fix_column = ["fix"] if any(row["fix"] for row in rows) else []
     print_table(rows, ["check", "status", "detail", *fix_column], as_json)
     return 1 if any(row["status"] == "problem" for row in rows) else 0
@@ -135,6 +135,16 @@ def _settings(settings: Settings) -> Iterator[Result]:
         yield Result("n_threads is over the usable cores", "warning", "unset it")
     if settings.n_gpu_layers and not devices.gpus():
         yield Result("n_gpu_layers asks for a GPU", "problem", "unset it, or add one")
+
+
+def _kernels(settings: Settings) -> Iterator[Result]:
+    ours = kernels.attach()
+    if not settings.tune_kernels:
+        yield Result("ggml's, since tune_kernels is off")
+    elif isinstance(ours, kernels.NoKernels):
+        yield Result(f"ggml's, since {ours.reason}", "warning" if ours.fix else "ok", ours.fix)
+    else:
+        yield Result(f"ours, with {kernels.instruction_set(ours, settings.kernel_isa)}")
 
 
 def _models(settings: Settings) -> Iterator[Result]:

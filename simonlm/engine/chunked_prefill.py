@@ -1,14 +1,14 @@
 """Chunked prefill: a step's token budget, and its division among the sequences of the batch."""
 
 from simonlm.engine.sequence import Demand, Sequence
-from simonlm.engine.step_costs import FULL_CHUNK_TOKENS, StepCosts
+from simonlm.engine.step_costs import StepCosts
 
 PREFILL_STEP_SECONDS = 3.0
 """A step of pure prefill is long enough for full speed, and short enough to notice a new job."""
 SHORT_STEP_SECONDS = 0.25
 """The target for a prefill step that a stream, a short prompt or a new request may wait for."""
 MAX_PAUSE_SECONDS = 0.4
-"""A short step may last this long to reach `FULL_CHUNK_TOKENS`: smaller chunks halve CPU speed."""
+"""The target for a step in which one request's drafts or forced tokens hold up another's stream."""
 
 
 def schedule_tokens(
@@ -31,12 +31,9 @@ def token_budget(running: list[Sequence], costs: StepCosts, prefill_step_seconds
     """The number of tokens in a step that prefills."""
     if running[0].generation.job.idle_priority:  # An idle job always runs alone.
         return costs.tokens_in(SHORT_STEP_SECONDS)
-    streaming = not all(sequence.prefilling for sequence in running)
-    tokens_in = costs.tokens_beside_stream if streaming else costs.tokens_in
-    short = max(tokens_in(SHORT_STEP_SECONDS), min(FULL_CHUNK_TOKENS, tokens_in(MAX_PAUSE_SECONDS)))
-    if streaming:
-        return short
-    full = max(FULL_CHUNK_TOKENS, tokens_in(prefill_step_seconds))
+    if not all(sequence.prefilling for sequence in running):
+        return costs.tokens_beside_stream(SHORT_STEP_SECONDS)
+    short, full = costs.tokens_in(SHORT_STEP_SECONDS), costs.tokens_in(prefill_step_seconds)
     # A short prompt's first token shouldn't wait for a whole chunk of a long one.
     pending = [sequence.pending for sequence in running]
     return short if min(pending) <= short and max(pending) > full else full

@@ -104,8 +104,6 @@ class EngineConfig:
     ram: Footprint = Footprint()
     vram: Footprint = Footprint()
     """Dedicated VRAM only: on a GPU that shares the RAM, everything is counted in `ram`."""
-    fits_weights_twice: bool = False
-    """Whether spare RAM can hold the weights both as mapped and as repacked for the CPU."""
 
 
 def plan_memory(
@@ -195,7 +193,6 @@ class _Planner:
             on_gpu=on_gpu,
             ram=ram,
             vram=Footprint(sum(gpu.fixed for gpu in vram), sum(gpu.per_token for gpu in vram)),
-            fits_weights_twice=self.free_ram - ram.at(kv_tokens) >= self.info.weight_bytes,
         )
 
     def _place(self, fixed_ctx: int) -> _Placement:

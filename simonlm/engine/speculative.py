@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from simonlm.engine.backend import Context, LogitsRow
 from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
-from simonlm.engine.step_costs import TILE, StepCosts
+from simonlm.engine.step_costs import StepCosts
 
 if TYPE_CHECKING:  # A sequence's generation imports the drafter.
     from simonlm.engine.sequence import Sequence
@@ -21,6 +21,8 @@ MIN_SPEEDUP = {"full": 1.05, "swa": 1.05, "recurrent": 1.3}
 """The expected gain that drafting needs. A recurrent model redoes a whole step on a rejection."""
 MIN_PREFILL_ACCEPTANCE = 0.75
 """The acceptance probability above which a draft token joins the last step of a prefill."""
+MAX_PREFILL_DRAFT_TOKENS = 3
+"""A draft in a prefill step delays the first token, so it is short."""
 MIN_CPU_TOKEN_SECONDS = 0.002
 """Faster prefill implies a GPU, where a draft during prefill would turn off backend sampling."""
 
@@ -35,7 +37,7 @@ def propose(
     if prefilling:  # A draft lengthens a prefill step, which only a lone sequence can afford.
         on_cpu = (costs.prefill_token_seconds or 0) > MIN_CPU_TOKEN_SECONDS
         affordable = on_cpu and len(batch) == 1 and context.memory_type == "full"
-        limit = min(limit, TILE - 1) if affordable else 0
+        limit = min(limit, MAX_PREFILL_DRAFT_TOKENS) if affordable else 0
     drafts = []
     for sequence, count in zip(batch, counts, strict=True):
         # A recurrent model doesn't draft while it redoes a step, or rejections would pile up.

@@ -1,16 +1,13 @@
 """The cost model: how long a step takes on this machine, learnt from the steps taken so far."""
 
-import math
 from collections import defaultdict, deque
 from statistics import median, median_low
 
-FULL_CHUNK_TOKENS = 64
-"""The CPU's kernels work in tiles of up to this many tokens, so smaller chunks prefill slower."""
+FIRST_CHUNK_TOKENS = 64
+"""The size of a prefill chunk until one has been timed."""
 MIN_CHUNK_TOKENS = 16
-TILE = 4
-"""The CPU multiplies this many tokens at once, so batch sizes between its multiples are slow."""
-WIDE_TILE = 16
-"""An x86 CPU multiplies this many tokens at once, so 24 tokens can take longer than 32."""
+"""A smaller step mostly waits for the weights, so it prefills slowly and says little of speed."""
+MIN_STREAM_CHUNK_TOKENS = 4
 MAX_CHUNK_SECONDS = 0.45
 """While a reply streams, prefill chunks go below MIN_CHUNK_TOKENS only to stay within this."""
 MAX_SAMPLES = 6
@@ -18,8 +15,6 @@ MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
 STALE_AFTER_STEPS = 1000
 """Timings expire, so that a batch size that once looked slow gets another try."""
-COST_EXPONENT = 0.6
-"""An unmeasured batch's cost is taken to grow with this power of its size. Most grow faster."""
 
 
 class StepCosts:
@@ -36,9 +31,8 @@ class StepCosts:
     def record(self, tokens: int, seconds: float, prefill: bool) -> None:
         self._steps += 1
         if prefill and tokens >= self._stream_chunk:
-            in_time = tokens * MAX_CHUNK_SECONDS / max(seconds, 1e-9)
-            chunks = (size for size in (MIN_CHUNK_TOKENS, 2 * TILE) if size <= in_time)
-            self._stream_chunk = next(chunks, TILE)
+            in_time = int(tokens * MAX_CHUNK_SECONDS / max(seconds, 1e-9))
+            self._stream_chunk = max(MIN_STREAM_CHUNK_TOKENS, min(in_time, MIN_CHUNK_TOKENS))
         if prefill and tokens >= MIN_CHUNK_TOKENS:
             rate = seconds / tokens
             self.prefill_token_seconds = (rate + (self.prefill_token_seconds or rate)) / 2
@@ -58,29 +52,34 @@ class StepCosts:
             return []
         # A change of batch size is paid for twice, since the size will have to change back.
         resize_cost = 2 * max(0, median_low(self._resized) - median(self._steady))
-        costs = [known.get(smallest) or self._extrapolate(smallest, known)]
+        trusted = {n: known[n] for n in known if len(self._samples[n]) >= MIN_TRUSTED_SAMPLES}
+        costs = [known.get(smallest) or self._estimate(smallest, known)]
         for size in range(smallest + 1, smallest + count):
-            if size > TILE and size % (TILE if size <= 2 * TILE else WIDE_TILE):
-                costs.append(math.inf)
-                continue
-            cost = known.get(size, math.inf)
-            if size not in known or len(self._samples[size]) < MIN_TRUSTED_SAMPLES:
-                cost = min(cost, max(self._extrapolate(size, known), costs[0]))
+            if size in trusted:
+                cost = trusted[size]
+            else:
+                estimate = max(self._estimate(size, trusted), costs[0])
+                cost = min(estimate, known.get(size, estimate))
             costs.append(cost + (0 if size == self._last_sizes[1] else resize_cost))
         return costs
 
-    def _extrapolate(self, size: int, known: dict[int, float]) -> float:
-        """An optimistic estimate, capped at prefill speed, so an unmeasured size gets tried."""
-        grown = min(cost * (size / n) ** COST_EXPONENT for n, cost in known.items() if n <= size)
-        return max(grown, size * (self.prefill_token_seconds or 0))
+    def _estimate(self, size: int, known: dict[int, float]) -> float:
+        """The least that a step is likely to cost, so that an unmeasured size gets tried.
+
+        A step costs as much as a smaller one, and as much for each token as a larger one.
+        """
+        bounds = [size * (self.prefill_token_seconds or 0)]
+        if smaller := [n for n in known if n < size]:
+            bounds.append(known[max(smaller)])
+        if larger := [n for n in known if n > size]:
+            bounds.append(known[min(larger)] * size / min(larger))
+        return max(bounds)
 
     def tokens_in(self, seconds: float) -> int:
         """The size of a prefill step that takes about this long."""
         if not self.prefill_token_seconds:
-            return FULL_CHUNK_TOKENS
-        tokens = int(seconds / self.prefill_token_seconds)
-        unit = FULL_CHUNK_TOKENS if tokens >= FULL_CHUNK_TOKENS else MIN_CHUNK_TOKENS
-        return max(MIN_CHUNK_TOKENS, tokens // unit * unit)
+            return FIRST_CHUNK_TOKENS
+        return max(MIN_CHUNK_TOKENS, int(seconds / self.prefill_token_seconds))
 
     def tokens_beside_stream(self, seconds: float) -> int:
         """Like `tokens_in`, but a stream waits for the step, so it may be inefficiently small."""

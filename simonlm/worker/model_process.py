@@ -41,8 +41,7 @@ def load_runner(
         model = Model(load.path, load.options)
         runner, n_ctx = Runner(model, load, send, sandbox), model.config.n_ctx
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
-    ram = replace(model.config.ram, fixed=model.config.ram.fixed + model.second_layout)
-    return runner, replace(model.config, n_ctx=n_ctx, ram=ram)
+    return runner, replace(model.config, n_ctx=n_ctx)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from scripts import install
+from simonlm.engine.llama import kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,7 +48,7 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2
         subprocess.run(command, check=True, capture_output=True)
 
     copy = tmp_path / "copy"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.so"))
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
         (package,) = tmp_path.glob("*.whl")
@@ -66,4 +67,6 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2
     assert not [*packages.glob("torch*"), *packages.glob("transformers*")]
     server = serve(smollm2, program=tmp_path / "env/bin/simonlm").ready()
     assert server.text()
+    if isinstance(ours := kernels.attach(), kernels.Kernels):
+        assert f"{ours.instruction_sets[0]} kernels" in server.log
     assert "simonlm-0.6b" in [model.id for model in server.openai.models.list()]

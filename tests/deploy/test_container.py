@@ -96,7 +96,6 @@ def test_the_cpu_image_serves_without_root_or_a_compiler_and_stops_cleanly(
     (kernels,) = root.glob("opt/simonlm/lib/*/site-packages/llama_cpp/lib/libggml-cpu.so")
     code = subprocess.check_output(["objdump", "-d", kernels], text=True)
     assert "%ymm" in code and "%zmm" not in code
-    assert all(f"simonlm_{switch}" in code for switch in ("tile_attention", "prefetch", "products"))
 
     port = free_port()
     variables = settings["ENV"] | {
@@ -125,6 +124,7 @@ def test_the_cpu_image_serves_without_root_or_a_compiler_and_stops_cleanly(
     ]
     with Server(tmp_path, command=command).ready() as server:
         assert "Paris" in server.text("What is the capital of France?")
+        assert "ggml's slower CPU kernels" not in server.log and " kernels, n_ctx" in server.log
         assert psutil.Process(server.process.pid).uids().effective != 0
         assert subprocess.run(check).returncode == 0
     assert server.process.returncode == 0

@@ -215,8 +215,8 @@ def test_a_job_with_no_phase_only_fills_the_prefix_cache():
     assert run(engine, job(1, [7] * 100)).all_stats[1].cached == 90
 
 
-@pytest.mark.parametrize(("per_token", "size"), [(0.001, 192), (0.006, 64), (0.012, 32), (0.2, 16)])
-def test_a_prompt_pauses_a_reply_briefly_but_gets_a_full_chunk_if_it_can(per_token, size):
+@pytest.mark.parametrize(("per_token", "size"), [(0.001, 250), (0.006, 41), (0.012, 20), (0.2, 16)])
+def test_a_prompt_pauses_a_reply_for_about_a_quarter_of_a_second(per_token, size):
     engine, context = engine_with()
     context.max_batch = 512
     engine.costs.prefill_token_seconds, engine.costs.record = per_token, lambda *_: None
@@ -241,4 +241,4 @@ def test_a_chunk_beside_a_stream_shrinks_as_prefill_slows_and_then_recovers():
             before = context.evaluated
             engine.step()
         sizes.append(context.evaluated - before)
-    assert sizes == [16, 8, 4, 16]
+    assert sizes == [16, 11, 4, 16]

@@ -28,8 +28,6 @@ def test_scarce_ram_gives_the_context_length_that_fits():
 def test_the_ram_that_other_models_leave_caps_the_free_ram():
     capped = plan_memory(INFO, EngineOptions(ram=4 * GB), 16 * GB, 0)
     assert capped == plan_memory(INFO, EngineOptions(), 4 * GB, 0)
-    assert not capped.fits_weights_twice
-    assert plan_memory(INFO, EngineOptions(), 16 * GB, 0).fits_weights_twice
 
 
 def test_a_gpu_takes_as_many_layers_as_fit():

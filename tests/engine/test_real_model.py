@@ -1,13 +1,10 @@
 """The engine and the llama.cpp context, with SmolLM2."""
 
-from itertools import pairwise
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from simonlm.engine.backend import SequenceInput
-from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.library import binding
 from simonlm.errors import ModelError
 from tests.support.jobs import engine_of, job, run
@@ -71,30 +68,6 @@ def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     uncached, cold = logits_after(shared + ask(model, "Who counted?"), "elsewhere")
     assert cached > len(shared) and uncached == 0
     assert np.abs(warm - cold).max() < 0.15 < 1 < np.abs(other - cold).max()
-
-
-def test_padding_a_step_changes_no_logit_and_takes_no_cells(exact, load):
-    model = load(exact, kv_tokens=256)
-    tokens, rows = story(model, 20)[:256], {}
-    for pads in (False, True):
-        config = model.config
-        context = LlamaContext(
-            model.handle, config, model.threads, "f16", backend_sampling=False, pads=pads
-        )
-        # The last of these steps fills the KV cache, so its padding doesn't fit.
-        steps = [
-            SequenceInput(0, a, tokens[a:b], 1, False) for a, b in pairwise([0, 13, 28, 242, 256])
-        ]
-        rows[pads] = np.array([context.decode([step])[0].copy() for step in steps])
-        context.close()
-    assert np.abs(rows[True] - rows[False]).max() < 0.15
-
-
-def test_padding_never_takes_a_step_past_the_largest_batch(smollm2, load):
-    model = load(smollm2, kv_tokens=300)
-    context = LlamaContext(model.handle, model.config, 2, "f16", backend_sampling=False, pads=True)
-    assert len(context.decode([SequenceInput(0, 0, [5] * context.max_batch, 1, False)])) == 1
-    context.close()
 
 
 def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):

@@ -1,5 +1,6 @@
 """The n-gram drafter, the choice of draft lengths, and the verification of drafts."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -55,13 +56,22 @@ def test_a_word_that_was_only_put_in_is_not_drafted_again():
     assert bytes(drafter.draft(99, 0)[0]).startswith(b" x: N += x")
 
 
-def test_only_sizes_that_fill_the_kernels_tiles_are_offered():
-    costs = StepCosts()
-    costs.record(1, 1.0, prefill=False)
-    offered = [
-        size for size, cost in enumerate(costs.decode_seconds(1, 32), 1) if cost < float("inf")
-    ]
-    assert offered == [1, 2, 3, 4, 8, 16, 32]
+@pytest.mark.parametrize(
+    ("seconds", "best"),
+    [
+        (lambda size: max(1, size / 7), 7),
+        (lambda size: 1 + 0.9 * (size - 1), 1),
+        (lambda size: math.ceil(size / 4), 4),
+    ],
+    ids=["memory-bound up to 7", "compute-bound", "tiles of 4"],
+)
+def test_the_best_size_of_step_is_found_by_trying(seconds, best):
+    costs, sizes = StepCosts(), [1]
+    acceptance = [[0.85**n for n in range(1, 16)]]
+    for _ in range(100):
+        costs.record(sizes[-1], seconds(sizes[-1]), prefill=False)
+        sizes.append(1 + draft_lengths(acceptance, costs.decode_seconds(1, 16), 1.05)[0])
+    assert set(sizes[40:]) == {best}
 
 
 def test_a_prediction_is_drafted_from_its_first_token_to_its_last():

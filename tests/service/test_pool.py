@@ -149,22 +149,20 @@ def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, suspend_next, monke
     run(scenario, {"a": tiny, "b": tiny}, n_threads=4, log_level="debug", n_gpu_layers=0)
 
 
-def test_quantising_and_kernel_timing_use_only_their_share_of_the_cores(
-    load, monkeypatch, tmp_path, avx2_features
-):
+def test_quantising_and_repacking_use_only_their_share_of_the_cores(load, monkeypatch, tmp_path):
     threads = []
-    llama_quantize, stopwatch = binding().llama_model_quantize, kernels.stopwatch
+    llama_quantize, select = binding().llama_model_quantize, kernels.select
 
     def spy_quantize(source, target, params):
         threads.append(params._obj.nthread)
         return llama_quantize(source, target, params)
 
-    def spy_stopwatch(matrices, count):
+    def spy_select(options, count):
         threads.append(count)
-        return stopwatch(matrices, count)
+        return select(options, count)
 
     monkeypatch.setattr(binding(), "llama_model_quantize", spy_quantize)
-    monkeypatch.setattr(kernels, "stopwatch", spy_stopwatch)
+    monkeypatch.setattr(kernels, "select", spy_select)
     monkeypatch.setattr(machine, "usable_cores", lambda: 3)
     monkeypatch.setattr(machine.core_share, "parts", 3)
     size = random_models.Size(width=256, ffn=512, head=64)

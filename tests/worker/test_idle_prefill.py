@@ -82,7 +82,7 @@ def test_an_idle_job_takes_short_steps():
     engine.costs.prefill_token_seconds = 0.012
     engine.submit(idle_job(7))
     engine.step_idle()
-    assert context.evaluated == 16
+    assert context.evaluated == 20
 
 
 def test_an_idle_job_that_does_not_fit_is_only_logged(caplog):

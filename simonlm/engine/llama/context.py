@@ -12,12 +12,10 @@ import numpy as np
 from simonlm.engine.backend import KVCacheFull, Logits, LogitsRow, SequenceInput, State, new_state
 from simonlm.engine.llama.backend_sampling import BackendSamplers
 from simonlm.engine.llama.batch import Batch
-from simonlm.engine.llama.kernels import Kind
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.machine import free_memory
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, RESERVE_BYTES, EngineConfig, slot_count
 from simonlm.engine.options import KvType
-from simonlm.engine.step_costs import WIDE_TILE
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -25,8 +23,6 @@ log = logging.getLogger(__name__)
 KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_KV_SLOT = 1  # llama_decode returns this when the KV cache is full.
-MAX_PADDING_TOKENS = 3
-"""On x86 with 4-bit weights, a batch of 13 to 15 tokens is slower than one of 16, so pad it."""
 COPY_MARGIN_TOKENS = 1024
 """The copy buffer has space for this many tokens, decoded while a larger context is allocated."""
 
@@ -46,14 +42,11 @@ class LlamaContext:
         kv_type: KvType,
         *,
         backend_sampling: bool,
-        pads: bool,
-        kinds: Sequence[Kind] = (),
     ) -> None:
         self._llama = llama = binding()
         self._model = model
         self._handle: Any = None
         self._threads = threads
-        self._matrix_kinds = kinds
         self._kv_type = KV_TYPES[kv_type]
         self._backend_sampling = backend_sampling
         self._samplers: BackendSamplers | None = None
@@ -63,10 +56,8 @@ class LlamaContext:
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
             self.memory_type = "recurrent"
         self.slots = slot_count(config.parallel, recurrent=self.memory_type == "recurrent")
-        self._pads = pads and self.memory_type == "full"
-        self._n_seq_max = self.slots + 1 if self._pads else self.slots  # Padding needs a sequence.
         self.max_batch = MAX_BATCH_TOKENS
-        self.max_outputs = max(self._n_seq_max, 64)
+        self.max_outputs = max(self.slots, 64)
         self._batch = Batch(self.max_batch)
         self._allocator = ThreadPoolExecutor(1, "kv")
         self._larger: Future[_LargerContext] | None = None
@@ -88,7 +79,7 @@ class LlamaContext:
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._samplers:
             self._samplers.configure(self._handle, inputs)
-        status = self._decode_padded(inputs) if inputs else 0
+        status = self._llama.llama_decode(self._handle, self._batch.fill(inputs)) if inputs else 0
         if status == NO_KV_SLOT:
             last_error()  # Discard the logged error, so that a later failure doesn't report it.
             raise KVCacheFull
@@ -197,23 +188,6 @@ class LlamaContext:
         log.info("The KV cache has grown to %s tokens", f"{cells:,}")
         return True
 
-    def _decode_padded(self, inputs: Sequence[SequenceInput]) -> int:
-        size = sum(len(seq.tokens) for seq in inputs)
-        padding = -size % WIDE_TILE
-        if self._pads and 0 < padding <= min(MAX_PADDING_TOKENS, self.max_batch - size):
-            status = self._decode_batch([*inputs, SequenceInput(self.slots, 0, [0] * padding, 0)])
-            self.rewind(self.slots, 0)
-            if status != NO_KV_SLOT:
-                return status
-            last_error()
-        return self._decode_batch(inputs)
-
-    def _decode_batch(self, inputs: Sequence[SequenceInput]) -> int:
-        batch = self._batch.fill(inputs)
-        for kind in self._matrix_kinds:
-            kind.suit(batch.n_tokens)
-        return int(self._llama.llama_decode(self._handle, batch))
-
     def _get_state(self, slot: int, flags: int) -> State:
         llama, handle = self._llama, self._handle
         state = new_state(llama.llama_state_seq_get_size_ext(handle, slot, flags))
@@ -248,7 +222,7 @@ class LlamaContext:
         params = self._llama.llama_context_default_params()
         params.n_ctx = cells
         params.n_batch = params.n_ubatch = self.max_batch
-        params.n_seq_max = self._n_seq_max
+        params.n_seq_max = self.slots
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = self._threads
         params.type_k = params.type_v = self._kv_type

@@ -1,148 +1,118 @@
-"""Which CPU kernel multiplies each kind of matrix, by the size of the step. Timed at load.
+"""Attaching our CPU kernels, the C++ library in `kernels/`, to llama.cpp."""
 
-Left alone, ggml tiles from 8 tokens, where the tiled kernel can still be far the slower, and never
-tiles a matrix that it has repacked, though a prompt's chunk may then take half the time. What isn't
-tiled can go to our own kernel, `scripts/kernels/products.h`.
-"""
-
+import ctypes
+import functools
 import logging
-import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from ctypes import c_bool, c_char_p, c_int
+import mmap
+import os
+import platform
+import re
+import sys
+from collections.abc import Collection
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import pairwise
-from statistics import median
+from itertools import count, takewhile
+from pathlib import Path
 
-from simonlm.engine import machine
-from simonlm.engine.llama.library import c_function
-from simonlm.engine.llama.matrices import Matrix
-from simonlm.engine.llama.stopwatch import Stopwatch, stopwatch
+from simonlm.engine.llama.library import binding, c_function
+from simonlm.engine.options import EngineOptions
+from simonlm.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-SIZES = (8, 16, 24, 32, 64)
-"""ggml never tiles fewer than 8 tokens."""
-BANDS = (2, 4, 16)
-"""From each of these sizes on, ggml has another untiled kernel for ours to beat."""
-MARGIN = 0.9
-"""A kernel must win clearly: timings are noisy, and the tiled one rounds a size up to 16."""
-PAIRS = 5
-"""Timings of one kernel right after the other, so that a busy machine slows both."""
-ONE_TOKEN_PAIRS = 25
-"""More, since one token takes little time and the gain is smaller."""
-Q4_K, Q6_K = 12, 14  # ggml_type
-OUR_LAYOUTS = ((Q4_K, True), (Q6_K, False))
-"""The types that our kernel reads, and whether repacked."""
+LIBRARY = Path(__file__).with_name("libsimonlm-kernels.so")
+PINNED_BINDING, PINNED_COMMIT = "0.3.38", "f5e6915"
+"""The llama.cpp whose structures `kernels/ggml_abi.h` declares."""
+CPU_DEVICE = 0  # ggml_backend_dev_type
 
 
-@dataclass
-class Kind:
-    """Matrices of one type and layout."""
-
-    matrices: list[Matrix]
-    tiled_from: float = math.inf
-    """The smallest step that the tiled kernel takes sooner."""
-    our_bands: Collection[int] = ()
-    """Those in which our kernel is quicker than ggml's untiled one."""
-    prefetches: bool = False
-    """In a step of one token, which waits for memory the most."""
-    tiled: bool | None = None
-
-    def suit(self, tokens: int) -> None:
-        if self.prefetches:
-            prefetch(tokens == 1)
-        self.choose_untiled(tokens)
-        if (tiled := tokens >= self.tiled_from) != self.tiled:
-            self.tiled = tiled
-            for matrix in self.matrices:
-                matrix.tile(tiled)
-
-    def choose_untiled(self, tokens: int) -> None:
-        if self.our_bands:
-            band = max((band for band in BANDS if band <= tokens), default=None)
-            use_ours(self.matrices[0].tensor.type, band in self.our_bands)
+@dataclass(frozen=True)
+class Kernels:
+    library: ctypes.CDLL
+    instruction_sets: tuple[str, ...]
+    """The ones that this CPU has, fastest first."""
 
 
-def reset(tile_attention: bool) -> None:
-    """The patch's switches are the whole process's, and an earlier model may have set them."""
-    _switch("simonlm_tile_attention", c_bool)(tile_attention)
-    prefetch(False)
-    for number, _ in OUR_LAYOUTS:
-        use_ours(number, False)
+@dataclass(frozen=True)
+class NoKernels:
+    reason: str
+    fix: str = ""
+    """Empty if ggml's kernels are the right ones for this machine."""
 
 
-def prefetch(on: bool) -> None:
-    _switch("simonlm_prefetch", c_bool)(on)
-
-
-def use_ours(number: int, on: bool) -> None:
-    _switch("simonlm_products", c_int, c_bool)(number, on)
-
-
-def time_kinds(matrices: Sequence[Matrix], threads: int, second_layout: bool) -> list[Kind]:
-    """`second_layout` is whether there is memory to tile repacked matrices."""
-    groups: dict[tuple[int, bool], list[Matrix]] = defaultdict(list)
-    for matrix in matrices:
-        groups[matrix.tensor.type, matrix.repacked].append(matrix)
-    return [_time_kind(group, threads, second_layout) for group in groups.values()]
-
-
-def _time_kind(matrices: list[Matrix], threads: int, second_layout: bool) -> Kind:
-    kind, number, repacked = Kind(matrices), matrices[0].tensor.type, matrices[0].repacked
-    stopwatch_with = cache(partial(stopwatch, matrices))
-
-    def seconds(tokens: int, tiled: bool) -> float:
-        return stopwatch_with(machine.core_share.of(threads))(tokens, tiled)
-
-    def at_its_best(tokens: int, tiled: bool) -> float:
-        kind.choose_untiled(tokens)
-        return seconds(tokens, tiled)
-
-    if (number, repacked) in OUR_LAYOUTS:
-        kind.our_bands = our_bands(seconds, number)
-    kind.prefetches = number == Q6_K and not repacked and prefetch_pays(seconds)
-    if second_layout or not repacked:
-        kind.tiled_from = tiled_from(at_its_best, repacked)
-    name = c_function("ggml_type_name", c_char_p, c_int)(number).decode()
-    log.debug("%s: ours in bands %s, tiled from %s tokens", name, kind.our_bands, kind.tiled_from)
-    return kind
-
-
-def tiled_from(seconds: Stopwatch, repacked: bool) -> float:
-    @cache
-    def wins(size: int) -> bool:
-        return median(seconds(size, True) / seconds(size, False) for _ in range(PAIRS)) < MARGIN
-
-    for size, larger in pairwise([*SIZES, SIZES[-1]]):
-        if wins(size) and wins(larger):
-            return size
-    # With no clear winner, a prompt gets the kernel that ggml would have given it.
-    return math.inf if repacked else SIZES[-1]
-
-
-def our_bands(seconds: Stopwatch, number: int) -> list[int]:
-    return [band for band in BANDS if _pays(partial(use_ours, number), seconds, band)]
-
-
-def prefetch_pays(seconds: Stopwatch) -> bool:
-    return _pays(prefetch, seconds, 1)
-
-
-def _pays(switch: Callable[[bool], None], seconds: Stopwatch, size: int) -> bool:
-    def untiled(on: bool) -> float:
-        switch(on)
-        return seconds(size, False)
-
-    pairs = max(PAIRS, ONE_TOKEN_PAIRS // size)
-    return median(untiled(True) / untiled(False) for _ in range(pairs)) < MARGIN
-
-
-@cache
-def _switch(name: str, *types: type) -> Callable[..., None]:
+@functools.cache
+def attach() -> Kernels | NoKernels:
+    """Register the kernels with ggml, once. Models loaded before this can't use them."""
+    if platform.machine() != "x86_64":
+        return NoKernels("ours are for x86-64")
+    if b"AMX_INT8 = 1" in binding().llama_print_system_info():
+        return NoKernels("they use this CPU's AMX")
+    if not _is_pinned():
+        fix = f"install llama-cpp-python=={PINNED_BINDING}, and unset LLAMA_CPP_LIB_PATH"
+        return NoKernels(f"ours need llama.cpp at commit {PINNED_COMMIT}", fix)
+    fix = "install GCC 11 or clang 12 or newer, and install SimonLM again"
+    if not LIBRARY.exists():
+        return NoKernels("ours were not built", fix)
     try:
-        return c_function(name, None, *types)
-    except AttributeError:
-        log.debug("this llama.cpp was built without our patch, so it has no %s", name)
-        return lambda *_: None
+        library = ctypes.CDLL(str(LIBRARY))
+    except OSError as error:
+        return NoKernels(f"ours can't be loaded ({error})", fix)
+    library.simonlm_instruction_set.restype = c_char_p
+    names = takewhile(bool, map(library.simonlm_instruction_set, count()))
+    if not (instruction_sets := tuple(name.decode() for name in names)):
+        return NoKernels("ours need AVX2")
+    device = c_function("ggml_backend_dev_by_type", c_void_p, c_int)(CPU_DEVICE)
+    backend = device and c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(device)
+    library.simonlm_attach.restype = c_bool
+    if not library.simonlm_attach(c_void_p(backend), c_void_p(device)):
+        return NoKernels("this llama.cpp hides symbols that ours need", "run `make clean install`")
+    return Kernels(library, instruction_sets)
+
+
+def instruction_set(kernels: Kernels, requested: str | None) -> str:
+    if requested and requested not in kernels.instruction_sets:
+        raise ConfigError(
+            f"kernel_isa is {requested}, which this CPU doesn't have; "
+            f"unset it, or use one of {', '.join(kernels.instruction_sets)}"
+        )
+    return requested or kernels.instruction_sets[0]
+
+
+def select(options: EngineOptions, threads: int) -> str | None:
+    """Choose the kernels for the next model. Return their instruction set, or None for ggml's.
+
+    Weights keep the kernels that they were loaded with, but attention follows the latest choice.
+    """
+    kernels = attach()
+    if isinstance(kernels, NoKernels):
+        if options.tune_kernels and kernels.fix:
+            log.warning("Using ggml's slower CPU kernels: %s; %s", kernels.reason, kernels.fix)
+        return None
+    name = instruction_set(kernels, options.kernel_isa) if options.tune_kernels else None
+    kernels.library.simonlm_select(name and name.encode(), threads)
+    return name
+
+
+def release_mapped_pages(files: Collection[str]) -> None:
+    """Drop llama.cpp's mapping of the files from resident memory, once the weights are repacked.
+
+    The pages stay in the system's file cache, and those still in use come back when they are read.
+    """
+    if sys.platform != "linux":
+        return
+    paths = {os.fsencode(Path(file).resolve()) for file in files}
+    madvise = ctypes.CDLL(None).madvise
+    # Only a read-only shared mapping is matched, since dropping its pages can lose nothing.
+    mapping = re.compile(rb"^(\w+)-(\w+) r--s \S+ \S+ \S+ +(.*)$", re.MULTILINE)
+    for start, end, path in mapping.findall(Path("/proc/self/maps").read_bytes()):
+        if path in paths:
+            size = int(end, 16) - int(start, 16)
+            madvise(c_void_p(int(start, 16)), c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def _is_pinned() -> bool:
+    commit: bytes = c_function("ggml_commit", c_char_p)()
+    if commit.decode().startswith(PINNED_COMMIT):
+        return True
+    # A build made without git doesn't know its commit, but the binding's own build is the pin.
+    return binding().__version__ == PINNED_BINDING and "LLAMA_CPP_LIB_PATH" not in os.environ

@@ -45,6 +45,10 @@ def binding() -> Any:
         raise ModelError(f"llama.cpp can't be loaded ({error}); {advice}") from None
     # The binding's own logger maps the levels wrongly.
     llama_cpp.llama_log_set(ctypes.cast(_LOG_CALLBACK, llama_cpp.llama_log_callback), None)
+    library = llama_cpp.llama_cpp._lib
+    if not library.ggml_backend_reg_count():
+        # A build with GGML_BACKEND_DL has its backends beside it, where it wouldn't look itself.
+        library.ggml_backend_load_all_from_path(os.fsencode(Path(library._name).parent))
     llama_cpp.llama_backend_init()
     return llama_cpp
 

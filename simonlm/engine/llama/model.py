@@ -2,8 +2,6 @@
 
 import ctypes
 import logging
-import math
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,14 @@ from simonlm.engine.llama import devices, kernels
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import read_model_info, split_files
 from simonlm.engine.llama.library import binding, c_function, last_error
-from simonlm.engine.llama.matrices import find_matrices
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
 from simonlm.engine.memory_layout import EXPERT_TENSORS
-from simonlm.engine.memory_plan import EngineConfig, plan_memory
+from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig, plan_memory
 from simonlm.engine.options import EngineOptions
-from simonlm.engine.step_costs import TILE
 from simonlm.errors import ModelError
 from simonlm.request import Sampling
 
 log = logging.getLogger(__name__)
-
-FOUR_BIT_TYPES = ("2", "14", "15")  # llama_ftype: Q4_0, Q4_K_S and Q4_K_M
 
 
 class Weights:
@@ -36,9 +30,12 @@ class Weights:
         free_ram, free_vram = machine.free_memory(), [gpu.free_bytes for gpu in gpus]
         shares_ram = any(gpu.shares_ram for gpu in gpus)
         self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram)
-        self.second_layout = 0
-        """Bytes of weights that are in RAM twice: mapped from the file, and repacked."""
         self.threads = options.n_threads or machine.usable_cores()
+        if options.tune_kernels and config.ram.fixed - RESERVE_BYTES > free_ram:
+            # The system can page mapped weights in and out, but not repacked ones.
+            log.warning("%s is larger than the free memory, so it gets ggml's kernels", path.name)
+            options = options.model_copy(update={"tune_kernels": False})
+        self.kernel_isa = kernels.select(options, machine.core_share.of(self.threads))
         try:
             self._loader = _load_weights(path, config, self.threads)
         except ValueError:
@@ -46,6 +43,8 @@ class Weights:
                 f"llama.cpp can't load {path} ({last_error()}); use another GGUF, "
                 "or lower n_gpu_layers if memory ran out"
             ) from None
+        if self.kernel_isa:
+            kernels.release_mapped_pages(split_files(str(path)))
         self.handle = self._loader.model
         self.metadata: dict[str, str] = self._loader.gguf_metadata
         self.vocabulary = LlamaVocabulary(self.handle)
@@ -54,7 +53,7 @@ class Weights:
         experts = f" ({n_cpu_moe} without their experts)" if n_cpu_moe else ""
         self.placement = (
             f"{device}, {config.gpu_layers} of {info.layers + 1} layers offloaded{experts}, "
-            f"{self.threads} threads"
+            f"{self.threads} threads, {self.kernel_isa or 'ggml'} kernels"
         )
         if gpus and config.on_gpu < 1 and options.n_gpu_layers is None:
             log.warning("%s doesn't fit in VRAM; the CPU runs the rest", path.name)
@@ -72,22 +71,8 @@ class Model(Weights):
         backend_sampling = options.device_shortlist
         if backend_sampling is None:
             backend_sampling = config.on_gpu == 1
-        four_bits = self.metadata.get("general.file_type") in FOUR_BIT_TYPES
-        on_x86 = not config.gpu_layers and platform.machine() == "x86_64"
-        kernels.reset(tile_attention=options.tune_kernels)
-        self.kinds = self._time_kernels(path) if on_x86 and options.tune_kernels else []
-        tiled = [matrix for k in self.kinds if k.tiled_from < math.inf for matrix in k.matrices]
-        self.second_layout = sum(matrix.size for matrix in tiled if matrix.repacked)
-        # With our patched-in matmul kernel, 13 tokens are faster than 16, so don't pad batches.
-        our_kernel = any(TILE in kind.our_bands for kind in self.kinds if kind.matrices[0].repacked)
         self.context = LlamaContext(
-            self.handle,
-            config,
-            self.threads,
-            options.kv_type,
-            backend_sampling=backend_sampling,
-            pads=four_bits and on_x86 and options.tune_kernels and not our_kernel,
-            kinds=self.kinds,
+            self.handle, config, self.threads, options.kv_type, backend_sampling=backend_sampling
         )
         stats = {name: Path(name).stat() for name in split_files(str(path.absolute()))}
         files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
@@ -118,10 +103,6 @@ class Model(Weights):
     def close(self) -> None:
         self.context.close()
         super().close()
-
-    def _time_kernels(self, path: Path) -> list[kernels.Kind]:
-        matrices = find_matrices(self.handle, path, machine.core_share.of(self.threads))
-        return kernels.time_kinds(matrices, self.threads, self.config.fits_weights_twice)
 
 
 class _BufferOverride(ctypes.Structure):  # llama_model_tensor_buft_override

@@ -1,0 +1,280 @@
+// FLASH_ATTN_EXT on an F16 KV cache.
+//
+// A work item is one KV head, with all its query heads, for a block of tokens. When that makes few
+// items, as in decoding, the cells are split into spans too, whose results are merged at the end.
+// The split never depends on the number of threads, so neither does the result.
+#include <algorithm>
+
+#include "attention_tile.h"
+#include "work.h"
+
+namespace simonlm::ISA {
+namespace {
+
+constexpr int MAX_BLOCK_QUERIES = 128;
+constexpr int ENOUGH_ITEMS = 64;
+constexpr int MIN_SPAN_CELLS = 256;
+constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
+
+struct Item {
+    int64_t slice, first_token, tokens, kv_head, first_cell, end_cell;
+};
+
+// A node's tensors and sizes, and how its work is divided.
+struct Problem {
+    explicit Problem(const Tensor * node)
+        : node(node), q(node->src[0]), k(node->src[1]), v(node->src[2]), mask(node->src[3]),
+          sinks(node->src[4]), cell_lists(node->src[5]), key_size(k->ne[0]), value_size(v->ne[0]),
+          value_stride(round_up(value_size, BLOCK_COLUMNS)), kv_heads(k->ne[2]),
+          group(q->ne[2] / kv_heads), cells(cell_lists ? cell_lists->ne[0] : k->ne[1]) {
+        softcap = load<float>(node->op_params + 2);
+        scale = load<float>(node->op_params) / (softcap != 0 ? softcap : 1);
+        blocks = ceil_div(q->ne[1], std::max(1, MAX_BLOCK_QUERIES / group));
+        block_tokens = ceil_div(q->ne[1], blocks);
+        blocks = ceil_div(q->ne[1], block_tokens);
+        const int64_t wanted_spans = ceil_div(ENOUGH_ITEMS, q->ne[3] * blocks * kv_heads);
+        span_cells = round_up(ceil_div(cells, wanted_spans), MIN_SPAN_CELLS);
+        spans = ceil_div(cells, span_cells);
+    }
+
+    int64_t items() const { return q->ne[3] * blocks * spans * kv_heads; }
+    int64_t block_queries() const { return block_tokens * group; }
+    size_t state_bytes() const { return sizeof(Softmax) + value_stride * sizeof(float); }
+
+    // Neighbouring items are the heads of one span, which are neighbours in memory.
+    Item item(int64_t index) const {
+        const int64_t span = index / kv_heads % spans, block = index / kv_heads / spans;
+        const int64_t first_token = block % blocks * block_tokens;
+        return {block / blocks, first_token, std::min(block_tokens, q->ne[1] - first_token),
+                index % kv_heads, span * span_cells, std::min(cells, (span + 1) * span_cells)};
+    }
+
+    // Copy a token's mask for the tile at `cell`, and return whether it leaves any cell visible.
+    bool read_mask(const Item & item, int64_t token, int64_t cell, uint16_t * out) const {
+        const int count = std::min<int64_t>(TILE_CELLS, cells - cell);
+        const uint16_t * row = nullptr;
+        if (mask) row = mask->row<uint16_t>(item.first_token + token, 0, item.slice % mask->ne[3]);
+        if (row && count == TILE_CELLS) {
+            std::memcpy(out, row + cell, TILE_CELLS * sizeof *out);
+        } else {
+            for (int i = 0; i < TILE_CELLS; i++) {
+                if (i >= count) out[i] = HIDDEN;
+                else out[i] = row ? row[cell + i] : 0;
+            }
+        }
+        uint16_t differences = 0;
+        for (int i = 0; i < TILE_CELLS; i++) differences |= out[i] ^ HIDDEN;
+        return differences != 0;
+    }
+
+    // Padding, which the mask hides, borrows the first row.
+    void find_rows(const Item & item, int64_t cell, TileRows & out) const {
+        const int32_t * list = cell_lists ? cell_lists->row<int32_t>(item.slice) : nullptr;
+        const int64_t stream = list ? 0 : item.slice;
+        const char * keys = k->row<char>(0, item.kv_head, stream);
+        const char * values = v->row<char>(0, item.kv_head, stream);
+        for (int i = 0; i < TILE_CELLS; i++, cell++) {
+            int64_t row = 0;
+            if (cell < cells) row = list ? std::max(list[cell], 0) : cell;
+            out.keys[i] = reinterpret_cast<const uint16_t *>(keys + row * k->nb[1]);
+            out.values[i] = reinterpret_cast<const uint16_t *>(values + row * v->nb[1]);
+        }
+    }
+
+    const Tensor * node, * q, * k, * v, * mask, * sinks;
+    const Tensor * cell_lists;  // If present, each slice attends to its own list of cells.
+    int key_size, value_size, value_stride, kv_heads;
+    int group;  // The number of query heads that share a KV head.
+    int64_t cells, blocks, block_tokens, spans, span_cells;
+    float scale, softcap;
+};
+
+// One thread's scratch memory, and the work that it does there. A query is a token and a head.
+class Worker {
+public:
+    Worker(const Problem & problem, WorkBuffer & buffer) : p(problem) {
+        const int64_t count = p.block_queries();
+        queries = buffer.take<float>(count * p.key_size);
+        keys = buffer.take<float>(p.key_size * TILE_CELLS);
+        values = buffer.take<float>(TILE_CELLS * p.value_stride);
+        scores = buffer.take<float>(count * TILE_CELLS);
+        masks = buffer.take<uint16_t>(p.block_tokens * TILE_CELLS);
+        active = buffer.take<int>(p.block_tokens);
+        query_rows = buffer.take<const float *>(count);
+        score_rows = buffer.take<float *>(count);
+        value_rows = buffer.take<float *>(count);
+    }
+
+    // Leave the softmax of each of an item's queries in `states`.
+    void attend(int64_t index, char * states) {
+        const Item item = p.item(index);
+        for (int query = 0; query < item.tokens * p.group; query++) {
+            const float * row = p.q->row<float>(item.first_token + query / p.group,
+                                                head(item, query), item.slice);
+            float * scaled = queries + query * p.key_size;
+            for (int i = 0; i < p.key_size; i += LANES) {
+                store(scaled + i, load<Floats>(row + i) * p.scale);
+            }
+            std::memset(&state(states, query), 0, p.state_bytes());
+            state(states, query).max = -INFINITY;
+        }
+        for (int64_t cell = item.first_cell; cell < item.end_cell; cell += TILE_CELLS) {
+            // Only tokens that see some of the tile take part, so other sequences cost little.
+            int tokens = 0;
+            for (int token = 0; token < item.tokens; token++) {
+                if (p.read_mask(item, token, cell, masks + tokens * TILE_CELLS)) {
+                    active[tokens++] = token;
+                }
+            }
+            if (tokens == 0) continue;
+            TileRows rows, next_rows;
+            p.find_rows(item, cell, rows);
+            const bool has_next = find_next_tile(index, item, cell, next_rows);
+            Prefetcher prefetcher = {has_next ? &next_rows : nullptr, p.key_size, p.value_size};
+            attend_tile(rows, tokens, states, prefetcher);
+        }
+    }
+
+    // Write an item's results, merging the states of its spans, which are `stride` bytes apart.
+    void finish(int64_t index, char * states, size_t stride) const {
+        const Item item = p.item(index);
+        for (int query = 0; query < item.tokens * p.group; query++) {
+            // A sink is one more score, which has no value.
+            const float sink = p.sinks ? p.sinks->row<float>(0)[head(item, query)] : -INFINITY;
+            float largest = sink;
+            for (int span = 0; span < p.spans; span++) {
+                largest = std::max(largest, state(states + span * stride, query).max);
+            }
+            float * out = p.node->row<float>(head(item, query), item.first_token + query / p.group,
+                                             item.slice);
+            std::fill_n(out, p.value_size, 0.f);
+            if (largest == -INFINITY) continue;
+            Floats sums = {};
+            for (int span = 0; span < p.spans; span++) {
+                Softmax & part = state(states + span * stride, query);
+                const Floats factor = exp(broadcast(part.max - largest));
+                sums = fma(part.sum, factor, sums);
+                for (int i = 0; i < p.value_size; i += LANES) {
+                    const Floats value = load<Floats>(part.values() + i);
+                    store(out + i, fma(value, factor, load<Floats>(out + i)));
+                }
+            }
+            const float inverse = 1 / (sum_lanes(sums) + exp(broadcast(sink - largest))[0]);
+            for (int i = 0; i < p.value_size; i += LANES) {
+                store(out + i, load<Floats>(out + i) * inverse);
+            }
+        }
+    }
+
+private:
+    int64_t head(const Item & item, int query) const {
+        return item.kv_head * p.group + query % p.group;
+    }
+
+    Softmax & state(char * states, int query) const {
+        return *reinterpret_cast<Softmax *>(states + query * p.state_bytes());
+    }
+
+    // Find the tile that this thread is likely to need next, here or in the following item.
+    bool find_next_tile(int64_t index, Item item, int64_t cell, TileRows & out) const {
+        uint16_t mask[TILE_CELLS];
+        cell += TILE_CELLS;
+        if (cell >= item.end_cell || !p.read_mask(item, item.tokens - 1, cell, mask)) {
+            if (index + 1 == p.items()) return false;
+            item = p.item(index + 1);
+            cell = item.first_cell;
+            if (!p.read_mask(item, item.tokens - 1, cell, mask)) return false;
+        }
+        p.find_rows(item, cell, out);
+        return true;
+    }
+
+    void attend_tile(const TileRows & rows, int tokens, char * states, Prefetcher & prefetcher) {
+        int count = 0;
+        for (int token = 0; token < tokens; token++) {
+            for (int i = 0; i < p.group; i++, count++) {
+                const int query = active[token] * p.group + i;
+                query_rows[count] = queries + query * p.key_size;
+                score_rows[count] = scores + count * TILE_CELLS;
+                value_rows[count] = state(states, query).values();
+            }
+        }
+        convert_keys(rows, p.key_size, keys, prefetcher);
+        multiply_rows({keys, p.key_size, TILE_CELLS, false}, query_rows, score_rows, count,
+                      prefetcher);
+        for (int token = 0; token < tokens; token++) {
+            for (int i = 0; i < p.group; i++) {
+                update_softmax(state(states, active[token] * p.group + i),
+                               score_rows[token * p.group + i], masks + token * TILE_CELLS,
+                               p.softcap, p.value_size);
+            }
+        }
+        convert_values(rows, p.value_size, p.value_stride, values, prefetcher);
+        multiply_rows({values, TILE_CELLS, p.value_stride, true}, score_rows, value_rows, count,
+                      prefetcher);
+    }
+
+    const Problem & p;
+    float * queries, * keys, * values, * scores;
+    uint16_t * masks;  // A tile's mask for each of the `active` tokens.
+    int * active;
+    const float ** query_rows;
+    float ** score_rows, ** value_rows;
+};
+
+// The arrays in ggml's work buffer. With spans, each item keeps its states until they are merged.
+// Without them, each thread reuses one item's worth.
+struct Workspace {
+    Workspace(const Problem & problem, int threads, void * work)
+        : buffer(work), queue(buffer, threads),
+          item_bytes(problem.block_queries() * problem.state_bytes()) {
+        states = buffer.take<char>(item_bytes * (problem.spans > 1 ? problem.items() : threads));
+        WorkBuffer measure(nullptr);
+        Worker(problem, measure);
+        worker_bytes = measure.size();
+        workers = buffer.take<char>(threads * worker_bytes);
+    }
+
+    WorkBuffer buffer;
+    WorkQueue queue;
+    size_t item_bytes, worker_bytes;
+    char * states, * workers;
+};
+
+size_t work_size(const Tensor * node, int threads) {
+    return Workspace(Problem(node), threads, nullptr).buffer.size();
+}
+
+void compute(const ComputeParams & params, Tensor * node) {
+    const Problem problem(node);
+    Workspace space(problem, params.nth, params.wdata);
+    WorkBuffer scratch(space.workers + params.ith * space.worker_bytes);
+    Worker worker(problem, scratch);
+    if (params.ith == 0) space.queue.fill(problem.items());
+    ggml.barrier(params.threadpool);
+
+    if (problem.spans == 1) {
+        char * states = space.states + params.ith * space.item_bytes;
+        space.queue.drain(params.ith, [&](int64_t item) {
+            worker.attend(item, states);
+            worker.finish(item, states, 0);
+        });
+        return;
+    }
+    space.queue.drain(params.ith, [&](int64_t item) {
+        worker.attend(item, space.states + item * space.item_bytes);
+    });
+    ggml.barrier(params.threadpool);
+    const int64_t heads = problem.kv_heads;
+    for (int64_t i = params.ith; i < problem.items() / problem.spans; i += params.nth) {
+        const int64_t first_span = i / heads * problem.spans * heads + i % heads;
+        worker.finish(first_span, space.states + first_span * space.item_bytes,
+                      heads * space.item_bytes);
+    }
+}
+
+}  // namespace
+
+const Kernel attention = {work_size, compute};
+
+}  // namespace simonlm::ISA

@@ -1,0 +1,188 @@
+// The inner loops of flash attention, on one tile of the KV cache.
+//
+// A tile's keys and values are converted to F32 once, and then serve every query head of their KV
+// head and every token of a block. Both products are then the same small matrix product.
+#pragma once
+
+#include <cmath>
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace simonlm::ISA {
+
+constexpr int TILE_CELLS = 64;
+// `multiply_rows` keeps a block of results in registers: this many rows of this many vectors.
+constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
+constexpr int BLOCK_COLUMNS = BLOCK_VECTORS * LANES;
+
+// The addresses of a tile's rows in the KV cache.
+struct TileRows {
+    const uint16_t * keys[TILE_CELLS];
+    const uint16_t * values[TILE_CELLS];
+};
+
+// Prefetches the next tile a row at a time, so that memory is busy during all the work on this one.
+struct Prefetcher {
+    const TileRows * rows;
+    int key_size, value_size;
+    int next = 0;
+
+    INLINE void step() {
+        if (!rows || next == 2 * TILE_CELLS) return;
+        const bool is_key = next < TILE_CELLS;
+        const uint16_t * row = is_key ? rows->keys[next] : rows->values[next - TILE_CELLS];
+        const uintptr_t start = reinterpret_cast<uintptr_t>(row);
+        const uintptr_t end = start + 2 * (is_key ? key_size : value_size);
+        for (uintptr_t line = start; line < end; line += CACHE_LINE) prefetch(line);
+        next++;
+    }
+};
+
+// Transpose an 8 x 8 matrix of 16-bit values in each half of the vectors.
+INLINE void transpose_shorts(__m256i (&rows)[8]) {
+    UNROLL for (int round = 0; round < 3; round++) {
+        __m256i mixed[8];
+        UNROLL for (int i = 0; i < 4; i++) {
+            mixed[2 * i] = _mm256_unpacklo_epi16(rows[i], rows[i + 4]);
+            mixed[2 * i + 1] = _mm256_unpackhi_epi16(rows[i], rows[i + 4]);
+        }
+        UNROLL for (int i = 0; i < 8; i++) rows[i] = mixed[i];
+    }
+}
+
+// Write the keys as [dimension][cell], so that a vector of scores needs no sum across its lanes.
+inline void convert_keys(const TileRows & rows, int size, float * out, Prefetcher & prefetcher) {
+    for (int cell = 0; cell < TILE_CELLS; cell += 16) {
+        for (int dimension = 0; dimension < size; dimension += 8) {
+            if (dimension % 16 == 0) prefetcher.step();
+            __m256i block[8];
+            UNROLL for (int i = 0; i < 8; i++) {
+                block[i] = _mm256_set_m128i(load<__m128i>(rows.keys[cell + 8 + i] + dimension),
+                                            load<__m128i>(rows.keys[cell + i] + dimension));
+            }
+            transpose_shorts(block);
+            UNROLL for (int i = 0; i < 8; i++) {
+                store_as_floats(out + (dimension + i) * TILE_CELLS + cell, block[i]);
+            }
+        }
+    }
+}
+
+// Write the values as [cell][dimension], with zeros up to `stride`.
+inline void convert_values(const TileRows & rows, int size, int stride, float * out,
+                           Prefetcher & prefetcher) {
+    for (int cell = 0; cell < TILE_CELLS; cell++, out += stride) {
+        if (cell % 2 == 0) prefetcher.step();
+        const uint16_t * row = rows.values[cell];
+        for (int i = 0; i < size; i += LANES) store(out + i, to_floats(load<Halves>(row + i)));
+        for (int i = size; i < stride; i += LANES) store(out + i, Floats{});
+    }
+}
+
+// One of the two products: each row `c` becomes, or has added to it, its row `a` times `b`.
+struct TileProduct {
+    const float * b;
+    int depth, columns;
+    bool accumulates;
+};
+
+template <int ROWS>
+INLINE void multiply_block(const TileProduct & product, const float * const * a, float * const * c,
+                           Prefetcher & prefetcher) {
+    const int depth = product.depth, columns = product.columns;
+    for (int column = 0; column < columns; column += BLOCK_COLUMNS) {
+        Floats sums[ROWS][BLOCK_VECTORS];
+        const float * left[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            left[r] = a[r];
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                sums[r][v] = product.accumulates ? load<Floats>(c[r] + column + v * LANES)
+                                                 : Floats{};
+            }
+        }
+        const float * b = product.b + column;
+        for (int k = 0; k < depth; k++, b += columns) {
+            if (k % 4 == 0) prefetcher.step();
+            Floats right[BLOCK_VECTORS];
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) right[v] = load<Floats>(b + v * LANES);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                const Floats factor = broadcast(left[r][k]);
+                UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                    sums[r][v] = fma(factor, right[v], sums[r][v]);
+                }
+            }
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                store(c[r] + column + v * LANES, sums[r][v]);
+            }
+        }
+    }
+}
+
+inline void multiply_rows(const TileProduct & product, const float * const * a, float * const * c,
+                          int rows, Prefetcher & shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
+    for (int blocks = ceil_div(rows, BLOCK_ROWS); blocks > 0; blocks--) {
+        const int size = rows / blocks;
+        switch (size) {
+            case 1: multiply_block<1>(product, a, c, prefetcher); break;
+            case 2: multiply_block<2>(product, a, c, prefetcher); break;
+            case 3: multiply_block<3>(product, a, c, prefetcher); break;
+            case 4: multiply_block<4>(product, a, c, prefetcher); break;
+            case 5: multiply_block<5>(product, a, c, prefetcher); break;
+            default: multiply_block<BLOCK_ROWS>(product, a, c, prefetcher);
+        }
+        a += size;
+        c += size;
+        rows -= size;
+    }
+    shared_prefetcher = prefetcher;
+}
+
+// The online softmax of one query. Its weighted sum of values follows it in memory.
+struct alignas(CACHE_LINE) Softmax {
+    Floats sum;  // The sum of e^(score - max), spread over the lanes.
+    float max;
+
+    float * values() { return reinterpret_cast<float *>(this + 1); }
+};
+
+INLINE Floats tanh(Floats x) {
+    const Floats e = exp(max(x, -x) * -2.f);
+    const Floats magnitude = (1.f - e) / (1.f + e);
+    return x < 0.f ? -magnitude : magnitude;
+}
+
+// Turn a query's scores for a tile into weights, and bring its softmax up to date.
+// The mask must leave at least one cell visible. A `softcap` of 0 means none.
+INLINE void update_softmax(Softmax & state, float * scores, const uint16_t * mask, float softcap,
+                           int value_size) {
+    constexpr int VECTORS = TILE_CELLS / LANES;
+    Floats masked[VECTORS], largest = broadcast(state.max);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        Floats score = load<Floats>(scores + v * LANES);
+        if (softcap != 0) score = softcap * tanh(score);
+        const Floats bias = to_floats(load<Halves>(mask + v * LANES));
+        masked[v] = bias == -INFINITY ? bias : score + bias;
+        largest = max(largest, masked[v]);
+    }
+    const float new_max = max_lane(largest);
+    if (new_max > state.max) {
+        const Floats factor = exp(broadcast(state.max - new_max));
+        state.max = new_max;
+        state.sum *= factor;
+        float * values = state.values();
+        for (int i = 0; i < value_size; i += LANES) {
+            store(values + i, load<Floats>(values + i) * factor);
+        }
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Floats weights = exp(masked[v] - new_max);
+        state.sum += weights;
+        store(scores + v * LANES, weights);
+    }
+}
+
+}  // namespace simonlm::ISA

@@ -1,0 +1,28 @@
+// What plugin.cpp calls. matmul.cpp and attention.cpp are compiled once for each instruction set,
+// into a namespace of that name.
+#pragma once
+
+#include "ggml_abi.h"
+
+namespace simonlm {
+
+constexpr size_t CACHE_LINE = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The implementation of one kind of node. Each of ggml's threads calls `compute`, and all of them
+// share a work buffer of `work_size` bytes.
+struct Kernel {
+    size_t (*work_size)(const Tensor * node, int threads);
+    void (*compute)(const ComputeParams & params, Tensor * node);
+};
+
+namespace avx2 { extern const Kernel matmul, attention; }
+namespace avx_vnni { extern const Kernel matmul, attention; }
+namespace avx512_vnni { extern const Kernel matmul, attention; }
+
+// Whether `attention` implements this FLASH_ATTN_EXT node.
+bool attention_supports(const Tensor * node);
+
+}  // namespace simonlm

@@ -1,0 +1,172 @@
+// MUL_MAT and MUL_MAT_ID on repacked weights: quantise the inputs, sort the tokens by the matrix
+// that they need, and share the matrices' panels among the threads.
+#include "panel.h"
+#include "work.h"
+
+namespace simonlm::ISA {
+namespace {
+
+// A run's totals and one slab of its inputs stay in the L1 and L2 caches.
+constexpr int MAX_RUN_TOKENS = 132;
+
+// Tokens that one matrix multiplies together. `first` indexes the plan's sorted arrays.
+struct Run {
+    const char * matrix;
+    int32_t first, count;
+};
+
+// Call visit(matrix, input, output) for each row of the result, with the indexes of its matrix and
+// its input row. The matrix is -1 where a mixture has chosen no expert.
+template <class Visit>
+void for_each_output(const Tensor * node, Visit visit) {
+    const Tensor * weights = node->src[0], * input = node->src[1];
+    for (int64_t i3 = 0; i3 < node->ne[3]; i3++) {
+        for (int64_t i2 = 0; i2 < node->ne[2]; i2++) {
+            const int64_t first_input = (i3 * node->ne[2] + i2) * input->ne[1];
+            if (node->op == Op::MUL_MAT_ID) {
+                const Tensor * ids = node->src[2];
+                for (int64_t i1 = 0; i1 < node->ne[1]; i1++) {
+                    const int32_t expert = load<int32_t>(ids->row<char>(i2) + i1 * ids->nb[0]);
+                    visit(expert, first_input + i1 % input->ne[1], node->row<float>(i1, i2));
+                }
+                continue;
+            }
+            const int64_t matrix = i3 * weights->ne[3] / node->ne[3] * weights->ne[2] +
+                                   i2 * weights->ne[2] / node->ne[2];
+            for (int64_t i1 = 0; i1 < node->ne[1]; i1++) {
+                visit(matrix, first_input + i1, node->row<float>(i1, i2, i3));
+            }
+        }
+    }
+}
+
+// The arrays that a product's threads share, in ggml's work buffer.
+template <class Format>
+struct Product {
+    Product(const Tensor * node, int threads, void * work)
+        : node(node), weights(node->src[0]), matrices(weights->ne[2] * weights->ne[3]),
+          panels(ceil_div(weights->ne[1], PANEL_ROWS)), buffer(work), queue(buffer, threads) {
+        inputs.tokens = node->src[1]->rows();
+        inputs.columns = weights->ne[0];
+        inputs.slabs = buffer.take<InputSlab<Format>>(inputs.tokens * slabs_per_row());
+        ends = buffer.take<int32_t>(matrices);
+        tokens = buffer.take<int32_t>(node->rows());
+        outputs = buffer.take<float *>(node->rows());
+        runs = buffer.take<Run>(matrices + node->rows() / MAX_RUN_TOKENS);
+    }
+
+    int64_t slabs_per_row() const { return ceil_div(inputs.columns, SLAB); }
+
+    // Start on the weights that a thread will need first, while the inputs are being quantised.
+    void prefetch_first_panel(int thread) const {
+        if (matrices > 1) return;
+        const char * panel = weights->row<char>(queue.first_item(thread, panels) * PANEL_ROWS);
+        for (int offset = 0; offset < PREFETCH_BYTES; offset += CACHE_LINE) {
+            prefetch(reinterpret_cast<uintptr_t>(panel) + offset);
+        }
+    }
+
+    void quantise_share(int thread, int threads) {
+        const Tensor * input = node->src[1];
+        const int64_t slabs = slabs_per_row(), all = inputs.tokens * slabs;
+        const int64_t begin = all * thread / threads, end = all * (thread + 1) / threads;
+        for (int64_t token = begin / slabs; token * slabs < end; token++) {
+            const int64_t plane = token / input->ne[1];
+            const float * row = input->row<float>(token % input->ne[1], plane % input->ne[2],
+                                                  plane / input->ne[2]);
+            const int64_t last = std::min(slabs, end - token * slabs);
+            for (int64_t slab = std::max<int64_t>(0, begin - token * slabs); slab < last; slab++) {
+                const int count = std::min<int64_t>(SLAB, inputs.columns - slab * SLAB);
+                quantise_slab(row + slab * SLAB, count, inputs.slabs[slab * inputs.tokens + token]);
+            }
+        }
+    }
+
+    // Sort the result's rows by matrix with a counting sort, and queue each run's panels.
+    void plan() {
+        std::fill_n(ends, matrices, 0);
+        for_each_output(node, [&](int64_t matrix, int64_t, float * output) {
+            if (matrix < 0) std::fill_n(output, node->ne[0], 0.f);
+            else ends[matrix]++;
+        });
+        int64_t run_count = 0;
+        for (int32_t matrix = 0, first = 0; matrix < matrices; matrix++) {
+            const int64_t count = ends[matrix], parts = ceil_div(count, MAX_RUN_TOKENS);
+            ends[matrix] = first;
+            for (int64_t part = 0; part < parts; part++) {
+                const int32_t size = count * (part + 1) / parts - count * part / parts;
+                runs[run_count++] = {weights->row<char>(matrix * weights->ne[1]), first, size};
+                first += size;
+            }
+        }
+        for_each_output(node, [&](int64_t matrix, int64_t input, float * output) {
+            if (matrix < 0) return;
+            tokens[ends[matrix]] = input;
+            outputs[ends[matrix]++] = output;
+        });
+        queue.fill(run_count * panels);
+    }
+
+    void multiply(int64_t item) const {
+        const Run run = runs[item / panels];
+        const int64_t first_row = item % panels * PANEL_ROWS;
+        const auto * blocks =
+            reinterpret_cast<const Format *>(run.matrix + first_row * weights->nb[1]);
+        Panel<Floats> totals[MAX_RUN_TOKENS];
+        multiply_panel(blocks, inputs, tokens + run.first, run.count, totals);
+        const int64_t rows = weights->ne[1] - first_row;
+        for (int i = 0; i < run.count; i++) {
+            float * output = outputs[run.first + i] + first_row;
+            if (rows >= PANEL_ROWS) std::memcpy(output, totals[i], sizeof totals[i]);
+            else std::memcpy(output, totals[i], rows * sizeof(float));
+        }
+    }
+
+    const Tensor * node, * weights;
+    int64_t matrices, panels;
+    WorkBuffer buffer;
+    WorkQueue queue;
+    Inputs<Format> inputs;
+    int32_t * ends;    // For each matrix, where its rows end in `tokens` and `outputs`.
+    int32_t * tokens;  // For each row of the result, in sorted order, the index of its input.
+    float ** outputs;
+    Run * runs;
+};
+
+// Call `function` with a null pointer to the format of `type`.
+template <class Function>
+auto with_format(Type type, Function function) {
+    switch (type) {
+        case Type::Q4_0: return function(static_cast<Q4_0 *>(nullptr));
+        case Type::Q8_0: return function(static_cast<Q8_0 *>(nullptr));
+        case Type::Q4_K: return function(static_cast<Q4_K *>(nullptr));
+        case Type::Q5_K: return function(static_cast<Q5_K *>(nullptr));
+        case Type::Q6_K: return function(static_cast<Q6_K *>(nullptr));
+        default: std::abort();  // No other type is repacked.
+    }
+}
+
+size_t work_size(const Tensor * node, int threads) {
+    return with_format(node->src[0]->type, [&](auto * format) {
+        using Format = std::remove_pointer_t<decltype(format)>;
+        return Product<Format>(node, threads, nullptr).buffer.size();
+    });
+}
+
+void compute(const ComputeParams & params, Tensor * node) {
+    with_format(node->src[0]->type, [&](auto * format) {
+        using Format = std::remove_pointer_t<decltype(format)>;
+        Product<Format> product(node, params.nth, params.wdata);
+        product.prefetch_first_panel(params.ith);
+        if (params.ith == 0) product.plan();
+        product.quantise_share(params.ith, params.nth);
+        ggml.barrier(params.threadpool);
+        product.queue.drain(params.ith, [&](int64_t item) { product.multiply(item); });
+    });
+}
+
+}  // namespace
+
+const Kernel matmul = {work_size, compute};
+
+}  // namespace simonlm::ISA

@@ -1,0 +1,204 @@
+// The inner loops of a matrix product: one panel of weights times a run of tokens.
+//
+// Each group's integer sum is the one that ggml computes. A token's result never depends on the
+// other tokens of its batch, since every path does the same arithmetic in the same order.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "inputs.h"
+#include "kernels.h"
+
+namespace simonlm::ISA {
+
+// A tile is as many tokens as have their sums in registers at once. A lone tile may be larger,
+// since a few spills cost less than unpacking the slab.
+constexpr int MAX_TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
+constexpr int MAX_LONE_TILE_TOKENS = REGISTERS == 32 ? 8 : 5;
+// How far ahead of the arithmetic the weights are prefetched.
+constexpr int PREFETCH_BYTES = 12 * 1024;
+
+template <class Format>
+constexpr int GROUPS_PER_BLOCK = Format::BLOCK / Format::GROUP;
+
+// Only a row of 32-weight blocks can end in a short slab.
+template <class Format>
+INLINE int blocks_in_slab(int64_t columns_left) {
+    if (Format::BLOCK == SLAB) return 1;
+    return std::min<int64_t>(columns_left, SLAB) / Format::BLOCK;
+}
+
+// Reads quants from the repacked blocks, unpacking them in registers. This suits a single tile.
+template <class Format>
+struct PackedSlab {
+    const Format * blocks;
+
+    INLINE Words quants(unsigned group, int i, int v) const {
+        constexpr unsigned GROUPS = GROUPS_PER_BLOCK<Format>;
+        return blocks[group / GROUPS].quants(group % GROUPS, i, v);
+    }
+};
+
+// Holds a slab's quants as bytes in the L1 cache, so that many tiles unpack them only once.
+template <class Format>
+struct UnpackedSlab {
+    static constexpr int GROUP_WORDS = Format::GROUP / 4;
+    Panel<Words> words[SLAB / Format::GROUP][GROUP_WORDS];
+
+    INLINE UnpackedSlab(PackedSlab<Format> packed, int groups) {
+        UNROLL for (int group = 0; group < groups; group++) {
+            UNROLL for (int i = 0; i < GROUP_WORDS; i++) {
+                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                    words[group][i][v] = packed.quants(group, i, v);
+                }
+            }
+        }
+    }
+
+    INLINE Words quants(unsigned group, int i, int v) const { return words[group][i][v]; }
+};
+
+// What the tiles of one slab share.
+template <class Format>
+struct SlabWork {
+    SlabScales weights;
+    int groups;
+    const InputSlab<Format> * inputs;
+    // The cache lines to prefetch next, and how many of them for each group of a tile.
+    uintptr_t ahead;
+    int lines_per_group;
+};
+
+// Add a slab's products to `totals`. `tokens` are indexes into the slab's inputs.
+template <int TOKENS, class Format, class Slab>
+INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int32_t * tokens,
+                          Panel<Floats> * totals) {
+    constexpr bool SIGNED_QUANTS = std::is_same_v<Format, Q8_0> && !HAS_VNNI;
+    constexpr bool ONE_INPUT_SCALE = Format::BLOCK == SLAB;
+    const int groups = ONE_INPUT_SCALE ? GROUPS_PER_BLOCK<Format> : work.groups;
+    const InputSlab<Format> * inputs[TOKENS];
+    UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = work.inputs + tokens[t];
+
+    Panel<Floats> scaled[TOKENS] = {};
+    if constexpr (Format::HAS_MINS) {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                Ints sum = {};
+                UNROLL for (int pair = 0; pair < 4; pair++) {
+                    const Ints input_sums = broadcast_word(inputs[t]->offsets + pair);
+                    sum = dot_shorts(sum, work.weights.mins[pair][v], input_sums);
+                }
+                scaled[t][v] = to_floats(sum) * work.weights.min_scale[v];
+            }
+        }
+    }
+
+    uintptr_t ahead = work.ahead;
+    const int lines = work.lines_per_group;
+#pragma GCC unroll 1
+    for (int group = 0; group < groups; group++) {
+        for (int line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch(ahead);
+        Panel<Ints> sums[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                sums[t][v] = Format::BIAS ? broadcast_word(inputs[t]->offsets + group) : Ints{};
+            }
+        }
+        UNROLL for (int i = 0; i < Format::GROUP / 4; i++) {
+            Panel<Words> quants;
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) quants[v] = slab.quants(group, i, v);
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                const Ints four = broadcast_word(inputs[t]->quants + group * Format::GROUP + 4 * i);
+                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                    if constexpr (SIGNED_QUANTS) {
+                        sums[t][v] = dot_signed_bytes(sums[t][v], quants[v], four);
+                    } else {
+                        sums[t][v] = dot_bytes(sums[t][v], quants[v], four);
+                    }
+                }
+            }
+        }
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                Floats scale = work.weights.scales[group][v];
+                if (!ONE_INPUT_SCALE) scale *= inputs[t]->scales[group];
+                const Ints sum = SIGNED_QUANTS ? sums[t][v] : widen(sums[t][v]);
+                scaled[t][v] = fma(to_floats(sum), scale, scaled[t][v]);
+            }
+        }
+    }
+    work.ahead = ahead;
+
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+        const Floats input_scale = broadcast(ONE_INPUT_SCALE ? inputs[t]->scales[0] : 1);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            totals[t][v] = fma(scaled[t][v], input_scale, totals[t][v]);
+        }
+    }
+}
+
+// Run the tile of `count` tokens, which is between MIN_TOKENS and TOKENS.
+template <int MIN_TOKENS, int TOKENS, class Format, class Slab>
+INLINE void multiply_tile_of(int count, const Slab & slab, SlabWork<Format> & work,
+                             const int32_t * tokens, Panel<Floats> * totals) {
+    if constexpr (TOKENS > MIN_TOKENS) {
+        if (count < TOKENS) {
+            return multiply_tile_of<MIN_TOKENS, TOKENS - 1>(count, slab, work, tokens, totals);
+        }
+    }
+    multiply_tile<TOKENS>(slab, work, tokens, totals);
+}
+
+// The quantised inputs of a product, ordered by slab and then by token.
+template <class Format>
+struct Inputs {
+    InputSlab<Format> * slabs;
+    int64_t tokens, columns;
+};
+
+// Set `totals` to the products of a panel with each of `count` tokens.
+template <class Format>
+void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const int32_t * tokens,
+                    int count, Panel<Floats> * totals) {
+    constexpr int SLAB_BLOCKS = SLAB / Format::BLOCK, SLAB_GROUPS = SLAB / Format::GROUP;
+    constexpr int SLAB_LINES = ceil_div(SLAB_BLOCKS * sizeof(Format), CACHE_LINE);
+    // Tiles are as even as possible, since a small one leaves the CPU's pipelines idle.
+    const int tiles = count <= MAX_LONE_TILE_TOKENS ? 1 : ceil_div(count, MAX_TILE_TOKENS);
+    const int small_tile = count / tiles, large_tiles = count % tiles;
+    // Prefetches are spread over all of a slab's tiles, so that memory and arithmetic overlap.
+    const int lines_per_group = ceil_div(SLAB_LINES, tiles * SLAB_GROUPS);
+
+    std::memset(totals, 0, count * sizeof *totals);
+    SlabWork<Format> work;
+    work.inputs = inputs.slabs;
+    for (int64_t column = 0; column < inputs.columns; column += SLAB) {
+        const int slab_blocks = blocks_in_slab<Format>(inputs.columns - column);
+        work.groups = slab_blocks * GROUPS_PER_BLOCK<Format>;
+        for (int block = 0; block < slab_blocks; block++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                blocks[block].scales(v, work.weights, block);
+            }
+        }
+        work.ahead = reinterpret_cast<uintptr_t>(blocks) + PREFETCH_BYTES;
+        work.lines_per_group = lines_per_group;
+        const uintptr_t ahead_end = work.ahead + slab_blocks * sizeof(Format);
+        const PackedSlab<Format> packed = {blocks};
+        if (tiles == 1) {
+            multiply_tile_of<1, MAX_LONE_TILE_TOKENS>(count, packed, work, tokens, totals);
+        } else {
+            const UnpackedSlab<Format> unpacked(packed, work.groups);
+            for (int tile = 0, done = 0; tile < tiles; tile++) {
+                const int size = small_tile + (tile < large_tiles ? 1 : 0);
+                if (work.ahead >= ahead_end) work.lines_per_group = 0;
+                multiply_tile_of<(MAX_TILE_TOKENS + 1) / 2, MAX_TILE_TOKENS>(
+                    size, unpacked, work, tokens + done, totals + done);
+                done += size;
+            }
+        }
+        blocks += slab_blocks;
+        work.inputs += inputs.tokens;
+    }
+}
+
+}  // namespace simonlm::ISA

@@ -1,0 +1,267 @@
+// Attaches the kernels to a stock llama.cpp, as extra buffer types of ggml's CPU backend.
+//
+// llama.cpp puts a weight in the first buffer type that supports its operation, and ggml offers
+// every node of a graph to the extra buffer types before it runs its own kernel.
+#include <cpuid.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+
+#include "kernels.h"
+#include "repack.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace simonlm {
+
+Ggml ggml;
+
+namespace {
+
+constexpr size_t HUGE_PAGE = 2 << 20;
+
+constexpr size_t MAX_PLAIN_BYTES = 4 << 20;
+
+std::atomic<int> repack_threads{1};
+
+size_t byte_count(const Tensor * weights) { return weights->rows() * weights->nb[1]; }
+
+// Small F32 weights, such as norms, are copied into our buffer as they are, for ggml's kernels.
+// Left in the mapped file, each could keep 2 MB of its repacked neighbours resident.
+bool is_plain(const Tensor * weights) { return weights->type == Type::F32; }
+
+struct Adapter : TensorTraits {
+    explicit Adapter(const Kernel & kernel) : kernel(kernel) {}
+
+    bool work_size(int threads, const Tensor * node, size_t & size) override {
+        size = kernel.work_size(node, threads);
+        return true;
+    }
+
+    bool compute_forward(ComputeParams * params, Tensor * node) override {
+        kernel.compute(*params, node);
+        return true;
+    }
+
+    const Kernel & kernel;
+};
+
+// The kernels of one instruction set, and the buffer type that holds weights in their layout.
+struct Variant : ExtraBufferType {
+    Variant(const char * name, bool (*runs_here)(), int panel_rows, const Kernel & matmul,
+            const Kernel & attention);
+
+    bool supports_op(void * device, const Tensor * node) override;
+    TensorTraits * get_tensor_traits(const Tensor * node) override;
+
+    static Variant & of(const BufferType * type) {
+        return *static_cast<Variant *>(static_cast<ExtraBufferType *>(type->context));
+    }
+
+    bool holds(const Tensor * tensor) const {
+        return tensor && tensor->buffer && tensor->buffer->buft == &buffer_type;
+    }
+
+    bool holds_repacked(const Tensor * tensor) const { return holds(tensor) && !is_plain(tensor); }
+    bool can_read_repacked(const Tensor * node) const;
+
+    const char * name;
+    bool (*runs_here)();
+    int panel_rows;
+    Adapter matmul, attention, get_rows;
+    BufferType buffer_type = {};
+    std::atomic<bool> selected{false};
+};
+
+// Looking up token embeddings in the repacked matrix lets a tied output head share it.
+void get_rows(const ComputeParams & params, Tensor * node) {
+    const Tensor * weights = node->src[0], * ids = node->src[1];
+    const int panel_rows = Variant::of(weights->buffer->buft).panel_rows;
+    for (int64_t i = params.ith; i < ids->ne[0]; i += params.nth) {
+        const int32_t id = ids->row<int32_t>(0)[i * ids->nb[0] / sizeof(int32_t)];
+        if (id < 0 || id >= weights->ne[1]) std::abort();  // ggml asserts this too.
+        dequantise_row(weights, id, panel_rows, node->row<float>(i));
+    }
+}
+
+constexpr Kernel GET_ROWS = {[](const Tensor *, int) -> size_t { return 0; }, get_rows};
+
+// Weights go on huge pages, because a step reads them all and would otherwise miss the TLB.
+Buffer * alloc_buffer(BufferType * type, size_t size) {
+    void * memory;
+    if (posix_memalign(&memory, HUGE_PAGE, size) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    BufferInterface interface = {};
+    interface.free_buffer = [](Buffer * buffer) { std::free(buffer->context); };
+    interface.get_base = [](Buffer * buffer) { return buffer->context; };
+    interface.clear = [](Buffer * buffer, uint8_t value) {
+        std::memset(buffer->context, value, buffer->size);
+    };
+    interface.set_tensor = [](Buffer * buffer, Tensor * weights, const void * data, size_t offset,
+                              size_t bytes) {
+        if (is_plain(weights)) {
+            std::memcpy(weights->row<char>(0) + offset, data, bytes);
+            return;
+        }
+        // llama.cpp always sets a weight whole, as ggml's own repacking requires too.
+        if (offset != 0 || bytes != byte_count(weights)) std::abort();
+        repack(weights, data, Variant::of(buffer->buft).panel_rows, repack_threads);
+    };
+    interface.get_tensor = [](Buffer * buffer, const Tensor * weights, void * data, size_t offset,
+                              size_t bytes) {
+        if (is_plain(weights)) std::memcpy(data, weights->row<char>(0) + offset, bytes);
+        else unrepack(weights, offset, bytes, Variant::of(buffer->buft).panel_rows, data);
+    };
+    return ggml.buffer_init(type, interface, memory, size);
+}
+
+Variant::Variant(const char * name, bool (*runs_here)(), int panel_rows, const Kernel & matmul,
+                 const Kernel & attention)
+    : name(name), runs_here(runs_here), panel_rows(panel_rows),
+      matmul(matmul), attention(attention), get_rows(GET_ROWS) {
+    buffer_type.get_name = [](BufferType * type) { return of(type).name; };
+    buffer_type.alloc_buffer = alloc_buffer;
+    buffer_type.get_alignment = [](BufferType *) { return CACHE_LINE; };
+    buffer_type.get_alloc_size = [](BufferType * type, const Tensor * weights) {
+        if (is_plain(weights)) return byte_count(weights);
+        return repacked_size(weights, of(type).panel_rows);
+    };
+    buffer_type.context = static_cast<ExtraBufferType *>(this);
+}
+
+// ggml asks this of any node that has a source in our buffer. llama.cpp also asks it of a trial
+// node to choose a weight's buffer, and that weight has no data yet.
+bool Variant::supports_op(void *, const Tensor * node) {
+    for (const Tensor * source : node->src) {
+        if (!holds(source)) continue;
+        const bool on_trial = !source->data;
+        if (on_trial && !selected) return false;
+        if (is_plain(source)) {
+            if (on_trial && byte_count(source) > MAX_PLAIN_BYTES) return false;
+        } else if (source != node->src[0] || !can_read_repacked(node)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool Variant::can_read_repacked(const Tensor * node) const {
+    const Tensor * weights = node->src[0], * input = node->src[1];
+    if (!can_repack(weights->type)) return false;
+    const bool one_matrix = weights->rows() == weights->ne[1];
+    switch (node->op) {
+        case Op::MUL_MAT:
+        case Op::MUL_MAT_ID:
+            return input->type == Type::F32 && input->nb[0] == sizeof(float) &&
+                   (one_matrix || weights->ne[1] % panel_rows == 0);
+        case Op::GET_ROWS:
+            // Graphs read some other embedding tables through views, which need ggml's layout.
+            return std::strcmp(weights->name, "token_embd.weight") == 0 && input->rows() == 1;
+        default:
+            return false;
+    }
+}
+
+TensorTraits * Variant::get_tensor_traits(const Tensor * node) {
+    switch (node->op) {
+        case Op::MUL_MAT:
+        case Op::MUL_MAT_ID:
+            return holds_repacked(node->src[0]) ? &matmul : nullptr;
+        case Op::GET_ROWS:
+            return holds_repacked(node->src[0]) ? &get_rows : nullptr;
+        case Op::FLASH_ATTN_EXT:
+            return selected && attention_supports(node) ? &attention : nullptr;
+        default:
+            return nullptr;
+    }
+}
+
+// Not every compiler's __builtin_cpu_supports knows F16C and AVX-VNNI, so those are read directly.
+bool cpuid_bit(unsigned leaf, unsigned subleaf, int reg, int bit) {
+    unsigned regs[4];
+    return __get_cpuid_count(leaf, subleaf, regs, regs + 1, regs + 2, regs + 3) &&
+           (regs[reg] >> bit & 1);
+}
+
+bool has_avx2() {
+    const bool f16c = cpuid_bit(1, 0, 2, 29);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+}
+
+bool has_avx_vnni() { return has_avx2() && cpuid_bit(7, 1, 0, 4); }
+
+bool has_avx512_vnni() {
+    return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+}
+
+// The fastest comes first.
+Variant variants[] = {
+    {"avx512-vnni", has_avx512_vnni, 32, avx512_vnni::matmul, avx512_vnni::attention},
+    {"avx-vnni", has_avx_vnni, 16, avx_vnni::matmul, avx_vnni::attention},
+    {"avx2", has_avx2, 16, avx2::matmul, avx2::attention},
+};
+
+template <class Function>
+bool look_up(void * library, const char * name, Function & function) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    return function != nullptr;
+}
+
+}  // namespace
+
+bool attention_supports(const Tensor * node) {
+    const Tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
+    float max_bias;
+    std::memcpy(&max_bias, node->op_params + 1, sizeof max_bias);
+    const bool uses_alibi = max_bias != 0;
+    const bool mask_per_head = node->src[3] && node->src[3]->ne[2] != 1;
+    return q->type == Type::F32 && k->type == Type::F16 && v->type == Type::F16 &&
+           k->ne[0] % 16 == 0 && v->ne[0] % 16 == 0 && k->ne[2] == v->ne[2] && !uses_alibi &&
+           !mask_per_head;
+}
+
+// Register the buffer types. `cpu_backend` is the CPU's ggml_backend_reg_t, whose address is in the
+// library to attach to. Call this once, before any model loads: ggml copies its list only once.
+EXPORT bool simonlm_attach(void * cpu_backend, void * cpu_device) {
+    Dl_info info;
+    if (!dladdr(cpu_backend, &info)) return false;
+    void * library = dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+    const char * extra_buffer_types = "_Z39ggml_backend_cpu_get_extra_buffer_typesv";
+    if (!library || !look_up(library, extra_buffer_types, ggml.extra_buffer_types) ||
+        !look_up(library, "ggml_backend_buffer_init", ggml.buffer_init) ||
+        !look_up(library, "ggml_get_type_traits", ggml.type_traits) ||
+        !look_up(library, "ggml_barrier", ggml.barrier)) {
+        return false;
+    }
+    std::vector<BufferType *> & types = ggml.extra_buffer_types();
+    for (Variant & variant : variants) {
+        variant.buffer_type.device = cpu_device;
+        if (variant.runs_here()) types.insert(types.begin(), &variant.buffer_type);
+    }
+    return true;
+}
+
+// The name of the `index`th fastest instruction set that this CPU has, or null.
+EXPORT const char * simonlm_instruction_set(int index) {
+    for (const Variant & variant : variants) {
+        if (variant.runs_here() && index-- == 0) return variant.name;
+    }
+    return nullptr;
+}
+
+// Choose the instruction set for attention and for the weights loaded from now on. A null name
+// chooses ggml's kernels. Call this only while no graph is being computed.
+EXPORT void simonlm_select(const char * name, int threads) {
+    repack_threads = threads;
+    for (Variant & variant : variants) {
+        variant.selected = name && std::strcmp(name, variant.name) == 0;
+    }
+}
+
+}  // namespace simonlm

@@ -1,0 +1,176 @@
+// Vector types and the few operations that differ between instruction sets. The rest of the vector
+// code uses the operators that GCC and clang define on these types.
+#pragma once
+
+// GCC 12's own AVX-512 header sets off this warning (GCC bug 105593).
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#define INLINE inline __attribute__((always_inline))
+// A loop over an array of vectors must be unrolled for the array to live in registers.
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512VNNI__)
+#define ISA avx512_vnni
+#define INTRINSIC(name) _mm512_##name
+#elif defined(__AVXVNNI__)
+#define ISA avx_vnni
+#define INTRINSIC(name) _mm256_##name
+#else
+#define ISA avx2
+#define INTRINSIC(name) _mm256_##name
+#endif
+
+namespace simonlm::ISA {
+
+#if defined(__AVX512VNNI__)
+constexpr int LANES = 16, REGISTERS = 32;
+using Raw = __m512i;
+using RawHalves = __m256i;
+#else
+constexpr int LANES = 8, REGISTERS = 16;
+using Raw = __m256i;
+using RawHalves = __m128i;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));  // The bits of F16 values.
+
+template <class Vector>
+INLINE Vector load(const void * address) {
+    Vector vector;
+    std::memcpy(&vector, address, sizeof vector);
+    return vector;
+}
+
+template <class Vector>
+INLINE void store(void * address, Vector vector) {
+    std::memcpy(address, &vector, sizeof vector);
+}
+
+INLINE Floats broadcast(float value) { return INTRINSIC(set1_ps)(value); }
+
+INLINE Ints broadcast_word(const void * address) {
+    return Ints(INTRINSIC(set1_epi32)(load<int32_t>(address)));
+}
+
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats to_floats(Halves values) { return INTRINSIC(cvtph_ps)(RawHalves(values)); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+INLINE Floats max(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
+
+// Store 16 F16 values as F32.
+INLINE void store_as_floats(float * out, __m256i halves) {
+#if defined(__AVX512VNNI__)
+    store(out, to_floats(Halves(halves)));
+#else
+    store(out, to_floats(Halves(_mm256_castsi256_si128(halves))));
+    store(out + 8, to_floats(Halves(_mm256_extracti128_si256(halves, 1))));
+#endif
+}
+
+// Prefetching never faults, so the address may lie beyond the end of an array.
+INLINE void prefetch(uintptr_t address) {
+    _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1);
+}
+
+// `dot_bytes` adds to each lane the four products of its unsigned weights and signed inputs.
+// `dot_shorts` adds the two products of its 16-bit values.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool HAS_VNNI = true;
+
+// These are assembly because GCC copies the accumulator around each use of the intrinsic.
+#if defined(__AVX512VNNI__)
+#define VNNI(name) name " %2, %1, %0"
+#else
+#define VNNI(name) "%{vex%} " name " %2, %1, %0"
+#endif
+
+INLINE Ints dot_bytes(Ints sum, Words weights, Ints inputs) {
+    asm(VNNI("vpdpbusd") : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+}
+
+INLINE Ints dot_shorts(Ints sum, Words a, Ints b) {
+    asm(VNNI("vpdpwssd") : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE Ints widen(Ints sum) { return sum; }
+Ints dot_signed_bytes(Ints sum, Words weights, Ints inputs);  // VNNI has no use for it.
+#else
+constexpr bool HAS_VNNI = false;
+
+// Keep the compiler from regrouping a chain of additions, which spills the products to memory.
+INLINE Ints in_order(Ints sum) {
+    asm volatile("" : "+x"(sum));
+    return sum;
+}
+
+// Without VNNI, a lane holds two 16-bit sums until `widen` adds them. The sums may wrap around on
+// the way, but must end within 16 bits, and a pair of products must always fit.
+INLINE Ints dot_bytes(Ints sum, Words weights, Ints inputs) {
+    const Raw pairs = _mm256_maddubs_epi16(Raw(weights), Raw(inputs));
+    return in_order(Ints(_mm256_add_epi16(Raw(sum), pairs)));
+}
+
+INLINE Ints dot_shorts(Ints sum, Words a, Ints b) {
+    return sum + Ints(_mm256_madd_epi16(Raw(a), Raw(b)));
+}
+
+INLINE Ints widen(Ints sum) { return Ints(_mm256_madd_epi16(Raw(sum), _mm256_set1_epi16(1))); }
+
+// Add the products of signed weights as 32-bit sums, by moving each weight's sign to its input.
+INLINE Ints dot_signed_bytes(Ints sum, Words weights, Ints inputs) {
+    const Raw magnitudes = _mm256_abs_epi8(Raw(weights));
+    const Raw signed_inputs = _mm256_sign_epi8(Raw(inputs), Raw(weights));
+    return in_order(sum + widen(Ints(_mm256_maddubs_epi16(magnitudes, signed_inputs))));
+}
+#endif
+
+INLINE float max_lane(__m256 values) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+    four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(four, _mm_movehdup_ps(four)));
+}
+
+#if defined(__AVX512VNNI__)
+INLINE float max_lane(Floats values) {
+    const __m256 low = _mm512_extractf32x8_ps(values, 0), high = _mm512_extractf32x8_ps(values, 1);
+    return max_lane(_mm256_max_ps(low, high));
+}
+#endif
+
+INLINE float sum_lanes(Floats values) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+    return sum;
+}
+
+// e to the power of x, for x of at most 0, to about one part in 4 million. Below -87 it gives 0.
+INLINE Floats exp(Floats x) {
+    // Adding 1.5 * 2^23 rounds to an integer, which is left in the sum's low bits.
+    const Floats shifter = broadcast(0x1.8p23f);
+    const Floats shifted = fma(x, broadcast(1.44269504f), shifter);
+    const Floats n = shifted - shifter;
+    // With ln 2 in two parts, x = n ln 2 + r. Then e^r comes from its Taylor series.
+    const Floats r = fma(n, broadcast(-1.42860677e-6f), fma(n, broadcast(-0.693145752f), x));
+    Floats series = broadcast(1.f / 720);
+    UNROLL for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+        series = fma(series, r, broadcast(term));
+    }
+    const Floats result = Floats(Words(series) + (Words(shifted) << 23));
+    return x < -87.f ? Floats{} : result;
+}
+
+}  // namespace simonlm::ISA

@@ -1,0 +1,69 @@
+// Sharing a node's work among ggml's threads.
+#pragma once
+
+#include <atomic>
+#include <new>
+
+#include "kernels.h"
+
+namespace simonlm {
+
+// Divides ggml's work buffer into arrays that each start on a cache line. Given no buffer, it only
+// adds up their sizes.
+class WorkBuffer {
+public:
+    explicit WorkBuffer(void * data)
+        : start_(round_up(reinterpret_cast<intptr_t>(data), CACHE_LINE)) {}
+
+    template <class T>
+    T * take(int64_t count) {
+        T * array = reinterpret_cast<T *>(start_ + used_);
+        used_ += round_up(count * sizeof(T), CACHE_LINE);
+        return array;
+    }
+
+    size_t size() const { return used_ + CACHE_LINE; }
+
+private:
+    intptr_t start_;
+    size_t used_ = 0;
+};
+
+// A work-stealing queue of numbered items. Each thread starts on a range of its own, so that it
+// reads memory in order, and then takes items from the ranges of slower threads.
+class WorkQueue {
+public:
+    WorkQueue(WorkBuffer & buffer, int threads)
+        : ranges_(buffer.take<Range>(threads)), threads_(threads) {}
+
+    // One thread fills the queue, before a barrier.
+    void fill(int64_t items) {
+        for (int thread = 0; thread < threads_; thread++) {
+            new (ranges_ + thread) Range{first_item(thread, items), first_item(thread + 1, items)};
+        }
+    }
+
+    int64_t first_item(int thread, int64_t items) const { return items * thread / threads_; }
+
+    template <class Function>
+    void drain(int thread, Function process) {
+        for (int i = 0; i < threads_; i++) {
+            Range & range = ranges_[(thread + i) % threads_];
+            while (range.next.load(std::memory_order_relaxed) < range.end) {
+                const int64_t item = range.next.fetch_add(1, std::memory_order_relaxed);
+                if (item < range.end) process(item);
+            }
+        }
+    }
+
+private:
+    struct alignas(CACHE_LINE) Range {
+        std::atomic<int64_t> next;
+        int64_t end;
+    };
+
+    Range * ranges_;
+    int threads_;
+};
+
+}  // namespace simonlm

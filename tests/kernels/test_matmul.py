@@ -1,0 +1,117 @@
+"""Our matrix products against ggml's, for every type and instruction set."""
+
+import math
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.ggml import compute, graph
+
+F16_OFFSETS = {"Q4_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+"""Where a block of each type has an F16 factor. Any bits are valid in the rest of it."""
+ROUNDING = 2e-5
+"""Relative to the largest result. One input quantised differently would be ten times this."""
+
+pytestmark = pytest.mark.parametrize("kind", F16_OFFSETS)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def block_size(kind):
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+
+
+def random_blocks(rng, kind, shape, fill=None):
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = rng.integers(0, 256, (math.prod(shape) // weights, size), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    for offset in F16_OFFSETS[kind]:
+        factors = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16)
+        blocks[:, offset : offset + 2] = factors.view(np.uint8)
+    return blocks
+
+
+def product(kind, shape, blocks, inputs):
+    return lambda g: g.op("mul_mat", g.weights(kind, shape, blocks), g.tensor(inputs))
+
+
+def assert_matches_ggml(build, isa, threads):
+    ours, stock = compute(build, isa, threads), compute(build, None, 1)
+    assert np.abs(ours - stock).max() < ROUNDING * np.abs(stock).max()
+
+
+def test_every_batch_size_matches_on_odd_shapes_and_thread_counts(kind, isa, rng):
+    for tokens in [*range(1, 20), 25, 132, 133, 300]:
+        shape = int(rng.choice([1, 15, 16, 33, 64, 101])), block_size(kind) * rng.integers(1, 20)
+        inputs = rng.standard_normal((tokens, shape[1]), np.float32)
+        build = product(kind, shape, random_blocks(rng, kind, shape), inputs)
+        assert_matches_ggml(build, isa, threads=int(rng.choice([1, 2, 3, 7])))
+
+
+def test_a_tokens_result_depends_on_neither_its_batch_nor_the_threads(kind, isa, rng):
+    shape = 70, 768
+    blocks, inputs = random_blocks(rng, kind, shape), rng.standard_normal((150, 768), np.float32)
+    results = {
+        compute(product(kind, shape, blocks, inputs[:tokens]), isa, threads)[:70].tobytes()
+        for tokens, threads in [(1, 1), (3, 2), (8, 3), (13, 5), (150, 2)]
+    }
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_weights_and_inputs_overflow_nothing(kind, isa, rng, fill):
+    shape = 16, 512
+    blocks = random_blocks(rng, kind, shape, fill)
+    if kind == "Q6_K":
+        blocks[:, 192:208] = 0x80  # The largest scales.
+    elif kind in ("Q4_K", "Q5_K"):
+        blocks[:, 4:16] = 0xFF
+    inputs = np.repeat(np.float32([[1], [-1], [0], [1e4]]), 512, axis=1)
+    ours = compute(product(kind, shape, blocks, inputs), isa, 1).reshape(4, 16)
+    weights = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind]).reshape(shape)
+    # Constant inputs are quantised exactly, but for the F16 rounding of their scale.
+    exact = inputs.astype(np.float64) @ weights.T
+    assert ours == pytest.approx(exact, rel=1e-3, abs=1e-3)
+
+
+def test_inputs_may_be_a_permuted_view_and_weights_a_stack_of_matrices(kind, isa, rng):
+    shape = 3, 32, 256
+    blocks = random_blocks(rng, kind, shape)
+    inputs = rng.standard_normal((2, 5, 6, 256), np.float32)
+
+    def build(g):
+        heads_first = g.op("permute", g.tensor(inputs), 0, 2, 1, 3)
+        return g.op("mul_mat", g.weights(kind, shape, blocks), heads_first)
+
+    assert_matches_ggml(build, isa, threads=3)
+
+
+@pytest.mark.parametrize("shared_input", [True, False])
+@pytest.mark.parametrize("tokens", [1, 7, 400])
+def test_a_mixtures_experts_match(kind, isa, rng, tokens, shared_input):
+    shape, used = (6, 64, 512), 3
+    blocks = random_blocks(rng, kind, shape)
+    inputs = rng.standard_normal((tokens, 1 if shared_input else used, 512), np.float32)
+    ids = np.int32([rng.permutation([-1, 0, 1, 3, 4, 5])[:used] for _ in range(tokens)])
+
+    def build(g):
+        return g.op("mul_mat_id", g.weights(kind, shape, blocks), g.tensor(inputs), g.tensor(ids))
+
+    assert_matches_ggml(build, isa, threads=3)
+
+
+def test_repacked_weights_read_back_unchanged_and_serve_as_embeddings(kind, isa, rng):
+    shape = 2051, 1024  # Large enough for several threads to repack it.
+    blocks, ids = random_blocks(rng, kind, shape), np.int32([0, 2050, 17, 2047, 17])
+
+    def build(g):
+        return g.op("get_rows", g.weights(kind, shape, blocks), g.tensor(ids))
+
+    assert compute(build, isa, 3).tobytes() == compute(build, None, 1).tobytes()
+    with graph(isa, 3) as g:
+        assert g.read(g.weights(kind, shape, blocks), np.uint8).tobytes() == blocks.tobytes()

@@ -1,0 +1,109 @@
+"""Running single ggml operations, with our kernels or with ggml's own."""
+
+import ctypes
+from contextlib import ExitStack, contextmanager
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from itertools import takewhile
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from simonlm.engine.llama import kernels
+from simonlm.engine.llama.library import c_function
+from simonlm.engine.options import EngineOptions
+
+PLAIN_TYPES = {"float32": "F32", "float16": "F16", "int32": "I32"}
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+def call(name, *arguments, returns=c_void_p):
+    """Call `ggml_<name>`. Plain integers are passed as C ints, and floats as C floats."""
+    plain = {int: c_int, float: c_float, bytes: c_char_p}
+    values = [plain[type(a)](a) if type(a) in plain else a for a in arguments]
+    result = c_function(f"ggml_{name}", returns, *map(type, values))(*values)
+    return c_void_p(result) if returns is c_void_p else result
+
+
+class Graph:
+    """Each tensor gets an allocation of its own, so that AddressSanitizer sees its bounds."""
+
+    def __init__(self, isa, threads, cleanup):
+        self._threads, self._cleanup = threads, cleanup
+        kernels.select(EngineOptions(tune_kernels=bool(isa), kernel_isa=isa), threads)
+        self._device = call("backend_dev_by_type", kernels.CPU_DEVICE)
+        self._plain = call("backend_cpu_buffer_type")
+        self._for_weights = self._extra_buffer_type(isa) if isa else self._plain
+        self._context = self._new_context()
+
+    def tensor(self, array):
+        """ggml lists dimensions in the reverse of numpy's order."""
+        return self._new(PLAIN_TYPES[array.dtype.name], array.shape, array, self._plain)
+
+    def weights(self, type_name, shape, blocks):
+        return self._new(type_name, shape, blocks, self._for_weights)
+
+    def op(self, name, *arguments):
+        return call(name, self._context, *arguments)
+
+    def read(self, tensor, dtype):
+        array = np.empty(call("nbytes", tensor, returns=c_size_t), np.uint8)
+        call("backend_tensor_get", tensor, *_span(array))
+        return array.view(dtype)
+
+    def compute(self, node):
+        self._allocate(self._context, self._plain)
+        assert call("backend_dev_supports_op", self._device, node, returns=c_bool)
+        call("backend_tensor_set", node, *_span(np.full_like(self.read(node, np.float32), np.nan)))
+        graph = self.op("new_graph")
+        call("build_forward_expand", graph, node)
+        backend = call("backend_cpu_init")
+        self._cleanup.callback(call, "backend_free", backend)
+        call("backend_cpu_set_n_threads", backend, self._threads)
+        assert call("backend_graph_compute", backend, graph, returns=c_int) == 0
+        return self.read(node, np.float32)
+
+    def _new(self, type_name, shape, array, buffer_type):
+        context = self._new_context()
+        sizes = map(c_int64, [*reversed(shape), 1, 1, 1][:4])
+        tensor = call("new_tensor_4d", context, GGMLQuantizationType[type_name].value, *sizes)
+        call("set_name", tensor, b"token_embd.weight")
+        self._allocate(context, buffer_type)
+        call("backend_tensor_set", tensor, *_span(array := np.ascontiguousarray(array)))
+        return tensor
+
+    def _new_context(self):
+        context = call("init", InitParams(2**18, None, True))
+        self._cleanup.callback(call, "free", context)
+        return context
+
+    def _allocate(self, context, buffer_type):
+        buffer = call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+        self._cleanup.callback(call, "backend_buffer_free", buffer)
+
+    def _extra_buffer_type(self, name):
+        backend = call("backend_dev_backend_reg", self._device)
+        address = call("backend_reg_get_proc_address", backend, b"ggml_backend_dev_get_extra_bufts")
+        listed = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address.value)(self._device)
+        for each in map(c_void_p, takewhile(bool, listed)):
+            if call("backend_buft_name", each, returns=c_char_p) == name.encode():
+                return each
+        raise LookupError(name)
+
+
+@contextmanager
+def graph(isa, threads):
+    """`isa` is the instruction set of our kernels, or None for ggml's."""
+    with ExitStack() as cleanup:
+        yield Graph(isa, threads, cleanup)
+
+
+def compute(build, isa, threads):
+    with graph(isa, threads) as g:
+        return g.compute(build(g))
+
+
+def _span(array):
+    return array.ctypes.data_as(c_void_p), c_size_t(0), c_size_t(array.nbytes)
