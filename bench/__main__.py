@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import chart, mask, parity, shortcuts, streams
+from bench import chart, kernels, mask, parity, shortcuts, small, streams
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
@@ -11,8 +11,14 @@ SUITES = {
     "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 2 * rounds, 128),
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
-    "shortcuts": lambda rounds: shortcuts.run(models.gguf(models.SMOLLM3), rounds, rows),
-    "mixed": lambda rounds: shortcuts.run_mixed(models.gguf(models.SMOLLM3), rounds),
+    "steps": lambda rounds: kernels.steps(models.gguf(models.SMOLLM3), rounds),
+    "perplexity": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM3), 8 * rounds),
+    "small-135m": lambda rounds: small.run(models.gguf(models.SMOLLM2), 1, rounds, flags),
+    "small-0.6b": lambda rounds: small.run(random_models.random_qwen3(), 1.3, rounds, flags),
+    "shortcuts": lambda rounds: shortcuts.run(
+        models.gguf(models.SMOLLM3), rounds, rows, flags, others
+    ),
+    "mixed": lambda rounds: shortcuts.run_mixed(models.gguf(models.SMOLLM3), rounds, flags, others),
     "streams": lambda rounds: streams.run(random_models.random_qwen3(), rounds, arguments.gpu),
 }
 
@@ -23,7 +29,17 @@ parser.add_argument(
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--row", action="append", choices=shortcuts.WORKLOADS, help="of shortcuts")
 parser.add_argument("--gpu", action="store_true", help="run streams, on an NVIDIA GPU")
+parser.add_argument("--ours", default="", metavar="FLAGS", help="more flags for SimonLM")
+parser.add_argument(
+    "--other",
+    action="append",
+    nargs=2,
+    default=[],
+    metavar=("NAME", "COMMAND"),
+    help="also race a llama-server-compatible program, given as its path and any flags",
+)
 arguments = parser.parse_args()
+flags, others = arguments.ours, dict(arguments.other)
 rows = arguments.row or list(shortcuts.WORKLOADS)
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}; choose among {', '.join(SUITES)}")
@@ -33,6 +49,6 @@ results = {}
 for name in arguments.suites or default_suites:
     print(f"## {name}, {usable_cores()} threads\n", flush=True)
     results[name] = SUITES[name](arguments.rounds)
-if "shortcuts" in results and "mixed" in results and not arguments.row:
+if "shortcuts" in results and "mixed" in results and not arguments.row and not flags:
     chart.PATH.write_text(chart.draw(results["shortcuts"] | results["mixed"]))
     print(f"\nThe chart is in {chart.PATH}.")

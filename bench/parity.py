@@ -45,7 +45,11 @@ def run(model: Path, rounds: int, tokens: int) -> None:
         for server in (us, them):
             ask_together(server, [body(f"{n}", max_tokens=1) for n in range(8)])
         race([us, them], workloads, rounds)
-        extra = us.megabytes() - them.megabytes()
-        verdict = f"+{MEMORY_TARGET_MB}" + ("" if extra <= MEMORY_TARGET_MB else ", missed")
-        figures = f"{us.megabytes():.0f} | {them.megabytes():.0f} | {extra:+.0f}"
-        print(f"| Memory (MB) | {figures} | {verdict} |\n", flush=True)
+        print_memory(us, them)
+
+
+def print_memory(us: Server, them: Server) -> None:
+    extra = us.megabytes() - them.megabytes()
+    verdict = f"+{MEMORY_TARGET_MB}" + ("" if extra <= MEMORY_TARGET_MB else ", missed")
+    figures = f"{us.megabytes():.0f} | {them.megabytes():.0f} | {extra:+.0f}"
+    print(f"| Memory (MB) | {figures} | {verdict} |\n", flush=True)

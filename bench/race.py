@@ -7,7 +7,7 @@ from statistics import median
 from bench.servers import Server
 
 DROP_OUT_RATIO = 2.5
-"""A llama-server this many times slower than the fastest one skips the workload's later rounds."""
+"""A peer this many times slower than the fastest of its kind skips the workload's later rounds."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Workload:
     """Multiplies the rounds of a workload that is short and noisy."""
     over_defaults: float | None = None
     """A second target speedup, over `servers[1]` of a race: llama-server with default flags."""
+    over_others: float = 1
+    """The target speedup over the fastest of the other engines, if any are raced."""
+    limit: Callable[[Server], float] | None = None
+    """Measures the best figure that this machine allows."""
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "tok/s" else theirs / ours
@@ -34,27 +38,63 @@ class Workload:
         figures = [f"{figure:.3g}" for figure in (ours, *theirs)]
         return [f"{self.name} ({self.unit})", *figures, ratio, verdict]
 
+    def other_cells(self, ours: float, *others: float) -> list[str]:
+        ratio = min(self.speedup(ours, figure) for figure in others)
+        figures = [f"{figure:.3g}" for figure in others]
+        return [*figures, f"{ratio:.2f}×", _verdict(ratio, self.over_others)]
 
-def race(servers: Sequence[Server], workloads: Sequence[Workload], rounds: int) -> dict[str, float]:
-    """Print a table, and return each workload's speedup of `servers[0]` over the fastest other."""
+
+def race(
+    servers: Sequence[Server],
+    workloads: Sequence[Workload],
+    rounds: int,
+    others: Sequence[Server] = (),
+) -> dict[str, float]:
+    """Print a table, and return each workload's speedup of `servers[0]` over the fastest peer.
+
+    The rest of `servers` are the peers. `others` are other engines, which are compared apart.
+    """
+    us, *peers = servers
+    head = ["Workload", *(server.name for server in servers), "Ours to the best", "Target"]
+    if others:
+        head += [*(server.name for server in others), "Ours to the best other", "Target"]
     rows, speedups = [], {}
     for workload in workloads:
-        figures: dict[str, list[float]] = {server.name: [] for server in servers}
-        racing = servers
-        for number in range(rounds * workload.repeats):
-            turn = number % len(racing)  # The servers take turns at going first.
-            for server in [*racing[turn:], *racing[:turn]]:
-                figures[server.name].append(workload.measure(server, number))
-                server.settle()
-            racing = [racing[0], *_contenders(racing[1:], workload, figures)]
-        for name, values in figures.items():
-            print(f"  {workload.name}, {name}: {' '.join(f'{v:.4g}' for v in values)}", flush=True)
-        ours, *theirs = (median(values) for values in figures.values())
-        rows.append(workload.row(ours, *theirs))
+        figures, limits = _measure(workload, us, [peers, others], rounds * workload.repeats)
+        ours, *theirs = (median(figures[server]) for server in servers)
+        row = workload.row(ours, *theirs)
+        if others:
+            row += workload.other_cells(ours, *(median(figures[server]) for server in others))
+        rows.append([*row, f"{median(limits):.3g}" if limits else ""])
         speedups[workload.name] = min(workload.speedup(ours, figure) for figure in theirs)
-    head = ["Workload", *(server.name for server in servers), "Ours to the best", "Target"]
-    print("", *(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]), sep="\n")
+    print_table([*head, "This machine's limit"], rows)
     return speedups
+
+
+def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]]
+    print("", *lines, sep="\n", flush=True)
+
+
+def _measure(
+    workload: Workload, us: Server, kinds: Sequence[Sequence[Server]], rounds: int
+) -> tuple[dict[Server, list[float]], list[float]]:
+    """Return each server's figures, and the machine's limit as measured just before ours."""
+    racing = [us, *(server for kind in kinds for server in kind)]
+    figures: dict[Server, list[float]] = {server: [] for server in racing}
+    limits = []
+    for number in range(rounds):
+        turn = number % len(racing)  # The servers take turns at going first.
+        for server in [*racing[turn:], *racing[:turn]]:
+            if server is us and workload.limit:
+                limits.append(workload.limit(us))
+            figures[server].append(workload.measure(server, number))
+            server.settle()
+        kinds = [_contenders(kind, workload, figures) for kind in kinds]
+        racing = [us, *(server for kind in kinds for server in kind)]
+    for server, values in figures.items():
+        print(f"  {workload.name}, {server.name}:", *(f"{v:.4g}" for v in values), flush=True)
+    return figures, limits
 
 
 def _verdict(ratio: float, target: float) -> str:
@@ -62,9 +102,9 @@ def _verdict(ratio: float, target: float) -> str:
 
 
 def _contenders(
-    peers: Sequence[Server], workload: Workload, figures: dict[str, list[float]]
+    peers: Sequence[Server], workload: Workload, figures: dict[Server, list[float]]
 ) -> list[Server]:
-    medians = {peer: median(figures[peer.name]) for peer in peers}
+    medians = {peer: median(figures[peer]) for peer in peers}
     return [
         peer
         for peer, own in medians.items()

@@ -1,6 +1,7 @@
 """The servers in a race, as real processes on loopback."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -21,9 +22,11 @@ OURS = "SimonLM"
 
 
 class Server:
-    def __init__(self, name: str, command: list[str | Path], memory_flags: str = "") -> None:
+    def __init__(
+        self, name: str, model: Path, command: list[str | Path], memory_flags: str = ""
+    ) -> None:
         """`memory_flags` shrink the KV cache, so that all servers fit in memory together."""
-        self.name = name
+        self.name, self.model = name, model
         self._command = command
         self._memory_flags = memory_flags.split()
         self._folder = tempfile.TemporaryDirectory()
@@ -105,7 +108,8 @@ class Server:
 
 def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
     program = Path(sys.executable).with_name("simonlm")
-    return Server(name, [program, "serve", model, f"--n-threads={usable_cores()}", *flags.split()])
+    command = [program, "serve", model, f"--n-threads={usable_cores()}", *flags.split()]
+    return Server(name, model, command)
 
 
 def peer(
@@ -115,7 +119,16 @@ def peer(
     gpu: bool = False,
     memory_flags: str = "",
 ) -> Server:
-    threads = ["--threads", str(usable_cores())]
-    return Server(
-        name, [upstream.llama_server(gpu), "-m", model, *threads, *flags.split()], memory_flags
-    )
+    command = [upstream.llama_server(gpu), *_model_flags(model), *flags.split()]
+    return Server(name, model, command, memory_flags)
+
+
+def other(model: Path, name: str, command_line: str, memory_flags: str) -> Server:
+    """Another engine, whose program takes llama-server's flags and speaks its API."""
+    program, *flags = shlex.split(command_line)
+    command = [Path(program).expanduser().absolute(), *_model_flags(model), *flags]
+    return Server(name, model, command, memory_flags)
+
+
+def _model_flags(model: Path) -> list[str | Path]:
+    return ["-m", model, "--threads", str(usable_cores())]

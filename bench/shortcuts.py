@@ -1,20 +1,22 @@
-"""SimonLM's defaults against three llama-servers, where caching, drafts and grammars save work."""
+"""SimonLM's defaults against three llama-servers and any other engines, workload by workload."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import material, prompts
+from bench import day, limits, material, prompts
 from bench.client import Body, ask, ask_together, body, span
 from bench.race import Workload, race
-from bench.servers import OURS, Server, ours, peer
+from bench.servers import OURS, Server, other, ours, peer
 
 TUNED = "--spec-type ngram-simple --cache-reuse 64 -kvu"
 PEERS = {"defaults": "", "tuned, -np 8": f"{TUNED} -np 8", "tuned, -np 1": f"{TUNED} -np 1"}
 PEER_KV_TOKENS = 16384
 """Three llama-servers wouldn't fit in memory together with the model's full context length each."""
 SMALL_KV_TOKENS = 1024
+DEEP_TOKENS = 2000
+PREFILL_TOKENS = 1000
 READING_WORDS_PER_SECOND = 6
 """The user reads the first answer at this speed before sending the second turn."""
 THINKING: Body = {
@@ -28,6 +30,20 @@ THINKING: Body = {
 def prose(server: Server, number: int) -> float:
     question = f"Write about {prompts.topic(number)}."
     return 1000 / ask(server, body(question, max_tokens=64, ignore_eos=True)).rate
+
+
+def deep(server: Server, number: int) -> float:
+    question, system = (
+        f"Write about {prompts.topic(number)}.",
+        prompts.handbook("deep", DEEP_TOKENS),
+    )
+    return 1000 / ask(server, body(question, system, max_tokens=32, ignore_eos=True)).rate
+
+
+def prefill(server: Server, number: int) -> float:
+    system = prompts.handbook(f"prefill {number}", PREFILL_TOKENS)
+    reply = ask(server, body("Hello.", system, max_tokens=1))
+    return 1000 * span([reply]) / reply.evaluated
 
 
 def rewrite(server: Server, number: int) -> float:
@@ -88,9 +104,29 @@ def mixed(server: Server, number: int) -> float:
     return span(ask_together(server, requests, apart=3))
 
 
+def decode_limit(server: Server) -> float:
+    return limits.decode_ms(server.model)
+
+
+def deep_limit(server: Server) -> float:
+    return limits.decode_ms(server.model, DEEP_TOKENS)
+
+
+def prefill_limit(server: Server) -> float:
+    return limits.prefill_ms(server.model)
+
+
+MS = "ms a token"
 WORKLOADS = {
-    "prose": Workload("New prose", "ms a token", 0.97, prose, repeats=3),
-    "rewrite": Workload("Rewrite a function", "ms a token", 1.1, rewrite, repeats=2),
+    "prose": Workload("New prose", MS, 1.4, prose, 3, over_others=1.15, limit=decode_limit),
+    "deep": Workload(
+        "Prose, 2,000 tokens deep", MS, 1.7, deep, 3, over_others=1.4, limit=deep_limit
+    ),
+    "prefill": Workload(
+        "Prefill 1,000 tokens", MS, 2, prefill, over_others=1.5, limit=prefill_limit
+    ),
+    "rewrite": Workload("Rewrite a function", MS, 2.2, rewrite, 2, over_others=2.2),
+    "day": Workload("An assistant's day", "s", 2.5, day.replay, over_others=2),
     "extract": Workload("Extract 8 fields", "s", 1.4, extract, repeats=2),
     "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
     "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd, over_defaults=2.5),
@@ -98,22 +134,35 @@ WORKLOADS = {
 }
 
 
-def run(model: Path, rounds: int, names: Sequence[str]) -> dict[str, float]:
-    return _race(model, "", PEER_KV_TOKENS, [WORKLOADS[name] for name in names], rounds)
+def run(
+    model: Path, rounds: int, names: Sequence[str], flags: str, others: Mapping[str, str]
+) -> dict[str, float]:
+    """`flags` are for SimonLM. `others` has the name and command line of each other engine."""
+    workloads = [WORKLOADS[name] for name in names]
+    return _race(model, flags, others, PEER_KV_TOKENS, workloads, rounds)
 
 
-def run_mixed(model: Path, rounds: int) -> dict[str, float]:
+def run_mixed(model: Path, rounds: int, flags: str, others: Mapping[str, str]) -> dict[str, float]:
     workload = Workload("Mixed load, full KV cache", "s", 1, mixed)
-    return _race(model, f"--kv-tokens={SMALL_KV_TOKENS}", SMALL_KV_TOKENS, [workload], rounds)
+    flags = f"--kv-tokens={SMALL_KV_TOKENS} {flags}"
+    return _race(model, flags, others, SMALL_KV_TOKENS, [workload], rounds)
 
 
 def _race(
-    model: Path, flags: str, kv_tokens: int, workloads: list[Workload], rounds: int
+    model: Path,
+    flags: str,
+    others: Mapping[str, str],
+    kv_tokens: int,
+    workloads: list[Workload],
+    rounds: int,
 ) -> dict[str, float]:
-    peers = [peer(model, own, name, memory_flags=f"-c {kv_tokens}") for name, own in PEERS.items()]
+    memory_flags = f"-c {kv_tokens}"
+    peers = [peer(model, own, name, memory_flags=memory_flags) for name, own in PEERS.items()]
+    servers = [ours(model, flags), *peers]
+    engines = [other(model, name, command, memory_flags) for name, command in others.items()]
     with ExitStack() as stack:
-        servers = [stack.enter_context(server) for server in (ours(model, flags), *peers)]
-        for server in servers:
-            ask(server, body("Hello.", max_tokens=4))
+        for server in (*servers, *engines):
+            ask(stack.enter_context(server), body("Hello.", max_tokens=4))
             server.settle()
-        return race(servers, workloads, rounds)
+            print(f"  {server.name} holds {server.megabytes():.0f} MB", flush=True)
+        return race(servers, workloads, rounds, engines)

@@ -37,3 +37,8 @@ def test_the_chart_has_a_log_scale_on_which_a_loss_points_left():
         (310, 300),
     ]
     assert [text.text for text in svg.findall("{*}text")][:2] == ["Half <", "0.5×"]
+
+
+def test_other_engines_are_judged_by_the_fastest_against_a_target_of_their_own():
+    cells = Workload("Prefill", "s", 2, None, over_others=1.5).other_cells(10, 20, 14)
+    assert cells == ["20", "14", "1.40×", "1.5×, missed"]

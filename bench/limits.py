@@ -1,0 +1,46 @@
+"""The least time that a token could take here, given the memory's bandwidth and the int8 rate."""
+
+import ctypes
+import functools
+import math
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+
+from simonlm.engine.llama.header import read_model_info
+from simonlm.engine.machine import usable_cores
+
+
+def decode_ms(model: Path, depth: int = 0) -> float:
+    """The time to read the weights, and `depth` tokens of the KV cache, once."""
+    info = read_model_info(model, "f16")
+    size = info.weight_bytes + depth * info.kv_bytes_per_token
+    return 1000 * size / _probe("bytes_per_second")
+
+
+def prefill_ms(model: Path) -> float:
+    """The time to multiply a token by the layers' weights. A prompt needs no output head."""
+    return 1000 * _layer_weights(model) / (_probe("products_per_second") or math.nan)
+
+
+@functools.cache
+def _layer_weights(model: Path) -> int:
+    tensors = gguf.GGUFReader(model).tensors
+    return sum(tensor.n_elements for tensor in tensors if tensor.name.startswith("blk."))
+
+
+def _probe(name: str) -> float:
+    function = getattr(_library(), name)
+    function.restype = ctypes.c_double
+    return sorted(function(usable_cores()) for _ in range(5))[2]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", "-Wall", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        library = Path(folder, "limits.so")
+        subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", library], check=True)
+        return ctypes.CDLL(str(library))
