@@ -69,15 +69,22 @@ struct Problem {
 
     // Padding, which the mask hides, borrows the first row.
     void find_rows(const Item & item, int64_t cell, TileRows & out) const {
-        const int32_t * list = cell_lists ? cell_lists->row<int32_t>(item.slice) : nullptr;
-        const int64_t stream = list ? 0 : item.slice;
+        const int64_t stream = cell_lists ? 0 : item.slice;
         const char * keys = k->row<char>(0, item.kv_head, stream);
         const char * values = v->row<char>(0, item.kv_head, stream);
-        for (int i = 0; i < TILE_CELLS; i++, cell++) {
-            int64_t row = 0;
-            if (cell < cells) row = list ? std::max(list[cell], 0) : cell;
-            out.keys[i] = reinterpret_cast<const uint16_t *>(keys + row * k->nb[1]);
-            out.values[i] = reinterpret_cast<const uint16_t *>(values + row * v->nb[1]);
+        const int count = std::min<int64_t>(TILE_CELLS, cells - cell);
+        int32_t rows[TILE_CELLS];
+        if (cell_lists) {
+            std::fill_n(rows, TILE_CELLS, 0);
+            std::copy_n(cell_lists->row<int32_t>(item.slice) + cell, count, rows);
+        } else {
+            for (int i = 0; i < TILE_CELLS; i++) rows[i] = i < count ? int32_t(cell) + i : 0;
+        }
+        const size_t key_bytes = k->nb[1], value_bytes = v->nb[1];
+        for (int i = 0; i < TILE_CELLS; i++) {
+            const size_t row = std::max(rows[i], 0);
+            out.keys[i] = reinterpret_cast<const uint16_t *>(keys + row * key_bytes);
+            out.values[i] = reinterpret_cast<const uint16_t *>(values + row * value_bytes);
         }
     }
 
@@ -95,8 +102,7 @@ public:
     Worker(const Problem & problem, WorkBuffer & buffer) : p(problem) {
         const int64_t count = p.block_queries();
         queries = buffer.take<float>(count * p.key_size);
-        keys = buffer.take<float>(p.key_size * TILE_CELLS);
-        values = buffer.take<float>(TILE_CELLS * p.value_stride);
+        tile = buffer.take<uint16_t>(TILE_CELLS * std::max(p.key_size, p.value_stride));
         scores = buffer.take<float>(count * TILE_CELLS);
         masks = buffer.take<uint16_t>(p.block_tokens * TILE_CELLS);
         active = buffer.take<int>(p.block_tokens);
@@ -199,8 +205,8 @@ private:
                 value_rows[count] = state(states, query).values();
             }
         }
-        convert_keys(rows, p.key_size, keys, prefetcher);
-        multiply_rows({keys, p.key_size, TILE_CELLS, false}, query_rows, score_rows, count,
+        transpose_keys(rows, p.key_size, tile, prefetcher);
+        multiply_rows({tile, p.key_size, TILE_CELLS, false}, query_rows, score_rows, count,
                       prefetcher);
         for (int token = 0; token < tokens; token++) {
             for (int i = 0; i < p.group; i++) {
@@ -209,13 +215,14 @@ private:
                                p.softcap, p.value_size);
             }
         }
-        convert_values(rows, p.value_size, p.value_stride, values, prefetcher);
-        multiply_rows({values, TILE_CELLS, p.value_stride, true}, score_rows, value_rows, count,
+        gather_values(rows, p.value_size, p.value_stride, tile, prefetcher);
+        multiply_rows({tile, TILE_CELLS, p.value_stride, true}, score_rows, value_rows, count,
                       prefetcher);
     }
 
     const Problem & p;
-    float * queries, * keys, * values, * scores;
+    float * queries, * scores;
+    uint16_t * tile;  // The keys, and then the values.
     uint16_t * masks;  // A tile's mask for each of the `active` tokens.
     int * active;
     const float ** query_rows;

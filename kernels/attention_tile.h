@@ -1,7 +1,7 @@
 // The inner loops of flash attention, on one tile of the KV cache.
 //
-// A tile's keys and values are converted to F32 once, and then serve every query head of their KV
-// head and every token of a block. Both products are then the same small matrix product.
+// A tile's keys and values are copied into the L1 cache once, and then serve every query head of
+// their KV head and every token of a block. Both products are then the same small matrix product.
 #pragma once
 
 #include <cmath>
@@ -34,7 +34,7 @@ struct Prefetcher {
         const uint16_t * row = is_key ? rows->keys[next] : rows->values[next - TILE_CELLS];
         const uintptr_t start = reinterpret_cast<uintptr_t>(row);
         const uintptr_t end = start + 2 * (is_key ? key_size : value_size);
-        for (uintptr_t line = start; line < end; line += CACHE_LINE) prefetch(line);
+        for (uintptr_t line = start; line < end; line += CACHE_LINE) prefetch_to_l2(line);
         next++;
     }
 };
@@ -52,7 +52,8 @@ INLINE void transpose_shorts(__m256i (&rows)[8]) {
 }
 
 // Write the keys as [dimension][cell], so that a vector of scores needs no sum across its lanes.
-inline void convert_keys(const TileRows & rows, int size, float * out, Prefetcher & prefetcher) {
+inline void transpose_keys(const TileRows & rows, int size, uint16_t * out,
+                           Prefetcher & prefetcher) {
     for (int cell = 0; cell < TILE_CELLS; cell += 16) {
         for (int dimension = 0; dimension < size; dimension += 8) {
             if (dimension % 16 == 0) prefetcher.step();
@@ -63,26 +64,27 @@ inline void convert_keys(const TileRows & rows, int size, float * out, Prefetche
             }
             transpose_shorts(block);
             UNROLL for (int i = 0; i < 8; i++) {
-                store_as_floats(out + (dimension + i) * TILE_CELLS + cell, block[i]);
+                store(out + (dimension + i) * TILE_CELLS + cell, block[i]);
             }
         }
     }
 }
 
 // Write the values as [cell][dimension], with zeros up to `stride`.
-inline void convert_values(const TileRows & rows, int size, int stride, float * out,
-                           Prefetcher & prefetcher) {
+inline void gather_values(const TileRows & rows, int size, int stride, uint16_t * out,
+                          Prefetcher & prefetcher) {
     for (int cell = 0; cell < TILE_CELLS; cell++, out += stride) {
         if (cell % 2 == 0) prefetcher.step();
         const uint16_t * row = rows.values[cell];
-        for (int i = 0; i < size; i += LANES) store(out + i, to_floats(load<Halves>(row + i)));
-        for (int i = size; i < stride; i += LANES) store(out + i, Floats{});
+        for (int i = 0; i < size; i += 16) store(out + i, load<__m256i>(row + i));
+        for (int i = size; i < stride; i += 16) store(out + i, __m256i{});
     }
 }
 
 // One of the two products: each row `c` becomes, or has added to it, its row `a` times `b`.
+// `b` is the tile, as F16 values.
 struct TileProduct {
-    const float * b;
+    const uint16_t * b;
     int depth, columns;
     bool accumulates;
 };
@@ -101,11 +103,13 @@ INLINE void multiply_block(const TileProduct & product, const float * const * a,
                                                  : Floats{};
             }
         }
-        const float * b = product.b + column;
+        const uint16_t * b = product.b + column;
         for (int k = 0; k < depth; k++, b += columns) {
             if (k % 4 == 0) prefetcher.step();
             Floats right[BLOCK_VECTORS];
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) right[v] = load<Floats>(b + v * LANES);
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                right[v] = to_floats(load<Halves>(b + v * LANES));
+            }
             UNROLL for (int r = 0; r < ROWS; r++) {
                 const Floats factor = broadcast(left[r][k]);
                 UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {

@@ -62,7 +62,7 @@ struct Product {
         if (matrices > 1) return;
         const char * panel = weights->row<char>(queue.first_item(thread, panels) * PANEL_ROWS);
         for (int offset = 0; offset < PREFETCH_BYTES; offset += CACHE_LINE) {
-            prefetch(reinterpret_cast<uintptr_t>(panel) + offset);
+            prefetch_to_l1(reinterpret_cast<uintptr_t>(panel) + offset);
         }
     }
 

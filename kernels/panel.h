@@ -98,7 +98,7 @@ INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int3
     const int lines = work.lines_per_group;
 #pragma GCC unroll 1
     for (int group = 0; group < groups; group++) {
-        for (int line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch(ahead);
+        for (int line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch_to_l1(ahead);
         Panel<Ints> sums[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) {
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {

@@ -69,18 +69,12 @@ INLINE Floats to_floats(Halves values) { return INTRINSIC(cvtph_ps)(RawHalves(va
 INLINE Floats fma(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
 
-// Store 16 F16 values as F32.
-INLINE void store_as_floats(float * out, __m256i halves) {
-#if defined(__AVX512VNNI__)
-    store(out, to_floats(Halves(halves)));
-#else
-    store(out, to_floats(Halves(_mm256_castsi256_si128(halves))));
-    store(out + 8, to_floats(Halves(_mm256_extracti128_si256(halves, 1))));
-#endif
+// Prefetching never faults, so the address may lie beyond the end of an array.
+INLINE void prefetch_to_l1(uintptr_t address) {
+    _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0);
 }
 
-// Prefetching never faults, so the address may lie beyond the end of an array.
-INLINE void prefetch(uintptr_t address) {
+INLINE void prefetch_to_l2(uintptr_t address) {
     _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1);
 }
 
