@@ -101,6 +101,6 @@ def letter(number: int) -> str:
     """About 500 tokens that no earlier request began with."""
     rng = random.Random(number)
     paragraphs = [
-        f"About order {rng.randrange(10**5)}: {material.order(100 * number + n)}" for n in range(8)
+        f"About order {rng.randrange(10**5)}: {material.order(100 * number + n)}" for n in range(9)
     ]
     return "\n\n".join(["Dear colleague, here is this week's post.", *paragraphs, "Best wishes."])
