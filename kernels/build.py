@@ -31,10 +31,10 @@ class BuildError(Exception):
     pass
 
 
-def build_in_place() -> str | None:
-    """Build the library into this tree's package. If that fails, return a warning for the user."""
-    library = SOURCES.parent / IN_PACKAGE
-    library.unlink(missing_ok=True)
+def try_build(library: Path) -> str | None:
+    """Build the library, if this machine could use it. If that fails, return a warning."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    library.unlink(missing_ok=True)  # A running server keeps the file that it has mapped.
     if platform.machine() != "x86_64":
         return None
     try:
@@ -76,4 +76,4 @@ def _run(command: Sequence[str | Path]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(build_in_place())
+    sys.exit(try_build(SOURCES.parent / IN_PACKAGE))

@@ -2,6 +2,7 @@
 
 import runpy
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,18 @@ class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         # Hatchling loads this file by its path, so its neighbour can't be imported by name.
         builder = runpy.run_path(str(Path(self.root, "kernels", "build.py")))
-        if error := builder["build_in_place"]():
-            self.app.display_warning(error)
-        if Path(self.root, builder["IN_PACKAGE"]).exists() and version != "editable":
-            build_data["artifacts"].append(builder["IN_PACKAGE"])
+        # A wheel's library is built outside the source tree, which may be read-only.
+        self._scratch = tempfile.TemporaryDirectory()
+        editable = version == "editable"
+        library = Path(self.root if editable else self._scratch.name, builder["IN_PACKAGE"])
+        if warning := builder["try_build"](library):
+            self.app.display_warning(warning)
+        if library.exists() and not editable:
+            build_data["force_include"][str(library)] = builder["IN_PACKAGE"]
             build_data["pure_python"] = False
             # The library is loaded with ctypes, so it suits any version of Python.
             system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data["tag"] = f"py3-none-{system}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()

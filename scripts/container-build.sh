@@ -1,8 +1,14 @@
 #!/bin/sh
 # The build stage of an image, in a clean Debian or Ubuntu root.
 #   container-build.sh llama cpu|cuda    builds llama.cpp into /wheels
-#   container-build.sh install           installs it and the project, from here, into /opt/simonlm
+#   container-build.sh wheel             builds the project, from here, into /wheels
+#   container-build.sh install           installs llama.cpp and the project into /opt/simonlm
 set -eu
+
+if [ "$1" = wheel ]; then
+    /opt/builder/bin/pip wheel --no-cache-dir --no-deps -w /wheels .
+    exit
+fi
 
 if [ "$1" = install ]; then
     python3 -m venv --without-pip /opt/simonlm

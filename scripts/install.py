@@ -69,6 +69,9 @@ def main() -> None:
         target = f"{ROOT}[dev]" if extras == "dev" else ROOT
         _pip(["install", "-q", "-e", target], "can't install the packages; check the network")
         _write_stamp(extras, version)
+    if not any(ROOT.glob("simonlm/engine/llama/*.so")):
+        # pip hides why the kernels didn't build, and a compiler may have been installed since.
+        subprocess.run([PYTHON, KERNELS / "build.py"], check=False)
 
 
 def _build(binding: str, flags: str, description: str, folder: Path) -> Path:

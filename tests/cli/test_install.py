@@ -48,7 +48,7 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2
         subprocess.run(command, check=True, capture_output=True)
 
     copy = tmp_path / "copy"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.so"))
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
         (package,) = tmp_path.glob("*.whl")

@@ -49,9 +49,8 @@ def test_our_declarations_agree_with_the_pinned_headers(archive, tmp_path):
 @pytest.mark.parametrize("compiler", ["missing-compiler", "false"])
 def test_a_failed_build_is_a_warning_and_leaves_no_old_library(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(build, "IN_PACKAGE", old := tmp_path / "old.so")
-    old.touch()
-    assert "ggml's slower ones will be used" in build.build_in_place()
+    (old := tmp_path / "old.so").touch()
+    assert "ggml's slower ones will be used" in build.try_build(old)
     assert not old.exists()
 
 
