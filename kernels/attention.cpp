@@ -67,7 +67,7 @@ struct Problem {
         return differences != 0;
     }
 
-    // Padding, which the mask hides, borrows the first row.
+    // Cells past the end, and a list's negative entries, point at row 0. The mask hides them.
     void find_rows(const Item & item, int64_t cell, TileRows & out) const {
         const int64_t stream = cell_lists ? 0 : item.slice;
         const char * keys = k->row<char>(0, item.kv_head, stream);

@@ -161,7 +161,8 @@ bool Variant::can_read_repacked(const Tensor * node) const {
                    (one_matrix || weights->ne[1] % panel_rows == 0);
         case Op::GET_ROWS:
             // Graphs read some other embedding tables through views, which need ggml's layout.
-            return std::strcmp(weights->name, "token_embd.weight") == 0 && input->rows() == 1;
+            if (!weights->data) return std::strcmp(weights->name, "token_embd.weight") == 0;
+            return one_matrix && input->rows() == 1;
         default:
             return false;
     }
@@ -221,6 +222,8 @@ bool attention_supports(const Tensor * node) {
     std::memcpy(&max_bias, node->op_params + 1, sizeof max_bias);
     const bool uses_alibi = max_bias != 0;
     const bool mask_per_head = node->src[3] && node->src[3]->ne[2] != 1;
+    // A step with no outputs has no queries in the layers that only outputs need, as in Gemma 4.
+    if (q->rows() == 0 || k->rows() == 0) return false;
     return q->type == Type::F32 && k->type == Type::F16 && v->type == Type::F16 &&
            k->ne[0] % 16 == 0 && v->ne[0] % 16 == 0 && k->ne[2] == v->ne[2] && !uses_alibi &&
            !mask_per_head;

@@ -58,17 +58,17 @@ def main() -> None:
     if not (VENV / f"built-{build.name}").exists():
         wheel = _build(binding, flags, description, build)
         _pip(["install", "-q", "--force-reinstall", "--no-deps", wheel], "can't install llama.cpp")
-        _write_stamp("built", build.name)
+        _write_stamp("built", build.name, replaces=("built",))
 
     # Installing the project compiles the CPU kernels, so a change to them installs it again.
-    sources = [file.read_text() for file in sorted(KERNELS.glob("*.*"))]
+    sources = [file.read_bytes() for file in sorted(KERNELS.glob("[a-z]*.*"))]
     version = _digest(project, str(ROOT), *sources)
     extras = "dev" if "--dev" in sys.argv else "run"
     if not any((VENV / f"{kind}-{version}").exists() for kind in {extras, "dev"}):
         print("Installing the Python packages and building the CPU kernels.", flush=True)
         target = f"{ROOT}[dev]" if extras == "dev" else ROOT
         _pip(["install", "-q", "-e", target], "can't install the packages; check the network")
-        _write_stamp(extras, version)
+        _write_stamp(extras, version, replaces=("dev", "run"))
     if not any(ROOT.glob("simonlm/engine/llama/*.so")):
         # pip hides why the kernels didn't build, and a compiler may have been installed since.
         subprocess.run([PYTHON, KERNELS / "build.py"], check=False)
@@ -112,13 +112,14 @@ def _cpu_features() -> str:
     return platform.machine() + (features[0] if features else "")
 
 
-def _digest(*parts: str) -> str:
+def _digest(*parts: str | bytes) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _write_stamp(kind: str, version: str) -> None:
-    for old in VENV.glob(f"{kind}-*"):
-        old.unlink()
+def _write_stamp(kind: str, version: str, replaces: tuple[str, ...]) -> None:
+    for old_kind in replaces:
+        for old in VENV.glob(f"{old_kind}-*"):
+            old.unlink()
     (VENV / f"{kind}-{version}").touch()
 
 

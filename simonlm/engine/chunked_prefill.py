@@ -1,7 +1,7 @@
 """Chunked prefill: a step's token budget, and its division among the sequences of the batch."""
 
 from simonlm.engine.sequence import Demand, Sequence
-from simonlm.engine.step_costs import StepCosts
+from simonlm.engine.step_costs import FIRST_CHUNK_TOKENS, StepCosts
 
 PREFILL_STEP_SECONDS = 3.0
 """A step of pure prefill is long enough for full speed, and short enough to notice a new job."""
@@ -33,7 +33,9 @@ def token_budget(running: list[Sequence], costs: StepCosts, prefill_step_seconds
         return costs.tokens_in(SHORT_STEP_SECONDS)
     if not all(sequence.prefilling for sequence in running):
         return costs.tokens_beside_stream(SHORT_STEP_SECONDS)
-    short, full = costs.tokens_in(SHORT_STEP_SECONDS), costs.tokens_in(prefill_step_seconds)
+    short = costs.tokens_in(SHORT_STEP_SECONDS)
+    # A step's fixed cost, such as sending weights to a GPU, would shrink chunks without a floor.
+    full = max(FIRST_CHUNK_TOKENS, costs.tokens_in(prefill_step_seconds))
     # A short prompt's first token shouldn't wait for a whole chunk of a long one.
     pending = [sequence.pending for sequence in running]
     return short if min(pending) <= short and max(pending) > full else full

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from statistics import median, median_low
 
 FIRST_CHUNK_TOKENS = 64
-"""The size of a prefill chunk until one has been timed."""
+"""The size of a prefill chunk until one has been timed, and its least when no one waits."""
 MIN_CHUNK_TOKENS = 16
 """A smaller step mostly waits for the weights, so it prefills slowly and says little of speed."""
 MIN_STREAM_CHUNK_TOKENS = 4
@@ -15,6 +15,8 @@ MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
 STALE_AFTER_STEPS = 1000
 """Timings expire, so that a batch size that once looked slow gets another try."""
+COST_EXPONENT = 0.6
+"""An unmeasured batch's cost is taken to grow with at most this power of its size."""
 
 
 class StepCosts:
@@ -25,6 +27,7 @@ class StepCosts:
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
         self._seen_at: dict[int, int] = {}
         self._resized, self._steady = (deque([0.0], maxlen=2 * MAX_SAMPLES) for _ in range(2))
+        self._steady_sizes: set[int] = set()
         self._last_sizes = 0, 0
         self._steps = 0
 
@@ -40,8 +43,12 @@ class StepCosts:
             self._samples[tokens].append(seconds)
             self._seen_at[tokens] = self._steps
             # A GPU rebuilds its graph over the two steps after a change of batch size.
-            overheads = self._steady if self._last_sizes == (tokens, tokens) else self._resized
-            overheads.append(seconds - min(self._samples[tokens]))
+            overhead = seconds - min(self._samples[tokens])
+            if self._last_sizes == (tokens, tokens):
+                self._steady_sizes.add(tokens)
+                self._steady.append(overhead)
+            elif tokens in self._steady_sizes:  # Other sizes have no timing without the rebuild.
+                self._resized.append(overhead)
         self._last_sizes = self._last_sizes[1], tokens
 
     def decode_seconds(self, smallest: int, count: int) -> list[float]:
@@ -64,16 +71,18 @@ class StepCosts:
         return costs
 
     def _estimate(self, size: int, known: dict[int, float]) -> float:
-        """The least that a step is likely to cost, so that an unmeasured size gets tried.
+        """An optimistic estimate, so that an unmeasured size gets tried.
 
-        A step costs as much as a smaller one, and as much for each token as a larger one.
+        A step costs as much as the next smaller one, as much for each token as the next larger one,
+        and as much as prefill. But a neighbour that was slow by chance must not rule a size out.
         """
-        bounds = [size * (self.prefill_token_seconds or 0)]
-        if smaller := [n for n in known if n < size]:
-            bounds.append(known[max(smaller)])
+        estimate = 0.0
         if larger := [n for n in known if n > size]:
-            bounds.append(known[min(larger)] * size / min(larger))
-        return max(bounds)
+            estimate = known[min(larger)] * size / min(larger)
+        if smaller := [n for n in known if n < size]:
+            cap = min(known[n] * (size / n) ** COST_EXPONENT for n in smaller)
+            estimate = min(max(estimate, known[max(smaller)]), cap)
+        return max(estimate, size * (self.prefill_token_seconds or 0))
 
     def tokens_in(self, seconds: float) -> int:
         """The size of a prefill step that takes about this long."""

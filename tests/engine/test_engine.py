@@ -242,3 +242,13 @@ def test_a_chunk_beside_a_stream_shrinks_as_prefill_slows_and_then_recovers():
             engine.step()
         sizes.append(context.evaluated - before)
     assert sizes == [16, 11, 4, 16]
+
+
+def test_a_large_fixed_cost_of_each_step_does_not_shrink_a_lone_prompts_chunks():
+    engine, context = engine_with()
+    context.max_batch, record = 512, engine.costs.record
+    engine.costs.record = lambda size, _, prefill: record(size, 10.0, prefill)
+    engine.submit(job(0, [2] * 1000))
+    for _ in range(5):
+        engine.step()
+    assert context.evaluated == 5 * 64

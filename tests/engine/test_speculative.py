@@ -74,6 +74,23 @@ def test_the_best_size_of_step_is_found_by_trying(seconds, best):
     assert set(sizes[40:]) == {best}
 
 
+def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
+    costs = StepCosts()
+    for size, seconds in [(1, 1.0)] * 4 + [(4, 8.0)] * 2:
+        costs.record(size, seconds, prefill=False)
+    seconds = costs.decode_seconds(1, 6)
+    assert seconds[3] == 8 and max(seconds[:3] + seconds[4:]) < 3
+
+
+def test_sizes_seen_only_after_a_change_do_not_hide_what_a_change_costs():
+    costs = StepCosts()
+    for size, seconds in [(1, 6.0), (1, 6.0), (1, 1.0), (2, 6.0)] * 4:
+        costs.record(size, seconds, prefill=False)
+    for size in range(3, 30):
+        costs.record(size, 6.0, prefill=False)
+    assert costs.decode_seconds(1, 2)[1] == 6 + 2 * 5
+
+
 def test_a_prediction_is_drafted_from_its_first_token_to_its_last():
     assert draft_after(NgramDrafter(b"prompt", b"abc"), b"") == b"abc"
 

@@ -111,8 +111,8 @@ def release_mapped_pages(files: Collection[str]) -> None:
 
 
 def _is_pinned() -> bool:
-    commit: bytes = c_function("ggml_commit", c_char_p)()
-    if commit.decode().startswith(PINNED_COMMIT):
-        return True
+    commit: str = c_function("ggml_commit", c_char_p)().decode()
+    if not commit.startswith("unknown"):
+        return commit.startswith(PINNED_COMMIT)
     # A build made without git doesn't know its commit, but the binding's own build is the pin.
     return binding().__version__ == PINNED_BINDING and "LLAMA_CPP_LIB_PATH" not in os.environ

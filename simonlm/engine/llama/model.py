@@ -31,19 +31,22 @@ class Weights:
         shares_ram = any(gpu.shares_ram for gpu in gpus)
         self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram)
         self.threads = options.n_threads or machine.usable_cores()
-        if options.tune_kernels and config.ram.fixed - RESERVE_BYTES > free_ram:
-            # The system can page mapped weights in and out, but not repacked ones.
-            log.warning("%s is larger than the free memory, so it gets ggml's kernels", path.name)
-            options = options.model_copy(update={"tune_kernels": False})
-        self.kernel_isa = kernels.select(options, machine.core_share.of(self.threads))
+        isa = kernels.select(options, machine.core_share.of(self.threads))
+        # The system can page mapped weights in and out, but not repacked ones.
+        keep_mapped = bool(isa) and config.ram.fixed - RESERVE_BYTES > free_ram
+        if keep_mapped:
+            log.warning("%s is larger than the free memory, so it isn't repacked", path.name)
         try:
-            self._loader = _load_weights(path, config, self.threads)
+            self._loader = _load_weights(path, config, self.threads, keep_mapped)
         except ValueError:
             raise ModelError(
                 f"llama.cpp can't load {path} ({last_error()}); use another GGUF, "
                 "or lower n_gpu_layers if memory ran out"
             ) from None
-        if self.kernel_isa:
+        cpu_kernels = f"{isa} attention" if isa else "ggml kernels"
+        # Where there is a GPU, llama.cpp leaves the CPU's weights in a layout that it can take.
+        if isa and not keep_mapped and not devices.gpus():
+            cpu_kernels = f"{isa} kernels"
             kernels.release_mapped_pages(split_files(str(path)))
         self.handle = self._loader.model
         self.metadata: dict[str, str] = self._loader.gguf_metadata
@@ -53,7 +56,7 @@ class Weights:
         experts = f" ({n_cpu_moe} without their experts)" if n_cpu_moe else ""
         self.placement = (
             f"{device}, {config.gpu_layers} of {info.layers + 1} layers offloaded{experts}, "
-            f"{self.threads} threads, {self.kernel_isa or 'ggml'} kernels"
+            f"{self.threads} threads, {cpu_kernels}"
         )
         if gpus and config.on_gpu < 1 and options.n_gpu_layers is None:
             log.warning("%s doesn't fit in VRAM; the CPU runs the rest", path.name)
@@ -109,7 +112,7 @@ class _BufferOverride(ctypes.Structure):  # llama_model_tensor_buft_override
     _fields_ = (("pattern", ctypes.c_char_p), ("buft", ctypes.c_void_p))
 
 
-def _load_weights(path: Path, config: EngineConfig, threads: int) -> Any:
+def _load_weights(path: Path, config: EngineConfig, threads: int, keep_mapped: bool) -> Any:
     overrides = (_BufferOverride * 2)()  # A null pattern ends the list.
     if config.cpu_experts:
         layers = "|".join(map(str, config.cpu_experts))
@@ -118,11 +121,13 @@ def _load_weights(path: Path, config: EngineConfig, threads: int) -> Any:
 
     # The class is local because llama.cpp is imported lazily. Its closure keeps `overrides` alive.
     class Loader(binding().Llama):  # type: ignore[misc]
-        """Adds buffer overrides and hides the chat template: `Llama` has no argument for them."""
+        """Chooses buffers and hides the chat template: `Llama` has no argument for either."""
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name == "model_params" and config.cpu_experts:
-                value.tensor_buft_overrides = ctypes.addressof(overrides)
+            if name == "model_params":
+                value.use_extra_bufts = not keep_mapped
+                if config.cpu_experts:
+                    value.tensor_buft_overrides = ctypes.addressof(overrides)
             elif name == "metadata":
                 # `Llama` would compile the chat template with no limits, and fail on a broken one.
                 self.gguf_metadata, value = value, {}

@@ -19,8 +19,9 @@ from simonlm.engine.llama.quantize import quantize
 from simonlm.errors import ConfigError
 
 WIDE = random_models.Size(width=256, ffn=512, head=64)
+FIRST_CHUNK = 9
 STEPS = [40, 1, 8, 33, 16, 64, 2]
-TOKENS = random.Random(0).choices(range(3, 259), k=sum(STEPS))
+TOKENS = random.Random(0).choices(range(3, 259), k=FIRST_CHUNK + sum(STEPS))
 ROUNDING = 0.1
 """The median difference in logits that span ±3: rounding can change how an input is quantised."""
 
@@ -44,8 +45,15 @@ def quantised(tmp_path):
 
 def logits(model, steps=STEPS):
     model.context.rewind(0, 0)
-    runs = [SequenceInput(0, a, TOKENS[a:b], 1) for a, b in pairwise(accumulate(steps, initial=0))]
+    # A prompt's first chunk has no outputs, which leaves some of a graph's tensors empty.
+    model.context.decode([SequenceInput(0, 0, TOKENS[:FIRST_CHUNK], 0)])
+    spans = pairwise(accumulate(steps, initial=FIRST_CHUNK))
+    runs = [SequenceInput(0, a, TOKENS[a:b], 1) for a, b in spans]
     return np.array([model.context.decode([run])[0].copy() for run in runs])
+
+
+def resident(path):
+    return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
 
 
 def assert_only_rounding_differs(ours, stock):
@@ -80,9 +88,6 @@ def test_the_switch_turns_off_every_kernel(quantised, load):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux releases the mapped pages")
 def test_repacked_weights_are_not_also_resident_in_the_mapped_file(smollm2, load, tmp_path):
-    def resident(path):
-        return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
-
     shutil.copy(smollm2, whole := tmp_path / "all repacked.gguf")
     logits(load(whole))
     assert resident(whole) == 0
@@ -95,10 +100,12 @@ def test_repacked_weights_are_not_also_resident_in_the_mapped_file(smollm2, load
     assert logits(model).tobytes() == before.tobytes()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
 def test_a_model_larger_than_the_free_memory_stays_mapped(quantised, load, monkeypatch, caplog):
     path = quantised()
     monkeypatch.setattr("simonlm.engine.machine.free_memory", lambda: path.stat().st_size // 2)
-    assert load(path).kernel_isa is None
+    assert load(path).placement.endswith(" attention")
+    assert resident(path) > 0.9 * path.stat().st_size
     assert "larger than the free memory" in caplog.text
 
 
@@ -122,7 +129,7 @@ def test_without_our_kernels_a_model_runs_and_the_log_and_doctor_say_why(
         kernels.LIBRARY.write_text("not a library")
     elif fault == "unpinned":
         monkeypatch.setattr(kernels, "PINNED_COMMIT", "1234567")
-        monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
+        monkeypatch.setattr(kernels, "PINNED_BINDING", "0.0.1")
     assert logits(load(path)).tobytes() == stock.tobytes()
     assert reason in caplog.text
     doctor.run(as_json=True)
