@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 #include "kernels.h"
 #include "repack.h"
@@ -69,6 +70,7 @@ struct Variant : ExtraBufferType {
     bool can_read_repacked(const Tensor * node) const;
 
     const char * name;
+    std::string buffer_name;
     bool (*runs_here)();
     int panel_rows;
     Adapter matmul, attention, get_rows;
@@ -122,9 +124,9 @@ Buffer * alloc_buffer(BufferType * type, size_t size) {
 
 Variant::Variant(const char * name, bool (*runs_here)(), int panel_rows, const Kernel & matmul,
                  const Kernel & attention)
-    : name(name), runs_here(runs_here), panel_rows(panel_rows),
-      matmul(matmul), attention(attention), get_rows(GET_ROWS) {
-    buffer_type.get_name = [](BufferType * type) { return of(type).name; };
+    : name(name), buffer_name(std::string("CPU_") + name), runs_here(runs_here),
+      panel_rows(panel_rows), matmul(matmul), attention(attention), get_rows(GET_ROWS) {
+    buffer_type.get_name = [](BufferType * type) { return of(type).buffer_name.c_str(); };
     buffer_type.alloc_buffer = alloc_buffer;
     buffer_type.get_alignment = [](BufferType *) { return CACHE_LINE; };
     buffer_type.get_alloc_size = [](BufferType * type, const Tensor * weights) {

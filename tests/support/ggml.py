@@ -88,7 +88,7 @@ class Graph:
         address = call("backend_reg_get_proc_address", backend, b"ggml_backend_dev_get_extra_bufts")
         listed = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address.value)(self._device)
         for each in map(c_void_p, takewhile(bool, listed)):
-            if call("backend_buft_name", each, returns=c_char_p) == name.encode():
+            if call("backend_buft_name", each, returns=c_char_p) == f"CPU_{name}".encode():
                 return each
         raise LookupError(name)
 
