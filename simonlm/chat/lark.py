@@ -4,11 +4,14 @@ The vocabulary-independent part is in `lark_rules.py`, because `schemas/` is bui
 """
 
 import re
+from typing import TYPE_CHECKING
 
 from simonlm.chat.lark_rules import Rules, literal
 from simonlm.chat.schemas.json_grammar import schema_expression
-from simonlm.engine.backend import Vocabulary
 from simonlm.request import Json
+
+if TYPE_CHECKING:  # The sandbox imports this module, and saves 14 MB without numpy.
+    from simonlm.engine.backend import Vocabulary
 
 SPACE = r"/[ \n]{1,4}/"
 
@@ -16,7 +19,7 @@ SPACE = r"/[ \n]{1,4}/"
 class Lark(Rules):
     """Adds expressions for control tokens and JSON schemas to `Rules`."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: "Vocabulary") -> None:
         super().__init__()
         self._controls = vocabulary.control_tokens
 

@@ -5,9 +5,8 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
-from simonlm.engine.grammar import LIMITS
 from simonlm.request import Json
 
 # Fixed whitespace keeps a model from looping on it, and lets the engine fill in punctuation.
@@ -200,7 +199,8 @@ def json_expression(schema: Json) -> str:
 def compile_error(expression: str) -> str:
     """Return why llguidance can't compile the expression, or "" if it can."""
     grammar = f"start: {expression}"
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    limits = LLParserLimits(verbose_errors=False)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     return messages[0].strip().partition("\n")[0] if failed else ""
 
 

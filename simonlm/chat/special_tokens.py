@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from simonlm.engine.backend import Vocabulary
 from simonlm.request import Message
+
+if TYPE_CHECKING:  # The sandbox imports this module, and saves 14 MB without numpy.
+    from simonlm.engine.backend import Vocabulary
 
 # Digits pass unchanged through every filter that a template may apply.
 ESCAPE_MARK = str(10**24 + secrets.randbelow(10**24))
@@ -22,7 +24,7 @@ CHUNK_CHARACTERS = 2**16  # A regular expression holds the GIL, so it searches t
 
 
 class SpecialTokenEscaper:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: "Vocabulary") -> None:
         self._mark = ESCAPE_MARK  # Pickled with the escaper: a sandbox process's constant differs.
         tags = [text for text in vocabulary.user_defined_tokens if text.startswith(("<", "["))]
         # llama.cpp types Harmony's `<|start|>` and `<|end|>` as user-defined, but they frame turns.

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,3 +29,10 @@ def test_the_sandbox_ends_work_whose_client_has_gone():
         context.run(run, time.sleep, 4)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_a_sandbox_that_renders_prompts_does_not_load_numpy():
+    code = (
+        "import sys, simonlm.worker.sandbox, simonlm.chat.renderer; print('numpy' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
