@@ -108,7 +108,9 @@ class Server:
 
 def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
     program = Path(sys.executable).with_name("simonlm")
-    command = [program, "serve", model, f"--n-threads={usable_cores()}", *flags.split()]
+    # The other servers' turns can outlast the idle timeout, and none of them unloads its model.
+    fixed = [f"--n-threads={usable_cores()}", "--idle-seconds=0"]
+    command = [program, "serve", model, *fixed, *flags.split()]
     return Server(name, model, command)
 
 
