@@ -70,8 +70,9 @@ def dynamic_backends(commit: str) -> Path:
     """A folder of ggml's libraries built with GGML_BACKEND_DL, as upstream's releases are."""
     build = source() / "build-dl"
     if not (build / "bin" / "libggml.so").exists():
-        flags = ["-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", f"-DLLAMA_BUILD_COMMIT={commit}"]
-        _build(build, "ggml", flags)
+        # The source has no .git, so the commit is given, and ggml must not ask git for it.
+        version = [f"-DLLAMA_BUILD_COMMIT={commit}", "-DGIT_EXE=OFF"]
+        _build(build, "ggml", ["-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", *version])
     return build / "bin"
 
 

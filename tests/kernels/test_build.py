@@ -66,7 +66,9 @@ def test_each_compiler_builds_working_kernels_with_no_warning(tmp_path, compiler
 @pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 def test_the_comparisons_pass_under_address_sanitizer(tmp_path):
-    build.build(tmp_path / "kernels.so", "g++", ["-fsanitize=address", "-w"])
+    # Checking the scopes of the unrolled loops' variables would treble the build's time.
+    flags = ["-fsanitize=address", "-fno-sanitize-address-use-after-scope", "-O1", "-w"]
+    build.build(tmp_path / "kernels.so", "g++", flags)
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
