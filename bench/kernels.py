@@ -13,6 +13,7 @@ from scripts import upstream
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
+from simonlm.engine.sampling import log_softmax
 
 STEP_TARGETS = {1: None, 2: None, 4: 1.4, 8: 2.2, 16: None, 32: None}
 """For each size of step, the most that it may cost in steps of one token."""
@@ -69,8 +70,7 @@ def _losses(path: Path, windows: int, tune_kernels: bool) -> np.ndarray:
             *given, last = tokens[first + position : first + position + step + 1]
             rows = model.context.decode([SequenceInput(0, position, given, step)])
             for row, following in zip(rows, [*given[1:], last], strict=True):
-                top = row.max()
-                losses.append(math.log(np.exp(row - top).sum()) + top - row[following])
+                losses.append(-log_softmax(row)[following])
     model.close()
     return np.array(losses, np.float64)
 

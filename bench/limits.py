@@ -6,6 +6,7 @@ import math
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import gguf
 
@@ -34,7 +35,7 @@ def _layer_weights(model: Path) -> int:
 def _probe(name: str) -> float:
     function = getattr(_library(), name)
     function.restype = ctypes.c_double
-    return sorted(function(usable_cores()) for _ in range(5))[2]
+    return median(function(usable_cores()) for _ in range(5))
 
 
 @functools.cache

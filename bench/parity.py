@@ -1,5 +1,6 @@
 """Our overhead: both servers do the same work, with the same kernels and KV cache size."""
 
+from functools import partial
 from pathlib import Path
 
 from bench import prompts
@@ -13,12 +14,13 @@ MEMORY_TARGET_MB = 200
 NO_SHORTCUTS = "--no-speculative --no-idle-prefill --no-tune-kernels --disk-cache-bytes=0"
 
 
+def one_stream(tokens: int, server: Server, number: int) -> float:
+    question = f"Write about {prompts.topic(number)}."
+    return ask(server, body(question, max_tokens=tokens, ignore_eos=True)).rate
+
+
 def run(model: Path, rounds: int, tokens: int) -> None:
     """`tokens` is the reply length for one stream. A faster model needs more to be timed well."""
-
-    def one_stream(server: Server, number: int) -> float:
-        question = f"Write about {prompts.topic(number)}."
-        return ask(server, body(question, max_tokens=tokens, ignore_eos=True)).rate
 
     def eight_streams(server: Server, number: int) -> float:
         questions = [f"{number}{n}: {prompts.topic(number + n)}?" for n in range(8)]
@@ -33,7 +35,7 @@ def run(model: Path, rounds: int, tokens: int) -> None:
         return reply.evaluated / (reply.ended - reply.sent)
 
     workloads = [
-        Workload("One stream", "tok/s", TARGET, one_stream, repeats=3),
+        Workload("One stream", "tok/s", TARGET, partial(one_stream, tokens), repeats=3),
         Workload("Eight streams", "tok/s", TARGET, eight_streams),
         Workload("Prefill", "tok/s", TARGET, prefill),
     ]

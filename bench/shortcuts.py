@@ -33,10 +33,8 @@ def prose(server: Server, number: int) -> float:
 
 
 def deep(server: Server, number: int) -> float:
-    question, system = (
-        f"Write about {prompts.topic(number)}.",
-        prompts.handbook("deep", DEEP_TOKENS),
-    )
+    question = f"Write about {prompts.topic(number)}."
+    system = prompts.handbook("deep", DEEP_TOKENS)
     return 1000 / ask(server, body(question, system, max_tokens=32, ignore_eos=True)).rate
 
 

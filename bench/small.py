@@ -1,10 +1,10 @@
 """One stream of a small model, where the time around the kernels counts, and its memory."""
 
+from functools import partial
 from pathlib import Path
 
-from bench import limits, prompts
-from bench.client import ask, body
-from bench.parity import KV_TOKENS, print_memory
+from bench import limits
+from bench.parity import KV_TOKENS, one_stream, print_memory
 from bench.race import Workload, race
 from bench.servers import Server, ours, peer
 
@@ -12,10 +12,6 @@ REPLY_TOKENS = 128
 
 
 def run(model: Path, target: float, rounds: int, flags: str) -> None:
-    def one_stream(server: Server, number: int) -> float:
-        question = f"Write about {prompts.topic(number)}."
-        return ask(server, body(question, max_tokens=REPLY_TOKENS, ignore_eos=True)).rate
-
     def limit(_: Server) -> float:
         return 1000 / limits.decode_ms(model, REPLY_TOKENS // 2)
 
@@ -24,6 +20,7 @@ def run(model: Path, target: float, rounds: int, flags: str) -> None:
         ours(model, f"--kv-tokens={KV_TOKENS} --no-speculative {flags}") as us,
         peer(model, f"-c {KV_TOKENS} -cram 0") as them,
     ):
-        workload = Workload("One stream", "tok/s", target, one_stream, repeats=5, limit=limit)
+        measure = partial(one_stream, REPLY_TOKENS)
+        workload = Workload("One stream", "tok/s", target, measure, repeats=5, limit=limit)
         race([us, them], [workload], rounds)
         print_memory(us, them)
