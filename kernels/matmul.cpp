@@ -6,7 +6,8 @@
 namespace simonlm::ISA {
 namespace {
 
-// A run's totals and one slab of its inputs stay in the L1 and L2 caches.
+// A run's totals and one slab of its inputs stay in the L1 and L2 caches. The limit is a multiple
+// of each instruction set's MAX_TILE_TOKENS.
 constexpr int MAX_RUN_TOKENS = 132;
 
 // Tokens that one matrix multiplies together. `first` indexes the plan's sorted arrays.

@@ -2,7 +2,7 @@
 // code uses the operators that GCC and clang define on these types.
 #pragma once
 
-// GCC 12's own AVX-512 header sets off this warning (GCC bug 105593).
+// GCC 12's own AVX-512 header sets off this warning.
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -101,7 +101,8 @@ INLINE Ints dot_shorts(Ints sum, Words a, Ints b) {
 }
 
 INLINE Ints widen(Ints sum) { return sum; }
-Ints dot_signed_bytes(Ints sum, Words weights, Ints inputs);  // VNNI has no use for it.
+// This is never called with VNNI, but a discarded `if constexpr` branch needs the name.
+Ints dot_signed_bytes(Ints sum, Words weights, Ints inputs);
 #else
 constexpr bool HAS_VNNI = false;
 

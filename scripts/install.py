@@ -61,6 +61,7 @@ def main() -> None:
         _write_stamp("built", build.name, replaces=("built",))
 
     # Installing the project compiles the CPU kernels, so a change to them installs it again.
+    # The pattern skips hidden files, such as an editor's swap files.
     sources = [file.read_bytes() for file in sorted(KERNELS.glob("[a-z]*.*"))]
     version = _digest(project, str(ROOT), *sources)
     extras = "dev" if "--dev" in sys.argv else "run"

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from statistics import median, median_low
 
 FIRST_CHUNK_TOKENS = 64
-"""The size of a prefill chunk until one has been timed, and its least when no one waits."""
+"""The prefill chunk size before any is timed, and the minimum when nothing waits for it."""
 MIN_CHUNK_TOKENS = 16
 """A smaller step mostly waits for the weights, so it prefills slowly and says little of speed."""
 MIN_STREAM_CHUNK_TOKENS = 4
@@ -73,8 +73,8 @@ class StepCosts:
     def _estimate(self, size: int, known: dict[int, float]) -> float:
         """An optimistic estimate, so that an unmeasured size gets tried.
 
-        A step costs as much as the next smaller one, as much for each token as the next larger one,
-        and as much as prefill. But a neighbour that was slow by chance must not rule a size out.
+        The lower bounds are the next smaller size's time, the next larger size's time per token,
+        and the prefill rate. The first two are capped, since a neighbour may have been timed slow.
         """
         estimate = 0.0
         if larger := [n for n in known if n > size]:
