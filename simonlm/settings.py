@@ -1,16 +1,21 @@
-"""Every setting. A flag overrides a `SIMONLM_*` variable, which overrides a line in `.env`."""
+"""Every setting. A flag overrides a `SIMONLM_*` variable, which overrides a line in `.env`.
 
+The current folder's `.env` overrides the one in the user's config folder.
+"""
+
+import copy
 import io
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from dotenv.parser import parse_stream
-from platformdirs import user_cache_path
+from platformdirs import user_cache_path, user_config_path
 from pydantic import (
     AfterValidator,
     AliasChoices,
@@ -25,7 +30,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings
 
 from simonlm.errors import ConfigError
-from simonlm.userfiles import check_url, expand_home, nearest, read_text
+from simonlm.userfiles import check_url, exists, expand_home, nearest, read_text
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +67,10 @@ class FolderFiles:
     """The lines of `.env`."""
     models_file: bool = False
     """Whether `models.toml` is read."""
+
+
+DotenvFiles = Mapping[Path, Mapping[str, str]]
+"""The variables of each `.env` in use, the strongest file first."""
 
 
 def _split(value: object) -> object:
@@ -197,6 +206,7 @@ class Settings(
     """`Settings(...)` takes its arguments alone. `load` also reads the environment and `.env`."""
 
     _folder: FolderFiles | None = PrivateAttr(None)
+    _dotenvs: DotenvFiles = PrivateAttr(default_factory=dict)
 
     @classmethod
     def settings_customise_sources(
@@ -208,38 +218,43 @@ class Settings(
         file_secret_settings: Any,
     ) -> tuple[Any, ...]:
         # `with_folder` passes this extra argument, since the hook has no other per-call input.
-        folder: FolderFiles | None = init_settings.init_kwargs.pop("folder", None)
-        if folder is None:
+        dotenvs: DotenvFiles | None = init_settings.init_kwargs.pop("dotenvs", None)
+        if dotenvs is None:
             return (init_settings,)
         env_settings.env_vars = _setting_variables(_environment())
-        # The caller has read `.env`, after checking whether it can be trusted.
-        dotenv_settings.env_vars = _setting_variables(folder.variables)
-        return init_settings, env_settings, dotenv_settings
+        sources = [init_settings, env_settings]
+        # The caller has read the files, after checking whether they can be trusted.
+        for variables in dotenvs.values():
+            sources.append(copy.copy(dotenv_settings))
+            sources[-1].env_vars = _setting_variables(variables)
+        return tuple(sources)
 
     @classmethod
     def load(cls, **flags: object) -> Self:
         """The settings of this process: `flags`, then the environment, then `.env`."""
-        settings = cls.with_folder(FolderFiles(_read_dotenv(), models_file=True), flags)
+        settings = cls.with_folder(FolderFiles(_read_dotenv(DOTENV), models_file=True), flags)
         settings.warn_of_unused()
         return settings
 
     @classmethod
     def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
         """Like `load`, but uses `folder` in place of the current folder's files. Logs nothing."""
-        if unknown := _unknown(folder.variables):
-            key = unknown[0]
-            nearest_key = _nearest_variable(key)
-            raise ConfigError(f"{key} in {DOTENV} is not a setting; did you mean {nearest_key}?")
+        dotenvs = {DOTENV: folder.variables, user_dotenv(): _read_dotenv(user_dotenv())}
+        for path, variables in dotenvs.items():
+            if unknown := _unknown(variables):
+                key = unknown[0]
+                nearest_key = _nearest_variable(key)
+                raise ConfigError(f"{key} in {path} is not a setting; did you mean {nearest_key}?")
         given = {name: value for name, value in flags.items() if value is not None}
-        arguments: dict[str, Any] = {**given, "folder": folder}
+        arguments: dict[str, Any] = {**given, "dotenvs": dotenvs}
         try:
             settings = cls(**arguments)
         except ValidationError as error:
             first = error.errors()[0]
-            value, origin = _origins(given, folder)[str(first["loc"][0])]
+            value, origin = _origins(given, dotenvs)[str(first["loc"][0])]
             reason = first["msg"].removeprefix("Value error, ")
             raise ConfigError(f"{origin} is {value!r}: {reason.lower()}") from None
-        settings._folder = folder
+        settings._folder, settings._dotenvs = folder, dotenvs
         return settings
 
     @property
@@ -250,15 +265,16 @@ class Settings(
         """Read a variable that is not a setting, such as an upstream's key."""
         if self._folder is None:
             return variable(name)
-        return os.environ.get(name, "").strip() or self._folder.variables.get(name, "").strip()
+        return _first_value(name, self._dotenvs.values())
 
     def warn_of_unused(self) -> None:
         """Warn about misspelt variables, and about settings that another setting overrides."""
         for key in _unknown(_environment()):
             log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
-        for key in self._folder.variables if self._folder else ():
-            if key.lower() in Settings.model_fields and key not in BARE:
-                log.warning("%s in %s is not read; did you mean %s%s?", key, DOTENV, PREFIX, key)
+        for path, variables in self._dotenvs.items():
+            for key in variables:
+                if key.lower() in _ALL_NAMES and key not in BARE:
+                    log.warning("%s in %s is not read; did you mean %s%s?", key, path, PREFIX, key)
         for name in ("model_repo", "model_file"):
             if self.model and getattr(self, name):
                 log.warning("`%s` has no effect, since the model is given as %s", name, self.model)
@@ -268,10 +284,10 @@ _ALL_NAMES = (*Settings.model_fields, *ALIASES.values())
 Found = dict[str, tuple[Any, str]]
 
 
-def _origins(flags: Mapping[str, object], folder: FolderFiles) -> Found:
+def _origins(flags: Mapping[str, object], dotenvs: DotenvFiles) -> Found:
     """For an error message: the value of each setting that was given, and where it was given."""
     found: Found = {name: (value, "--" + name.replace("_", "-")) for name, value in flags.items()}
-    for where, variables in (("the environment", _environment()), (DOTENV, folder.variables)):
+    for where, variables in (("the environment", _environment()), *dotenvs.items()):
         for name in Settings.model_fields:
             for key in _variables_of(name):
                 if value := variables.get(key, "").strip():
@@ -300,21 +316,30 @@ def _environment() -> dict[str, str]:
 
 def variable(name: str) -> str:
     """Read a variable that is not a setting from the environment, or else from `.env`."""
-    return os.environ.get(name, "").strip() or _read_dotenv().get(name, "").strip()
+    return _first_value(name, map(_read_dotenv, (DOTENV, user_dotenv())))
 
 
-def _read_dotenv() -> dict[str, str]:
-    return parse_dotenv(read_text(DOTENV)) if DOTENV.is_file() else {}
+def _first_value(name: str, dotenvs: Iterable[Mapping[str, str]]) -> str:
+    values = (variables.get(name, "").strip() for variables in chain([os.environ], dotenvs))
+    return next(filter(None, values), "")
 
 
-def parse_dotenv(text: str, skip_bad_lines: bool = False) -> dict[str, str]:
+def user_dotenv() -> Path:
+    return user_config_path("simonlm") / DOTENV
+
+
+def _read_dotenv(path: Path) -> dict[str, str]:
+    return parse_dotenv(read_text(path), path=path) if exists(path) and path.is_file() else {}
+
+
+def parse_dotenv(text: str, skip_bad_lines: bool = False, path: Path = DOTENV) -> dict[str, str]:
     variables = {}
     for line in parse_stream(io.StringIO(text)):
         if (line.error or (line.key and line.value is None)) and not skip_bad_lines:
             # The line itself is not quoted, since it may hold a key.
             bad = line.original.string
             number = line.original.line + bad[: len(bad) - len(bad.lstrip())].count("\n")
-            raise ConfigError(f"{DOTENV}, line {number}, can't be read; write it as NAME=value")
+            raise ConfigError(f"{path}, line {number}, can't be read; write it as NAME=value")
         if line.key:
             variables[line.key.upper()] = line.value or ""
     return variables

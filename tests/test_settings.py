@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from scripts import settings_reference
 from simonlm.cli.main import app
 from simonlm.errors import ConfigError
-from simonlm.settings import ALIASES, Settings
+from simonlm.settings import ALIASES, Settings, user_dotenv
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
@@ -123,3 +123,17 @@ def test_a_setting_that_another_overrules_is_a_warning(caplog):
 
 def test_an_unknown_users_home_is_a_plain_path():
     assert Settings(cache_dir="~no-such-user/x").cache_dir == Path("~no-such-user/x")
+
+
+def test_the_config_folders_env_file_is_the_weakest_source(monkeypatch):
+    user_dotenv().parent.mkdir(parents=True)
+    user_dotenv().write_text("SIMONLM_PORT=1\nN_CTX=1\nMAX_TOKENS=1\nA_KEY=weak\nB_KEY=weak")
+    Path(".env").write_text("PORT=2\nSIMONLM_N_CTX=\nA_KEY=strong")
+    monkeypatch.setenv("SIMONLM_MAX_TOKENS", "3")
+    settings = Settings.load()
+    assert (settings.port, settings.n_ctx, settings.max_tokens) == (2, 1, 3)
+    assert (settings.variable("A_KEY"), settings.variable("B_KEY")) == ("strong", "weak")
+    for mistake in ("N_CTX=lots", "SIMONLM_NCTX=1", "N_CTX 1"):
+        user_dotenv().write_text(mistake)
+        with pytest.raises(ConfigError, match=r"config/simonlm/\.env"):
+            Settings.load()
