@@ -23,8 +23,13 @@ INPUTS = "{inputs}"
 UPSTREAM_KEYS = ("model", "api_key_env")
 LOCAL_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type"),
-    *("template", "warm", "tool_loop_limit"),
+    *("template", "warm", "tool_loop_limit", "lora", "idle_seconds"),
 )
+LOAD_KEYS = (
+    *("repo", "file", "quant", "path", "convert_from", "lora", "n_ctx", "n_gpu_layers", "kv_type"),
+    *("template", "warm", "tool_loop_limit", "temperature_cap"),
+)
+"""The keys that a model's process is loaded with. The rest can change while it runs."""
 FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
 """Matches the URL of a file to download, which is never an upstream's base URL."""
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
@@ -52,6 +57,19 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
+class Adapter(_Table, frozen=True):
+    """A LoRA adapter in GGUF format."""
+
+    path: Path
+    scale: float = 1
+
+
+def _as_adapters(value: object) -> object:
+    """Accept a path, a table, or a list of either."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [{"path": item} if isinstance(item, str | Path) else item for item in items]
+
+
 class ModelEntry(SamplingKeys, frozen=True):
     repo: str | None = None
     file: str | None = None
@@ -76,6 +94,16 @@ class ModelEntry(SamplingKeys, frozen=True):
     warm: Names = ()
     overflow: Literal["error", "trim"] = "error"
     tool_loop_limit: int | None = Field(None, ge=1)
+    system: str = ""
+    lora: Annotated[tuple[Adapter, ...], BeforeValidator(_as_adapters)] = ()
+    idle_seconds: float | None = Field(None, ge=0)
+    hidden: bool = False
+
+    def loads_like(self, other: Self) -> bool:
+        return all(getattr(self, key) == getattr(other, key) for key in LOAD_KEYS)
+
+    def idle_seconds_under(self, settings: Settings) -> float:
+        return settings.idle_seconds if self.idle_seconds is None else self.idle_seconds
 
     def n_ctx_under(self, settings: Settings) -> int | None:
         return settings.n_ctx or self.n_ctx
@@ -155,10 +183,20 @@ def read_models_file(path: Path) -> ModelsFile:
     except ValueError:  # Python refuses to parse an integer of over 4,300 digits.
         raise ConfigError(f"{path} has a number that is too long; correct it") from None
     for name, entry in parsed.models.items():
-        paths = {key: expand_home(value) for key, value in entry if isinstance(value, Path)}
-        absolute = {key: path.absolute().parent / value for key, value in paths.items()}
-        parsed.models[name] = entry.model_copy(update=absolute)
+        parsed.models[name] = _with_absolute_paths(entry, path.absolute().parent)
     return parsed
+
+
+def _with_absolute_paths(entry: ModelEntry, folder: Path) -> ModelEntry:
+    changes: dict[str, object] = {
+        key: folder / expand_home(value) for key, value in entry if isinstance(value, Path)
+    }
+    if entry.lora:
+        changes["lora"] = tuple(
+            Adapter(path=folder / expand_home(adapter.path), scale=adapter.scale)
+            for adapter in entry.lora
+        )
+    return entry.model_copy(update=changes)
 
 
 def looks_like_models_file(text: str, known: Collection[str], routes: Collection[str]) -> bool:
@@ -232,7 +270,7 @@ def _match(word: str, valid: Iterable[str]) -> str | None:
 
 def _parse(text: str) -> dict[str, Any]:
     # In a pasted Windows path, `\n` and `\U` are not meant as escapes.
-    windows_path = r"""(?m)^(\s*(?:path|template)\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
+    windows_path = r"""(?m)^(\s*(?:path|template|lora)\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
     return tomllib.loads(re.sub(windows_path, r"\1'\2'", text))
 
 
@@ -252,5 +290,6 @@ def _explain(error: ErrorDetails) -> str:
     if len(table) == 2 and isinstance(error["input"], dict):
         return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
     kinds: dict[str, type[BaseModel]] = {"models": ModelEntry, "tasks": TaskEntry}
-    valid = _valid_keys(kinds[table[0]] if table else ModelsFile)
+    kind = kinds[table[0]] if table else ModelsFile
+    valid = _valid_keys(Adapter if table[2:3] == ["lora"] else kind)
     return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"

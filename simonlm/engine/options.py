@@ -1,5 +1,6 @@
 """The options that one model's engine is loaded with."""
 
+from pathlib import Path
 from typing import Literal
 
 from simonlm.settings import EngineSettings
@@ -11,5 +12,7 @@ class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
     """The engine's settings, plus what differs by model. None leaves a value to the memory plan."""
 
     kv_type: KvType = "f16"
+    lora: tuple[tuple[Path, float], ...] = ()
+    """Each LoRA adapter's GGUF and scale."""
     ram: int | None = None
     """Bytes of RAM that other models leave. The OS counts their mapped weights as available."""

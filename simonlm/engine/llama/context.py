@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from simonlm.engine.backend import KVCacheFull, Logits, LogitsRow, SequenceInput, State, new_state
+from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.backend_sampling import BackendSamplers
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.library import binding, last_error
@@ -40,11 +41,13 @@ class LlamaContext:
         config: EngineConfig,
         threads: int,
         kv_type: KvType,
+        adapters: Adapters,
         *,
         backend_sampling: bool,
     ) -> None:
         self._llama = llama = binding()
         self._model = model
+        self._adapters = adapters
         self._handle: Any = None
         self._threads = threads
         self._kv_type = KV_TYPES[kv_type]
@@ -240,6 +243,7 @@ class LlamaContext:
 
     def _set_handle(self, handle: Any, cells: int) -> None:
         self._handle = handle
+        self._adapters.apply(handle)
         self._memory = self._llama.llama_get_memory(handle)
         self.cells: int = cells
         # llama.cpp lowers `n_batch` to fit a small KV cache, and aborts on a larger batch.

@@ -35,6 +35,7 @@ class Embedder(Weights):
             raise ModelError(
                 f"{path} doesn't pool its tokens into a vector; use an embedding model"
             )
+        self.adapters.apply(self._context)
         self._n_embd = llama.llama_model_n_embd_out(self.handle)
         self._batch = Batch(self.n_ctx)
 

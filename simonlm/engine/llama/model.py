@@ -8,6 +8,7 @@ from typing import Any
 from simonlm.engine import machine
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama import devices, kernels
+from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import read_model_info, split_files
 from simonlm.engine.llama.library import binding, c_function, last_error
@@ -49,6 +50,7 @@ class Weights:
             cpu_kernels = f"{isa} kernels"
             kernels.release_mapped_pages(split_files(str(path)))
         self.handle = self._loader.model
+        self.adapters = Adapters(self.handle, options.lora)
         self.metadata: dict[str, str] = self._loader.gguf_metadata
         self.vocabulary = LlamaVocabulary(self.handle)
         device = " + ".join(gpu.name for gpu in gpus) if config.gpu_layers else "the CPU"
@@ -75,10 +77,15 @@ class Model(Weights):
         if backend_sampling is None:
             backend_sampling = config.on_gpu == 1
         self.context = LlamaContext(
-            self.handle, config, self.threads, options.kv_type, backend_sampling=backend_sampling
+            self.handle,
+            config,
+            self.threads,
+            options.kv_type,
+            self.adapters,
+            backend_sampling=backend_sampling,
         )
-        stats = {name: Path(name).stat() for name in split_files(str(path.absolute()))}
-        files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+        files = [_stamp(Path(name)) for name in split_files(str(path.absolute()))]
+        files += [(*_stamp(adapter), scale) for adapter, scale in options.lora]
         # The device decides on flash attention, and so on the KV cache's layout.
         self.identity = files, binding().__version__, bool(config.gpu_layers), options.kv_type
         """Everything that a saved state depends on. The disk cache uses it as a key."""
@@ -106,6 +113,11 @@ class Model(Weights):
     def close(self) -> None:
         self.context.close()
         super().close()
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    stat = path.stat()
+    return str(path), stat.st_size, stat.st_mtime_ns
 
 
 class _BufferOverride(ctypes.Structure):  # llama_model_tensor_buft_override
