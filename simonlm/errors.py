@@ -98,6 +98,10 @@ class NotReady(Unavailable):
     retry_after = 10
 
 
+class LoadCancelled(Unavailable):
+    """An unload has cancelled the download or the load that a request was waiting for."""
+
+
 class UpstreamError(Unavailable):
     code = "upstream_unavailable"
 

@@ -14,6 +14,7 @@ from simonlm.api import openapi, replies
 from simonlm.api.access_control import MAX_ORIGIN_CHARACTERS, AccessControl, origin_pattern
 from simonlm.api.anthropic.routes import ANTHROPIC
 from simonlm.api.dialect import error_response
+from simonlm.api.model_control import model_control_routes
 from simonlm.api.openai.routes import OPENAI
 from simonlm.api.page.routes import page_routes
 from simonlm.api.request_log import REQUEST_ID_HEADER, RequestLog
@@ -39,6 +40,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         app.include_router(dialect.routes(service, settings))
     app.include_router(task_routes(service, settings))
     app.include_router(token_routes(service, settings))
+    app.include_router(model_control_routes(service, settings))
     app.include_router(page_routes(settings))
 
     @app.get("/web-search", tags=["Search"], **openapi.describe(openapi.SearchResults))

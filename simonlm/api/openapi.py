@@ -231,11 +231,20 @@ class Model(TypedDict):
     requests: int
     on_gpu: float | None
     embeddings: bool
+    memory_bytes: int | None
+    seconds_to_unload: float | None
     type: Literal["model"]
     display_name: str
     created_at: str
     lifecycle: Literal["active"]
     max_tokens: int | None
+
+
+class ModelChange(TypedDict):
+    success: Literal[True]
+    model: str
+    state: ModelState
+    requests: int
 
 
 class Models(TypedDict):

@@ -3,8 +3,11 @@
 import asyncio
 import errno
 import gc
+import os
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -17,6 +20,7 @@ from simonlm.api.connections import BoundedConnection, ConnectionLimits
 from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
 from simonlm.settings import Settings
+from simonlm.worker.spawn import discard_spares
 
 
 def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
@@ -29,6 +33,7 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
         port = listener.getsockname()[1]
         server = _Server(service, settings, lambda model: on_ready(port, model))
         gc.freeze()  # A full collection holds the GIL, so make it skip the objects of start-up.
+        gc.enable()
         server.run([listener])
     if server.failure:
         raise server.failure
@@ -50,13 +55,19 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self.failure: Exception | None = None
         self._service, self._ready, self._grace = service, ready, settings.grace_seconds
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._stops_with_terminal = _has_terminal() and not under_nohup
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._starting = asyncio.create_task(self._load_first_model())
+        self._reloading = asyncio.create_task(self._service.reload_on_change())
+        if threading.current_thread() is threading.main_thread():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._starting.cancel()
+        self._reloading.cancel()
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._grace)
         await self._service.close(Unavailable("the server is shutting down; try again shortly"))
@@ -69,6 +80,22 @@ class _Server(uvicorn.Server):
             self._ready(await self._service.start())
         except Exception as error:
             self.failure, self.should_exit = error, True
+        discard_spares()  # An upstream needs no model process.
+
+    def _on_hangup(self) -> None:
+        """SIGHUP asks for a reload, unless it means that our terminal has closed."""
+        if self._stops_with_terminal and not _has_terminal():
+            self.should_exit = True
+        else:
+            self._service.reload()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def listen(host: str, port: int) -> socket.socket:

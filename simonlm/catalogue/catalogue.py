@@ -1,7 +1,6 @@
-"""The catalogue: the models, aliases, routes and tasks of all `models.toml` files, merged."""
+"""The catalogue: the models, aliases, routes and tasks of `models.toml` files and the registry."""
 
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Self
 
 from platformdirs import user_config_path
 
+from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.entries import ModelEntry, TaskEntry, read_models_file
-from simonlm.engine.llama.header import SPLIT
+from simonlm.catalogue.gguf_selection import stem
 from simonlm.errors import ConfigError, SimonError, UnknownModel
 from simonlm.settings import Settings
 from simonlm.userfiles import exists, expand_home, nearest
@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 DEFAULT, EMBEDDINGS = "default", "embeddings"
 FOLDER_FILE = Path("models.toml")
-HUB_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
 
 
 @dataclass
@@ -27,12 +26,16 @@ class Catalogue:
     models: dict[str, ModelEntry] = field(default_factory=dict)
     routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
+    records: registry.Records = field(default_factory=dict)
+    """The models that come from the registry, less those whose names the user's files take."""
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
-        """Load the built-in `models.toml`, then the user's, then the model named in settings."""
+    def load(cls, settings: Settings, records: registry.Records | None = None) -> Self:
+        """Load the shipped models, the registry (or `records`), the user's, and the chosen one."""
         catalogue = cls()
-        for path in _files(settings):
+        catalogue._add_file(shipped_file())
+        catalogue._add_records(registry.read() if records is None else records)
+        for path in _users_files(settings):
             catalogue._add_file(path)
         for route, members in catalogue.routes.items():
             catalogue.routes[route] = tuple(
@@ -52,7 +55,11 @@ class Catalogue:
     def load_ignoring_errors(cls, settings: Settings) -> Self:
         """Like `load`, but skips what is invalid, such as a route to an ignored file's model."""
         catalogue = cls()
-        for path in _files(settings):
+        with suppress(ConfigError):
+            catalogue._add_file(shipped_file())
+        with suppress(ConfigError):
+            catalogue._add_records(registry.read())
+        for path in _users_files(settings):
             with suppress(ConfigError):
                 catalogue._add_file(path)
         models_only = Catalogue(catalogue.models)
@@ -86,21 +93,33 @@ class Catalogue:
         """The models that may answer to a name, in fallback order. Only a route has several."""
         if found := self._find(name or DEFAULT):
             return found
-        known = ", ".join([*self.models, *self.routes])
-        raise UnknownModel(f"there is no model {name!r:.200}; use one of: {known}", "model")
+        listed = [model for model, entry in self.models.items() if not entry.hidden]
+        advice = f"use one of: {', '.join([*listed, *self.routes])}"
+        if len(name or "") <= 200 and hub_names.HUB_NAME.fullmatch(name or ""):
+            advice = f"run `simonlm pull {name}` on the server, or {advice}"
+        raise UnknownModel(f"there is no model {name!r:.200}; {advice}", "model")
 
     def _find(self, name: str) -> tuple[str, ...]:
         names = self.names()
         lowercase = {key.lower(): members for key, members in names.items()}
         return names.get(name) or lowercase.get(name.lower(), ())
 
+    def _add_records(self, records: registry.Records) -> None:
+        self.records = dict(records)
+        self.models |= {name: record.entry for name, record in records.items()}
+
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
+        defined = [name for name, e in file.models.items() if e.repo or e.path or e.url]
+        aliases = [alias for entry in file.models.values() for alias in entry.aliases]
+        taken = {name.lower() for name in (*defined, *aliases, *file.routes)}
+        for name in [name for name in self.records if name.lower() in taken]:
+            del self.records[name], self.models[name]
         for name, entry in file.models.items():
-            if entry.repo or entry.path or entry.url:
+            if name in defined:
                 self.models[name] = entry
             elif name in self.models:  # An entry with no source overrides keys of an earlier one.
-                changes = entry.model_dump(exclude_unset=True)
+                changes = {key: getattr(entry, key) for key in entry.model_fields_set}
                 if entry.quant and not self.models[name].file_has_quant(entry.quant):
                     changes["file"] = None  # A named file would overrule the new `quant`.
                 self.models[name] = self.models[name].model_copy(update=changes)
@@ -126,6 +145,10 @@ class Catalogue:
         """Make the model that the settings name the default, under API_MODEL_ID if that is set."""
         public_name = settings.api_model_id
         if settings.model and (known := self._find(settings.model)):
+            record = self.records.get(known[0])
+            if record and record.entry.repo and settings.model in record.entry.aliases:
+                # `serve owner/repo` serves under that name, whether or not it has been pulled.
+                public_name = public_name or settings.model
             if len(known) > 1 or not public_name:
                 self.routes[DEFAULT] = known
                 chosen = None
@@ -159,23 +182,20 @@ class Catalogue:
             if (entry.repo, entry.file) == (repo, file):
                 return name, entry
         entry = ModelEntry(repo=repo, file=file) if repo else self._entry_for(file)[1]
-        return _stem(file), entry
+        return stem(file), entry
 
     def _entry_for(self, model: str) -> tuple[str, ModelEntry]:
-        """A name and an entry for a path or an `owner/repo[:QUANT]`."""
+        """A name and an entry for a path, an `owner/repo[:QUANT]` or a page on the Hub."""
         path = expand_home(model)
-        if exists(path) or path.suffix.lower() == ".gguf" or model.startswith(("/", ".", "~")):
-            return _stem(str(path.absolute())), ModelEntry(path=path.absolute())
-        if hub := HUB_NAME.fullmatch(model):
-            return model, ModelEntry(repo=hub["repo"], quant=hub["quant"])
+        is_gguf = path.suffix.lower() == ".gguf" and not hub_names.HUB_HOST.match(model.strip())
+        if exists(path) or is_gguf or model.startswith(("/", ".", "~")):
+            return stem(str(path.absolute())), ModelEntry(path=path.absolute())
+        if on_hub := hub_names.parse(model):
+            return on_hub
         raise ConfigError(
             f"{model!r} is not a model's name, a path or an owner/repo; "
             f"did you mean {nearest(model, self.models)}?"
         )
-
-
-def _stem(path: str) -> str:
-    return SPLIT.sub("", Path(path).name).removesuffix(".gguf")
 
 
 def shipped_file() -> Path:
@@ -184,11 +204,18 @@ def shipped_file() -> Path:
     return next(p for d in (package, package.parent) if (p := d / "models.toml").exists())
 
 
-def _files(settings: Settings) -> list[Path]:
-    """The `models.toml` files to load. A later file overrides an earlier one."""
-    shipped = shipped_file()
-    found = [user_config_path("simonlm") / "models.toml"]
-    if settings.reads_folder_models:
-        found.append(FOLDER_FILE)
-    users_files = [path for path in found if path.is_file() and not path.samefile(shipped)]
-    return [shipped, *users_files, *([settings.models] if settings.models else [])]
+def watched_files(settings: Settings) -> list[Path]:
+    """Every file that the catalogue is loaded from, or would be if it existed."""
+    named = [settings.models] if settings.models else []
+    return [registry.path(), shipped_file(), *_optional_files(settings), *named]
+
+
+def _optional_files(settings: Settings) -> list[Path]:
+    in_folder = [FOLDER_FILE] if settings.reads_folder_models else []
+    return [user_config_path("simonlm") / "models.toml", *in_folder]
+
+
+def _users_files(settings: Settings) -> list[Path]:
+    """The user's `models.toml` files. A later file overrides an earlier one."""
+    found = [p for p in _optional_files(settings) if p.is_file() and not p.samefile(shipped_file())]
+    return [*found, *([settings.models] if settings.models else [])]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from filelock import FileLock
 from huggingface_hub import constants, scan_cache_dir
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.gguf_selection import choose_gguf, quant_of
+from simonlm.catalogue.gguf_selection import choose_gguf, is_model
 from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.hub_names import name_of_file
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
 from simonlm.engine.llama.header import Truncated, check_gguf, split_files
 from simonlm.engine.llama.library import binding
@@ -43,6 +44,23 @@ def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks = NO_
             raise
         log.warning("%s. Converting %s instead.", error, entry.convert_from)
         return _from_hub(_conversion_source(entry), settings, callbacks)
+
+
+def prefetch(entry: ModelEntry, settings: Settings) -> None:
+    """Download what `fetch` will need. This works before llama.cpp is installed."""
+    if not entry.repo or on_disk(entry, settings):
+        return
+    repository = Repository(entry.repo, settings.hf_token)
+    try:
+        files = [] if entry.file else repository.files()
+        if file := entry.file or choose_gguf(files, entry.quant):
+            repository.download(split_files(file))
+        else:
+            download_safetensors(repository, files)
+    except ModelError:
+        if not entry.convert_from:
+            raise
+        prefetch(_conversion_source(entry), settings)
 
 
 def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
@@ -81,14 +99,19 @@ def stored_models(settings: Settings) -> dict[str, Path]:
     found = {}
     for path in sorted(settings.cache_dir.glob("converted/*--*/*.gguf")):
         found[f"{path.parent.name.replace('--', '/', 1)}:{path.stem}"] = path
+    for repo, file, path in cached_ggufs():
+        found[name_of_file(repo, file)] = path
+    return found
+
+
+def cached_ggufs() -> Iterator[tuple[str, str, Path]]:
+    """The repository, the name in it and the path of each model in the Hugging Face cache."""
     for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*")):
         repo = folder.name.removeprefix("models--").replace("--", "/", 1)
-        for path in sorted(folder.glob("snapshots/**/*.gguf")):
-            is_first_part = split_files(path.name)[0] == path.name
-            if is_first_part and choose_gguf([path.name], None) and path.exists():
-                quant = quant_of(path.name)
-                found[f"{repo}:{quant}" if quant else repo] = path
-    return found
+        for snapshot in sorted(folder.glob("snapshots/*")):
+            for path in sorted(snapshot.rglob("*.gguf")):
+                if is_model(path.name) and path.exists():
+                    yield repo, path.relative_to(snapshot).as_posix(), path
 
 
 def size_of(path: Path) -> int:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from simonlm.engine.llama.header import SPLIT
+from simonlm.engine.llama.header import SPLIT, split_files
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 PREFERRED_BITS = (4, 5, 6, 8, 3, None, 16, 2, 1, 32)
@@ -30,6 +30,16 @@ def choose_gguf(files: Iterable[str], quant: str | None) -> str | None:
             if has_quant(name, candidate):
                 return name
     return None if quant else min(models, key=_rank, default=None)
+
+
+def is_model(name: str) -> bool:
+    """Whether a file is a model's GGUF, or the first part of one."""
+    return _may_be_a_model(name) and split_files(name)[0] == name
+
+
+def stem(path: str) -> str:
+    """A GGUF's name, without its folder, its part number and its suffix."""
+    return SPLIT.sub("", path.rpartition("/")[2]).removesuffix(".gguf")
 
 
 def has_quant(name: str, quant: str) -> bool:

@@ -57,7 +57,7 @@ class Repository:
     def files(self) -> list[str]:
         reporter = _Reporter(self.name, self._callbacks)
         with self._as_model_error(), self._connect(reporter) as client:
-            return client.list_files()
+            return list(client.list_files())
 
     def download(
         self,

@@ -75,17 +75,30 @@ class HubClient:
     def close(self) -> None:
         self._http.close()
 
-    def list_files(self) -> list[str]:
+    def search(self, words: str, limit: int) -> dict[str, int]:
+        """The GGUF repositories whose names match, each with its downloads in the last month."""
+        query = {"search": words, "filter": "gguf", "sort": "downloads", "limit": str(limit)}
+        url = httpx2.URL(f"{constants.ENDPOINT}/api/models", params=query)
+        response = self.retrying(partial(self._get_page, url))
+        try:
+            found = response.json()[:limit]
+            return {str(item["id"]): int(item.get("downloads", 0)) for item in found}
+        except (ValueError, TypeError, KeyError):
+            raise _not_the_hub() from None
+
+    def list_files(self) -> dict[str, int]:
+        """Each file's size in bytes, by its path in the repository."""
         first = httpx2.URL(f"{constants.ENDPOINT}/api/models/{self._repo}/tree/main?recursive=true")
-        url, names = first, []
+        url, sizes = first, dict[str, int]()
         for _ in range(MAX_LISTING_PAGES):
             response = self.retrying(partial(self._get_page, url))
             try:
-                names += [str(item["path"]) for item in response.json() if item["type"] == "file"]
+                files = [item for item in response.json() if item["type"] == "file"]
+                sizes |= {str(file["path"]): int(file.get("size") or 0) for file in files}
             except (ValueError, TypeError, KeyError):
                 raise _not_the_hub() from None
             if not (link := response.links.get("next")):
-                return names
+                return sizes
             # A mirror's links may point at the real Hub, which must not get the mirror's token.
             url = response.url.join(link["url"]).copy_with(scheme=first.scheme, netloc=first.netloc)
         raise HubFailure(f"its listing has over {MAX_LISTING_PAGES} pages; name the `file` to use")

@@ -1,10 +1,11 @@
 """`simonlm chat`: chat through the running server if there is one, or else load a model here."""
 
 import asyncio
+import re
 import sys
 import time
 from collections.abc import Callable
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from rich.console import Console
 
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.cli.line_editor import LineEditor
 from simonlm.cli.server_client import auth_headers, base_url, forwarded_names, served_models
 from simonlm.cli.terminal import printable
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
@@ -32,7 +34,17 @@ from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
 from simonlm.userfiles import decode
 
-HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves."
+HINT = "/help lists the commands, and /bye leaves."
+HELP = """\
+/model [NAME]  Go on with another model, or list them
+/clear         Forget the conversation
+/bye           Leave, as Ctrl-D does
+/help          Show this
+
+Ctrl-C stops a reply. A paste stays one message until you press Enter.
+For a new line press Alt-Enter, or put the message between \"\"\" and \"\"\"."""
+COMMAND = re.compile(r"/([a-z]+|\?)(?:[ \t]+(.+))?")
+"""A line such as `/usr/bin/env is missing` is a message."""
 
 stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -67,6 +79,7 @@ class ChatClient:
         self._loop = asyncio.Runner()
         self._backend: Service | Upstream
         self._chat: Callable[[ChatRequest], Events]
+        self._settings = settings
         served = served_models(settings)
         # A running server's settings decide whether and where a search goes.
         search = WebSearch(settings) if served is None else ServerSearch(settings)
@@ -92,6 +105,14 @@ class ChatClient:
             if answer and not answer[-1].endswith("\n"):
                 print(flush=True)
         return "".join(answer), False
+
+    def model_lines(self) -> list[str]:
+        if isinstance(self._backend, Service):
+            models = [(c.name, c.state) for c in self._backend.cards() if not c.embeds]
+        else:
+            served = served_models(self._settings, with_hidden=False) or []
+            models = [(m["id"], m["state"]) for m in served if not m["embeddings"]]
+        return [f"  {name} ({state.replace('_', ' ')})" for name, state in models]
 
     def close(self) -> None:
         with self._loop:
@@ -145,10 +166,11 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
     if not (question or sys.stdin.isatty()):
         raise BadRequest("there is nothing to ask; give a question as an argument or in the pipe")
     reply_log.disabled = True  # The log would repeat the warnings that are printed under a reply.
+    if not question:
+        with closing(Conversation(settings, replace(base_request, truncate=True))) as conversation:
+            conversation.run()
+        return 0
     with closing(ChatClient(settings)) as client:
-        if not question:
-            _run_interactive(client, replace(base_request, truncate=True))
-            return 0
         messages = (*base_request.messages, Message("user", question))
         request = replace(base_request, messages=messages, search_query=typed)
         if request.web_search and not typed.strip():
@@ -158,32 +180,58 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
         return 130 if interrupted else 0
 
 
-def _run_interactive(client: ChatClient, base_request: ChatRequest) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401 - The import gives `input` line editing and history.
-    stderr.print(HELP, style="dim")
-    history = base_request.messages
-    while (line := _read_line()) not in ("/exit", "/quit"):
-        if line == "/clear":
-            history = base_request.messages
-        elif line:
-            messages = (*history, Message("user", line))
+class Conversation:
+    """The interactive loop: its history and its slash commands."""
+
+    def __init__(self, settings: Settings, base_request: ChatRequest) -> None:
+        self._settings, self._base_request = settings, base_request
+        self._history = base_request.messages
+        self._client = ChatClient(settings)
+
+    def run(self) -> None:
+        editor = LineEditor()
+        stderr.print(HINT, style="dim")
+        while True:
             try:
-                answer, interrupted = client.reply(replace(base_request, messages=messages))
+                text = editor.read()
+                command = COMMAND.fullmatch(text.strip())
+                if command and command[1] in ("bye", "exit", "quit"):
+                    return
+                if command:
+                    self._run_command(command[1], command[2])
+                elif text:
+                    self._send(text)
+            except KeyboardInterrupt:
+                stderr.print(HINT, style="dim")
+            except EOFError:
+                return
             except SimonError as error:
                 stderr.print(printable(f"error: {error}"), style="red")
-                continue
-            if answer:
-                history = (*messages, Message("assistant", answer))
-            stderr.print("(stopped)\n" if interrupted else "", style="dim")
 
+    def close(self) -> None:
+        self._client.close()
 
-def _read_line() -> str:
-    try:
-        return input("> ").encode(errors="replace").decode().strip()
-    except KeyboardInterrupt:
-        stderr.print(f"\n{HELP}", style="dim")
-        return ""
-    except EOFError:
-        stderr.print()
-        return "/exit"
+    def _send(self, text: str) -> None:
+        messages = (*self._history, Message("user", text))
+        answer, interrupted = self._client.reply(replace(self._base_request, messages=messages))
+        if answer:
+            self._history = (*messages, Message("assistant", answer))
+        stderr.print("(stopped)\n" if interrupted else "", style="dim")
+
+    def _run_command(self, name: str, argument: str | None) -> None:
+        if name in ("help", "?"):
+            stderr.print(HELP)
+        elif name == "clear":
+            self._history = self._base_request.messages
+            stderr.print("The conversation is forgotten.", style="dim")
+        elif name == "model" and argument:
+            settings = self._settings.model_copy(update={"model": argument})
+            previous, self._client = self._client, ChatClient(settings)
+            self._settings = settings
+            previous.close()
+            stderr.print(printable(f"The conversation goes on with {argument}."), style="dim")
+        elif name == "model":
+            stderr.print(printable(f"Talking to {self._settings.model or DEFAULT}. The models:"))
+            stderr.print(printable("\n".join(self._client.model_lines())))
+        else:
+            raise BadRequest(f"there is no command /{name}; /help lists them")

@@ -151,7 +151,7 @@ def _models(settings: Settings) -> Iterator[Result]:
     catalogue = Catalogue.load(settings)
     yield Result(f"{len(catalogue.models)} models, {len(catalogue.routes)} routes")
     for name, entry in catalogue.models.items():
-        for path in (entry.path, entry.template):
+        for path in (entry.path, entry.template, *(adapter.path for adapter in entry.lora)):
             if path and not path.exists():
                 yield Result(f"{name}: {path} is missing", "problem", "correct the path")
         if entry.api_key_env and not settings.variable(entry.api_key_env):

@@ -34,17 +34,18 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(**given: object) -> None:
-            from simonlm.cli.trust import FolderTrust
-
             with reporting_errors():
                 logs.configure("info")
                 values = {name: given[name] for name in Settings.model_fields & given.keys()}
                 for name, alias in ALIASES.items():
                     if given.get(alias) is not None:
                         values[name] = given[alias]
-                settings = (
-                    FolderTrust(values, names).settings() if names else Settings.load(**values)
-                )
+                if names:
+                    from simonlm.cli.trust import FolderTrust
+
+                    settings = FolderTrust(values, names).settings()
+                else:
+                    settings = Settings.load(**values)
                 logs.configure(settings.log_level, settings.log_json)
                 command(settings=settings, **{name: given[name] for name in own})
 

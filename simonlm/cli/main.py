@@ -21,11 +21,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-MODEL_HELP = "A catalogue name, a GGUF path, a safetensors folder or owner/repo[:QUANT]."
+MODEL_HELP = "A catalogue name, a GGUF path, a safetensors folder, owner/repo[:QUANT] or its URL."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
 CATALOGUE_FLAGS = ("models", "cache_dir")
 SERVER_FLAGS = ("host", "port", "api_key")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"simonlm {version('simonlm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -65,45 +82,151 @@ def chat(
     raise typer.Exit(run(settings, question or [], base_request))
 
 
-@app.command()
-@with_settings(*CATALOGUE_FLAGS, "hf_token")
-def pull(settings: Settings, model: Model = None, as_json: AsJson = False) -> None:
-    """Download or convert a model before its first use."""
+@app.command(hidden=True)
+@with_settings()
+def prefetch(settings: Settings, model: Model = None) -> None:
+    """Download what `serve` will need, without llama.cpp. `make run` does so during a build."""
     from simonlm.cli import models
 
-    name, path = models.pull(settings)
+    models.prefetch(settings)
+
+
+@app.command()
+@with_settings(*CATALOGUE_FLAGS, "hf_token")
+def pull(
+    settings: Settings,
+    model: Model = None,
+    new_name: Annotated[str | None, typer.Option("--as", help="A name for the model.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download or convert a model. A running server then answers to its name."""
+    from simonlm.cli import registered
+
+    name, path = registered.pull(settings, new_name)
     typer.echo(json.dumps({"name": name, "path": str(path)}) if as_json else f"{name}: {path}")
+
+
+@app.command("import")
+@with_settings(*CATALOGUE_FLAGS)
+def import_models(settings: Settings, as_json: AsJson = False) -> None:
+    """Serve the GGUFs of Ollama, LM Studio and llama.cpp, where they are and under their names."""
+    from simonlm.cli import registered
+
+    registered.import_all(settings, as_json)
+
+
+@app.command()
+@with_settings("hf_token", "max_memory_bytes")
+def search(
+    settings: Settings,
+    words: Annotated[list[str], typer.Argument(help="Words of a repository's name.")],
+    limit: Annotated[int, typer.Option(min=1, max=100, help="How many to list.")] = 15,
+    as_json: AsJson = False,
+) -> None:
+    """Find GGUF repositories on the Hub, with their sizes and whether they fit this machine."""
+    from simonlm.cli import models
+
+    models.search(settings, " ".join(words), limit, as_json)
 
 
 @app.command("list")
 @with_settings(*CATALOGUE_FLAGS)
-def list_models(settings: Settings, as_json: AsJson = False) -> None:
+def list_models(
+    settings: Settings,
+    with_hidden: Annotated[bool, typer.Option("--all", help="Include hidden models.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the models, and which of them are on this machine."""
     from simonlm.cli import models
 
-    models.show_all(settings, as_json)
+    models.show_all(settings, with_hidden, as_json)
+
+
+@app.command()
+@with_settings(*CATALOGUE_FLAGS)
+def show(settings: Settings, model: Model = None, as_json: AsJson = False) -> None:
+    """Show a model's source, context length, abilities and memory."""
+    from simonlm.cli import models
+
+    models.show(settings, as_json)
 
 
 @app.command()
 @with_settings(*SERVER_FLAGS)
 def ps(settings: Settings, as_json: AsJson = False) -> None:
     """List the models that the running server has loaded."""
-    from simonlm.cli import models
+    from simonlm.cli import running
 
-    models.show_running(settings, as_json)
+    running.show(settings, as_json)
+
+
+@app.command()
+@with_settings(*SERVER_FLAGS)
+def stop(
+    settings: Settings,
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="By default, all.")] = None,
+) -> None:
+    """Unload a model from the running server, or cancel its download."""
+    from simonlm.cli import running
+
+    running.stop(settings, name)
 
 
 @app.command()
 @with_settings(*CATALOGUE_FLAGS)
 def rm(
-    settings: Settings, model: Annotated[str, typer.Argument(help="As `list` names it.")]
+    settings: Settings,
+    model: Annotated[str, typer.Argument(help="As `list` names it.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Delete another tool's file unasked.")] = False,
 ) -> None:
-    """Remove a model that was downloaded or converted, and its prefix cache on disk."""
-    from simonlm.cli import models
+    """Remove a model that was pulled, imported or downloaded, and its prefix cache on disk."""
+    from simonlm.cli import registered
 
     if not model.strip():
         raise ModelError("the name is empty; `simonlm list` shows the models")
-    models.remove(settings)
+    registered.remove(settings, yes)
+
+
+service = typer.Typer(help="Run the server in the background, from login on.", no_args_is_help=True)
+app.add_typer(service, name="service")
+
+
+@service.command("install")
+def install_service() -> None:
+    """Install and start a systemd user unit, or on a Mac a launchd agent."""
+    from simonlm.cli import autostart
+
+    with reporting_errors():
+        autostart.install()
+
+
+@service.command("status")
+def service_status() -> None:
+    """Say whether the service is installed and answers. Exits with 1 if not."""
+    from simonlm.cli import autostart
+
+    with reporting_errors():
+        raise typer.Exit(autostart.status())
+
+
+@service.command("restart")
+def restart_service(
+    if_running: Annotated[bool, typer.Option("--if-running", help="Or else do nothing.")] = False,
+) -> None:
+    """Restart the service, so that it takes new settings or a new version."""
+    from simonlm.cli import autostart
+
+    with reporting_errors():
+        autostart.restart(if_running)
+
+
+@service.command("uninstall")
+def uninstall_service() -> None:
+    """Stop and remove the service."""
+    from simonlm.cli import autostart
+
+    with reporting_errors():
+        autostart.uninstall()
 
 
 @app.command()

@@ -1,37 +1,41 @@
-"""The commands that manage models: `simonlm pull`, `list`, `ps`, `rm` and `convert`."""
+"""The commands that tell of models, `simonlm list`, `show` and `search`, and `convert`."""
 
+import asyncio
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import typer
 
-from simonlm.catalogue import fetch
-from simonlm.catalogue.catalogue import DEFAULT, HUB_NAME, Catalogue
+from simonlm.catalogue import fetch, hub_search
+from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
-from simonlm.cli import prefix_cache
-from simonlm.cli.server_client import base_url, served_models
-from simonlm.cli.terminal import print_table
-from simonlm.errors import CantFetch, ConfigError, ModelError
+from simonlm.cli.terminal import print_table, printable
+from simonlm.engine import machine
+from simonlm.engine.memory_plan import DEFAULT_CONTEXT, INITIAL_CELLS, RESERVE_BYTES
+from simonlm.errors import ModelError, SimonError
 from simonlm.settings import Settings
-from simonlm.worker.fetch_process import fetch_and_inspect
+from simonlm.worker.inspection import dedicated_gpus
+from simonlm.worker.worker import describe_model
+
+KV_SHARE = 0.15
+"""A search can't read a GGUF's header, so it allows this share of the weights for a KV cache."""
 
 
-def pull(settings: Settings) -> tuple[str, Path]:
-    """Fetch the chosen model. For a route (a fallback list), fetch the first local one we can."""
-    catalogue = Catalogue.load(settings)
-    names = [name for name in catalogue.resolve(DEFAULT) if not catalogue.models[name].url]
-    for name in names:
-        try:
-            return name, fetch_and_inspect(catalogue.models[name], settings, lambda _: None).path
-        except CantFetch as error:
-            if name == names[-1]:
-                raise
-            typer.echo(f"{name} is unavailable: {error}", err=True)
-    raise ConfigError(f"{settings.model or DEFAULT} runs on another server; name a local model")
+def prefetch(settings: Settings) -> None:
+    """Download the model that `serve` will start with. `serve` itself reports any problem."""
+    catalogue = Catalogue.load_ignoring_errors(settings)
+    for name in catalogue.routes.get(DEFAULT, ()):
+        with suppress(SimonError):
+            fetch.prefetch(catalogue.models[name], settings)
+            return
 
 
-def show_all(settings: Settings, as_json: bool) -> None:
+def show_all(settings: Settings, with_hidden: bool, as_json: bool) -> None:
     catalogue = Catalogue.load(settings)
     paths = {name: fetch.on_disk(entry, settings) for name, entry in catalogue.models.items()}
     stored = fetch.stored_models(settings)
@@ -39,44 +43,63 @@ def show_all(settings: Settings, as_json: bool) -> None:
     rows = []
     for name, path in paths.items():
         entry = catalogue.models.get(name, ModelEntry())
+        if entry.hidden and not with_hidden:
+            continue
         state = "remote" if entry.url else "not_downloaded"
         row = {"name": name, "state": "on_disk" if path else state, "aliases": entry.aliases}
         rows.append({**row, "bytes": path and fetch.size_of(path), "path": path and str(path)})
     print_table(rows, ["name", "state", "bytes", "aliases"], as_json)
 
 
-def show_running(settings: Settings, as_json: bool) -> None:
-    if (served := served_models(settings)) is None:
-        url = base_url(settings)
-        raise ConfigError(f"no server answers at {url}; start one, or give its --port")
-    active = ("loaded", "loading", "downloading", "converting")
-    rows = [model for model in served if model["state"] in active and not model["route"]]
-    for row in rows:
-        row["name"], row["context"], row["device"] = row["id"], row["context_length"], None
-        if row["on_gpu"] is not None:
-            row["device"] = f"{row['on_gpu']:.0%} GPU" if row["on_gpu"] else "CPU"
-        progress = row["progress"]
-        if progress and progress["total"] and not as_json:
-            row["state"] += f" {progress['done'] / progress['total']:.0%}"
-    print_table(rows, ["name", "state", "device", "context", "requests"], as_json)
-
-
-def remove(settings: Settings) -> None:
+def show(settings: Settings, as_json: bool) -> None:
     catalogue = Catalogue.load(settings)
-    name, *more = catalogue.resolve(DEFAULT)
-    if more:
-        raise ConfigError(f"{settings.model} is a route; name one of {', '.join([name, *more])}")
-    entry = catalogue.models[name]
-    if not (path := fetch.stored_models(settings).get(name) or fetch.on_disk(entry, settings)):
-        raise ModelError(f"{name} is not on this machine; `simonlm list` shows what is")
-    converted = path.is_relative_to(settings.cache_dir / "converted")
-    if entry.path and not converted:
-        raise ModelError(f"{path} is your own file, which we never remove; delete it yourself")
-    freed = fetch.remove(path)
-    prefix_cache.clear(settings.cache_dir, name)
-    typer.echo(f"Removed {name} ({format_size(freed)}).")
-    if converted and (source := entry.convert_from or entry.repo):
-        typer.echo(f"Other tools may use its original; `hf cache rm model/{source}` removes that.")
+    name, *fallbacks = catalogue.resolve(DEFAULT)
+    entry, record = catalogue.models[name], catalogue.records.get(name)
+    in_repo = "/".join(filter(None, [entry.repo, entry.file]))
+    facts: dict[str, Any] = {
+        "name": name,
+        "aliases": [alias for alias in entry.aliases if alias != name],
+        "fallbacks": fallbacks,
+        "source": str(entry.url or entry.path or f"huggingface.co/{in_repo}"),
+        "downloaded_by": record and record.owner,
+        "state": "remote" if entry.url else "not_downloaded",
+        "context_length": entry.n_ctx,
+        "system": entry.system,
+        "lora": [str(adapter.path) for adapter in entry.lora],
+    }
+    if path := fetch.on_disk(entry, settings):
+        facts |= _facts_on_disk(path, entry, settings)
+    if as_json:
+        typer.echo(json.dumps(facts))
+        return
+    for key, value in facts.items():
+        if value:
+            label = key.removesuffix("_bytes").replace("_", " ")
+            typer.echo(printable(f"{label:<24}{_format_fact(key, value)}"))
+    if facts["state"] == "not_downloaded" and entry.repo:
+        typer.echo(
+            printable(f"\nAfter `simonlm pull {name}`, this shows its abilities and memory.")
+        )
+
+
+def search(settings: Settings, words: str, limit: int, as_json: bool) -> None:
+    results = hub_search.search(words, limit, settings.hf_token)
+    if not (results or as_json):
+        typer.echo("No GGUF repository has that in its name; try fewer words.")
+        return
+    ram = machine.ram_for_models(settings.max_memory_bytes)
+    vram = sum(gpu.total_bytes for gpu in dedicated_gpus(ModelEntry(), settings))
+    rows = [
+        {
+            "name": result.repo,
+            "quant": result.quant,
+            "bytes": result.size,
+            "fits": None if result.size is None else _fit(result.size, ram, vram),
+            "downloads": result.downloads,
+        }
+        for result in results
+    ]
+    print_table(rows, ["name", "quant", "bytes", "fits", "downloads"], as_json)
 
 
 def convert(settings: Settings, source: str, out: Path, quant: str) -> None:
@@ -92,3 +115,37 @@ def convert(settings: Settings, source: str, out: Path, quant: str) -> None:
         repository = Repository(source, settings.hf_token)
         folder = fetch.download_safetensors(repository, repository.files())
     converter.convert(folder, out, quant)
+
+
+def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[str, Any]:
+    description = asyncio.run(describe_model(path, entry, settings))
+    info = description.info
+    n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, DEFAULT_CONTEXT)
+    return {
+        "state": "on_disk",
+        "path": str(path),
+        "size_bytes": info.weight_bytes,
+        "parameters": description.parameters,
+        "context_length": n_ctx,
+        "trained_context_length": info.n_ctx_train,
+        "abilities": list(description.abilities),
+        "memory_at_load_bytes": info.min_bytes(min(n_ctx, INITIAL_CELLS)),
+        "memory_at_full_context_bytes": info.min_bytes(n_ctx),
+    }
+
+
+def _format_fact(key: str, value: Any) -> str:
+    if key.endswith("_bytes"):
+        return format_size(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def _fit(weight_bytes: int, ram: int, vram: int) -> str:
+    needed = weight_bytes * (1 + KV_SHARE) + RESERVE_BYTES
+    if needed <= vram:
+        return "on the GPU"
+    if needed > ram + vram:
+        return "no"
+    return "partly on the GPU" if vram else "yes"

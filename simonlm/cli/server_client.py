@@ -1,4 +1,4 @@
-"""A client that finds the running server at the settings' host and port, and lists its models."""
+"""A client that finds the running server at the settings' host and port, and calls it."""
 
 import json
 from itertools import islice
@@ -11,6 +11,7 @@ from simonlm.settings import Settings
 
 MAX_PROBE_CHUNKS = 4
 """SimonLM's reply to `GET /` fits in this many chunks. Another program's page may never end."""
+UNLOAD_SECONDS = 60
 
 
 def base_url(settings: Settings, port: int | None = None) -> str:
@@ -33,13 +34,14 @@ def is_running(settings: Settings) -> bool:
             return False
 
 
-def served_models(settings: Settings) -> list[dict[str, Any]] | None:
+def served_models(settings: Settings, with_hidden: bool = True) -> list[dict[str, Any]] | None:
     """The models in the server's `GET /v1/models`, or None if no server is running."""
     if not is_running(settings):  # Another program on the port must never be sent the API key.
         return None
     with _client(settings) as client:
         try:
-            response = client.get("/v1/models", headers=auth_headers(settings))
+            path = "/v1/models?hidden=true" if with_hidden else "/v1/models"
+            response = client.get(path, headers=auth_headers(settings))
             body = response.json()
         except (httpx2.HTTPError, ValueError):
             return None
@@ -48,6 +50,24 @@ def served_models(settings: Settings) -> list[dict[str, Any]] | None:
     if response.status_code != 200:
         raise ConfigError(f"the server at {client.base_url} says: {body['error']['message']}")
     return list(body["data"])
+
+
+def unload(settings: Settings, model: str) -> dict[str, Any]:
+    """Call `served_models` first, which checks that the port is a SimonLM server's."""
+    with _client(settings) as client:
+        try:
+            response = client.post(
+                "/models/unload",
+                content=json.dumps({"model": model}),
+                headers=auth_headers(settings),
+                timeout=UNLOAD_SECONDS,
+            )
+            body: dict[str, Any] = response.json()
+        except (httpx2.HTTPError, ValueError):
+            raise ConfigError(f"the server at {client.base_url} didn't answer; try again") from None
+    if response.status_code != 200:
+        raise ConfigError(body["error"]["message"])
+    return body
 
 
 def forwarded_names(served: list[dict[str, Any]]) -> set[str]:

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing, closing, nullcontext
 from dataclasses import replace
 from typing import cast
@@ -72,7 +72,7 @@ class ZeroGpuTarget(Target):
     def status(self) -> ModelStatus:
         return replace(super().status, jobs=self._jobs)
 
-    async def load(self) -> None:
+    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
         """Only fetch the model. A download inside a GPU call would spend a visitor's quota."""
         if not self._fetched:
             self._fetched = await fetch_model(self.entry, self._settings, lambda _: None)

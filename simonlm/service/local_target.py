@@ -1,6 +1,6 @@
 """The `Target` for a local model. It borrows the model from pool.py, which loads and unloads it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from simonlm.errors import SimonError, TooLarge
@@ -46,10 +46,12 @@ class LocalTarget(Target):
             jobs=len(model.queued) + (worker.jobs if worker else 0),
             embeds=model.fetched.info.embeds if model.fetched else False,
             on_gpu=worker.config.on_gpu if worker else None,
+            memory_bytes=worker.memory_bytes if worker else None,
+            seconds_to_unload=model.seconds_to_unload(self._settings),
         )
 
-    async def load(self) -> None:
-        async with self._pool.lease(self.name, on_download=lambda: None):
+    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
+        async with self._pool.lease(self.name, on_download):
             pass
 
     @asynccontextmanager

@@ -1,6 +1,6 @@
 """Prometheus metrics, and the fields of each request's log line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from simonlm.errors import SimonError
 from simonlm.events import Done
-from simonlm.service.pool import LocalModel
+from simonlm.service.local_model import LocalModel
 from simonlm.worker.messages import Heartbeat
 
 TTFT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -41,7 +41,7 @@ class RequestRecord:
 
 
 class Metrics:
-    def __init__(self, models: list[LocalModel]) -> None:
+    def __init__(self, models: Iterable[LocalModel]) -> None:
         self._models = models
         self.registry = CollectorRegistry()
         counter = partial(Counter, namespace="simonlm", registry=self.registry)

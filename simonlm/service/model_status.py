@@ -39,6 +39,8 @@ class ModelStatus:
     on_gpu: float | None = None
     embeds: bool = False
     """This is known only once the model is fetched, or if the `embeddings` route names it."""
+    memory_bytes: int | None = None
+    seconds_to_unload: float | None = None
 
 
 def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:

@@ -9,110 +9,73 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
-from simonlm.engine import machine
 from simonlm.engine.memory_plan import DEFAULT_CONTEXT
-from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError, Unavailable
+from simonlm.errors import (
+    CantFetch,
+    LoadCancelled,
+    ModelError,
+    NotReady,
+    Overloaded,
+    SimonError,
+    Unavailable,
+)
+from simonlm.service.local_model import LocalModel, Ticket
+from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unreserved_ram
 from simonlm.service.model_status import path_on_disk
-from simonlm.service.target import Backoff, OnDownload
+from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
-from simonlm.worker.worker import ThreadShareSender, Worker, fetch_model
+from simonlm.worker.worker import Worker, fetch_model, inspect_model
 
 log = logging.getLogger(__name__)
 
 MIN_HEALTHY_SECONDS = 300
 """A process that ran this long before it died is not in a crash loop, so its backoff is reset."""
-Ticket = asyncio.Future[None]
-"""One request's entry in `LocalModel.queued` or `admitted`. The future resolves if a download or a
-conversion starts, which wakes the request so that it can tell its client about the wait.
-"""
-
-
-@dataclass(frozen=True)
-class Reservation:
-    """The memory set aside for a loaded model, including what its KV cache may yet grow to."""
-
-    total_bytes: int
-    vram_fraction: float
-    """The fraction of `total_bytes` that is in dedicated VRAM."""
-    private_bytes: int
-    """The RAM that unloading the model would add to the free memory."""
-
-
-@dataclass(eq=False)
-class LocalModel:
-    name: str
-    entry: ModelEntry
-    fetched: FetchedModel | None = None
-    max_vram: int = 0
-    """The bytes of VRAM that the model could use if no other model were loaded."""
-    n_ctx: int | None = None
-    """The context length of the model's last load."""
-    worker: Worker | None = None
-    loading: asyncio.Task[Worker | None] | None = None
-    """The task that fetches the model, waits for memory and starts the worker."""
-    worker_starting: bool = False
-    thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
-    """Tells the process that is fetching or loading the model what share of the cores to use."""
-    progress: Progress | None = None
-    failure: SimonError | None = None
-    failed_at: float = 0.0
-    queued: set[Ticket] = field(default_factory=set)
-    admitted: set[Ticket] = field(default_factory=set)
-    """The requests that may use the worker now. Those that wait for a load are in `queued`."""
-    draining: bool = False
-    """Whether new requests are held back, so that the model can unload when its replies end."""
-    last_used: float = 0.0
-    loads: int = 0
-    restarts: int = 0
-    restart_backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.worker and self.worker.alive)
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.admitted or (self.worker and self.worker.jobs))
-
-    @property
-    def preparing(self) -> bool:
-        """Whether the model is being converted or loaded, both of which use CPU cores."""
-        return self.worker_starting or bool(self.progress and self.progress.stage == "converting")
-
-    @property
-    def reservation(self) -> Reservation:
-        assert self.worker
-        config = self.worker.config
-        tokens = max(config.n_ctx, self.worker.heartbeat.kv_cells)
-        ram, vram = config.ram.at(tokens), config.vram.at(tokens)
-        return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
-
-    def recent_fetch_failure(self, seconds: float) -> SimonError | None:
-        recent = time.monotonic() < self.failed_at + seconds and not self.loading
-        return self.failure if recent and isinstance(self.failure, CantFetch) else None
 
 
 class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
         self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
+        self._retired: list[LocalModel] = []
+        """Models whose entries have changed or gone. They finish the requests that they have."""
         self._settings = settings
         self._load_lock = asyncio.Lock()
         self._usage_changed = asyncio.Event()
         self._idle_unloader: asyncio.Task[None] | None = None
         self._close_reason: SimonError | None = None
 
+    def update(self, entries: Mapping[str, ModelEntry]) -> None:
+        """Take a new catalogue's entries. A model stays loaded if it would load the same."""
+        previous = dict(self.models)
+        self.models.clear()
+        for name, entry in entries.items():
+            model = LocalModel(name, entry)
+            if old := previous.get(name):
+                model.loads, model.restarts = old.loads, old.restarts
+                if old.entry.loads_like(entry):
+                    model = previous.pop(name)
+                    model.entry = entry
+            self.models[name] = model
+        for model in previous.values():
+            model.stop_reason = "since its entry has changed or gone"
+            if model.loading and not model.queued:
+                model.loading.cancel()
+            self._retired.append(model)
+        self._usage_changed.set()
+
     @asynccontextmanager
     async def lease(self, name: str, on_download: OnDownload) -> AsyncIterator[Worker]:
         """Yield the model's worker, loading it if need be. It is not unloaded inside the block."""
+        if name not in self.models:
+            raise Unavailable(f"{name} has just been removed from the catalogue; try again")
         model, ticket = self.models[name], Ticket()
+        model.stop_reason = ""
         self._refuse_if_full(model)
         self._refuse_if_failing(model)
         try:
@@ -124,18 +87,34 @@ class ModelPool:
 
     def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
         """Fetch the model in the background, and load it if a request is waiting by then."""
+
+        def on_done(task: "asyncio.Task[Worker | None]") -> None:
+            if model.loading is task:  # It was cancelled before it began, so it cleared nothing.
+                model.loading = None
+            if not task.cancelled():
+                task.exception()  # Otherwise asyncio logs it, if no request is left to await it.
+
         if not model.loading:
             model.loading = asyncio.create_task(self._load(model))
-            # Retrieve the exception, or asyncio logs it when no request is left to await the task.
-            model.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            model.loading.add_done_callback(on_done)
         return model.loading
+
+    async def unload(self, name: str) -> None:
+        """Cancel any download or load. A busy model is unloaded later, when its replies end."""
+        model = self.models[name]
+        model.stop_reason = "as asked"
+        if loading := model.loading:
+            loading.cancel()
+            await asyncio.wait([loading])
+        if model.loaded and not model.busy:
+            await self._unload(model, "as asked")
 
     async def close(self, reason: SimonError) -> None:
         self._close_reason = reason
-        tasks = [t for t in (self._idle_unloader, *(m.loading for m in self.models.values())) if t]
+        tasks = [t for t in (self._idle_unloader, *(m.loading for m in self._all())) if t]
         for task in tasks:
             task.cancel()
-        closing = [model.worker.close(reason) for model in self.models.values() if model.worker]
+        closing = [model.worker.close(reason) for model in self._all() if model.worker]
         await asyncio.gather(*tasks, *closing, return_exceptions=True)
 
     def _refuse_if_full(self, model: LocalModel) -> None:
@@ -172,7 +151,11 @@ class ModelPool:
                     raise NotReady(f"{model.name} is {model.progress}; try again soon, or stream")
                 on_download()
             await asyncio.wait([loading])
-            worker = None if self._close_reason else loading.result()
+            if self._close_reason:
+                break
+            if loading.cancelled():
+                raise LoadCancelled(f"{model.name} was stopped before it had loaded; try again")
+            worker = loading.result()
         if self._close_reason:
             raise self._close_reason
         assert worker
@@ -200,8 +183,11 @@ class ModelPool:
             model.failed_at = time.monotonic()
             raise model.failure from None
         finally:
-            model.loading = model.progress = None
-            self._divide_cores()
+            try:
+                await _close_inspector(model)
+            finally:
+                model.loading = model.progress = None
+                self._divide_cores()
 
     async def _fetch(self, model: LocalModel) -> FetchedModel:
         def report(progress: Progress) -> None:
@@ -212,9 +198,14 @@ class ModelPool:
             self._divide_cores()
 
         if not (model.fetched and (model.loaded or self._is_current(model.entry, model.fetched))):
-            fetched = await fetch_model(model.entry, self._settings, report, model.thread_share)
+            await _close_inspector(model)
+            path = path_on_disk(model.entry, self._settings)
+            if path and (inspected := await inspect_model(path, model.entry, self._settings)):
+                model.inspector, fetched = inspected
+            else:
+                fetched = await fetch_model(model.entry, self._settings, report, model.thread_share)
             model.fetched = fetched
-            reserved = _reserved_vram(self._reservations())
+            reserved = reserved_vram(self._reservations())
             model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
         model.progress = model.failure = None
         self._divide_cores()
@@ -236,8 +227,7 @@ class ModelPool:
             while model.queued:
                 if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
                     return True
-                # Prefer an idle model, then one that is draining, then the least recently used.
-                victim = min(self._loaded(), key=lambda m: (m.busy, not m.draining, m.last_used))
+                victim = min(self._loaded(), key=_eviction_order)
                 if victim.busy:
                     victim.draining = True
                     self._usage_changed.clear()
@@ -246,17 +236,18 @@ class ModelPool:
                     await self._unload(victim, f"to free memory for {model.name}")
             return False
         finally:
-            for other in self.models.values():
+            for other in self._all():
                 other.draining = False
 
     async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
-        ram = max(1, _unreserved_ram(self._reservations(), self._settings))
+        ram = max(1, unreserved_ram(self._reservations(), self._settings))
         embeds = fetched.info.embeds
         load = LoadRequest(model.name, fetched.path, model.entry, self._settings, ram, embeds)
         model.worker_starting = True
         self._divide_cores()
+        inspector, model.inspector = model.inspector, None
         try:
-            worker = await Worker.start(load, model.thread_share)
+            worker = await Worker.start(load, model.thread_share, inspector)
         except SimonError as error:
             model.restart_backoff.record_failure(str(error))
             raise
@@ -277,7 +268,7 @@ class ModelPool:
 
         worker.on_idle = on_idle_or_death
         self._mark_used(model)
-        if self._settings.idle_seconds and not self._idle_unloader:
+        if not self._idle_unloader:
             self._idle_unloader = asyncio.create_task(self._unload_idle_models())
 
     async def _unload(self, model: LocalModel, why: str) -> None:
@@ -287,17 +278,27 @@ class ModelPool:
         log.info("Unloaded %s %s", model.name, why)
 
     async def _unload_idle_models(self) -> None:
-        seconds = self._settings.idle_seconds
         while True:
-            async with self._load_lock:
-                for model in self._loaded():
-                    if not model.busy and time.monotonic() >= model.last_used + seconds:
-                        await self._unload(model, f"after {seconds:g} idle seconds")
-            oldest = min((m.last_used for m in self._loaded() if not m.busy), default=None)
-            await asyncio.sleep(oldest + seconds - time.monotonic() if oldest else seconds)
+            self._retired = [m for m in self._retired if m.loaded or m.loading or m.queued]
+            waits = [model.seconds_to_unload(self._settings) for model in self._loaded()]
+            if 0 in waits:
+                async with self._load_lock:
+                    for model in self._loaded():
+                        if model.seconds_to_unload(self._settings) == 0:
+                            seconds = model.entry.idle_seconds_under(self._settings)
+                            why = model.stop_reason or f"after {seconds:g} idle seconds"
+                            await self._unload(model, why)
+                continue
+            self._usage_changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(filter(None, waits), default=None)):
+                    await self._usage_changed.wait()
+
+    def _all(self) -> list[LocalModel]:
+        return [*self.models.values(), *self._retired]
 
     def _loaded(self) -> list[LocalModel]:
-        return [model for model in self.models.values() if model.loaded]
+        return [model for model in self._all() if model.loaded]
 
     def _reservations(self) -> list[Reservation]:
         return [model.reservation for model in self._loaded()]
@@ -310,38 +311,24 @@ class ModelPool:
     def _divide_cores(self) -> None:
         """Give an equal share of the cores to each busy CPU model, load and conversion."""
         on_cpu = [m for m in self._loaded() if m.worker and m.worker.config.on_gpu < 1]
-        active = [m for m in on_cpu if m.busy] + [m for m in self.models.values() if m.preparing]
+        active = [m for m in on_cpu if m.busy] + [m for m in self._all() if m.preparing]
         # One model at most may prefill when idle: the only active one, or if none, the last used.
         may_prefill = active or sorted(on_cpu, key=lambda model: model.last_used)[-1:]
         for model in on_cpu:
             assert model.worker
             model.worker.set_thread_share(ThreadShare(max(1, len(active)), may_prefill == [model]))
-        for model in self.models.values():
+        for model in self._all():
             # A process that is only downloading is sent the share that it would get for converting.
             parts = len(active) if model.preparing else len(active) + 1
             model.thread_share.send(ThreadShare(parts))
 
 
-def fits(
-    size: int, max_vram: int, loaded: Sequence[Reservation], settings: Settings, cpu_only: int = 0
-) -> bool:
-    """Whether `size` bytes, `cpu_only` of which can't be offloaded, fit beside `loaded` models."""
-    if not loaded:
-        return True  # A lone model always gets a try: its load adapts to the free memory.
-    if settings.max_loaded and len(loaded) >= settings.max_loaded:
-        return False
-    offloaded = min(max_vram, size - cpu_only)
-    # If other models hold VRAM that this one needs, unloading them beats running it on the CPU.
-    if max_vram and offloaded > max_vram - _reserved_vram(loaded):
-        return False
-    return size - offloaded <= max(0, _unreserved_ram(loaded, settings))
+def _eviction_order(model: LocalModel) -> tuple[bool, bool, float]:
+    """Prefer an idle model, then one that is on its way out, then the least recently used."""
+    return model.busy, not (model.draining or model.stop_reason), model.last_used
 
 
-def _reserved_vram(loaded: Sequence[Reservation]) -> int:
-    return int(sum(model.total_bytes * model.vram_fraction for model in loaded))
-
-
-def _unreserved_ram(loaded: Sequence[Reservation], settings: Settings) -> int:
-    free_if_unloaded = machine.free_memory() + sum(model.private_bytes for model in loaded)
-    reserved = sum(model.total_bytes * (1 - model.vram_fraction) for model in loaded)
-    return int(min(machine.ram_for_models(settings.max_memory_bytes), free_if_unloaded) - reserved)
+async def _close_inspector(model: LocalModel) -> None:
+    inspector, model.inspector = model.inspector, None
+    if inspector:
+        await inspector.close()

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from simonlm.errors import NotReady, Overloaded, PromptTooLong, RoutingLoop, SimonError, Unavailable
+from simonlm.errors import (
+    LoadCancelled,
+    NotReady,
+    Overloaded,
+    PromptTooLong,
+    RoutingLoop,
+    SimonError,
+    Unavailable,
+)
 from simonlm.events import Done, Event, Events, Started, Waiting
 from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
@@ -140,4 +148,4 @@ def _route_error(failures: list[SimonError]) -> SimonError:
 
 
 def _is_down(error: SimonError) -> bool:
-    return isinstance(error, Unavailable) and not isinstance(error, NotReady)
+    return isinstance(error, Unavailable) and not isinstance(error, NotReady | LoadCancelled)

@@ -1,5 +1,6 @@
 """`Service`, through which every API, command and host reaches a model, and the request limits."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.errors import BadRequest, CantFetch, SimonError
+from simonlm.errors import BadRequest, CantFetch, LoadCancelled, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Count, Embed, Query
 from simonlm.request import ChatRequest
+from simonlm.service.catalogue_watcher import CatalogueWatcher
 from simonlm.service.local_target import LocalTarget
 from simonlm.service.metrics import Metrics
 from simonlm.service.model_status import ModelStatus
@@ -37,13 +39,13 @@ class Service:
         """`local` replaces `LocalTarget` on a host that allows no child processes, like ZeroGPU."""
         self._make_local_target = local
         self._settings = settings
-        self._catalogue = catalogue = Catalogue.load(settings)
-        catalogue.warn_of_unused()
-        self._pool = ModelPool({n: e for n, e in catalogue.models.items() if not e.url}, settings)
+        self._watcher = CatalogueWatcher(settings)
+        self._pool = ModelPool({}, settings)
         self._upstreams: list[Upstream] = []
-        self._targets = {name: self._make_target(name, e) for name, e in catalogue.models.items()}
-        self.tasks = catalogue.tasks
-        self.metrics = Metrics(list(self._pool.models.values()))
+        self._targets: dict[str, Target] = {}
+        self._loads: set[asyncio.Task[None]] = set()
+        self._use(Catalogue.load(settings))
+        self.metrics = Metrics(self._pool.models.values())
         self.search = WebSearch(settings)
         self.ready_with: str | None = None
         """The name of the model that `start` loaded, or None until then."""
@@ -57,6 +59,46 @@ class Service:
             except CantFetch as error:
                 log.warning("%s. `%s` falls back to %s.", error, DEFAULT, fallback.name)
         return await self._start_with(route[-1])
+
+    def reload(self) -> None:
+        """Load the catalogue again. If it has a mistake, the one in force stays."""
+        self._watcher.mark_loaded()
+        try:
+            self._use(Catalogue.load(self._settings))
+        except SimonError as error:
+            log.error("The models stay as they were: %s", error)
+        else:
+            log.info("Reloaded the list of models")
+
+    async def reload_on_change(self) -> None:
+        await self._watcher.watch(self.reload)
+
+    async def load(self, name: str) -> ModelStatus:
+        """Load a model, or a route's first usable one. A download goes on in the background."""
+        self._follow_registry()
+        self._catalogue.resolve(name)  # `unknown_model` must not turn a typo into another model.
+        target = self._primary(name)
+        downloading = asyncio.Event()
+        loading = asyncio.create_task(target.load(downloading.set))
+        self._loads.add(loading)
+        loading.add_done_callback(self._log_failed_load)
+        download_started = asyncio.create_task(downloading.wait())
+        try:
+            await asyncio.wait([loading, download_started], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            download_started.cancel()
+        if loading.done():
+            loading.result()
+        return target.status
+
+    async def unload(self, name: str) -> ModelStatus:
+        """Unload a model, or each local model of a route. Returns the status of the busiest."""
+        self._follow_registry()
+        targets = [self._targets[member] for member in self._catalogue.resolve(name)]
+        for target in targets:
+            if target.name in self._pool.models:
+                await self._pool.unload(target.name)
+        return max((target.status for target in targets), key=lambda status: status.jobs)
 
     async def close(self, reason: SimonError) -> None:
         for upstream in self._upstreams:
@@ -95,10 +137,13 @@ class Service:
             extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
             return replace(answer, warnings=extra + answer.warnings)
 
-    def cards(self) -> list[ModelStatus]:
+    def cards(self, with_hidden: bool = False) -> list[ModelStatus]:
         """Each model's and route's status. The default leads, since many clients take the first."""
         names = [self._primary(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
-        return [self.card(name) for name in dict.fromkeys(names)]
+        hidden = {name for name, entry in self._catalogue.models.items() if entry.hidden}
+        return [
+            self.card(name) for name in dict.fromkeys(names) if with_hidden or name not in hidden
+        ]
 
     def card(self, name: str) -> ModelStatus:
         target = self._primary(name)
@@ -115,7 +160,18 @@ class Service:
             return (f"there is no model {name[:200]!r}, so {actual} answered (`unknown_model`)",)
         return (f"the route fell back to {actual}",) if fell_back else ()
 
+    def _follow_registry(self) -> None:
+        """A model answers as soon as `simonlm pull` has ended, and not only after the next poll."""
+        if self._watcher.registry_changed:
+            self.reload()
+
+    def _log_failed_load(self, loading: "asyncio.Task[None]") -> None:
+        self._loads.discard(loading)
+        if not loading.cancelled() and (error := loading.exception()):
+            log.warning("%s", error)
+
     def _route(self, name: str | None) -> list[Target]:
+        self._follow_registry()
         if name and self._settings.unknown_model == "default" and not self._catalogue.knows(name):
             name = DEFAULT
         return [self._targets[member] for member in self._catalogue.resolve(name)]
@@ -126,7 +182,10 @@ class Service:
         return next((target for target in route if not target.skip_reason), route[0])
 
     async def _start_with(self, target: Target) -> str:
-        await target.load()
+        try:
+            await target.load()
+        except LoadCancelled:
+            log.info("%s was stopped, and will load when a request asks for it", target.name)
         local = [other for other in self._route(DEFAULT) if not other.entry.url]
         # Download an upstream's local fallback now: when it is needed, the network may be down.
         if target.entry.url and local and not local[0].ready:
@@ -134,11 +193,28 @@ class Service:
         self.ready_with = target.name
         return target.name
 
-    def _make_target(self, name: str, entry: ModelEntry) -> Target:
-        if not entry.url:
-            if self._make_local_target:
-                return self._make_local_target(name, entry)
+    def _use(self, catalogue: Catalogue) -> None:
+        """Switch to a catalogue. A request that has begun keeps the targets that it has."""
+        entries = catalogue.models
+        # A bad URL raises here, before anything has changed.
+        targets = {name: self._upstream(name, e) for name, e in entries.items() if e.url}
+        self._pool.update({name: entry for name, entry in entries.items() if not entry.url})
+        targets |= {name: self._local_target(name, entries[name]) for name in self._pool.models}
+        self._catalogue, self._targets, self.tasks = catalogue, targets, catalogue.tasks
+        catalogue.warn_of_unused()
+
+    def _local_target(self, name: str, entry: ModelEntry) -> Target:
+        if not self._make_local_target:
             return LocalTarget(name, self._pool, self._settings)
+        return self._unchanged(name, entry) or self._make_local_target(name, entry)
+
+    def _unchanged(self, name: str, entry: ModelEntry) -> Target | None:
+        target = self._targets.get(name)
+        return target if target and target.entry == entry else None
+
+    def _upstream(self, name: str, entry: ModelEntry) -> Target:
+        if unchanged := self._unchanged(name, entry):
+            return unchanged
         # This import loads llguidance, which the server's process needs only for upstreams.
         from simonlm.service.upstream.upstream import Upstream
 

@@ -10,7 +10,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import Overloaded, SimonError
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Count, Query
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, Message
 from simonlm.service.model_status import ModelState, ModelStatus, path_on_disk
 from simonlm.service.search import RequestSearch
 from simonlm.settings import Settings
@@ -46,8 +46,8 @@ class Target(ABC):
         return ModelStatus(self.name, state, n_ctx, self._max_tokens_cap, self.entry.aliases)
 
     @abstractmethod
-    async def load(self) -> None:
-        """Prepare the target at start-up, before any request."""
+    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
+        """Prepare the target before any request."""
 
     def too_slow(self, reason: str) -> SimonError:
         """The error for a late first token. A local model is merely busy; `Upstream` backs off."""
@@ -84,6 +84,11 @@ class Target(ABC):
     def _with_defaults(self, request: ChatRequest) -> ChatRequest:
         """Fill in the model's defaults from models.toml, and cap `temperature` and `max_tokens`."""
         entry = self.entry
+        has_system = bool(request.messages) and request.messages[0].role == "system"
+        if entry.system and not (has_system or request.raw):
+            request = replace(
+                request, messages=(Message("system", entry.system), *request.messages)
+            )
         sampling, warnings = request.sampling.over(entry.sampling), request.warnings
         cap = entry.temperature_cap
         if cap is not None and (sampling.temperature or 0) > cap:

@@ -14,13 +14,13 @@ from pathlib import Path
 from simonlm import logs
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import fetch
-from simonlm.catalogue.progress import FetchCallbacks, Progress, format_size
+from simonlm.catalogue.progress import FetchCallbacks, Progress
 from simonlm.engine import machine
-from simonlm.engine.llama import devices
-from simonlm.engine.llama.header import file_stamps, read_model_info
-from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
-from simonlm.errors import CantFetch, ModelError, SimonError, TooLarge
+from simonlm.engine.llama.library import binding
+from simonlm.engine.memory_plan import ModelInfo
+from simonlm.errors import CantFetch, ModelError, SimonError
 from simonlm.settings import Settings
+from simonlm.worker.inspection import check_fits, inspect
 from simonlm.worker.ipc import ParentConnection
 from simonlm.worker.messages import FetchedModel
 
@@ -32,38 +32,19 @@ def fetch_and_inspect(
     entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
 ) -> FetchedModel:
     """Raises `TooLarge`, before the download if possible, when the model can never fit here."""
-    gpu_layers = entry.gpu_layers_under(settings)
+    binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
-    def gpus() -> list[devices.Gpu]:
-        return [] if gpu_layers == 0 else [gpu for gpu in devices.gpus() if not gpu.shares_ram]
+    def check_weights_fit(size: int) -> None:
+        check_fits(ModelInfo(size, 0, 0, 0), entry, settings)
 
-    vram = sum(gpu.total_bytes for gpu in gpus())
-
-    def check_fits(info: ModelInfo) -> None:
-        n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
-        needed, ram = info.min_bytes(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
-        if needed > ram + vram:
-            context = f" and {n_ctx:,} tokens of context" if info.kv_bytes_per_token else ""
-            raise TooLarge(
-                f"it needs {format_size(needed)} of memory for {format_size(info.weight_bytes)} of "
-                f"weights{context}, and models may have {format_size(ram)} of RAM and "
-                f"{format_size(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
-            )
-
-    callbacks = FetchCallbacks(report, lambda size: check_fits(ModelInfo(size, 0, 0, 0)))
+    callbacks = FetchCallbacks(report, check_weights_fit)
     try:
         path = fetch(entry, settings, callbacks)
     except CantFetch:
         raise
     except ModelError as error:
         raise CantFetch(str(error)) from None
-    stamps = file_stamps(path)
-    try:
-        info = read_model_info(path, entry.kv_type)
-    except ModelError as error:
-        raise (error if path.exists() else CantFetch(str(error))) from None
-    check_fits(info)
-    return FetchedModel(path, info, sum(gpu.free_bytes for gpu in gpus()), vram, stamps)
+    return inspect(path, entry, settings)
 
 
 def main() -> None:

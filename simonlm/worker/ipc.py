@@ -8,15 +8,19 @@ import socket
 import struct
 import sys
 import threading
+import time
 from asyncio import StreamReader, StreamWriter
-from asyncio.subprocess import DEVNULL, Process
 from contextlib import suppress
+from subprocess import Popen
 from typing import Any, Self
 
 import psutil
 
+from simonlm.worker.spawn import spawn
+
 HEADER = struct.Struct("<I")
 EXIT_SECONDS = 5.0
+EXIT_POLL_SECONDS = 0.01
 LARGE_MESSAGE_BYTES = 2**20
 
 
@@ -73,21 +77,14 @@ class ParentConnection(Connection):
 class ChildProcess:
     """The server's end: a child process and an asyncio connection to it."""
 
-    def __init__(self, process: Process, reader: StreamReader, writer: StreamWriter) -> None:
+    def __init__(self, process: "Popen[bytes]", reader: StreamReader, writer: StreamWriter) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self.pid = process.pid
 
     @classmethod
     async def spawn(cls, module: str) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps a stray `random.py` in the current folder from being imported.
-            command = (sys.executable, "-P", "-m", module, str(theirs.fileno()))
-            # The terminal's Ctrl-C doesn't reach a child in a new session.
-            process = await asyncio.create_subprocess_exec(
-                *command, stdin=DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        return cls(process, *await asyncio.open_connection(sock=ours))
+        process, connection = spawn(module)
+        return cls(process, *await asyncio.open_connection(sock=connection))
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
@@ -117,8 +114,7 @@ class ChildProcess:
         return 0.0
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
+        self._process.kill()
         # A process blocked on a dead disk survives SIGKILL, and would keep the socket open.
         if not self._writer.is_closing():
             self._writer.transport.abort()
@@ -134,6 +130,7 @@ class ChildProcess:
         return f"signal: {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
 
     async def _exit_status(self) -> int | None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
+        deadline = time.monotonic() + EXIT_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            await asyncio.sleep(EXIT_POLL_SECONDS)
         return self._process.returncode

@@ -1,9 +1,10 @@
 """The messages between the server and its child processes. ipc.py carries them.
 
 A fetch process gets `(ModelEntry, Settings)`, reports `Progress` and answers with `FetchedModel`.
-A model process gets `LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel`
-and `PrefillHint`, and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any
-time, answers with a `SimonError` if it fails, and exits when the server closes the connection.
+A model process may first get `Inspect`, which it also answers with `FetchedModel`. It gets
+`LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel` and `PrefillHint`,
+and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any time, answers with
+a `SimonError` if it fails, and exits when the server closes the connection.
 """
 
 from dataclasses import dataclass
@@ -29,8 +30,8 @@ StepOutputs = list[tuple[int, JobOutput]]
 
 @dataclass(frozen=True)
 class FetchedModel:
-    """A model on disk. It includes the VRAM figures, since querying a GPU allocates VRAM, which the
-    short-lived fetch process gives back and the server would not.
+    """A model on disk. It includes the VRAM figures, since querying a GPU allocates VRAM, which a
+    child gives back when it ends and the server would not.
     """
 
     path: Path
@@ -44,6 +45,23 @@ class FetchedModel:
     def outdated(self) -> bool:
         """Whether the GGUF has since been replaced or removed."""
         return file_stamps(self.path) != self.stamps
+
+
+@dataclass(frozen=True)
+class Inspect:
+    path: Path
+    entry: ModelEntry
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Description:
+    """The answer of a describe process."""
+
+    info: ModelInfo
+    parameters: int
+    abilities: tuple[str, ...]
+    has_template: bool
 
 
 @dataclass(frozen=True)
@@ -62,7 +80,8 @@ class LoadRequest:
         values["n_ctx"] = entry.n_ctx_under(settings)
         values["n_gpu_layers"] = entry.gpu_layers_under(settings)
         ram = self.ram or settings.max_memory_bytes
-        return EngineOptions(**values, kv_type=entry.kv_type, ram=ram)
+        lora = tuple((adapter.path, adapter.scale) for adapter in entry.lora)
+        return EngineOptions(**values, kv_type=entry.kv_type, lora=lora, ram=ram)
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,22 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from simonlm import logs
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.library import import_binding
 from simonlm.engine.llama.model import Model
 from simonlm.engine.memory_plan import EngineConfig
-from simonlm.errors import SimonError
+from simonlm.errors import ModelError, SimonError
 from simonlm.worker.embedding import EmbeddingRunner
+from simonlm.worker.inspection import inspect
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
-from simonlm.worker.messages import LoadRequest, PrefillHint, Submit, ThreadShare
+from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit, ThreadShare
 from simonlm.worker.runner import Runner
 from simonlm.worker.sandbox import ProcessSandbox
 
@@ -46,13 +50,20 @@ def load_runner(
 
 def main() -> None:
     parent = ParentConnection()
-    if (load := parent.receive()) is None:
+    # This process may be a spare, so it does all that it can before it is given a model.
+    sandbox = ProcessSandbox()
+    sandbox.start_spare()
+    with suppress(ModelError):  # The load meets the same error, and reports it.
+        import_binding()
+    if (load := _wait_for_load(parent)) is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
+    if load.embeds:
+        sandbox.close()
     loaded: Future[AnyRunner] = Future()
     threading.Thread(target=_listen, args=(parent, loaded), daemon=True).start()
     try:
-        runner, config = load_runner(load, parent.send, ProcessSandbox())
+        runner, config = load_runner(load, parent.send, sandbox)
     except SimonError as error:
         parent.send(error)
         return
@@ -62,6 +73,16 @@ def main() -> None:
     sys.setswitchinterval(0.001)
     gc.freeze()  # A full collection holds the GIL, so it should skip the objects made by the load.
     runner.run()
+
+
+def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
+    while isinstance(task := parent.receive(), Inspect):
+        logs.configure(task.settings.log_level, task.settings.log_json)
+        try:
+            parent.send(inspect(task.path, task.entry, task.settings))
+        except SimonError as error:
+            parent.send(error)
+    return cast(LoadRequest | None, task)
 
 
 def _listen(parent: ParentConnection, loaded: Future[AnyRunner]) -> None:

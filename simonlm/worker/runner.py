@@ -68,7 +68,8 @@ class Runner:
         self._name, self._send = load.name, send
         self._model = model  # The weights are freed when nothing refers to the model.
         entry, settings = load.entry, load.settings
-        sampling = entry.sampling.over(model.sampling.over(FALLBACK_SAMPLING))
+        # The entry's own defaults come with each request, so that they can change without a load.
+        sampling = model.sampling.over(FALLBACK_SAMPLING)
         if entry.temperature_cap is not None:
             capped = min(sampling.temperature or 0, entry.temperature_cap)
             sampling = replace(sampling, temperature=capped)

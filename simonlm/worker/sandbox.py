@@ -54,6 +54,15 @@ class ProcessSandbox:
         with self._borrow() as process:
             return cast(Result, self._ask(process, (work, arguments), HANG_SECONDS))
 
+    def start_spare(self) -> None:
+        """Start a process now, so that the first call doesn't wait for its imports."""
+        with suppress(OSError):
+            self._idle.put(self._idle_or_new_process())
+
+    def close(self) -> None:
+        for process in list(self._running):
+            self._kill(process)
+
     def _remote_generator(self, message: object) -> Generator[Any, Any, None]:
         """Run a generator in one child, held until it is closed. Only its steps are timed."""
         with self._borrow() as process:
@@ -129,6 +138,8 @@ def main() -> None:
     with suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     time_limit_seconds.set(MAX_SECONDS)
+    import simonlm.chat.renderer  # noqa: F401 - A spare process imports it before its first call.
+
     while (message := parent.receive()) is not None:
         work, arguments = message
         restart_time_limit()

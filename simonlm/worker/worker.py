@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 import psutil
@@ -22,9 +23,11 @@ from simonlm.worker.ipc import ChildProcess
 from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
     Cancel,
+    Description,
     FetchedModel,
     FinalOutput,
     Heartbeat,
+    Inspect,
     LoadRequest,
     PrefillHint,
     Submit,
@@ -66,12 +69,39 @@ async def fetch_model(
     shares: ThreadShareSender | None = None,
 ) -> FetchedModel:
     watchdog = _Watchdog("fetching", settings)
+    child = await _spawn("fetch_process")
     try:
-        child, fetched = await _start("fetch_process", (entry, settings), watchdog, shares, report)
+        fetched = await _ask(child, (entry, settings), watchdog, shares, report)
     except _ChildDied as error:
         raise CantFetch(str(error)) from None
     await child.close()
     return cast(FetchedModel, fetched)
+
+
+async def inspect_model(
+    path: Path, entry: ModelEntry, settings: Settings
+) -> tuple[ChildProcess, FetchedModel] | None:
+    """Inspect a model on disk in the process that can then load it, which saves a fetch process.
+
+    Returns None if the GGUF has a problem. `fetch_model` then repairs or reports it.
+    """
+    child = await _spawn("model_process")
+    try:
+        fetched = await _ask(child, Inspect(path, entry, settings), _Watchdog("loading", settings))
+    except _ChildDied as error:
+        raise CantFetch(str(error)) from None
+    except SimonError:
+        return None
+    return child, fetched
+
+
+async def describe_model(path: Path, entry: ModelEntry, settings: Settings) -> Description:
+    """Raises a `SimonError` if this llama.cpp can't load the GGUF."""
+    child = await _spawn("describe_process")
+    task = path, entry.template, entry.kv_type
+    description = await _ask(child, task, _Watchdog("loading", settings))
+    await child.close()
+    return cast(Description, description)
 
 
 class Worker:
@@ -96,9 +126,23 @@ class Worker:
         self._watch_task = asyncio.create_task(self._watch(load.settings.hang_seconds))
 
     @classmethod
-    async def start(cls, load: LoadRequest, shares: ThreadShareSender | None = None) -> Self:
-        watchdog = _Watchdog("loading", load.settings)
-        return cls(load, *await _start("model_process", load, watchdog, shares))
+    async def start(
+        cls, load: LoadRequest, shares: ThreadShareSender, child: ChildProcess | None
+    ) -> Self:
+        """`child` is the process from `inspect_model`, if there is one."""
+        child = child or await _spawn("model_process")
+        return cls(
+            load, child, await _ask(child, load, _Watchdog("loading", load.settings), shares)
+        )
+
+    @property
+    def memory_bytes(self) -> int:
+        """The process's resident memory, plus the memory plan's estimate of its VRAM."""
+        vram = self.config.vram.at(self.heartbeat.kv_cells)
+        try:
+            return int(psutil.Process(self._child.pid).memory_info().rss) + vram
+        except psutil.Error:
+            return vram
 
     @property
     def private_bytes(self) -> int:
@@ -230,19 +274,22 @@ class _Watchdog:
         return cpu_seconds > (0 if converting else MAX_IDLE_CPU_FRACTION * HEARTBEAT_SECONDS)
 
 
-async def _start(
-    module: str,
-    task: object,
-    watchdog: _Watchdog,
-    shares: ThreadShareSender | None,
-    report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
-) -> tuple[ChildProcess, Any]:
-    """Spawn a child, send it `task`, and return the child with its answer."""
+async def _spawn(module: str) -> ChildProcess:
     try:
-        child = await ChildProcess.spawn(f"simonlm.worker.{module}")
+        return await ChildProcess.spawn(f"simonlm.worker.{module}")
     except OSError as error:
         problem = f"no process can be started ({error.strerror}); check the limits"
         raise ModelError(problem) from None
+
+
+async def _ask(
+    child: ChildProcess,
+    task: object,
+    watchdog: _Watchdog,
+    shares: ThreadShareSender | None = None,
+    report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
+) -> Any:
+    """Send `task` to a child, and return its answer. If that fails, the child is closed."""
     shares = shares or ThreadShareSender()
     watch_task = asyncio.create_task(watchdog.watch(child))
     try:
@@ -266,4 +313,4 @@ async def _start(
     finally:
         watch_task.cancel()
         shares.connect(None)
-    return child, answer
+    return answer

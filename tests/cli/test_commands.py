@@ -2,36 +2,21 @@
 
 import json
 import os
+import re
 import signal
-import subprocess
 from functools import partial
+from importlib.metadata import version
 
 import pexpect
 import pytest
 
-from tests.support.server import SIMONLM, free_port
+from tests.support.server import SIMONLM
 
 pytestmark = pytest.mark.heavy
 
 QUESTION = "What is the capital of France?"
-
-
-@pytest.fixture
-def simonlm(tmp_path, hub, monkeypatch):
-    for name, value in {
-        "SIMONLM_CACHE_DIR": tmp_path / "cache",
-        "SIMONLM_PORT": free_port(),
-        "HF_HUB_CACHE": tmp_path / "hub",
-        "HF_ENDPOINT": hub.url,
-    }.items():
-        monkeypatch.setenv(name, str(value))
-
-    def run(*arguments, piped=b"", status=0):
-        done = subprocess.run([SIMONLM, *map(str, arguments)], input=piped, capture_output=True)
-        assert done.returncode == status and b"Traceback" not in done.stderr, done.stderr
-        return (done.stdout if not status or "doctor" in arguments else done.stderr).decode()
-
-    return run
+# The line editor turns the terminal's bracketed paste on at each prompt, and off after it.
+PROMPT, PROMPT_ENDS = "\x1b[?2004h", "\x1b[?2004l"
 
 
 def test_chat_reads_a_pipe_and_prints_only_the_answer_with_a_model_of_its_own(simonlm, catalogue):
@@ -48,24 +33,85 @@ def test_chat_and_ps_use_a_running_server(simonlm, server):
     assert "'nope' is not a model's name" in simonlm("chat", port, "--model=nope", "Hi", status=1)
     (row,) = json.loads(simonlm("ps", port, "--json"))
     assert (row["name"], row["state"], row["device"]) == ("tiny", "loaded", "CPU")
+    assert re.search(
+        r"MEMORY +UNLOADS.*CPU .* \d+ MB +in \d+ (min|s)", simonlm("ps", port), re.DOTALL
+    )
+    assert "there is no model 'nope'" in simonlm("stop", port, "nope", status=1)
+    assert simonlm("--version") == f"simonlm {version('simonlm')}\n"
+
+
+def open_chat(*arguments):
+    # If pytest runs as a background job, its children inherit an ignored SIGINT.
+    reset_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    chat = pexpect.spawn(
+        f"{SIMONLM}",
+        ["chat", *arguments],
+        encoding="utf-8",
+        preexec_fn=reset_sigint,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    chat.expect_exact(PROMPT)
+    return chat
+
+
+def enter(chat, keys):
+    """Type `keys` and Enter. Returns what is printed before the next prompt."""
+    chat.send(f"{keys}\r")
+    chat.expect_exact(PROMPT)
+    return chat.before
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_program(simonlm, catalogue):
     catalogue("[models.tiny]\npath = GGUF\ntemperature = 0")
-    # If pytest runs as a background job, its children inherit an ignored SIGINT.
-    reset_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    chat = pexpect.spawn(
-        f"{SIMONLM}", ["chat", "-m", "tiny"], encoding="utf-8", preexec_fn=reset_sigint
-    )
-    chat.expect("> ")
-    chat.sendline("Write a very long story about a lighthouse, in ten chapters.")
-    chat.expect(r"chapters\.\s+\S+ \S+ \S+ ")
+    chat = open_chat("-m", "tiny")
+    chat.send("Write a very long story about a lighthouse, in ten chapters.\r")
+    chat.expect_exact(PROMPT_ENDS)
+    chat.expect(r"\w+ \w+ \w+ ")
     os.kill(chat.pid, signal.SIGINT)
     chat.expect(r"\(stopped\)")
-    chat.sendline("/clear")
-    chat.sendline(QUESTION)
-    chat.expect(r"Paris\.\s[^>]*> ")
+    chat.expect_exact(PROMPT)
+    enter(chat, "/clear")
+    assert "Paris." in enter(chat, QUESTION)
     chat.sendeof()
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+
+
+def test_a_paste_and_a_quoted_block_are_each_one_message(simonlm, catalogue, upstream):
+    catalogue(f'[models.far]\nurl = "{upstream.url}"')
+    chat = open_chat("-m", "far", "--models=models.toml")
+    enter(chat, "\x1b[200~  def f():\r\n      pass\r\x1b[201~Why?")
+    enter(chat, '"""one\r\r/bye\r"""')
+    enter(chat, "a\x1b\rb")
+    enter(chat, "/usr/bin/env is missing")
+    sent = [m["content"] for m in upstream.bodies[-1]["messages"] if m["role"] == "user"]
+    assert sent == [
+        "  def f():\n      pass\nWhy?",
+        "one\n\n/bye",
+        "a\nb",
+        "/usr/bin/env is missing",
+    ]
+    enter(chat, "/clear")
+    enter(chat, "Hi")
+    assert len(upstream.bodies[-1]["messages"]) == 1
+    chat.close()
+
+
+def test_slash_commands_change_the_model_and_a_fallback_is_named(simonlm, catalogue, upstream):
+    catalogue(
+        f'[models.far]\nurl = "{upstream.url}"\n[models.tiny]\npath = GGUF\nmax_tokens = 4\n'
+        '[models.gone]\nrepo = "own/gone"\n[routes]\nquick = ["gone", "tiny"]'
+    )
+    chat = open_chat("-m", "quick", "--models=models.toml")
+    assert "/model [NAME]" in enter(chat, "/help")
+    assert "the route fell back to tiny" in enter(chat, QUESTION)
+    assert "tiny (loaded)" in enter(chat, "/model")
+    assert "did you mean far?" in enter(chat, "/model fra")
+    assert "there is no command /modle" in enter(chat, "/modle")
+    enter(chat, "/model far")
+    assert "fell back" not in enter(chat, "And Spain?")
+    assert [m["role"] for m in upstream.bodies[-1]["messages"]] == ["user", "assistant", "user"]
+    chat.send("/bye\r")
     chat.expect(pexpect.EOF)
     assert chat.wait() == 0
 

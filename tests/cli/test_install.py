@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from scripts import install
 from simonlm.engine.llama import kernels
 
 ROOT = Path(__file__).parents[2]
@@ -18,27 +17,6 @@ def test_help_loads_nothing_heavy():
     heavy = "{'llama_cpp', 'numpy', 'fastapi', 'huggingface_hub', 'httpx2', 'rich'}"
     code = f"import sys, simonlm.cli.main; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
-
-
-@pytest.mark.parametrize(
-    ("platform", "programs", "backend", "words"),
-    [
-        ("linux", ["nvcc"], "cpu", "this CPU"),
-        ("linux", ["nvidia-smi"], "cpu", "no nvcc"),
-        ("linux", ["nvidia-smi", "nvcc"], "cuda", "CUDA"),
-        ("darwin", [], "metal", "Metal"),
-    ],
-)
-def test_the_build_suits_the_machine(tmp_path, monkeypatch, platform, programs, backend, words):
-    for name in programs:
-        (tmp_path / name).write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4'")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.delenv("BACKEND", raising=False)
-    monkeypatch.setattr(sys, "platform", platform)
-    chosen, explanation = install.choose_backend()
-    assert chosen == backend and words in explanation
 
 
 @pytest.mark.heavy

@@ -80,12 +80,6 @@ def user_models(tmp_path):
     return save
 
 
-@pytest.fixture
-def upstream():
-    with UpstreamStandIn() as stand_in:
-        yield stand_in
-
-
 def routing_to(upstream):
     return (
         f'[models.x]\nurl = "{upstream.url}"\napi_key_env = "ANY_SECRET"\n[routes]\ndefault = "x"\n'

@@ -61,6 +61,11 @@ def suspend_next(monkeypatch):
     return lambda module: to_suspend.setdefault(module, asyncio.Future())
 
 
+def needing(module, entry):
+    """An entry whose load starts a process of `module`. A model on disk needs no fetch process."""
+    return entry if module == "model_process" else ModelEntry(path=entry.path.with_name("no.gguf"))
+
+
 async def use(pool, name):
     async with pool.lease(name, lambda: None) as worker:
         return worker
@@ -77,7 +82,7 @@ def test_a_suspended_process_is_killed_and_other_loads_continue(run, tiny, suspe
             await stuck
         assert is_gone(process)
 
-    run(scenario, {"a": tiny, "b": tiny}, hang_seconds=2)
+    run(scenario, {"a": needing(module, tiny), "b": tiny}, hang_seconds=2)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_a_load_has_a_deadline(run, tiny, suspend_next, module, error, message):
             await use(pool, "a")
         assert is_gone(stopped.result())
 
-    run(scenario, {"a": tiny}, load_seconds=1.5)
+    run(scenario, {"a": needing(module, tiny)}, load_seconds=1.5)
 
 
 def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
@@ -136,6 +141,7 @@ def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, suspend_next, monke
         async with pool.lease("a", None):
             busy, _ = shares[-1]
             capfd.readouterr()
+            await pool.start_loading(pool.models["b"])  # Without a lease, this only inspects.
             stopped = suspend_next("model_process")
             loading = asyncio.create_task(use(pool, "b"))
             process = await stopped

@@ -3,7 +3,7 @@
 import pytest
 
 from simonlm.engine import machine
-from simonlm.service.pool import Reservation, fits
+from simonlm.service.memory_budget import Reservation, fits
 from simonlm.settings import Settings
 
 GB = 10**9

@@ -66,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
         hub.authorizations.add(self.headers["Authorization"])
+        if path == "/api/models":
+            return self._search(parse_qs(urlsplit(self.path).query))
         found = re.fullmatch(r"(?:/api/models)?/(.+?/.+?)/(tree|resolve)/[^/]+/?(.*)", path)
         name, action, file = found.groups() if found else ("", "", "")
         if found and (faults := hub.faults["list" if action == "tree" else self.command]):
@@ -78,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(files, int):
             return self._send(files)
         if action == "tree":
-            return self._list(list(files))
+            return self._list(files)
         if name in hub.gates and self.headers["Authorization"] != f"Bearer {hub.gates[name]}":
             return self._send(401, {"X-Error-Code": "GatedRepo"})
         if file not in files:
@@ -87,13 +89,24 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _list(self, names):
+    def _search(self, query):
+        assert (query["filter"], query["sort"]) == (["gguf"], ["downloads"])
+        words = query["search"][0].lower().split()
+        names = [n for n in self.server.repositories if all(word in n.lower() for word in words)]
+        found = [{"id": name, "downloads": 1000 // (1 + rank)} for rank, name in enumerate(names)]
+        self._send(200, body=json.dumps(found[: int(query["limit"][0])]).encode())
+
+    def _list(self, files):
+        names = list(files)
         start = int(parse_qs(urlsplit(self.path).query).get("cursor", ["0"])[0])
         end, headers = start + PAGE_FILES, {}
         if end < len(names):
             link = f"{self.server.url}{urlsplit(self.path).path}?cursor={end}"
             headers["Link"] = f'<{link}>; rel="next"'
-        page = [{"type": "file", "path": f, "size": 1, "oid": COMMIT} for f in names[start:end]]
+        page = [
+            {"type": "file", "path": f, "size": len(files[f]), "oid": COMMIT}
+            for f in names[start:end]
+        ]
         self._send(200, headers, json.dumps(page).encode())
 
     def _resolve(self, file, content):

@@ -60,6 +60,7 @@ class Server:
         isolated = {
             "SIMONLM_CACHE_DIR": str(folder / "cache"),
             "XDG_CONFIG_HOME": str(folder / "config"),
+            "XDG_DATA_HOME": str(folder / "data"),
             "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in environment else "1",
             "SIMONLM_PORT": "0",
         }

@@ -53,9 +53,9 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         return json_response(body.reply(answer) | replies.warnings_field(answer))
 
     @router.get("/models", **openapi.describe(openapi.Models))
-    async def list_models() -> Response:
-        """Every model and fallback route, with its state."""
-        models = [_model_object(status) for status in service.cards()]
+    async def list_models(hidden: str = "") -> Response:
+        """Every model and fallback route, with its state. `hidden=true` adds the hidden models."""
+        models = [_model_object(status) for status in service.cards(hidden == "true")]
         one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
         return JSONResponse({"object": "list", "data": models, **one_page})
 
@@ -86,6 +86,8 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
         "embeddings": status.embeds,
+        "memory_bytes": status.memory_bytes,
+        "seconds_to_unload": status.seconds_to_unload,
         # Anthropic's SDK calls the same route, and expects the fields below.
         "type": "model",
         "display_name": status.name,

@@ -5,7 +5,7 @@ import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
-from simonlm.engine.llama.library import c_function, last_error
+from simonlm.engine.llama.library import c_function, last_error, why_not_loaded
 
 DEDICATED, INTEGRATED = 1, 2  # ggml_backend_dev_type
 GPU_BACKENDS = {"CUDA", "ROCm", "MTL", "Metal", "Vulkan", "SYCL"}
@@ -51,4 +51,8 @@ def why_no_gpu() -> str:
             f"llama.cpp was built for {', '.join(backends)} but finds no device ({last_error()}); "
             "check the driver, CUDA_VISIBLE_DEVICES and a container's --gpus"
         )
-    return "llama.cpp was built for the CPU only; with the GPU's toolkit, run `make install` again"
+    if reason := why_not_loaded("cuda") or why_not_loaded("vulkan"):
+        return (
+            f"its GPU backend can't be loaded ({reason}); check the driver and a container's --gpus"
+        )
+    return "llama.cpp was built for the CPU only; run `make clean install` to set up the GPU"

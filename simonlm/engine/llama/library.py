@@ -24,9 +24,10 @@ X86_SPIN_COUNT = 3000
 libgomp's default is a hundred times that. When other work takes a core, two of our threads share
 one, and each of a step's hundreds of barriers would then last a whole time slice.
 """
-NO_DRIVER_ADVICE = (
-    "install NVIDIA's driver, start the container with --gpus all, or use a CPU build"
-)
+ADVICE = {
+    "libcuda.so": "install NVIDIA's driver, give the container --gpus all, or use a CPU build",
+    "libgomp.so": "install OpenMP's runtime, which is the package libgomp1 or libgomp",
+}
 NO_LIBRARY_ADVICE = (
     "install the missing library (for CUDA, the toolkit or NVIDIA's runtime and cuBLAS wheels), "
     "or run `make clean install`"
@@ -36,19 +37,33 @@ _errors: deque[str] = deque(maxlen=16)
 
 
 @functools.cache
+def import_binding() -> Any:
+    """Import `llama_cpp`, without yet touching a GPU."""
+    # libgomp reads its variables when it loads. Its default spin is only too long on x86.
+    if platform.machine() == "x86_64" and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(X86_SPIN_COUNT))
+    preload_cuda(sys.path)
+    try:
+        import llama_cpp
+    except (RuntimeError, OSError, ImportError) as error:
+        raise _cant_load(str(error)) from None
+    return llama_cpp
+
+
+@functools.cache
 def binding() -> Any:
     """Import `llama_cpp` and initialise its backends, once."""
-    try:
-        llama_cpp = _import()
-    except (RuntimeError, OSError, ImportError) as error:
-        advice = NO_DRIVER_ADVICE if "libcuda.so" in str(error) else NO_LIBRARY_ADVICE
-        raise ModelError(f"llama.cpp can't be loaded ({error}); {advice}") from None
+    llama_cpp = import_binding()
     # The binding's own logger maps the levels wrongly.
     llama_cpp.llama_log_set(ctypes.cast(_LOG_CALLBACK, llama_cpp.llama_log_callback), None)
     library = llama_cpp.llama_cpp._lib
     if not library.ggml_backend_reg_count():
         # A build with GGML_BACKEND_DL has its backends beside it, where it wouldn't look itself.
-        library.ggml_backend_load_all_from_path(os.fsencode(Path(library._name).parent))
+        library.ggml_backend_load_all_from_path(os.fsencode(_folder(llama_cpp)))
+    # With no backend at all, `llama_backend_init` would load any from the current folder.
+    library.ggml_backend_reg_by_name.restype = ctypes.c_void_p
+    if not library.ggml_backend_reg_by_name(b"CPU"):
+        raise _cant_load(why_not_loaded("cpu") or f"{_folder(llama_cpp)} has no CPU backend")
     llama_cpp.llama_backend_init()
     return llama_cpp
 
@@ -83,14 +98,23 @@ def preload_cuda(roots: Iterable[str]) -> list[Path]:
     return loaded
 
 
-def _import() -> Any:
-    # libgomp reads its variables when it loads. Its default spin is only too long on x86.
-    if platform.machine() == "x86_64" and "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", str(X86_SPIN_COUNT))
-    preload_cuda(sys.path)
-    import llama_cpp
+def why_not_loaded(backend: str) -> str | None:
+    """The linker's error for a backend's module, such as `cuda`. ggml skips it without a word."""
+    for module in sorted(_folder(import_binding()).glob(f"libggml-{backend}*.so")):
+        try:
+            ctypes.CDLL(str(module))
+        except OSError as error:
+            return str(error)
+    return None
 
-    return llama_cpp
+
+def _cant_load(reason: str) -> ModelError:
+    advice = next((ADVICE[name] for name in ADVICE if name in reason), NO_LIBRARY_ADVICE)
+    return ModelError(f"llama.cpp can't be loaded ({reason}); {advice}")
+
+
+def _folder(llama_cpp: Any) -> Path:
+    return Path(llama_cpp.llama_cpp._lib._name).parent
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:

@@ -112,7 +112,7 @@ class Upstream(Target):
         n_ctx = self.entry.n_ctx  # The `n_ctx` setting applies only to local models.
         return replace(super().status, state=state, n_ctx=n_ctx, problem=problem, jobs=jobs)
 
-    async def load(self) -> None:
+    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
         """An upstream is not contacted until a request needs it."""
 
     async def close(self, reason: SimonError) -> None:

@@ -1,0 +1,113 @@
+"""Finding the GGUFs that Ollama, LM Studio and llama.cpp have downloaded, under their own names."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import cached_ggufs
+from simonlm.catalogue.gguf_selection import is_model, quant_of, stem
+from simonlm.catalogue.hub_names import name_of_file
+from simonlm.errors import ConfigError
+from simonlm.userfiles import expand_home, read_text
+
+OLLAMA, LM_STUDIO, LLAMA_CPP = "Ollama", "LM Studio", "llama.cpp"
+OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+OLLAMA_LAYER = "application/vnd.ollama.image."
+OLLAMA_PARAMETERS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "repeat_penalty": "repetition_penalty",
+    "num_ctx": "n_ctx",
+    "num_predict": "max_tokens",
+}
+"""The parameters of a Modelfile that have a key in `models.toml`."""
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    owner: str
+    entry: ModelEntry | None
+    problem: str = ""
+    """Why there is no `entry`."""
+
+
+def find_all() -> Iterator[Found]:
+    folders = [os.environ.get("OLLAMA_MODELS", ""), *OLLAMA_FOLDERS]
+    for folder in dict.fromkeys(expand_home(name).absolute() for name in folders if name):
+        yield from _ollama(folder)
+    yield from _lm_studio(expand_home("~/.lmstudio/models"))
+    for repo, file, _ in cached_ggufs():
+        yield Found(name_of_file(repo, file), LLAMA_CPP, ModelEntry(repo=repo, file=file))
+    # Before llama.cpp used the Hugging Face cache, it kept loose files.
+    loose = expand_home(os.environ.get("LLAMA_CACHE") or user_cache_path("llama.cpp")).absolute()
+    for path in _ggufs_in(loose):
+        yield Found(stem(path.name), LLAMA_CPP, ModelEntry(path=path))
+
+
+def _ollama(folder: Path) -> Iterator[Found]:
+    # Unlike `Path.glob`, `os.walk` skips a folder that belongs to the `ollama` user alone.
+    manifests = folder / "manifests"
+    for parent, _, files in sorted(os.walk(manifests)):
+        parts = Path(parent).relative_to(manifests).parts
+        if len(parts) != 3:  # HOST/NAMESPACE/MODEL
+            continue
+        model = "/".join(parts).removeprefix("registry.ollama.ai/").removeprefix("library/")
+        for tag in sorted(name for name in files if not name.startswith(".")):
+            aliases = (model,) if tag == "latest" else ()
+            try:
+                entry = _ollama_entry(Path(parent, tag), folder / "blobs", aliases)
+                yield Found(f"{model}:{tag}", OLLAMA, entry)
+            except ConfigError as error:
+                yield Found(f"{model}:{tag}", OLLAMA, None, str(error))
+
+
+def _ollama_entry(manifest: Path, blobs: Path, aliases: tuple[str, ...]) -> ModelEntry:
+    try:
+        layers: dict[str, list[Path]] = {}
+        for layer in json.loads(read_text(manifest))["layers"] or ():
+            blob = blobs / Path(layer["digest"].replace(":", "-")).name
+            layers.setdefault(layer["mediaType"].removeprefix(OLLAMA_LAYER), []).append(blob)
+        if "model" not in layers:
+            raise ConfigError("it has no GGUF, as Ollama's cloud and MLX models don't")
+        keys: dict[str, object] = {"path": layers["model"][0], "aliases": aliases}
+        if "adapter" in layers:
+            keys["lora"] = layers["adapter"]
+        for blob in layers.get("system", ()):
+            keys["system"] = read_text(blob)
+        for blob in layers.get("params", ()):
+            for parameter, value in json.loads(read_text(blob)).items():
+                # Ollama writes -1 for "no limit", and 0 for a context of the default length.
+                is_unset = parameter in ("num_ctx", "num_predict", "top_k") and value <= 0
+                if parameter in OLLAMA_PARAMETERS and not is_unset:
+                    keys[OLLAMA_PARAMETERS[parameter]] = value
+        return ModelEntry.model_validate(keys)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ConfigError(f"{manifest} or its parameters can't be understood") from None
+
+
+def _lm_studio(folder: Path) -> Iterator[Found]:
+    """LM Studio names a model after its folder, and adds `@quant` if that holds several."""
+    for model in sorted(folder.glob("*/*")):
+        name = re.sub(r"[-_.]gguf$", "", model.name.lower())
+        files = _ggufs_in(model)
+        for path in files:
+            full_name = f"{name}@{quant_of(path.name) or stem(path.name)}".lower()
+            if len(files) == 1:
+                yield Found(name, LM_STUDIO, ModelEntry(path=path, aliases=(full_name,)))
+            else:
+                yield Found(full_name, LM_STUDIO, ModelEntry(path=path))
+
+
+def _ggufs_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("*.gguf")) if is_model(path.name)]

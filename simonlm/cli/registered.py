@@ -1,0 +1,229 @@
+"""The commands that change the registry: `simonlm pull`, `import` and `rm`."""
+
+import asyncio
+import re
+from pathlib import Path
+
+import typer
+
+from simonlm.catalogue import fetch, hub_names, other_tools, registry
+from simonlm.catalogue.catalogue import DEFAULT, Catalogue
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.gguf_selection import stem
+from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.progress import format_size
+from simonlm.catalogue.registry import Record, Records
+from simonlm.cli import prefix_cache
+from simonlm.cli.terminal import confirm, print_table, printable
+from simonlm.errors import CantFetch, ConfigError, ModelError, SimonError
+from simonlm.settings import Settings
+from simonlm.worker.fetch_process import fetch_and_inspect
+from simonlm.worker.worker import describe_model
+
+VALID_NAME = re.compile(r"\w[\w.:/@+-]{0,199}")
+UNKNOWN_OWNER = "another tool"
+
+
+def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
+    """Fetch the chosen model, and record it unless it has a name. Returns a name and its GGUF."""
+    listed = _listed(settings)
+    if new_name is not None:
+        _check_new_name(new_name, listed)
+    stored_before = set(fetch.stored_models(settings).values())
+    name, entry, path = _fetch_chosen(settings)
+    if not new_name and (not settings.model or listed.knows(settings.model)):
+        return name, path
+    owner = None
+    if path in stored_before and not _is_converted(path, settings):
+        owner = _owner(path, listed, settings)
+    own_name, entry = _pinned(entry, path)
+    if new_name:
+        _save({new_name: Record(entry=entry, owner=owner)})
+        return new_name, path
+    try:
+        _save_under_own_name(own_name, name, Record(entry=entry, owner=owner), listed)
+    except ConfigError as error:  # The download has worked, as in an image with a read-only home.
+        typer.echo(f"note: a server won't know this model: {printable(str(error))}", err=True)
+    return name, path
+
+
+def import_all(settings: Settings, as_json: bool) -> None:
+    catalogue = _listed(settings)
+    served = {fetch.on_disk(entry, settings) for entry in catalogue.models.values()}
+    rows, records = [], Records()
+    for found in other_tools.find_all():
+        if found.entry and found.entry.repo and fetch.on_disk(found.entry, settings) in served:
+            continue  # The Hugging Face cache also holds what we have downloaded.
+        try:
+            if found.name in records:
+                raise ConfigError("another file has this name; add it with `simonlm pull --as`")
+            records[found.name], note = _import(found, catalogue, settings)
+            result = "imported"
+        except SimonError as error:
+            result, note = "skipped", str(error)
+        rows.append({"name": found.name, "from": found.owner, "result": result, "note": note})
+    if records:
+        _save(records)
+    if rows or as_json:
+        print_table(rows, ["name", "from", "result", "note"], as_json)
+    else:
+        typer.echo("Found nothing new of Ollama, LM Studio or llama.cpp. Is OLLAMA_MODELS set?")
+
+
+def remove(settings: Settings, assume_yes: bool) -> None:
+    listed = _listed(settings)
+    typed = str(settings.model)
+    catalogue = listed if listed.knows(typed) else Catalogue.load(settings)
+    name, *more = catalogue.resolve(typed if catalogue is listed else DEFAULT)
+    if more:
+        raise ConfigError(f"{typed} is a route; name one of {', '.join([name, *more])}")
+    entry, record = catalogue.models[name], listed.records.get(name)
+    path = fetch.stored_models(settings).get(name) or fetch.on_disk(entry, settings)
+    if record:
+        _forget(name, settings)
+    elif not path:
+        raise ModelError(f"{name} is not on this machine; `simonlm list` shows what is")
+    elif entry.path and not _is_converted(path, settings):
+        raise ModelError(f"{path} is your own file, which we never remove; delete it yourself")
+    prefix_cache.clear(settings.cache_dir, name)
+    if not path:
+        typer.echo(f"Forgot {name}.")
+    elif reason := _reason_to_keep(name, entry, path, listed, settings, assume_yes):
+        typer.echo(printable(f"{'Forgot' if record else 'Kept'} {name}. {path} stays: {reason}."))
+    else:
+        typer.echo(f"Removed {name} ({format_size(fetch.remove(path))}).")
+        if _is_converted(path, settings) and (source := entry.convert_from or entry.repo):
+            typer.echo(
+                f"Other tools may use its original; `hf cache rm model/{source}` removes that."
+            )
+
+
+def _listed(settings: Settings, records: Records | None = None) -> Catalogue:
+    """The catalogue as the files give it, without the model that this command has chosen."""
+    unset = dict.fromkeys(("model", "model_repo", "model_file", "api_model_id"))
+    return Catalogue.load(settings.model_copy(update=unset), records)
+
+
+def _fetch_chosen(settings: Settings) -> tuple[str, ModelEntry, Path]:
+    """For a route (a fallback list), fetch the first local model that we can."""
+    catalogue = Catalogue.load(settings)
+    names = [name for name in catalogue.resolve(DEFAULT) if not catalogue.models[name].url]
+    for name in names:
+        entry = catalogue.models[name]
+        try:
+            return name, entry, fetch_and_inspect(entry, settings, lambda _: None).path
+        except CantFetch as error:
+            if name == names[-1]:
+                raise
+            typer.echo(f"{name} is unavailable: {error}", err=True)
+    raise ConfigError(f"{settings.model or DEFAULT} runs on another server; name a local model")
+
+
+def _check_new_name(name: str, listed: Catalogue) -> None:
+    if not VALID_NAME.fullmatch(name):
+        raise ConfigError(f"{name!r:.80} is no name; use up to 200 letters, digits and . : / - _")
+    own_records = {record.lower() for record in listed.records}
+    if listed.knows(name) and name.lower() not in own_records:
+        raise ConfigError(f"the name {name} is taken; choose another with `simonlm pull --as`")
+
+
+def _pinned(entry: ModelEntry, path: Path) -> tuple[str, ModelEntry]:
+    """The name that `list` gives the file, and an entry that a later download can't redirect."""
+    keys = entry.model_dump(exclude_unset=True, exclude_none=True, exclude={"aliases", "hidden"})
+    if entry.path:
+        return stem(str(entry.path)), ModelEntry(**keys)
+    for file, cached in Repository(str(entry.repo), None).cached_files().items():
+        if cached == path:
+            keys.pop("quant", None)
+            return hub_names.name_of_file(str(entry.repo), file), ModelEntry(
+                **keys | {"file": file}
+            )
+    return f"{entry.repo}:{path.stem}", ModelEntry(**keys | {"quant": path.stem})
+
+
+def _save_under_own_name(own_name: str, typed: str, record: Record, listed: Catalogue) -> None:
+    _check_new_name(own_name, listed)
+    aliases = [typed] if typed.lower() != own_name.lower() else []
+    if earlier := listed.records.get(own_name):
+        aliases += earlier.entry.aliases
+    entry = record.entry.model_copy(update={"aliases": tuple(dict.fromkeys(aliases))})
+    _save({own_name: Record(entry=entry, owner=record.owner)})
+
+
+def _save(new: Records) -> None:
+    replaced = {name.lower() for name in new}
+    with registry.editing() as records:
+        for name in [name for name in records if name.lower() in replaced]:
+            del records[name]
+        records.update(new)
+
+
+def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> tuple[Record, str]:
+    """Return the model's record and any warning, or raise the reason to skip it."""
+    if not (entry := found.entry):
+        raise ModelError(found.problem)
+    earlier = listed.records.get(found.name)
+    if listed.knows(found.name) and not (earlier and earlier.owner == found.owner):
+        source = entry.path or f"{entry.repo}"
+        raise ConfigError(f"the name is taken; `simonlm pull {source} --as NAME` gives it another")
+    if not (path := fetch.on_disk(entry, settings)):
+        raise ModelError("its file is missing or incomplete")
+    try:
+        description = asyncio.run(describe_model(path, entry, settings))
+    except SimonError as error:
+        raise ModelError(f"{error}; `simonlm search` may find a GGUF of it that works") from None
+    free = [a for a in entry.aliases if not listed.knows(a) or listed.resolve(a) == (found.name,)]
+    record = Record(entry=entry.model_copy(update={"aliases": tuple(free)}), owner=found.owner)
+    if description.has_template or description.info.embeds:
+        return record, ""
+    return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"
+
+
+def _forget(name: str, settings: Settings) -> None:
+    with registry.editing() as records:
+        records.pop(name, None)
+        try:
+            _listed(settings, records)
+        except ConfigError as error:
+            raise ConfigError(
+                f"your models.toml uses {name}, so remove it there first (without it, {error})"
+            ) from None
+
+
+def _reason_to_keep(
+    name: str, entry: ModelEntry, path: Path, listed: Catalogue, settings: Settings, yes: bool
+) -> str:
+    """Why `rm` must leave the model's file, or nothing if it may delete it."""
+    record = listed.records.get(name)
+    # `rm owner/repo:QUANT` names the file itself, so a models.toml entry doesn't hold it back.
+    names_the_file = entry.repo and name.lower().startswith(entry.repo.lower())
+    rivals = listed.records if names_the_file else listed.models
+    users = [n for n in rivals if n != name and fetch.on_disk(listed.models[n], settings) == path]
+    if record and users:
+        return f"{users[0]} uses it too"
+    if _is_converted(path, settings):
+        return ""
+    owner = record.owner if record else _owner(path, listed, settings)
+    if not owner:
+        return "it is your own file" if entry.path else ""
+    if yes:
+        return ""
+    size = format_size(fetch.size_of(path))
+    question = printable(f"{path} ({size}) was downloaded by {owner}, which may use it. Delete it?")
+    answer = confirm(lambda: question)
+    # A script's `rm` deletes from the Hugging Face cache unasked, unless the file was imported.
+    if answer or (answer is None and owner == UNKNOWN_OWNER):
+        return ""
+    return f"{owner} downloaded it"
+
+
+def _owner(path: Path, listed: Catalogue, settings: Settings) -> str | None:
+    """Who downloaded a file of the Hugging Face cache. It counts as ours if an entry names it."""
+    for name, entry in listed.models.items():
+        if fetch.on_disk(entry, settings) == path:
+            return listed.records[name].owner if name in listed.records else None
+    return UNKNOWN_OWNER
+
+
+def _is_converted(path: Path, settings: Settings) -> bool:
+    return path.is_relative_to(settings.cache_dir / "converted")

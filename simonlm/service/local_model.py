@@ -1,0 +1,88 @@
+"""The state of one local model, which pool.py changes."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.progress import Progress
+from simonlm.errors import CantFetch, SimonError
+from simonlm.service.memory_budget import Reservation
+from simonlm.service.target import Backoff
+from simonlm.settings import Settings
+from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.messages import FetchedModel
+from simonlm.worker.worker import ThreadShareSender, Worker
+
+Ticket = asyncio.Future[None]
+"""One request's entry in `LocalModel.queued` or `admitted`. The future resolves if a download or a
+conversion starts, which wakes the request so that it can tell its client about the wait.
+"""
+
+
+@dataclass(eq=False)
+class LocalModel:
+    name: str
+    entry: ModelEntry
+    fetched: FetchedModel | None = None
+    max_vram: int = 0
+    """The bytes of VRAM that the model could use if no other model were loaded."""
+    n_ctx: int | None = None
+    """The context length of the model's last load."""
+    worker: Worker | None = None
+    loading: asyncio.Task[Worker | None] | None = None
+    """The task that fetches the model, waits for memory and starts the worker."""
+    inspector: ChildProcess | None = None
+    """The process that has inspected the GGUF, until it is given the model to load."""
+    worker_starting: bool = False
+    thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
+    """Tells the process that is fetching or loading the model what share of the cores to use."""
+    progress: Progress | None = None
+    failure: SimonError | None = None
+    failed_at: float = 0.0
+    queued: set[Ticket] = field(default_factory=set)
+    admitted: set[Ticket] = field(default_factory=set)
+    """The requests that may use the worker now. Those that wait for a load are in `queued`."""
+    draining: bool = False
+    """Whether new requests are held back, so that the model can unload when its replies end."""
+    stop_reason: str = ""
+    """If set, the model unloads as soon as it is idle, and the log gives this reason."""
+    last_used: float = 0.0
+    loads: int = 0
+    restarts: int = 0
+    restart_backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self.worker and self.worker.alive)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.admitted or (self.worker and self.worker.jobs))
+
+    @property
+    def preparing(self) -> bool:
+        """Whether the model is being converted or loaded, both of which use CPU cores."""
+        return self.worker_starting or bool(self.progress and self.progress.stage == "converting")
+
+    @property
+    def reservation(self) -> Reservation:
+        assert self.worker
+        config = self.worker.config
+        tokens = max(config.n_ctx, self.worker.heartbeat.kv_cells)
+        ram, vram = config.ram.at(tokens), config.vram.at(tokens)
+        return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
+
+    def seconds_to_unload(self, settings: Settings) -> float | None:
+        """None while the model is busy or not loaded, and if it never unloads."""
+        if self.busy or not self.loaded:
+            return None
+        if self.stop_reason:
+            return 0.0
+        if not (seconds := self.entry.idle_seconds_under(settings)):
+            return None
+        return max(0.0, self.last_used + seconds - time.monotonic())
+
+    def recent_fetch_failure(self, seconds: float) -> SimonError | None:
+        recent = time.monotonic() < self.failed_at + seconds and not self.loading
+        return self.failure if recent and isinstance(self.failure, CantFetch) else None

@@ -1,0 +1,44 @@
+"""Reading a GGUF's header and the GPUs' memory, to learn whether the model can ever fit here."""
+
+from pathlib import Path
+
+from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.progress import format_size
+from simonlm.engine import machine
+from simonlm.engine.llama import devices
+from simonlm.engine.llama.header import file_stamps, read_model_info
+from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
+from simonlm.errors import CantFetch, ModelError, TooLarge
+from simonlm.settings import Settings
+from simonlm.worker.messages import FetchedModel
+
+
+def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
+    stamps = file_stamps(path)
+    try:
+        info = read_model_info(path, entry.kv_type)
+    except ModelError as error:
+        raise (error if path.exists() else CantFetch(str(error))) from None
+    check_fits(info, entry, settings)
+    gpus = dedicated_gpus(entry, settings)
+    free_vram, vram = sum(gpu.free_bytes for gpu in gpus), sum(gpu.total_bytes for gpu in gpus)
+    return FetchedModel(path, info, free_vram, vram, stamps)
+
+
+def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:
+    n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
+    needed, ram = info.min_bytes(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
+    vram = sum(gpu.total_bytes for gpu in dedicated_gpus(entry, settings))
+    if needed > ram + vram:
+        context = f" and {n_ctx:,} tokens of context" if info.kv_bytes_per_token else ""
+        raise TooLarge(
+            f"it needs {format_size(needed)} of memory for {format_size(info.weight_bytes)} of "
+            f"weights{context}, and models may have {format_size(ram)} of RAM and "
+            f"{format_size(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
+        )
+
+
+def dedicated_gpus(entry: ModelEntry, settings: Settings) -> list[devices.Gpu]:
+    if entry.gpu_layers_under(settings) == 0:
+        return []
+    return [gpu for gpu in devices.gpus() if not gpu.shares_ram]

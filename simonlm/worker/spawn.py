@@ -1,0 +1,40 @@
+"""Starting a child process, perhaps ahead of need. This imports little, so it can run first."""
+
+import socket
+import subprocess
+import sys
+
+MODEL_PROCESS = "simonlm.worker.model_process"
+
+Spawned = tuple["subprocess.Popen[bytes]", socket.socket]
+_spares: dict[str, Spawned] = {}
+
+
+def spawn(module: str) -> Spawned:
+    """Return a process that runs `module`, and our end of a socket to it."""
+    if spare := _spares.pop(module, None):
+        if spare[0].poll() is None:
+            return spare
+        spare[1].close()
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # -P keeps a stray `random.py` in the current folder from being imported.
+        command = (sys.executable, "-P", "-m", module, str(theirs.fileno()))
+        # The terminal's Ctrl-C doesn't reach a child in a new session.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+        )
+    return process, ours
+
+
+def start_spare(module: str) -> None:
+    """Start the process that the next `spawn` returns, so that its imports run beside ours."""
+    _spares[module] = spawn(module)
+
+
+def discard_spares() -> None:
+    while _spares:
+        process, connection = _spares.popitem()[1]
+        process.kill()
+        process.wait()
+        connection.close()

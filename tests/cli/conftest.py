@@ -1,0 +1,35 @@
+"""Fixtures for running `simonlm` commands as real processes."""
+
+import subprocess
+
+import pytest
+
+from tests.support.server import SIMONLM, free_port
+from tests.support.upstream import UpstreamStandIn
+
+
+@pytest.fixture
+def simonlm(tmp_path, hub, monkeypatch):
+    """Runs a command in a home of its own. Returns its output or, if it should fail, its errors."""
+    for name, value in {
+        "HOME": tmp_path,
+        "XDG_CACHE_HOME": tmp_path / ".cache",
+        "SIMONLM_CACHE_DIR": tmp_path / "cache",
+        "SIMONLM_PORT": free_port(),
+        "HF_HUB_CACHE": tmp_path / "hub",
+        "HF_ENDPOINT": hub.url,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+    def run(*arguments, piped=b"", status=0):
+        done = subprocess.run([SIMONLM, *map(str, arguments)], input=piped, capture_output=True)
+        assert done.returncode == status and b"Traceback" not in done.stderr, done.stderr
+        return (done.stdout if not status or "doctor" in arguments else done.stderr).decode()
+
+    return run
+
+
+@pytest.fixture
+def upstream():
+    with UpstreamStandIn() as stand_in:
+        yield stand_in

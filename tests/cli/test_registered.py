@@ -1,0 +1,162 @@
+"""`simonlm pull`, `import`, `rm`, `show` and `search`, beside a running server."""
+
+import hashlib
+import json
+
+import pexpect
+import pytest
+
+from scripts import random_models
+from simonlm.catalogue import registry
+from simonlm.catalogue.hub import Repository
+from tests.support.server import SIMONLM
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return random_models.tiny("qwen3", tmp_path / "tiny.gguf").read_bytes()
+
+
+def add_to_ollama(home, name, **layers):
+    """Write a manifest and its blobs as Ollama does. Returns the path of each layer's blob."""
+    store, paths, listed = home / ".ollama/models", {}, []
+    (store / "blobs").mkdir(parents=True, exist_ok=True)
+    for kind, content in layers.items():
+        digest = hashlib.sha256(content).hexdigest()
+        paths[kind] = store / "blobs" / f"sha256-{digest}"
+        paths[kind].write_bytes(content)
+        listed.append(
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+        )
+    manifest = store / "manifests" / name
+    manifest.parent.mkdir(parents=True, exist_ok=True)
+    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+    return paths
+
+
+def test_a_running_server_answers_to_a_model_as_soon_as_it_is_pulled(
+    simonlm, serve, hub, tiny, tmp_path
+):
+    hub.repositories["own/m"] = {"m-Q4_K_M.gguf": tiny, "big/m-Q8_0.gguf": tiny + bytes(32)}
+    server = serve(tmp_path / "tiny.gguf").ready()
+    assert "run `simonlm pull own/m`" in server.post(model="own/m").json()["error"]["message"]
+    simonlm("pull", "own/m")
+    assert server.chat(model="own/m")["model"] == "own/m:Q4_K_M"
+    url = "https://huggingface.co/own/m/resolve/main/big/m-Q8_0.gguf?download=true"
+    assert simonlm("pull", url).startswith("own/m:Q8_0: ")
+    assert server.chat(model="own/m:q8_0")["model"] == "own/m:Q8_0"
+    simonlm("pull", "own/m:Q8_0", "--as", "mine")
+    assert server.chat(model="mine")["model"] == "mine"
+    assert hub.downloads == ["m-Q4_K_M.gguf", "big/m-Q8_0.gguf"]
+    assert not list(tmp_path.rglob("models.toml"))
+
+    assert "own/m:Q8_0 uses it too" in simonlm("rm", "mine")
+    assert "Removed own/m:Q4_K_M" in simonlm("rm", "own/m")
+    assert {server.post(model=name).status_code for name in ("mine", "own/m")} == {404}
+    assert server.chat(model="own/m:Q8_0")
+
+
+def test_a_name_that_models_toml_uses_is_neither_taken_nor_forgotten(simonlm, hub, tiny, catalogue):
+    hub.repositories["own/m"] = {"m-Q4_K_M.gguf": tiny}
+    for name, words in {"Default": "is taken", "qwen3-0.6b": "is taken", "a b": "no name"}.items():
+        assert words in simonlm("pull", "own/m", "--as", name, status=1)
+    assert not hub.downloads
+    simonlm("pull", "own/m", "--as", "mine")
+    catalogue('[routes]\nquick = ["mine", "smollm2-135m"]')
+    assert "remove it there first" in simonlm("rm", "mine", status=1)
+    assert json.loads(simonlm("show", "mine", "--json"))["state"] == "on_disk"
+
+
+def test_other_tools_models_are_served_in_place_under_their_names(
+    simonlm, serve, smollm2, tiny, tmp_path
+):
+    library = "registry.ollama.ai/library"
+    params = b'{"temperature": 0, "num_ctx": 512, "num_predict": -1, "stop": ["<|im_end|>"]}'
+    blobs = add_to_ollama(
+        tmp_path,
+        f"{library}/smollm2/135m",
+        model=smollm2.read_bytes(),
+        params=params,
+        system=b"Hi.",
+    )
+    add_to_ollama(tmp_path, "registry.ollama.ai/someone/tiny/latest", model=tiny)
+    # Ollama's own GGUFs differ in their tensors' names, and have a valid header.
+    foreign = tiny.replace(b"blk.0.attn_q.", b"blk.0.attn_z.")
+    add_to_ollama(tmp_path, f"{library}/foreign/1b", model=foreign)
+    add_to_ollama(tmp_path, f"{library}/large/cloud")
+    (tmp_path / f".ollama/models/manifests/{library}/large/broken").write_text("{")
+    for file in (
+        ".lmstudio/models/pub/Tiny-1B-GGUF/Tiny-1B-Q4_0.gguf",
+        ".lmstudio/models/pub/Tiny-1B-GGUF/mmproj-F16.gguf",
+        ".cache/llama.cpp/own_old_m-Q4_0.gguf",
+        "hub/models--own--new/snapshots/abc/m-Q5_K_M.gguf",
+    ):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_bytes(tiny)
+    server = serve(tmp_path / "tiny.gguf", "--max-loaded=2").ready()
+
+    rows = {row["name"]: row for row in json.loads(simonlm("import", "--json"))}
+    imported = [
+        "smollm2:135m",
+        "someone/tiny:latest",
+        "tiny-1b",
+        "own/new:Q5_K_M",
+        "own_old_m-Q4_0",
+    ]
+    assert [name for name in rows if rows[name]["result"] == "imported"] == imported
+    assert "blk.0.attn_q.weight" in rows["foreign:1b"]["note"]
+    assert "no GGUF" in rows["large:cloud"]["note"] and "understood" in rows["large:broken"]["note"]
+    assert "no chat template" in rows["tiny-1b"]["note"]
+    assert "Paris" in server.text("What is the capital of France?", model="smollm2:135m")
+    assert server.chat(model="someone/tiny")["model"] == "someone/tiny:latest"
+    facts = json.loads(simonlm("show", "smollm2:135m", "--json"))
+    assert (facts["path"], facts["system"]) == (str(blobs["model"]), "Hi.")
+    assert (facts["context_length"], facts["abilities"]) == (512, ["chat"])
+    assert 145e6 < facts["memory_at_load_bytes"] < 1e9
+
+    assert "stays: Ollama downloaded it" in simonlm("rm", "smollm2:135m")
+    assert "stays: llama.cpp downloaded it" in simonlm("rm", "own/new:Q5_K_M")
+    assert blobs["model"].exists() and server.post(model="smollm2:135m").status_code == 404
+
+
+@pytest.mark.parametrize("answer", ["y", "n"])
+def test_rm_asks_before_deleting_another_tools_file(simonlm, tiny, tmp_path, answer):
+    blob = add_to_ollama(tmp_path, "registry.ollama.ai/library/tiny/1b", model=tiny)["model"]
+    simonlm("import")
+    with pexpect.spawn(f"{SIMONLM} rm tiny:1b", encoding="utf-8") as rm:
+        rm.expect("downloaded by Ollama.*Delete it")
+        rm.sendline(answer)
+        rm.expect(pexpect.EOF)
+    assert blob.exists() == (answer == "n") and not registry.read()
+
+
+def test_search_gives_sizes_and_whether_they_fit(simonlm, hub):
+    parts = {f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf": bytes(30_000_000) for n in (1, 2)}
+    hub.repositories = {
+        "a/Fox-Large-GGUF": parts,
+        "b/fox-small-gguf": {"m-Q8_0.gguf": bytes(2_000_000), "mmproj-Q4_K_M.gguf": b"x"},
+        "c/fox-closed-gguf": 403,
+        "d/dog-gguf": parts,
+    }
+    rows = json.loads(simonlm("search", "fox", "GGUF", "--json", "--max-memory-bytes=560MB"))
+    assert [(row["name"], row["quant"], row["bytes"], row["fits"]) for row in rows] == [
+        ("a/Fox-Large-GGUF", "Q4_K_M", 60_000_000, "no"),
+        ("b/fox-small-gguf", "Q8_0", 2_000_000, "yes"),
+        ("c/fox-closed-gguf", None, None, None),
+    ]
+    assert "try fewer words" in simonlm("search", "cat")
+
+
+def test_prefetch_downloads_the_first_model_that_it_can_without_llama_cpp(
+    simonlm, hub, tiny, catalogue, tmp_path, monkeypatch
+):
+    hub.repositories["own/m"] = {"m-Q4_K_M.gguf": tiny}
+    catalogue(
+        '[models.a]\nrepo = "own/gone"\n[models.b]\nrepo = "own/m"\n[routes]\ndefault = ["a", "b"]'
+    )
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path / "nothing"))
+    simonlm("prefetch", "--port", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path / "hub")
+    assert Repository("own/m", None).cached_files()["m-Q4_K_M.gguf"].read_bytes() == tiny
