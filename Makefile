@@ -1,16 +1,29 @@
-PYTHON ?= python3
 BIN := .venv/bin
+INSTALL = python=$$(sh scripts/find-python.sh "$(PYTHON)") && "$$python" -m scripts.install
+SERVE_ARGS = $(if $(MODEL),"$(MODEL)") $(ARGS)
+GPU_TESTS := tests/engine/test_real_model.py tests/engine/llama/test_adapters.py \
+	tests/worker/test_optimizations.py tests/api/test_chat.py tests/api/test_embeddings.py \
+	tests/api/test_structured_output.py tests/test_smollm3.py
 
-.PHONY: run install install-dev test test-all test-container lint bench stress clean
+.PHONY: run install install-dev link update test test-all test-container test-gpu lint bench stress clean
 
-run: install
-	@exec $(BIN)/simonlm serve $(if $(MODEL),"$(MODEL)") $(ARGS)
+run:
+	@$(INSTALL) --prefetch $(SERVE_ARGS)
+	@exec $(BIN)/simonlm serve $(SERVE_ARGS)
 
 install:
-	@$(PYTHON) scripts/install.py
+	@$(INSTALL)
 
 install-dev:
-	@$(PYTHON) scripts/install.py --dev
+	@$(INSTALL) --dev
+
+link:
+	@$(INSTALL) --link
+
+update:
+	git pull --ff-only
+	@$(MAKE) --no-print-directory install
+	@$(BIN)/simonlm service restart --if-running
 
 test: install-dev
 	$(BIN)/pytest -m "not heavy and not container" $(ARGS)
@@ -20,6 +33,11 @@ test-all: install-dev
 
 test-container: install-dev
 	$(BIN)/pytest -m container $(ARGS)
+
+test-gpu: install-dev
+	$(BIN)/python -m scripts.install.check --gpu
+	$(BIN)/pytest $(GPU_TESTS) $(ARGS)
+	$(BIN)/python -m bench --gpu
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -35,4 +53,4 @@ stress: install-dev
 
 clean:
 	rm -rf .venv
-	@$(PYTHON) scripts/install.py --forget-builds
+	@$(INSTALL) --forget-builds

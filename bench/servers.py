@@ -55,7 +55,7 @@ class Server:
         while self._process.poll() is None:
             with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/health"):
                 return
-            time.sleep(0.1)
+            time.sleep(0.02)
         sys.exit(f"{self.name} didn't start:\n{log.read_text()[-2000:]}")
 
     def stop(self) -> None:
@@ -121,7 +121,8 @@ def peer(
     gpu: bool = False,
     memory_flags: str = "",
 ) -> Server:
-    command = [upstream.llama_server(gpu), *_model_flags(model), *flags.split()]
+    program = upstream.gpu_llama_server() if gpu else [upstream.llama_server()]
+    command = [*program, *_model_flags(model), *flags.split()]
     return Server(name, model, command, memory_flags)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from kernels import build
 from scripts import upstream
-from scripts.install import ROOT
+from scripts.install import ROOT, source
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.library import binding
 
@@ -42,6 +42,7 @@ def test_our_declarations_agree_with_the_pinned_headers(archive, tmp_path):
     program = tmp_path / "check"
     subprocess.run(["c++", "-std=c++17", "-O1", *includes, HERE / "abi_check.cpp", "-o", program])
     assert subprocess.run([program]).returncode == 0
+    assert kernels.PINNED_COMMIT == source.COMMIT
     assert kernels.PINNED_BINDING == upstream.VERSION == binding().__version__
     assert kernels.LIBRARY.samefile(ROOT / build.IN_PACKAGE)
 
@@ -84,7 +85,7 @@ def test_the_kernels_attach_to_a_cpu_backend_that_is_loaded_at_run_time(
     our_kernels, tmp_path, serve, smollm2
 ):
     folder = tmp_path / "lib"
-    shutil.copytree(upstream.dynamic_backends(kernels.PINNED_COMMIT), folder)
+    shutil.copytree(upstream.dynamic_backends(), folder)
     for library in Path(binding().llama_cpp._lib._name).parent.glob("libllama.so*"):
         shutil.copy(library, folder)
     server = serve(smollm2, LLAMA_CPP_LIB_PATH=folder).ready()

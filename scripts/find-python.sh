@@ -1,0 +1,26 @@
+#!/bin/sh
+# Prints the path of a Python that can install SimonLM: 3.11 or newer, and able to make a venv.
+# An argument names the only one to try.
+
+is_usable() {
+    "$1" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2> /dev/null
+}
+
+if [ -n "${1:-}" ]; then
+    set -- "$1"
+else
+    # The last four are where Homebrew, pyenv and uv keep Pythons that may not be on the PATH.
+    set -- .venv/bin/python python3 python3.14 python3.13 python3.12 python3.11 python \
+        /opt/homebrew/bin/python3 /usr/local/bin/python3 \
+        "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python3 \
+        "${XDG_DATA_HOME:-$HOME/.local/share}"/uv/python/*/bin/python3
+fi
+for python in "$@"; do
+    if is_usable "$python"; then
+        command -v "$python"
+        exit
+    fi
+done
+echo "error: SimonLM needs Python 3.11 or newer, with its venv module. Install it" \
+    "(apt install python3-venv, or brew install python), or name it: make run PYTHON=/path" >&2
+exit 1

@@ -1,0 +1,192 @@
+"""Install SimonLM into .venv, with a llama.cpp for this machine. Returns at once if that is done.
+
+docs/install.md describes the steps, and the variables that change them.
+"""
+
+import argparse
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from scripts.install import (
+    CACHE,
+    LIBRARIES,
+    ROOT,
+    InstallError,
+    digest,
+    hardware,
+    libraries,
+    pip,
+    prebuilt,
+    run,
+    say,
+    source,
+)
+
+VENV = ROOT / ".venv"
+PYTHON, SIMONLM = VENV / "bin" / "python", VENV / "bin" / "simonlm"
+KERNELS = ROOT / "kernels"
+
+
+class PackagesFailed(Exception):
+    """Unlike an `InstallError`, this is no reason to try another llama.cpp."""
+
+
+class Installation:
+    """Installs the Python packages in the background, while llama.cpp is downloaded or built."""
+
+    def __init__(self, dev: bool, serve_arguments: list[str] | None) -> None:
+        self._serve_arguments = serve_arguments
+        self._model_download: subprocess.Popen[bytes] | None = None
+        self._background = ThreadPoolExecutor(1)
+        self._source = self._background.submit(source.fetch, PYTHON)
+        self._packages = self._background.submit(self._install_packages, dev)
+
+    def install_llama_cpp(self, candidates: list[libraries.Candidate]) -> None:
+        folder = libraries.first_working(candidates, self._obtain, PYTHON)
+        # The binding looks here, so no variable has to name the libraries. They are copied, since
+        # a user may empty the cache at any time.
+        (binding,) = VENV.glob("lib/python*/site-packages/llama_cpp")
+        libraries.copy(folder, binding / "lib")
+
+    def wait_for_packages(self) -> None:
+        if error := self._packages.exception():
+            raise PackagesFailed(error)
+
+    def close(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+        if self._model_download:  # The server resumes the download.
+            self._model_download.terminate()
+            self._model_download.wait()
+
+    def _obtain(self, candidate: libraries.Candidate) -> Path:
+        if candidate.prebuilt:
+            folder = prebuilt.download(candidate.backend)
+        else:
+            folder = source.folder_for(candidate.backend)
+            if not folder.exists():
+                self._build(candidate.backend)
+        self.wait_for_packages()
+        if candidate.prebuilt and candidate.backend == "cuda":
+            say("Installing NVIDIA's runtime libraries.")
+            pip(PYTHON, ["install", *prebuilt.CUDA_RUNTIME], "can't install NVIDIA's wheels")
+        return folder
+
+    def _build(self, backend: str) -> None:
+        source.check_tools(backend)
+        if error := self._source.exception():
+            raise PackagesFailed(error)
+        say(f"Building llama.cpp for {hardware.BACKENDS[backend]}. This takes minutes, once.")
+        self._background.submit(self._start_model_download)
+        source.build(backend, PYTHON)
+
+    def _start_model_download(self) -> None:
+        if self._serve_arguments is None or self._model_download or self._packages.exception():
+            return
+        self._model_download = subprocess.Popen([SIMONLM, "prefetch", *self._serve_arguments])
+
+    def _install_packages(self, dev: bool) -> None:
+        self._source.result()
+        if not _has_stamp("binding", source.VERSION):
+            source.install_binding(PYTHON)
+            _write_stamp("binding", source.VERSION)
+        if _has_packages(dev):
+            return
+        kernels = " and building the CPU kernels" if hardware.cxx_compiler() else ""
+        say(f"Installing the Python packages{kernels}.")
+        # Few of the packages' modules are ever imported, and Python compiles those when they are.
+        arguments = ["install", "--no-compile", "-e", f"{ROOT}[dev]" if dev else ROOT]
+        pip(PYTHON, arguments, "can't install the packages; check the network")
+        _write_stamp("packages", _packages_version(dev))
+
+
+def install(dev: bool, serve_arguments: list[str] | None) -> None:
+    candidates = libraries.candidates()
+    # A build's folder is named after everything that the build depends on.
+    builds = [source.folder_for(candidate.backend) for candidate in candidates]
+    version = digest(prebuilt.RELEASE, candidates, builds)
+    if not (VENV / "bin" / "pip").exists() or not PYTHON.exists():
+        advice = "on Debian or Ubuntu, install python3-venv"
+        run([sys.executable, "-m", "venv", "--clear", VENV], f"can't create .venv; {advice}")
+    if not (_has_stamp("llama", version) and _has_packages(dev)):
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with (CACHE / "install.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Two checkouts share the downloads and the builds.
+            with closing(Installation(dev, serve_arguments)) as installation:
+                if not _has_stamp("llama", version):
+                    installation.install_llama_cpp(candidates)
+                    _write_stamp("llama", version)
+                installation.wait_for_packages()
+    if hardware.cxx_compiler() and not any(ROOT.glob("simonlm/engine/llama/*.so")):
+        # pip hides why the kernels didn't build, and a compiler may have been installed since.
+        subprocess.run([PYTHON, KERNELS / "build.py"], check=False)
+
+
+def link() -> None:
+    """Put `simonlm` in ~/.local/bin, and that folder on the PATH of new shells."""
+    program = Path.home() / ".local" / "bin" / "simonlm"
+    if program.exists() and not program.is_symlink():
+        raise InstallError(f"{program} is another install of SimonLM; remove it first")
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.unlink(missing_ok=True)
+    program.symlink_to(SIMONLM)
+    say(f"Linked {program}.")
+    if str(program.parent) not in os.get_exec_path():
+        pip(PYTHON, ["install", "userpath"], "can't install userpath; check the network")
+        add = "import sys, userpath; p = sys.argv[1]; userpath.in_new_path(p) or userpath.append(p)"
+        run([PYTHON, "-c", add, program.parent], f"can't add {program.parent} to your PATH")
+        say(f"Your shell's profile puts {program.parent} on the PATH. Open a new terminal.")
+
+
+def _packages_version(dev: bool) -> str:
+    # Installing the project compiles the CPU kernels, so a change to them installs it again.
+    # The pattern skips hidden files, such as an editor's swap files.
+    files = [ROOT / "pyproject.toml", *sorted(KERNELS.glob("[a-z]*.*"))]
+    return digest(ROOT, dev, [file.read_bytes() for file in files])
+
+
+def _has_packages(dev: bool) -> bool:
+    return any(_has_stamp("packages", _packages_version(each)) for each in (dev, True))
+
+
+def _has_stamp(step: str, version: str) -> bool:
+    return (VENV / f"{step}-{version}").exists()
+
+
+def _write_stamp(step: str, version: str) -> None:
+    for old in VENV.glob(f"{step}-*"):
+        old.unlink()
+    (VENV / f"{step}-{version}").touch()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python3 -m scripts.install", description=__doc__)
+    parser.add_argument("--dev", action="store_true", help="also install the tools for tests")
+    parser.add_argument("--link", action="store_true", help="also put simonlm on the PATH")
+    parser.add_argument("--forget-builds", action="store_true", help="only remove the libraries")
+    parser.add_argument(
+        "--prefetch",
+        nargs=argparse.REMAINDER,
+        help="during a build, download the model that these arguments of `simonlm serve` choose",
+    )
+    arguments = parser.parse_args()
+    try:
+        if arguments.forget_builds:
+            shutil.rmtree(LIBRARIES, ignore_errors=True)
+            return
+        install(arguments.dev, arguments.prefetch)
+        if arguments.link:
+            link()
+    except (InstallError, PackagesFailed, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Choosing, downloading and checking llama.cpp, against a loopback stand-in for the releases."""
+
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+
+from scripts.install import ROOT, InstallError, hardware, libraries, prebuilt
+from scripts.install.libraries import Candidate
+from simonlm.engine.llama.library import binding
+
+PYTHON = Path(sys.executable)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Makes this look like a machine with the given system, programs and variables."""
+
+    def become(system="linux", cpu="x86_64", programs=(), **variables):
+        for name in programs:
+            (tmp_path / name).write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4'")
+            (tmp_path / name).chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        for name in ("BACKEND", "CMAKE_ARGS", "FROM_SOURCE"):
+            monkeypatch.setenv(name, variables.get(name, ""))
+        monkeypatch.setattr(sys, "platform", system)
+        monkeypatch.setattr(platform, "machine", lambda: cpu)
+        monkeypatch.setattr(hardware, "backends", partial(hardware.backends, tmp_path / "sys"))
+
+    return become
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Serves this environment's libraries in an archive that is laid out like a release's."""
+    name = prebuilt.ARCHIVES.get((sys.platform, platform.machine(), "cpu")) or pytest.skip()
+    archive = tmp_path / prebuilt.RELEASE / f"llama-{prebuilt.RELEASE}-bin-{name}.tar.gz"
+    archive.parent.mkdir()
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        tar.add(Path(binding().llama_cpp._lib._name).parent, f"llama-{prebuilt.RELEASE}")
+        for unwanted in ("llama-server", "libllama-common.so"):
+            tar.add(__file__, f"llama-{prebuilt.RELEASE}/{unwanted}")
+    monkeypatch.setitem(prebuilt.SHA256, name, hashlib.sha256(archive.read_bytes()).hexdigest())
+    monkeypatch.setattr(prebuilt, "LIBRARIES", tmp_path / "libraries")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        monkeypatch.setenv("LLAMA_RELEASES_URL", f"http://127.0.0.1:{server.server_port}/")
+        yield archive
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("description", "expected"),
+    [
+        ({}, "cpu cpu-source"),
+        ({"programs": ["nvcc"]}, "cpu cpu-source"),
+        ({"programs": ["nvidia-smi"]}, "cuda cuda-source vulkan vulkan-source cpu cpu-source"),
+        ({"system": "darwin", "cpu": "arm64"}, "metal metal-source cpu cpu-source"),
+        ({"system": "darwin"}, "cpu cpu-source"),
+        ({"programs": ["nvidia-smi"], "BACKEND": "CPU"}, "cpu cpu-source"),
+        ({"BACKEND": "cuda"}, "cuda cuda-source"),
+        ({"programs": ["nvidia-smi"], "CMAKE_ARGS": "-DA=1"}, "cuda-source cpu-source"),
+        ({"FROM_SOURCE": "1"}, "cpu-source"),
+    ],
+)
+def test_the_candidates_suit_the_machine_and_the_variables(machine, description, expected):
+    machine(**description)
+    found = [c.backend + ("" if c.prebuilt else "-source") for c in libraries.candidates()]
+    assert found == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("slot", "vendor", "vram", "first"),
+    [
+        ("0000:00:02.0", "0x8086", None, "cpu"),
+        ("0000:03:00.0", "0x8086", None, "vulkan"),
+        ("0000:c4:00.0", "0x1002", 2**29, "cpu"),
+        ("0000:03:00.0", "0x1002", 2**33, "vulkan"),
+        ("0000:00:01.0", "0x1af4", None, "cpu"),
+    ],
+)
+def test_only_a_discrete_gpu_gets_vulkan(machine, tmp_path, slot, vendor, vram, first):
+    machine()
+    (device := tmp_path / slot).mkdir()
+    (device / "vendor").write_text(f"{vendor}\n")
+    if vram:
+        (device / "mem_info_vram_total").write_text(f"{vram}\n")
+    (node := tmp_path / "sys/class/drm/renderD128").mkdir(parents=True)
+    (node / "device").symlink_to(device)
+    assert libraries.candidates()[0].backend == first
+
+
+def test_a_release_gives_its_libraries_alone_and_they_run_a_model(release, capsys, tmp_path):
+    candidate = Candidate("cpu", prebuilt=True)
+    folder = libraries.first_working([candidate], lambda c: prebuilt.download(c.backend), PYTHON)
+    assert "has run a test model" in capsys.readouterr().out
+    libraries.copy(folder, tmp_path / "lib")
+    names = {path.name.partition(".")[0] for path in (tmp_path / "lib").iterdir()}
+    assert {"libllama", "libmtmd", "libggml"} <= names
+    assert not names & {"llama-server", "libllama-common"}
+    release.unlink()
+    assert prebuilt.download("cpu") == folder
+
+
+def test_a_changed_or_missing_archive_is_refused_and_leaves_nothing(release, tmp_path):
+    release.write_bytes(release.read_bytes()[:-1])
+    with pytest.raises(InstallError, match="not the pinned one"):
+        prebuilt.download("cpu")
+    release.unlink()
+    with pytest.raises(InstallError, match=r"download failed .*404"):
+        prebuilt.download("cpu")
+    assert not list((tmp_path / "libraries").iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs .so files")
+def test_each_failure_is_explained_and_the_next_candidate_is_tried(release, tmp_path, capsys):
+    working = prebuilt.download("cpu")
+    broken, crashing = (shutil.copytree(working, tmp_path / name) for name in ("a", "b"))
+    (broken / "libllama.so").write_text("not a library")
+    trap = "__attribute__((constructor)) void f() { __builtin_trap(); }"
+    build = ["c++", "-shared", "-fPIC", "-xc", "-", "-o", crashing / "libllama.so"]
+    subprocess.run(build, input=trap.encode(), check=True)
+    folders = {
+        Candidate("cuda", True): broken,
+        Candidate("cuda", False): crashing,
+        Candidate("cpu", True): working,
+    }
+    assert libraries.first_working(list(folders), folders.get, PYTHON) == working
+    lines = capsys.readouterr().out.splitlines()[-4:]
+    assert "prebuilt llama.cpp for CUDA: llama.cpp can't be loaded" in lines[0]
+    assert "source build of llama.cpp for CUDA: it crashed" in lines[1]
+    assert "Using the prebuilt llama.cpp for the CPU" in lines[2] and "tries it again" in lines[3]
+    with pytest.raises(InstallError, match=r"no llama\.cpp works here"):
+        libraries.first_working([Candidate("cuda", True)], folders.get, PYTHON)
+
+
+def test_a_new_enough_python_is_found_beside_an_old_one(tmp_path):
+    (tmp_path / "python3").write_text("#!/bin/sh\nexit 1")
+    (tmp_path / "python3").chmod(0o755)
+    (tmp_path / "python3.13").symlink_to(PYTHON.resolve())
+
+    def find(*named):
+        command = ["/bin/sh", ROOT / "scripts/find-python.sh", *named]
+        return subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+
+    assert find("").stdout == f"{tmp_path / 'python3.13'}\n"
+    assert find("python3").returncode == 1 and "Python 3.11 or newer" in find("python3").stderr
