@@ -93,9 +93,15 @@ def test_the_cpu_image_serves_without_root_or_a_compiler_and_stops_cleanly(
     root, settings = image
     shutil.copy(smollm2, root / "data/model.gguf")
     assert not [*root.glob("usr/bin/gcc*"), *root.glob("usr/bin/cc")]
-    (kernels,) = root.glob("opt/simonlm/lib/*/site-packages/llama_cpp/lib/libggml-cpu.so")
-    code = subprocess.check_output(["objdump", "-d", kernels], text=True)
-    assert "%ymm" in code and "%zmm" not in code
+    (libraries,) = root.glob("opt/simonlm/lib/*/site-packages/llama_cpp/lib")
+    for name, registers in {
+        "libggml-base": set(),
+        "libggml-cpu-x64": set(),
+        "libggml-cpu-haswell": {"%ymm"},
+        "libggml-cpu-zen4": {"%ymm", "%zmm"},
+    }.items():
+        code = subprocess.check_output(["objdump", "-d", libraries / f"{name}.so"], text=True)
+        assert set(re.findall("%[yz]mm", code)) == registers
 
     port = free_port()
     variables = settings["ENV"] | {
