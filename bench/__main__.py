@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import chart, kernels, mask, parity, shortcuts, small, streams
+from bench import chart, kernels, mask, parity, shortcuts, small, startup, streams
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
@@ -12,9 +12,12 @@ SUITES = {
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
     "steps": lambda rounds: kernels.steps(models.gguf(models.SMOLLM3), rounds),
+    "perplexity-135m": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM2), 32 * rounds),
     "perplexity": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM3), 8 * rounds),
     "small-135m": lambda rounds: small.run(models.gguf(models.SMOLLM2), 1, rounds, flags),
     "small-0.6b": lambda rounds: small.run(random_models.random_qwen3(), 1.3, rounds, flags),
+    "start-135m": lambda rounds: startup.run(models.gguf(models.SMOLLM2), 1, 3 * rounds),
+    "start-3b": lambda rounds: startup.run(models.gguf(models.SMOLLM3), 0, rounds),
     "shortcuts": lambda rounds: shortcuts.run(
         models.gguf(models.SMOLLM3), rounds, rows, flags, others
     ),
@@ -28,7 +31,7 @@ parser.add_argument(
 )
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--row", action="append", choices=shortcuts.WORKLOADS, help="of shortcuts")
-parser.add_argument("--gpu", action="store_true", help="run streams, on an NVIDIA GPU")
+parser.add_argument("--gpu", action="store_true", help="run streams, on the GPU")
 parser.add_argument("--ours", default="", metavar="FLAGS", help="more flags for SimonLM")
 parser.add_argument(
     "--other",

@@ -19,7 +19,12 @@ STEP_TARGETS = {1: None, 2: None, 4: 1.4, 8: 2.2, 16: None, 32: None}
 """For each size of step, the most that it may cost in steps of one token."""
 STEP_DEPTH = 64
 PERPLEXITY_TARGET = 0.001
-PERPLEXITY_TEXTS = ["docs/build.md", "tools/server/README.md"]
+PERPLEXITY_TEXTS = [
+    "docs/build.md",
+    "tools/server/README.md",
+    "docs/autoparser.md",
+    "docs/speculative.md",
+]
 """Files of the pinned llama.cpp source, which never change."""
 WINDOW_TOKENS = 512
 
@@ -64,6 +69,7 @@ def perplexity(path: Path, windows: int) -> None:
 def _losses(path: Path, windows: int, tune_kernels: bool) -> np.ndarray:
     model = Model(path, EngineOptions(tune_kernels=tune_kernels))
     tokens, step, losses = _text_tokens(model), model.context.max_outputs, []
+    windows = min(windows, (len(tokens) - 1) // WINDOW_TOKENS)
     for first in range(0, windows * WINDOW_TOKENS, WINDOW_TOKENS):
         model.context.rewind(0, 0)
         for position in range(0, WINDOW_TOKENS, step):
