@@ -99,9 +99,10 @@ class Installation:
             return
         kernels = " and building the CPU kernels" if hardware.cxx_compiler() else ""
         say(f"Installing the Python packages{kernels}.")
-        # Few of the packages' modules are ever imported, and Python compiles those when they are.
-        arguments = ["install", "--no-compile", "-e", f"{ROOT}[dev]" if dev else ROOT]
+        arguments = ["install", "-e", f"{ROOT}[dev]" if dev else ROOT]
         pip(PYTHON, arguments, "can't install the packages; check the network")
+        # pip compiles no editable project, and under PYTHONDONTWRITEBYTECODE nothing else would.
+        subprocess.run([PYTHON, "-m", "compileall", "-qq", ROOT / "simonlm"], check=False)
         _write_stamp("packages", _packages_version(dev))
 
 

@@ -6,14 +6,17 @@ into a `ChatRequest` and call `replies.respond` with a `ReplyWriter`, which fram
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fastapi import APIRouter
 from starlette.responses import JSONResponse
 
 from simonlm.errors import SimonError
 from simonlm.service.metrics import log_fields
 from simonlm.service.service import Service
 from simonlm.settings import Settings
+
+if TYPE_CHECKING:  # FastAPI is slow to import, and the first model starts to load before that.
+    from fastapi import APIRouter
 
 HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -24,7 +27,7 @@ HEADERS_BY_STATUS = {
 
 @dataclass(frozen=True)
 class Dialect:
-    routes: Callable[[Service, Settings], APIRouter]
+    routes: Callable[[Service, Settings], "APIRouter"]
     error_body: Callable[[SimonError], object]
     path_prefix: str
     """A request gets the error format of the dialect with the longest prefix of its path."""

@@ -15,8 +15,6 @@ from typing import Any, cast
 import uvicorn
 
 from simonlm.api.access_control import check_exposure
-from simonlm.api.app import DIALECTS, create_app
-from simonlm.api.connections import BoundedConnection, ConnectionLimits
 from simonlm.errors import ConfigError, Unavailable
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -32,8 +30,6 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
     with listen(settings.host, settings.port) as listener:
         port = listener.getsockname()[1]
         server = _Server(service, settings, lambda model: on_ready(port, model))
-        gc.freeze()  # A full collection holds the GIL, so make it skip the objects of start-up.
-        gc.enable()
         server.run([listener])
     if server.failure:
         raise server.failure
@@ -41,10 +37,8 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, settings: Settings, ready: Callable[[str], None]) -> None:
-        limits = ConnectionLimits(settings)
         config = uvicorn.Config(
-            create_app(service, settings),
-            http=cast(Any, partial(BoundedConnection, limits=limits, dialects=DIALECTS)),
+            "",  # `_build_app` gives the application.
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -54,13 +48,21 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self.failure: Exception | None = None
-        self._service, self._ready, self._grace = service, ready, settings.grace_seconds
+        self._service, self._ready, self._settings = service, ready, settings
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         self._stops_with_terminal = _has_terminal() and not under_nohup
 
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        """The first model loads while the application is built, which takes about as long."""
+        self._first_load = asyncio.create_task(self._service.start())
+        await asyncio.to_thread(self._build_app)
+        gc.freeze()  # A full collection holds the GIL, so make it skip the objects of start-up.
+        gc.enable()
+        await super().serve(sockets)
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._starting = asyncio.create_task(self._load_first_model())
+        self._starting = asyncio.create_task(self._announce_first_model())
         self._reloading = asyncio.create_task(self._service.reload_on_change())
         if threading.current_thread() is threading.main_thread():
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
@@ -69,15 +71,23 @@ class _Server(uvicorn.Server):
         self._starting.cancel()
         self._reloading.cancel()
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=self._grace)
+        await asyncio.wait([draining], timeout=self._settings.grace_seconds)
         await self._service.close(Unavailable("the server is shutting down; try again shortly"))
         await draining
         # uvicorn would re-raise the SIGINT or SIGTERM, giving a clean stop a non-zero exit status.
         self._captured_signals.clear()
 
-    async def _load_first_model(self) -> None:
+    def _build_app(self) -> None:
+        from simonlm.api.app import DIALECTS, create_app
+        from simonlm.api.connections import BoundedConnection, ConnectionLimits
+
+        limits = ConnectionLimits(self._settings)
+        self.config.app = create_app(self._service, self._settings)
+        self.config.http = cast(Any, partial(BoundedConnection, limits=limits, dialects=DIALECTS))
+
+    async def _announce_first_model(self) -> None:
         try:
-            self._ready(await self._service.start())
+            self._ready(await self._first_load)
         except Exception as error:
             self.failure, self.should_exit = error, True
         discard_spares()  # An upstream needs no model process.

@@ -1,10 +1,13 @@
 """Starting a child process, perhaps ahead of need. This imports little, so it can run first."""
 
+import os
 import socket
 import subprocess
 import sys
 
 MODEL_PROCESS = "simonlm.worker.model_process"
+VARIABLES = {"OPENBLAS_NUM_THREADS": "1"}
+"""No child multiplies matrices in numpy, whose threads would spin on every core at its import."""
 
 Spawned = tuple["subprocess.Popen[bytes]", socket.socket]
 _spares: dict[str, Spawned] = {}
@@ -22,7 +25,11 @@ def spawn(module: str) -> Spawned:
         command = (sys.executable, "-P", "-m", module, str(theirs.fileno()))
         # The terminal's Ctrl-C doesn't reach a child in a new session.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            env=VARIABLES | os.environ,
         )
     return process, ours
 
