@@ -43,7 +43,9 @@ class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
         self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
         self._retired: list[LocalModel] = []
-        """Models whose entries have changed or gone. They finish the requests that they have."""
+        """Models whose entries have changed or gone. They finish the replies they have begun."""
+        self._exiting: set[asyncio.Task[None]] = set()
+        """Each task waits for an unloaded model's process to exit, and so to free its memory."""
         self._settings = settings
         self._load_lock = asyncio.Lock()
         self._usage_changed = asyncio.Event()
@@ -64,7 +66,7 @@ class ModelPool:
             self.models[name] = model
         for model in previous.values():
             model.stop_reason = "since its entry has changed or gone"
-            if model.loading and not model.queued:
+            if model.loading:
                 model.loading.cancel()
             self._retired.append(model)
         self._usage_changed.set()
@@ -72,18 +74,21 @@ class ModelPool:
     @asynccontextmanager
     async def lease(self, name: str, on_download: OnDownload) -> AsyncIterator[Worker]:
         """Yield the model's worker, loading it if need be. It is not unloaded inside the block."""
-        if name not in self.models:
-            raise Unavailable(f"{name} has just been removed from the catalogue; try again")
-        model, ticket = self.models[name], Ticket()
-        model.stop_reason = ""
-        self._refuse_if_full(model)
-        self._refuse_if_failing(model)
-        try:
-            yield await self._wait_for_worker(model, ticket, on_download)
-        finally:
-            model.queued.discard(ticket)
-            model.admitted.discard(ticket)
-            self._mark_used(model)
+        while True:
+            if not (model := self.models.get(name)):
+                raise LoadCancelled(f"{name} has just left the catalogue; use another model")
+            model.stop_reason, ticket = "", Ticket()
+            self._refuse_if_full(model)
+            self._refuse_if_failing(model)
+            try:
+                # If the model's entry changes during the wait, the request follows the new one.
+                if worker := await self._wait_for_worker(model, ticket, on_download):
+                    yield worker
+                    return
+            finally:
+                model.queued.discard(ticket)
+                model.admitted.discard(ticket)
+                self._mark_used(model)
 
     def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
         """Fetch the model in the background, and load it if a request is waiting by then."""
@@ -115,7 +120,7 @@ class ModelPool:
         for task in tasks:
             task.cancel()
         closing = [model.worker.close(reason) for model in self._all() if model.worker]
-        await asyncio.gather(*tasks, *closing, return_exceptions=True)
+        await asyncio.gather(*tasks, *closing, *self._exiting, return_exceptions=True)
 
     def _refuse_if_full(self, model: LocalModel) -> None:
         if model.worker and model.loaded and not model.draining:
@@ -137,7 +142,8 @@ class ModelPool:
 
     async def _wait_for_worker(
         self, model: LocalModel, ticket: Ticket, on_download: OnDownload
-    ) -> Worker:
+    ) -> Worker | None:
+        """Returns None if the catalogue has replaced or dropped the model meanwhile."""
         worker = model.worker if model.loaded and not model.draining else None
         while not (worker or self._close_reason):
             model.queued.add(ticket)
@@ -153,6 +159,8 @@ class ModelPool:
             await asyncio.wait([loading])
             if self._close_reason:
                 break
+            if self.models.get(model.name) is not model:
+                return None
             if loading.cancelled():
                 raise LoadCancelled(f"{model.name} was stopped before it had loaded; try again")
             worker = loading.result()
@@ -199,6 +207,7 @@ class ModelPool:
 
         if not (model.fetched and (model.loaded or self._is_current(model.entry, model.fetched))):
             await _close_inspector(model)
+            await self._wait_for_exits()
             path = path_on_disk(model.entry, self._settings)
             if path and (inspected := await inspect_model(path, model.entry, self._settings)):
                 model.inspector, fetched = inspected
@@ -225,6 +234,7 @@ class ModelPool:
         cpu_only = info.layout.input_bytes
         try:
             while model.queued:
+                await self._wait_for_exits()
                 if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
                     return True
                 victim = min(self._loaded(), key=_eviction_order)
@@ -274,12 +284,21 @@ class ModelPool:
     async def _unload(self, model: LocalModel, why: str) -> None:
         worker, model.worker = model.worker, None
         assert worker
-        await worker.close(Unavailable(f"{model.name} has been unloaded; try again"))
+        reason = Unavailable(f"{model.name} has been unloaded; try again")
+        exiting = asyncio.create_task(worker.close(reason))
+        self._exiting.add(exiting)
+        exiting.add_done_callback(self._exiting.discard)
+        await asyncio.shield(exiting)
         log.info("Unloaded %s %s", model.name, why)
+
+    async def _wait_for_exits(self) -> None:
+        """Call this before free memory is measured."""
+        while self._exiting:
+            await asyncio.wait(self._exiting)
 
     async def _unload_idle_models(self) -> None:
         while True:
-            self._retired = [m for m in self._retired if m.loaded or m.loading or m.queued]
+            self._retired = [m for m in self._retired if m.loaded or m.loading]
             waits = [model.seconds_to_unload(self._settings) for model in self._loaded()]
             if 0 in waits:
                 async with self._load_lock:

@@ -210,6 +210,18 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, ti
     run(scenario, {"a": tiny, "other": other}, max_loaded=1)
 
 
+def test_a_load_waits_until_an_unloaded_models_process_has_exited(run, tiny):
+    async def scenario(pool):
+        process = psutil.Process((await use(pool, "a"))._child.pid)
+        process.suspend()  # It is killed when it has failed to exit for some seconds.
+        unloading = asyncio.create_task(pool.unload("a"))
+        await use(pool, "b")
+        assert is_gone(process)
+        await unloading
+
+    run(scenario, {"a": tiny, "b": tiny})
+
+
 def test_a_reply_that_goes_unread_is_cancelled_in_its_process(run, tiny, monkeypatch):
     send, sent = ChildProcess.send, []
     monkeypatch.setattr(

@@ -137,6 +137,18 @@ def test_an_unload_cancels_a_download_and_the_requests_that_wait(
     assert change(server, "load", "gone").json()["error"]["code"] == "model_unavailable"
 
 
+def test_correcting_an_entry_abandons_its_download_for_the_new_one(
+    serve_from_hub, hub, catalogue, smollm2
+):
+    hub.repositories["own/m"] = {"m.gguf": b"GGUF"}
+    hub.open.clear()
+    catalogue('[models.mine]\nrepo = "own/m"')
+    server = serve_from_hub("mine")
+    wait_until(lambda: hub.downloads)
+    catalogue(MINE)
+    assert server.ready().text() and len(server.children()) == 1
+
+
 @pytest.mark.heavy
 def test_cancelling_the_first_download_leaves_the_server_running(serve_from_hub, hub):
     hub.repositories["own/m"] = {"m.gguf": b"GGUF"}
