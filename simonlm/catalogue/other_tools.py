@@ -79,7 +79,7 @@ def _ollama_entry(manifest: Path, blobs: Path, aliases: tuple[str, ...]) -> Mode
             blob = blobs / Path(layer["digest"].replace(":", "-")).name
             layers.setdefault(layer["mediaType"].removeprefix(OLLAMA_LAYER), []).append(blob)
         if "model" not in layers:
-            raise ConfigError("it has no GGUF, as Ollama's cloud and MLX models don't")
+            raise ConfigError("it has no GGUF; it may be a cloud or an MLX model")
         keys: dict[str, object] = {"path": layers["model"][0], "aliases": aliases}
         if "adapter" in layers:
             keys["lora"] = layers["adapter"]

@@ -5,6 +5,7 @@ import plistlib
 import shlex
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -24,6 +25,7 @@ LOCATION_VARIABLES = (
 )
 """The service gets these from the installing shell, so that it sees the same models as `pull`."""
 RESTART_SECONDS = 10
+EXIT_SECONDS = 30
 
 
 class Manager(ABC):
@@ -116,6 +118,10 @@ class Launchd(Manager):
 
     def stop(self) -> None:
         _run("launchctl", "bootout", self._target, check=False)  # It fails if nothing is loaded.
+        # `bootout` returns while the server is still exiting, and `bootstrap` fails until it has.
+        deadline = time.monotonic() + EXIT_SECONDS
+        while _run("launchctl", "print", self._target, check=False) and time.monotonic() < deadline:
+            time.sleep(0.2)
 
     def is_active(self) -> bool:
         return "state = running" in _run("launchctl", "print", self._target, check=False)

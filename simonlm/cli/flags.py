@@ -20,8 +20,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     """Pass a command its `settings`, and add a flag for each setting in `names` (default: all).
 
     An argument of the command that is named after a setting sets it. A `SimonError` becomes one
-    line and exit status 1. Only `serve`, which has every flag, reads the current folder's files
-    without a check of whether they can be trusted.
+    line and exit status 1. Only `serve` and `prefetch`, which have every flag, read the current
+    folder's files without a check of whether they can be trusted.
     """
 
     def decorate(command: Command) -> Command:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import typer
@@ -11,6 +12,7 @@ from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import stem
 from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
 from simonlm.catalogue.registry import Record, Records
 from simonlm.cli import prefix_cache
@@ -26,35 +28,40 @@ UNKNOWN_OWNER = "another tool"
 
 def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
     """Fetch the chosen model, and record it unless it has a name. Returns a name and its GGUF."""
-    listed = _listed(settings)
+    listed = _load_listed(settings)
     if new_name is not None:
         _check_new_name(new_name, listed)
     stored_before = set(fetch.stored_models(settings).values())
     name, entry, path = _fetch_chosen(settings)
     if not new_name and (not settings.model or listed.knows(settings.model)):
         return name, path
+    # API_MODEL_ID renames the chosen model for one server. The name as typed is its first alias.
+    typed = entry.aliases[0] if entry.aliases else name
     owner = None
     if path in stored_before and not _is_converted(path, settings):
         owner = _owner(path, listed, settings)
-    own_name, entry = _pinned(entry, path)
+    own_name, entry = _name_and_fixed_entry(entry, path)
     if new_name:
         _save({new_name: Record(entry=entry, owner=owner)})
         return new_name, path
     try:
-        _save_under_own_name(own_name, name, Record(entry=entry, owner=owner), listed)
+        own_name = _save_under_own_name(own_name, typed, Record(entry=entry, owner=owner), listed)
     except ConfigError as error:  # The download has worked, as in an image with a read-only home.
         typer.echo(f"note: a server won't know this model: {printable(str(error))}", err=True)
-    return name, path
+    return name if settings.api_model_id or HUB_NAME.fullmatch(
+        str(settings.model)
+    ) else own_name, path
 
 
 def import_all(settings: Settings, as_json: bool) -> None:
-    catalogue = _listed(settings)
+    catalogue = _load_listed(settings)
     served = {fetch.on_disk(entry, settings) for entry in catalogue.models.values()}
     rows, records = [], Records()
     for found in other_tools.find_all():
         if found.entry and found.entry.repo and fetch.on_disk(found.entry, settings) in served:
             continue  # The Hugging Face cache also holds what we have downloaded.
         try:
+            found = _under_free_name(found, catalogue)
             if found.name in records:
                 raise ConfigError("another file has this name; add it with `simonlm pull --as`")
             records[found.name], note = _import(found, catalogue, settings)
@@ -71,24 +78,28 @@ def import_all(settings: Settings, as_json: bool) -> None:
 
 
 def remove(settings: Settings, assume_yes: bool) -> None:
-    listed = _listed(settings)
+    listed = _load_listed(settings)
     typed = str(settings.model)
     catalogue = listed if listed.knows(typed) else Catalogue.load(settings)
     name, *more = catalogue.resolve(typed if catalogue is listed else DEFAULT)
     if more:
         raise ConfigError(f"{typed} is a route; name one of {', '.join([name, *more])}")
     entry, record = catalogue.models[name], listed.records.get(name)
-    path = fetch.stored_models(settings).get(name) or fetch.on_disk(entry, settings)
+    path = fetch.on_disk(entry, settings)
     if record:
-        _forget(name, settings)
-    elif not path:
+        _check_not_needed(name, listed, settings)
+    elif not (path := fetch.stored_models(settings).get(name, path)):
         raise ModelError(f"{name} is not on this machine; `simonlm list` shows what is")
     elif entry.path and not _is_converted(path, settings):
         raise ModelError(f"{path} is your own file, which we never remove; delete it yourself")
+    reason = path and _reason_to_keep(name, entry, path, listed, settings, assume_yes)
+    if record:
+        with registry.editing() as records:
+            records.pop(name, None)
     prefix_cache.clear(settings.cache_dir, name)
     if not path:
         typer.echo(f"Forgot {name}.")
-    elif reason := _reason_to_keep(name, entry, path, listed, settings, assume_yes):
+    elif reason:
         typer.echo(printable(f"{'Forgot' if record else 'Kept'} {name}. {path} stays: {reason}."))
     else:
         typer.echo(f"Removed {name} ({format_size(fetch.remove(path))}).")
@@ -98,7 +109,7 @@ def remove(settings: Settings, assume_yes: bool) -> None:
             )
 
 
-def _listed(settings: Settings, records: Records | None = None) -> Catalogue:
+def _load_listed(settings: Settings, records: Records | None = None) -> Catalogue:
     """The catalogue as the files give it, without the model that this command has chosen."""
     unset = dict.fromkeys(("model", "model_repo", "model_file", "api_model_id"))
     return Catalogue.load(settings.model_copy(update=unset), records)
@@ -127,7 +138,7 @@ def _check_new_name(name: str, listed: Catalogue) -> None:
         raise ConfigError(f"the name {name} is taken; choose another with `simonlm pull --as`")
 
 
-def _pinned(entry: ModelEntry, path: Path) -> tuple[str, ModelEntry]:
+def _name_and_fixed_entry(entry: ModelEntry, path: Path) -> tuple[str, ModelEntry]:
     """The name that `list` gives the file, and an entry that a later download can't redirect."""
     keys = entry.model_dump(exclude_unset=True, exclude_none=True, exclude={"aliases", "hidden"})
     if entry.path:
@@ -141,13 +152,18 @@ def _pinned(entry: ModelEntry, path: Path) -> tuple[str, ModelEntry]:
     return f"{entry.repo}:{path.stem}", ModelEntry(**keys | {"quant": path.stem})
 
 
-def _save_under_own_name(own_name: str, typed: str, record: Record, listed: Catalogue) -> None:
-    _check_new_name(own_name, listed)
+def _save_under_own_name(own_name: str, typed: str, record: Record, listed: Catalogue) -> str:
+    """Returns the name, which is longer if another file has `own_name`."""
     aliases = [typed] if typed.lower() != own_name.lower() else []
-    if earlier := listed.records.get(own_name):
+    earlier, file = listed.records.get(own_name), record.entry.file
+    if earlier and file and earlier.entry.file not in (None, file):
+        own_name = f"{record.entry.repo}:{stem(file)}"
+    elif earlier:
         aliases += earlier.entry.aliases
+    _check_new_name(own_name, listed)
     entry = record.entry.model_copy(update={"aliases": tuple(dict.fromkeys(aliases))})
     _save({own_name: Record(entry=entry, owner=record.owner)})
+    return own_name
 
 
 def _save(new: Records) -> None:
@@ -158,12 +174,24 @@ def _save(new: Records) -> None:
         records.update(new)
 
 
+def _under_free_name(found: other_tools.Found, listed: Catalogue) -> other_tools.Found:
+    """LM Studio's `qwen3-4b` is not our model of that name, so it is known by its alias alone."""
+    if found.entry and found.entry.aliases and _is_taken(found, listed):
+        name, *aliases = found.entry.aliases
+        return replace(found, name=name, entry=found.entry.model_copy(update={"aliases": aliases}))
+    return found
+
+
+def _is_taken(found: other_tools.Found, listed: Catalogue) -> bool:
+    earlier = listed.records.get(found.name)
+    return listed.knows(found.name) and not (earlier and earlier.owner == found.owner)
+
+
 def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> tuple[Record, str]:
     """Return the model's record and any warning, or raise the reason to skip it."""
     if not (entry := found.entry):
         raise ModelError(found.problem)
-    earlier = listed.records.get(found.name)
-    if listed.knows(found.name) and not (earlier and earlier.owner == found.owner):
+    if _is_taken(found, listed):
         source = entry.path or f"{entry.repo}"
         raise ConfigError(f"the name is taken; `simonlm pull {source} --as NAME` gives it another")
     if not (path := fetch.on_disk(entry, settings)):
@@ -179,15 +207,13 @@ def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> 
     return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"
 
 
-def _forget(name: str, settings: Settings) -> None:
-    with registry.editing() as records:
-        records.pop(name, None)
-        try:
-            _listed(settings, records)
-        except ConfigError as error:
-            raise ConfigError(
-                f"your models.toml uses {name}, so remove it there first (without it, {error})"
-            ) from None
+def _check_not_needed(name: str, listed: Catalogue, settings: Settings) -> None:
+    try:
+        _load_listed(settings, {other: r for other, r in listed.records.items() if other != name})
+    except ConfigError as error:
+        raise ConfigError(
+            f"your models.toml uses {name}, so remove it there first (without it, {error})"
+        ) from None
 
 
 def _reason_to_keep(
@@ -195,12 +221,13 @@ def _reason_to_keep(
 ) -> str:
     """Why `rm` must leave the model's file, or nothing if it may delete it."""
     record = listed.records.get(name)
-    # `rm owner/repo:QUANT` names the file itself, so a models.toml entry doesn't hold it back.
-    names_the_file = entry.repo and name.lower().startswith(entry.repo.lower())
-    rivals = listed.records if names_the_file else listed.models
-    users = [n for n in rivals if n != name and fetch.on_disk(listed.models[n], settings) == path]
-    if record and users:
-        return f"{users[0]} uses it too"
+    # A models.toml entry that can download the file again holds it only against an `--as` name.
+    is_nickname = record and not (entry.repo and name.lower().startswith(entry.repo.lower()))
+    for other, other_entry in listed.models.items():
+        if other != name and (is_nickname or other in listed.records or other_entry.path):
+            other_path = fetch.on_disk(other_entry, settings)
+            if other_path and other_path.samefile(path):
+                return f"{other} uses it too"
     if _is_converted(path, settings):
         return ""
     owner = record.owner if record else _owner(path, listed, settings)
@@ -218,7 +245,7 @@ def _reason_to_keep(
 
 
 def _owner(path: Path, listed: Catalogue, settings: Settings) -> str | None:
-    """Who downloaded a file of the Hugging Face cache. It counts as ours if an entry names it."""
+    """The tool that put a file in the Hugging Face cache, or None if an entry shows that we did."""
     for name, entry in listed.models.items():
         if fetch.on_disk(entry, settings) == path:
             return listed.records[name].owner if name in listed.records else None

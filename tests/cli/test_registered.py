@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pexpect
 import pytest
@@ -58,6 +59,23 @@ def test_a_running_server_answers_to_a_model_as_soon_as_it_is_pulled(
     assert server.chat(model="own/m:Q8_0")
 
 
+def test_rm_deletes_only_the_named_file_and_none_that_another_name_needs(
+    simonlm, hub, tiny, catalogue, monkeypatch
+):
+    hub.repositories["own/m"] = {"a-Q4_K_M.gguf": tiny, "b-Q4_K_M.gguf": tiny + bytes(32)}
+    page = "https://huggingface.co/own/m/blob/main"
+    a, b = (json.loads(simonlm("pull", f"{page}/{n}-Q4_K_M.gguf", "--json")) for n in "ab")
+    assert (a["name"], b["name"]) == ("own/m:Q4_K_M", "own/m:b-Q4_K_M")
+    simonlm("rm", a["name"])
+    assert not Path(a["path"]).exists()
+    catalogue(f'[models.mine]\npath = "{b["path"]}"')
+    assert "mine uses it too" in simonlm("rm", b["name"]) and Path(b["path"]).exists()
+
+    monkeypatch.setenv("API_MODEL_ID", "public")
+    simonlm("pull", "own/m")
+    assert [record.entry.aliases for record in registry.read().values()] == [("own/m",)]
+
+
 def test_a_name_that_models_toml_uses_is_neither_taken_nor_forgotten(simonlm, hub, tiny, catalogue):
     hub.repositories["own/m"] = {"m-Q4_K_M.gguf": tiny}
     for name, words in {"Default": "is taken", "qwen3-0.6b": "is taken", "a b": "no name"}.items():
@@ -90,6 +108,7 @@ def test_other_tools_models_are_served_in_place_under_their_names(
     for file in (
         ".lmstudio/models/pub/Tiny-1B-GGUF/Tiny-1B-Q4_0.gguf",
         ".lmstudio/models/pub/Tiny-1B-GGUF/mmproj-F16.gguf",
+        ".lmstudio/models/zzz/Qwen3-4B-GGUF/Qwen3-4B-Q4_0.gguf",
         ".cache/llama.cpp/own_old_m-Q4_0.gguf",
         "hub/models--own--new/snapshots/abc/m-Q5_K_M.gguf",
     ):
@@ -102,6 +121,7 @@ def test_other_tools_models_are_served_in_place_under_their_names(
         "smollm2:135m",
         "someone/tiny:latest",
         "tiny-1b",
+        "qwen3-4b@q4_0",
         "own/new:Q5_K_M",
         "own_old_m-Q4_0",
     ]
