@@ -239,7 +239,7 @@ class Settings(
     @classmethod
     def with_folder(cls, folder: FolderFiles, flags: Mapping[str, object]) -> Self:
         """Like `load`, but uses `folder` in place of the current folder's files. Logs nothing."""
-        dotenvs = {DOTENV: folder.variables, user_dotenv(): _read_dotenv(user_dotenv())}
+        dotenvs = {DOTENV: folder.variables, user_dotenv(): _read_user_dotenv()}
         for path, variables in dotenvs.items():
             if unknown := _unknown(variables):
                 key = unknown[0]
@@ -326,6 +326,17 @@ def _first_value(name: str, dotenvs: Iterable[Mapping[str, str]]) -> str:
 
 def user_dotenv() -> Path:
     return user_config_path("simonlm") / DOTENV
+
+
+def _read_user_dotenv() -> dict[str, str]:
+    """The file applies in every folder, so a relative path in it starts at the file's own."""
+    variables = _read_dotenv(path := user_dotenv())
+    for key, value in _setting_variables(variables).items():
+        name = key.removeprefix(PREFIX).lower()
+        may_be_path = name in ("model", "model_file") and exists(path.parent / value)
+        if may_be_path or name in ("models", "cache_dir"):
+            variables[key] = str(path.parent / expand_home(value))
+    return variables
 
 
 def _read_dotenv(path: Path) -> dict[str, str]:

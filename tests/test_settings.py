@@ -133,6 +133,9 @@ def test_the_config_folders_env_file_is_the_weakest_source(monkeypatch):
     settings = Settings.load()
     assert (settings.port, settings.n_ctx, settings.max_tokens) == (2, 1, 3)
     assert (settings.variable("A_KEY"), settings.variable("B_KEY")) == ("strong", "weak")
+    user_dotenv().write_text("SIMONLM_MODELS=more.toml\nSIMONLM_MODEL=a/b")
+    settings = Settings.load()
+    assert (settings.models, settings.model) == (user_dotenv().with_name("more.toml"), "a/b")
     for mistake in ("N_CTX=lots", "SIMONLM_NCTX=1", "N_CTX 1"):
         user_dotenv().write_text(mistake)
         with pytest.raises(ConfigError, match=r"config/simonlm/\.env"):
