@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simonlm-dev"
 LIBRARIES = CACHE / "libraries"
-"""This has a folder of llama.cpp's shared libraries for each download and each build."""
+"""Each download and each build of llama.cpp has a folder in this one."""
 
 Command = Sequence[str | Path]
 Variables = Mapping[str, str] | None

@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -31,6 +32,8 @@ from scripts.install import (
 VENV = ROOT / ".venv"
 PYTHON, SIMONLM = VENV / "bin" / "python", VENV / "bin" / "simonlm"
 KERNELS = ROOT / "kernels"
+BINDING = "lib/python*/site-packages/llama_cpp"
+VARIABLES = ("BACKEND", "CMAKE_ARGS", "FROM_SOURCE")
 
 
 class PackagesFailed(Exception):
@@ -51,7 +54,7 @@ class Installation:
         folder = libraries.first_working(candidates, self._obtain, PYTHON)
         # The binding looks here, so no variable has to name the libraries. They are copied, since
         # a user may empty the cache at any time.
-        (binding,) = VENV.glob("lib/python*/site-packages/llama_cpp")
+        (binding,) = VENV.glob(BINDING)
         libraries.copy(folder, binding / "lib")
 
     def wait_for_packages(self) -> None:
@@ -93,7 +96,16 @@ class Installation:
     def _install_packages(self, dev: bool) -> None:
         self._source.result()
         if not _has_stamp("binding", source.VERSION):
-            source.install_binding(PYTHON)
+            # pip would remove an earlier binding's libraries, which a running server may need.
+            with tempfile.TemporaryDirectory(dir=VENV) as scratch:
+                kept = {
+                    old: old.rename(Path(scratch, "lib")) for old in VENV.glob(f"{BINDING}/lib")
+                }
+                try:
+                    source.install_binding(PYTHON)
+                finally:
+                    for old, moved in kept.items():
+                        moved.rename(old)
             _write_stamp("binding", source.VERSION)
         if _has_packages(dev):
             return
@@ -107,14 +119,14 @@ class Installation:
 
 
 def install(dev: bool, serve_arguments: list[str] | None) -> None:
-    candidates = libraries.candidates()
-    # A build's folder is named after everything that the build depends on.
-    builds = [source.folder_for(candidate.backend) for candidate in candidates]
-    version = digest(prebuilt.RELEASE, candidates, builds)
+    # The GPUs are left out, so that a driver's passing fault doesn't replace their libraries.
+    variables = [os.environ.get(name, "") for name in VARIABLES]
+    version = digest(prebuilt.RELEASE, source.folder_for("cpu"), variables)
     if not (VENV / "bin" / "pip").exists() or not PYTHON.exists():
         advice = "on Debian or Ubuntu, install python3-venv"
         run([sys.executable, "-m", "venv", "--clear", VENV], f"can't create .venv; {advice}")
     if not (_has_stamp("llama", version) and _has_packages(dev)):
+        candidates = libraries.candidates()
         CACHE.mkdir(parents=True, exist_ok=True)
         with (CACHE / "install.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Two checkouts share the downloads and the builds.
@@ -131,7 +143,7 @@ def install(dev: bool, serve_arguments: list[str] | None) -> None:
 def link() -> None:
     """Put `simonlm` in ~/.local/bin, and that folder on the PATH of new shells."""
     program = Path.home() / ".local" / "bin" / "simonlm"
-    if program.exists() and not program.is_symlink():
+    if program.exists() and program.resolve().parts[-3:] != SIMONLM.parts[-3:]:
         raise InstallError(f"{program} is another install of SimonLM; remove it first")
     program.parent.mkdir(parents=True, exist_ok=True)
     program.unlink(missing_ok=True)
@@ -178,7 +190,8 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         if arguments.forget_builds:
-            shutil.rmtree(LIBRARIES, ignore_errors=True)
+            for folder in (LIBRARIES, CACHE / "wheels"):  # An older install has left wheels.
+                shutil.rmtree(folder, ignore_errors=True)
             return
         install(arguments.dev, arguments.prefetch)
         if arguments.link:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from scripts import random_models
+from scripts.install.libraries import INTEGRATED_GPU
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.model import Model
@@ -29,7 +30,7 @@ def check(needs_gpu: bool, needs_discrete: bool) -> str:
     if needs_gpu and not gpus:
         raise ModelError(devices.why_no_gpu())
     if needs_discrete and all(gpu.shares_ram for gpu in gpus):
-        raise ModelError("the GPU is an integrated one; BACKEND=vulkan would use it")
+        raise ModelError(INTEGRATED_GPU)
     with tempfile.TemporaryDirectory() as scratch:
         path = random_models.tiny("llama", Path(scratch, "tiny.gguf"), SIZE)
         expected = _logits(path, gpu_layers=0, batch=1)

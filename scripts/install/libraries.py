@@ -11,10 +11,15 @@ from pathlib import Path
 
 from scripts.install import ROOT, InstallError, hardware, say
 
+INTEGRATED_GPU = "the GPU is an integrated one; BACKEND=vulkan would use it"
 CHECK_SECONDS = 180
 """A driver may first have to compile the GPU's kernels."""
 # A release also holds llama.cpp's programs, and libraries such as libllama-common for them.
 LIBRARY = re.compile(r"lib(llama|mtmd|ggml(-[\w.]+)*)[.\d]*\.(so[.\d]*|dylib)")
+
+
+class Unsuitable(InstallError):
+    """The libraries work, but the GPU is not worth using, so a source build wouldn't help."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,17 @@ def first_working(
     candidates: list[Candidate], obtain: Callable[[Candidate], Path], python: Path
 ) -> Path:
     """Return the folder of the first candidate that can be obtained and runs a model."""
+    unsuitable = set()
     for candidate in candidates:
+        if candidate.backend in unsuitable:
+            continue
         try:
             folder = obtain(candidate)
             device = _check(folder, candidate.check_flags, python)
         except InstallError as error:
             say(f"Can't use the {candidate}: {error}.")
+            if isinstance(error, Unsuitable):
+                unsuitable.add(candidate.backend)
             continue
         say(f"Using the {candidate}, which has run a test model on {device}.")
         if candidate.backend != candidates[0].backend:
@@ -96,5 +106,5 @@ def _check(folder: Path, flags: tuple[str, ...], python: Path) -> str:
         raise InstallError(f"it crashed on a test model ({signal.strsignal(-done.returncode)})")
     last_line = (done.stdout or done.stderr).strip().rpartition("\n")[2]
     if done.returncode:
-        raise InstallError(last_line)
+        raise (Unsuitable if last_line == INTEGRATED_GPU else InstallError)(last_line)
     return last_line
