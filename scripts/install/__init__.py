@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import tarfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -59,14 +60,14 @@ def say(text: str) -> None:
 
 
 class Progress:
-    """Prints a line at each tenth of a job. A bar would be broken up by other jobs' output."""
+    """Prints a line at each tenth of a slow job. Other jobs' output would break up a bar."""
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._tenths = 0
+        self._tenths, self._printed_at = 0, time.monotonic()
 
     def update(self, done: int, total: int) -> None:
         tenths = 10 * done // total
-        if tenths > self._tenths:
-            self._tenths = tenths
+        if tenths > self._tenths and time.monotonic() > self._printed_at + 1:
+            self._tenths, self._printed_at = tenths, time.monotonic()
             say(f"  {self._label}: {10 * tenths}%")
