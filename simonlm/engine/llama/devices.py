@@ -47,9 +47,10 @@ def gpu_expected() -> bool:
 
 def why_no_gpu() -> str:
     if backends := built_for():
+        visibility = ", CUDA_VISIBLE_DEVICES" if "CUDA" in backends else ""
         return (
             f"llama.cpp was built for {', '.join(backends)} but finds no device ({last_error()}); "
-            "check the driver, CUDA_VISIBLE_DEVICES and a container's --gpus"
+            f"check the driver{visibility} and a container's --gpus"
         )
     if reason := why_not_loaded("cuda") or why_not_loaded("vulkan"):
         return (
