@@ -21,11 +21,12 @@ double bytes_per_second(int threads) {
     const double began = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
     {
-        Line sum = {0};
+        // One word of each cache line is enough. Without AVX-512, a whole `Line` would be spilled.
+        uint64_t sum = 0;
 #pragma omp for schedule(dynamic, 1 << 15)
-        for (size_t at = 0; at < BYTES - PREFETCH_BYTES; at += sizeof sum) {
-            __builtin_prefetch(memory + at + PREFETCH_BYTES);
-            sum ^= *(Line *) (memory + at);
+        for (size_t at = 0; at < BYTES - PREFETCH_BYTES; at += sizeof(Line)) {
+            __builtin_prefetch(memory + at + PREFETCH_BYTES, 0, 2);  // Into L2, which is faster.
+            sum ^= *(uint64_t *) (memory + at);
         }
         __asm__ volatile("" : : "m"(sum));
     }

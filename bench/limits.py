@@ -22,8 +22,11 @@ def decode_ms(model: Path, depth: int = 0) -> float:
 
 
 def prefill_ms(model: Path) -> float:
-    """The time to multiply a token by the layers' weights. A prompt needs no output head."""
-    return 1000 * _layer_weights(model) / (_probe("products_per_second") or math.nan)
+    """The time to multiply a token by the layers' weights. A prompt needs no output head.
+
+    It is 0 on a CPU whose peak rate we can't probe.
+    """
+    return 1000 * _layer_weights(model) / (_probe("products_per_second") or math.inf)
 
 
 @functools.cache

@@ -65,7 +65,7 @@ def race(
         row = workload.row(ours, *theirs)
         if others:
             row += workload.other_cells(ours, *(median(figures[server]) for server in others))
-        rows.append([*row, f"{median(limits):.3g}" if limits else ""])
+        rows.append([*row, f"{median(limits):.3g}" if any(limits) else ""])
         speedups[workload.name] = min(workload.speedup(ours, figure) for figure in theirs)
     print_table([*head, "This machine's limit"], rows)
     return speedups
