@@ -46,6 +46,11 @@ class NotFound(SimonError):
     code = "not_found"
 
 
+class NotOffered(SimonError):
+    status = 501
+    code = "not_offered"
+
+
 class UnknownModel(NotFound):
     code = "model_not_found"
 

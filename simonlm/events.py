@@ -14,6 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 class Logprob:
     token: bytes
     logprob: float
+    """NaN for an echoed prompt's first token, which nothing predicts."""
     alternatives: tuple["Logprob", ...] = ()
 
 

@@ -97,6 +97,16 @@ class Raw:
 
     prompt: str | tuple[int, ...]
     suffix: str = ""
+    fills_in: bool = False
+    """Whether this is fill-in-the-middle even if the suffix is empty."""
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and text of each other file that a fill-in may draw on, the least useful first."""
+    min_indent: int = 0
+    """The completion ends before a later line that is indented by fewer characters."""
+    max_seconds: float = 0
+    """If set, the completion ends with the line that it has reached this long after it began."""
+    echo: bool = False
+    """Whether the reply begins with the prompt, and with `logprobs` the prompt's too."""
 
 
 @dataclass(frozen=True)
@@ -146,3 +156,5 @@ class ChatRequest:
     """Whether a plain completion's text includes the control tokens that the model generates."""
     search_query: str = ""
     """What `web_search` looks for, in place of the last user message."""
+    keep_alive: float | None = None
+    """The idle seconds, perhaps infinite, after which the model that answers is unloaded."""

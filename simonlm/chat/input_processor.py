@@ -64,6 +64,7 @@ class InputProcessor:
                 warnings.append(NOT_CONTINUED)
 
         prompt = self._prompts.build(request, constraints.may_continue)
+        warnings += prompt.warnings
         if lost := measure_truncation(request.messages, prompt.messages):
             warnings.append(
                 f"{lost.messages} messages and {lost.characters:,} characters in all were left out "
@@ -89,6 +90,11 @@ class InputProcessor:
             min_tokens=request.min_tokens,
             stop_tokens=frozenset(request.stop_tokens),
         )
+        if raw := request.raw:
+            job = replace(job, min_indent=raw.min_indent, max_seconds=raw.max_seconds)
+            if raw.echo:
+                added = len(self._vocabulary.leading_tokens) if isinstance(raw.prompt, str) else 0
+                job = replace(job, echo_from=added)
         request = replace(request, messages=tuple(prompt.messages), warnings=tuple(warnings))
         call_format, tools = self._tool_support.format, constraints.tools.callable
         untagged = self._untagged_call_policy(constraints)
@@ -103,6 +109,12 @@ class InputProcessor:
         except PromptTooLong as error:
             assert error.numbers
             return error.numbers[0]
+
+    def render(self, request: ChatRequest) -> str:
+        """The prompt's text, without the BOS that a plain completion of it would add again."""
+        constraints = self._constraints(replace(request, truncate=False))
+        tokens = self._prompts.build(constraints.request, constraints.may_continue).tokens
+        return self._vocabulary.decode(tokens[len(self._vocabulary.leading_tokens) :])
 
     def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
         """A job that prefills the conversation as the template will render it on the next turn."""

@@ -18,7 +18,7 @@ from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.tools.call_parser import CallParser
 from simonlm.chat.tools.format import Schemas, ToolCallFormat
 from simonlm.chat.tools.untagged import UntaggedCall, UntaggedCalls
-from simonlm.engine.job import FinishOutput, GenerationStats, Job, TokenOutput
+from simonlm.engine.job import FinishOutput, GenerationStats, Job, PromptOutput, TokenOutput
 from simonlm.engine.phases import Piece
 from simonlm.events import (
     CallArguments,
@@ -116,9 +116,14 @@ class ChoiceParser:
         self._reasoning_decoder = Utf8Decoder(trimmed=True)
         self._answer_decoder = Utf8Decoder(trimmed=False)
         self._logprobs: list[Logprob] = []
+        self._echoed = False
         self._untagged_policy = policy
         self._untagged_parser = UntaggedCalls(tools) if policy else None
         self._allows_calls = self._allows_text = True
+
+    def echo(self, prompt: PromptOutput) -> list[Event]:
+        self._echoed = True
+        return [Text(self._index, prompt.text, prompt.logprobs)]
 
     def add(self, token: TokenOutput) -> list[Event]:
         is_answer = token.phase in (phases.START, phases.ANSWER)
@@ -130,6 +135,8 @@ class ChoiceParser:
 
     def finish(self, end: FinishOutput) -> list[Event]:
         events = [*self._events(end.pieces), *self._answer_events("", final=True)]
+        if self._echoed and (left := (*self._logprobs, *filter(None, [end.logprob]))):
+            events.append(Text(self._index, "", left))
         calls_complete = end.reason == "stop" or not self._allows_calls
         self.reason = "tool_calls" if self.calls and calls_complete else end.reason
         self.ended_empty = self.reason == "stop" and not (self.text.strip() or end.marker)
@@ -204,8 +211,10 @@ class OutputParser:
     def needs_validation(self) -> bool:
         return bool(self.request.schema) or any(choice.calls for choice in self.choices)
 
-    def parse(self, output: TokenOutput | FinishOutput) -> list[Event]:
+    def parse(self, output: PromptOutput | TokenOutput | FinishOutput) -> list[Event]:
         choice = self.choices[output.choice]
+        if isinstance(output, PromptOutput):
+            return choice.echo(output)
         if isinstance(output, FinishOutput):
             self._stats.append(output.stats)
             # Report only the client's stop strings, not a marker of the model's own format.

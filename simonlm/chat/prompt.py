@@ -1,6 +1,7 @@
 """From a request to its prompt's token ids: size checks, one sandbox call, then tokenising."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from simonlm.chat.raw_prompt import raw_tokens
 from simonlm.chat.reasoning import ReasoningFormat
 from simonlm.chat.renderer import LABEL, Ending, History, Rendered, Renderer, render_prompts
 from simonlm.chat.sandbox import Sandbox
@@ -17,7 +19,6 @@ from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper, chunks
 from simonlm.chat.template import Template, template_limit_errors
 from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.truncation import Messages, truncate
-from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import ChatRequest, Raw
 
@@ -31,6 +32,7 @@ class Prompt(NamedTuple):
     start_phase: str
     continues: bool = False
     messages: Messages = ()  # The messages that truncation kept.
+    warnings: tuple[str, ...] = ()
 
 
 class PromptBuilder:
@@ -50,7 +52,7 @@ class PromptBuilder:
 
     def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         if request.raw:
-            return Prompt(self._raw_tokens(request.raw), "answer", messages=request.messages)
+            return self._raw_prompt(request, request.raw)
         with self._sandbox_call(request, "continue" if may_continue else "new turn") as render:
             if request.truncate:
                 return self._truncated(request, render)
@@ -135,12 +137,30 @@ class PromptBuilder:
         self._limits.check_tokens(len(tokens))
         return Prompt(tokens, rendered.start_phase, rendered.continues, messages)
 
+    def _raw_prompt(self, request: ChatRequest, raw: Raw) -> Prompt:
+        """Other files are left out, from the first on, until a fill-in has room for its reply."""
+        n_ctx = self._limits.n_ctx
+        room = n_ctx - min(request.max_tokens or 1, n_ctx // 4)
+
+        def fits(dropped: int) -> bool:
+            with suppress(PromptTooLong):
+                return len(self._raw_tokens(replace(raw, files=raw.files[dropped:]))) <= room
+            return False
+
+        dropped, warnings = 0, list[str]()
+        if raw.files and not fits(0):
+            dropped = bisect_left(range(len(raw.files)), True, key=fits)
+            warnings.append(f"the first {dropped} of `input_extra` were left out, for lack of room")
+        tokens = self._raw_tokens(replace(raw, files=raw.files[dropped:]))
+        return Prompt(tokens, "answer", messages=request.messages, warnings=tuple(warnings))
+
     def _raw_tokens(self, raw: Raw) -> list[int]:
+        texts = [raw.suffix, *chain.from_iterable(raw.files)]
         if isinstance(raw.prompt, str):
-            self._limits.check_texts([raw.prompt, raw.suffix])
+            self._limits.check_texts([raw.prompt, *texts])
         else:
             self._limits.check_tokens(len(raw.prompt))
-            self._limits.check_texts([raw.suffix])
+            self._limits.check_texts(texts)
         if not (tokens := raw_tokens(raw, self._vocabulary)):
             raise BadRequest("`prompt` is empty; add some text", "prompt")
         self._limits.check_tokens(len(tokens))
@@ -153,25 +173,3 @@ def _without_hidden_reasoning(history: History, render: Callable[[History], Rend
     shown = set(map(int, re.findall(rf"{LABEL}(\d+)y", render(labelled).text)))
     shown.add(len(history) - 1)  # The last message's reasoning is shown if it is continued.
     return [m if i in shown else replace(m, reasoning="") for i, m in enumerate(history)]
-
-
-def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
-    """Control tokens are parsed, except with a `suffix`, where the prompt is a file's text."""
-    if not isinstance(raw.prompt, str):
-        vocabulary.check(raw.prompt, "prompt")
-        tokens = list(raw.prompt)
-    else:
-        tokens = vocabulary.encode(raw.prompt, parse_special=not raw.suffix)
-    if raw.suffix:
-        if not vocabulary.fim_tokens:
-            raise BadRequest(
-                "`suffix` needs a model with fill-in tokens, such as qwen-coder; leave it out",
-                "suffix",
-            )
-        before, after, middle = vocabulary.fim_tokens
-        suffix = vocabulary.encode(raw.suffix, continuing=True, parse_special=False)
-        tokens = [before, *tokens, after, *suffix, middle]
-    elif not isinstance(raw.prompt, str):
-        return tokens
-    leading = vocabulary.leading_tokens
-    return tokens if tokens[: len(leading)] == leading else leading + tokens

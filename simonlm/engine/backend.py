@@ -62,6 +62,8 @@ class Vocabulary(Protocol):
     """The tokens that go after a text to embed: SEP, EOS or none."""
     fim_tokens: tuple[int, ...]
     """The fill-in-the-middle prefix, suffix and middle tokens, or () if any of them is missing."""
+    fim_repository_tokens: tuple[int, ...]
+    """The tokens that begin a repository and a file in it, or () if either is missing."""
 
     def encode(
         self, text: str, *, continuing: bool = False, parse_special: bool = True

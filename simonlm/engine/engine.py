@@ -138,6 +138,12 @@ class Engine:
         counts, max_tokens = schedule_tokens(
             sequences, scheduler.running, self.costs, context.max_batch, self.prefill_step_seconds
         )
+        if scoring := [i for i, sequence in enumerate(sequences) if sequence.generation.unscored]:
+            # Each scored token needs a row of logits, of which a batch has few. Drafts get none.
+            share = 1 + (context.max_outputs - len(sequences)) // len(scoring)
+            for i in scoring:
+                counts[i] = min(counts[i], share)
+            max_tokens = sum(counts)
         speculative.propose(sequences, counts, min(max_tokens, kv_cache.free), context, self.costs)
         return {s: s.next_input(n) for s, n in zip(sequences, counts, strict=True) if n}, fits
 
@@ -185,6 +191,9 @@ class Engine:
         if sequence.pending <= 0:
             sequence.prefilling = False
             stats.first_token_at = stats.first_token_at or time.monotonic()
+        if (scorer := sequence.generation.prompt_scorer) and scorer.unscored:
+            scorer.add(decoded.position, rows)
+            rows = [] if sequence.prefilling else rows[-1:]
         if rows:
             speculative.sample_and_verify(sequence, rows, self.kv_cache)
 

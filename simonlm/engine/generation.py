@@ -1,6 +1,6 @@
 """The generation of one choice of a job: sampling, forced tokens, phases and stop conditions."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
@@ -9,9 +9,11 @@ from simonlm.engine.backend import LogitsRow, Mask, TopCandidates, Vocabulary
 from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.grammar import Grammar
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
+from simonlm.engine.line_limits import LineLimits
+from simonlm.engine.logprobs import LogprobBuffer, PromptScorer, logprob_of
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase, PhaseScanner, Piece
-from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler, log_softmax, top_tokens
+from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler
 from simonlm.engine.speculative import NgramDrafter
 from simonlm.events import Logprob
 
@@ -40,7 +42,15 @@ class Generation:
                 name: _without_stops(phase, self._end_tokens) for name, phase in phases.items()
             }
         self._scanner = PhaseScanner(phases, job.start)
-        self._logprob_buffer = None if job.logprobs is None else _LogprobBuffer(self._scanner)
+        self.prompt_scorer = (
+            PromptScorer(job, choice, vocabulary) if job.echo_from is not None else None
+        )
+        # After an echo, a client finds tokens by counting, so every sampled one keeps its logprob.
+        drops_logprobs = job.logprobs is not None and not self.prompt_scorer
+        self._logprob_buffer = LogprobBuffer(self._scanner) if drops_logprobs else None
+        self._end_logprob: Logprob | None = None
+        has_line_limits = job.min_indent or job.max_seconds
+        self._line_limits = LineLimits(job.min_indent, job.max_seconds) if has_line_limits else None
         self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
         self._generated_text = bytearray()
         self._token_starts: set[int] = set()
@@ -72,6 +82,18 @@ class Generation:
     def n_generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
+    @property
+    def unscored(self) -> int:
+        """How many of the prompt's tokens still need a log-probability."""
+        return self.prompt_scorer.unscored if self.prompt_scorer else 0
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that may come from the prefix cache. The others' logits are needed."""
+        if self.unscored:
+            return self.job.prompt[: -1 - self.unscored]
+        return self.tokens[:-1]
+
     def sample(self, row: LogitsRow) -> None:
         """Sample the next token and append it with any forced tokens that follow, or finish."""
         allowed = self._grammar_mask(self._grammar) if self._grammar else None
@@ -83,10 +105,11 @@ class Generation:
             self._extend(self._cut_before_grammar(token), self._logprob(token, row))
         elif token in self._vocabulary.eog_tokens and self._phase.closing:
             self._close_phase()
-        elif token in self._hidden_tokens:
-            self.finish("stop", self._scanner.feed_hidden(self._vocabulary.piece(token)))
         else:
-            self.finish("stop")
+            self._end_logprob = self._logprob(token, row) if self.prompt_scorer else None
+            is_hidden = token in self._hidden_tokens
+            last = self._scanner.feed_hidden(self._vocabulary.piece(token)) if is_hidden else ()
+            self.finish("stop", last)
         self._append_forced_tokens()
 
     def draft(self, max_tokens: int) -> tuple[list[int], list[float]]:
@@ -108,11 +131,15 @@ class Generation:
             text = bytes(self._generated_text)
             self.stats.wrote_banned_word = self._banned_words.completed_by(b"", text)
         marker = self._scanner.marker if self._scanner.phase == END else b""
-        output = FinishOutput(self.job.id, self._choice, reason, pieces, self.stats, marker)
+        output = FinishOutput(
+            self.job.id, self._choice, reason, pieces, self.stats, marker, self._end_logprob
+        )
         self._outputs.append(output)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
+        if self.prompt_scorer and (echo := self.prompt_scorer.take_output()):
+            outputs.insert(0, echo)
         return outputs
 
     def _enter_phase(self) -> None:
@@ -218,8 +245,10 @@ class Generation:
             self._loop.add(token)
             self._phase_tokens[self._scanner.phase] += 1
         start_phase = self._scanner.phase
-        if text := self._text(token):
-            pieces = self._scanner.feed(text)
+        text = self._text(token)
+        kept = self._line_limits.cut(text) if self._line_limits else None
+        if text:
+            pieces = self._scanner.feed(text := text[:kept])
         else:
             pieces = self._scanner.feed_hidden(self._vocabulary.piece(token))
         if self._banned_words:
@@ -239,7 +268,7 @@ class Generation:
             self._outputs.append(output)
         if self._scanner.phase == END:
             self.finish("stop")
-        elif self.n_generated >= self.job.max_tokens:
+        elif self.n_generated >= self.job.max_tokens or kept is not None:
             self.finish("length")
         elif self.n_generated == self.job.min_tokens:
             self._scanner.phases = self.job.phases
@@ -252,44 +281,7 @@ class Generation:
         """Report the model's raw log-probabilities, before any sampling parameter is applied."""
         if self.job.logprobs is None or isinstance(row, TopCandidates):
             return None
-        values, piece = log_softmax(row), self._vocabulary.piece
-        best = top_tokens(values, self.job.logprobs).tolist() if self.job.logprobs else []
-        alternatives = tuple(Logprob(piece(other), float(values[other])) for other in best)
-        return Logprob(piece(token), float(values[token]), alternatives)
-
-
-class _LogprobBuffer:
-    """Holds each token back until it is known whether any of its text reaches the output.
-
-    A token with no text, or all inside a stop string or a tag like `</think>`, loses its logprob.
-    """
-
-    def __init__(self, scanner: PhaseScanner) -> None:
-        self.pieces: list[Piece] = []
-        """The text to attach to the next token that is released."""
-        self._scanner = scanner
-        self._tokens: deque[tuple[TokenOutput, range]] = deque()
-        self._offset = 0
-
-    def add(self, token: TokenOutput, size: int) -> None:
-        self._tokens.append((token, range(self._offset, self._offset + size)))
-        self._offset += size
-        self.pieces += token.pieces
-
-    def release(self, final: bool = False) -> list[TokenOutput]:
-        n_released, omitted = self._scanner.n_released, self._scanner.omitted
-        released = []
-        while self._tokens:
-            token, span = self._tokens[0]
-            shown = any(at < n_released and at not in omitted for at in span)
-            if not (shown or span.stop <= n_released or final):
-                break
-            self._tokens.popleft()
-            released.append(replace(token, pieces=(), logprob=token.logprob if shown else None))
-        if released:
-            released[-1] = replace(released[-1], pieces=tuple(self.pieces))
-            self.pieces = []
-        return released
+        return logprob_of(token, row, self.job.logprobs, self._vocabulary)
 
 
 def _without_stops(phase: Phase, ends: frozenset[int]) -> Phase:

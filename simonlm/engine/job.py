@@ -38,6 +38,21 @@ class Job:
     """Until the reply has this many tokens, no end token is sampled and no stop string matches."""
     stop_tokens: frozenset[int] = frozenset()
     """Tokens that end the reply without being part of it, in addition to the vocabulary's."""
+    echo_from: int | None = None
+    """The index of the first prompt token to send back. It skips a BOS that we have added."""
+    min_indent: int = 0
+    max_seconds: float = 0
+    """line_limits.py describes these two."""
+
+
+@dataclass(frozen=True)
+class PromptOutput:
+    """The echoed prompt, which comes before a choice's other outputs."""
+
+    job: int
+    choice: int
+    text: str
+    logprobs: tuple[Logprob, ...]
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,8 @@ class FinishOutput:
     stats: GenerationStats
     marker: bytes = b""
     """The text that ended the reply, such as a stop string, if any."""
+    logprob: Logprob | None = None
+    """The end token's, after an echoed prompt."""
 
 
 @dataclass(frozen=True)
@@ -86,4 +103,4 @@ class JobFailure:
     error: SimonError
 
 
-Output = TokenOutput | FinishOutput | JobFailure
+Output = PromptOutput | TokenOutput | FinishOutput | JobFailure

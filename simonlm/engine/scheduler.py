@@ -224,8 +224,7 @@ class Scheduler:
 
     def _cached_cells(self, ticket: Ticket) -> list[int] | None:
         """The longest cached prefix's cells. None while another sequence prefills a longer one."""
-        # The last token is always evaluated, for its logits.
-        reusable, salt = ticket.generation.tokens[:-1], ticket.generation.job.salt
+        reusable, salt = ticket.generation.reusable, ticket.generation.job.salt
         source, cached = self._kv_cache.match(reusable, salt)
         if self._wait_for_shared_prefix(reusable, salt, cached):
             return None
@@ -322,7 +321,7 @@ class Scheduler:
     def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
         """Admit the choice, or return False while it waits for KV cache growth or a disk read."""
         generation, stats = ticket.generation, ticket.generation.stats
-        reusable, salt = generation.tokens[:-1], generation.job.salt
+        reusable, salt = generation.reusable, generation.job.salt
         stats.admitted_at = stats.admitted_at or time.monotonic()
         needed = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
         if self.streaming and self._kv_cache.grow_in_background(needed):

@@ -45,6 +45,8 @@ class Sequence:
         done, generation = len(self.slot.tokens), self.generation
         tokens = generation.tokens[done : done + count] + self.draft
         outputs = 1 + len(self.draft) if count == self.pending and not generation.finished else 0
+        if generation.unscored:
+            outputs = count
         if self.draft:  # More drafts will follow, and toggling backend sampling is slow.
             generation.candidates_only = False
         return SequenceInput(self.slot.id, done, tokens, outputs, generation.candidates_only)

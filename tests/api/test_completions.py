@@ -2,7 +2,7 @@
 
 import pytest
 
-from simonlm.chat.prompt import raw_tokens
+from simonlm.chat.raw_prompt import raw_tokens
 from simonlm.request import Raw
 from tests.support.vocabularies import vocabulary
 
@@ -35,10 +35,10 @@ def test_detokenize_reverses_tokenize(server):
     ("path", "body", "param"),
     [
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": ["a"] * 257}, "prompt"),
         ("/v1/completions", {"prompt": [10**6]}, "prompt"),
         ("/v1/completions", {"prompt": ""}, "prompt"),
-        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/v1/completions", {"prompt": "a", "echo": True, "suffix": "b"}, "echo"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )

@@ -40,6 +40,8 @@ class LlamaVocabulary:
         getters = llama.llama_vocab_fim_pre, llama.llama_vocab_fim_suf, llama.llama_vocab_fim_mid
         fim_tokens = tuple(get(handle) for get in getters)
         self.fim_tokens = fim_tokens if min(fim_tokens) >= 0 else ()
+        repository = llama.llama_vocab_fim_rep(handle), llama.llama_vocab_fim_sep(handle)
+        self.fim_repository_tokens: tuple[int, ...] = repository if min(repository) >= 0 else ()
         # llama.cpp marks each EOG token that it detects by text as a control token.
         possible_eog = (*attrs, eos, llama.llama_vocab_eot(handle))
         self.eog_tokens = frozenset(t for t in possible_eog if llama.llama_vocab_is_eog(handle, t))

@@ -1,0 +1,49 @@
+"""The tokens of a plain completion's prompt, which may be a fill-in-the-middle request."""
+
+from simonlm.engine.backend import Vocabulary
+from simonlm.errors import BadRequest
+from simonlm.request import Raw
+
+REPOSITORY_NAME, FILE_NAME = "project", "file"
+"""A request names neither, but a model that was trained on whole repositories expects both."""
+
+
+def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
+    """Control tokens are parsed, except in a fill-in, where the prompt is a file's text."""
+    fills_in = raw.fills_in or bool(raw.suffix)
+    if not isinstance(raw.prompt, str):
+        vocabulary.check(raw.prompt, "prompt")
+        tokens = list(raw.prompt)
+    else:
+        tokens = vocabulary.encode(raw.prompt, parse_special=not fills_in)
+    if fills_in:
+        if not vocabulary.fim_tokens:
+            advice = "name such a model" if raw.fills_in else "leave it out"
+            raise BadRequest(
+                f"`suffix` needs a model with fill-in tokens, such as qwen-coder; {advice}",
+                "suffix",
+            )
+        before, after, middle = vocabulary.fim_tokens
+        suffix = _plain(raw.suffix, vocabulary)
+        tokens = [*_other_files(raw, vocabulary), before, *tokens, after, *suffix, middle]
+    elif not isinstance(raw.prompt, str):
+        return tokens
+    leading = vocabulary.leading_tokens
+    return tokens if tokens[: len(leading)] == leading else leading + tokens
+
+
+def _other_files(raw: Raw, vocabulary: Vocabulary) -> list[int]:
+    """The layout is Qwen2.5-Coder's for a repository, if the model has the tokens for that."""
+    if not raw.files:
+        return []
+    if not vocabulary.fim_repository_tokens:
+        return [token for _, text in raw.files for token in _plain(f"{text}\n\n", vocabulary)]
+    repository, separator = vocabulary.fim_repository_tokens
+    tokens = [repository, *_plain(f"{REPOSITORY_NAME}\n", vocabulary)]
+    for name, text in (*raw.files, (FILE_NAME, "")):
+        tokens += [separator, *_plain(f"{name or FILE_NAME}\n{text}", vocabulary)]
+    return tokens
+
+
+def _plain(text: str, vocabulary: Vocabulary) -> list[int]:
+    return vocabulary.encode(text, continuing=True, parse_special=False)
