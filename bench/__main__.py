@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import chart, kernels, mask, parity, shortcuts, small, startup, streams
+from bench import chart, kernels, mask, parity, retrieval, shortcuts, small, startup, streams
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
@@ -16,6 +16,9 @@ SUITES = {
     "perplexity": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM3), 8 * rounds),
     "small-135m": lambda rounds: small.run(models.gguf(models.SMOLLM2), 1, rounds, flags),
     "small-0.6b": lambda rounds: small.run(random_models.random_qwen3(), 1.3, rounds, flags),
+    "retrieval": lambda rounds: retrieval.run(
+        models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
+    ),
     "start-135m": lambda rounds: startup.run(models.gguf(models.SMOLLM2), 1, 3 * rounds),
     "start-3b": lambda rounds: startup.run(models.gguf(models.SMOLLM3), 0, rounds),
     "shortcuts": lambda rounds: shortcuts.run(

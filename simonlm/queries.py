@@ -1,4 +1,4 @@
-"""Requests that return one value, not a stream of events: counting, tokenizing and embedding."""
+"""Requests that return one value, not a stream of events: counting, embedding and the like."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,11 @@ class Count:
     """The answer is the number of tokens in the request's prompt."""
 
     request: ChatRequest
+
+
+@dataclass(frozen=True)
+class Render(Count):
+    """The answer is the request's prompt as text."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,9 @@ class Embed:
     """The answer is an `Embedded`. Each input is a text or token ids."""
 
     inputs: tuple[str | tuple[int, ...], ...]
+    truncate: bool = False
+    """Whether to cut an input that is too long, with a warning. Otherwise it is an error."""
+    keep_alive: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,28 @@ class Embedded:
     tokens: int
 
 
-Query = Count | Tokenize | Detokenize | Embed
+@dataclass(frozen=True)
+class Rerank:
+    """The answer is a `Ranked`."""
+
+    query: str
+    documents: tuple[str, ...]
+    truncate: bool = False
+    max_document_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Ranked:
+    scores: list[float]
+    """Each document's relevance, from 0 to 1."""
+    tokens: int
+
+
+Query = Count | Tokenize | Detokenize | Embed | Rerank
 
 
 @dataclass(frozen=True)
 class Answer:
     model: str
-    value: int | list[int] | str | Embedded
+    value: int | list[int] | str | Embedded | Ranked
     warnings: tuple[str, ...] = ()

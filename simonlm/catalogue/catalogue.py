@@ -17,7 +17,9 @@ from simonlm.userfiles import exists, expand_home, nearest
 
 log = logging.getLogger(__name__)
 
-DEFAULT, EMBEDDINGS = "default", "embeddings"
+DEFAULT, EMBEDDINGS, RERANK = "default", "embeddings", "rerank"
+LATEST = ":latest"
+"""Ollama's tag for a name that is written with none."""
 FOLDER_FILE = Path("models.toml")
 
 
@@ -102,7 +104,8 @@ class Catalogue:
     def _find(self, name: str) -> tuple[str, ...]:
         names = self.names()
         lowercase = {key.lower(): members for key, members in names.items()}
-        return names.get(name) or lowercase.get(name.lower(), ())
+        found = names.get(name) or lowercase.get(name.lower())
+        return found or lowercase.get(name.lower().removesuffix(LATEST), ())
 
     def _add_records(self, records: registry.Records) -> None:
         self.records = dict(records)

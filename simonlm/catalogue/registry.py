@@ -16,6 +16,7 @@ from simonlm.errors import ConfigError
 from simonlm.userfiles import exists, read_text
 
 VERSION = 1
+UNKNOWN_OWNER = "another tool"
 
 
 class Record(BaseModel, frozen=True):

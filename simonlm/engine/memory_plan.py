@@ -16,6 +16,8 @@ from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError, ModelError
 
 DEFAULT_CONTEXT = 32768
+DEFAULT_ENCODER_CONTEXT = 2048
+"""An encoder's input must fit in one batch, whose buffers are large."""
 INITIAL_CELLS = 4096
 MIN_CONTEXT = 2048
 MIN_FULL_OFFLOAD_CONTEXT = 4096
@@ -43,15 +45,27 @@ def slot_count(parallel: int, *, recurrent: bool) -> int:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The facts about a GGUF that memory planning needs."""
+    """The facts in a GGUF's header that memory planning and the lists of models need."""
 
     weight_bytes: int
     layers: int
     n_ctx_train: int
     kv_bytes_per_token: int
     embeds: bool = False
-    """Whether the model produces embeddings instead of text."""
+    """Whether the model is an encoder, which produces embeddings or scores instead of text."""
     measured_layout: Layout | None = field(default=None, compare=False, repr=False)
+    reranks: bool = False
+    architecture: str = ""
+    parameters: int = 0
+    width: int = 0
+    quantisation: str = ""
+    """The type that holds the most weights, such as Q4_K."""
+
+    def default_n_ctx(self, kv_tokens: int | None) -> int:
+        """The context length if no setting gives one, and if the memory allows it."""
+        if self.embeds:
+            return min(self.n_ctx_train, DEFAULT_ENCODER_CONTEXT)
+        return min(self.n_ctx_train, DEFAULT_CONTEXT, kv_tokens or DEFAULT_CONTEXT)
 
     @property
     def layout(self) -> Layout:

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-from simonlm.chat.reasoning import detect_reasoning_format
-from simonlm.chat.template import CHATML, Template, template_limit_errors
-from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.options import KvType
@@ -12,15 +9,20 @@ from simonlm.errors import SimonError
 from simonlm.userfiles import read_text
 from simonlm.worker.ipc import ParentConnection
 from simonlm.worker.messages import Description
-from simonlm.worker.sandbox import ProcessSandbox
 
 
 def describe(path: Path, template_file: Path | None, kv_type: KvType) -> Description:
+    # Reading headers alone needs none of these.
+    from simonlm.chat.reasoning import detect_reasoning_format
+    from simonlm.chat.template import CHATML, Template, template_limit_errors
+    from simonlm.chat.tools.detection import detect_tool_support
+    from simonlm.worker.sandbox import ProcessSandbox
+
     info = read_model_info(path, kv_type)
     model = dry_run(path)
     source = read_text(template_file) if template_file else model.template
     if info.embeds:
-        abilities = {"embeddings": True}
+        abilities = {"reranking" if info.reranks else "embeddings": True}
     else:
         template = Template(source or CHATML, model.bos, model.eos)
         with template_limit_errors():
@@ -32,17 +34,17 @@ def describe(path: Path, template_file: Path | None, kv_type: KvType) -> Descrip
             "fill-in-the-middle": model.fills_in_the_middle,
         }
     names = tuple(name for name, has in abilities.items() if has)
-    return Description(info, model.parameters, names, has_template=bool(source))
+    return Description(info, names, source)
 
 
 def main() -> None:
+    """A task is the path of a GGUF whose header is wanted, or the arguments of `describe`."""
     parent = ParentConnection()
-    if (task := parent.receive()) is None:
-        return
-    try:
-        parent.send(describe(*task))
-    except SimonError as error:
-        parent.send(error)
+    while (task := parent.receive()) is not None:
+        try:
+            parent.send(read_model_info(task) if isinstance(task, Path) else describe(*task))
+        except SimonError as error:
+            parent.send(error)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,38 @@
-"""Runs an embedding model. Jobs take turns batch by batch, so a large one delays no other."""
+"""Runs an embedding model or a reranker. Jobs take turns by batch, so none delays another."""
 
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
+from typing import TypeVar
 
 from simonlm.engine.llama.embedder import Embedder
-from simonlm.errors import BadRequest, PromptTooLong, SimonError
-from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Tokenize
+from simonlm.engine.llama.reranker import Reranker
+from simonlm.errors import BadRequest, SimonError
+from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Ranked, Rerank, Tokenize
 from simonlm.request import ChatRequest
+from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import Executors, client_error, executor_for
 from simonlm.worker.messages import HEARTBEAT_SECONDS, Heartbeat, StepOutputs, ThreadShare
 from simonlm.worker.token_queries import answer_token_query
 
-MAX_TOKEN_CHARS = 100
-"""A text of over this many characters per token of `n_ctx` can't fit, so only its start is used."""
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
+"""Attention costs the square of a batch's tokens, although each input attends only to itself."""
+Input = TypeVar("Input")
+Result = TypeVar("Result")
 
 
 class EmbeddingRunner:
     def __init__(
-        self, model: Embedder, name: str, send: Callable[[StepOutputs | Heartbeat], None]
+        self, model: Embedder | Reranker, name: str, send: Callable[[StepOutputs | Heartbeat], None]
     ) -> None:
         self._model, self._name, self._send = model, name, send
         self._ready_jobs: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._share = ThreadShare()
         self._executors = Executors()
         self._jobs: dict[int, Iterator[Answer | None] | None] = {}
-        """Each job's `_embed` generator, or None while its inputs are being tokenised."""
+        """Each job's `_run` generator, or None while its inputs are being tokenised."""
         self._lock = threading.Lock()
 
     def submit(self, job: int, request: ChatRequest | Query) -> None:
@@ -77,51 +83,42 @@ class EmbeddingRunner:
             result = answer_token_query(request, self._model.vocabulary)
             self._finish(job, Answer(self._name, result))
             return
-        if not isinstance(request, Embed):
-            raise BadRequest(f"{self._name} only makes embeddings; name a chat model", "model")
-        inputs = [self._tokenize(given, f"input[{i}]") for i, given in enumerate(request.inputs)]
+        batches = self._batches_for(request)
         with self._lock:
             if job in self._jobs:
-                self._jobs[job] = self._embed(inputs)
+                self._jobs[job] = batches
                 self._ready_jobs.put(job)
 
-    def _embed(self, inputs: list[list[int]]) -> Iterator[Answer | None]:
-        """Yield None after each batch, and finally the answer."""
-        vectors: list[bytes] = []
-        while len(vectors) < len(inputs):
-            batch = inputs[len(vectors) : len(vectors) + self._model.slots]
-            while sum(map(len, batch)) > self._model.n_ctx:
-                batch.pop()
-            self._model.set_threads(self._share.of(self._model.threads))
-            vectors += self._model.embed(batch)
-            yield None
-        yield Answer(self._name, Embedded(vectors, sum(map(len, inputs))))
+    def _batches_for(self, request: ChatRequest | Query) -> Iterator[Answer | None]:
+        model, inputs = self._model, EncoderInputs(self._model, self._name)
+        if isinstance(request, Embed) and isinstance(model, Embedder):
+            texts = inputs.texts(request)
+            return self._run(model.embed, texts, list(map(len, texts)), Embedded, inputs.warnings)
+        if isinstance(request, Rerank) and isinstance(model, Reranker):
+            pairs = inputs.pairs(request, model)
+            lengths = [len(pair.tokens) for pair in pairs]
+            return self._run(model.score, pairs, lengths, Ranked, inputs.warnings)
+        wanted = {Embed: "an embedding model", Rerank: "a reranker"}.get(
+            type(request), "a chat model"
+        )
+        does = "makes embeddings" if isinstance(model, Embedder) else "reranks"
+        raise BadRequest(f"{self._name} only {does}; name {wanted}", "model")
 
-    def _tokenize(self, given: str | tuple[int, ...], param: str) -> list[int]:
-        vocabulary, n_ctx = self._model.vocabulary, self._model.n_ctx
-        leading, trailing = list(vocabulary.leading_tokens), list(vocabulary.trailing_tokens)
-        if isinstance(given, str):
-            head = given[: MAX_TOKEN_CHARS * n_ctx]
-            tokens = [*leading, *vocabulary.encode(head, parse_special=False), *trailing]
-            count = len(tokens)
-            if head != given:  # The text is too long in any case, so its count is estimated.
-                estimate = count * len(given) // len(head)
-                count = max(estimate, len(given) // MAX_TOKEN_CHARS, n_ctx + 1)
-        else:
-            tokens, count = list(given), len(given)
-            # LangChain sends tiktoken's ids by default. Those lack this model's special tokens at
-            # the ends, such as [CLS] and [SEP], which is the only way to recognise them.
-            ends = tokens[: len(leading)] + tokens[len(tokens) - len(trailing) :]
-            if not ends or ends != leading + trailing:
-                raise BadRequest(
-                    f"`{param}` may hold another tokenizer's ids; send the text (in LangChain, set "
-                    "check_embedding_ctx_length=False), or ids from /tokenize with `add_special`",
-                    param,
-                )
-            vocabulary.check(tokens, param)
-        if not tokens:
-            raise BadRequest(f"`{param}` makes no token; leave it out", param)
-        if count > n_ctx:
-            problem = f"`{param}` has {count:,} tokens and {self._name} holds {n_ctx:,}; split it"
-            raise PromptTooLong(problem, param)
-        return tokens
+    def _run(
+        self,
+        encode: Callable[[list[Input]], list[Result]],
+        inputs: list[Input],
+        lengths: list[int],
+        collect: Callable[[list[Result], int], Embedded | Ranked],
+        warnings: tuple[str, ...],
+    ) -> Iterator[Answer | None]:
+        """Yield None after each batch, and finally the answer."""
+        model, results = self._model, list[Result]()
+        budget = min(model.n_ctx, GPU_BATCH_TOKENS if model.config.gpu_layers else CPU_BATCH_TOKENS)
+        while (start := len(results)) < len(inputs):
+            totals = accumulate(lengths[start : start + model.slots])
+            count = max(1, sum(total <= budget for total in totals))
+            model.set_threads(self._share.of(model.threads))
+            results += encode(inputs[start : start + count])
+            yield None
+        yield Answer(self._name, collect(results, sum(lengths)), warnings)

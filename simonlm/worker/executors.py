@@ -12,7 +12,7 @@ from typing import Literal
 
 from simonlm.engine.cancellation import Cancelled, cancel_event
 from simonlm.errors import SimonError
-from simonlm.queries import Count, Detokenize, Embed, Query, Tokenize
+from simonlm.queries import Count, Detokenize, Embed, Query, Rerank, Tokenize
 from simonlm.request import ChatRequest
 
 log = logging.getLogger(__name__)
@@ -97,18 +97,21 @@ def executor_for(request: ChatRequest | Query) -> Kind:
     return "small"
 
 
-def _size(request: ChatRequest | Tokenize | Detokenize | Embed) -> int:
+def _size(request: ChatRequest | Tokenize | Detokenize | Embed | Rerank) -> int:
     if isinstance(request, Tokenize):
         return len(request.text)
     if isinstance(request, Detokenize):
         return len(request.tokens)
     if isinstance(request, Embed):
         return sum(OVERHEAD_CHARS + len(given) for given in request.inputs)
+    if isinstance(request, Rerank):
+        return len(request.query) + sum(OVERHEAD_CHARS + len(text) for text in request.documents)
     size = len(request.prediction) + len(request.sampling.logit_bias or ())
     size += sum(map(len, request.banned_words))
     size += sum(len(value) for value in request.template_kwargs.values() if isinstance(value, str))
     if request.raw:
         size += len(request.raw.prompt) + len(request.raw.suffix)
+        size += sum(OVERHEAD_CHARS + len(name) + len(text) for name, text in request.raw.files)
     for message in request.messages:
         size += OVERHEAD_CHARS + len(message.content) + len(message.reasoning) + len(message.quoted)
     return size

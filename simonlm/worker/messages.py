@@ -59,9 +59,8 @@ class Description:
     """The answer of a describe process."""
 
     info: ModelInfo
-    parameters: int
     abilities: tuple[str, ...]
-    has_template: bool
+    template: str | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,6 @@ class LoadRequest:
     entry: ModelEntry
     settings: Settings
     ram: int | None = None
-    embeds: bool = False
 
     @property
     def options(self) -> EngineOptions:

@@ -16,8 +16,10 @@ from simonlm import logs
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.library import import_binding
 from simonlm.engine.llama.model import Model
+from simonlm.engine.llama.reranker import Reranker
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import ModelError, SimonError
 from simonlm.worker.embedding import EmbeddingRunner
@@ -36,10 +38,11 @@ def load_runner(
     load: LoadRequest, send: Callable[[object], None], sandbox: Sandbox
 ) -> tuple[AnyRunner, EngineConfig]:
     """Load a chat or embedding model here. Returns its runner, and the config as it was loaded."""
-    model: Model | Embedder
+    model: Model | Embedder | Reranker
     runner: AnyRunner
-    if load.embeds:
-        model = Embedder(load.path, load.options)
+    info = read_model_info(load.path)
+    if info.embeds:
+        model = (Reranker if info.reranks else Embedder)(load.path, load.options)
         runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
     else:
         model = Model(load.path, load.options)
@@ -58,8 +61,6 @@ def main() -> None:
     if (load := _wait_for_load(parent)) is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
-    if load.embeds:
-        sandbox.close()
     loaded: Future[AnyRunner] = Future()
     threading.Thread(target=_listen, args=(parent, loaded), daemon=True).start()
     try:
@@ -67,6 +68,8 @@ def main() -> None:
     except SimonError as error:
         parent.send(error)
         return
+    if isinstance(runner, EmbeddingRunner):
+        sandbox.close()
     loaded.set_result(runner)
     parent.send(config)
     # After each decode, the engine thread waits this long for the GIL if another thread holds it.

@@ -20,7 +20,7 @@ from simonlm.engine.job import JobFailure
 from simonlm.engine.llama.model import Model
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
-from simonlm.queries import Answer, Count, Embed, Query
+from simonlm.queries import Answer, Count, Embed, Query, Render, Rerank
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.executors import Executors, executor_for
@@ -200,6 +200,10 @@ class Runner:
     def _answer(self, query: Query) -> int | list[int] | str:
         if isinstance(query, Embed):
             raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
+        if isinstance(query, Rerank):
+            raise BadRequest(f"{self._name} is no reranker; name ms-marco-minilm-l6-v2", "model")
+        if isinstance(query, Render):
+            return self._inputs.render(query.request)
         if isinstance(query, Count):
             return self._inputs.count(query.request)
         return answer_token_query(query, self._model.vocabulary)

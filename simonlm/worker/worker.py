@@ -13,7 +13,7 @@ import psutil
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import NO_CALLBACKS, Progress
-from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.memory_plan import EngineConfig, ModelInfo
 from simonlm.errors import CantFetch, ModelError, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
 from simonlm.queries import Answer, Query
@@ -102,6 +102,22 @@ async def describe_model(path: Path, entry: ModelEntry, settings: Settings) -> D
     description = await _ask(child, task, _Watchdog("loading", settings))
     await child.close()
     return cast(Description, description)
+
+
+async def read_headers(paths: list[Path], settings: Settings) -> list[ModelInfo | None]:
+    """Read GGUFs' headers in one child process. An unreadable one gives None."""
+    headers: list[ModelInfo | None] = []
+    child = None
+    for path in paths:
+        try:
+            child = child or await _spawn("describe_process")
+            headers.append(await _ask(child, path, _Watchdog("loading", settings)))
+        except SimonError:
+            headers.append(None)
+            child = None  # `_ask` has closed it.
+    if child:
+        await child.close()
+    return headers
 
 
 class Worker:

@@ -38,9 +38,9 @@ class Panic(BaseException):
 
 
 class Running:
-    def __init__(self, path, embeds=False):
+    def __init__(self, path):
         settings = Settings(disk_cache_bytes=0, n_threads=1, tune_kernels=False)
-        load = LoadRequest("tiny", path, ModelEntry(path=path), settings, embeds=embeds)
+        load = LoadRequest("tiny", path, ModelEntry(path=path), settings)
         self._results = defaultdict(queue.SimpleQueue)
         self.runner, _ = load_runner(load, self._send, run_inline)
         self.thread = threading.Thread(target=self.runner.run, daemon=True)
@@ -200,7 +200,7 @@ def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
 
 
 def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
-    running = Running(models.gguf(models.MINILM), embeds=True)
+    running = Running(models.gguf(models.MINILM))
     with monkeypatch.context() as patch:
         patch.setattr(Embedder, "embed", raising(RuntimeError))
         assert type(running.result(0, Embed(("a",)))) is SimonError
@@ -213,7 +213,7 @@ def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
 
 
 def test_an_empty_text_is_embedded_as_its_special_tokens():
-    running = Running(models.gguf(models.MINILM), embeds=True)
+    running = Running(models.gguf(models.MINILM))
     assert isinstance(running.result(0, Embed(("",))), Answer)
     running.stop()
 

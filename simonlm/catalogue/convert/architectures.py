@@ -22,6 +22,7 @@ class Architecture:
     """Whether llama.cpp's RoPE rotates adjacent pairs, so Q's and K's rows must be permuted."""
     encoder: bool = False
     """Whether the model has bidirectional attention and learned position embeddings, like BERT."""
+    reranks: bool = False
 
 
 ARCHITECTURES = {
@@ -30,6 +31,9 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
     "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
     "BertModel": Architecture(gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True),
+    "BertForSequenceClassification": Architecture(
+        gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True, reranks=True
+    ),
 }
 POOLING_MODES = {
     "mean_tokens": gguf.PoolingType.MEAN,
@@ -94,6 +98,8 @@ def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     if quantised := config.get("quantization_config"):
         method = quantised.get("quant_method", "quantised")
         raise ModelError(f"can't convert {method} weights; use the original model or a GGUF")
+    if ARCHITECTURES[name].reranks and len(config.get("id2label") or ()) != 1:
+        raise unsupported("a classifier with several labels, only a reranker with one score")
     parsed = Config.model_validate(config)
     if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
         raise unsupported(f"{parsed.rope.kind} RoPE scaling")
@@ -146,10 +152,13 @@ def rope_divisors(config: Config) -> NDArray[np.float32] | None:
     return np.asarray(1 / (smooth + (1 - smooth) / rope.factor), np.float32)
 
 
-def read_pooling(folder: Path, encoder: bool) -> gguf.PoolingType | None:
+def read_pooling(folder: Path, architecture: Architecture) -> gguf.PoolingType | None:
     """How a sentence-transformers model pools its token embeddings. None for a generative model."""
+    if architecture.reranks:
+        return gguf.PoolingType.RANK
     if not (folder / "modules.json").exists():
-        return gguf.PoolingType.MEAN if encoder else None  # sentence-transformers' default.
+        # Mean pooling is sentence-transformers' default.
+        return gguf.PoolingType.MEAN if architecture.encoder else None
     listed = json.loads(read_text(folder / "modules.json"))
     modules = {module["type"].rpartition(".")[2]: module for module in listed}
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:

@@ -33,7 +33,7 @@ def read_metadata(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.P
     try:
         architecture, config = read_config(json.loads(read_text(folder / "config.json")))
         tokenizer = read_tokenizer(folder, config.vocab_size)
-        return architecture, config, tokenizer, read_pooling(folder, architecture.encoder)
+        return architecture, config, tokenizer, read_pooling(folder, architecture)
     except (ValueError, KeyError) as error:
         detail = " ".join(str(error).split())[:200]
         raise ModelError(f"a JSON file in {folder} is damaged ({detail}); fetch it again") from None

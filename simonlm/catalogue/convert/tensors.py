@@ -23,6 +23,8 @@ SKIPPED_TENSORS = (
     "pooler.dense.weight",
     "pooler.dense.bias",
 )
+RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
+"""llama.cpp's own converter drops the pooler, without which the scores are wrong."""
 F32_TENSORS = ("position_embd", "token_types")
 """llama.cpp adds these tensors to the token embeddings, and can do so only in F32."""
 
@@ -51,9 +53,14 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
     if (divisors := rope_divisors(config)) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, lambda: divisors))
     for source, stored in _stored_tensors(folder).items():
-        if source.endswith(SKIPPED_TENSORS):
+        source = source.removeprefix("bert.")
+        module, _, suffix = source.rpartition(".")
+        if architecture.reranks and module in RERANKER_HEAD:
+            name: str | None = f"{RERANKER_HEAD[module]}.{suffix}"
+        elif source.endswith(SKIPPED_TENSORS):
             continue
-        name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+        else:
+            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
         if not name or stored.dtype not in SOURCE_DTYPES:
             raise unsupported(f"the {stored.dtype} tensor {source}")
         rope_heads = heads.get(source.split(".")[-2]) if architecture.interleaved_rope else None

@@ -13,7 +13,6 @@ from simonlm.errors import ModelError
 
 @dataclass(frozen=True)
 class DryRun:
-    parameters: int
     template: str | None
     bos: str
     eos: str
@@ -34,7 +33,6 @@ def dry_run(path: Path) -> DryRun:
             model, None
         )
         return DryRun(
-            parameters=llama.llama_model_n_params(model),
             template=template.decode(errors="replace") if template else None,
             bos=vocabulary.bos,
             eos=vocabulary.eos,

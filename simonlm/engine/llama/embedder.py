@@ -2,55 +2,72 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.batch import Batch
+from simonlm.engine.llama.header import POOLING_RANK
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.llama.model import Weights
+from simonlm.engine.memory_plan import DEFAULT_ENCODER_CONTEXT
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
-DEFAULT_N_CTX = 2048
-"""The default is short because an input must fit in one batch, whose buffers are large."""
 MAX_SLOTS = 64
-POOLING_RANK = 4  # llama_pooling_type
+POOLING_FROM_GGUF = -1  # llama_pooling_type
 
 
-class Embedder(Weights):
-    def __init__(self, path: Path, options: EngineOptions) -> None:
+class Encoder(Weights):
+    """A model that pools each input into one output. It is an `Embedder` or a `Reranker`."""
+
+    def __init__(self, path: Path, options: EngineOptions, pooling: int) -> None:
         super().__init__(path, options)
         self._llama = llama = binding()
-        self.n_ctx = min(options.n_ctx or DEFAULT_N_CTX, self.info.n_ctx_train)
+        self.n_ctx = min(options.n_ctx or DEFAULT_ENCODER_CONTEXT, self.info.n_ctx_train)
         params = llama.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
         params.n_seq_max = self.slots = min(MAX_SLOTS, self.n_ctx)
         params.n_threads = params.n_threads_batch = self.threads
+        params.pooling_type = pooling
         params.embeddings = params.kv_unified = params.no_perf = True
         self._context = llama.llama_init_from_model(self.handle, params)
         if not self._context:
             raise ModelError(f"llama.cpp can't run {path} ({last_error()}); lower n_ctx")
-        if not 0 < llama.llama_pooling_type(self._context) < POOLING_RANK:
-            raise ModelError(
-                f"{path} doesn't pool its tokens into a vector; use an embedding model"
-            )
         self.adapters.apply(self._context)
-        self._n_embd = llama.llama_model_n_embd_out(self.handle)
         self._batch = Batch(self.n_ctx)
 
     def set_threads(self, count: int) -> None:
         self._llama.llama_set_n_threads(self._context, count, count)
 
-    def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
+    def fill(self, inputs: Sequence[list[int]]) -> Any:
         """Pass at most `slots` inputs and `n_ctx` tokens in total, or llama.cpp aborts."""
-        llama = self._llama
         seqs = [SequenceInput(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
+        return self._batch.fill(seqs)
+
+    def encode(self, batch: Any, count: int, width: int) -> np.ndarray:
+        """Return the pooled output of each of the batch's `count` inputs, as a row."""
+        llama = self._llama
         if memory := llama.llama_get_memory(self._context):
             llama.llama_memory_clear(memory, False)
-        if status := llama.llama_decode(self._context, self._batch.fill(seqs)):
+        if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
-        pooled = (llama.llama_get_embeddings_seq(self._context, seq.slot) for seq in seqs)
-        vectors = np.stack([np.ctypeslib.as_array(each, (self._n_embd,)) for each in pooled])
+        pooled = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(count))
+        return np.stack([np.ctypeslib.as_array(each, (width,)) for each in pooled])
+
+
+class Embedder(Encoder):
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        super().__init__(path, options, POOLING_FROM_GGUF)
+        if not 0 < self._llama.llama_pooling_type(self._context) < POOLING_RANK:
+            raise ModelError(
+                f"{path} doesn't pool its tokens into a vector; use an embedding model"
+            )
+        self._n_embd = self._llama.llama_model_n_embd_out(self.handle)
+
+    def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
+        """The limits are those of `fill`."""
+        vectors = self.encode(self.fill(inputs), len(inputs), self._n_embd)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return [vector.astype("<f4").tobytes() for vector in vectors]

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -25,6 +26,7 @@ INTEGER_TYPES = {
     7: ctypes.c_uint8,  # A boolean.
     10: ctypes.c_uint64,
 }
+POOLING_RANK = 4  # llama_pooling_type
 MAX_LAYERS = 512  # LLAMA_MAX_LAYERS
 UNKNOWN_FORMAT_ERRORS = {
     r"file is version (\d{1,2}) but": "GGUF version",
@@ -65,11 +67,14 @@ def check_gguf(path: Path) -> None:
 def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
     files = [Path(name) for name in split_files(str(path))]
     sizes: dict[bytes, int] = {}
+    weights_by_type = Counter[str]()
     for part in files[1:]:
         with _open_header(part) as header:
             sizes |= header.tensors("tensor_size")
+            weights_by_type += header.weights_by_type()
     with _open_header(files[0]) as header:
         sizes |= header.tensors("tensor_size")
+        weights_by_type += header.weights_by_type()
         tensors = {name.decode(errors="replace"): size for name, size in sizes.items()}
         architecture = header.text("general.architecture")
         hparams = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
@@ -87,6 +92,12 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
             embeds=bool(hparams.number("pooling_type")) or encoder,
             measured_layout=layout if tensors else None,
+            reranks=hparams.number("pooling_type") == POOLING_RANK
+            or (encoder and "cls.output.weight" in tensors),
+            architecture=architecture,
+            parameters=weights_by_type.total(),
+            width=hparams.number("embedding_length"),
+            quantisation=max(weights_by_type, key=weights_by_type.__getitem__, default=""),
         )
 
 
@@ -133,6 +144,17 @@ class _Header:
             self._get("tensor_name", c_char_p, index): self._get(field, c_size_t, index)
             for index in range(self._get("n_tensors", c_int64))
         }
+
+    def weights_by_type(self) -> Counter[str]:
+        bytes_by_type, counts = Counter[int](), Counter[str]()
+        for index in range(self._get("n_tensors", c_int64)):
+            kind = self._get("tensor_type", c_int, index)
+            bytes_by_type[kind] += self._get("tensor_size", c_size_t, index)
+        for kind, size in bytes_by_type.items():
+            name = c_function("ggml_type_name", c_char_p, c_int)(kind).decode().upper()
+            blocks = size // c_function("ggml_type_size", c_size_t, c_int)(kind)
+            counts[name] = blocks * c_function("ggml_blck_size", c_int64, c_int)(kind)
+        return counts
 
     def expected_size(self) -> int:
         if (last := self._get("n_tensors", c_int64) - 1) < 0:

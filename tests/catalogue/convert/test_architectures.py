@@ -5,8 +5,10 @@ import json
 import gguf
 import pytest
 
-from simonlm.catalogue.convert.architectures import read_pooling
+from simonlm.catalogue.convert.architectures import ARCHITECTURES, read_pooling
 from simonlm.errors import ModelError
+
+BERT = ARCHITECTURES["BertModel"]
 
 
 def save(folder, config, modules=("Transformer", "Pooling")):
@@ -26,11 +28,11 @@ def save(folder, config, modules=("Transformer", "Pooling")):
     ],
 )
 def test_the_pooling_mode_is_a_flag_or_a_value(tmp_path, config, pooling):
-    assert read_pooling(save(tmp_path, config), encoder=True) == gguf.PoolingType[pooling]
+    assert read_pooling(save(tmp_path, config), BERT) == gguf.PoolingType[pooling]
 
 
 def test_a_pooling_mode_or_module_that_llama_cpp_lacks_is_refused(tmp_path):
     with pytest.raises(ModelError, match="max_tokens pooling"):
-        read_pooling(save(tmp_path, {"pooling_mode_max_tokens": True}), encoder=True)
+        read_pooling(save(tmp_path, {"pooling_mode_max_tokens": True}), BERT)
     with pytest.raises(ModelError, match="a Dense module; use a GGUF"):
-        read_pooling(save(tmp_path, {}, ["Pooling", "Dense"]), encoder=True)
+        read_pooling(save(tmp_path, {}, ["Pooling", "Dense"]), BERT)
