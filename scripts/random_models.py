@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -63,15 +64,33 @@ class Size:
 SMALLEST = Size()
 
 
-def tiny(architecture: str, path: Path, size: Size = SMALLEST) -> Path:
+def tiny(
+    architecture: str, path: Path, size: Size = SMALLEST, controls: Sequence[str] = ()
+) -> Path:
     """Write a small, runnable model of one of the `ARCHITECTURES`, with a byte vocabulary."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *controls]
+    )
     kinds = gguf.TokenType
-    writer.add_token_types([kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256])
-    _write(writer, architecture, size, 259, np.float32)
+    writer.add_token_types(
+        [
+            kinds.UNKNOWN,
+            kinds.CONTROL,
+            kinds.CONTROL,
+            *[kinds.BYTE] * 256,
+            *[kinds.CONTROL] * len(controls),
+        ]
+    )
+    _write(writer, architecture, size, 259 + len(controls), np.float32)
     return path
+
+
+def tiny_coder(path: Path) -> Path:
+    """A tiny model with Qwen's fill-in-the-middle tokens, which llama.cpp knows by their text."""
+    names = ("fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep")
+    return tiny("llama", path, controls=[f"<|{name}|>" for name in names])
 
 
 def random_qwen3() -> Path:

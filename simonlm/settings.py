@@ -93,10 +93,13 @@ def _setting(default: Any, description: str, **bounds: Any) -> Any:
 class ServerSettings(BaseModel, title="Server"):
     host: str = _setting("127.0.0.1", "Address to listen on.")
     port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
+    ollama: bool = _setting(False, "Also listen on Ollama's port, in its place.")
+    ollama_port: int = _setting(11434, "That port.", ge=1, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
     allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
     allowed_origins: Names = _setting((), "Web origins that may call, with commas; * is any text.")
     allowed_hosts: Names = _setting((), "More Host names to accept on loopback; * is any text.")
+    allow_local_apps: bool = _setting(True, "Accept the origins of apps on this machine.")
     role: str = _setting("server", "The role that `GET /` reports to a front server.")
     web_search: bool = _setting(True, "Let a request ask for a web search.")
     searxng_url: Url | None = _setting(None, "Search with this SearXNG, in place of ddgs.")
@@ -119,6 +122,7 @@ class ModelSettings(BaseModel, title="Models"):
     unknown_model: Literal["error", "default"] = _setting(
         "error", "What a request for an unlisted model gets: error, or the default route."
     )
+    pull_any_model: bool = _setting(False, "Let `/api/pull` fetch Hub models that aren't listed.")
     max_loaded: int | None = _setting(None, "Most models in memory; by default all that fit.", ge=1)
     max_memory_bytes: ByteSize | None = _setting(
         None, "Most RAM for models, such as 8GB; by default all that is free.", ge=1

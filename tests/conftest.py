@@ -9,14 +9,14 @@ import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
-from scripts import models, upstream
+from scripts import models, random_models, upstream
 from scripts.install import ROOT
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
 from tests.support.hub import Hub
-from tests.support.server import Server
+from tests.support.server import Server, free_port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -148,3 +148,23 @@ def browser():
         subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=find())
+
+
+@pytest.fixture(scope="session")
+def apps_server(smollm2, tmp_path_factory):
+    """A shared server with a model of each kind, which also listens as Ollama at `ollama_url`."""
+    folder, port = tmp_path_factory.mktemp("apps"), free_port()
+    paths = {
+        "tiny": smollm2,
+        '"coder:1b"': random_models.tiny_coder(folder / "coder.gguf"),
+        "minilm": models.gguf(models.MINILM),
+        "marco": models.gguf(models.MS_MARCO),
+    }
+    entries = "".join(f'[models.{name}]\npath = "{path}"\n' for name, path in paths.items())
+    entries += f'[models.short]\npath = "{smollm2}"\nn_ctx = 256\ntemperature = 0.5\n'
+    routes = '[routes]\nembeddings = "minilm"\nrerank = "marco"\nquick = ["qwen3-4b", "short"]'
+    (folder / "models.toml").write_text(entries + routes)
+    flags = ["--ollama", f"--ollama-port={port}"]
+    with Server(folder, "tiny", *flags, HF_HUB_CACHE=folder / "hub").ready() as running:
+        running.ollama_url = f"http://127.0.0.1:{port}"
+        yield running

@@ -16,6 +16,12 @@ from simonlm.settings import Settings
 KEYLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
 SIDE_EFFECT_PATHS = ("/web-search",)
 """A GET of these paths makes the server act (run a search), so cross-site links are refused."""
+LOCAL_ORIGINS = (
+    *("localhost:*", "127.0.0.1:*", "[::1]:*", "0.0.0.0:*", "tauri.localhost"),
+    *("app://*", "file://*", "tauri://*", "vscode-webview://*", "vscode-file://*"),
+)
+"""Pages that this machine serves, and desktop apps. A browser sends `null` for a page in a file."""
+LOCAL_HOSTS = ("host.docker.internal",)
 MAX_ORIGIN_CHARACTERS = 300
 """A longer Host or Origin matches no pattern, which bounds regex time. DNS allows only 253."""
 
@@ -38,7 +44,7 @@ def check_exposure(settings: Settings) -> None:
 def origin_pattern(settings: Settings) -> str:
     """A regular expression for `allowed_origins`, each in the form that a browser sends."""
     patterns = []
-    for given in settings.allowed_origins:
+    for given in (*settings.allowed_origins, *(LOCAL_ORIGINS if settings.allow_local_apps else ())):
         scheme, separator, rest = given.lower().rpartition("://")
         if given.lower() in ("*", "null"):
             patterns.append(_wildcards(given.lower()))
@@ -52,7 +58,8 @@ def origin_pattern(settings: Settings) -> str:
 
 
 def _host_pattern(settings: Settings) -> str:
-    names = (_hostname(host.rpartition("://")[2]) or host for host in settings.allowed_hosts)
+    hosts = (*settings.allowed_hosts, *(LOCAL_HOSTS if settings.allow_local_apps else ()))
+    names = (_hostname(host.rpartition("://")[2]) or host for host in hosts)
     # As in Django and Vite, `.example.org` means the domain and all of its subdomains.
     return "|".join(
         rf"(.*\.)?{_wildcards(name[1:])}" if name.startswith(".") else _wildcards(name)

@@ -14,17 +14,20 @@ from simonlm.api import openapi, replies
 from simonlm.api.access_control import MAX_ORIGIN_CHARACTERS, AccessControl, origin_pattern
 from simonlm.api.anthropic.routes import ANTHROPIC
 from simonlm.api.dialect import error_response
+from simonlm.api.llama_server.routes import LLAMA_SERVER
 from simonlm.api.model_control import model_control_routes
+from simonlm.api.ollama.routes import OLLAMA
 from simonlm.api.openai.routes import OPENAI
 from simonlm.api.page.routes import page_routes
 from simonlm.api.request_log import REQUEST_ID_HEADER, RequestLog
+from simonlm.api.rerank import rerank_routes
 from simonlm.api.tasks import task_routes
 from simonlm.api.tokens import token_routes
 from simonlm.errors import NotFound, SimonError
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
-DIALECTS = (OPENAI, ANTHROPIC)
+DIALECTS = (OPENAI, ANTHROPIC, OLLAMA, LLAMA_SERVER)
 
 
 class _Cors(CORSMiddleware):
@@ -40,6 +43,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         app.include_router(dialect.routes(service, settings))
     app.include_router(task_routes(service, settings))
     app.include_router(token_routes(service, settings))
+    app.include_router(rerank_routes(service, settings))
     app.include_router(model_control_routes(service, settings))
     app.include_router(page_routes(settings))
 

@@ -29,13 +29,13 @@ HEADERS_BY_STATUS = {
 class Dialect:
     routes: Callable[[Service, Settings], "APIRouter"]
     error_body: Callable[[SimonError], object]
-    path_prefix: str
+    path_prefixes: tuple[str, ...]
     """A request gets the error format of the dialect with the longest prefix of its path."""
 
 
 def error_response(error: SimonError, path: str, dialects: Sequence[Dialect]) -> JSONResponse:
     log_fields.get({})["outcome"] = error.code
-    matching = [dialect for dialect in dialects if path.startswith(dialect.path_prefix)]
-    body = max(matching, key=lambda dialect: len(dialect.path_prefix)).error_body(error)
+    by_prefix = {prefix: dialect for dialect in dialects for prefix in dialect.path_prefixes}
+    body = by_prefix[max(filter(path.startswith, by_prefix), key=len)].error_body(error)
     retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     return JSONResponse(body, error.status, HEADERS_BY_STATUS.get(error.status, {}) | retry)

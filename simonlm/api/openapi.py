@@ -4,6 +4,7 @@ The schemas only document. A test checks real replies against them. Class names 
 component names, which generated clients use, so don't rename them.
 """
 
+from dataclasses import dataclass
 from typing import Any, Literal, NotRequired
 
 from fastapi import FastAPI
@@ -42,6 +43,27 @@ class AnthropicError(TypedDict):
     error: AnthropicErrorDetail
 
 
+class OllamaError(TypedDict):
+    error: str
+
+
+@dataclass(frozen=True)
+class ReplyTimings(Timings):
+    """Ours, and the same figures under llama-server's names."""
+
+    cache_n: int
+    draft_n: int
+    draft_n_accepted: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+
+
 class WithWarnings(TypedDict):
     warnings: NotRequired[list[str]]
 
@@ -49,7 +71,7 @@ class WithWarnings(TypedDict):
 class GeneratedReply(WithWarnings):
     id: str
     model: str
-    timings: Timings
+    timings: ReplyTimings
 
 
 class Usage(TypedDict):
@@ -215,6 +237,19 @@ class Detokenized(WithWarnings):
     prompt: str
 
 
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[Literal["text"], str]]
+
+
+class Ranking(WithWarnings):
+    object: Literal["list"]
+    model: str
+    results: list[RankedDocument]
+    usage: dict[str, int]
+
+
 class Model(TypedDict):
     id: str
     object: Literal["model"]
@@ -231,6 +266,8 @@ class Model(TypedDict):
     requests: int
     on_gpu: float | None
     embeddings: bool
+    reranks: bool
+    meta: dict[str, int]
     memory_bytes: int | None
     seconds_to_unload: float | None
     type: Literal["model"]

@@ -5,7 +5,7 @@ import logging
 import re
 import string
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar, cast
@@ -27,8 +27,8 @@ from simonlm.settings import Settings
 log = logging.getLogger(__name__)
 
 INTERNAL_ERROR = "something went wrong; the server's log has the details"
-HEADERS = ("X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated")
-MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER = HEADERS
+HEADERS = ("X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated", "X-SimonLM-Warnings")
+MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER, WARNINGS_HEADER = HEADERS
 MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
@@ -82,9 +82,15 @@ class ReplyWriter(Protocol):
 
 
 async def respond(
-    http: Request, request: ChatRequest, writer: ReplyWriter, service: Service, settings: Settings
+    http: Request,
+    request: ChatRequest,
+    writer: ReplyWriter,
+    service: Service,
+    settings: Settings,
+    chat: Callable[[ChatRequest], events.Events] | None = None,
 ) -> Response:
-    stream = service.chat(replace(request, via=_via_ids(http)))
+    """`chat` runs the request in place of `service.chat`."""
+    stream = (chat or service.chat)(replace(request, via=_via_ids(http)))
     if not request.streamed:
         reply = await gather_while_connected(http, stream)
         if writer.has_large_final_chunks or len(reply.events) > MAX_EVENTS_ON_LOOP:
@@ -125,14 +131,40 @@ def headers(started: events.Started) -> dict[str, str]:
     found = {MODEL_HEADER: started.model, SKIPPED_HEADER: " | ".join(started.skipped)[:2000]}
     if cut := started.truncation:
         found[TRUNCATED_HEADER] = f"messages={cut.messages}, characters={cut.characters}"
-    return {
-        name: quote(text.strip(), string.punctuation + " ") for name, text in found.items() if text
-    }
+    return {name: _header_text(text) for name, text in found.items() if text}
+
+
+def _header_text(text: str) -> str:
+    return quote(text.strip(), string.punctuation + " ")
 
 
 def extra_fields(done: events.Done) -> dict[str, object]:
     """The fields that SimonLM adds to the reply of every dialect."""
-    return {"timings": vars(done.timings), **warnings_field(done)}
+    return {"timings": vars(done.timings) | _llama_server_timings(done), **warnings_field(done)}
+
+
+def _llama_server_timings(done: events.Done) -> dict[str, float]:
+    timings = done.timings
+    fields: dict[str, float] = {
+        "cache_n": timings.cached_tokens,
+        "draft_n": timings.guessed_tokens,
+        "draft_n_accepted": timings.accepted_tokens,
+    }
+    for phase, tokens, milliseconds in (
+        ("prompt", timings.evaluated_tokens, timings.first_token_ms - timings.queue_ms),
+        ("predicted", done.usage.completion_tokens, timings.total_ms - timings.first_token_ms),
+    ):
+        fields[f"{phase}_n"], fields[f"{phase}_ms"] = tokens, round(milliseconds, 1)
+        fields[f"{phase}_per_token_ms"] = round(milliseconds / tokens, 3) if tokens else 0.0
+        fields[f"{phase}_per_second"] = (
+            round(1000 * tokens / milliseconds, 2) if milliseconds > 0 else 0.0
+        )
+    return fields
+
+
+def warnings_header(answer: Answer) -> dict[str, str]:
+    text = _header_text(" | ".join(answer.warnings)[:2000])
+    return {WARNINGS_HEADER: text} if text else {}
 
 
 def warnings_field(result: events.Done | Answer) -> dict[str, Any]:

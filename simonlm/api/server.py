@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -27,10 +28,16 @@ def serve(settings: Settings, on_ready: Callable[[int, str], None]) -> None:
     # After each system call, the event loop may wait this long for a parser thread to free the GIL.
     sys.setswitchinterval(0.001)
     service = Service(settings)
-    with listen(settings.host, settings.port) as listener:
-        port = listener.getsockname()[1]
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(listen(settings.host, settings.port))]
+        port = listeners[0].getsockname()[1]
+        if settings.ollama and settings.ollama_port != port:
+            advice = "stop Ollama, or leave out --ollama"
+            listeners.append(
+                stack.enter_context(listen(settings.host, settings.ollama_port, advice))
+            )
         server = _Server(service, settings, lambda model: on_ready(port, model))
-        server.run([listener])
+        server.run(listeners)
     if server.failure:
         raise server.failure
 
@@ -108,13 +115,13 @@ def _has_terminal() -> bool:
     return True
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, if_in_use: str = "choose another with --port") -> socket.socket:
     """Bind before any download starts, so that a port in use is reported at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {port} is in use; choose another with --port") from None
+            raise ConfigError(f"port {port} is in use; {if_in_use}") from None
         problem = f"can't listen on {host}:{port} ({error.strerror}); check --host and --port"
         raise ConfigError(problem) from None

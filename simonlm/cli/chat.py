@@ -108,10 +108,14 @@ class ChatClient:
 
     def model_lines(self) -> list[str]:
         if isinstance(self._backend, Service):
-            models = [(c.name, c.state) for c in self._backend.cards() if not c.embeds]
+            models = [
+                (c.name, c.state) for c in self._backend.cards() if not (c.embeds or c.reranks)
+            ]
         else:
             served = served_models(self._settings, with_hidden=False) or []
-            models = [(m["id"], m["state"]) for m in served if not m["embeddings"]]
+            models = [
+                (m["id"], m["state"]) for m in served if not (m["embeddings"] or m.get("reranks"))
+            ]
         return [f"  {name} ({state.replace('_', ' ')})" for name, state in models]
 
     def close(self) -> None:

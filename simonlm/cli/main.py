@@ -289,4 +289,9 @@ def _startup_banner(settings: Settings, port: int, model: str) -> str:
         f"\nSimonLM is serving {model} at {url}\n\n"
         f"  curl {url}/chat/completions{key} -d {shlex.quote(body)}\n\n"
         f"Or chat in a browser: {base_url(settings, port)}\n"
+        + (
+            f"Ollama's apps: {base_url(settings, settings.ollama_port)}\n"
+            if settings.ollama
+            else ""
+        )
     )

@@ -16,7 +16,7 @@ from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
 from simonlm.cli.terminal import print_table, printable
 from simonlm.engine import machine
-from simonlm.engine.memory_plan import DEFAULT_CONTEXT, INITIAL_CELLS, RESERVE_BYTES
+from simonlm.engine.memory_plan import INITIAL_CELLS, RESERVE_BYTES
 from simonlm.errors import ModelError, SimonError
 from simonlm.settings import Settings
 from simonlm.worker.inspection import dedicated_gpus
@@ -120,12 +120,12 @@ def convert(settings: Settings, source: str, out: Path, quant: str) -> None:
 def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[str, Any]:
     description = asyncio.run(describe_model(path, entry, settings))
     info = description.info
-    n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, DEFAULT_CONTEXT)
+    n_ctx = entry.n_ctx_under(settings) or info.default_n_ctx(settings.kv_tokens)
     return {
         "state": "on_disk",
         "path": str(path),
         "size_bytes": info.weight_bytes,
-        "parameters": description.parameters,
+        "parameters": info.parameters,
         "context_length": n_ctx,
         "trained_context_length": info.n_ctx_train,
         "abilities": list(description.abilities),

@@ -14,7 +14,7 @@ from simonlm.catalogue.gguf_selection import stem
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
-from simonlm.catalogue.registry import Record, Records
+from simonlm.catalogue.registry import UNKNOWN_OWNER, Record, Records
 from simonlm.cli import prefix_cache
 from simonlm.cli.terminal import confirm, print_table, printable
 from simonlm.errors import CantFetch, ConfigError, ModelError, SimonError
@@ -23,7 +23,6 @@ from simonlm.worker.fetch_process import fetch_and_inspect
 from simonlm.worker.worker import describe_model
 
 VALID_NAME = re.compile(r"\w[\w.:/@+-]{0,199}")
-UNKNOWN_OWNER = "another tool"
 
 
 def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
@@ -202,7 +201,7 @@ def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> 
         raise ModelError(f"{error}; `simonlm search` may find a GGUF of it that works") from None
     free = [a for a in entry.aliases if not listed.knows(a) or listed.resolve(a) == (found.name,)]
     record = Record(entry=entry.model_copy(update={"aliases": tuple(free)}), owner=found.owner)
-    if description.has_template or description.info.embeds:
+    if description.template or description.info.embeds:
         return record, ""
     return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"
 

@@ -27,7 +27,7 @@ def is_running(settings: Settings) -> bool:
     """Whether the program at the host and port, if there is any, is a SimonLM server."""
     with _client(settings) as client:
         try:
-            with client.stream("GET", "/") as response:
+            with client.stream("GET", "/?status") as response:
                 start = b"".join(islice(response.iter_bytes(), MAX_PROBE_CHUNKS))
             return bool(json.loads(start).keys() == {"status", "role"})
         except (httpx2.HTTPError, ValueError, AttributeError, RecursionError):

@@ -72,7 +72,9 @@ class ZeroGpuTarget(Target):
     def status(self) -> ModelStatus:
         return replace(super().status, jobs=self._jobs)
 
-    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
+    async def load(
+        self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
+    ) -> None:
         """Only fetch the model. A download inside a GPU call would spend a visitor's quota."""
         if not self._fetched:
             self._fetched = await fetch_model(self.entry, self._settings, lambda _: None)
@@ -107,8 +109,7 @@ class ZeroGpuTarget(Target):
         try:
             await self.load()
             assert self._fetched
-            path, embeds = self._fetched.path, self._fetched.info.embeds
-            load = LoadRequest(self.name, path, self.entry, self._settings, embeds=embeds)
+            load = LoadRequest(self.name, self._fetched.path, self.entry, self._settings)
             # ZeroGPU reads the context variables to learn which visitor's quota to charge.
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(forward_outputs, load), daemon=True).start()

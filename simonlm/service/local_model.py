@@ -1,6 +1,7 @@
 """The state of one local model, which pool.py changes."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -47,6 +48,8 @@ class LocalModel:
     """Whether new requests are held back, so that the model can unload when its replies end."""
     stop_reason: str = ""
     """If set, the model unloads as soon as it is idle, and the log gives this reason."""
+    keep_alive: float | None = None
+    """The idle time that a request has asked for."""
     last_used: float = 0.0
     loads: int = 0
     restarts: int = 0
@@ -73,13 +76,18 @@ class LocalModel:
         ram, vram = config.ram.at(tokens), config.vram.at(tokens)
         return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
 
+    def idle_seconds(self, settings: Settings) -> float:
+        if self.keep_alive is not None:
+            return self.keep_alive
+        return self.entry.idle_seconds_under(settings) or math.inf
+
     def seconds_to_unload(self, settings: Settings) -> float | None:
         """None while the model is busy or not loaded, and if it never unloads."""
         if self.busy or not self.loaded:
             return None
         if self.stop_reason:
             return 0.0
-        if not (seconds := self.entry.idle_seconds_under(settings)):
+        if (seconds := self.idle_seconds(settings)) == math.inf:
             return None
         return max(0.0, self.last_used + seconds - time.monotonic())
 

@@ -1,18 +1,22 @@
 """The `Target` for a local model. It borrows the model from pool.py, which loads and unloads it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from simonlm.errors import SimonError, TooLarge
-from simonlm.queries import Answer, Query
+from simonlm.queries import Answer, Embed, Query, Rerank
 from simonlm.request import ChatRequest
 from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.pool import ModelPool
+from simonlm.service.pull import download
 from simonlm.service.search import RequestSearch
 from simonlm.service.target import Generate, OnDownload, Target
 from simonlm.settings import Settings
 
 FETCH_RETRY_SECONDS = 600
+SMALL_DOWNLOAD_BYTES = 10**9
+MAX_DOWNLOAD_WAIT_SECONDS = 55
 
 
 class LocalTarget(Target):
@@ -44,29 +48,47 @@ class LocalTarget(Target):
             progress=model.progress,
             problem=str(model.failure or ""),
             jobs=len(model.queued) + (worker.jobs if worker else 0),
-            embeds=model.fetched.info.embeds if model.fetched else False,
+            info=model.fetched.info if model.fetched else None,
+            idle_seconds=model.idle_seconds(self._settings),
+            parallel=worker.config.parallel if worker else None,
             on_gpu=worker.config.on_gpu if worker else None,
             memory_bytes=worker.memory_bytes if worker else None,
             seconds_to_unload=model.seconds_to_unload(self._settings),
         )
 
-    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
-        async with self._pool.lease(self.name, on_download):
+    async def load(
+        self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
+    ) -> None:
+        async with self._pool.lease(self.name, on_download, keep_alive):
             pass
 
     @asynccontextmanager
     async def _acquire(
         self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
     ) -> AsyncIterator[Generate]:
-        async with self._pool.lease(self.name, on_download) as worker:
+        async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
             # Prefill the earlier messages during the web search, which changes only the last one.
             if search.pending and request.messages[-1].role == "user":
                 worker.prefill_when_idle(request)
             yield worker.chat
 
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
-        async with self._pool.lease(self.name, on_download=None) as worker:
+        if isinstance(query, Embed | Rerank) and not (self.ready or self.skip_reason):
+            await self._wait_for_small_download()
+        keep_alive = query.keep_alive if isinstance(query, Embed) else None
+        async with self._pool.lease(self.name, None, keep_alive) as worker:
             return await worker.ask(query)
+
+    async def _wait_for_small_download(self) -> None:
+        """A reply that can't stream has no heartbeats, so it waits only as long as clients do."""
+        with suppress(
+            TimeoutError, SimonError
+        ):  # The lease then reports the state, or the failure.
+            async with asyncio.timeout(MAX_DOWNLOAD_WAIT_SECONDS):
+                async with aclosing(download(self._pool, self.name)) as reports:
+                    async for progress in reports:
+                        if progress.total > SMALL_DOWNLOAD_BYTES:
+                            return
 
     def _state(self) -> ModelState:
         if self._model.loaded:

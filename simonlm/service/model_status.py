@@ -1,5 +1,6 @@
 """A model's status, as `/v1/models` reports it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Progress
+from simonlm.engine.memory_plan import ModelInfo
 from simonlm.errors import SimonError
 from simonlm.settings import Settings
 
@@ -38,9 +40,18 @@ class ModelStatus:
     jobs: int = 0
     on_gpu: float | None = None
     embeds: bool = False
-    """This is known only once the model is fetched, or if the `embeddings` route names it."""
+    """This is known only once the GGUF's header is read, or if the `embeddings` route names it."""
     memory_bytes: int | None = None
     seconds_to_unload: float | None = None
+    idle_seconds: float = math.inf
+    parallel: int | None = None
+    reranks: bool = False
+    ready: bool = False
+    """Whether it can answer without a download."""
+    info: ModelInfo | None = None
+    expected_n_ctx: int | None = None
+    """`n_ctx`, or before a load what it will be if the memory allows. It needs `info`."""
+    modified_at: float | None = None
 
 
 def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:

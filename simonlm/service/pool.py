@@ -15,7 +15,6 @@ from typing import Any
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
-from simonlm.engine.memory_plan import DEFAULT_CONTEXT
 from simonlm.errors import (
     CantFetch,
     LoadCancelled,
@@ -72,8 +71,13 @@ class ModelPool:
         self._usage_changed.set()
 
     @asynccontextmanager
-    async def lease(self, name: str, on_download: OnDownload) -> AsyncIterator[Worker]:
-        """Yield the model's worker, loading it if need be. It is not unloaded inside the block."""
+    async def lease(
+        self, name: str, on_download: OnDownload, keep_alive: float | None = None
+    ) -> AsyncIterator[Worker]:
+        """Yield the model's worker, loading it if need be. It is not unloaded inside the block.
+
+        `keep_alive` replaces the model's idle time until it is unloaded.
+        """
         while True:
             if not (model := self.models.get(name)):
                 raise LoadCancelled(f"{name} has just left the catalogue; use another model")
@@ -83,6 +87,7 @@ class ModelPool:
             try:
                 # If the model's entry changes during the wait, the request follows the new one.
                 if worker := await self._wait_for_worker(model, ticket, on_download):
+                    model.keep_alive = model.keep_alive if keep_alive is None else keep_alive
                     yield worker
                     return
             finally:
@@ -229,7 +234,7 @@ class ModelPool:
     async def _wait_for_memory(self, model: LocalModel, fetched: FetchedModel) -> bool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
         info, settings = fetched.info, self._settings
-        default_ctx = min(info.n_ctx_train, DEFAULT_CONTEXT, settings.kv_tokens or DEFAULT_CONTEXT)
+        default_ctx = info.default_n_ctx(settings.kv_tokens)
         size = info.min_bytes(model.entry.n_ctx_under(settings) or default_ctx)
         cpu_only = info.layout.input_bytes
         try:
@@ -251,8 +256,7 @@ class ModelPool:
 
     async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))
-        embeds = fetched.info.embeds
-        load = LoadRequest(model.name, fetched.path, model.entry, self._settings, ram, embeds)
+        load = LoadRequest(model.name, fetched.path, model.entry, self._settings, ram)
         model.worker_starting = True
         self._divide_cores()
         inspector, model.inspector = model.inspector, None
@@ -282,7 +286,7 @@ class ModelPool:
             self._idle_unloader = asyncio.create_task(self._unload_idle_models())
 
     async def _unload(self, model: LocalModel, why: str) -> None:
-        worker, model.worker = model.worker, None
+        worker, model.worker, model.keep_alive = model.worker, None, None
         assert worker
         reason = Unavailable(f"{model.name} has been unloaded; try again")
         exiting = asyncio.create_task(worker.close(reason))
@@ -304,7 +308,7 @@ class ModelPool:
                 async with self._load_lock:
                     for model in self._loaded():
                         if model.seconds_to_unload(self._settings) == 0:
-                            seconds = model.entry.idle_seconds_under(self._settings)
+                            seconds = model.idle_seconds(self._settings)
                             why = model.stop_reason or f"after {seconds:g} idle seconds"
                             await self._unload(model, why)
                 continue

@@ -3,27 +3,33 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, Catalogue
+from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.errors import BadRequest, CantFetch, LoadCancelled, SimonError
+from simonlm.catalogue.progress import Progress
+from simonlm.engine.llama.header import file_stamps
+from simonlm.engine.memory_plan import ModelInfo
+from simonlm.errors import BadRequest, CantFetch, LoadCancelled, ModelError, SimonError
 from simonlm.events import Done, Events, Started
-from simonlm.queries import Answer, Count, Embed, Query
+from simonlm.queries import Answer, Count, Embed, Query, Rerank
 from simonlm.request import ChatRequest
+from simonlm.service import pull
 from simonlm.service.catalogue_watcher import CatalogueWatcher
+from simonlm.service.descriptions import Descriptions
 from simonlm.service.local_target import LocalTarget
 from simonlm.service.metrics import Metrics
-from simonlm.service.model_status import ModelStatus
+from simonlm.service.model_status import ModelStatus, path_on_disk
 from simonlm.service.pool import ModelPool
 from simonlm.service.routing import RoutedChat, route_query
 from simonlm.service.search import RequestSearch, WebSearch
 from simonlm.service.target import Target
 from simonlm.settings import Settings
+from simonlm.worker.messages import Description
 
 if TYPE_CHECKING:
     from simonlm.service.upstream.upstream import Upstream
@@ -41,6 +47,7 @@ class Service:
         self._settings = settings
         self._watcher = CatalogueWatcher(settings)
         self._pool = ModelPool({}, settings)
+        self._descriptions = Descriptions(settings)
         self._upstreams: list[Upstream] = []
         self._targets: dict[str, Target] = {}
         self._loads: set[asyncio.Task[None]] = set()
@@ -73,13 +80,13 @@ class Service:
     async def reload_on_change(self) -> None:
         await self._watcher.watch(self.reload)
 
-    async def load(self, name: str) -> ModelStatus:
+    async def load(self, name: str, keep_alive: float | None = None) -> ModelStatus:
         """Load a model, or a route's first usable one. A download goes on in the background."""
         self._follow_registry()
         self._catalogue.resolve(name)  # `unknown_model` must not turn a typo into another model.
         target = self._primary(name)
         downloading = asyncio.Event()
-        loading = asyncio.create_task(target.load(downloading.set))
+        loading = asyncio.create_task(target.load(downloading.set, keep_alive))
         self._loads.add(loading)
         loading.add_done_callback(self._log_failed_load)
         download_started = asyncio.create_task(downloading.wait())
@@ -103,6 +110,7 @@ class Service:
     async def close(self, reason: SimonError) -> None:
         for upstream in self._upstreams:
             await upstream.close(reason)
+        await self._descriptions.close()
         await self._pool.close(reason)
 
     async def chat(self, request: ChatRequest) -> Events:
@@ -129,9 +137,13 @@ class Service:
             if isinstance(query, Count):
                 _check_limits(query.request, self._settings)
             route = self._route(model)
-            unnamed = not model or model == DEFAULT or not self._catalogue.knows(model)
-            if isinstance(query, Embed) and unnamed and not self._primary(DEFAULT).status.embeds:
+            unnamed = (model or DEFAULT).removesuffix(
+                LATEST
+            ) == DEFAULT or not self._catalogue.knows(str(model))
+            if isinstance(query, Embed) and unnamed and not self.card(DEFAULT).embeds:
                 route = self._route(EMBEDDINGS)
+            if isinstance(query, Rerank) and unnamed and not self.card(DEFAULT).reranks:
+                route = self._route(RERANK)
             answer = await route_query(route, query, via)
             record.model = answer.model
             extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
@@ -146,13 +158,72 @@ class Service:
         ]
 
     def card(self, name: str) -> ModelStatus:
-        target = self._primary(name)
-        status = replace(target.status, name=name)
-        if target.name in self._catalogue.resolve(EMBEDDINGS):
-            status = replace(status, embeds=True)
+        return self._status(name, self._primary(name))
+
+    def ready_card(self, name: str) -> ModelStatus:
+        """Like `card`, but a route is described by its first model that needs no download."""
+        return self._status(name, self._first_ready(name))
+
+    async def read_headers(self) -> None:
+        """Fill in each status's `info`, and with it the context length before a load."""
+        targets = (target for target in self._targets.values() if not target.status.info)
+        paths = (path_on_disk(target.entry, self._settings) for target in targets)
+        await self._descriptions.read_headers(filter(None, paths))
+
+    async def describe(self, name: str) -> tuple[ModelStatus, ModelEntry, Description | None]:
+        """This neither loads nor downloads. Only a readable, local GGUF has a description."""
+        target = self._first_ready(name)
+        path = path_on_disk(target.entry, self._settings)
+        description = await self._descriptions.describe(path, target.entry) if path else None
+        return (
+            self._status(name, target, description.info if description else None),
+            target.entry,
+            description,
+        )
+
+    async def pull(self, name: str) -> AsyncGenerator[Progress, None]:
+        """Download a model, or a route's first that can be fetched, unless one is ready."""
+        self._follow_registry()
+        is_new = not self._catalogue.knows(name)
+        if is_new:
+            name = await asyncio.to_thread(pull.record_unlisted, name, self._settings)
+            self.reload()
+        route = [self._targets[member] for member in self._catalogue.resolve(name)]
+        for target in [] if any(target.ready for target in route) else route:
+            try:
+                async with aclosing(pull.download(self._pool, target.name)) as reports:
+                    async for progress in reports:
+                        yield progress
+                return
+            except ModelError:
+                if is_new:
+                    await asyncio.to_thread(pull.forget, name)
+                if target is route[-1]:
+                    raise
+
+    def _status(self, name: str, target: Target, info: ModelInfo | None = None) -> ModelStatus:
+        status, path = target.status, path_on_disk(target.entry, self._settings)
+        info = info or status.info or (self._descriptions.header(path) if path else None)
+        reranks = info.reranks if info else target.name in self._catalogue.resolve(RERANK)
+        embeds = info.embeds if info else target.name in self._catalogue.resolve(EMBEDDINGS)
+        stamps = file_stamps(path) if path else ()
+        default_n_ctx = info.default_n_ctx(self._settings.kv_tokens) if info else None
+        status = replace(
+            status,
+            name=name,
+            info=info,
+            embeds=embeds and not reranks,
+            reranks=reranks,
+            ready=target.ready,
+            expected_n_ctx=status.n_ctx or default_n_ctx,
+            modified_at=stamps[0][2] / 1e9 if stamps else None,
+        )
         if members := self._catalogue.routes.get(name):
             return replace(status, route=members, aliases=())
         return status
+
+    def _first_ready(self, name: str) -> Target:
+        return next((target for target in self._route(name) if target.ready), self._primary(name))
 
     def _fallback_warning(self, name: str | None, actual: str, fell_back: bool) -> tuple[str, ...]:
         """Warn if the `actual` model that answered is not the one that the client expected."""

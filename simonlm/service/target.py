@@ -46,7 +46,9 @@ class Target(ABC):
         return ModelStatus(self.name, state, n_ctx, self._max_tokens_cap, self.entry.aliases)
 
     @abstractmethod
-    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
+    async def load(
+        self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
+    ) -> None:
         """Prepare the target before any request."""
 
     def too_slow(self, reason: str) -> SimonError:
@@ -69,7 +71,7 @@ class Target(ABC):
 
     async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
         if isinstance(query, Count):
-            query = Count(self._with_defaults(query.request))
+            query = replace(query, request=self._with_defaults(query.request))
         return await self._answer(query, via)
 
     @abstractmethod

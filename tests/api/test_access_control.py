@@ -31,7 +31,8 @@ def with_key(smollm2, tmp_path_factory):
     [
         ({"Origin": "https://evil.example"}, 403),
         ({"Origin": "null"}, 403),
-        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "http://localhost.evil.example"}, 403),
+        ({"Origin": "https://evil.example/app://"}, 403),
         ({"Host": "evil.example", "Origin": "http://evil.example"}, 403),
         ({"Host": "127.0.0.1.evil.example"}, 403),
         ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
@@ -91,6 +92,21 @@ def client(**given):
     """The application with no model loaded."""
     settings = Settings(cache_dir="cache", **given)
     return TestClient(create_app(Service(settings), settings), "http://localhost:8000")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        *({"Origin": origin} for origin in ("http://localhost:1", "https://127.0.0.1", "app://-")),
+        *({"Origin": origin} for origin in ("tauri://localhost", "vscode-webview://1a", "file://")),
+        {"Host": "host.docker.internal:11434"},
+    ],
+)
+def test_local_apps_get_in_unless_a_setting_keeps_them_out(headers):
+    response = client().get("/api/version", headers=headers)
+    assert response.status_code == 200
+    assert response.headers.get("Access-Control-Allow-Origin") == headers.get("Origin")
+    assert client(allow_local_apps=False).get("/api/version", headers=headers).status_code == 403
 
 
 @pytest.mark.parametrize(
@@ -155,7 +171,7 @@ def fetched(site, mode, referer=""):
     [
         ("/web-search?q=a", fetched("cross-site", "no-cors"), 403),
         ("//web-search/?q=a", fetched("cross-site", "navigate"), 403),
-        ("/web-search?q=a", fetched("same-site", "no-cors", "http://localhost:3000/"), 403),
+        ("/web-search?q=a", fetched("same-site", "no-cors", "http://notes.localhost:3000/"), 403),
         ("/web-search?q=a", {"Referer": "http://evil.example/page"}, 403),
         ("/metrics", fetched("cross-site", "no-cors"), 403),
         ("/web-search?q=a", fetched("cross-site", "no-cors", "https://app.example/x"), 200),

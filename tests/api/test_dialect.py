@@ -79,7 +79,7 @@ async def slow_reply(request):
 
 @pytest.fixture
 def http(monkeypatch):
-    dialect = Dialect(ndjson_routes, error_body, path_prefix="/lines/")
+    dialect = Dialect(ndjson_routes, error_body, path_prefixes=("/lines/",))
     monkeypatch.setattr(app, "DIALECTS", (*app.DIALECTS, dialect))
     monkeypatch.setattr(openapi, "_request_bodies", set())
     settings = Settings(cache_dir="cache", heartbeat_seconds=0.05)

@@ -64,7 +64,7 @@ def test_with_no_model_named_the_embeddings_route_answers(both):
         ({"input": "tide " * 10**6}, "holds 512; split it"),
         ({"input": ["a", ""]}, "empty text"),
         ({"input": [[9906, 1917]]}, "another tokenizer's ids"),
-        ({"input": "a", "dimensions": 64}, "384 `dimensions`"),
+        ({"input": "a", "dimensions": 640}, "384 `dimensions`"),
         ({"input": "a", "model": "Q8_0"}, "makes no embeddings"),
     ],
 )

@@ -45,4 +45,4 @@ def anthropic_routes(service: Service, settings: Settings) -> APIRouter:
     return router
 
 
-ANTHROPIC = Dialect(anthropic_routes, error_body, PREFIX)
+ANTHROPIC = Dialect(anthropic_routes, error_body, path_prefixes=(PREFIX,))

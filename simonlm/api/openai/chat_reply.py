@@ -4,18 +4,16 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from simonlm import events
-from simonlm.api.encoding import SSE, Lazy, sse
+from simonlm.api.encoding import SSE, sse
+from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import CollectedCall, CollectedChoice, CollectedReply, extra_fields
 from simonlm.api.tools import custom_input
 from simonlm.errors import SimonError
 from simonlm.request import ChatRequest, Json
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-MIN_LOGPROB = -9999.0
-"""JSON has no -Infinity, and OpenAI writes this instead."""
 
 
 class ChatWriter:
@@ -162,20 +160,6 @@ class ChatWriter:
 
     def _logprobs(self, logprobs: Sequence[events.Logprob]) -> Json | None:
         return None if self._request.logprobs is None else {"content": lazy_logprobs(logprobs)}
-
-
-def lazy_logprobs(logprobs: Sequence[events.Logprob]) -> list[Lazy]:
-    """Build each token's logprob dict only as it is encoded: all at once could fill the memory."""
-    return [partial(_with_alternatives, logprob) for logprob in logprobs]
-
-
-def _with_alternatives(logprob: events.Logprob) -> Json:
-    return _logprob(logprob) | {"top_logprobs": [_logprob(other) for other in logprob.alternatives]}
-
-
-def _logprob(logprob: events.Logprob) -> Json:
-    text, value = logprob.token.decode(errors="replace"), max(MIN_LOGPROB, logprob.logprob)
-    return {"token": text, "logprob": value, "bytes": list(logprob.token)}
 
 
 def _usage(done: events.Done) -> Json:

@@ -1,6 +1,7 @@
 """`POST /v1/completions`: the continuation of a raw prompt, with no chat template."""
 
 import codecs
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -9,7 +10,8 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.fields import OpenAIFields, Stops, refuse_unsupported
-from simonlm.api.openai.chat_reply import MIN_LOGPROB, ChatWriter
+from simonlm.api.logprobs import MIN_LOGPROB
+from simonlm.api.openai.chat_reply import ChatWriter
 from simonlm.api.openai.chat_request import UNSUPPORTED, StreamOptions
 from simonlm.api.replies import CollectedChoice
 from simonlm.errors import BadRequest
@@ -18,6 +20,7 @@ from simonlm.request import ChatRequest, Json, Raw
 from simonlm.wire import Many
 
 DEFAULT_MAX_TOKENS = 16
+MAX_PROMPTS = 256
 Prompt = str | Many[StrictInt]
 
 
@@ -32,17 +35,21 @@ class CompletionBody(OpenAIFields, extra="allow"):
     stop: Stops = Field([])
     ignore_eos: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool = False
 
-    def to_request(self) -> ChatRequest:
+    def to_request(self) -> tuple[ChatRequest, list[Raw]]:
+        """The request for the first prompt, and all the prompts."""
         refuse_unsupported(self, UNSUPPORTED)
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
-        prompt, *more = prompts_in(self.prompt)
-        if more:
-            raise BadRequest("`prompt` holds several prompts; send a request for each", "prompt")
+        if self.echo and self.suffix:
+            raise BadRequest("`echo` can't go with `suffix`; leave one out", "echo")
+        if len(given := prompts_in(self.prompt)) > MAX_PROMPTS:
+            raise BadRequest(f"`prompt` has over {MAX_PROMPTS} prompts; send fewer", "prompt")
+        prompts = [Raw(prompt, self.suffix, echo=self.echo) for prompt in given]
         request = ChatRequest(
             messages=(),
-            raw=Raw(prompt, self.suffix),
+            raw=prompts[0],
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,
@@ -54,7 +61,7 @@ class CompletionBody(OpenAIFields, extra="allow"):
             cache_salt=self.cache_salt,
             streamed=self.stream,
         )
-        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
+        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS), prompts
 
 
 def prompts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
@@ -91,14 +98,19 @@ class CompletionWriter(ChatWriter):
         tokens = [logprob.token.decode(errors="replace") for logprob in logprobs]
         return {
             "tokens": tokens,
-            "token_logprobs": [max(MIN_LOGPROB, logprob.logprob) for logprob in logprobs],
+            "token_logprobs": [
+                None if math.isnan(each.logprob) else max(MIN_LOGPROB, each.logprob)
+                for each in logprobs
+            ],
             "top_logprobs": [partial(_alternatives, logprob) for logprob in logprobs],
             "text_offset": [offset + start for start in _text_offsets(logprobs)],
         }
 
 
-def _alternatives(logprob: Logprob) -> dict[str, float]:
+def _alternatives(logprob: Logprob) -> dict[str, float] | None:
     """As OpenAI does, name a token by its bytes if it holds only part of a character."""
+    if math.isnan(logprob.logprob):
+        return None
     alternatives = {}
     for other in logprob.alternatives:
         try:

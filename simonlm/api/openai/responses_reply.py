@@ -7,7 +7,8 @@ from typing import Any
 
 from simonlm import events
 from simonlm.api.encoding import SSE, Lazy, sse, to_json
-from simonlm.api.openai.chat_reply import citations, error_detail, lazy_logprobs
+from simonlm.api.logprobs import lazy_logprobs
+from simonlm.api.openai.chat_reply import citations, error_detail
 from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
 from simonlm.api.replies import CollectedReply, extra_fields
 from simonlm.api.tools import custom_input

@@ -1,6 +1,8 @@
 """The routes of OpenAI's API, `/v1/models` included. Responses has its own module."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
@@ -13,8 +15,9 @@ from simonlm.api.openai.chat_reply import ChatWriter, error_body
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody, CompletionWriter
 from simonlm.api.openai.embeddings import EmbeddingsBody
+from simonlm.api.openai.prompt_batch import batched
 from simonlm.api.openai.responses_routes import responses_routes
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, Raw
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -29,9 +32,10 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         request, usage = body.to_request(settings.web_search), body.stream_options.include_usage
         return request, ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
 
-    def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, CompletionWriter]:
-        request = body.to_request()
-        return request, CompletionWriter(request, body.stream_options.include_usage)
+    def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, list[Raw], CompletionWriter]:
+        request, prompts = body.to_request()
+        whole = replace(request, n=request.n * len(prompts))
+        return request, prompts, CompletionWriter(whole, body.stream_options.include_usage)
 
     @router.post("/chat/completions", **openapi.describe(openapi.ChatCompletion, ChatBody, SSE))
     async def chat_completions(http: Request) -> Response:
@@ -41,9 +45,12 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.post("/completions", **openapi.describe(openapi.Completion, CompletionBody, SSE))
     async def completions(http: Request) -> Response:
-        """The continuation of a prompt, or what goes between it and `suffix`."""
-        request, writer = await read_body(http, CompletionBody, settings, prepare_completion)
-        return await replies.respond(http, request, writer, service, settings)
+        """The continuation of each prompt, or what goes between it and `suffix`."""
+        request, prompts, writer = await read_body(
+            http, CompletionBody, settings, prepare_completion
+        )
+        chat = partial(batched, service.chat, prompts) if len(prompts) > 1 else None
+        return await replies.respond(http, request, writer, service, settings, chat)
 
     @router.post("/embeddings", **openapi.describe(openapi.Embeddings, EmbeddingsBody))
     async def embeddings(http: Request) -> Response:
@@ -55,6 +62,7 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
     @router.get("/models", **openapi.describe(openapi.Models))
     async def list_models(hidden: str = "") -> Response:
         """Every model and fallback route, with its state. `hidden=true` adds the hidden models."""
+        await service.read_headers()
         models = [_model_object(status) for status in service.cards(hidden == "true")]
         one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
         return JSONResponse({"object": "list", "data": models, **one_page})
@@ -62,6 +70,7 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
     @router.get("/models/{name:path}", **openapi.describe(openapi.Model))
     async def get_model(name: str) -> Response:
         """One model or fallback route."""
+        await service.read_headers()
         return JSONResponse(_model_object(service.card(name)))
 
     router.include_router(responses_routes(service, settings))
@@ -86,6 +95,8 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
         "embeddings": status.embeds,
+        "reranks": status.reranks,
+        "meta": _meta(status),
         "memory_bytes": status.memory_bytes,
         "seconds_to_unload": status.seconds_to_unload,
         # Anthropic's SDK calls the same route, and expects the fields below.
@@ -97,5 +108,14 @@ def _model_object(status: ModelStatus) -> openapi.Model:
     }
 
 
+def _meta(status: ModelStatus) -> dict[str, int]:
+    """llama-server's description of a model, as far as it is known."""
+    meta = {"n_ctx": status.expected_n_ctx} if status.expected_n_ctx else {}
+    if info := status.info:
+        meta |= {"n_ctx_train": info.n_ctx_train, "n_embd": info.width}
+        meta |= {"n_params": info.parameters, "size": info.weight_bytes}
+    return meta
+
+
 # The empty prefix makes this the error format of every path that no other dialect has.
-OPENAI = Dialect(openai_routes, error_body, path_prefix="")
+OPENAI = Dialect(openai_routes, error_body, path_prefixes=("",))

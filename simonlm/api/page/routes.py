@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request
 from pydantic import Field
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 
 from simonlm.api import openapi
 from simonlm.api.body import read_body
@@ -51,6 +51,10 @@ def page_routes(settings: Settings) -> APIRouter:
         accepted = http.headers.get("accept", "")
         if "text/html" in accepted and "image/gif" not in accepted:
             return await asset("index.html")
+        _, port = http.scope.get("server") or (None, None)
+        # `simonlm` adds the query when it looks for its server, which may have only Ollama's port.
+        if settings.ollama and port == settings.ollama_port and "status" not in http.query_params:
+            return PlainTextResponse("Ollama is running", headers={"Vary": "Accept"})
         return JSONResponse({"status": "online", "role": settings.role}, headers={"Vary": "Accept"})
 
     @router.get("/page/{name}", include_in_schema=False)

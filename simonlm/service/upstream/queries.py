@@ -1,6 +1,7 @@
-"""Embedding, tokenizer and token-count requests to an upstream, and checks of their responses."""
+"""Requests to an upstream that have one answer, such as embeddings, and checks of that answer."""
 
 import base64
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from simonlm.queries import Count, Detokenize, Embed, Embedded, Query, Tokenize
+from simonlm.errors import BadRequest
+from simonlm.queries import (
+    Count,
+    Detokenize,
+    Embed,
+    Embedded,
+    Query,
+    Ranked,
+    Render,
+    Rerank,
+    Tokenize,
+)
 from simonlm.request import Json
 from simonlm.service.upstream.request_body import build_body
 from simonlm.service.upstream.stream_parser import is_count
@@ -29,6 +41,9 @@ class QueryRequest:
     body: Json
     convert: Callable[[Any], Any]
 
+    def read(self, response: Any) -> tuple[Any, list[str]]:
+        return self.convert(response), _warnings_in(response)
+
 
 def http_requests(query: Query, model: str) -> list[QueryRequest]:
     if isinstance(query, Embed):
@@ -36,8 +51,19 @@ def http_requests(query: Query, model: str) -> list[QueryRequest]:
         for start in range(0, len(query.inputs), MAX_BATCH_INPUTS):
             batch = query.inputs[start : start + MAX_BATCH_INPUTS]
             convert = partial(_embedded, len(batch))
-            requests.append(QueryRequest("embeddings", {"model": model, "input": batch}, convert))
+            body: Json = {"model": model, "input": batch}
+            body |= {"truncate": True} if query.truncate else {}
+            requests.append(QueryRequest("embeddings", body, convert))
         return requests
+    if isinstance(query, Rerank):
+        body = {"model": model, "query": query.query, "documents": query.documents}
+        body |= {} if query.truncate else {"truncate": False}  # Cohere's shape cuts by default.
+        body |= {"max_tokens_per_doc": n} if (n := query.max_document_tokens) else {}
+        return [QueryRequest("rerank", body, partial(_ranked, len(query.documents)))]
+    if isinstance(query, Render):
+        raise BadRequest(
+            f"{model} runs on another server, with its own template; ask there", "model"
+        )
     if isinstance(query, Count):  # Not all servers count tokens, so generate one and read `usage`.
         body = build_body(replace(query.request, max_tokens=1), model) | {"stream": False}
         del body["stream_options"]
@@ -56,6 +82,16 @@ def join_embeddings(parts: Sequence[Embedded]) -> Embedded:
     if len(set(map(len, vectors))) > 1:
         raise InvalidResponse("it sent vectors of different lengths")
     return Embedded(vectors, sum(part.tokens for part in parts))
+
+
+def _warnings_in(response: Any) -> list[str]:
+    """Another SimonLM says so if it has cut a text."""
+    warnings = response.get("warnings")
+    return (
+        [w[:1000] for w in warnings[:10] if isinstance(w, str)]
+        if isinstance(warnings, list)
+        else []
+    )
 
 
 def model_ids(response: Any) -> list[str]:
@@ -86,9 +122,25 @@ def _embedded(inputs: int, response: Any) -> Embedded:
     if len(rows) != inputs or {row["index"] for row in rows} != set(range(inputs)):
         raise InvalidResponse(f"it didn't send one vector for each of {inputs} inputs")
     vectors = [_vector(row["embedding"]) for row in sorted(rows, key=lambda row: row["index"])]
+    return Embedded(vectors, _used_tokens(response))
+
+
+def _ranked(documents: int, response: Any) -> Ranked:
+    rows = response["results"]
+    if len(rows) != documents or {row["index"] for row in rows} != set(range(documents)):
+        raise InvalidResponse(f"it didn't send one score for each of {documents} documents")
+    scores = [row["relevance_score"] for row in sorted(rows, key=lambda row: row["index"])]
+    if not all(type(score) in (int, float) for score in scores):
+        raise InvalidResponse("it sent a score that isn't a number")
+    if not all(0 <= score <= 1 for score in scores):  # llama-server sends a BERT's logits.
+        scores = [(1 + math.tanh(score / 2)) / 2 for score in scores]
+    return Ranked(scores, _used_tokens(response))
+
+
+def _used_tokens(response: Any) -> int:
     usage = response.get("usage")
     tokens = usage.get("prompt_tokens") if isinstance(usage, dict) else None
-    return Embedded(vectors, int(tokens or 0) if is_count(tokens) else 0)
+    return int(tokens or 0) if is_count(tokens) else 0
 
 
 def _vector(value: Any) -> bytes:

@@ -5,13 +5,15 @@ import re
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from simonlm.chat.tools.past_calls import pair_results
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Constraint, Json, Message, Tool, ToolChoice
+from simonlm.request import ChatRequest, Constraint, Json, Message, Raw, Tool, ToolChoice
 
 SPECIAL_TOKEN_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
 EXTENSIONS = (
     *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
     *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
+    *("n_indent", "t_max_predict_ms", "truncate"),
 )
 """Fields that vLLM or llama-server add to OpenAI's API. If one is refused, a retry omits all."""
 GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
@@ -20,9 +22,12 @@ CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_t
 
 def build_body(request: ChatRequest, model: str) -> Json:
     thinking = {} if request.think is None else {"enable_thinking": request.think}
+    messages = list(request.messages)
+    if not all(call.id for message in messages for call in message.calls):
+        messages = pair_results(messages)  # Ollama's clients send no ids, which OpenAI requires.
     body: Json = {
         "model": model,
-        "messages": [_message(message) for message in request.messages],
+        "messages": [_message(message) for message in messages],
         "stream": True,
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
@@ -48,7 +53,7 @@ def build_body(request: ChatRequest, model: str) -> Json:
         if request.logprobs is not None:
             problem = "an upstream's `logprobs` reach us only in chat; leave it out"
             raise BadRequest(problem, "logprobs")
-        body |= dict.fromkeys(CHAT_FIELDS) | {"prompt": raw.prompt, "suffix": raw.suffix or None}
+        body |= dict.fromkeys(CHAT_FIELDS) | _raw_fields(raw)
     elif request.messages and (last := request.messages[-1]).role == "assistant":
         # By default llama-server continues the message, and vLLM begins a new turn.
         continues = request.continue_final_message and not last.calls
@@ -83,6 +88,20 @@ def encode(value: object) -> bytes:
         return to_json(value)
     except PydanticSerializationError:  # pydantic refuses lone surrogates and nesting over 255.
         return json.dumps(value).encode()
+
+
+def _raw_fields(raw: Raw) -> Json:
+    prompt = raw.prompt
+    if raw.files:
+        prompt = "".join(f"{text}\n\n" for _, text in raw.files) + str(prompt)
+    return {
+        "prompt": prompt,
+        # OpenAI's API takes an empty suffix for none, which would turn fill-in-the-middle off.
+        "suffix": raw.suffix or ("\n" if raw.fills_in else None),
+        "echo": raw.echo or None,
+        "n_indent": raw.min_indent or None,
+        "t_max_predict_ms": round(1000 * raw.max_seconds) or None,
+    }
 
 
 def _constraint(constraint: Constraint, has_tools: bool) -> Json:

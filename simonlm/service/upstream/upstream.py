@@ -112,7 +112,9 @@ class Upstream(Target):
         n_ctx = self.entry.n_ctx  # The `n_ctx` setting applies only to local models.
         return replace(super().status, state=state, n_ctx=n_ctx, problem=problem, jobs=jobs)
 
-    async def load(self, on_download: Callable[[], None] = lambda: None) -> None:
+    async def load(
+        self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
+    ) -> None:
         """An upstream is not contacted until a request needs it."""
 
     async def close(self, reason: SimonError) -> None:
@@ -164,7 +166,10 @@ class Upstream(Target):
             url = str(self._client.base_url.join(request.path))
             async with self._post(url, request.body, via, warnings) as response:
                 async with _timeout(self._first_chunk_seconds):
-                    part = await http_client.read_json(response, MAX_REPLY_BYTES, request.convert)
+                    part, theirs = await http_client.read_json(
+                        response, MAX_REPLY_BYTES, request.read
+                    )
+                warnings += map(self._redact_key, theirs)
                 parts = [join_embeddings([*parts, part]) if isinstance(query, Embed) else part]
         self._backoff.reset()
         return Answer(self.name, parts[0], tuple(warnings))

@@ -12,7 +12,7 @@ function label({ id, state, progress: download, route }) {
 
 // Returns the chosen model. Options change in place, so that an open list stays open.
 export async function refresh(getModelId, skipKeyPrompt) {
-  const chatModels = (await models(skipKeyPrompt)).filter((model) => !model.embeddings);
+  const chatModels = (await models(skipKeyPrompt)).filter((model) => !model.embeddings && !model.reranks);
   if (chatModels.map((model) => model.id).join() !== [...select.options].map((option) => option.value).join()) {
     select.replaceChildren(...chatModels.map((model) => new Option("", model.id)));
   }

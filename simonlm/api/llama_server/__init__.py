@@ -1,0 +1,1 @@
+"""The routes that only llama-server has: `/completion`, `/infill`, `/props` and the like."""

@@ -1,0 +1,153 @@
+"""The bodies of Ollama's routes, and their conversion to a `ChatRequest` or an `Embed`."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from simonlm.api.compat_fields import with_compat_fields
+from simonlm.api.content import media_warnings, typed_search_query
+from simonlm.api.fields import ExtensionFields
+from simonlm.api.messages import WireMessage, to_messages, user_turns
+from simonlm.api.tools import WireTool, to_tools
+from simonlm.api.vectors import embed_query
+from simonlm.errors import BadRequest
+from simonlm.queries import Embed
+from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling
+from simonlm.wire import Many, Wire
+
+UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+DURATION_PART = rf"(\d+\.?\d*|\.\d+)({'|'.join(UNIT_SECONDS)})"
+MAX_KEEP_ALIVE_SECONDS = 10**9
+
+
+def _as_seconds(given: Any) -> Any:
+    """Parse a Go duration, such as `1h30m`. A number is in seconds."""
+    if not isinstance(given, str) or re.fullmatch(r"[-+]?[\d.]{1,30}", given):
+        return given
+    if len(given) > 100 or not re.fullmatch(rf"[-+]?({DURATION_PART})+", given):
+        raise ValueError('write seconds, or a duration such as "10m"')
+    parts = re.findall(DURATION_PART, given)
+    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
+    return -seconds if given.startswith("-") else seconds
+
+
+class ModelBody(Wire):
+    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_names(cls, given: Any) -> Any:
+        """Ollama's own client sends both keys, and leaves one empty."""
+        if isinstance(given, dict):
+            return {k: v for k, v in given.items() if v != "" or k not in ("model", "name")}
+        return given
+
+
+class PullBody(ModelBody):
+    model: str = Field(validation_alias=AliasChoices("model", "name"))
+    stream: bool = True
+
+
+class RunBody(ModelBody):
+    keep_alive: Annotated[
+        float | None, BeforeValidator(_as_seconds, json_schema_input_type=float | str | None)
+    ] = None
+    truncate: bool = True
+    options: Json = Field({})
+
+    @property
+    def idle_seconds(self) -> float | None:
+        if self.keep_alive is not None and not 0 <= self.keep_alive <= MAX_KEEP_ALIVE_SECONDS:
+            return math.inf
+        return self.keep_alive
+
+
+class GenerationBody(RunBody, ExtensionFields, extra="allow"):
+    stream: bool = True
+    format: Literal["", "json"] | Json = ""
+    think: bool | Effort | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    def _request(self, messages: tuple[Message, ...], **fields: Any) -> ChatRequest:
+        effort = self.think if isinstance(self.think, str) else None
+        request = ChatRequest(
+            messages,
+            model=self.model,
+            sampling=Sampling(seed=self.seed),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            think=effort != "none" if isinstance(self.think, str) else self.think,
+            effort=effort,
+            truncate=self.truncate,
+            cache_salt=self.cache_salt,
+            web_search=bool(self.web_search and messages),
+            streamed=self.stream,
+            keep_alive=self.idle_seconds,
+            **fields,
+        )
+        # Nearly every client sends `num_ctx`. The model keeps its own, and any cut is reported.
+        options = {key: value for key, value in self.options.items() if key != "num_ctx"}
+        extra = {**(self.model_extra or {}), "options": options, "format": self.format}
+        return with_compat_fields(request, extra)
+
+
+class OllamaChatBody(GenerationBody):
+    messages: Many[WireMessage] = Field([])
+    tools: Many[WireTool] = Field([])
+
+    def to_request(self) -> ChatRequest | None:
+        """None if there is nothing to answer, which asks for a load or an unload."""
+        if not self.messages:
+            return None
+        _refuse_images(any(message.images for message in self.messages))
+        tools, warnings = to_tools(self.tools)
+        messages = to_messages(self.messages)
+        return self._request(
+            messages,
+            tools=tools,
+            search_query=typed_search_query(user_turns(self.messages)),
+            warnings=warnings + media_warnings(messages),
+        )
+
+
+class GenerateBody(GenerationBody):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    raw: bool = False
+    images: Any = None
+
+    def to_request(self) -> ChatRequest | None:
+        """None if there is nothing to answer, which asks for a load or an unload."""
+        if not (self.prompt or self.suffix):
+            return None
+        _refuse_images(self.images)
+        if self.template not in ("", "{{ .Prompt }}"):
+            problem = "a Go `template` can't be run here; render it yourself, and set `raw`"
+            raise BadRequest(problem, "template")
+        if self.raw or self.suffix or self.template:
+            warnings = ("a plain completion has no `system` prompt",) if self.system else ()
+            return self._request((), raw=Raw(self.prompt, self.suffix), warnings=warnings)
+        system = (Message("system", self.system),) if self.system else ()
+        return self._request((*system, Message("user", self.prompt)))
+
+
+class EmbedBody(RunBody):
+    input: str | Many[str] = Field("", validation_alias=AliasChoices("input", "prompt"))
+    dimensions: int = Field(0, ge=0)
+
+    def to_query(self) -> Embed | None:
+        """None if there is nothing to embed, which asks for a load or an unload."""
+        if not self.input:
+            return None
+        texts = [self.input] if isinstance(self.input, str) else self.input
+        # Unlike OpenAI, Ollama embeds an empty text in a list. A space makes no token either.
+        return embed_query([text or " " for text in texts], self.truncate, self.idle_seconds)
+
+
+def _refuse_images(images: object) -> None:
+    if images:
+        raise BadRequest("`images` can't be read, since models here read only text", "images")
