@@ -17,7 +17,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
-from socksio import SOCKSError
 
 # GNOME writes socks:// for a SOCKS5 proxy. httpx2 lets the proxy resolve names under either scheme.
 SCHEMES = {
@@ -142,12 +141,11 @@ def _as_proxy_error(proxy: Proxy | None) -> Iterator[None]:
     """Turn a failure to connect through `proxy` into a ProxyError that names the proxy."""
     try:
         yield
-    except SOCKSError:
-        assert proxy
-        raise proxy.failure("it doesn't speak SOCKS5") from None
     except (httpx2.ProxyError, httpx2.ConnectError, httpx2.ConnectTimeout) as error:
         if not proxy:
             raise
+        if str(error) == "Malformed reply":  # httpx2 keeps only the text of socksio's error.
+            raise proxy.failure("it doesn't speak SOCKS5") from None
         raise proxy.failure(str(error) or "it didn't answer in time") from None
 
 
