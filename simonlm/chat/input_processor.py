@@ -18,8 +18,11 @@ from simonlm.chat.truncation import measure_truncation
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.job import Job
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Message, Sampling
+from simonlm.events import Truncation
+from simonlm.request import ChatRequest, Message, Raw, Sampling
 
+MAX_ECHO_LOGPROBS = 250_000
+"""They all reach the request's output queue at once, and must fit in it."""
 NO_TEMPLATE = "has no chat template, so ChatML is used; replies may be poor"
 NOT_CONTINUED = "a schema or a forced call can't continue a message, so the reply is a new turn"
 
@@ -64,11 +67,15 @@ class InputProcessor:
                 warnings.append(NOT_CONTINUED)
 
         prompt = self._prompts.build(request, constraints.may_continue)
-        warnings += prompt.warnings
         if lost := measure_truncation(request.messages, prompt.messages):
             warnings.append(
                 f"{lost.messages} messages and {lost.characters:,} characters in all were left out "
                 f"to fit the {config.n_ctx:,} tokens of {config.name}"
+            )
+        if request.raw and (files := request.raw.files[: prompt.dropped_files]):
+            lost = Truncation(0, sum(len(text) for _, text in files))
+            warnings.append(
+                f"the first {len(files)} of `input_extra` were left out, for lack of room"
             )
         remaining = config.n_ctx - len(prompt.tokens)
         max_tokens = remaining if request.max_tokens is None else min(request.max_tokens, remaining)
@@ -93,8 +100,7 @@ class InputProcessor:
         if raw := request.raw:
             job = replace(job, min_indent=raw.min_indent, max_seconds=raw.max_seconds)
             if raw.echo:
-                added = len(self._vocabulary.leading_tokens) if isinstance(raw.prompt, str) else 0
-                job = replace(job, echo_from=added)
+                job = replace(job, echo_from=self._echo_start(request, raw, len(prompt.tokens)))
         request = replace(request, messages=tuple(prompt.messages), warnings=tuple(warnings))
         call_format, tools = self._tool_support.format, constraints.tools.callable
         untagged = self._untagged_call_policy(constraints)
@@ -139,6 +145,19 @@ class InputProcessor:
         request = resolve_tool_choice(request, None)
         check_json_fields(request)
         return self._idle_prefill(job_id, request)
+
+    def _echo_start(self, request: ChatRequest, raw: Raw, length: int) -> int:
+        """The index of the first token that the client has sent."""
+        logprobs = 0 if request.logprobs is None else length * (1 + request.logprobs) * request.n
+        if logprobs > MAX_ECHO_LOGPROBS:
+            raise BadRequest(
+                f"the echo would have over {MAX_ECHO_LOGPROBS:,} log-probabilities; "
+                "lower `logprobs` or `n`",
+                "logprobs",
+            )
+        if not isinstance(raw.prompt, str) or raw.prompt.startswith(self._vocabulary.bos):
+            return 0
+        return len(self._vocabulary.leading_tokens)
 
     def _idle_prefill(self, job_id: int, request: ChatRequest) -> Job:
         if not (tokens := self._prompts.before_last_message(request)):

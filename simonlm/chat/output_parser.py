@@ -36,6 +36,8 @@ from simonlm.events import (
 )
 from simonlm.request import ChatRequest, Message, ToolCall
 
+ECHO_EVENT_TOKENS = 64
+"""An echoed prompt is sent in parts, since one large event would block the server's loop."""
 EMPTY_CONTINUATION_WARNING = (
     "the final assistant message was continued, and the model added nothing to it; for a new "
     "turn, end with a user message or set `continue_final_message` to false"
@@ -123,7 +125,17 @@ class ChoiceParser:
 
     def echo(self, prompt: PromptOutput) -> list[Event]:
         self._echoed = True
-        return [Text(self._index, prompt.text, prompt.logprobs)]
+        events: list[Event] = []
+        decoder, text = Utf8Decoder(trimmed=False), prompt.text
+        logprobs = prompt.logprobs
+        for start in range(0, len(logprobs) - ECHO_EVENT_TOKENS, ECHO_EVENT_TOKENS):
+            part = logprobs[start : start + ECHO_EVENT_TOKENS]
+            spelled = decoder.add(b"".join(logprob.token for logprob in part))
+            # The text lacks the space that SentencePiece puts before the first token.
+            size = len(spelled) if text.startswith(spelled) else len(spelled) - 1
+            events.append(Text(self._index, text[:size], part))
+            text = text[size:]
+        return [*events, Text(self._index, text, logprobs[len(events) * ECHO_EVENT_TOKENS :])]
 
     def add(self, token: TokenOutput) -> list[Event]:
         is_answer = token.phase in (phases.START, phases.ANSWER)

@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
     start_phase: str
     continues: bool = False
     messages: Messages = ()  # The messages that truncation kept.
-    warnings: tuple[str, ...] = ()
+    dropped_files: int = 0
 
 
 class PromptBuilder:
@@ -147,12 +147,11 @@ class PromptBuilder:
                 return len(self._raw_tokens(replace(raw, files=raw.files[dropped:]))) <= room
             return False
 
-        dropped, warnings = 0, list[str]()
+        dropped = 0
         if raw.files and not fits(0):
             dropped = bisect_left(range(len(raw.files)), True, key=fits)
-            warnings.append(f"the first {dropped} of `input_extra` were left out, for lack of room")
         tokens = self._raw_tokens(replace(raw, files=raw.files[dropped:]))
-        return Prompt(tokens, "answer", messages=request.messages, warnings=tuple(warnings))
+        return Prompt(tokens, "answer", messages=request.messages, dropped_files=dropped)
 
     def _raw_tokens(self, raw: Raw) -> list[int]:
         texts = [raw.suffix, *chain.from_iterable(raw.files)]

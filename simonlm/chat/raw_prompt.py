@@ -18,9 +18,9 @@ def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:
         tokens = vocabulary.encode(raw.prompt, parse_special=not fills_in)
     if fills_in:
         if not vocabulary.fim_tokens:
-            advice = "name such a model" if raw.fills_in else "leave it out"
+            what, advice = ("infill", "name one") if raw.fills_in else ("`suffix`", "leave it out")
             raise BadRequest(
-                f"`suffix` needs a model with fill-in tokens, such as qwen-coder; {advice}",
+                f"{what} needs a model with fill-in tokens, such as qwen-coder; {advice}",
                 "suffix",
             )
         before, after, middle = vocabulary.fim_tokens

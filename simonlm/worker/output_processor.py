@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from simonlm.chat.output_parser import OutputParser
-from simonlm.engine.job import JobFailure, Output, TokenOutput
+from simonlm.engine.job import JobFailure, Output, PromptOutput, TokenOutput
 from simonlm.errors import SimonError
 from simonlm.events import Started
 from simonlm.worker.executors import Executors, client_error
@@ -56,6 +56,10 @@ class OutputProcessor:
                 job = update.job.id if isinstance(update, OutputParser) else update.job
                 try:
                     outputs += self._process(job, update)
+                    while isinstance(update, PromptOutput) and outputs:
+                        self._send_outputs(
+                            [outputs.pop(0)]
+                        )  # The server unpickles each on its loop.
                     if job in self._parsers and self._parsers[job].ended:
                         ended.append(self._parsers.pop(job))
                 except BaseException as error:

@@ -153,3 +153,8 @@ def test_a_list_of_prompts_gives_each_its_choices_in_order(exact_server):
     assert streamed == texts
     too_long = exact_server.http.post("/v1/completions", json={"prompt": ["a", "b " * 9000]})
     assert too_long.json()["error"]["code"] == "context_length_exceeded"
+    assert "`prompt[1]`" in too_long.json()["error"]["message"]
+    huge = {"prompt": "b " * 7000, "echo": True, "logprobs": 20, "n": 2}
+    assert (
+        exact_server.http.post("/v1/completions", json=huge).json()["error"]["param"] == "logprobs"
+    )

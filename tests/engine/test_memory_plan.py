@@ -44,7 +44,10 @@ def test_the_kv_cache_holds_at_least_one_request():
 
 
 def test_the_model_info_comes_from_the_header(smollm2):
-    assert read_model_info(smollm2) == ModelInfo(smollm2.stat().st_size, 30, 8192, 30 * 3 * 128 * 2)
+    sizes = smollm2.stat().st_size, 30, 8192, 30 * 3 * 128 * 2
+    assert read_model_info(smollm2) == ModelInfo(
+        *sizes, architecture="llama", parameters=134_515_008, width=576, quantisation="Q8_0"
+    )
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.library import binding, import_binding
 from simonlm.errors import ModelError
 from tests.support.jobs import engine_of, job, run
 
@@ -94,11 +94,10 @@ def test_jobs_that_overfill_the_kv_cache_are_preempted_and_finish(smollm2, load)
 @pytest.mark.parametrize(
     ("missing", "advice"), [("libcuda.so.1", "--gpus all"), ("libcudart.so.13", "cuBLAS wheels")]
 )
-def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(monkeypatch, missing, advice):
+def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(missing, advice):
     failing = mock.Mock(side_effect=RuntimeError(f"{missing}: cannot open shared object file"))
-    monkeypatch.setattr("simonlm.engine.llama.library._import", failing)
-    with pytest.raises(ModelError, match=advice):
-        binding.__wrapped__()
+    with pytest.raises(ModelError, match=advice), mock.patch("builtins.__import__", failing):
+        import_binding.__wrapped__()
 
 
 def test_asking_for_a_gpu_where_there_is_none_is_an_error(smollm2, load, monkeypatch):

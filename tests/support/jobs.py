@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from simonlm.engine.engine import Engine
-from simonlm.engine.job import FinishOutput, Job, JobFailure, TokenOutput
+from simonlm.engine.job import FinishOutput, Job, JobFailure, PromptOutput, TokenOutput
 from simonlm.engine.phases import Phase
 from simonlm.request import Sampling
 
@@ -22,6 +22,7 @@ class Results:
     def __init__(self):
         self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
         self.all_stats, self.failures = {}, {}
+        self.echoes = {}
 
     def add(self, outputs):
         for output in outputs:
@@ -30,6 +31,8 @@ class Results:
                 case TokenOutput():
                     self.tokens[key].append(output.id)
                     self.logprobs[key].append(output.logprob)
+                case PromptOutput():
+                    self.echoes[key] = [each.logprob for each in output.logprobs[1:]]
                 case FinishOutput():
                     self.all_stats[key] = output.stats
                 case JobFailure():

@@ -18,7 +18,7 @@ from simonlm.wire import Many, Wire
 MAX_EXTRA_FILES = 1024
 
 
-class NativeBody(ExtensionFields, SamplingFields, extra="allow"):
+class LlamaServerBody(ExtensionFields, SamplingFields, extra="allow"):
     model: str | None = None
     stream: bool = False
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
@@ -45,7 +45,7 @@ class NativeBody(ExtensionFields, SamplingFields, extra="allow"):
         return with_compat_fields(request, self.model_extra)
 
 
-class NativeCompletionBody(NativeBody):
+class LlamaCompletionBody(LlamaServerBody):
     prompt: str | Many[StrictInt]
 
     def to_request(self) -> ChatRequest:
@@ -59,7 +59,7 @@ class ExtraFile(Wire):
     text: str
 
 
-class InfillBody(NativeBody):
+class InfillBody(LlamaServerBody):
     input_prefix: str = ""
     input_suffix: str = ""
     input_extra: Many[ExtraFile] = Field([], max_length=MAX_EXTRA_FILES)
@@ -71,17 +71,17 @@ class InfillBody(NativeBody):
         return self._request(Raw(prefix, self.input_suffix, fills_in=True, files=files))
 
 
-class NativeWriter:
+class LlamaServerWriter:
     media_type = SSE
     has_large_final_chunks = False
 
     def __init__(self, request: ChatRequest, fields: Sequence[str]) -> None:
         self._request, self._fields = request, fields
-        self._model = ""
+        self._model, self._truncated = "", False
         self._ends: list[events.Finished] = []
 
     def full_body(self, reply: CollectedReply) -> Json | list[Json]:
-        self._model = reply.started.model
+        self._start(reply.started)
         ends = {e.choice: e for e in reply.events if isinstance(e, events.Finished)}
         results = []
         for index, choice in enumerate(reply.choices):
@@ -90,13 +90,13 @@ class NativeWriter:
         return results if self._request.n > 1 else results[0]
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._model = first.model
+        self._start(first)
         return b""
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
             case events.Started():
-                self._model = event.model
+                self._start(event)
             case events.Text():
                 return sse(self._piece(event.choice, event.text, event.logprobs))
             case events.Finished():
@@ -111,6 +111,10 @@ class NativeWriter:
 
     def heartbeat(self) -> bytes:
         return sse(self._piece(0))
+
+    def _start(self, first: events.Waiting | events.Started) -> None:
+        self._model = first.model
+        self._truncated = isinstance(first, events.Started) and bool(first.truncation)
 
     def _piece(self, index: int, text: str = "", logprobs: Sequence[events.Logprob] = ()) -> Json:
         piece: Json = {"index": index, "content": text, "tokens": [], "stop": False}
@@ -127,7 +131,7 @@ class NativeWriter:
             "tokens_predicted": done.usage.completion_tokens,
             "tokens_evaluated": done.usage.prompt_tokens,
             "tokens_cached": done.usage.prompt_tokens + done.usage.completion_tokens,
-            "truncated": False,
+            "truncated": self._truncated,
             "generation_settings": {},
             **extra_fields(done),
         }

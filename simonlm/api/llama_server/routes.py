@@ -1,5 +1,6 @@
 """The routes that llama-server has beside OpenAI's, except tokens.py's and rerank.py's."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -14,12 +15,12 @@ from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import SSE, json_response
 from simonlm.api.llama_server.completion import (
     InfillBody,
-    NativeCompletionBody,
-    NativeWriter,
+    LlamaCompletionBody,
+    LlamaServerWriter,
     error_body,
 )
 from simonlm.api.messages import WireMessage, to_messages
-from simonlm.api.tools import WireTool, to_tools
+from simonlm.api.tools import WireTool, to_tools, with_search_tool
 from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.queries import Render
 from simonlm.request import ChatRequest, Json
@@ -37,7 +38,9 @@ class TemplateBody(Wire, extra="allow"):
     model: str | None = None
 
     def to_query(self) -> Render:
-        request = ChatRequest(to_messages(self.messages), tools=to_tools(self.tools)[0])
+        tools, warnings = to_tools(self.tools)
+        request = ChatRequest(to_messages(self.messages), tools=tools, warnings=warnings)
+        request = with_search_tool(request, self.tools, may_search=False)
         return Render(with_compat_fields(request, self.model_extra))
 
 
@@ -45,16 +48,16 @@ def llama_server_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(tags=["llama-server"])
 
     async def complete(
-        http: Request, kind: type[NativeCompletionBody] | type[InfillBody]
+        http: Request, kind: type[LlamaCompletionBody] | type[InfillBody]
     ) -> Response:
         body, request = await read_body(http, kind, settings, lambda b: (b, b.to_request()))
-        writer = NativeWriter(request, body.response_fields)
+        writer = LlamaServerWriter(request, body.response_fields)
         return await replies.respond(http, request, writer, service, settings)
 
-    @router.post("/completion", **describe(NativeCompletionBody, SSE))
+    @router.post("/completion", **describe(LlamaCompletionBody, SSE))
     async def completion(http: Request) -> Response:
         """The continuation of a prompt, with no template."""
-        return await complete(http, NativeCompletionBody)
+        return await complete(http, LlamaCompletionBody)
 
     @router.post("/infill", **describe(InfillBody, SSE))
     async def infill(http: Request) -> Response:
@@ -66,6 +69,7 @@ def llama_server_routes(service: Service, settings: Settings) -> APIRouter:
         """The prompt that a chat would be given as."""
         body, query = await read_body(http, TemplateBody, settings, lambda b: (b, b.to_query()))
         answer = await replies.ask(http, query, body.model, service)
+        answer = replace(answer, warnings=answer.warnings + query.request.warnings)
         return json_response({"prompt": answer.value} | replies.warnings_field(answer))
 
     @router.get("/props", **describe())

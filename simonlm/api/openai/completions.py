@@ -3,7 +3,7 @@
 import codecs
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 from pydantic import AliasChoices, Field, StrictInt
@@ -20,7 +20,7 @@ from simonlm.request import ChatRequest, Json, Raw
 from simonlm.wire import Many
 
 DEFAULT_MAX_TOKENS = 16
-MAX_PROMPTS = 256
+MAX_LIST_CHOICES = 256
 Prompt = str | Many[StrictInt]
 
 
@@ -37,19 +37,24 @@ class CompletionBody(OpenAIFields, extra="allow"):
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
-    def to_request(self) -> tuple[ChatRequest, list[Raw]]:
-        """The request for the first prompt, and all the prompts."""
+    @cached_property
+    def prompts(self) -> list[Raw]:
+        given = prompts_in(self.prompt)
+        if len(given) > 1 and len(given) * self.n > MAX_LIST_CHOICES:
+            problem = f"`prompt` and `n` make over {MAX_LIST_CHOICES} choices; send fewer"
+            raise BadRequest(problem, "prompt")
+        return [Raw(prompt, self.suffix, echo=self.echo) for prompt in given]
+
+    def to_request(self) -> ChatRequest:
+        """The request for the first prompt. The others differ from it only in `raw`."""
         refuse_unsupported(self, UNSUPPORTED)
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         if self.echo and self.suffix:
             raise BadRequest("`echo` can't go with `suffix`; leave one out", "echo")
-        if len(given := prompts_in(self.prompt)) > MAX_PROMPTS:
-            raise BadRequest(f"`prompt` has over {MAX_PROMPTS} prompts; send fewer", "prompt")
-        prompts = [Raw(prompt, self.suffix, echo=self.echo) for prompt in given]
         request = ChatRequest(
             messages=(),
-            raw=prompts[0],
+            raw=self.prompts[0],
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,
@@ -61,7 +66,7 @@ class CompletionBody(OpenAIFields, extra="allow"):
             cache_salt=self.cache_salt,
             streamed=self.stream,
         )
-        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS), prompts
+        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
 
 
 def prompts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import astuple, replace
 
+from simonlm.errors import BadRequest
 from simonlm.events import Done, Event, Events, Finished, Started, Text, Timings, Usage, Waiting
 from simonlm.request import ChatRequest, Raw
 
@@ -13,7 +14,10 @@ MAX_RUNNING = 8
 
 
 async def batched(
-    chat: Callable[[ChatRequest], Events], prompts: Sequence[Raw], request: ChatRequest
+    chat: Callable[[ChatRequest], Events],
+    prompts: Sequence[Raw],
+    at_once: int,
+    request: ChatRequest,
 ) -> Events:
     """As in OpenAI's API, prompt `i` has the `n` choices from index `i * n` on."""
     outputs = asyncio.Queue[Event | Exception](maxsize=1)
@@ -30,11 +34,15 @@ async def batched(
                         await outputs.put(event)
                         if isinstance(event, Started):
                             model = event.model
+        except BadRequest as error:
+            error.args = (f"for `prompt[{index}]`, {error}",)
+            await outputs.put(error)
         except Exception as error:
             await outputs.put(error)
 
     # The first prompt goes alone until a route has chosen its model, which all the others get.
     runners = [asyncio.create_task(run_prompts(request.model))]
+    started = False
     try:
         while len(dones) < len(prompts):
             event = await outputs.get()
@@ -44,10 +52,11 @@ async def batched(
                 dones.append(event)
             elif not isinstance(event, Waiting | Started):
                 yield event
-            elif len(runners) == 1:
+            elif not started:
                 yield event
                 if isinstance(event, Started):
-                    more = (run_prompts(event.model) for _ in range(MAX_RUNNING - 1))
+                    started = True
+                    more = (run_prompts(event.model) for _ in range(at_once - 1))
                     runners += map(asyncio.create_task, more)
         yield _total(dones)
     finally:

@@ -15,7 +15,7 @@ from simonlm.api.openai.chat_reply import ChatWriter, error_body
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody, CompletionWriter
 from simonlm.api.openai.embeddings import EmbeddingsBody
-from simonlm.api.openai.prompt_batch import batched
+from simonlm.api.openai.prompt_batch import MAX_RUNNING, batched
 from simonlm.api.openai.responses_routes import responses_routes
 from simonlm.request import ChatRequest, Raw
 from simonlm.service.model_status import ModelStatus
@@ -33,7 +33,7 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         return request, ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
 
     def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, list[Raw], CompletionWriter]:
-        request, prompts = body.to_request()
+        request, prompts = body.to_request(), body.prompts
         whole = replace(request, n=request.n * len(prompts))
         return request, prompts, CompletionWriter(whole, body.stream_options.include_usage)
 
@@ -49,7 +49,8 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         request, prompts, writer = await read_body(
             http, CompletionBody, settings, prepare_completion
         )
-        chat = partial(batched, service.chat, prompts) if len(prompts) > 1 else None
+        at_once = min(MAX_RUNNING, settings.max_waiting + 1)
+        chat = partial(batched, service.chat, prompts, at_once) if len(prompts) > 1 else None
         return await replies.respond(http, request, writer, service, settings, chat)
 
     @router.post("/embeddings", **openapi.describe(openapi.Embeddings, EmbeddingsBody))
