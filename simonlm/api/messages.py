@@ -1,6 +1,6 @@
 """A request's `messages`. One class parses OpenAI's and Anthropic's forms, as clients mix them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
 
@@ -66,18 +66,18 @@ class WireMessage(Wire, coerce_numbers_to_str=True):
         return given
 
 
-def to_messages(messages: list[WireMessage]) -> tuple[Message, ...]:
+def to_messages(messages: Sequence[WireMessage]) -> tuple[Message, ...]:
     converted = (_convert_message(m, f"messages[{i}].content") for i, m in enumerate(messages))
     return tuple(chain.from_iterable(converted))
 
 
-def user_turns(messages: list[WireMessage]) -> list[list[Part]]:
+def user_turns(messages: Sequence[WireMessage]) -> list[list[Part]]:
     """The content of each user message that holds more than tools' results."""
     turns = (message.content for message in messages if message.role == "user")
     return [parts for parts in turns if any(part.type != "tool_result" for part in parts)]
 
 
-def images_warning(messages: list[WireMessage]) -> tuple[str, ...]:
+def images_warning(messages: Sequence[WireMessage]) -> tuple[str, ...]:
     if any(message.images for message in messages):
         return ("a message's `images` were left out, since models here read only text",)
     return ()

@@ -8,8 +8,9 @@ import httpx2
 import pytest
 
 from scripts import random_models
-from simonlm.api.ollama.request import RunBody
+from simonlm.api.ollama.request import OllamaChatBody, RunBody
 from simonlm.catalogue import registry
+from simonlm.chat.tools.past_calls import pair_results
 from tests.support.server import user, wait_until
 from tests.support.upstream import DONE, Reply, UpstreamStandIn, chunk, event, saying
 
@@ -150,6 +151,20 @@ def test_home_assistant_gets_whole_calls_and_answers_them_in_order(serve, catalo
         assert "far answered 500" in lines(http.post("/api/chat", json=body))[-1]["error"]
 
 
+def test_continues_thinking_messages_and_zeds_named_results_find_their_places():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "ab"]
+    messages = [
+        {"role": "User", "content": "Go.", "images": ["AA"]},
+        {"role": "thinking", "content": "Both."},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *({"role": "tool", "tool_name": name, "content": f"from {name}"} for name in "ba"),
+    ]
+    request = OllamaChatBody(messages=messages).to_request()
+    _, assistant, *results = pair_results(request.messages)
+    assert assistant.reasoning == "Both." and "images" in request.warnings[0]
+    assert [result.content for result in results] == ["from a", "from b"]
+
+
 def test_a_long_chat_is_trimmed_with_a_warning_unless_that_is_refused(api):
     turns = [*user("Remember this: " + "red " * 100), {"role": "assistant", "content": "Yes."}]
     body = {"model": "short", "messages": 3 * turns + QUESTION, "options": GREEDY, "stream": False}
@@ -210,6 +225,7 @@ def test_embeddings_are_cut_by_default_in_both_routes(api):
     reply = api.post("/embed", json={"model": "minilm", "input": ["Hi", "", "word " * 600]}).json()
     assert [len(vector) for vector in reply["embeddings"]] == [384] * 3
     assert "input[2]" in reply["warnings"][0]
+    assert api.post("/embed", json={"model": "default"}).json()["model"] == "minilm"
     one = api.post("/embeddings", json={"model": "minilm:latest", "prompt": "Hi"}).json()
     assert one["embedding"] == pytest.approx(reply["embeddings"][0], abs=2e-3)
     assert (

@@ -50,6 +50,8 @@ def show(status: ModelStatus, entry: ModelEntry, description: Description | None
     abilities = description.abilities if description else ()
     # A model whose template has no tool format is given ours, so every chat model has tools.
     capabilities = ["embedding"] if status.embeds else ["completion", "tools"]
+    if status.reranks:
+        capabilities = []  # Ollama's API has no reranking.
     capabilities += [CAPABILITIES[name] for name in abilities if name in CAPABILITIES]
     template = (description and description.template) or "{{ .Prompt }}"
     architecture = _architecture(status)

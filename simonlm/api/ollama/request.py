@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -9,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import media_warnings, typed_search_query
 from simonlm.api.fields import ExtensionFields
-from simonlm.api.messages import WireMessage, to_messages, user_turns
+from simonlm.api.messages import WireCall, WireMessage, images_warning, to_messages, user_turns
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import embed_query
 from simonlm.errors import BadRequest
@@ -20,6 +21,8 @@ from simonlm.wire import Many, Wire
 UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 DURATION_PART = rf"(\d+\.?\d*|\.\d+)({'|'.join(UNIT_SECONDS)})"
 MAX_KEEP_ALIVE_SECONDS = 10**9
+MAX_MATCHED_CALLS = 128
+"""Matching by name takes quadratic time. The results of later calls are paired in order."""
 
 
 def _as_seconds(given: Any) -> Any:
@@ -93,22 +96,37 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
         return with_compat_fields(request, extra)
 
 
+class OllamaMessage(WireMessage):
+    tool_name: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_any_role(cls, given: Any) -> Any:
+        """Continue sends a reply's reasoning back as its own message, in the role `thinking`."""
+        if not (isinstance(given, dict) and isinstance(role := given.get("role"), str)):
+            return given
+        if role == "thinking":
+            return {"role": "assistant", "thinking": given.get("content")}
+        return given | {"role": role[:20].lower()}
+
+
 class OllamaChatBody(GenerationBody):
-    messages: Many[WireMessage] = Field([])
+    messages: Many[OllamaMessage] = Field([])
     tools: Many[WireTool] = Field([])
 
     def to_request(self) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
         if not self.messages:
             return None
-        _refuse_images(any(message.images for message in self.messages))
+        _refuse_images(self.messages[-1].images)  # An earlier one must not end the conversation.
+        _identify_calls(self.messages)
         tools, warnings = to_tools(self.tools)
-        messages = to_messages(self.messages)
+        messages = _with_reasoning_joined(to_messages(self.messages))
         return self._request(
             messages,
             tools=tools,
             search_query=typed_search_query(user_turns(self.messages)),
-            warnings=warnings + media_warnings(messages),
+            warnings=warnings + media_warnings(messages) + images_warning(self.messages),
         )
 
 
@@ -136,7 +154,7 @@ class GenerateBody(GenerationBody):
 
 
 class EmbedBody(RunBody):
-    input: str | Many[str] = Field("", validation_alias=AliasChoices("input", "prompt"))
+    input: str | Many[str] = ""
     dimensions: int = Field(0, ge=0)
 
     def to_query(self) -> Embed | None:
@@ -146,6 +164,38 @@ class EmbedBody(RunBody):
         texts = [self.input] if isinstance(self.input, str) else self.input
         # Unlike OpenAI, Ollama embeds an empty text in a list. A space makes no token either.
         return embed_query([text or " " for text in texts], self.truncate, self.idle_seconds)
+
+
+class OneEmbeddingBody(EmbedBody):
+    input: str = Field("", alias="prompt")
+
+
+def _identify_calls(messages: list[OllamaMessage]) -> None:
+    """Give each call an id, and each result that of the next call to its `tool_name`, if any."""
+    unanswered: list[WireCall] = []
+    for index, message in enumerate(messages):
+        for number, call in enumerate(message.tool_calls):
+            call.id = call.id or f"call_{index}_{number}"
+        if message.role != "tool":
+            unanswered = message.tool_calls[:MAX_MATCHED_CALLS]
+            continue
+        for at, call in enumerate(unanswered):
+            matches_name = message.tool_name in ("", call.function.name)
+            if call.id == message.tool_call_id or (matches_name and not message.tool_call_id):
+                message.tool_call_id = unanswered.pop(at).id
+                break
+
+
+def _with_reasoning_joined(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """A message of reasoning alone becomes the reasoning of the assistant's message after it."""
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1] if joined else None
+        only_reasoning = last and last.reasoning and not (last.content or last.calls)
+        if only_reasoning and message.role == "assistant" and not message.reasoning:
+            message = replace(message, reasoning=joined.pop().reasoning)
+        joined.append(message)
+    return tuple(joined)
 
 
 def _refuse_images(images: object) -> None:

@@ -20,6 +20,7 @@ from simonlm.api.ollama.request import (
     GenerateBody,
     ModelBody,
     OllamaChatBody,
+    OneEmbeddingBody,
     PullBody,
     RunBody,
 )
@@ -47,9 +48,8 @@ describe = partial(openapi.describe, Json, error=openapi.OllamaError)
 def ollama_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["Ollama"])
 
-    async def load_or_unload(http: Request, body: RunBody, default: str) -> tuple[str, str]:
+    async def load_or_unload(http: Request, body: RunBody, name: str) -> tuple[str, str]:
         """Returns the model's name, and what was done."""
-        name = body.model or default
         if body.idle_seconds == 0:
             return (await service.unload(name)).name, "unload"
         status = await replies.while_connected(http, service.load(name, body.idle_seconds))
@@ -60,15 +60,15 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
         is_chat = kind is OllamaChatBody
         if request:
             return await replies.respond(http, request, OllamaWriter(is_chat), service, settings)
-        name, reason = await load_or_unload(http, body, DEFAULT)
+        name, reason = await load_or_unload(http, body, body.model or DEFAULT)
         reply = OllamaWriter(is_chat, name).body() | {"done": True, "done_reason": reason}
         return Response(line(reply), media_type="application/json")
 
-    async def embed_texts(http: Request) -> Json:
+    async def embed_texts(http: Request, kind: type[EmbedBody]) -> Json:
         began = time.monotonic()
-        body, query = await read_body(http, EmbedBody, settings, lambda b: (b, b.to_query()))
+        body, query = await read_body(http, kind, settings, lambda b: (b, b.to_query()))
         if not query:
-            name, _ = await load_or_unload(http, body, EMBEDDINGS)
+            name, _ = await load_or_unload(http, body, service.name_for(body.model, EMBEDDINGS))
             return {"model": name, "embeddings": []}
         answer = await replies.ask(http, query, body.model, service)
         assert isinstance(answer.value, Embedded)
@@ -94,12 +94,12 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
     @router.post("/embed", **describe(EmbedBody))
     async def embed(http: Request) -> Response:
         """A vector of unit length for each text."""
-        return json_response(await embed_texts(http))
+        return json_response(await embed_texts(http, EmbedBody))
 
-    @router.post("/embeddings", **describe(EmbedBody))
+    @router.post("/embeddings", **describe(OneEmbeddingBody))
     async def embed_one(http: Request) -> Response:
         """The older form of `/api/embed`, for one `prompt`."""
-        reply = await embed_texts(http)
+        reply = await embed_texts(http, OneEmbeddingBody)
         return json_response({"embedding": next(iter(reply.pop("embeddings")), []), **reply})
 
     @router.head("/tags", include_in_schema=False)
@@ -107,7 +107,7 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
     async def tags() -> Response:
         """The models and routes that can answer with no download."""
         await service.read_headers()
-        statuses = (service.ready_card(card.name) for card in service.cards())
+        statuses = (service.status_when_ready(card.name) for card in service.cards())
         usable = [status for status in statuses if status.ready and not status.reranks]
         return JSONResponse({"models": [models.tag(status) for status in usable]})
 

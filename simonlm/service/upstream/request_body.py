@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -24,7 +25,7 @@ def build_body(request: ChatRequest, model: str) -> Json:
     thinking = {} if request.think is None else {"enable_thinking": request.think}
     messages = list(request.messages)
     if not all(call.id for message in messages for call in message.calls):
-        messages = pair_results(messages)  # Ollama's clients send no ids, which OpenAI requires.
+        messages = pair_results([_with_ids(m, index) for index, m in enumerate(messages)])
     body: Json = {
         "model": model,
         "messages": [_message(message) for message in messages],
@@ -88,6 +89,12 @@ def encode(value: object) -> bytes:
         return to_json(value)
     except PydanticSerializationError:  # pydantic refuses lone surrogates and nesting over 255.
         return json.dumps(value).encode()
+
+
+def _with_ids(message: Message, index: int) -> Message:
+    """Ollama's clients send calls without ids, but OpenAI's API requires unique ones."""
+    calls = tuple(replace(call, id=call.id or f"message {index}") for call in message.calls)
+    return replace(message, calls=calls)
 
 
 def _raw_fields(raw: Raw) -> Json:

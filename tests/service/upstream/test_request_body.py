@@ -2,7 +2,7 @@
 
 import json
 
-from simonlm.request import ChatRequest, Constraint, Message
+from simonlm.request import ChatRequest, Constraint, Message, ToolCall
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode
 
 
@@ -24,7 +24,7 @@ def test_fields_are_sent_under_the_names_that_vllm_and_llama_server_use():
     )
     body = json.loads(encode(build_body(request, "m")))
     assert body["messages"][0]["name"] == "ana"
-    assert {name: body[name] for name in EXTENSIONS} == {
+    assert {name: body[name] for name in EXTENSIONS if name in body} == {
         "structured_outputs": {"choice": ['a "b"', "c\n"]},
         "grammar": r'root ::= "a \x22b\x22" | "c\x0a"',
         "bad_words": ["no"],
@@ -34,6 +34,12 @@ def test_fields_are_sent_under_the_names_that_vllm_and_llama_server_use():
         "add_generation_prompt": True,
         "skip_special_tokens": False,
     }
+
+
+def test_calls_without_ids_get_ids_that_differ_from_round_to_round():
+    one_round = Message("assistant", "", calls=(ToolCall("", "f", {}),)), Message("tool", "ok")
+    first, result, second, _ = build_body(ChatRequest(2 * one_round), "m")["messages"]
+    assert result["tool_call_id"] == first["tool_calls"][0]["id"] != second["tool_calls"][0]["id"]
 
 
 def test_a_body_as_deep_as_a_request_may_be_is_encoded():
