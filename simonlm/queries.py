@@ -14,7 +14,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Render(Count):
-    """The answer is the request's prompt as text."""
+    """The prompt is built as for a `Count`, but the answer is its text."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Rerank:
     documents: tuple[str, ...]
     truncate: bool = False
     max_document_tokens: int | None = None
+    param: str = "documents"
+    """The request's field for the documents, which errors and warnings name."""
 
 
 @dataclass(frozen=True)

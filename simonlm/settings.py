@@ -94,12 +94,14 @@ class ServerSettings(BaseModel, title="Server"):
     host: str = _setting("127.0.0.1", "Address to listen on.")
     port: int = _setting(8000, "Port to listen on; 0 picks a free one.", ge=0, le=65535)
     ollama: bool = _setting(False, "Also listen on Ollama's port, in its place.")
-    ollama_port: int = _setting(11434, "That port.", ge=1, le=65535)
+    ollama_port: int = _setting(11434, "The port that `ollama` adds.", ge=1, le=65535)
     api_key: str | None = _setting(None, "Key that clients must send.", repr=False)
     allow_no_key: bool = _setting(False, "Listen beyond loopback without a key.")
     allowed_origins: Names = _setting((), "Web origins that may call, with commas; * is any text.")
     allowed_hosts: Names = _setting((), "More Host names to accept on loopback; * is any text.")
-    allow_local_apps: bool = _setting(True, "Accept the origins of apps on this machine.")
+    allow_local_apps: bool = _setting(
+        True, "Accept localhost pages, desktop apps and Docker's host name."
+    )
     role: str = _setting("server", "The role that `GET /` reports to a front server.")
     web_search: bool = _setting(True, "Let a request ask for a web search.")
     searxng_url: Url | None = _setting(None, "Search with this SearXNG, in place of ddgs.")

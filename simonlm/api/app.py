@@ -92,9 +92,11 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         return Response(status_code=499)
     if not isinstance(error, HTTPException):
         return error_response(SimonError(replies.INTERNAL_ERROR), path, DIALECTS)
+    advice = "chat is POST /v1/chat/completions, so an OpenAI client's base URL ends in /v1"
+    if path.startswith("/api/"):
+        advice = "Ollama's chat is POST /api/chat"
     unknown = NotFound(
-        f"there is no {request.method} {path:.200}; chat is POST /v1/chat/completions, so an "
-        "OpenAI client's base URL ends in /v1. /docs lists the routes"
+        f"there is no {request.method} {path:.200}; {advice}. /docs lists the routes"
     )
     unknown.status, unknown.code = error.status_code, "unknown_route"
     response = error_response(unknown, path, DIALECTS)

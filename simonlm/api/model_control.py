@@ -12,23 +12,23 @@ from simonlm.settings import Settings
 from simonlm.wire import Wire
 
 
-class ModelBody(Wire):
+class ModelChangeBody(Wire):
     model: str = Field(min_length=1)
 
 
 def model_control_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/models", tags=["Models"])
 
-    @router.post("/load", **openapi.describe(openapi.ModelChange, ModelBody))
+    @router.post("/load", **openapi.describe(openapi.ModelChange, ModelChangeBody))
     async def load(http: Request) -> Response:
         """Answers when the model has loaded, or as soon as it has begun to download."""
-        body = await read_body(http, ModelBody, settings, lambda body: body)
+        body = await read_body(http, ModelChangeBody, settings, lambda body: body)
         return _reply(await service.load(body.model))
 
-    @router.post("/unload", **openapi.describe(openapi.ModelChange, ModelBody))
+    @router.post("/unload", **openapi.describe(openapi.ModelChange, ModelChangeBody))
     async def unload(http: Request) -> Response:
         """Cancels a download or a load. A busy model unloads when its replies have ended."""
-        body = await read_body(http, ModelBody, settings, lambda body: body)
+        body = await read_body(http, ModelChangeBody, settings, lambda body: body)
         return _reply(await service.unload(body.model))
 
     return router

@@ -11,7 +11,7 @@ from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
 from simonlm.api.encoding import json_response
 from simonlm.api.fields import refuse_unsupported
-from simonlm.api.vectors import MAX_INPUTS
+from simonlm.api.vectors import MAX_INPUTS, Truncate
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Ranked, Rerank
 from simonlm.request import Json
@@ -40,7 +40,7 @@ class RerankBody(Wire, extra="allow"):
     texts: Texts | None = None
     model: str | None = None
     top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
-    truncate: bool | None = None
+    truncate: Truncate | None = None
     max_tokens_per_doc: int | None = Field(None, ge=1)
     return_documents: bool = Field(
         False, validation_alias=AliasChoices("return_documents", "return_text")
@@ -53,7 +53,13 @@ class RerankBody(Wire, extra="allow"):
             raise BadRequest("`documents` is missing or empty; add the texts to rank", "documents")
         # By default Cohere cuts a long document, and TEI refuses it.
         truncate = bool(self.documents) if self.truncate is None else self.truncate
-        return Rerank(self.query, tuple(documents), truncate, self.max_tokens_per_doc)
+        return Rerank(
+            self.query,
+            tuple(documents),
+            truncate,
+            self.max_tokens_per_doc,
+            "documents" if self.documents else "texts",
+        )
 
     def reply(self, query: Rerank, answer: Answer) -> Json | list[Json]:
         ranked = answer.value

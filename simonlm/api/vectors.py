@@ -4,12 +4,23 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from simonlm.errors import BadRequest
 from simonlm.queries import Embed
 
 MAX_INPUTS = 2048
 LazyVector = Callable[[], bytes]
+
+
+def _as_truncate(given: object) -> bool:
+    """Cohere and NVIDIA write "END". Any other value cuts nothing, so a long text is refused."""
+    return given in (True, "true", "END", "end")
+
+
+Truncate = Annotated[bool, BeforeValidator(_as_truncate, json_schema_input_type=bool | str)]
 
 
 def embed_query(

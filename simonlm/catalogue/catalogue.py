@@ -110,6 +110,7 @@ class Catalogue:
     def _add_records(self, records: registry.Records) -> None:
         self.records = dict(records)
         self.models |= {name: record.entry for name, record in records.items()}
+        self.routes = {name: route for name, route in self.routes.items() if name not in records}
 
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
@@ -118,6 +119,9 @@ class Catalogue:
         taken = {name.lower() for name in (*defined, *aliases, *file.routes)}
         for name in [name for name in self.records if name.lower() in taken]:
             del self.records[name], self.models[name]
+        # This route is younger than aliases, so a user's alias of that name must go on working.
+        if RERANK in map(str.lower, aliases):
+            self.routes.pop(RERANK, None)
         for name, entry in file.models.items():
             if name in defined:
                 self.models[name] = entry

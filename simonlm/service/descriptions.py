@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.llama.header import file_stamps
@@ -20,15 +20,17 @@ log = logging.getLogger(__name__)
 MAX_LIST_WAIT_SECONDS = 3
 """A list of models goes out after this long, without the headers that are still being read."""
 MAX_FILES = 4096
+RETRY_SECONDS = 60
 
 
 class Descriptions:
-    """Each result is kept until its GGUF changes. An unreadable GGUF is remembered as None."""
+    """Each result is kept until its GGUF changes. A failure, which may pass, is kept briefly."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._headers = LRUCache[object, ModelInfo | None](MAX_FILES)
-        self._descriptions = LRUCache[object, Description | None](MAX_FILES)
+        self._headers = LRUCache[object, ModelInfo](MAX_FILES)
+        self._descriptions = LRUCache[object, Description](MAX_FILES)
+        self._failed: TTLCache[object, bool] = TTLCache(MAX_FILES, RETRY_SECONDS)
         self._reading: asyncio.Task[None] | None = None
         self._describing = asyncio.Lock()
 
@@ -37,7 +39,10 @@ class Descriptions:
         return self._headers.get(_key(path))
 
     async def read_headers(self, paths: Iterable[Path]) -> None:
-        unread = {key: path for path in paths if (key := _key(path)) not in self._headers}
+        keyed = {_key(path): path for path in paths}
+        unread = {
+            k: p for k, p in keyed.items() if k not in self._headers and k not in self._failed
+        }
         if not unread:
             return
         if not self._reading or self._reading.done():
@@ -48,9 +53,13 @@ class Descriptions:
         key = _key(path), entry.template and _key(entry.template)
         if key not in self._descriptions:
             async with self._describing:  # An editor asks about all the models at once.
-                if key not in self._descriptions:
-                    self._descriptions[key] = await self._describe(path, entry)
-        return self._descriptions[key]
+                if key not in self._descriptions and key not in self._failed:
+                    try:
+                        self._descriptions[key] = await describe_model(path, entry, self._settings)
+                    except SimonError as error:
+                        log.warning("%s can't be described: %s", path, error)
+                        self._failed[key] = True
+        return self._descriptions.get(key)
 
     async def close(self) -> None:
         if self._reading:
@@ -59,14 +68,11 @@ class Descriptions:
 
     async def _read(self, paths: dict[object, Path]) -> None:
         headers = await read_headers(list(paths.values()), self._settings)
-        self._headers.update(zip(paths, headers, strict=True))
-
-    async def _describe(self, path: Path, entry: ModelEntry) -> Description | None:
-        try:
-            return await describe_model(path, entry, self._settings)
-        except SimonError as error:
-            log.warning("%s can't be described: %s", path, error)
-            return None
+        for key, header in zip(paths, headers, strict=True):
+            if header:
+                self._headers[key] = header
+            else:
+                self._failed[key] = True
 
 
 def _key(path: Path) -> object:

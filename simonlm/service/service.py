@@ -96,7 +96,7 @@ class Service:
             download_started.cancel()
         if loading.done():
             loading.result()
-        return target.status
+        return self._status(target.name, target)
 
     async def unload(self, name: str) -> ModelStatus:
         """Unload a model, or each local model of a route. Returns the status of the busiest."""
@@ -105,7 +105,10 @@ class Service:
         for target in targets:
             if target.name in self._pool.models:
                 await self._pool.unload(target.name)
-        return max((target.status for target in targets), key=lambda status: status.jobs)
+        return max(
+            (self._status(target.name, target) for target in targets),
+            key=lambda status: status.jobs,
+        )
 
     async def close(self, reason: SimonError) -> None:
         for upstream in self._upstreams:
@@ -136,18 +139,26 @@ class Service:
         with self.metrics.record_request() as record:
             if isinstance(query, Count):
                 _check_limits(query.request, self._settings)
-            route = self._route(model)
-            unnamed = (model or DEFAULT).removesuffix(
-                LATEST
-            ) == DEFAULT or not self._catalogue.knows(str(model))
-            if isinstance(query, Embed) and unnamed and not self.card(DEFAULT).embeds:
-                route = self._route(EMBEDDINGS)
-            if isinstance(query, Rerank) and unnamed and not self.card(DEFAULT).reranks:
-                route = self._route(RERANK)
+            own_route = {Embed: EMBEDDINGS, Rerank: RERANK}.get(type(query))
+            route = self._route(self.name_for(model, own_route) if own_route else model)
             answer = await route_query(route, query, via)
             record.model = answer.model
             extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
             return replace(answer, warnings=extra + answer.warnings)
+
+    def name_for(self, model: str | None, route: str) -> str:
+        """The name that answers an `EMBEDDINGS` or `RERANK` request for `model`.
+
+        That route stands in for the default model, unless the default is itself of the kind.
+        """
+        self._follow_registry()
+        name = model or DEFAULT
+        if self._settings.unknown_model == "default" and not self._catalogue.knows(name):
+            name = DEFAULT
+        if name.removesuffix(LATEST) != DEFAULT:
+            return name
+        default = self.card(DEFAULT)
+        return DEFAULT if (default.reranks if route == RERANK else default.embeds) else route
 
     def cards(self, with_hidden: bool = False) -> list[ModelStatus]:
         """Each model's and route's status. The default leads, since many clients take the first."""
@@ -160,7 +171,7 @@ class Service:
     def card(self, name: str) -> ModelStatus:
         return self._status(name, self._primary(name))
 
-    def ready_card(self, name: str) -> ModelStatus:
+    def status_when_ready(self, name: str) -> ModelStatus:
         """Like `card`, but a route is described by its first model that needs no download."""
         return self._status(name, self._first_ready(name))
 

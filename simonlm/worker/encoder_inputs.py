@@ -42,15 +42,18 @@ class EncoderInputs:
 
     def pairs(self, request: Rerank, model: Reranker) -> list[Pair]:
         room = self._n_ctx - len(model.pair([], []).tokens)
-        # A query that may be cut leaves at least half of the room to the document.
-        query_room = room // 2 if request.truncate else room
+        documents = []
+        for text in request.documents:
+            tokens, count = self._tokenize(text)
+            limit = request.max_document_tokens or count
+            documents.append((tokens[: min(limit, room)], min(count, limit)))
+        # A query that may be cut leaves the documents what they need, up to half of the room.
+        longest = max(count for _, count in documents)
+        query_room = room - min(longest, room // 2) if request.truncate else room
         query = self._fitted(*self._tokenize(request.query), query_room, request.truncate, "query")
         pairs = []
-        for index, text in enumerate(request.documents):
-            tokens, count = self._tokenize(text)
-            if limit := request.max_document_tokens:
-                tokens, count = tokens[:limit], min(count, limit)
-            param = f"documents[{index}]"
+        for index, (tokens, count) in enumerate(documents):
+            param = f"{request.param}[{index}]"
             document = self._fitted(tokens, count, room - len(query), request.truncate, param)
             pairs.append(model.pair(query, document))
         return pairs

@@ -44,10 +44,10 @@ def test_a_long_document_is_cut_with_a_warning_or_refused_as_each_shape_does(app
     assert "the end of `documents[1]` was left out" in reply["warnings"][0]
     assert rerank(apps_server, texts=[LONG]).json()["error"]["code"] == "context_length_exceeded"
     assert (
-        "documents[0]"
-        in rerank(apps_server, texts=[LONG], truncate=True).headers["X-SimonLM-Warnings"]
+        "texts[0]" in rerank(apps_server, texts=[LONG], truncate=True).headers["X-SimonLM-Warnings"]
     )
     assert rerank(apps_server, query=LONG, documents=[LONG]).json()["usage"]["total_tokens"] == 512
+    assert "warnings" not in rerank(apps_server, query="word " * 400, documents=["Berlin"]).json()
     assert "warnings" not in rerank(apps_server, documents=[LONG], max_tokens_per_doc=9).json()
 
 
@@ -98,6 +98,7 @@ def test_embeddings_are_shortened_and_cut_when_asked(apps_server):
     assert short == pytest.approx(whole[:64] / np.linalg.norm(whole[:64]), abs=1e-6)
     assert embed("Hello", dimensions=385)["error"]["param"] == "dimensions"
     cut = embed(LONG, truncate=True)
+    assert embed(LONG, truncate="END") == cut and embed("Hello", truncate=512)["data"]
     assert cut["data"] == embed("word " * 510)["data"] and "input[0]" in cut["warnings"][0]
 
 

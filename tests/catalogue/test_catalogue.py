@@ -25,6 +25,10 @@ def test_a_file_saved_on_windows_adds_to_the_shipped_models(encoding, tmp_path):
     assert loaded.resolve(None) == ("simonlm-0.6b", "smollm2-135m")
 
 
+def test_a_users_alias_wins_over_the_rerank_route():
+    assert catalogue(MINE.replace('"own"', '"rerank"')).resolve("rerank:latest") == ("mine",)
+
+
 def test_backslashes_in_a_pasted_path_are_not_escapes():
     loaded = catalogue('[models.a]\npath = "C:\\Users\\new.gguf"\n[models.b]\npath = "C:\\\\b"')
     assert [loaded.models[name].path.name for name in "ab"] == ["C:\\Users\\new.gguf", "C:\\b"]

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from simonlm.api.openai.completions import Prompt, prompts_in
-from simonlm.api.vectors import LazyVector, as_floats, embed_query, shortened
+from simonlm.api.vectors import LazyVector, Truncate, as_floats, embed_query, shortened
 from simonlm.queries import Answer, Embed, Embedded
 from simonlm.request import Json
 from simonlm.wire import Many, Wire
@@ -18,7 +18,7 @@ class EmbeddingsBody(Wire):
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    truncate: bool = False
+    truncate: Truncate = False
 
     def to_query(self) -> Embed:
         return embed_query(prompts_in(self.input), self.truncate)

@@ -27,6 +27,7 @@ from simonlm.service.upstream.stream_parser import is_count
 
 MAX_BATCH_INPUTS = 64
 """The number of inputs in one request. It limits the size of a response that we must parse."""
+SHORT_TEXT_CHARACTERS = 250
 MAX_DIMENSIONS = 16_384
 MAX_REPLY_BYTES = 32 * 2**20
 
@@ -52,7 +53,9 @@ def http_requests(query: Query, model: str) -> list[QueryRequest]:
             batch = query.inputs[start : start + MAX_BATCH_INPUTS]
             convert = partial(_embedded, len(batch))
             body: Json = {"model": model, "input": batch}
-            body |= {"truncate": True} if query.truncate else {}
+            # A strict server refuses the field, so it is sent only if a text may need cutting.
+            if query.truncate and max(map(len, batch)) > SHORT_TEXT_CHARACTERS:
+                body["truncate"] = True
             requests.append(QueryRequest("embeddings", body, convert))
         return requests
     if isinstance(query, Rerank):
