@@ -201,7 +201,7 @@ def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> 
         raise ModelError(f"{error}; `simonlm search` may find a GGUF of it that works") from None
     free = [a for a in entry.aliases if not listed.knows(a) or listed.resolve(a) == (found.name,)]
     record = Record(entry=entry.model_copy(update={"aliases": tuple(free)}), owner=found.owner)
-    if description.template or description.info.embeds:
+    if description.template or description.info.is_encoder:
         return record, ""
     return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"
 

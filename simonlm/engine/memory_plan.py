@@ -51,8 +51,8 @@ class ModelInfo:
     layers: int
     n_ctx_train: int
     kv_bytes_per_token: int
-    embeds: bool = False
-    """Whether the model is an encoder, which produces embeddings or scores instead of text."""
+    is_encoder: bool = False
+    """Whether the model produces embeddings or scores instead of text."""
     measured_layout: Layout | None = field(default=None, compare=False, repr=False)
     reranks: bool = False
     architecture: str = ""
@@ -63,7 +63,7 @@ class ModelInfo:
 
     def default_n_ctx(self, kv_tokens: int | None) -> int:
         """The context length if no setting gives one, and if the memory allows it."""
-        if self.embeds:
+        if self.is_encoder:
             return min(self.n_ctx_train, DEFAULT_ENCODER_CONTEXT)
         return min(self.n_ctx_train, DEFAULT_CONTEXT, kv_tokens or DEFAULT_CONTEXT)
 

@@ -151,10 +151,7 @@ class Service:
 
         That route stands in for the default model, unless the default is itself of the kind.
         """
-        self._follow_registry()
-        name = model or DEFAULT
-        if self._settings.unknown_model == "default" and not self._catalogue.knows(name):
-            name = DEFAULT
+        name = self._name_or_default(model)
         if name.removesuffix(LATEST) != DEFAULT:
             return name
         default = self.card(DEFAULT)
@@ -200,7 +197,9 @@ class Service:
             name = await asyncio.to_thread(pull.record_unlisted, name, self._settings)
             self.reload()
         route = [self._targets[member] for member in self._catalogue.resolve(name)]
-        for target in [] if any(target.ready for target in route) else route:
+        if any(target.ready for target in route):
+            return
+        for target in route:
             try:
                 async with aclosing(pull.download(self._pool, target.name)) as reports:
                     async for progress in reports:
@@ -216,7 +215,7 @@ class Service:
         status, path = target.status, path_on_disk(target.entry, self._settings)
         info = info or status.info or (self._descriptions.header(path) if path else None)
         reranks = info.reranks if info else target.name in self._catalogue.resolve(RERANK)
-        embeds = info.embeds if info else target.name in self._catalogue.resolve(EMBEDDINGS)
+        embeds = info.is_encoder if info else target.name in self._catalogue.resolve(EMBEDDINGS)
         stamps = file_stamps(path) if path else ()
         default_n_ctx = info.default_n_ctx(self._settings.kv_tokens) if info else None
         status = replace(
@@ -252,10 +251,15 @@ class Service:
         if not loading.cancelled() and (error := loading.exception()):
             log.warning("%s", error)
 
-    def _route(self, name: str | None) -> list[Target]:
+    def _name_or_default(self, name: str | None) -> str:
+        """`name`, unless it is missing or the setting `unknown_model` replaces it."""
         self._follow_registry()
-        if name and self._settings.unknown_model == "default" and not self._catalogue.knows(name):
-            name = DEFAULT
+        if name and (self._settings.unknown_model != "default" or self._catalogue.knows(name)):
+            return name
+        return DEFAULT
+
+    def _route(self, name: str | None) -> list[Target]:
+        name = self._name_or_default(name)  # This may reload the catalogue.
         return [self._targets[member] for member in self._catalogue.resolve(name)]
 
     def _primary(self, name: str) -> Target:

@@ -21,7 +21,7 @@ def describe(path: Path, template_file: Path | None, kv_type: KvType) -> Descrip
     info = read_model_info(path, kv_type)
     model = dry_run(path)
     source = read_text(template_file) if template_file else model.template
-    if info.embeds:
+    if info.is_encoder:
         abilities = {"reranking" if info.reranks else "embeddings": True}
     else:
         template = Template(source or CHATML, model.bos, model.eos)

@@ -41,7 +41,7 @@ def load_runner(
     model: Model | Embedder | Reranker
     runner: AnyRunner
     info = read_model_info(load.path)
-    if info.embeds:
+    if info.is_encoder:
         model = (Reranker if info.reranks else Embedder)(load.path, load.options)
         runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
     else:

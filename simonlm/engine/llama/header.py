@@ -90,7 +90,7 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
             layers=layers,
             n_ctx_train=hparams.number("context_length") or 4096,
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
-            embeds=bool(hparams.number("pooling_type")) or encoder,
+            is_encoder=bool(hparams.number("pooling_type")) or encoder,
             measured_layout=layout if tensors else None,
             reranks=hparams.number("pooling_type") == POOLING_RANK
             or (encoder and "cls.output.weight" in tensors),
