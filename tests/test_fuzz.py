@@ -136,7 +136,8 @@ def test_any_models_file_loads_or_gives_a_clear_error(table, name, keys):
 def test_schemathesis_gets_no_server_error(serve, smollm2, tmp_path):
     flags = ["--max-tokens=2", "--n-ctx=512", "--unknown-model=default", "--no-web-search"]
     (tmp_path / "models.toml").write_text(
-        f"[models.all-minilm-l6-v2]\npath = '{models.gguf(models.MINILM)}'"
+        f"[models.all-minilm-l6-v2]\npath = '{models.gguf(models.MINILM)}'\n"
+        f"[models.ms-marco-minilm-l6-v2]\npath = '{models.gguf(models.MS_MARCO)}'"
     )
     server = serve(smollm2, *flags).ready()
     kinds = ("status_code", "content_type", "response_schema")

@@ -79,9 +79,8 @@ def first_working(
 
 
 def copy(folder: Path, target: Path) -> None:
-    shutil.rmtree(
-        target, ignore_errors=True
-    )  # A running server keeps the files that it has mapped.
+    # The files are replaced, not overwritten, so a running server keeps those that it has mapped.
+    shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
     for file in folder.iterdir():
         if LIBRARY.fullmatch(file.name):

@@ -71,12 +71,13 @@ def add_wheels(folder):
     """Build SimonLM's wheel, and repack the installed llama-cpp-python as a wheel."""
     build = ["pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT]
     subprocess.run([sys.executable, "-m", *build], check=True)
-    installed = files("llama-cpp-python")
-    stem = next(f for f in installed if f.name == "WHEEL").parent.name.removesuffix(".dist-info")
-    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
-        for file in installed:
-            if file.parts[0].startswith("llama_cpp") and file.suffix != ".pyc":
-                wheel.write(file.locate(), file)
+    metadata = next(f for f in files("llama-cpp-python") if f.name == "WHEEL").locate().parent
+    packages = metadata.parent
+    # The installer adds llama.cpp's libraries to the package, so pip's record lacks them.
+    with zipfile.ZipFile(folder / f"{metadata.stem}-py3-none-any.whl", "w") as wheel:
+        for file in (*metadata.rglob("*"), *(packages / "llama_cpp").rglob("*")):
+            if file.is_file() and file.suffix != ".pyc":
+                wheel.write(file, file.relative_to(packages))
 
 
 def test_the_recipe_leaves_the_hosts_python_as_it_was(smollm2, tmp_path, monkeypatch):
