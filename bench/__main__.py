@@ -2,7 +2,18 @@
 
 import argparse
 
-from bench import chart, kernels, mask, parity, retrieval, shortcuts, small, startup, streams
+from bench import (
+    chart,
+    kernels,
+    mask,
+    parity,
+    retrieval,
+    shortcuts,
+    small,
+    startup,
+    streams,
+    vision,
+)
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.engine.machine import usable_cores
@@ -19,6 +30,7 @@ SUITES = {
     "retrieval": lambda rounds: retrieval.run(
         models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
     ),
+    "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM), rounds),
     "start-135m": lambda rounds: startup.run(models.gguf(models.SMOLLM2), 1, 3 * rounds),
     "start-3b": lambda rounds: startup.run(models.gguf(models.SMOLLM3), 0, rounds),
     "shortcuts": lambda rounds: shortcuts.run(

@@ -26,6 +26,7 @@ class Reply:
     written: int
     evaluated: int
     last_chunk: Body
+    arrivals: list[float]
 
     @property
     def wait(self) -> float:
@@ -61,7 +62,16 @@ def ask(server: Server, request: Body) -> Reply:
     text = "".join(delta.get("content") or "" for _, delta in deltas)
     usage = last["usage"]
     evaluated = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
-    return Reply(sent, first, ended, text, usage["completion_tokens"], evaluated, last)
+    return Reply(
+        sent,
+        first,
+        ended,
+        text,
+        usage["completion_tokens"],
+        evaluated,
+        last,
+        [at for at, _ in deltas],
+    )
 
 
 def ask_together(server: Server, requests: Sequence[Body], apart: float = 0) -> list[Reply]:

@@ -9,6 +9,7 @@ from simonlm.settings import Settings
 
 SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
 SMOLLM3 = ModelEntry(repo="HuggingFaceTB/SmolLM3-3B", quant="Q4_K_M")
+SMOLVLM = ModelEntry(repo="HuggingFaceTB/SmolVLM-256M-Instruct", quant="Q8_0")
 MINILM = ModelEntry(repo="sentence-transformers/all-MiniLM-L6-v2", quant="F16")
 MS_MARCO = ModelEntry(repo="cross-encoder/ms-marco-MiniLM-L6-v2", quant="F16")
 

@@ -19,6 +19,7 @@ CONV_KERNEL = 4
 ARCHITECTURES = {
     "llama": "dense",
     "qwen3": "dense",
+    "qwen2vl": "dense with M-RoPE",
     "gemma3": "sliding window",
     "gemma4": "sliding window with narrower heads, shared KV layers, per-layer embeddings",
     "qwen3moe": "mixture of experts",
@@ -202,6 +203,8 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, architecture: str, size: Size)
             values["attention.value_length"] = size.latent
             values["attention.key_length_mla"] = size.head + size.head // 2
             values["attention.value_length_mla"] = size.head
+        case "qwen2vl":
+            values["rope.dimension_sections"] = [3, 3, 2, 0]
         case "qwen35":
             values["rope.dimension_count"] = size.head
             values["rope.dimension_sections"] = [3, 3, 2, 0]
@@ -254,7 +257,7 @@ def _layer(architecture: str, size: Size, layer: int) -> Shapes:
 
     gemma_norms = norms("ffn_norm", "post_attention_norm", "post_ffw_norm")
     match architecture:
-        case "llama":
+        case "llama" | "qwen2vl":
             return norms("ffn_norm") | _ffn(size) | _attention(size, normed=False)
         case "qwen3":
             return norms("ffn_norm") | _ffn(size) | _attention(size)

@@ -27,6 +27,10 @@ class PromptTooLong(BadRequest):
     """The prompt's length and its limit in tokens, for the Anthropic API's wording of the error."""
 
 
+class CantSee(BadRequest):
+    """The model takes no images. A route goes on to one that does."""
+
+
 class HistoryNotHeld(BadRequest):
     code = "previous_response_not_found"
 

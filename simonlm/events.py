@@ -116,6 +116,8 @@ class Timings:
     queue_ms: float
     first_token_ms: float
     total_ms: float
+    encoded_tokens: int = 0
+    """The image tokens that the vision encoder computed, since no cache had them."""
 
 
 @dataclass(frozen=True)

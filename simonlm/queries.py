@@ -18,6 +18,11 @@ class Render(Count):
 
 
 @dataclass(frozen=True)
+class CountPictures(Count):
+    """The answer is the number of the request's images, with its PDFs' pages that have no text."""
+
+
+@dataclass(frozen=True)
 class Tokenize:
     """The answer is a list of token ids."""
 

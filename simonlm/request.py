@@ -1,5 +1,6 @@
 """`ChatRequest` and its parts. Every API (OpenAI's, Anthropic's) parses its requests into these."""
 
+import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,24 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Attachment:
+    """An image or a file in a message. It stands where the message's content has its `marker`."""
+
+    kind: Literal["image", "pdf", "audio", "video", "file"]
+    url: str = field(repr=False)
+    """A `data:` URL with the content, or any other as the client sent it. A `file_id` has none."""
+    name: str = ""
+    detail: str = ""
+    """`low` asks for a small image."""
+    file_id: str = ""
+    param: str = "messages"
+    """Where it is in the request, for error messages."""
+    optional: bool = False
+    """Whether a model that can't read it gets a placeholder, even in the newest turn."""
+    marker: str = field(default_factory=lambda: f"\ufffc{secrets.token_hex(8)}\ufffc")
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str
@@ -31,6 +50,7 @@ class Message:
     """Web search results, which follow `content` and are as untrusted as a tool's output."""
     name: str = ""
     """The speaker, where several share a role."""
+    attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)

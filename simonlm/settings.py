@@ -105,6 +105,7 @@ class ServerSettings(BaseModel, title="Server"):
     role: str = _setting("server", "The role that `GET /` reports to a front server.")
     web_search: bool = _setting(True, "Let a request ask for a web search.")
     searxng_url: Url | None = _setting(None, "Search with this SearXNG, in place of ddgs.")
+    fetch_urls: bool = _setting(False, "Fetch a request's images and PDFs from public URLs.")
     log_json: bool = _setting(False, "Write the log as JSON lines.")
     log_level: LogLevel = _setting("info", "debug (with llama.cpp's log), info, warning or error.")
 
@@ -171,6 +172,9 @@ class LimitSettings(BaseModel, title="Limits and timeouts"):
     max_messages: int = _setting(20_000, "Most messages or items in a conversation.", ge=1)
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
+    max_images: int = _setting(100, "Most images in a conversation, with scanned pages.", ge=1)
+    max_image_pixels: int = _setting(2**26, "Most pixels in one image.", ge=1)
+    max_pdf_pages: int = _setting(1000, "Most pages in one PDF.", ge=1)
     max_schema_bytes: int = _setting(2**20, "Largest JSON schema or grammar.", ge=1)
     max_connections: int = _setting(2048, "Most open connections.", ge=1)
     max_waiting: int = _setting(64, "Most requests that wait for a model; more get 429.", ge=0)

@@ -50,6 +50,21 @@ def smollm3():
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    return models.gguf(models.SMOLVLM)
+
+
+@pytest.fixture(scope="session")
+def vision_server(smollm2, smolvlm, tmp_path_factory):
+    """A shared server of SmolVLM as `eyes` and SmolLM2 as `tiny`. The default route has both."""
+    folder = tmp_path_factory.mktemp("vision")
+    entries = f'[models.eyes]\npath = "{smolvlm}"\n[models.tiny]\npath = "{smollm2}"\n'
+    (folder / "models.toml").write_text(entries + '[routes]\ndefault = ["tiny", "eyes"]')
+    with Server(folder, HF_HUB_CACHE=folder / "hub").ready() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def archive():
     """The pinned llama.cpp source tree, which has real chat templates and vocabularies."""
     return upstream.source()

@@ -1,16 +1,22 @@
-"""Normalise a message's content, in any form that clients send, to parts that hold text."""
+"""Normalise a message's content, in any form that clients send, to parts that hold text.
+
+An image or a file is a part whose text is the marker of its `Attachment`.
+"""
 
 import base64
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
 
+from simonlm.api.media import to_attachment
+from simonlm.attachments import PLACEHOLDER, attach, join_text
 from simonlm.errors import BadRequest
-from simonlm.request import Json, Message
+from simonlm.request import Attachment, Json, Message
 from simonlm.userfiles import decode
 from simonlm.wire import Many, Wire, parse_json
 
@@ -48,7 +54,6 @@ RESULT_BLOCKS = {
     "tool_removal": {"tool"},
 }
 TEXT_MEDIA = ("text/", "application/json", "application/xml", "application/yaml")
-MEDIA_PLACEHOLDER = "(an image or a file, which this model can't read)"
 
 
 def _as_parts(content: Any) -> Any:
@@ -102,15 +107,27 @@ def _as_part(part: Any) -> Any:
         return {"text": part}
     if not isinstance(part, dict):
         return part
+    if isinstance(part.get("attachments"), tuple):  # It is converted already: JSON has no tuples.
+        return part
+    attachments: list[Attachment] = []
     try:
-        text = _block_text(part)
+        text = _block_text(part, attachments)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"a {part.get('type')!r:.50} block is incomplete; correct it") from error
-    return part if text is None else {"text": text, "attached": True}
+    if text is None and (attachment := to_attachment(part)):
+        text = _with_headings([attachment.name], _data_url_text(attachment.url))
+        if text is None:
+            text, attachments = attachment.marker, [attachment]
+    if text is None:
+        return part | {"attachments": ()}
+    return {"text": text, "attached": True, "attachments": tuple(attachments)}
 
 
-def _block_text(block: Json) -> str | None:
-    """Render a document, file, search result or the like as text. None leaves the block as is."""
+def _block_text(block: Json, attachments: list[Attachment]) -> str | None:
+    """Render a document, file, search result or the like as text. None leaves the block as is.
+
+    The images inside a document are added to `attachments`.
+    """
     match block.get("type"):
         case None if any(isinstance(block.get(key), dict) for key in MEDIA_KEYS):
             return None
@@ -118,10 +135,11 @@ def _block_text(block: Json) -> str | None:
             return _json_text(block)
         case "document":
             headings = [block.get("title"), block.get("context")]
-            return _with_headings(headings, _document_text(block["source"]))
+            return _with_headings(headings, _document_text(block["source"], attachments))
         case "search_result":
             headings = [block.get("title"), block.get("source")]
-            return _with_headings(headings, _document_text({"type": "content", **block}))
+            text = _document_text({"type": "content", **block}, attachments)
+            return _with_headings(headings, text)
         case "file" | "input_file":
             file = block.get("file") or block
             text = _data_url_text(file.get("file_data") or "")
@@ -135,7 +153,7 @@ def _block_text(block: Json) -> str | None:
     return None
 
 
-def _document_text(source: Json) -> str | None:
+def _document_text(source: Json, attachments: list[Attachment]) -> str | None:
     if source.get("type") == "text":
         return join_text([source["data"]])
     if source.get("type") == "base64" and source.get("media_type", "").startswith(TEXT_MEDIA):
@@ -143,6 +161,7 @@ def _document_text(source: Json) -> str | None:
     if "content" in source:
         parts = _as_parts(source["content"])
         if all(part.get("type", "text") in TEXT_TYPES for part in parts):
+            attachments += [each for part in parts for each in part.get("attachments", ())]
             return join_text(part["text"] for part in parts)
     return None
 
@@ -165,7 +184,7 @@ def _without_opaque_data(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        return MEDIA_PLACEHOLDER
+        return PLACEHOLDER
     return {k: _without_opaque_data(v) for k, v in value.items() if not k.startswith("encrypted_")}
 
 
@@ -198,6 +217,7 @@ class Part(Wire, coerce_numbers_to_str=True):
     tool: Json = Field({})
     attached: SkipJsonSchema[bool] = False
     """Whether the text comes from a document or a file, rather than from the user's typing."""
+    attachments: SkipJsonSchema[SkipValidation[tuple[Attachment, ...]]] = ()
 
 
 Parts = Annotated[Many[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
@@ -208,9 +228,32 @@ def content_text(parts: list[Part], where: str) -> str:
     return join_text(part_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
 
 
+def attachments_of(
+    parts: list[Part], where: str, in_result: bool = False
+) -> tuple[Attachment, ...]:
+    """Those of a tool's result are optional: a user can't remove them from an agent's history."""
+    return tuple(
+        replace(each, param=f"{where}[{index}]", optional=in_result)
+        for index, part in enumerate(parts)
+        for each in part.attachments
+    )
+
+
+def ollama_images(images: object, where: str, optional: bool = False) -> tuple[Attachment, ...]:
+    """The attachments of an `images` field, which is a list of base64 texts."""
+    listed = images if isinstance(images, list) else [images]
+    return tuple(
+        attach(
+            image if isinstance(image, str) else "", kind="image", param=where, optional=optional
+        )
+        for image in listed
+        if image
+    )
+
+
 def result_text(parts: list[Part], where: str) -> str:
-    """Media becomes a placeholder, not a 400: a user can't remove it from an agent's history."""
-    texts = [part if part.type in TEXT_TYPES else Part(text=MEDIA_PLACEHOLDER) for part in parts]
+    """A block of an unknown type becomes a placeholder, not a 400."""
+    texts = [part if part.type in TEXT_TYPES else Part(text=PLACEHOLDER) for part in parts]
     return content_text(texts, where)
 
 
@@ -227,21 +270,17 @@ def typed_search_query(user_turns: Sequence[list[Part]]) -> str:
 
 
 def media_warnings(messages: Iterable[Message]) -> tuple[str, ...]:
-    found = any(turn.role != "user" and MEDIA_PLACEHOLDER in turn.content for turn in messages)
+    found = any(turn.role != "user" and PLACEHOLDER in turn.content for turn in messages)
     return ("what isn't text in a tool's result was left out",) if found else ()
 
 
 def part_text(part: Part, where: str) -> str:
     if part.type not in TEXT_TYPES:
         raise BadRequest(
-            f"`{where}` is of type {part.type!r:.50} and isn't plain text, which is all that "
-            "models here read; send its text, or leave it out",
+            f"`{where}` is of type {part.type!r:.50} and holds no text, image or file that we "
+            "know; send its text, or leave it out",
             where,
         )
     if part.text is None:
         raise BadRequest(f"`{where}` has no `text`; add it", where)
     return part.text
-
-
-def join_text(texts: Iterable[str]) -> str:
-    return "\n".join(filter(None, texts))

@@ -2,11 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.content import Arguments, Part, Parts, as_result, join_text, part_text, result_text
+from simonlm.api.content import (
+    Arguments,
+    Part,
+    Parts,
+    as_result,
+    attachments_of,
+    ollama_images,
+    part_text,
+    result_text,
+)
+from simonlm.attachments import join_text
 from simonlm.errors import BadRequest
 from simonlm.request import Message, Role, ToolCall
 from simonlm.wire import Many, Wire
@@ -51,12 +61,14 @@ class WireMessage(Wire, coerce_numbers_to_str=True):
     name: Annotated[str, BeforeValidator(_as_name)] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: Any = Field(None, description="Ollama's name for `reasoning_content`.")
-    images: Any = Field(None, description="Ollama's images, which are left out with a warning.")
+    images: Any = Field(None, description="Ollama's images, as a list of base64 texts.")
     tool_calls: Many[WireCall] = Field([])
     function_call: Function | None = None
     tool_call_id: str = ""
     clear_at: str = ""
     """Anthropic's mark for a system message that lasts only until the next user message."""
+    images_are_optional: ClassVar[bool] = True
+    """Outside Ollama's API, `images` is a stray field, for which no request is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -77,26 +89,22 @@ def user_turns(messages: Sequence[WireMessage]) -> list[list[Part]]:
     return [parts for parts in turns if any(part.type != "tool_result" for part in parts)]
 
 
-def images_warning(messages: Sequence[WireMessage]) -> tuple[str, ...]:
-    if any(message.images for message in messages):
-        return ("a message's `images` were left out, since models here read only text",)
-    return ()
-
-
 def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
     """Each `tool_result` block becomes a message of its own, before the rest of the content."""
     calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in wire.tool_calls]
     if legacy_call := wire.function_call:
         calls.append(ToolCall("", legacy_call.name, legacy_call.arguments))
-    role, texts, reasoning = ROLES[wire.role], [], [wire.reasoning]
+    role, reasoning, name = ROLES[wire.role], [wire.reasoning], where.removesuffix(".content")
+    images = ollama_images(wire.images, f"{name}.images", wire.images_are_optional)
+    attachments = images + attachments_of(wire.content, where, in_result=role == "tool")
+    texts = []
     if isinstance(wire.thinking, str) and not wire.reasoning:
         reasoning.append(wire.thinking)
     for index, part in enumerate(wire.content):
         if part.type == "tool_use":
             calls.append(ToolCall(part.id, part.name, part.input))
         elif part.type == "tool_result":
-            result = result_text(part.content, f"{where}[{index}].content")
-            yield Message("tool", f"Error: {result}" if part.is_error else result, call_id=part.id)
+            yield _tool_result(part, f"{where}[{index}].content")
         elif part.type in ("thinking", "redacted_thinking"):
             reasoning.append(part.text or "")
         elif role == "tool":
@@ -104,9 +112,26 @@ def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
         else:
             texts.append(part_text(part, f"{where}[{index}]"))
     if calls and role != "assistant":
-        name = where.removesuffix(".content")
         raise BadRequest(f"`{name}` has tool calls, so its role must be `assistant`", name)
-    if texts or calls or not any(part.type == "tool_result" for part in wire.content):
+    if texts or calls or images or not any(part.type == "tool_result" for part in wire.content):
         speaker = "" if role == "tool" else wire.name  # A result's `name` is that of its tool.
         text, reasoning_text = join_text(texts), join_text(reasoning)
-        yield Message(role, text, reasoning_text, tuple(calls), wire.tool_call_id, name=speaker)
+        yield Message(
+            role,
+            text,
+            reasoning_text,
+            tuple(calls),
+            wire.tool_call_id,
+            name=speaker,
+            attachments=attachments,
+        )
+
+
+def _tool_result(part: Part, where: str) -> Message:
+    text = result_text(part.content, where)
+    return Message(
+        "tool",
+        f"Error: {text}" if part.is_error else text,
+        call_id=part.id,
+        attachments=attachments_of(part.content, where, in_result=True),
+    )

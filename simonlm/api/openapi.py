@@ -47,7 +47,7 @@ class OllamaError(TypedDict):
     error: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplyTimings(Timings):
     """Ours, and the same figures under llama-server's names."""
 
@@ -267,6 +267,7 @@ class Model(TypedDict):
     on_gpu: float | None
     embeddings: bool
     reranks: bool
+    vision: bool
     meta: dict[str, int]
     memory_bytes: int | None
     seconds_to_unload: float | None

@@ -17,17 +17,17 @@ from simonlm.engine.options import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
 from simonlm.settings import Settings, Url
-from simonlm.userfiles import expand_home, nearest, read_text
+from simonlm.userfiles import exists, expand_home, nearest, read_text
 
 INPUTS = "{inputs}"
 UPSTREAM_KEYS = ("model", "api_key_env")
 LOCAL_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type"),
-    *("template", "warm", "tool_loop_limit", "lora", "idle_seconds"),
+    *("template", "warm", "tool_loop_limit", "lora", "idle_seconds", "mmproj", "image_max_tokens"),
 )
 LOAD_KEYS = (
     *("repo", "file", "quant", "path", "convert_from", "lora", "n_ctx", "n_gpu_layers", "kv_type"),
-    *("template", "warm", "tool_loop_limit", "temperature_cap"),
+    *("template", "warm", "tool_loop_limit", "temperature_cap", "mmproj", "image_max_tokens"),
 )
 """The keys that a model's process is loaded with. The rest can change while it runs."""
 FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
@@ -98,6 +98,10 @@ class ModelEntry(SamplingKeys, frozen=True):
     lora: Annotated[tuple[Adapter, ...], BeforeValidator(_as_adapters)] = ()
     idle_seconds: float | None = Field(None, ge=0)
     hidden: bool = False
+    vision: bool | None = None
+    mmproj: Path | None = None
+    """A file's path or, if it is relative and the entry has a `repo`, a file in that."""
+    image_max_tokens: int | None = Field(None, ge=1)
 
     def loads_like(self, other: Self) -> bool:
         return all(getattr(self, key) == getattr(other, key) for key in LOAD_KEYS)
@@ -191,6 +195,8 @@ def _with_absolute_paths(entry: ModelEntry, folder: Path) -> ModelEntry:
     changes: dict[str, object] = {
         key: folder / expand_home(value) for key, value in entry if isinstance(value, Path)
     }
+    if entry.mmproj and not entry.path and not exists(folder / expand_home(entry.mmproj)):
+        changes["mmproj"] = expand_home(entry.mmproj)
     if entry.lora:
         changes["lora"] = tuple(
             Adapter(path=folder / expand_home(adapter.path), scale=adapter.scale)
@@ -270,7 +276,9 @@ def _match(word: str, valid: Iterable[str]) -> str | None:
 
 def _parse(text: str) -> dict[str, Any]:
     # In a pasted Windows path, `\n` and `\U` are not meant as escapes.
-    windows_path = r"""(?m)^(\s*(?:path|template|lora)\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
+    windows_path = (
+        r"""(?m)^(\s*(?:path|template|lora|mmproj)\s*=\s*)"([^"'\n\\]*(?:\\[^"'\n\\]+)+)\""""
+    )
     return tomllib.loads(re.sub(windows_path, r"\1'\2'", text))
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from huggingface_hub import constants, scan_cache_dir
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.gguf_selection import choose_gguf, is_model
+from simonlm.catalogue.gguf_selection import choose_gguf, converted_mmproj, is_model
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.hub_names import name_of_file
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
@@ -29,6 +29,8 @@ METADATA_FILES = (
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
     *("modules.json", "1_Pooling/config.json", "tokenizer.model", "added_tokens.json"),
 )
+VISION_FILES = ("preprocessor_config.json",)
+"""These are downloaded too, but aren't part of a converted folder's version."""
 
 
 def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks = NO_CALLBACKS) -> Path:
@@ -90,15 +92,16 @@ def converted_path(entry: ModelEntry, settings: Settings) -> Path:
         return root / str(entry.repo).replace("/", "--") / f"{quant}.gguf"
     inputs = [n for n in _file_names(folder) if n.endswith(".safetensors") or n in METADATA_FILES]
     stats = {name: (folder / name).stat() for name in inputs}
-    version = _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return root / f"{folder.name}-{_digest(str(folder.resolve()))}" / f"{quant}-{version}.gguf"
+    version = digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+    return root / f"{folder.name}-{digest(str(folder.resolve()))}" / f"{quant}-{version}.gguf"
 
 
 def stored_models(settings: Settings) -> dict[str, Path]:
     """Every GGUF that was downloaded or converted from the Hub, by its `owner/repo:QUANT`."""
     found = {}
     for path in sorted(settings.cache_dir.glob("converted/*--*/*.gguf")):
-        found[f"{path.parent.name.replace('--', '/', 1)}:{path.stem}"] = path
+        if is_model(path.name):
+            found[f"{path.parent.name.replace('--', '/', 1)}:{path.stem}"] = path
     for repo, file, path in cached_ggufs():
         found[name_of_file(repo, file)] = path
     return found
@@ -137,7 +140,7 @@ def remove(path: Path) -> int:
 def download_safetensors(repository: Repository, files: list[str], quant: str = "F16") -> Path:
     from simonlm.catalogue.convert.convert import read_metadata
 
-    metadata = [name for name in files if name in METADATA_FILES]
+    metadata = [name for name in files if name in (*METADATA_FILES, *VISION_FILES)]
     if "config.json" not in metadata:
         raise ModelError(f"{repository.name} has no config.json; name a transformers model")
     weights = [name for name in files if re.fullmatch(r"model.*\.safetensors", name)]
@@ -161,7 +164,7 @@ def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchC
             check_gguf(Path(part))
     except ModelError:
         try:
-            return _download_gguf(Repository(str(entry.repo), settings.hf_token, callbacks), file)
+            return download_gguf(Repository(str(entry.repo), settings.hf_token, callbacks), file)
         except ModelError as error:
             log.warning("%s can't be read, or compared with the Hub's copy: %s", path, error)
     return path
@@ -170,17 +173,17 @@ def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchC
 def _from_hub(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:
     repository = Repository(str(entry.repo), settings.hf_token, callbacks)
     if entry.file:
-        return _download_gguf(repository, entry.file)
+        return download_gguf(repository, entry.file)
     files = repository.files()
     if file := choose_gguf(files, entry.quant):
-        return _download_gguf(repository, file)
+        return download_gguf(repository, file)
     if not any(name.endswith(".safetensors") for name in files):
         raise _no_model_error(repository.name, entry.quant, files)
     source = partial(download_safetensors, repository, files, _quant(entry))
     return _convert_once(source, entry, settings, callbacks)
 
 
-def _download_gguf(repository: Repository, file: str) -> Path:
+def download_gguf(repository: Repository, file: str) -> Path:
     binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
     def validate(name: str, path: Path) -> None:
@@ -206,6 +209,7 @@ def _from_folder(entry: ModelEntry, settings: Settings, callbacks: FetchCallback
     converted = _convert_once(lambda: folder, entry, settings, callbacks)
     for outdated in set(converted.parent.glob(f"{_quant(entry)}-*.gguf")) - {converted}:
         outdated.unlink(missing_ok=True)
+        converted_mmproj(outdated).unlink(missing_ok=True)
     return converted
 
 
@@ -249,5 +253,5 @@ def _no_model_error(source: str, quant: str | None, files: list[str]) -> ModelEr
     return ModelError(f"{source} has neither a GGUF nor safetensors; name another model")
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:12]

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from simonlm.engine.llama.header import SPLIT, split_files
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 PREFERRED_BITS = (4, 5, 6, 8, 3, None, 16, 2, 1, 32)
 """Bits per weight, best first, if no PREFERRED_QUANTS file exists. None means the name has none."""
+
+PREFERRED_MMPROJ_TYPES = ("F16", "BF16", "Q8_0")
 
 QUANT = re.compile(
     r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|(?:MX|NV)FP\d\w*|B?FP?(?:8\w*|16|32))(?![a-z0-9])"
@@ -30,6 +33,24 @@ def choose_gguf(files: Iterable[str], quant: str | None) -> str | None:
             if has_quant(name, candidate):
                 return name
     return None if quant else min(models, key=_rank, default=None)
+
+
+def choose_mmproj(files: Iterable[str], model: str) -> str | None:
+    """The mmproj of the GGUF `model`. Among several models, its name must show whose it is."""
+    files = list(files)
+    mmprojs = [name for name in files if "mmproj" in name.lower() and name.endswith(".gguf")]
+    own = [name for name in mmprojs if _family(name) == _family(model)]
+    if len({_family(name) for name in files if is_model(name)}) <= 1:
+        own = own or mmprojs
+
+    def rank(name: str) -> tuple[list[bool], str]:
+        return [not has_quant(name, kind) for kind in PREFERRED_MMPROJ_TYPES], name
+
+    return min(own, key=rank, default=None)
+
+
+def converted_mmproj(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def is_model(name: str) -> bool:
@@ -58,6 +79,11 @@ def _may_be_a_model(name: str) -> bool:
         return False
     # "imatrix.gguf" is an importance matrix, but "x-imatrix-Q4_K_M.gguf" is a model made with one.
     return "imatrix" not in base.lower() or quant_of(base) is not None
+
+
+def _family(name: str) -> str:
+    """What is common to the names of a model's quantisations and of its mmproj."""
+    return re.sub(r"mmproj|[\W_]", "", QUANT.sub("", stem(name)).lower())
 
 
 def _rank(name: str) -> int:

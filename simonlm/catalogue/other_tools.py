@@ -83,6 +83,8 @@ def _ollama_entry(manifest: Path, blobs: Path, aliases: tuple[str, ...]) -> Mode
         keys: dict[str, object] = {"path": layers["model"][0], "aliases": aliases}
         if "adapter" in layers:
             keys["lora"] = layers["adapter"]
+        if "projector" in layers:
+            keys["mmproj"] = layers["projector"][0]
         for blob in layers.get("system", ()):
             keys["system"] = read_text(blob)
         for blob in layers.get("params", ()):

@@ -1,7 +1,10 @@
 """The input processor: it turns a ChatRequest into an engine Job and the parser of its output."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
+from simonlm.chat.media.marks import Images, marked_images
+from simonlm.chat.media.reader import MediaConfig, MediaReader
 from simonlm.chat.output_parser import ChoiceParser, OutputParser, UntaggedCallPolicy
 from simonlm.chat.phase_builder import Constraints, HarmonyPhaseBuilder, PhaseBuilder
 from simonlm.chat.prompt import PromptBuilder
@@ -16,6 +19,7 @@ from simonlm.chat.tools.past_calls import pair_results
 from simonlm.chat.tools.tool_choice import allowed_tools, resolve_tool_choice
 from simonlm.chat.truncation import measure_truncation
 from simonlm.engine.backend import Vocabulary
+from simonlm.engine.images import ImageChunk
 from simonlm.engine.job import Job
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.events import Truncation
@@ -23,6 +27,8 @@ from simonlm.request import ChatRequest, Message, Raw, Sampling
 
 MAX_ECHO_LOGPROBS = 250_000
 """They all reach the request's output queue at once, and must fit in it."""
+IMAGE_TEXT = "<__media__>"
+"""How a rendered prompt shows an image's embeddings. It is llama.cpp's marker."""
 NO_TEMPLATE = "has no chat template, so ChatML is used; replies may be poor"
 NOT_CONTINUED = "a schema or a forced call can't continue a message, so the reply is a new turn"
 
@@ -35,6 +41,7 @@ class ChatConfig:
     sampling: Sampling
     tool_loop_limit: int | None = None
     sandbox: Sandbox = run_inline
+    media: MediaConfig = field(default_factory=MediaConfig)
 
 
 class InputProcessor:
@@ -49,6 +56,9 @@ class InputProcessor:
             self._tool_support = support = config.sandbox(detect_tool_support, template)
         limits = PromptLimits(config.name, config.n_ctx, vocabulary)
         self._prompts = PromptBuilder(limits, template, config.sandbox, reasoning, support)
+        self.media = MediaReader(
+            config.name, config.n_ctx, config.media, config.sandbox, self._prompts.escaper
+        )
         builder = HarmonyPhaseBuilder if reasoning == HARMONY else PhaseBuilder
         self._phases = builder(vocabulary, reasoning, support)
         self._message_ends = set(vocabulary.eog_tokens)
@@ -58,6 +68,7 @@ class InputProcessor:
     def prepare(self, job_id: int, request: ChatRequest) -> OutputParser:
         self._vocabulary.check(request.sampling.logit_bias or (), "logit_bias")
         self._vocabulary.check(request.stop_tokens, "stop_token_ids")
+        request, images = self.media.read(request)
         config, constraints = self._config, self._constraints(request)
         request = constraints.request
         warnings = [*(() if request.raw else self.warnings), *request.warnings]
@@ -66,11 +77,13 @@ class InputProcessor:
             if last.role == "assistant" and last.content:
                 warnings.append(NOT_CONTINUED)
 
-        prompt = self._prompts.build(request, constraints.may_continue)
+        prompt = self._prompts.build(request, constraints.may_continue, images)
         if lost := measure_truncation(request.messages, prompt.messages):
+            shown = sum(len(marked_images(m.content, images)) for m in prompt.messages)
+            with_images = f", with {len(images) - shown} images," if shown < len(images) else ""
             warnings.append(
-                f"{lost.messages} messages and {lost.characters:,} characters in all were left out "
-                f"to fit the {config.n_ctx:,} tokens of {config.name}"
+                f"{lost.messages} messages and {lost.characters:,} characters in all{with_images} "
+                f"were left out to fit the {config.n_ctx:,} tokens of {config.name}"
             )
         if request.raw and (files := request.raw.files[: prompt.dropped_files]):
             lost = Truncation(0, sum(len(text) for _, text in files))
@@ -96,6 +109,7 @@ class InputProcessor:
             banned_words=request.banned_words,
             min_tokens=request.min_tokens,
             stop_tokens=frozenset(request.stop_tokens),
+            image_chunks=_chunks(images),
         )
         if raw := request.raw:
             job = replace(job, min_indent=raw.min_indent, max_seconds=raw.max_seconds)
@@ -105,22 +119,23 @@ class InputProcessor:
         call_format, tools = self._tool_support.format, constraints.tools.callable
         untagged = self._untagged_call_policy(constraints)
         choices = [ChoiceParser(n, call_format, tools, untagged) for n in range(request.n)]
-        return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues)
+        return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues, images)
 
     def count(self, request: ChatRequest) -> int:
         """Count the prompt's tokens, even if they don't fit. A huge count is only an estimate."""
-        constraints = self._constraints(replace(request, truncate=False))
         try:
-            return len(self._prompts.build(constraints.request, constraints.may_continue).tokens)
+            return len(self._whole_prompt(request))
         except PromptTooLong as error:
             assert error.numbers
             return error.numbers[0]
 
     def render(self, request: ChatRequest) -> str:
         """The prompt's text, without the BOS that a plain completion of it would add again."""
-        constraints = self._constraints(replace(request, truncate=False))
-        tokens = self._prompts.build(constraints.request, constraints.may_continue).tokens
-        return self._vocabulary.decode(tokens[len(self._vocabulary.leading_tokens) :])
+        tokens = self._whole_prompt(request)[len(self._vocabulary.leading_tokens) :]
+        return "".join(
+            IMAGE_TEXT if is_image else self._vocabulary.decode(list(run))
+            for is_image, run in groupby(tokens, key=lambda token: token < 0)
+        )
 
     def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
         """A job that prefills the conversation as the template will render it on the next turn."""
@@ -138,13 +153,21 @@ class InputProcessor:
             messages = paired[: len(paired) - len(answer.calls) + 1]
         else:
             messages = pair_results([*history, answer, Message("user", "")])
-        return self._idle_prefill(job_id, replace(reply.request, messages=tuple(messages)))
+        return self._idle_prefill(
+            job_id, replace(reply.request, messages=tuple(messages)), reply.images
+        )
 
     def prefix_prefill(self, job_id: int, request: ChatRequest) -> Job:
         """A job that prefills all that comes before the text of the request's last message."""
+        request, images = self.media.read(request)
         request = resolve_tool_choice(request, None)
         check_json_fields(request)
-        return self._idle_prefill(job_id, request)
+        return self._idle_prefill(job_id, request, images)
+
+    def _whole_prompt(self, request: ChatRequest) -> list[int]:
+        request, images = self.media.read(request)
+        constraints = self._constraints(replace(request, truncate=False))
+        return self._prompts.build(constraints.request, constraints.may_continue, images).tokens
 
     def _echo_start(self, request: ChatRequest, raw: Raw, length: int) -> int:
         """The index of the first token that the client has sent."""
@@ -159,11 +182,18 @@ class InputProcessor:
             return 0
         return len(self._vocabulary.leading_tokens)
 
-    def _idle_prefill(self, job_id: int, request: ChatRequest) -> Job:
-        if not (tokens := self._prompts.before_last_message(request)):
+    def _idle_prefill(self, job_id: int, request: ChatRequest, images: Images) -> Job:
+        if not (tokens := self._prompts.before_last_message(request, images)):
             raise BadRequest("the template puts nothing before the message")
         ends = self._checkpoints(tokens)
-        return Job(job_id, tokens, checkpoints=ends, salt=request.cache_salt, idle_priority=True)
+        return Job(
+            job_id,
+            tokens,
+            checkpoints=ends,
+            salt=request.cache_salt,
+            idle_priority=True,
+            image_chunks=_chunks(images),
+        )
 
     def _constraints(self, request: ChatRequest) -> Constraints:
         request = resolve_tool_choice(request, self._config.tool_loop_limit)
@@ -197,3 +227,7 @@ class InputProcessor:
         """The ends of the first message and of the last two, where later prompts may diverge."""
         ends = [at + 1 for at, token in enumerate(tokens[:-1]) if token in self._message_ends]
         return (*ends[:1], *ends[-2:])
+
+
+def _chunks(images: Images) -> dict[int, ImageChunk]:
+    return {chunk.key: chunk for image in images for chunk in image.chunks}

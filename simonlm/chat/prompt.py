@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from simonlm.chat.media.marks import IMAGE_MARK, Images, marked_images
 from simonlm.chat.raw_prompt import raw_tokens
 from simonlm.chat.reasoning import ReasoningFormat
 from simonlm.chat.renderer import LABEL, Ending, History, Rendered, Renderer, render_prompts
@@ -20,7 +21,7 @@ from simonlm.chat.template import Template, template_limit_errors
 from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.truncation import Messages, truncate
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Raw
+from simonlm.request import ChatRequest, Message, Raw
 
 # Only these fields of a request go to the sandbox, since others may be huge.
 TEMPLATE_FIELDS = ("tools", "tool_choice", "think", "effort", "template_kwargs")
@@ -46,28 +47,29 @@ class PromptBuilder:
     ) -> None:
         self._limits, self._sandbox, self._tool_support = limits, sandbox, tool_support
         self._vocabulary = vocabulary = limits.vocabulary
-        controls, escaper = vocabulary.control_tokens, SpecialTokenEscaper(vocabulary)
+        self.escaper = escaper = SpecialTokenEscaper(vocabulary)
+        controls = vocabulary.control_tokens
         ends = tuple(f"{text}\n" for text in controls if controls[text] in vocabulary.eog_tokens)
         self._renderer = partial(Renderer, template, reasoning, tool_support, escaper, ends)
 
-    def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
+    def build(self, request: ChatRequest, may_continue: bool, images: Images) -> Prompt:
         if request.raw:
             return self._raw_prompt(request, request.raw)
         with self._sandbox_call(request, "continue" if may_continue else "new turn") as render:
             if request.truncate:
-                return self._truncated(request, render)
+                return self._truncated(request, render, images)
             rendered = render(request.messages)
-        return self._tokenise(rendered, request.messages)
+        return self._tokenise(rendered, request.messages, images)
 
-    def before_last_message(self, request: ChatRequest) -> list[int]:
+    def before_last_message(self, request: ChatRequest, images: Images) -> list[int]:
         """The part of the prompt that doesn't depend on what the last message says."""
         *earlier, last = request.messages
         with self._sandbox_call(request, "before last message") as render:
             rendered = render([*earlier, replace(last, content="", quoted="")])
         # The last token is left out, since it may merge with the message's first.
-        return self._tokenise(rendered, earlier).tokens[:-1]
+        return self._tokenise(rendered, earlier, images).tokens[:-1]
 
-    def _truncated(self, request: ChatRequest, render: Render) -> Prompt:
+    def _truncated(self, request: ChatRequest, render: Render, images: Images) -> Prompt:
         """Truncate outside the sandbox, which can't tokenise and shouldn't get a huge history."""
         n_ctx, fitting = self._limits.n_ctx, None
         reply_tokens = n_ctx // 8 if request.max_tokens is None else request.max_tokens
@@ -75,14 +77,17 @@ class PromptBuilder:
         def fits(messages: Messages) -> bool:
             nonlocal fitting
             with suppress(PromptTooLong):
-                prompt = self._tokenise(render(messages), messages)
+                prompt = self._tokenise(render(messages), messages, images)
                 if len(prompt.tokens) <= n_ctx - min(reply_tokens, n_ctx // 4):
                     fitting = prompt
                     return True
             return False
 
-        kept = truncate(request.messages, fits, n_ctx)
-        return fitting or self._tokenise(render(kept), kept)
+        def image_tokens(message: Message) -> int:
+            return sum(len(image.tokens) for image in marked_images(message.content, images))
+
+        kept = truncate(request.messages, fits, n_ctx, image_tokens)
+        return fitting or self._tokenise(render(kept), kept, images)
 
     @contextmanager
     def _sandbox_call(self, request: ChatRequest, ending: Ending) -> Iterator[Render]:
@@ -123,19 +128,26 @@ class PromptBuilder:
             if call:
                 call.close()
 
-    def _tokenise(self, rendered: Rendered, messages: Messages) -> Prompt:
+    def _tokenise(self, rendered: Rendered, messages: Messages, images: Images) -> Prompt:
         text, leading = rendered.text, self._vocabulary.leading_tokens
         self._limits.check_texts(chunk.replace(ESCAPE_MARK, "") for chunk in chunks(text))
-        first, *rest = text.split(ESCAPE_MARK)
-        tokens = self._vocabulary.encode(first)
-        for piece in rest:
-            tokens += self._vocabulary.encode(piece, continuing=True)
+        first, *rest = IMAGE_MARK.split(text) if images else [text]
+        tokens = self._encode(first, continuing=False)
+        for index, after in zip(rest[::2], rest[1::2], strict=True):
+            tokens += images[int(index)].tokens + self._encode(after, continuing=True)
         if not tokens:
             raise BadRequest("the messages make an empty prompt; add some text", "messages")
         if tokens[: len(leading)] != leading:
             tokens = leading + tokens
         self._limits.check_tokens(len(tokens))
         return Prompt(tokens, rendered.start_phase, rendered.continues, messages)
+
+    def _encode(self, text: str, continuing: bool) -> list[int]:
+        first, *rest = text.split(ESCAPE_MARK)
+        tokens = self._vocabulary.encode(first, continuing=continuing)
+        for piece in rest:
+            tokens += self._vocabulary.encode(piece, continuing=True)
+        return tokens
 
     def _raw_prompt(self, request: ChatRequest, raw: Raw) -> Prompt:
         """Other files are left out, from the first on, until a fill-in has room for its reply."""

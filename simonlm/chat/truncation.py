@@ -1,21 +1,31 @@
 """Truncating a conversation to fit, in steps so large that the cached prefix lasts many turns."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from simonlm.chat.media.marks import IMAGE_MARK
 from simonlm.chat.size_limits import shown_texts
+from simonlm.chat.special_tokens import ESCAPE_MARK
 from simonlm.events import Truncation
 from simonlm.request import Message
 
 ELLIPSIS = "\n[…]\n"
 MIN_TEXT_CHARACTERS = 32
+BYTES_PER_TOKEN = 4
+MARK = re.compile(f"{IMAGE_MARK.pattern}|{ESCAPE_MARK}")
 Messages = Sequence[Message]
 
 
-def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) -> Messages:
+def truncate(
+    history: Messages,
+    fits: Callable[[Messages], bool],
+    n_ctx: int,
+    image_tokens: Callable[[Message], int] = lambda message: 0,
+) -> Messages:
     """Drop old turns, then shorten texts. Calls must already be paired with their results.
 
     The result is the last history that `fits` accepted, or else the shortest possible one.
@@ -34,8 +44,9 @@ def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) ->
             *history[at:],
         ]
 
-    # At about four bytes a token, each step drops a quarter of the context.
-    cuts = _cut_points(history, head, step=n_ctx)
+    sizes = [_size(m, _utf8_length) + 16 + BYTES_PER_TOKEN * image_tokens(m) for m in history]
+    # Each step drops about a quarter of the context.
+    cuts = _cut_points(history, sizes, head, step=n_ctx)
     first_fit = bisect_left(cuts, True, key=lambda at: fits(from_turn(at)))
     if first_fit < len(cuts):
         return from_turn(cuts[first_fit])
@@ -53,12 +64,12 @@ def measure_truncation(whole: Messages, kept: Messages) -> Truncation | None:
     return Truncation(len(whole) - len(kept), characters)
 
 
-def _cut_points(history: Messages, head: int, step: int) -> list[int]:
+def _cut_points(history: Messages, sizes: list[int], head: int, step: int) -> list[int]:
     """Indices at which the kept turns may begin, about `step` bytes apart.
 
     Bytes are counted from the front, so new turns don't move a cut and the cached prefix survives.
     """
-    offsets = [0, *accumulate(_size(message, _utf8_length) + 16 for message in history)]
+    offsets = [0, *accumulate(sizes)]
     starts = [
         at
         for at in range(head + 1, len(history))
@@ -79,7 +90,8 @@ def _shortened(history: Messages, limit: int) -> Messages:
             return [cut(item) for item in value]
         if not isinstance(value, str) or len(value) <= limit + len(ELLIPSIS):
             return value
-        return value[: limit // 2] + ELLIPSIS + value[-(limit // 2) :]
+        start, end = _mark_around(value, limit // 2), _mark_around(value, len(value) - limit // 2)
+        return value[: start[0]] + ELLIPSIS + value[end[1] :]
 
     def shorten(message: Message) -> Message:
         calls = tuple(replace(call, arguments=cut(call.arguments)) for call in message.calls)
@@ -88,6 +100,12 @@ def _shortened(history: Messages, limit: int) -> Messages:
         )
 
     return [message if message.role == "system" else shorten(message) for message in history]
+
+
+def _mark_around(text: str, at: int) -> tuple[int, int]:
+    """The span of the mark that a cut at `at` would split, or else an empty span there."""
+    nearby = MARK.finditer(text, max(0, at - len(ESCAPE_MARK)), at + len(ESCAPE_MARK))
+    return next((mark.span() for mark in nearby if mark.start() < at < mark.end()), (at, at))
 
 
 def _size(message: Message, length: Callable[[str], int] = len) -> int:

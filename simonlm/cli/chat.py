@@ -12,6 +12,7 @@ from typing import Any
 import httpx2
 from rich.console import Console
 
+from simonlm.attachments import join_text
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.cli.line_editor import LineEditor
@@ -162,8 +163,11 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     return resolved if resolved.lower() in names - forwarded_names(served) else None
 
 
-def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
-    """Returns the exit status. `base_request` holds the system prompt and the command's flags."""
+def run(settings: Settings, words: list[str], base_request: ChatRequest, files: Message) -> int:
+    """Returns the exit status. `base_request` holds the system prompt and the command's flags.
+
+    `files` begins the first question.
+    """
     piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read())
     typed = " ".join(words).encode(errors="replace").decode()
     question = "\n\n".join(filter(str.strip, [piped, typed]))
@@ -171,11 +175,12 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
         raise BadRequest("there is nothing to ask; give a question as an argument or in the pipe")
     reply_log.disabled = True  # The log would repeat the warnings that are printed under a reply.
     if not question:
-        with closing(Conversation(settings, replace(base_request, truncate=True))) as conversation:
+        base_request = replace(base_request, truncate=True)
+        with closing(Conversation(settings, base_request, files)) as conversation:
             conversation.run()
         return 0
     with closing(ChatClient(settings)) as client:
-        messages = (*base_request.messages, Message("user", question))
+        messages = (*base_request.messages, _after(files, question))
         request = replace(base_request, messages=messages, search_query=typed)
         if request.web_search and not typed.strip():
             warning = "piped text is never searched for; give the question as an argument"
@@ -184,11 +189,16 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest) -> int:
         return 130 if interrupted else 0
 
 
+def _after(files: Message, question: str) -> Message:
+    return replace(files, content=join_text([files.content, question]))
+
+
 class Conversation:
     """The interactive loop: its history and its slash commands."""
 
-    def __init__(self, settings: Settings, base_request: ChatRequest) -> None:
+    def __init__(self, settings: Settings, base_request: ChatRequest, files: Message) -> None:
         self._settings, self._base_request = settings, base_request
+        self._files = files
         self._history = base_request.messages
         self._client = ChatClient(settings)
 
@@ -216,9 +226,11 @@ class Conversation:
         self._client.close()
 
     def _send(self, text: str) -> None:
-        messages = (*self._history, Message("user", text))
-        answer, interrupted = self._client.reply(replace(self._base_request, messages=messages))
+        messages = (*self._history, _after(self._files, text))
+        request = replace(self._base_request, messages=messages, search_query=text)
+        answer, interrupted = self._client.reply(request)
         if answer:
+            self._files = Message("user", "")
             self._history = (*messages, Message("assistant", answer))
         stderr.print("(stopped)\n" if interrupted else "", style="dim")
 

@@ -70,16 +70,22 @@ def chat(
     system: Annotated[str, typer.Option("--system", "-s", help="A system prompt.")] = "",
     think: Annotated[bool | None, typer.Option(help="Override the model's reasoning mode.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Search the web first.")] = False,
+    images: Annotated[list[Path] | None, typer.Option("--image", help="A picture to show.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--file", help="A PDF or a text file.")
+    ] = None,
 ) -> None:
     """Ask a question, with any piped text before it, or hold a conversation."""
     from simonlm.cli.chat import run
+    from simonlm.cli.chat_files import attached_files
 
     if "log_level" not in settings.model_fields_set:
         logs.configure("warning")
         settings = settings.model_copy(update={"log_level": "warning"})
     messages = (Message("system", system),) if system else ()
     base_request = ChatRequest(messages, think=think, web_search=search, streamed=True)
-    raise typer.Exit(run(settings, question or [], base_request))
+    attached = attached_files(images or [], files or [], settings.max_body_bytes)
+    raise typer.Exit(run(settings, question or [], base_request, attached))
 
 
 @app.command(hidden=True)

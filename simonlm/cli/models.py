@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from simonlm.catalogue import fetch, hub_search
+from simonlm.catalogue import fetch, hub_search, mmproj
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.hub import Repository
@@ -128,7 +128,10 @@ def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[st
         "parameters": info.parameters,
         "context_length": n_ctx,
         "trained_context_length": info.n_ctx_train,
-        "abilities": list(description.abilities),
+        "abilities": [
+            *description.abilities,
+            *(["vision"] if mmproj.sees(entry, settings) else []),
+        ],
         "memory_at_load_bytes": info.min_bytes(min(n_ctx, INITIAL_CELLS)),
         "memory_at_full_context_bytes": info.min_bytes(n_ctx),
     }

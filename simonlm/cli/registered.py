@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from simonlm.catalogue import fetch, hub_names, other_tools, registry
+from simonlm.catalogue import fetch, hub_names, mmproj, other_tools, registry
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import stem
@@ -47,9 +47,8 @@ def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
         own_name = _save_under_own_name(own_name, typed, Record(entry=entry, owner=owner), listed)
     except ConfigError as error:  # The download has worked, as in an image with a read-only home.
         typer.echo(f"note: a server won't know this model: {printable(str(error))}", err=True)
-    return name if settings.api_model_id or HUB_NAME.fullmatch(
-        str(settings.model)
-    ) else own_name, path
+    keeps_name = settings.api_model_id or HUB_NAME.fullmatch(str(settings.model))
+    return name if keeps_name else own_name, path
 
 
 def import_all(settings: Settings, as_json: bool) -> None:
@@ -101,7 +100,8 @@ def remove(settings: Settings, assume_yes: bool) -> None:
     elif reason:
         typer.echo(printable(f"{'Forgot' if record else 'Kept'} {name}. {path} stays: {reason}."))
     else:
-        typer.echo(f"Removed {name} ({format_size(fetch.remove(path))}).")
+        files = filter(None, [path, mmproj.unshared(entry, settings)])
+        typer.echo(f"Removed {name} ({format_size(sum(map(fetch.remove, files)))}).")
         if _is_converted(path, settings) and (source := entry.convert_from or entry.repo):
             typer.echo(
                 f"Other tools may use its original; `hf cache rm model/{source}` removes that."

@@ -33,9 +33,16 @@ class KVCacheFull(Exception):
     """The KV cache has too few free cells for a batch. Nothing was evaluated."""
 
 
+class ImageRows(NamedTuple):
+    embeddings: NDArray[np.float32]
+    positions: NDArray[np.int32]
+    """Each row's four M-RoPE positions. A model without M-RoPE reads only the first."""
+    causal: bool
+
+
 @dataclass(frozen=True)
 class SequenceInput:
-    """Tokens to add to one sequence in one step."""
+    """Tokens to add to one sequence in one step. They are all text, or all of one image chunk."""
 
     slot: int
     position: int
@@ -44,6 +51,7 @@ class SequenceInput:
     """How many of the last tokens need their logits."""
     candidates_only: bool = False
     """Whether `TopCandidates` may replace the full row of logits. Set only with one output."""
+    image: ImageRows | None = None
 
 
 class Vocabulary(Protocol):
@@ -82,7 +90,10 @@ class Vocabulary(Protocol):
 
 
 class Context(Protocol):
-    """A unified KV cache of `cells` tokens, shared by `slots` sequences. A slot is a `seq_id`."""
+    """A unified KV cache of `cells` tokens, shared by `slots` sequences. A slot is a `seq_id`.
+
+    A `length` counts positions. Only images under M-RoPE make that differ from the tokens.
+    """
 
     cells: int
     slots: int

@@ -11,6 +11,11 @@ class Cancelled(BaseException):
     """This is not an `Exception`, so that no caller's handler reports it as invalid input."""
 
 
+def is_cancelled() -> bool:
+    event = cancel_event.get()
+    return event is not None and event.is_set()
+
+
 def raise_if_cancelled() -> None:
-    if (event := cancel_event.get()) and event.is_set():
+    if is_cancelled():
         raise Cancelled

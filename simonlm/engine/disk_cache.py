@@ -56,6 +56,10 @@ class PrefixFiles:
         self._key = digest(identity)
         self._headers: dict[str, PrefixHeader | None] = {}
 
+    def for_images(self) -> "PrefixFiles":
+        """The files of images' embeddings, which share this folder and its limit."""
+        return PrefixFiles(self._folder.parent, self.limit, self._model, (self._key, "images"))
+
     def headers(self, salt: str) -> dict[Path, PrefixHeader]:
         try:
             names = [name for name in os.listdir(self._folder) if name.startswith(self._key)]  # noqa: PTH208

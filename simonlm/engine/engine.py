@@ -6,13 +6,17 @@ Call `prepare` from any thread, and all else from the thread that owns the conte
 import logging
 import secrets
 import time
+from concurrent.futures import wait
 from dataclasses import replace
 
 from simonlm.engine import speculative
 from simonlm.engine.backend import Context, KVCacheFull, LogitsRow, SequenceInput, Vocabulary
 from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS, schedule_tokens
 from simonlm.engine.disk_cache import DiskCache, PrefixFiles
+from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.generation import Generation
+from simonlm.engine.image_encoder import ImageEncoder
+from simonlm.engine.images import ImageToken
 from simonlm.engine.job import Job, JobFailure, Output
 from simonlm.engine.kv_cache_manager import KVCacheManager
 from simonlm.engine.memory_plan import EngineConfig
@@ -25,7 +29,7 @@ from simonlm.errors import SimonError, Unavailable
 log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.02
-"""How long a step with nothing to decode waits for a disk read or for a larger KV cache."""
+"""How long a step with nothing to decode waits for a disk read, an image or a larger KV cache."""
 DEFAULT_OPTIONS = EngineOptions()
 
 Batch = dict[Sequence, SequenceInput]
@@ -40,7 +44,9 @@ class Engine:
         options: EngineOptions = DEFAULT_OPTIONS,
         prefix_files: PrefixFiles | None = None,
         max_idle_jobs: int = MAX_IDLE_JOBS,
+        cores: FairLock | None = None,
     ) -> None:
+        """`cores` is held during each decode. A vision encoder on the same cores takes it too."""
         self.kv_cache = kv_cache = KVCacheManager(context, config.kv_tokens)
         self.costs = costs = StepCosts()
         self.prefill_step_seconds = PREFILL_STEP_SECONDS
@@ -53,6 +59,9 @@ class Engine:
             self._disk_cache = DiskCache(prefix_files, kv_cache, context, costs)
             kv_cache.before_eviction = self._disk_cache.save_evicted
         self._scheduler = Scheduler(kv_cache, self._disk_cache, config.parallel, max_idle_jobs)
+        self._image_encoder = ImageEncoder(prefix_files.for_images() if prefix_files else None)
+        self._cores = cores or FairLock()
+        self._image_ran_alone = False
 
     @property
     def busy(self) -> bool:
@@ -95,8 +104,11 @@ class Engine:
     def cancel(self, job: int) -> None:
         """Stop the job. The tokens that it has evaluated stay cached."""
         self._scheduler.remove(job)
+        self._image_encoder.cancel(job)
 
     def step(self) -> list[Output]:
+        if failures := self._collect_images():
+            return failures
         batch, fits = self._schedule()
         rows = self._decode(batch) if batch else None
         if rows is None:
@@ -113,10 +125,33 @@ class Engine:
             self._disk_cache.save_next()
 
     def close(self) -> None:
+        self._image_encoder.close()
         for sequence in list(self._scheduler.running):
             self._scheduler.retire(sequence)
         if self._disk_cache:
             self._disk_cache.save_all()
+
+    def _collect_images(self) -> list[Output]:
+        """Ask for the chunks that sequences have reached, and take those that are encoded."""
+        errors: dict[int, BaseException] = {}
+        for sequence in self._scheduler.running:
+            job = sequence.generation.job
+            if not job.image_chunks or sequence.encoded or not (chunk := sequence.next_chunk):
+                continue
+            encoding = sequence.encoding or self._image_encoder.submit(job, chunk)
+            sequence.encoding = encoding
+            if not encoding.done():
+                continue
+            if error := encoding.exception():
+                errors[job.id] = error
+            else:
+                sequence.encoded = encoding.result()
+                sequence.generation.stats.encoded += (
+                    0 if sequence.encoded.cached else chunk.layout.rows
+                )
+        return [
+            self._fail(job, _job_error(error, "encoding an image")) for job, error in errors.items()
+        ]
 
     def _schedule(self) -> tuple[Batch, bool]:
         """Return the next batch, and whether the running sequences fit in the KV cache."""
@@ -135,6 +170,12 @@ class Engine:
         if not fits and scheduler.running[0].pending > context.cells - kv_cache.used:
             return {}, False
         sequences = scheduler.next_batch()
+        if alone := self._image_to_run_alone(sequences):
+            return {alone: alone.next_input(min(alone.demand().tokens, context.max_batch))}, fits
+        if not (sequences := [sequence for sequence in sequences if _shares_batch(sequence)]):
+            encodings = [sequence.encoding for sequence in scheduler.running if sequence.encoding]
+            wait(encodings, WAIT_SECONDS, "FIRST_COMPLETED")
+            return {}, True
         counts, max_tokens = schedule_tokens(
             sequences, scheduler.running, self.costs, context.max_batch, self.prefill_step_seconds
         )
@@ -147,13 +188,21 @@ class Engine:
         speculative.propose(sequences, counts, min(max_tokens, kv_cache.free), context, self.costs)
         return {s: s.next_input(n) for s, n in zip(sequences, counts, strict=True) if n}, fits
 
+    def _image_to_run_alone(self, sequences: list[Sequence]) -> Sequence | None:
+        """An encoded chunk that needs a step of its own. Such steps alternate with the others."""
+        ready = (s for s in sequences if s.encoded and not _shares_batch(s))
+        alone = None if self._image_ran_alone else next(ready, None)
+        self._image_ran_alone = alone is not None
+        return alone
+
     def _decode(self, batch: Batch) -> list[LogitsRow] | None:
         """Return the logits, or None if the context has too few free cells for the batch."""
         size = sum(len(sequence_input.tokens) for sequence_input in batch.values())
-        began = time.perf_counter()
         try:
-            speculative.checkpoint_before_drafts(batch, self._context)
-            rows = self._context.decode(list(batch.values()))
+            with self._cores:
+                began = time.perf_counter()
+                speculative.checkpoint_before_drafts(batch, self._context)
+                rows = self._context.decode(list(batch.values()))
         except KVCacheFull:
             self.kv_cache.record_refused_batch(size)
             return None
@@ -168,11 +217,8 @@ class Engine:
             generation = sequence.generation
             try:
                 self._update_sequence(sequence, decoded, rows[row : row + decoded.n_outputs])
-            except SimonError as error:
-                failed[generation.job.id] = error
-            except Exception:
-                log.exception("job %d failed", generation.job.id)
-                failed[generation.job.id] = SimonError("sampling failed; the server's log says why")
+            except Exception as error:
+                failed[generation.job.id] = _job_error(error, "sampling")
             row += decoded.n_outputs
             if not sequence.prefilling:  # Forced tokens can exist before the prefill has ended.
                 outputs += generation.take_outputs()
@@ -184,15 +230,20 @@ class Engine:
         self, sequence: Sequence, decoded: SequenceInput, rows: list[LogitsRow]
     ) -> None:
         slot, stats = sequence.slot, sequence.generation.stats
+        start = len(slot.tokens)
         self.kv_cache.append(slot, decoded.tokens)
-        stats.evaluated += max(0, min(len(slot.tokens), slot.prompt_length) - decoded.position)
+        stats.evaluated += max(0, min(len(slot.tokens), slot.prompt_length) - start)
+        if sequence.encoded and ImageToken.of(slot.tokens[-1]).row + 1 == len(
+            sequence.encoded.embeddings
+        ):
+            sequence.encoding = sequence.encoded = None
         if sequence.prefilling and len(slot.tokens) in sequence.checkpoints:
             self.kv_cache.checkpoint(slot, keep=sequence.generation.job.checkpoints)
         if sequence.pending <= 0:
             sequence.prefilling = False
             stats.first_token_at = stats.first_token_at or time.monotonic()
         if (scorer := sequence.generation.prompt_scorer) and scorer.unscored:
-            scorer.add(decoded.position, rows)
+            scorer.add(start, rows)
             rows = [] if sequence.prefilling else rows[-1:]
         if rows:
             speculative.sample_and_verify(sequence, rows, self.kv_cache)
@@ -211,3 +262,17 @@ class Engine:
     def _fail(self, job: int, error: SimonError) -> JobFailure:
         self.cancel(job)
         return JobFailure(job, error)
+
+
+def _shares_batch(sequence: Sequence) -> bool:
+    """Whether the sequence's next tokens can be decoded now, beside other sequences'."""
+    if not sequence.generation.job.image_chunks or not (chunk := sequence.next_chunk):
+        return True
+    return bool(sequence.encoded) and chunk.layout.shares_batch
+
+
+def _job_error(error: BaseException, activity: str) -> SimonError:
+    if isinstance(error, SimonError):
+        return error
+    log.error("%s failed", activity, exc_info=error)
+    return SimonError(f"{activity} failed; the server's log says why")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from simonlm.engine.images import ImageChunk
 from simonlm.engine.phases import Phase, Piece
 from simonlm.errors import SimonError
 from simonlm.events import Logprob
@@ -43,6 +44,8 @@ class Job:
     min_indent: int = 0
     max_seconds: float = 0
     """line_limits.py describes these two."""
+    image_chunks: Mapping[int, ImageChunk] = field(default_factory=dict)
+    """The chunks that the prompt's negative tokens stand for, by their keys."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class GenerationStats:
     drafted: int = 0
     accepted: int = 0
     forced: int = 0
+    encoded: int = 0
+    """The image tokens that the vision encoder computed, since no cache had them."""
     admitted_at: float = 0.0
     first_token_at: float = 0.0
     wrote_banned_word: bool = False

@@ -10,15 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from simonlm.engine.backend import Context, KVCacheFull, State
+from simonlm.engine.images import ImageToken, cut_point
 
 MAX_CHECKPOINTS = 8
 BLOCK_CELLS = 256
 """The fewest cells that an eviction frees or a growth adds."""
 GROWTH_RETRY_SECONDS = 30
 """A failed growth stalls every stream, so it isn't tried again at once."""
+
+Value = TypeVar("Value")
 
 
 @dataclass(eq=False)
@@ -33,6 +36,12 @@ class Slot:
     busy: bool = False
     last_used: int = 0
     prompt_length: int = 0
+    skipped_positions: dict[int, int] = field(default_factory=dict)
+    """For each length at which an M-RoPE image ends, its cells less its positions."""
+
+    def position(self, length: int) -> int:
+        """The position of the token that follows the first `length`."""
+        return length - sum(n for at, n in self.skipped_positions.items() if at <= length)
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -41,6 +50,10 @@ def common_length(a: list[int], b: list[int]) -> int:
         while at + stride <= end and a[at : at + stride] == b[at : at + stride]:
             at += stride
     return at
+
+
+def _up_to(by_length: dict[int, Value], length: int) -> dict[int, Value]:
+    return {at: value for at, value in by_length.items() if at <= length}
 
 
 class KVCacheManager:
@@ -152,12 +165,18 @@ class KVCacheManager:
     def append(self, slot: Slot, tokens: list[int]) -> None:
         """Record tokens that the context has just evaluated."""
         cells = list(itertools.islice(self._serial, len(tokens)))
+        if min(tokens, default=0) < 0:
+            for length, token in enumerate(tokens, len(slot.tokens) + 1):
+                if token < 0 and (skipped := ImageToken.of(token).skipped_positions):
+                    slot.skipped_positions[length] = skipped
         slot.tokens += tokens
         slot.cells += cells
         self._refcounts.update(cells)
 
     def checkpoint(self, slot: Slot, keep: Collection[int]) -> None:
         """Checkpoint the slot. The few checkpoints at the lengths in `keep` are never dropped."""
+        if cut_point(slot.tokens, len(slot.tokens)) < len(slot.tokens):
+            return
         slot.checkpoints[len(slot.tokens)] = self._context.checkpoint(slot.id)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
             # Drop the checkpoint whose loss leaves the smallest gap, so the rest stay spread out.
@@ -171,23 +190,25 @@ class KVCacheManager:
         length = self._resumable_length(slot, length)
         if length == len(slot.tokens):
             return
-        if not length or self._context.can_rewind(slot.id, length):
-            self._context.rewind(slot.id, length)
-        elif not self._restore(slot, length, slot.checkpoints[length]):
+        position = slot.position(length)
+        if not length or self._context.can_rewind(slot.id, position):
+            self._context.rewind(slot.id, position)
+        elif not self._restore(slot, position, slot.checkpoints[length]):
             length = 0
         for cell in slot.cells[length:]:
             self._refcounts[cell] -= 1
             if not self._refcounts[cell]:
                 del self._refcounts[cell]
         del slot.tokens[length:], slot.cells[length:]
-        slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
+        slot.checkpoints = _up_to(slot.checkpoints, length)
+        slot.skipped_positions = _up_to(slot.skipped_positions, length)
 
     def roll_back(self, slot: Slot, count: int, temporary: dict[int, State]) -> None:
         """Drop rejected draft tokens. The `temporary` checkpoints displace none of the slot's."""
         own = slot.checkpoints
         slot.checkpoints = temporary | own
         self.rewind(slot, len(slot.tokens) - count)
-        slot.checkpoints = {at: state for at, state in own.items() if at <= len(slot.tokens)}
+        slot.checkpoints = _up_to(own, len(slot.tokens))
 
     def could_hold(
         self, needed: int, prefix: Iterable[int] = (), leaving: Collection[Slot] = ()
@@ -237,23 +258,31 @@ class KVCacheManager:
         return slot
 
     def _resumable_length(self, slot: Slot, length: int) -> int:
-        if length in (0, len(slot.tokens)) or self._context.can_rewind(slot.id, length):
+        length = cut_point(slot.tokens, length)
+        if not length or self._continues_at(slot, length):
             return length
         return max((at for at in slot.checkpoints if at <= length), default=0)
 
+    def _continues_at(self, slot: Slot, length: int) -> bool:
+        """Whether the slot can go on from `length` tokens without a checkpoint."""
+        is_end = length == len(slot.tokens)
+        return is_end or self._context.can_rewind(slot.id, slot.position(length))
+
     def _share(self, source: Slot, target: Slot, length: int) -> None:
-        self._context.share_prefix(source.id, target.id, length)
-        direct = length == len(source.tokens) or self._context.can_rewind(source.id, length)
-        if not (direct or self._restore(target, length, source.checkpoints[length])):
+        position = source.position(length)
+        self._context.share_prefix(source.id, target.id, position)
+        direct = self._continues_at(source, length)
+        if not (direct or self._restore(target, position, source.checkpoints[length])):
             return
         target.tokens, target.cells = source.tokens[:length], source.cells[:length]
-        target.checkpoints = {at: s for at, s in source.checkpoints.items() if at <= length}
+        target.checkpoints = _up_to(source.checkpoints, length)
+        target.skipped_positions = _up_to(source.skipped_positions, length)
         self._refcounts.update(target.cells)
 
-    def _restore(self, slot: Slot, length: int, checkpoint: State) -> bool:
+    def _restore(self, slot: Slot, position: int, checkpoint: State) -> bool:
         """A sliding window's checkpoint needs its own cells. Without them, empty the slot."""
         try:
-            self._context.rewind(slot.id, length, checkpoint)
+            self._context.rewind(slot.id, position, checkpoint)
         except KVCacheFull:
             self._context.rewind(slot.id, 0)
             return False

@@ -8,8 +8,9 @@ CPU, then whole layers. The KV cache starts at `initial_cells` and doubles up to
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from pathlib import Path
 
 from simonlm.engine.memory_layout import KV_BITS, Layer, Layout
 from simonlm.engine.options import EngineOptions
@@ -36,6 +37,14 @@ SPARE_VRAM_BYTES = 512 * 2**20
 """Extra VRAM to leave free when the KV cache is made larger than `n_ctx`."""
 GROWTH_COPY_RATIO = 2 / 3
 """A growing KV cache is copied through RAM. The last copy is a little over half its final size."""
+PROJECTOR_RESERVE_BYTES = 384 * 2**20
+"""Memory set aside for a vision encoder's compute buffers and an image's pixels."""
+
+
+def projector_bytes(mmproj: Path | None) -> int:
+    if mmproj and mmproj.exists():
+        return mmproj.stat().st_size + PROJECTOR_RESERVE_BYTES
+    return 0
 
 
 def slot_count(parallel: int, *, recurrent: bool) -> int:
@@ -97,6 +106,9 @@ class Footprint:
     def at(self, tokens: int) -> int:
         return self.fixed + tokens * self.per_token
 
+    def plus(self, size: int) -> "Footprint":
+        return Footprint(self.fixed + size, self.per_token)
+
     def tokens_in(self, free: int) -> float:
         """How many tokens fit in `free` bytes. The result is negative if `fixed` doesn't fit."""
         return (free - self.fixed) / max(self.per_token, 1)
@@ -118,6 +130,7 @@ class EngineConfig:
     ram: Footprint = Footprint()
     vram: Footprint = Footprint()
     """Dedicated VRAM only: on a GPU that shares the RAM, everything is counted in `ram`."""
+    mmproj_on_gpu: bool = False
 
 
 def plan_memory(
@@ -126,10 +139,12 @@ def plan_memory(
     free_ram: int,
     free_vram: int | Sequence[int],
     shares_ram: bool = False,
+    mmproj_bytes: int = 0,
 ) -> EngineConfig:
     """`free_vram` has a number for each GPU, and is 0 or empty where there is none.
 
     With `shares_ram`, as on a Mac, `free_vram` only caps the part of the RAM that the GPU may use.
+    An mmproj goes on the first GPU if all the layers still fit beside it, and else in RAM.
     """
     if options.n_ctx and options.kv_tokens and options.n_ctx > options.kv_tokens:
         raise ConfigError(
@@ -140,7 +155,15 @@ def plan_memory(
     if options.n_gpu_layers and not any(gpus):
         raise ModelError("n_gpu_layers asks for a GPU, but it has no free memory; free some")
     free_ram = min(free_ram, options.ram or free_ram)
-    return _Planner(info, options, free_ram, gpus, shares_ram).plan()
+    if mmproj_bytes and gpus and gpus[0] > mmproj_bytes:
+        in_ram = mmproj_bytes if shares_ram else 0
+        beside = [gpus[0] - mmproj_bytes, *gpus[1:]]
+        config = _Planner(info, options, free_ram - in_ram, beside, shares_ram).plan()
+        if config.on_gpu == 1:
+            ram, vram = config.ram.plus(in_ram), config.vram.plus(mmproj_bytes - in_ram)
+            return replace(config, ram=ram, vram=vram, mmproj_on_gpu=True)
+    config = _Planner(info, options, free_ram - mmproj_bytes, gpus, shares_ram).plan()
+    return replace(config, ram=config.ram.plus(mmproj_bytes))
 
 
 @dataclass(frozen=True)

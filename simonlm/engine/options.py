@@ -14,5 +14,6 @@ class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
     kv_type: KvType = "f16"
     lora: tuple[tuple[Path, float], ...] = ()
     """Each LoRA adapter's GGUF and scale."""
+    mmproj: Path | None = None
     ram: int | None = None
     """Bytes of RAM that other models leave. The OS counts their mapped weights as available."""

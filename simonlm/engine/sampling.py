@@ -31,7 +31,7 @@ class Sampler:
         self._bias_ids = np.fromiter(bias, np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
         self._repetition = settings.repetition_penalty or 1.0
-        self._seen = set(prompt) if self._repetition != 1 else set()
+        self._seen = {token for token in prompt if token >= 0} if self._repetition != 1 else set()
         self._output_counts: Counter[int] = Counter()
         penalised = self._repetition != 1 or settings.presence_penalty or settings.frequency_penalty
         self._has_bias_or_penalty = bool(penalised or bias)

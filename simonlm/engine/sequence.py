@@ -1,9 +1,12 @@
 """A running sequence: a generation together with its slot in the KV cache."""
 
+from concurrent.futures import Future
 from typing import NamedTuple
 
-from simonlm.engine.backend import SequenceInput, State
+from simonlm.engine.backend import ImageRows, SequenceInput, State
 from simonlm.engine.generation import Generation
+from simonlm.engine.image_encoder import Encoded
+from simonlm.engine.images import ImageChunk, ImageToken
 from simonlm.engine.kv_cache_manager import Slot
 
 CHECKPOINT_INTERVAL_TOKENS = 512
@@ -30,16 +33,33 @@ class Sequence:
         if needs_checkpoints:
             every, length = CHECKPOINT_INTERVAL_TOKENS, len(generation.tokens)
             self.checkpoints = {*generation.job.checkpoints, *range(every, length, every)}
+        self.encoding: Future[Encoded] | None = None
+        """The embeddings of `next_chunk`, once the engine has asked for them."""
+        self.encoded: Encoded | None = None
+        """The result of `encoding`. Without it, a sequence at an image sits out each step."""
 
     @property
     def pending(self) -> int:
         """The number of tokens that are not in the KV cache yet."""
         return len(self.generation.tokens) - len(self.slot.tokens)
 
+    @property
+    def next_chunk(self) -> ImageChunk | None:
+        """The image chunk that the next token to evaluate is part of, if any."""
+        token = self.generation.tokens[len(self.slot.tokens)] if self.pending > 0 else 0
+        return self.generation.job.image_chunks[ImageToken.of(token).chunk] if token < 0 else None
+
     def demand(self) -> Demand:
-        done = len(self.slot.tokens)
+        done, count = len(self.slot.tokens), self.pending
+        if chunk := self.next_chunk:
+            count = chunk.layout.rows - self._next_row if self.encoded else 0
+            if not chunk.layout.causal:
+                return Demand(count, self.prefilling)
+        elif self.generation.job.image_chunks:
+            tokens = self.generation.tokens
+            count = next((n for n in range(count) if tokens[done + n] < 0), count)
         to_checkpoint = (at - done for at in self.checkpoints if at > done)
-        return Demand(min([self.pending, *to_checkpoint]), self.prefilling)
+        return Demand(min([count, *to_checkpoint]), self.prefilling)
 
     def next_input(self, count: int) -> SequenceInput:
         done, generation = len(self.slot.tokens), self.generation
@@ -49,4 +69,19 @@ class Sequence:
             outputs = count
         if self.draft:  # More drafts will follow, and toggling backend sampling is slow.
             generation.candidates_only = False
-        return SequenceInput(self.slot.id, done, tokens, outputs, generation.candidates_only)
+        position, image = self.slot.position(done), self._image_rows(count)
+        return SequenceInput(
+            self.slot.id, position, tokens, outputs, generation.candidates_only, image
+        )
+
+    @property
+    def _next_row(self) -> int:
+        return ImageToken.of(self.generation.tokens[len(self.slot.tokens)]).row
+
+    def _image_rows(self, count: int) -> ImageRows | None:
+        if not (self.encoded and (chunk := self.next_chunk)):
+            return None
+        first, layout = self._next_row, chunk.layout
+        rows, start = slice(first, first + count), self.slot.position(len(self.slot.tokens) - first)
+        positions = layout.offsets[rows] + start * layout.moves[rows]
+        return ImageRows(self.encoded.embeddings[rows], positions, layout.causal)

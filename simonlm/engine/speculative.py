@@ -123,7 +123,9 @@ class NgramDrafter:
     """Prompt lookup. Tokens are held as a string's characters, which Python searches quickly."""
 
     def __init__(self, prompt: Iterable[int], prediction: tuple[int, ...]) -> None:
-        self._text = "".join(map(chr, prediction)) + SEPARATOR + "".join(map(chr, prompt))
+        # A draft never holds an image's tokens, which are negative.
+        text = "".join(chr(token) if token >= 0 else SEPARATOR for token in prompt)
+        self._text = "".join(map(chr, prediction)) + SEPARATOR + text
         self._next = 0
         """The index in `_text` of the token that is expected next."""
         self._matched = MATCH_LENGTH_BUCKETS[-1] if prediction else 0

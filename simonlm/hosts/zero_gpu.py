@@ -7,13 +7,15 @@ import math
 import re
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing, closing, nullcontext
+from contextlib import aclosing, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import cast
 
 import gradio
 import spaces
 
+from simonlm.attachments import attachments_in
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
@@ -24,12 +26,14 @@ from simonlm.service.target import Generate, Target
 from simonlm.settings import Settings
 from simonlm.worker.in_process import InProcessModel
 from simonlm.worker.messages import FetchedModel, JobOutput, LoadRequest
-from simonlm.worker.worker import fetch_model
+from simonlm.worker.worker import fetch_mmproj, fetch_model
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_TOKENS = 2048
 """A GPU call must state its duration, so a reply can't default to the rest of the context."""
+
+ATTACHMENT_SECONDS = 3
 
 _loaded: list[InProcessModel] = []
 """The model that is loaded in the forked process, which ZeroGPU may reuse for the next call."""
@@ -40,6 +44,8 @@ def estimate_seconds(load: LoadRequest, request: ChatRequest | Query) -> int:
     gigabytes = load.path.stat().st_size / 1e9
     cold_start = 10 + 2 * gigabytes
     prefill = len(repr(request)) / 3 * (0.2 + 0.03 * gigabytes) / 1000
+    if isinstance(request, ChatRequest):
+        prefill += ATTACHMENT_SECONDS * len(attachments_in(request))
     tokens = (request.max_tokens or 0) * request.n**0.5 if isinstance(request, ChatRequest) else 0
     return math.ceil(cold_start + prefill + tokens * (8 + 1.2 * gigabytes) / 1000)
 
@@ -78,6 +84,9 @@ class ZeroGpuTarget(Target):
         """Only fetch the model. A download inside a GPU call would spend a visitor's quota."""
         if not self._fetched:
             self._fetched = await fetch_model(self.entry, self._settings, lambda _: None)
+            if self.sees and not self._fetched.mmproj:
+                with suppress(SimonError):  # Without its mmproj the model still answers text.
+                    await fetch_mmproj(self.entry, self._settings, lambda _: None)
 
     def _acquire(self, *_: object) -> nullcontext[Generate]:
         return nullcontext(self._generate)
@@ -109,7 +118,9 @@ class ZeroGpuTarget(Target):
         try:
             await self.load()
             assert self._fetched
-            load = LoadRequest(self.name, self._fetched.path, self.entry, self._settings)
+            entry, settings = self.entry, self._settings
+            projector = mmproj.on_disk(entry, settings)
+            load = LoadRequest(self.name, self._fetched.path, entry, settings, mmproj=projector)
             # ZeroGPU reads the context variables to learn which visitor's quota to charge.
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(forward_outputs, load), daemon=True).start()

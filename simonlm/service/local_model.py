@@ -9,6 +9,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import CantFetch, SimonError
 from simonlm.service.memory_budget import Reservation
+from simonlm.service.mmproj_download import MmprojDownload
 from simonlm.service.target import Backoff
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
@@ -39,6 +40,7 @@ class LocalModel:
     thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
     """Tells the process that is fetching or loading the model what share of the cores to use."""
     progress: Progress | None = None
+    mmproj: MmprojDownload = field(default_factory=MmprojDownload)
     failure: SimonError | None = None
     failed_at: float = 0.0
     queued: set[Ticket] = field(default_factory=set)

@@ -4,9 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
-from simonlm.errors import SimonError, TooLarge
-from simonlm.queries import Answer, Embed, Query, Rerank
-from simonlm.request import ChatRequest
+from simonlm.attachments import attachments_in, replace_attachments
+from simonlm.catalogue import mmproj
+from simonlm.errors import BadRequest, SimonError, TooLarge, Unavailable
+from simonlm.queries import Answer, CountPictures, Embed, Query, Rerank
+from simonlm.request import Attachment, ChatRequest
+from simonlm.service.local_model import LocalModel
+from simonlm.service.mmproj_download import MAX_DOWNLOAD_WAIT_SECONDS
 from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.pool import ModelPool
 from simonlm.service.pull import download
@@ -16,13 +20,17 @@ from simonlm.settings import Settings
 
 FETCH_RETRY_SECONDS = 600
 SMALL_DOWNLOAD_BYTES = 10**9
-MAX_DOWNLOAD_WAIT_SECONDS = 55
 
 
 class LocalTarget(Target):
     def __init__(self, name: str, pool: ModelPool, settings: Settings) -> None:
-        self._pool, self._model = pool, pool.models[name]
-        super().__init__(name, self._model.entry, settings)
+        self._pool, self._first_model = pool, pool.models[name]
+        super().__init__(name, self._first_model.entry, settings)
+
+    @property
+    def _model(self) -> LocalModel:
+        """The pool replaces a model whose mmproj has arrived."""
+        return self._pool.models.get(self.name, self._first_model)
 
     @property
     def ready(self) -> bool:
@@ -45,7 +53,7 @@ class LocalTarget(Target):
             n_ctx,
             min(filter(None, caps), default=None),
             self.entry.aliases,
-            progress=model.progress,
+            progress=model.progress or model.mmproj.progress,
             problem=str(model.failure or ""),
             jobs=len(model.queued) + (worker.jobs if worker else 0),
             info=model.fetched.info if model.fetched else None,
@@ -79,11 +87,46 @@ class LocalTarget(Target):
         async with self._pool.lease(self.name, None, keep_alive) as worker:
             return await worker.ask(query)
 
+    async def _with_attachments_ready(
+        self, request: ChatRequest, on_download: OnDownload
+    ) -> ChatRequest:
+        request = await super()._with_attachments_ready(request, on_download)
+        if not attachments_in(request):
+            return request
+        if self._lacks_mmproj():
+            # This also converts a model, with its mmproj, and refuses a broken file.
+            async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
+                pictures = await worker.ask(CountPictures(request))
+            if pictures.value and self._lacks_mmproj():
+                request = await self._wait_for_mmproj(request, on_download)
+        self._pool.load_again_if_mmproj_changed(self.name)
+        return request
+
+    def _lacks_mmproj(self) -> bool:
+        return self.sees is not False and not mmproj.on_disk(self.entry, self._settings)
+
+    async def _wait_for_mmproj(self, request: ChatRequest, on_download: OnDownload) -> ChatRequest:
+        """If it doesn't come, a request whose images are all optional goes on without them."""
+        try:
+            await self._model.mmproj.wait(self.name, self.entry, self._settings, on_download)
+        except Unavailable as error:
+            reason = str(error)
+
+            def leave_out_image(attachment: Attachment) -> list[Attachment]:
+                if attachment.kind == "image":
+                    raise BadRequest(reason)
+                return [attachment]
+
+            try:
+                return replace_attachments(request, leave_out_image)
+            except BadRequest:
+                raise error from None
+        return request
+
     async def _wait_for_small_download(self) -> None:
         """A reply that can't stream has no heartbeats, so it waits only as long as clients do."""
-        with suppress(
-            TimeoutError, SimonError
-        ):  # The lease then reports the state, or the failure.
+        # After a timeout or a failure, the lease reports the model's state.
+        with suppress(TimeoutError, SimonError):
             async with asyncio.timeout(MAX_DOWNLOAD_WAIT_SECONDS):
                 async with aclosing(download(self._pool, self.name)) as reports:
                     async for progress in reports:

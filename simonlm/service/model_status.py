@@ -52,6 +52,7 @@ class ModelStatus:
     expected_n_ctx: int | None = None
     """`n_ctx`, or before a load what it will be if the memory allows. It needs `info`."""
     modified_at: float | None = None
+    vision: bool = False
 
 
 def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:

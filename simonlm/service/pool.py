@@ -13,8 +13,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
+from simonlm.engine.memory_plan import projector_bytes
 from simonlm.errors import (
     CantFetch,
     LoadCancelled,
@@ -64,11 +66,18 @@ class ModelPool:
                     model.entry = entry
             self.models[name] = model
         for model in previous.values():
-            model.stop_reason = "since its entry has changed or gone"
-            if model.loading:
-                model.loading.cancel()
-            self._retired.append(model)
+            self._retire(model, "since its entry has changed or gone")
         self._usage_changed.set()
+
+    def load_again_if_mmproj_changed(self, name: str) -> None:
+        """A new process plans its memory with the mmproj. The old one finishes its replies."""
+        model = self.models.get(name)
+        if model and model.fetched and not self._has_current_mmproj(model.entry, model.fetched):
+            self.models[name] = LocalModel(
+                name, model.entry, loads=model.loads, restarts=model.restarts
+            )
+            self._retire(model, "to load it with its mmproj")
+            self._usage_changed.set()
 
     @asynccontextmanager
     async def lease(
@@ -113,6 +122,7 @@ class ModelPool:
         """Cancel any download or load. A busy model is unloaded later, when its replies end."""
         model = self.models[name]
         model.stop_reason = "as asked"
+        model.mmproj.cancel()
         if loading := model.loading:
             loading.cancel()
             await asyncio.wait([loading])
@@ -121,11 +131,22 @@ class ModelPool:
 
     async def close(self, reason: SimonError) -> None:
         self._close_reason = reason
-        tasks = [t for t in (self._idle_unloader, *(m.loading for m in self._all())) if t]
+        fetches = [task for m in self._all() for task in (m.loading, m.mmproj.task)]
+        tasks = [task for task in (self._idle_unloader, *fetches) if task]
         for task in tasks:
             task.cancel()
         closing = [model.worker.close(reason) for model in self._all() if model.worker]
         await asyncio.gather(*tasks, *closing, *self._exiting, return_exceptions=True)
+
+    def _retire(self, model: LocalModel, why: str) -> None:
+        model.stop_reason = why
+        model.mmproj.cancel()
+        if model.loading:
+            model.loading.cancel()
+        self._retired.append(model)
+
+    def _has_current_mmproj(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
+        return fetched.mmproj == mmproj.on_disk(entry, self._settings)
 
     def _refuse_if_full(self, model: LocalModel) -> None:
         if model.worker and model.loaded and not model.draining:
@@ -226,7 +247,7 @@ class ModelPool:
         return model.fetched
 
     def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
-        if fetched.outdated:
+        if fetched.outdated or not self._has_current_mmproj(entry, fetched):
             return False
         # If `path` is a folder, it may now hold another GGUF, or new safetensors to convert.
         return not entry.path or path_on_disk(entry, self._settings) == fetched.path
@@ -236,6 +257,7 @@ class ModelPool:
         info, settings = fetched.info, self._settings
         default_ctx = info.default_n_ctx(settings.kv_tokens)
         size = info.min_bytes(model.entry.n_ctx_under(settings) or default_ctx)
+        size += projector_bytes(fetched.mmproj)
         cpu_only = info.layout.input_bytes
         try:
             while model.queued:
@@ -256,7 +278,9 @@ class ModelPool:
 
     async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))
-        load = LoadRequest(model.name, fetched.path, model.entry, self._settings, ram)
+        load = LoadRequest(
+            model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj
+        )
         model.worker_starting = True
         self._divide_cores()
         inspector, model.inspector = model.inspector, None

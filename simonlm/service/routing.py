@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from simonlm.attachments import has_images, needs_vision
 from simonlm.errors import (
+    CantSee,
     LoadCancelled,
     NotReady,
     Overloaded,
@@ -16,7 +18,7 @@ from simonlm.errors import (
     Unavailable,
 )
 from simonlm.events import Done, Event, Events, Started, Waiting
-from simonlm.queries import Answer, Query
+from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
 from simonlm.service.search import TIMEOUT_SECONDS, RequestSearch
 from simonlm.service.target import Target
@@ -35,7 +37,8 @@ class RoutedChat:
     def __init__(
         self, targets: Sequence[Target], request: ChatRequest, search: RequestSearch
     ) -> None:
-        self._targets, self._request, self._search = targets, request, search
+        self._targets = targets = _in_order_for(request, targets)
+        self._request, self._search = request, search
         self._failures: list[SimonError] = []
         self._current_name = targets[0].name
         self._download_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -65,7 +68,9 @@ class RoutedChat:
             remaining = self._targets[index + 1 :]
             fallbacks = [other for other in remaining if not other.skip_reason]
             # Download a fallback only if the earlier targets are down, not just busy or too small.
-            if not target.ready and any(not _is_down(error) for error in self._failures):
+            if not target.ready and not all(
+                _is_down(e) or isinstance(e, CantSee) for e in self._failures
+            ):
                 continue
             if fallbacks and (skip_reason := target.skip_reason):
                 self._failures.append(skip_reason)
@@ -79,7 +84,7 @@ class RoutedChat:
                 timeout = target.entry.first_token_seconds or default
             try:
                 return await self._try(target, any(other.ready for other in fallbacks), timeout)
-            except (Unavailable, Overloaded, PromptTooLong) as error:
+            except (Unavailable, Overloaded, PromptTooLong, CantSee) as error:
                 self._failures.append(error)
                 if fallbacks:
                     log.warning("%s. Trying %s.", error, fallbacks[0].name)
@@ -119,6 +124,8 @@ class RoutedChat:
 
 async def route_query(targets: Sequence[Target], query: Query, via: tuple[str, ...]) -> Answer:
     """Fall back only from a target that is down, since token ids and embeddings differ by model."""
+    if isinstance(query, Count):
+        targets = _in_order_for(query.request, targets)
     failures: list[SimonError] = []
     any_usable = not all(target.skip_reason for target in targets)
     for target in targets:
@@ -135,8 +142,19 @@ async def route_query(targets: Sequence[Target], query: Query, via: tuple[str, .
     raise _route_error(failures)
 
 
+def _in_order_for(request: ChatRequest, targets: Sequence[Target]) -> Sequence[Target]:
+    """Targets that can't see are passed over, or come last if the images can be left out."""
+    if not has_images(request):
+        return targets
+    seeing = [target for target in targets if target.sees is not False]
+    if seeing and needs_vision(request):
+        return seeing
+    return [*seeing, *(target for target in targets if target not in seeing)]
+
+
 def _route_error(failures: list[SimonError]) -> SimonError:
     """Pick a failure that the client can act on, or else combine all of them."""
+    failures = [error for error in failures if not isinstance(error, CantSee)] or failures[:1]
     for kind in (Overloaded, PromptTooLong, RoutingLoop):
         if found := [error for error in failures if isinstance(error, kind)]:
             return found[0]

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.errors import BadRequest, CantFetch, LoadCancelled, ModelError, SimonError
+from simonlm.errors import BadRequest, CantFetch, CantSee, LoadCancelled, ModelError, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Count, Embed, Query, Rerank
 from simonlm.request import ChatRequest
@@ -117,7 +117,7 @@ class Service:
         await self._pool.close(reason)
 
     async def chat(self, request: ChatRequest) -> Events:
-        with self.metrics.record_request() as record:
+        with self.metrics.record_request() as record, self._naming_a_vision_model():
             _check_limits(request, self._settings)
             route = self._route(request.model)
             chat = RoutedChat(route, request, RequestSearch(self.search, request))
@@ -136,7 +136,7 @@ class Service:
                     yield event
 
     async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
-        with self.metrics.record_request() as record:
+        with self.metrics.record_request() as record, self._naming_a_vision_model():
             if isinstance(query, Count):
                 _check_limits(query.request, self._settings)
             own_route = {Embed: EMBEDDINGS, Rerank: RERANK}.get(type(query))
@@ -226,11 +226,31 @@ class Service:
             reranks=reranks,
             ready=target.ready,
             expected_n_ctx=status.n_ctx or default_n_ctx,
+            vision=bool(target.sees),
             modified_at=stamps[0][2] / 1e9 if stamps else None,
         )
         if members := self._catalogue.routes.get(name):
-            return replace(status, route=members, aliases=())
+            vision = any(self._targets[member].sees for member in members)
+            return replace(status, route=members, aliases=(), vision=vision)
         return status
+
+    @contextmanager
+    def _naming_a_vision_model(self) -> Iterator[None]:
+        try:
+            yield
+        except CantSee as error:
+            # An upstream is only assumed to see, unless its entry says so.
+            seeing = [
+                target
+                for target in self._targets.values()
+                if target.sees
+                and not target.entry.hidden
+                and target.name not in str(error)
+                and (target.entry.vision or not target.entry.url)
+            ]
+            best = max(seeing, key=lambda target: target.ready, default=None)
+            advice = f"name {best.name}, which can" if best else "name a vision model"
+            raise CantSee(f"{error}; {advice}", error.param) from None
 
     def _first_ready(self, name: str) -> Target:
         return next((target for target in self._route(name) if target.ready), self._primary(name))

@@ -1,23 +1,28 @@
 """`Target`, the base class of local and remote models, and `Backoff` for those that fail."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 
+from simonlm.attachments import attachments_in, replace_attachments
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.errors import Overloaded, SimonError
+from simonlm.errors import BadRequest, CantSee, Overloaded, SimonError
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Count, Query
-from simonlm.request import ChatRequest, Message
+from simonlm.request import Attachment, ChatRequest, Message
 from simonlm.service.model_status import ModelState, ModelStatus, path_on_disk
 from simonlm.service.search import RequestSearch
+from simonlm.service.url_fetching import with_urls_fetched
 from simonlm.settings import Settings
 
 OnDownload = Callable[[], None] | None
 """Called when a request starts to wait for a download. Pass None to raise `NotReady` instead."""
 Generate = Callable[[ChatRequest], Events]
+URL_SCHEMES = ("data:", "http://", "https://")
 MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 2.0, 60.0
 
 
@@ -33,6 +38,11 @@ class Target(ABC):
     def ready(self) -> bool:
         """Whether the target can answer without a download."""
         return path_on_disk(self.entry, self._settings) is not None
+
+    @property
+    def sees(self) -> bool | None:
+        """Whether the target takes images, or None if only a request can tell."""
+        return mmproj.sees(self.entry, self._settings)
 
     @property
     def skip_reason(self) -> SimonError | None:
@@ -59,6 +69,8 @@ class Target(ABC):
         self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
     ) -> Events:
         request = self._with_defaults(request)
+        if attachments_in(request):
+            request = await self._with_attachments_ready(request, on_download)
         # The search is awaited only after `_acquire`, so that it runs while the model loads.
         async with self._acquire(request, search, on_download) as generate:
             events = generate(await search.added_to(request))
@@ -71,7 +83,10 @@ class Target(ABC):
 
     async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
         if isinstance(query, Count):
-            query = replace(query, request=self._with_defaults(query.request))
+            request = self._with_defaults(query.request)
+            if attachments_in(request):
+                request = await self._with_attachments_ready(request, None)
+            query = replace(query, request=request)
         return await self._answer(query, via)
 
     @abstractmethod
@@ -82,6 +97,31 @@ class Target(ABC):
 
     @abstractmethod
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer: ...
+
+    async def _with_attachments_ready(
+        self, request: ChatRequest, on_download: OnDownload
+    ) -> ChatRequest:
+        """Refuse or leave out what a local model can't read, before it is loaded for nothing."""
+        blind = self.sees is False
+
+        def check(attachment: Attachment) -> list[Attachment]:
+            self._check_attachment(attachment, blind)
+            if not attachment.url:
+                raise BadRequest("this server keeps no files; send the content, as base64")
+            is_fetched = attachment.kind == "file" and not attachment.url.startswith("data:")
+            if attachment.kind not in ("image", "pdf") and not is_fetched:
+                what = "this type of file" if attachment.kind == "file" else attachment.kind
+                raise BadRequest(f"{self.name} can't read {what}; send text, an image or a PDF")
+            return [attachment]
+
+        request = await asyncio.to_thread(replace_attachments, request, check)
+        return await with_urls_fetched(request, self._settings)
+
+    def _check_attachment(self, attachment: Attachment, blind: bool) -> None:
+        if attachment.kind == "image" and blind:
+            raise CantSee(f"{self.name} can't see images")
+        if attachment.url and not attachment.url[:8].lower().startswith(URL_SCHEMES):
+            raise BadRequest("only `data:` and `http` URLs are read; send the content, as base64")
 
     def _with_defaults(self, request: ChatRequest) -> ChatRequest:
         """Fill in the model's defaults from models.toml, and cap `temperature` and `max_tokens`."""

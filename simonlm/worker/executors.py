@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
 
+from simonlm.attachments import attachments_in
 from simonlm.engine.cancellation import Cancelled, cancel_event
 from simonlm.errors import SimonError
 from simonlm.queries import Count, Detokenize, Embed, Query, Rerank, Tokenize
@@ -83,7 +84,9 @@ def client_error(error: BaseException, job: int) -> SimonError:
 def executor_for(request: ChatRequest | Query) -> Kind:
     if isinstance(request, Count):
         request = request.request
-    if _size(request) > MAX_SMALL_REQUEST_CHARS:
+    # A small file can take seconds to decode.
+    has_attachments = isinstance(request, ChatRequest) and attachments_in(request)
+    if has_attachments or _size(request) > MAX_SMALL_REQUEST_CHARS:
         return "large"
     # A few bytes of schema or grammar can take seconds to compile, and `_size` skips nested JSON.
     if isinstance(request, ChatRequest) and (

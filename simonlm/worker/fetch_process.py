@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from simonlm import logs
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.fetch import fetch
+from simonlm.catalogue.fetch import fetch, on_disk
 from simonlm.catalogue.progress import FetchCallbacks, Progress
 from simonlm.engine import machine
 from simonlm.engine.llama.library import binding
@@ -39,11 +40,14 @@ def fetch_and_inspect(
 
     callbacks = FetchCallbacks(report, check_weights_fit)
     try:
+        is_new = not on_disk(entry, settings)
         path = fetch(entry, settings, callbacks)
     except CantFetch:
         raise
     except ModelError as error:
         raise CantFetch(str(error)) from None
+    if is_new:
+        mmproj.look_up_quietly(entry, settings)
     return inspect(path, entry, settings)
 
 
@@ -51,7 +55,7 @@ def main() -> None:
     parent = ParentConnection()
     if (task := parent.receive()) is None:
         return
-    entry, settings = task
+    entry, settings = task.entry, task.settings
     logs.configure(settings.log_level, settings.log_json)
     # An exception, unlike a kill, lets the download and the converter remove their scratch files.
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -67,7 +71,10 @@ def main() -> None:
             parent.send(progress)
 
     try:
-        parent.send(fetch_and_inspect(entry, settings, report))
+        if task.mmproj:
+            parent.send([mmproj.fetch(entry, settings, FetchCallbacks(report))])
+        else:
+            parent.send(fetch_and_inspect(entry, settings, report))
     except SimonError as error:
         parent.send(error)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import format_size
 from simonlm.engine import machine
@@ -22,7 +23,7 @@ def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
     check_fits(info, entry, settings)
     gpus = dedicated_gpus(entry, settings)
     free_vram, vram = sum(gpu.free_bytes for gpu in gpus), sum(gpu.total_bytes for gpu in gpus)
-    return FetchedModel(path, info, free_vram, vram, stamps)
+    return FetchedModel(path, info, free_vram, vram, stamps, mmproj.on_disk(entry, settings))
 
 
 def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:

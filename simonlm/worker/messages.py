@@ -1,6 +1,6 @@
 """The messages between the server and its child processes. ipc.py carries them.
 
-A fetch process gets `(ModelEntry, Settings)`, reports `Progress` and answers with `FetchedModel`.
+A fetch process gets `Fetch`, reports `Progress` and answers with `FetchedModel` or an mmproj.
 A model process may first get `Inspect`, which it also answers with `FetchedModel`. It gets
 `LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel` and `PrefillHint`,
 and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any time, answers with
@@ -40,11 +40,20 @@ class FetchedModel:
     total_vram: int
     stamps: tuple[object, ...]
     """The inode, size and mtime of each of the GGUF's files, taken before `info` was read."""
+    mmproj: Path | None = None
 
     @property
     def outdated(self) -> bool:
         """Whether the GGUF has since been replaced or removed."""
         return file_stamps(self.path) != self.stamps
+
+
+@dataclass(frozen=True)
+class Fetch:
+    entry: ModelEntry
+    settings: Settings
+    mmproj: bool = False
+    """Whether to fetch the mmproj of a model that is on disk, in place of the model."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class LoadRequest:
     entry: ModelEntry
     settings: Settings
     ram: int | None = None
+    mmproj: Path | None = None
 
     @property
     def options(self) -> EngineOptions:
@@ -79,7 +89,9 @@ class LoadRequest:
         values["n_gpu_layers"] = entry.gpu_layers_under(settings)
         ram = self.ram or settings.max_memory_bytes
         lora = tuple((adapter.path, adapter.scale) for adapter in entry.lora)
-        return EngineOptions(**values, kv_type=entry.kv_type, lora=lora, ram=ram)
+        return EngineOptions(
+            **values, kv_type=entry.kv_type, lora=lora, mmproj=self.mmproj, ram=ram
+        )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
+from simonlm.chat.media.reader import MediaConfig
 from simonlm.chat.output_parser import OutputParser
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS
@@ -20,7 +21,7 @@ from simonlm.engine.job import JobFailure
 from simonlm.engine.llama.model import Model
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
-from simonlm.queries import Answer, Count, Embed, Query, Render, Rerank
+from simonlm.queries import Answer, Count, CountPictures, Embed, Query, Render, Rerank
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.executors import Executors, executor_for
@@ -74,8 +75,9 @@ class Runner:
             capped = min(sampling.temperature or 0, entry.temperature_cap)
             sampling = replace(sampling, temperature=capped)
         template = read_text(entry.template) if entry.template else model.template
+        media = MediaConfig(model.projector, entry.image_max_tokens, settings)
         config = ChatConfig(
-            load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox
+            load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox, media
         )
         self._inputs = InputProcessor(config, model.vocabulary)
         for warning in self._inputs.warnings:
@@ -87,7 +89,13 @@ class Runner:
             files = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
         self._engine = Engine(
-            model.context, model.vocabulary, model.config, options, files, self._max_idle_jobs
+            model.context,
+            model.vocabulary,
+            model.config,
+            options,
+            files,
+            self._max_idle_jobs,
+            model.cores,
         )
         # Keep prefill steps well under `hang_seconds`, or a slow one would get this process killed.
         self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)
@@ -204,6 +212,8 @@ class Runner:
             raise BadRequest(f"{self._name} is no reranker; name ms-marco-minilm-l6-v2", "model")
         if isinstance(query, Render):
             return self._inputs.render(query.request)
+        if isinstance(query, CountPictures):
+            return self._inputs.media.count_pictures(query.request)
         if isinstance(query, Count):
             return self._inputs.count(query.request)
         return answer_token_query(query, self._model.vocabulary)

@@ -24,6 +24,7 @@ from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
     Cancel,
     Description,
+    Fetch,
     FetchedModel,
     FinalOutput,
     Heartbeat,
@@ -68,14 +69,27 @@ async def fetch_model(
     report: Callable[[Progress], None],
     shares: ThreadShareSender | None = None,
 ) -> FetchedModel:
-    watchdog = _Watchdog("fetching", settings)
+    return cast(FetchedModel, await _fetch(Fetch(entry, settings), report, shares))
+
+
+async def fetch_mmproj(
+    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
+) -> Path | None:
+    """None if the model's repository has no mmproj."""
+    (path,) = await _fetch(Fetch(entry, settings, mmproj=True), report, None)
+    return cast(Path | None, path)
+
+
+async def _fetch(
+    task: Fetch, report: Callable[[Progress], None], shares: ThreadShareSender | None
+) -> Any:
     child = await _spawn("fetch_process")
     try:
-        fetched = await _ask(child, (entry, settings), watchdog, shares, report)
+        answer = await _ask(child, task, _Watchdog("fetching", task.settings), shares, report)
     except _ChildDied as error:
         raise CantFetch(str(error)) from None
     await child.close()
-    return cast(FetchedModel, fetched)
+    return answer
 
 
 async def inspect_model(

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from simonlm.attachments import content_of, segments
 from simonlm.errors import BadRequest
 from tests.api.test_compat_fields import chat, message, response
 from tests.support.conversation import called, result
@@ -56,10 +57,9 @@ def test_a_search_is_for_the_typed_question_and_never_for_an_attachment():
     assert chat(web_search_options={"query": "tides"}).search_query == "tides"
 
 
-def test_a_pdf_is_still_refused_by_name():
-    source = {"type": "base64", "media_type": "application/pdf", "data": ENCODED}
-    with pytest.raises(BadRequest, match="'document' and isn't plain text"):
-        message(messages=user([{"type": "document", "source": source}]))
+def test_a_block_of_an_unknown_type_is_refused_by_name():
+    with pytest.raises(BadRequest, match="'hologram' and holds no text"):
+        message(messages=user([{"type": "hologram", "attachments": [{"url": "file:///"}]}]))
 
 
 @pytest.mark.parametrize(
@@ -106,18 +106,40 @@ def test_what_an_sdk_adds_to_a_text_part_is_not_shown_to_the_model(part):
         assert chat(messages=sent).messages[0].content == CODE
 
 
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}}
+
+
 @pytest.mark.parametrize(
-    "block",
+    ("kind", "block"),
     [
-        {"type": "media", "mediaType": "image/png", "data": ENCODED},
-        {"type": "image", "image": ENCODED},
-        {"type": "file", "source_type": "base64", "mime_type": "application/pdf", "data": ENCODED},
-        {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{ENCODED}"}},
+        ("image", IMAGE),
+        ("image", {"type": "document", "source": {"type": "content", "content": [IMAGE]}}),
+        ("image", {"type": "media", "mediaType": "image/png", "data": ENCODED}),
+        ("image", {"type": "image", "image": ENCODED}),
+        ("image", {"type": "image_url", "image_url": f"data:image/png;base64,{ENCODED}"}),
+        ("image", {"type": "resource", "resource": {"mimeType": "image/png", "blob": ENCODED}}),
+        (
+            "pdf",
+            {"type": "document", "source": IMAGE["source"] | {"media_type": "application/pdf"}},
+        ),
+        ("pdf", {"type": "input_file", "filename": "a.pdf", "file_data": ENCODED}),
+        ("pdf", {"type": "file", "base64": ENCODED, "mime_type": "application/pdf"}),
+        ("audio", {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{ENCODED}"}}),
     ],
 )
-def test_media_in_a_result_is_left_out_with_a_warning(block):
-    request = chat(messages=[result("c", [block])])
-    assert ENCODED not in request.messages[0].content and request.warnings
+def test_media_is_attached_in_a_message_and_is_optional_in_a_result(kind, block):
+    in_result = [{"type": "tool_result", "tool_use_id": "c", "content": [block]}]
+    for request in (
+        chat(messages=user([block])),
+        response(input=user([block])),
+        message(messages=user(in_result)),
+        chat(messages=[result("c", [block])]),
+        response(input=[{"type": "function_call_output", "call_id": "c", "output": [block]}]),
+    ):
+        (turn,) = request.messages
+        (attachment,) = segments(turn)
+        assert (attachment.kind, content_of(attachment)) == (kind, CODE.encode())
+        assert attachment.optional == (turn.role == "tool")
 
 
 @pytest.mark.parametrize("key", ["image_url", "inline_data"])
@@ -151,9 +173,9 @@ def test_a_name_of_any_type_is_accepted(given, name):
     assert chat(messages=[user("Hi")[0] | {"name": given}]).messages[0].name == name
 
 
-def test_ollamas_message_fields_are_read_or_warned_of():
+def test_ollamas_message_fields_are_read():
     request = chat(messages=[{"role": "assistant", "thinking": "Hm.", "images": ["AAAA"]}])
-    assert request.messages[0].reasoning == "Hm." and "`images`" in request.warnings[0]
+    assert request.messages[0].reasoning == "Hm." and request.messages[0].attachments[0].optional
 
 
 def test_a_real_model_sees_a_document_a_results_data_and_the_speakers(server):

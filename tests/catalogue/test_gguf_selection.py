@@ -2,7 +2,7 @@
 
 import pytest
 
-from simonlm.catalogue.gguf_selection import choose_gguf
+from simonlm.catalogue.gguf_selection import choose_gguf, choose_mmproj
 
 
 @pytest.mark.parametrize(
@@ -47,3 +47,20 @@ def test_with_no_quant_named_the_most_useful_model_is_chosen(chosen, others):
 def test_a_draft_model_is_never_chosen_in_place_of_a_missing_model():
     assert choose_gguf(["eagle3-m-Q8_0.gguf", "m-MXFP4.gguf"], "Q8_0") is None
     assert choose_gguf(["mtp-m-Q8_0.gguf", "mmproj-F16.gguf"], None) is None
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"], "mmproj-F16.gguf"),
+        (["mmproj-model-f16.gguf", "gem-2b-Q8_0.gguf"], "mmproj-model-f16.gguf"),
+        (["mmproj-F16.gguf", "other-Q8_0.gguf"], None),
+        (
+            ["mmproj-Gem-2B-Q8_0.gguf", "mmproj-other-f16.gguf", "other.gguf"],
+            "mmproj-Gem-2B-Q8_0.gguf",
+        ),
+        ([], None),
+    ],
+)
+def test_an_mmproj_is_chosen_only_if_it_is_plainly_the_models(files, expected):
+    assert choose_mmproj(["gem-2b-Q4_K_M.gguf", *files], "gem-2b-Q4_K_M.gguf") == expected

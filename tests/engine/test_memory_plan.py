@@ -186,3 +186,11 @@ def test_a_plan_fits_vram_and_each_growth_fits_ram(real, name, ram, gpus, shares
 def test_gemma_4_26bs_swa_and_full_layers_have_their_own_head_counts_and_sizes(archive):
     info = read_model_info(archive / "models" / "ggml-vocab-gemma-4.gguf")
     assert info.kv_bytes_per_token == (25 * 8 * 256 + 5 * 2 * 512) * 2 * 2
+
+
+def test_an_mmproj_takes_memory_from_the_context_and_the_gpu_only_beside_all_the_layers():
+    alone, beside = (plan_memory(INFO, EngineOptions(), 4 * GB, 0, False, n) for n in (0, GB))
+    assert beside.n_ctx < alone.n_ctx and beside.ram.fixed == alone.ram.fixed + GB
+    roomy, tight = (plan_memory(INFO, EngineOptions(), 16 * GB, n * GB, False, GB) for n in (8, 3))
+    assert roomy.mmproj_on_gpu and roomy.vram.at(roomy.kv_tokens) <= 8 * GB
+    assert not tight.mmproj_on_gpu and tight.on_gpu == 1

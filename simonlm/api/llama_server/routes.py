@@ -91,7 +91,7 @@ def llama_server_routes(service: Service, settings: Settings) -> APIRouter:
                 "chat_template_caps": dict.fromkeys(
                     ["supports_tools", "supports_tool_calls"], True
                 ),
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": status.vision, "audio": False},
                 "build_info": f"SimonLM {version('simonlm')}",
                 "is_sleeping": status.state != "loaded",
             }

@@ -53,6 +53,8 @@ def show(status: ModelStatus, entry: ModelEntry, description: Description | None
     if status.reranks:
         capabilities = []  # Ollama's API has no reranking.
     capabilities += [CAPABILITIES[name] for name in abilities if name in CAPABILITIES]
+    if status.vision:
+        capabilities.append("vision")
     template = (description and description.template) or "{{ .Prompt }}"
     architecture = _architecture(status)
     model_info = {

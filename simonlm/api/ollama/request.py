@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.content import media_warnings, typed_search_query
+from simonlm.api.content import media_warnings, ollama_images, typed_search_query
 from simonlm.api.fields import ExtensionFields
-from simonlm.api.messages import WireCall, WireMessage, images_warning, to_messages, user_turns
+from simonlm.api.messages import WireCall, WireMessage, to_messages, user_turns
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import embed_query
 from simonlm.errors import BadRequest
@@ -98,6 +98,7 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
 
 class OllamaMessage(WireMessage):
     tool_name: str = ""
+    images_are_optional = False
 
     @model_validator(mode="before")
     @classmethod
@@ -118,7 +119,6 @@ class OllamaChatBody(GenerationBody):
         """None if there is nothing to answer, which asks for a load or an unload."""
         if not self.messages:
             return None
-        _refuse_images(self.messages[-1].images)  # An earlier one must not end the conversation.
         _identify_calls(self.messages)
         tools, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
@@ -126,7 +126,7 @@ class OllamaChatBody(GenerationBody):
             messages,
             tools=tools,
             search_query=typed_search_query(user_turns(self.messages)),
-            warnings=warnings + media_warnings(messages) + images_warning(self.messages),
+            warnings=warnings + media_warnings(messages),
         )
 
 
@@ -140,17 +140,22 @@ class GenerateBody(GenerationBody):
 
     def to_request(self) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
-        if not (self.prompt or self.suffix):
+        images = ollama_images(self.images, "images")
+        if not (self.prompt or self.suffix or images):
             return None
-        _refuse_images(self.images)
         if self.template not in ("", "{{ .Prompt }}"):
             problem = "a Go `template` can't be run here; render it yourself, and set `raw`"
             raise BadRequest(problem, "template")
         if self.raw or self.suffix or self.template:
+            if images:
+                problem = (
+                    "`images` need the chat template; leave out `raw`, `suffix` and `template`"
+                )
+                raise BadRequest(problem, "images")
             warnings = ("a plain completion has no `system` prompt",) if self.system else ()
             return self._request((), raw=Raw(self.prompt, self.suffix), warnings=warnings)
         system = (Message("system", self.system),) if self.system else ()
-        return self._request((*system, Message("user", self.prompt)))
+        return self._request((*system, Message("user", self.prompt, attachments=images)))
 
 
 class EmbedBody(RunBody):
@@ -196,8 +201,3 @@ def _with_reasoning_joined(messages: tuple[Message, ...]) -> tuple[Message, ...]
             message = replace(message, reasoning=joined.pop().reasoning)
         joined.append(message)
     return tuple(joined)
-
-
-def _refuse_images(images: object) -> None:
-    if images:
-        raise BadRequest("`images` can't be read, since models here read only text", "images")

@@ -15,7 +15,7 @@ from simonlm.api.fields import (
     refuse_unsupported,
     thinking_enabled,
 )
-from simonlm.api.messages import WireMessage, images_warning, to_messages, user_turns
+from simonlm.api.messages import WireMessage, to_messages, user_turns
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message
@@ -141,7 +141,7 @@ class ChatBody(OpenAIFields, extra="allow"):
             cache_salt=self.cache_salt,
             search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
-            warnings=warnings + media_warnings(messages) + images_warning(self.messages),
+            warnings=warnings + media_warnings(messages),
         )
         request = with_search_tool(self._with_search(request), self.tools, may_search)
         return with_compat_fields(request, self.model_extra)

@@ -13,6 +13,7 @@ from simonlm.api.content import (
     Arguments,
     Parts,
     ToolResult,
+    attachments_of,
     content_text,
     media_warnings,
     result_text,
@@ -99,7 +100,10 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
             if not item.role:
                 raise BadRequest(f"`{where}` has no `role`; add it", where)
             text = content_text(item.content, f"{where}.content")
-            messages.append(Message(ROLES[item.role], text, name=item.name))
+            attachments = attachments_of(item.content, f"{where}.content")
+            messages.append(
+                Message(ROLES[item.role], text, name=item.name, attachments=attachments)
+            )
         elif item.type == "reasoning":
             reasoning = "\n".join(part.text or "" for part in item.content or item.summary)
             messages.append(Message("assistant", "", reasoning))
@@ -109,7 +113,8 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
             messages.append(Message("assistant", "", calls=(call,)))
         elif item.type.removesuffix("_output") in CALL_TYPES:
             result = result_text(item.output, f"{where}.output")
-            messages.append(Message("tool", result, call_id=item.call_id))
+            attachments = attachments_of(item.output, f"{where}.output", in_result=True)
+            messages.append(Message("tool", result, call_id=item.call_id, attachments=attachments))
         elif not item.tools and item.type != "web_search_call":
             left_out.add(item.type)
     return _merge_assistant_items(messages), left_out
@@ -131,7 +136,10 @@ def _merge_assistant_items(messages: list[Message]) -> list[Message]:
         )
         reasoning = "\n".join(piece.reasoning for piece in pieces if piece.reasoning)
         calls = tuple(call for piece in pieces for call in piece.calls)
-        turns.append(Message("assistant", content, reasoning, calls, name=name))
+        attachments = tuple(each for piece in pieces for each in piece.attachments)
+        turns.append(
+            Message("assistant", content, reasoning, calls, name=name, attachments=attachments)
+        )
     return turns
 
 

@@ -97,6 +97,7 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "on_gpu": status.on_gpu,
         "embeddings": status.embeds,
         "reranks": status.reranks,
+        "vision": status.vision,
         "meta": _meta(status),
         "memory_bytes": status.memory_bytes,
         "seconds_to_unload": status.seconds_to_unload,

@@ -23,6 +23,8 @@ class Architecture:
     encoder: bool = False
     """Whether the model has bidirectional attention and learned position embeddings, like BERT."""
     reranks: bool = False
+    sees: bool = False
+    """Whether the checkpoint also holds an Idefics3 vision encoder, which becomes an mmproj."""
 
 
 ARCHITECTURES = {
@@ -30,6 +32,9 @@ ARCHITECTURES = {
     "SmolLM3ForCausalLM": Architecture(gguf.MODEL_ARCH.SMOLLM3, interleaved_rope=True),
     "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
     "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
+    "Idefics3ForConditionalGeneration": Architecture(
+        gguf.MODEL_ARCH.LLAMA, interleaved_rope=True, sees=True
+    ),
     "BertModel": Architecture(gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True),
     "BertForSequenceClassification": Architecture(
         gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True, reranks=True
@@ -100,7 +105,7 @@ def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
         raise ModelError(f"can't convert {method} weights; use the original model or a GGUF")
     if ARCHITECTURES[name].reranks and len(config.get("id2label") or ()) != 1:
         raise unsupported("a classifier with several labels, only a reranker with one score")
-    parsed = Config.model_validate(config)
+    parsed = Config.model_validate(config["text_config"] if ARCHITECTURES[name].sees else config)
     if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
         raise unsupported(f"{parsed.rope.kind} RoPE scaling")
     if ARCHITECTURES[name].encoder and (kind := parsed.position_embedding_type) != "absolute":

@@ -10,8 +10,10 @@ import gguf
 
 from simonlm.catalogue.convert import architectures
 from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, read_pooling
-from simonlm.catalogue.convert.tensors import Tensor, list_tensors
+from simonlm.catalogue.convert.tensors import Tensor, list_tensors, list_vision_tensors
 from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
+from simonlm.catalogue.convert.vision import read_vision_config
+from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.catalogue.hub import require_space
 from simonlm.engine.llama.header import check_gguf
 from simonlm.engine.llama.quantize import QUANTS, quantize
@@ -33,6 +35,8 @@ def read_metadata(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.P
     try:
         architecture, config = read_config(json.loads(read_text(folder / "config.json")))
         tokenizer = read_tokenizer(folder, config.vocab_size)
+        if architecture.sees:
+            read_vision_config(folder)
         return architecture, config, tokenizer, read_pooling(folder, architecture)
     except (ValueError, KeyError) as error:
         detail = " ".join(str(error).split())[:200]
@@ -65,6 +69,8 @@ def convert(folder: Path, target: Path, quant: str) -> None:
             result = scratch / f"{quant}.gguf"
             quantize(scratch / "F16.gguf", result, quant)
         check_gguf(result)
+        if architecture.sees:
+            _write_mmproj(folder, scratch / "mmproj.gguf").replace(converted_mmproj(target))
         result.replace(target)
     except OSError as error:
         raise ModelError(
@@ -73,6 +79,14 @@ def convert(folder: Path, target: Path, quant: str) -> None:
         ) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_mmproj(folder: Path, path: Path) -> Path:
+    config, writer = read_vision_config(folder), gguf.GGUFWriter(path, "clip")
+    config.write(writer)
+    _write_tensors(writer, list_vision_tensors(folder, config.encoder.num_hidden_layers))
+    check_gguf(path)
+    return path
 
 
 def _write_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:

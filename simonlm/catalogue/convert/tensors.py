@@ -25,8 +25,9 @@ SKIPPED_TENSORS = (
 )
 RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 """llama.cpp's own converter drops the pooler, without which the scores are wrong."""
-F32_TENSORS = ("position_embd", "token_types")
-"""llama.cpp adds these tensors to the token embeddings, and can do so only in F32."""
+F32_TENSORS = ("position_embd", "token_types", "v.position_embd", "v.patch_embd")
+"""llama.cpp needs these parts of the input embeddings in F32."""
+VISION_TENSORS = ("model.vision_model.", "model.connector.")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
     if (divisors := rope_divisors(config)) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, lambda: divisors))
     for source, stored in _stored_tensors(folder).items():
-        source = source.removeprefix("bert.")
+        if source.startswith(VISION_TENSORS):
+            continue
+        source = source.removeprefix("bert.").replace("model.text_model.", "model.")
         module, _, suffix = source.rpartition(".")
         if architecture.reranks and module in RERANKER_HEAD:
             name: str | None = f"{RERANKER_HEAD[module]}.{suffix}"
@@ -65,6 +68,17 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
             raise unsupported(f"the {stored.dtype} tensor {source}")
         rope_heads = heads.get(source.split(".")[-2]) if architecture.interleaved_rope else None
         tensors.append(Tensor(name, tuple(stored.shape), partial(_read, stored, rope_heads)))
+    return tensors
+
+
+def list_vision_tensors(folder: Path, layers: int) -> list[Tensor]:
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers), []
+    for source, stored in _stored_tensors(folder).items():
+        if source.startswith(VISION_TENSORS):
+            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+            if not name or stored.dtype not in SOURCE_DTYPES:
+                raise unsupported(f"the {stored.dtype} tensor {source}")
+            tensors.append(Tensor(name, tuple(stored.shape), partial(_read, stored, None)))
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""A reusable `llama_batch`, backed by ctypes arrays so that whole slices can be assigned."""
+"""Filling llama.cpp's batches: one of tokens alone, or one that also has images' embeddings."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from simonlm.engine.llama.library import binding
 
 
 class Batch:
+    """A reusable `llama_batch`, backed by ctypes arrays so that whole slices can be assigned."""
+
     def __init__(self, size: int) -> None:
         int32: Any = ctypes.c_int32
         pointer = ctypes.POINTER(ctypes.c_int32)
@@ -34,3 +36,38 @@ class Batch:
             self._outputs[start:end] = [0] * (count - seq.n_outputs) + [1] * seq.n_outputs
         self._batch.n_tokens = end
         return self._batch
+
+
+def decode_with_images(context: Any, inputs: Sequence[SequenceInput]) -> int:
+    """Like `llama_decode`. Only `llama_batch_ext` mixes tokens and embeddings, at a call a row."""
+    llama = binding()
+    batch = llama.llama_batch_ext_init(context)
+    try:
+        for seq in inputs:
+            for offset in range(len(seq.tokens)):
+                index = _add_row(batch, seq, offset)
+                if offset >= len(seq.tokens) - seq.n_outputs:
+                    llama.llama_batch_ext_set_output_logits(batch, index, True)
+        llama.llama_set_causal_attn(context, all(seq.image.causal for seq in inputs if seq.image))
+        return int(llama.llama_process(context, llama.LLAMA_PROCESS_TYPE_DECODE, batch))
+    finally:
+        llama.llama_set_causal_attn(context, True)
+        llama.llama_batch_ext_free(batch)
+
+
+def _add_row(batch: Any, seq: SequenceInput, offset: int) -> int:
+    llama = binding()
+    if seq.image:
+        values = seq.image.embeddings[offset]
+        row = llama.llama_embd(
+            values.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(values)
+        )
+        index = llama.llama_batch_ext_add_embd(batch, seq.slot, row)
+        positions = seq.image.positions[offset].tolist()
+    else:
+        index = llama.llama_batch_ext_add_token(batch, seq.slot, seq.tokens[offset])
+        positions = [seq.position + offset] * 4
+    if index < 0:
+        raise RuntimeError(f"a row can't be added to the batch ({index})")
+    llama.llama_batch_ext_set_pos(batch, index, (ctypes.c_int32 * 4)(*positions))
+    return int(index)

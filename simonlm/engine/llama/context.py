@@ -12,7 +12,7 @@ import numpy as np
 from simonlm.engine.backend import KVCacheFull, Logits, LogitsRow, SequenceInput, State, new_state
 from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.backend_sampling import BackendSamplers
-from simonlm.engine.llama.batch import Batch
+from simonlm.engine.llama.batch import Batch, decode_with_images
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.machine import free_memory
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, RESERVE_BYTES, EngineConfig, slot_count
@@ -82,7 +82,12 @@ class LlamaContext:
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._samplers:
             self._samplers.configure(self._handle, inputs)
-        status = self._llama.llama_decode(self._handle, self._batch.fill(inputs)) if inputs else 0
+        if any(seq.image for seq in inputs):
+            status = decode_with_images(self._handle, inputs)
+        else:
+            status = (
+                self._llama.llama_decode(self._handle, self._batch.fill(inputs)) if inputs else 0
+            )
         if status == NO_KV_SLOT:
             last_error()  # Discard the logged error, so that a later failure doesn't report it.
             raise KVCacheFull

@@ -101,6 +101,11 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
         )
 
 
+def read_projector_type(path: Path) -> str:
+    with _open_header(path) as header:
+        return header.text("clip.projector_type") or header.text("clip.vision.projector_type")
+
+
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
     """A value that changes when any file of the GGUF is replaced. It is empty if one is missing."""
     try:

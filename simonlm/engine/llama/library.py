@@ -68,6 +68,19 @@ def binding() -> Any:
     return llama_cpp
 
 
+@functools.cache
+def mtmd_binding() -> Any:
+    """Import `llama_cpp.mtmd_cpp`, with the libmtmd that is beside the libllama in use."""
+    llama_cpp = binding()
+    os.environ.setdefault("MTMD_CPP_LIB", str(_folder(llama_cpp)))
+    try:
+        from llama_cpp import mtmd_cpp
+    except (RuntimeError, OSError, AttributeError) as error:
+        raise _cant_load(str(error)) from None
+    mtmd_cpp.mtmd_log_set(ctypes.cast(_LOG_CALLBACK, llama_cpp.llama_log_callback), None)
+    return mtmd_cpp
+
+
 def c_function(name: str, restype: Any, *argtypes: Any) -> Callable[..., Any]:
     """Bind a C function of llama.cpp or ggml that `llama_cpp` doesn't expose."""
     return ctypes.CFUNCTYPE(restype, *argtypes)((name, binding().llama_cpp._lib))

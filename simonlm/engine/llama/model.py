@@ -2,19 +2,22 @@
 
 import ctypes
 import logging
+import threading
 from pathlib import Path
 from typing import Any
 
 from simonlm.engine import machine
 from simonlm.engine.backend import SequenceInput
+from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.llama import devices, kernels
 from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.context import LlamaContext
 from simonlm.engine.llama.header import read_model_info, split_files
 from simonlm.engine.llama.library import binding, c_function, last_error
+from simonlm.engine.llama.projector import MtmdProjector
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
 from simonlm.engine.memory_layout import EXPERT_TENSORS
-from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig, plan_memory
+from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig, plan_memory, projector_bytes
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 from simonlm.request import Sampling
@@ -30,7 +33,8 @@ class Weights:
         gpus = _usable_gpus(options)
         free_ram, free_vram = machine.free_memory(), [gpu.free_bytes for gpu in gpus]
         shares_ram = any(gpu.shares_ram for gpu in gpus)
-        self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram)
+        mmproj = projector_bytes(options.mmproj)
+        self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram, mmproj)
         self.threads = options.n_threads or machine.usable_cores()
         isa = kernels.select(options, machine.core_share.of(self.threads))
         # The system can page mapped weights in and out, but not repacked ones.
@@ -94,6 +98,21 @@ class Model(Weights):
         self.context.decode([SequenceInput(0, 0, [0, 0], 1, candidates_only=True)])
         self.context.set_threads(self.threads)
         self.context.rewind(0, 0)
+        self.cores = FairLock()
+        self._mmproj = options.mmproj
+        self._projector: MtmdProjector | None = None
+        self._projector_lock = threading.Lock()
+
+    def projector(self) -> MtmdProjector | None:
+        """The mmproj loads on first use, so that text neither waits for it nor depends on it."""
+        with self._projector_lock:
+            if self._mmproj and not self._projector:
+                on_gpu = self.config.mmproj_on_gpu
+                cores = None if on_gpu or self.config.on_gpu == 1 else self.cores
+                self._projector = MtmdProjector(
+                    self._mmproj, self.handle, self.info.architecture, self.threads, on_gpu, cores
+                )
+            return self._projector
 
     @property
     def template(self) -> str | None:
@@ -111,6 +130,8 @@ class Model(Weights):
         return Sampling(value("temp"), value("top_p"), top_k, value("min_p"))
 
     def close(self) -> None:
+        if self._projector:
+            self._projector.close()
         self.context.close()
         super().close()
 

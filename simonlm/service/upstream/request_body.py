@@ -6,9 +6,19 @@ from dataclasses import replace
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from simonlm.attachments import MARKER, attachments_in, join_text, segments
 from simonlm.chat.tools.past_calls import pair_results
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Constraint, Json, Message, Raw, Tool, ToolChoice
+from simonlm.request import (
+    Attachment,
+    ChatRequest,
+    Constraint,
+    Json,
+    Message,
+    Raw,
+    Tool,
+    ToolChoice,
+)
 
 SPECIAL_TOKEN_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
 EXTENSIONS = (
@@ -23,12 +33,13 @@ CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_t
 
 def build_body(request: ChatRequest, model: str) -> Json:
     thinking = {} if request.think is None else {"enable_thinking": request.think}
-    messages = list(request.messages)
+    messages = [_with_all_markers(message) for message in request.messages]
+    attachments = {attachment.marker: attachment for attachment in attachments_in(request)}
     if not all(call.id for message in messages for call in message.calls):
         messages = pair_results([_with_ids(m, index) for index, m in enumerate(messages)])
     body: Json = {
         "model": model,
-        "messages": [_message(message) for message in messages],
+        "messages": [_message(message, attachments) for message in messages],
         "stream": True,
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
@@ -125,10 +136,42 @@ def _constraint(constraint: Constraint, has_tools: bool) -> Json:
     return {"structured_outputs": vllm, "grammar": gbnf if gbnf and not has_tools else None}
 
 
-def _message(message: Message) -> Json:
+def _with_all_markers(message: Message) -> Message:
+    """Pairing tool results with their calls keeps only their text."""
+    if not message.attachments:
+        return message
+    parts = (part if isinstance(part, str) else part.marker for part in segments(message))
+    return replace(message, content=join_text(parts))
+
+
+def _media_part(attachment: Attachment) -> Json:
+    kind, url = attachment.kind, attachment.url
+    if kind == "audio" and url.startswith("data:"):
+        header, _, data = url.partition(",")
+        form = header.removesuffix(";base64").rpartition("/")[2].replace("mpeg", "mp3")
+        return {"type": "input_audio", "input_audio": {"data": data, "format": form}}
+    if kind in ("image", "audio", "video") and url:
+        detail = {"detail": attachment.detail} if attachment.detail else {}
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": url, **detail}}
+    # OpenAI requires a name beside a file's data.
+    name = attachment.name or ("document.pdf" if kind == "pdf" else "file")
+    file = {"filename": name, "file_data": url} if url else {"file_id": attachment.file_id}
+    return {"type": "file", "file": file}
+
+
+def _message(message: Message, attachments: dict[str, Attachment]) -> Json:
     # Most servers would parse special tokens in search results, so a space breaks each one up.
     content = message.content + SPECIAL_TOKEN_START.sub(" ", message.quoted)
     wire: Json = {"role": message.role, "content": content}
+    pieces = MARKER.split(content) if attachments else []
+    if any(piece in attachments for piece in pieces):
+        wire["content"] = [
+            _media_part(attachments[piece])
+            if piece in attachments
+            else {"type": "text", "text": piece}
+            for piece in pieces
+            if piece
+        ]
     if message.name and message.role != "tool":
         wire["name"] = message.name
     if message.reasoning:

@@ -148,6 +148,7 @@ class WireTimings(Wire):
     guessed_tokens: TokenCount = 0
     accepted_tokens: TokenCount = 0
     forced_tokens: TokenCount = 0
+    encoded_tokens: TokenCount = 0
 
 
 class Chunk(Wire):

@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 
 import httpx2
 
+from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import (
     BadRequest,
+    CantSee,
     ConfigError,
     Overloaded,
     PromptTooLong,
@@ -27,14 +29,15 @@ from simonlm.errors import (
 )
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Embed, Query
-from simonlm.request import VIA, ChatRequest, Json
+from simonlm.request import VIA, Attachment, ChatRequest, Json
 from simonlm.service.model_status import ModelState, ModelStatus
-from simonlm.service.target import Backoff, Generate, Target
+from simonlm.service.target import Backoff, Generate, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
 from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
 from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse, join_embeddings
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
+from simonlm.service.upstream.text_only import with_less_media
 from simonlm.settings import Settings
 from simonlm.wire import parse_json
 from simonlm.worker.sandbox import ProcessSandbox
@@ -54,6 +57,12 @@ SEND_PIECE_BYTES = 2**20
 LOOP_MESSAGE = "{} leads round a circle of servers; check the `url`s in the models.toml of each"
 MAX_ERROR_BYTES = 2**16
 PROMPT_TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
+CANT_SEE = re.compile(
+    r"(image|audio) input is not supported|not a multimodal model|can't see images"
+    r"|image_url is only supported|does not support (image|vision|multimodal)",
+    re.IGNORECASE,
+)
+"""How servers refuse an image to a text model. llama-server does so with a 500."""
 
 Result = TypeVar("Result")
 # asyncio's default threads may all be busy checking finished replies, so encoding has its own.
@@ -100,6 +109,10 @@ class Upstream(Target):
         self._close_reason: SimonError | None = None
 
     @property
+    def sees(self) -> bool:
+        return self.entry.vision is not False
+
+    @property
     def skip_reason(self) -> SimonError | None:
         if not (seconds := self._backoff.seconds_left):
             return None
@@ -137,7 +150,34 @@ class Upstream(Target):
     def _acquire(self, *_: object) -> nullcontext[Generate]:
         return nullcontext(self._generate)
 
+    async def _with_attachments_ready(
+        self, request: ChatRequest, on_download: OnDownload
+    ) -> ChatRequest:
+        def check(attachment: Attachment) -> list[Attachment]:
+            self._check_attachment(attachment, blind=not self.sees)
+            return [attachment]
+
+        return await _off_loop(replace_attachments, request, check)
+
     async def _generate(self, request: ChatRequest) -> Events:
+        events = self._forward(request)
+        try:
+            started = await anext(events)
+        except BadRequest as error:
+            if self._own_server or isinstance(error, PromptTooLong) or not attachments_in(request):
+                raise
+            arguments = request, error, self._sandbox, self._settings.max_pdf_pages
+            reduced = await asyncio.to_thread(with_less_media, *arguments)
+            if attachments_in(reduced) == attachments_in(request):
+                raise
+            events = self._forward(reduced)
+            started = await anext(events)
+        async with aclosing(events):
+            yield started
+            async for event in events:
+                yield event
+
+    async def _forward(self, request: ChatRequest) -> Events:
         body = await _off_loop(build_body, request, self.entry.model or self.name)
         path = "completions" if request.raw else "chat/completions"
         warnings: list[str] = []
@@ -292,6 +332,8 @@ class Upstream(Target):
             sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", detail)]
             too_long.numbers = (max(sizes[:2]), min(sizes[:2])) if len(sizes) > 1 else None
             return too_long
+        if status in (400, 422, 500) and CANT_SEE.search(detail):
+            return CantSee(message)
         if status in (400, 422):
             return BadRequest(message)
         if status == 508:

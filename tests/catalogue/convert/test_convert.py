@@ -67,6 +67,23 @@ def test_the_gguf_matches_llama_cpps_converter(architecture, config, source, arc
 
 
 @pytest.mark.heavy
+def test_smolvlm_and_its_mmproj_match_llama_cpps_converter(archive, tmp_path):
+    source = models.safetensors(models.SMOLVLM)
+    convert(source, tmp_path / "ours.gguf", "F16")
+    upstream.convert(source, tmp_path / "theirs.gguf")
+    assert_same_model(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", archive)
+    upstream.convert(source, tmp_path / "mmproj-theirs.gguf", "--mmproj")
+    ours, theirs = (gguf.GGUFReader(f"mmproj-{whose}.gguf") for whose in ("ours", "theirs"))
+    tensors = {tensor.name: tensor.data for tensor in ours.tensors}
+    assert len(tensors) == len(theirs.tensors)
+    for tensor in theirs.tensors:
+        np.testing.assert_array_equal(tensors[tensor.name], tensor.data)
+    for name, field in theirs.fields.items():
+        if name.startswith("clip.") and name != "clip.vision.preproc_image_size":
+            assert ours.fields[name].contents() == field.contents(), name
+
+
+@pytest.mark.heavy
 def test_qwens_tokenizer_gives_the_ids_that_llama_cpp_expects(archive, source, tmp_path):
     """The tokenizer.json is rebuilt from llama.cpp's test vocabulary and Qwen's pre-tokenizer."""
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-qwen2.gguf").fields

@@ -1,0 +1,1 @@
+"""Reading a request's images and PDFs into a prompt."""

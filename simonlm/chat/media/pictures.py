@@ -1,0 +1,76 @@
+"""Decoding a picture with Pillow, as it looks in a viewer. This runs in the sandbox."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+
+from simonlm.errors import BadRequest
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+"""Some of Pillow's other formats start a program, as EPS does Ghostscript."""
+LIGHT_LUMINANCE = 200
+
+Size = tuple[int, int]
+Band = tuple[float, float]
+"""The top and the bottom of a part of a picture, as fractions of its height."""
+
+Image.MAX_IMAGE_PIXELS = None  # `_opened` applies the operator's limit.
+
+
+def measure(data: bytes, max_pixels: int) -> Size:
+    """The size when upright. The picture is decoded, so that a broken one is refused at once."""
+    with _opened(data, max_pixels) as image:
+        return _upright(image).size
+
+
+def pixels(data: bytes, max_pixels: int, band: Band, size: Size) -> bytes:
+    """A band of the picture, scaled to `size`, as RGB. An animation gives its first frame."""
+    with _opened(data, max_pixels) as stored:
+        image = _upright(stored)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit greys to 255.
+            image = image.convert("I").point(lambda value: value / 257)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode != mode:
+            image = image.convert(mode)
+        image = scaled(image, band, size)
+        return (_on_background(image) if mode == "RGBA" else image).tobytes()
+
+
+def scaled(image: Image.Image, band: Band, size: Size) -> Image.Image:
+    top, bottom = (round(fraction * image.height) for fraction in band)
+    box = 0, top, image.width, bottom
+    return image.resize(size, Image.Resampling.LANCZOS, box, reducing_gap=3)
+
+
+@contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            if image.width * image.height > max_pixels:
+                raise BadRequest(
+                    f"it has {image.width:,} by {image.height:,} pixels and the limit is "
+                    f"{max_pixels:,} in all; scale it down or raise max_image_pixels"
+                )
+            yield image
+    except UnidentifiedImageError:
+        formats = ", ".join(FORMATS)
+        raise BadRequest(f"it is not a picture that we read; send one of {formats}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadRequest(f"the picture is damaged ({error!s:.100}); save it again") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """Use white, unless what is drawn is so light that white would hide it."""
+    alpha = image.getchannel("A")
+    drawn = ImageStat.Stat(image.convert("L"), alpha)
+    is_light = drawn.count[0] and drawn.extrema[0][0] > LIGHT_LUMINANCE
+    background = Image.new("RGB", image.size, "black" if is_light else "white")
+    background.paste(image, mask=alpha)
+    return background

@@ -1,0 +1,192 @@
+"""Turns a request's attachments into message text: a PDF's pages, and a mark for each image."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+
+from simonlm.attachments import content_of, replace_attachments, segments
+from simonlm.chat.media import sizing
+from simonlm.chat.media.documents import NO_TEXT, quoted_pages, unread_pages_warning
+from simonlm.chat.media.marks import Images, image_mark
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
+from simonlm.chat.special_tokens import SpecialTokenEscaper
+from simonlm.engine.images import Projector, Size, TokenisedImage
+from simonlm.errors import BadRequest, CantSee, ModelError
+from simonlm.request import Attachment, ChatRequest
+from simonlm.settings import LimitSettings
+
+DEFAULT_IMAGE_TOKENS = 1024
+MAX_CACHED_CHARACTERS = 2**25
+MAX_PROMPT_CHARACTERS = 2**25
+"""The limit on all of a request's PDFs together. A small file can hold a great deal of text."""
+
+
+@dataclass(frozen=True)
+class MediaConfig:
+    projector: Callable[[], Projector | None] = lambda: None
+    image_max_tokens: int | None = None
+    limits: LimitSettings = field(default_factory=LimitSettings)
+
+
+@dataclass(frozen=True)
+class _Picture:
+    """An image file or a PDF's page."""
+
+    source: str
+    size: Size
+    pixels: Callable[[sizing.Band, Size], bytes]
+
+
+@dataclass
+class _Progress:
+    """What has been read of one request."""
+
+    images: list[TokenisedImage] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    pictures: int = 0
+    characters: int = 0
+
+
+class MediaReader:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        name: str,
+        n_ctx: int,
+        config: MediaConfig,
+        sandbox: Sandbox,
+        escaper: SpecialTokenEscaper,
+    ) -> None:
+        self._name, self._config, self._limits = name, config, config.limits
+        self._sandbox, self._escaper = sandbox, escaper
+        self._max_tokens = min(config.image_max_tokens or DEFAULT_IMAGE_TOKENS, n_ctx // 2)
+        # A conversation sends its files again with every turn, so what they hold is remembered.
+        self._inspected = LRUCache[object, Any](MAX_CACHED_CHARACTERS, lambda v: 100 + len(repr(v)))
+        self._lock = threading.Lock()
+
+    def read(self, request: ChatRequest) -> tuple[ChatRequest, Images]:
+        progress = _Progress()
+        request = replace_attachments(request, partial(self._read_attachment, progress))
+        if not (progress.images or progress.warnings):
+            return request, ()
+        messages = tuple(
+            replace(m, content="".join(map(_as_text, segments(m))), attachments=())
+            for m in request.messages
+        )
+        warnings = (*request.warnings, *progress.warnings)
+        return replace(request, messages=messages, warnings=warnings), progress.images
+
+    def count_pictures(self, request: ChatRequest) -> int:
+        """How many images and pages without text the request has. This needs no projector."""
+        count = 0
+
+        def add(attachment: Attachment) -> list[str]:
+            nonlocal count
+            if attachment.kind == "pdf":
+                count += sum(bool(size) for _, size in self._pages(content_of(attachment)))
+            else:
+                count += bool(self._picture(attachment))
+            return []
+
+        replace_attachments(request, add)
+        return count
+
+    def _read_attachment(
+        self, progress: _Progress, attachment: Attachment
+    ) -> Iterator[str | Attachment]:
+        if attachment.kind == "pdf":
+            yield from self._read_pdf(progress, attachment)
+        else:
+            projector = self._projector(progress)
+            yield self._add_image(progress, projector, self._picture(attachment), attachment)
+
+    def _read_pdf(self, progress: _Progress, attachment: Attachment) -> Iterator[str | Attachment]:
+        from simonlm.chat.media import pdf
+
+        data = content_of(attachment)
+        pages, digest = self._pages(data), hashlib.sha256(data).hexdigest()
+        progress.characters += sum(len(page.text) for page in pages)
+        if progress.characters > MAX_PROMPT_CHARACTERS:
+            raise BadRequest(f"the PDFs have over {MAX_PROMPT_CHARACTERS:,} characters; send fewer")
+        unread, reason = [], ""
+        for part in quoted_pages(attachment.name, [None if p.size else p.text for p in pages]):
+            if isinstance(part, str):
+                yield self._escaper.escape(part, tags_too=True)
+                continue
+            draw = partial(self._run, pdf.page_pixels, data, part)
+            picture = _Picture(f"{digest} page {part}", pages[part].size, draw)
+            try:
+                yield self._add_image(progress, self._projector(progress), picture, attachment)
+            except BadRequest as error:
+                unread.append(part)
+                reason = str(error)
+                yield NO_TEXT
+        if unread:
+            progress.warnings.append(unread_pages_warning(attachment.param, unread, reason))
+
+    def _projector(self, progress: _Progress) -> Projector:
+        """The projector, if the request may have one more image."""
+        try:
+            projector = self._config.projector()
+        except ModelError as error:
+            raise CantSee(f"{self._name} can't see, since {error}") from None
+        if not projector:
+            raise CantSee(f"{self._name} can't see images")
+        if progress.pictures >= (limit := self._limits.max_images):
+            raise BadRequest(f"the limit is {limit:,} images; send fewer or raise max_images")
+        return projector
+
+    def _add_image(
+        self, progress: _Progress, projector: Projector, picture: _Picture, attachment: Attachment
+    ) -> Attachment:
+        """The result's `name` is the marks of the picture's bands."""
+        low_detail = attachment.detail == "low"
+        bands, size = sizing.fit(projector, picture.size, self._max_tokens, low_detail)
+        marks = ""
+        for band in bands:
+            pixels = partial(picture.pixels, band, size)
+            image = projector.tokenise(f"{picture.source} {band}", size, pixels)
+            marks += image_mark(len(progress.images))
+            progress.images.append(image)
+        progress.pictures += 1
+        return Attachment("image", "", name=marks)
+
+    def _picture(self, attachment: Attachment) -> _Picture:
+        from simonlm.chat.media import pictures
+
+        data, max_pixels = content_of(attachment), self._limits.max_image_pixels
+        size = self._inspect(pictures.measure, data, max_pixels)
+        decode = partial(self._run, pictures.pixels, data, max_pixels)
+        return _Picture(hashlib.sha256(data).hexdigest(), size, decode)
+
+    def _pages(self, data: bytes) -> Any:
+        from simonlm.chat.media import pdf
+
+        return self._inspect(pdf.read_pages, data, self._limits.max_pdf_pages)
+
+    def _inspect(self, work: Callable[[bytes, int], Any], data: bytes, limit: int) -> Any:
+        key = work, hashlib.sha256(data).digest()
+        with self._lock:
+            found = self._inspected.get(key)
+        if found is None:
+            found = self._run(work, data, limit)
+            with self._lock:
+                if self._inspected.getsizeof(found) <= MAX_CACHED_CHARACTERS:
+                    self._inspected[key] = found
+        return found
+
+    def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self._sandbox(work, *arguments)
+        except SandboxLimitExceeded as error:
+            raise BadRequest(f"the file {error} to read; send a smaller one") from None
+
+
+def _as_text(segment: str | Attachment) -> str:
+    return segment if isinstance(segment, str) else segment.name
