@@ -69,8 +69,10 @@ def test_a_model_whose_mmproj_is_absent_unreachable_or_broken_still_answers_text
     later = [*PICTURE, {"role": "assistant", "content": "Hi."}, *user("And?")]
     assert "has no mmproj" in server.chat(messages=later)["warnings"][-1]
     for name, cause in (("blind", "blind can't see images"), ("broken", "broken.gguf")):
+        server.chunks(model=name)  # A stream waits for the model's download.
         refused = server.post(model=name, messages=PICTURE)
         assert refused.status_code == 400 and cause in refused.json()["error"]["message"]
         assert server.chat(model=name)["choices"]
     assert not sees(server, "blind")
+    server.chunks(model="named")
     assert 10 < server.chat(model="named", messages=PICTURE)["timings"]["encoded_tokens"] <= 20
