@@ -30,7 +30,7 @@ SUITES = {
     "retrieval": lambda rounds: retrieval.run(
         models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
     ),
-    "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM), rounds),
+    "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM_F16), rounds),
     "start-135m": lambda rounds: startup.run(models.gguf(models.SMOLLM2), 1, 3 * rounds),
     "start-3b": lambda rounds: startup.run(models.gguf(models.SMOLLM3), 0, rounds),
     "shortcuts": lambda rounds: shortcuts.run(

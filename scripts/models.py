@@ -10,6 +10,8 @@ from simonlm.settings import Settings
 SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
 SMOLLM3 = ModelEntry(repo="HuggingFaceTB/SmolLM3-3B", quant="Q4_K_M")
 SMOLVLM = ModelEntry(repo="HuggingFaceTB/SmolVLM-256M-Instruct", quant="Q8_0")
+SMOLVLM_F16 = SMOLVLM.model_copy(update={"quant": "F16"})
+"""Q8_0's rounding can decide a near tie, so engines are compared on this."""
 MINILM = ModelEntry(repo="sentence-transformers/all-MiniLM-L6-v2", quant="F16")
 MS_MARCO = ModelEntry(repo="cross-encoder/ms-marco-MiniLM-L6-v2", quant="F16")
 

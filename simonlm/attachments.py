@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import mimetypes
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -36,7 +37,9 @@ def attach(content: str, media_type: str = "", kind: Any = "file", **fields: Any
     if content[:5].lower() == "data:":
         header, _, content = content[5:].partition(",")
         media_type, is_base64 = header.partition(";")[0], header.lower().endswith(";base64")
-    media_type = _sniffed_type(content) or media_type.lower()[:100] or UNKNOWN_TYPE
+    declared = "" if media_type.lower() == UNKNOWN_TYPE else media_type.lower()[:100]
+    by_name = mimetypes.guess_type(fields.get("name", ""))[0]
+    media_type = _sniffed_type(content) or declared or by_name or UNKNOWN_TYPE
     url = f"data:{media_type}{';base64' if is_base64 else ''},{content}"
     return Attachment(_kind_of(media_type) or kind, url, **fields)
 
@@ -56,14 +59,11 @@ def attachments_in(request: ChatRequest) -> list[Attachment]:
     return [attachment for message in request.messages for attachment in message.attachments]
 
 
-def has_images(request: ChatRequest) -> bool:
-    return any(attachment.kind == "image" for attachment in attachments_in(request))
-
-
 def needs_vision(request: ChatRequest) -> bool:
     """Whether a model that can't see must refuse the request."""
-    newest = (request.messages[index] for index in _newest_turn(request.messages))
-    return any(a.kind == "image" and not a.optional for m in newest for a in m.attachments)
+    newest = _last_user_message(request)
+    attachments = request.messages[newest].attachments if newest is not None else ()
+    return any(each.kind == "image" and not each.optional for each in attachments)
 
 
 def join_text(texts: Iterable[str]) -> str:
@@ -92,12 +92,12 @@ def replace_attachments(
 ) -> ChatRequest:
     """Put texts or other attachments in place of each one. `replacement` may raise `BadRequest`.
 
-    That refuses the request only if the attachment is in the user's newest turn. Any other becomes
+    That refuses the request only if the attachment is in the last user message. Any other becomes
     a placeholder and a warning, since a user can seldom remove it from a conversation.
     """
     if not attachments_in(request):
         return request
-    newest, messages, problems = _newest_turn(request.messages), [], []
+    newest, messages, problems = _last_user_message(request), [], []
     for index, message in enumerate(request.messages):
         parts: list[str | Attachment] = []
         for part in segments(message):
@@ -107,7 +107,7 @@ def replace_attachments(
             try:
                 parts += list(replacement(part))
             except BadRequest as error:
-                if index in newest and not part.optional:
+                if index == newest and not part.optional:
                     raise type(error)(f"`{part.param}`: {error}", part.param) from None
                 parts.append(PLACEHOLDER)
                 problems.append(f"`{part.param}` was left out: {error}")
@@ -123,11 +123,8 @@ def _with_parts(message: Message, parts: list[str | Attachment]) -> Message:
     return replace(message, content=text, attachments=attachments)
 
 
-def _newest_turn(messages: tuple[Message, ...]) -> range:
-    """The indices of the last user message, and of those between it and the reply before it."""
-    end = max((i + 1 for i, m in enumerate(messages) if m.role == "user"), default=0)
-    start = max((i + 1 for i in range(end) if messages[i].role in ("assistant", "tool")), default=0)
-    return range(start, end)
+def _last_user_message(request: ChatRequest) -> int | None:
+    return max((i for i, m in enumerate(request.messages) if m.role == "user"), default=None)
 
 
 def _sniffed_type(encoded: str) -> str:

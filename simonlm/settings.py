@@ -172,7 +172,7 @@ class LimitSettings(BaseModel, title="Limits and timeouts"):
     max_messages: int = _setting(20_000, "Most messages or items in a conversation.", ge=1)
     max_choices: int = _setting(16, "Largest `n`.", ge=1)
     max_tools: int = _setting(512, "Most tools in a request.", ge=0)
-    max_images: int = _setting(100, "Most images in a conversation, with scanned pages.", ge=1)
+    max_images: int = _setting(100, "Most images, PDFs and scanned pages in a conversation.", ge=1)
     max_image_pixels: int = _setting(2**26, "Most pixels in one image.", ge=1)
     max_pdf_pages: int = _setting(1000, "Most pages in one PDF.", ge=1)
     max_schema_bytes: int = _setting(2**20, "Largest JSON schema or grammar.", ge=1)

@@ -21,6 +21,7 @@ from simonlm.userfiles import decode
 from simonlm.wire import Many, Wire, parse_json
 
 MAX_ARGUMENT_DEPTH = 200
+MAX_LISTED_IMAGES = 10_000
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 TEXT_KEYS = {"type", "text", "refusal", "id", "index", "_meta", "attached"}
 TEXT_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "prompt_cache_breakpoint"}
@@ -117,7 +118,8 @@ def _as_part(part: Any) -> Any:
     if text is None and (attachment := to_attachment(part)):
         text = _with_headings([attachment.name], _data_url_text(attachment.url))
         if text is None:
-            text, attachments = attachment.marker, [attachment]
+            context = part.get("context") if isinstance(part.get("context"), str) else ""
+            text, attachments = join_text([context or "", attachment.marker]), [attachment]
     if text is None:
         return part | {"attachments": ()}
     return {"text": text, "attached": True, "attachments": tuple(attachments)}
@@ -242,6 +244,8 @@ def attachments_of(
 def ollama_images(images: object, where: str, optional: bool = False) -> tuple[Attachment, ...]:
     """The attachments of an `images` field, which is a list of base64 texts."""
     listed = images if isinstance(images, list) else [images]
+    if len(listed) > MAX_LISTED_IMAGES:
+        raise BadRequest(f"`{where}` has over {MAX_LISTED_IMAGES:,} images; send fewer", where)
     return tuple(
         attach(
             image if isinstance(image, str) else "", kind="image", param=where, optional=optional

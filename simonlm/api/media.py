@@ -1,7 +1,5 @@
 """The image, audio and file blocks of every dialect and SDK, as `Attachment`s."""
 
-import mimetypes
-
 from simonlm.attachments import attach
 from simonlm.request import Attachment, Json
 
@@ -40,7 +38,6 @@ def to_attachment(block: Json) -> Attachment | None:
     )
     if block_type == "input_audio":
         media_type = f"audio/{text('format') or 'wav'}"
-    media_type = media_type or mimetypes.guess_type(name)[0] or ""
     return attach(
         content, media_type, KINDS[block_type], name=name, detail=text("detail"), file_id=file_id
     )

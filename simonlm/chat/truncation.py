@@ -14,6 +14,7 @@ from simonlm.events import Truncation
 from simonlm.request import Message
 
 ELLIPSIS = "\n[…]\n"
+DROPPED_IMAGE = "[image]"
 MIN_TEXT_CHARACTERS = 32
 BYTES_PER_TOKEN = 4
 MARK = re.compile(f"{IMAGE_MARK.pattern}|{ESCAPE_MARK}")
@@ -26,7 +27,7 @@ def truncate(
     n_ctx: int,
     image_tokens: Callable[[Message], int] = lambda message: 0,
 ) -> Messages:
-    """Drop old turns, then shorten texts. Calls must already be paired with their results.
+    """Drop old turns, then images, then shorten texts. Calls must be paired with their results.
 
     The result is the last history that `fits` accepted, or else the shortest possible one.
     """
@@ -51,6 +52,13 @@ def truncate(
     if first_fit < len(cuts):
         return from_turn(cuts[first_fit])
     fewest_turns = from_turn(cuts[-1]) if cuts else history
+    images = [len(IMAGE_MARK.findall(message.content)) for message in fewest_turns]
+    counts = range(1, sum(images))  # The newest image goes only with the text around it.
+    first_fit = bisect_left(counts, True, key=lambda n: fits(_without_images(fewest_turns, n)))
+    if first_fit < len(counts):
+        return _without_images(fewest_turns, counts[first_fit])
+    if any(images):
+        fewest_turns = _without_images(fewest_turns, sum([n for n in images if n][:-1]))
     limits = [int(16 * n_ctx * 0.9**n) for n in range(150)]
     limits = [limit for limit in limits if limit > MIN_TEXT_CHARACTERS] + [MIN_TEXT_CHARACTERS]
     first_fit = bisect_left(limits, True, key=lambda limit: fits(_shortened(fewest_turns, limit)))
@@ -80,6 +88,17 @@ def _cut_points(history: Messages, sizes: list[int], head: int, step: int) -> li
         first_in_step.setdefault((offsets[at] - offsets[head]) // step, at)
     first_in_step.pop(0, None)
     return sorted({*first_in_step.values(), *starts[-1:]})
+
+
+def _without_images(history: Messages, count: int) -> Messages:
+    """Drop the first `count` images."""
+    kept = []
+    for message in history:
+        if count:
+            text, dropped = IMAGE_MARK.subn(DROPPED_IMAGE, message.content, count)
+            message, count = replace(message, content=text), count - dropped
+        kept.append(message)
+    return kept
 
 
 def _shortened(history: Messages, limit: int) -> Messages:

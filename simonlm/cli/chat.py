@@ -46,6 +46,7 @@ Ctrl-C stops a reply. A paste stays one message until you press Enter.
 For a new line press Alt-Enter, or put the message between \"\"\" and \"\"\"."""
 COMMAND = re.compile(r"/([a-z]+|\?)(?:[ \t]+(.+))?")
 """A line such as `/usr/bin/env is missing` is a message."""
+NO_FILES = Message("user", "")
 
 stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -228,9 +229,14 @@ class Conversation:
     def _send(self, text: str) -> None:
         messages = (*self._history, _after(self._files, text))
         request = replace(self._base_request, messages=messages, search_query=text)
-        answer, interrupted = self._client.reply(request)
+        try:
+            answer, interrupted = self._client.reply(request)
+        except BadRequest:
+            if self._files.content:
+                stderr.print("The files wait for another /model; /clear drops them.", style="dim")
+            raise
         if answer:
-            self._files = Message("user", "")
+            self._files = NO_FILES
             self._history = (*messages, Message("assistant", answer))
         stderr.print("(stopped)\n" if interrupted else "", style="dim")
 
@@ -238,7 +244,7 @@ class Conversation:
         if name in ("help", "?"):
             stderr.print(HELP)
         elif name == "clear":
-            self._history = self._base_request.messages
+            self._history, self._files = self._base_request.messages, NO_FILES
             stderr.print("The conversation is forgotten.", style="dim")
         elif name == "model" and argument:
             settings = self._settings.model_copy(update={"model": argument})

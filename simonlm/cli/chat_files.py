@@ -1,7 +1,6 @@
 """The files of `simonlm chat --image` and `--file`, as the start of a user's message."""
 
 import base64
-import mimetypes
 from pathlib import Path
 
 from simonlm.attachments import attach, join_text
@@ -16,8 +15,7 @@ def attached_files(images: list[Path], files: list[Path], max_bytes: int) -> Mes
         data, is_image = _read(path, max_bytes), path in images
         attachment = attach(
             base64.b64encode(data).decode(),
-            mimetypes.guess_type(path.name)[0] or "",
-            "image" if is_image else "file",
+            kind="image" if is_image else "file",
             name=path.name,
             param=str(path),
         )

@@ -98,5 +98,8 @@ class Projector(Protocol):
     def count_rows(self, size: Size) -> int:
         """How many rows of embeddings an image of this size becomes."""
 
+    def can_decode(self, size: Size) -> bool:
+        """False if it makes a non-causal chunk that is larger than a batch."""
+
     def tokenise(self, source: str, size: Size, pixels: Callable[[], bytes]) -> TokenisedImage:
         """`source` identifies the content. `pixels` gives its RGB, only if a chunk is encoded."""

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.catalogue import mmproj
-from simonlm.errors import BadRequest, SimonError, TooLarge, Unavailable
+from simonlm.errors import BadRequest, CantFetch, SimonError, TooLarge, Unavailable
 from simonlm.queries import Answer, CountPictures, Embed, Query, Rerank
 from simonlm.request import Attachment, ChatRequest
 from simonlm.service.local_model import LocalModel
@@ -111,6 +111,8 @@ class LocalTarget(Target):
             await self._model.mmproj.wait(self.name, self.entry, self._settings, on_download)
         except Unavailable as error:
             reason = str(error)
+            if isinstance(error, CantFetch) and not self.sees:
+                return request  # The model then answers as any other that can't see.
 
             def leave_out_image(attachment: Attachment) -> list[Attachment]:
                 if attachment.kind == "image":

@@ -66,6 +66,7 @@ class ModelPool:
                     model.entry = entry
             self.models[name] = model
         for model in previous.values():
+            model.mmproj.cancel()
             self._retire(model, "since its entry has changed or gone")
         self._usage_changed.set()
 
@@ -140,7 +141,6 @@ class ModelPool:
 
     def _retire(self, model: LocalModel, why: str) -> None:
         model.stop_reason = why
-        model.mmproj.cancel()
         if model.loading:
             model.loading.cancel()
         self._retired.append(model)

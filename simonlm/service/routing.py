@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from simonlm.attachments import has_images, needs_vision
+from simonlm.attachments import attachments_in, needs_vision
 from simonlm.errors import (
     CantSee,
     LoadCancelled,
@@ -144,11 +144,15 @@ async def route_query(targets: Sequence[Target], query: Query, via: tuple[str, .
 
 def _in_order_for(request: ChatRequest, targets: Sequence[Target]) -> Sequence[Target]:
     """Targets that can't see are passed over, or come last if the images can be left out."""
-    if not has_images(request):
+    if not (images := [each for each in attachments_in(request) if each.kind == "image"]):
         return targets
     seeing = [target for target in targets if target.sees is not False]
     if seeing and needs_vision(request):
         return seeing
+    seeing = [target for target in seeing if target.ready]
+    if all(image.optional for image in images):
+        # A tool's screenshot must not send a local chat to an upstream that is only taken to see.
+        seeing = [target for target in seeing if target.is_known_to_see]
     return [*seeing, *(target for target in targets if target not in seeing)]
 
 

@@ -239,14 +239,9 @@ class Service:
         try:
             yield
         except CantSee as error:
-            # An upstream is only assumed to see, unless its entry says so.
+            listed = (target for target in self._targets.values() if not target.entry.hidden)
             seeing = [
-                target
-                for target in self._targets.values()
-                if target.sees
-                and not target.entry.hidden
-                and target.name not in str(error)
-                and (target.entry.vision or not target.entry.url)
+                t for t in listed if t.is_known_to_see and f"{t.name} can't" not in str(error)
             ]
             best = max(seeing, key=lambda target: target.ready, default=None)
             advice = f"name {best.name}, which can" if best else "name a vision model"

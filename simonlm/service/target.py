@@ -45,6 +45,10 @@ class Target(ABC):
         return mmproj.sees(self.entry, self._settings)
 
     @property
+    def is_known_to_see(self) -> bool:
+        return bool(self.entry.vision if self.entry.url else self.sees)
+
+    @property
     def skip_reason(self) -> SimonError | None:
         """A recent failure that makes a route skip this target, or None."""
         return None

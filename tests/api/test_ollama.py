@@ -161,7 +161,7 @@ def test_continues_thinking_messages_and_zeds_named_results_find_their_places():
     ]
     request = OllamaChatBody(messages=messages).to_request()
     _, assistant, *results = pair_results(request.messages)
-    assert assistant.reasoning == "Both." and "images" in request.warnings[0]
+    assert assistant.reasoning == "Both." and request.messages[0].attachments
     assert [result.content for result in results] == ["from a", "from b"]
 
 
@@ -242,7 +242,7 @@ def test_embeddings_are_cut_by_default_in_both_routes(api):
         ("POST", "/chat", {"model": "nope", "messages": QUESTION}, 404, "there is no model"),
         ("POST", "/chat", {"messages": QUESTION, "keep_alive": "soon"}, 400, "keep_alive"),
         ("POST", "/chat", {"messages": QUESTION, "format": "yaml"}, 400, "format"),
-        ("POST", "/chat", {"messages": [{**QUESTION[0], "images": ["AA"]}]}, 400, "only text"),
+        ("POST", "/chat", {"messages": [{**QUESTION[0], "images": ["AA"]}]}, 400, "can't see"),
         ("POST", "/generate", {"prompt": "a", "template": "{{ .System }}"}, 400, "set `raw`"),
         ("POST", "/pull", {"model": "hf.co/own/m"}, 404, "pull_any_model"),
         ("POST", "/create", {"model": "a"}, 501, "models.toml"),

@@ -112,7 +112,12 @@ def test_a_text_model_refuses_a_new_picture_and_goes_on_after_an_old_one(vision_
     later = [*asked, {"role": "assistant", "content": "Orange."}, *user("Thanks.")]
     in_result = [*user("Look."), called(("c", "look", "{}"))]
     in_result.append({"role": "tool", "tool_call_id": "c", "content": [image_part(ORANGE)]})
-    for messages in (later, in_result, [user("Hi")[0] | {"images": [encoded(ORANGE)]}]):
+    for messages in (
+        later,
+        [*asked, *user("Never mind.")],
+        in_result,
+        [user("Hi")[0] | {"images": [encoded(ORANGE)]}],
+    ):
         (warning,) = vision_server.chat(model="tiny", messages=messages)["warnings"]
         assert "was left out: tiny can't see images" in warning
     assert vision_server.chat(messages=later)["model"] == "eyes"
@@ -123,7 +128,7 @@ def test_a_page_without_text_is_shown_to_a_vision_model_and_else_warned_of(visio
     seen = vision_server.chat(model="eyes", messages=asked, max_tokens=24)
     assert "winter" in seen["choices"][0]["message"]["content"].lower() and "warnings" not in seen
     (warning,) = vision_server.chat(model="tiny", messages=asked)["warnings"]
-    assert "has no text on page 2, and tiny can't see" in warning
+    assert "has a picture for page 2, and tiny can't see" in warning
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,27 @@
 """Decoding a picture with Pillow, as it looks in a viewer. This runs in the sandbox."""
 
 import io
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageStat, UnidentifiedImageError
 
 from simonlm.errors import BadRequest
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Some of Pillow's other formats start a program, as EPS does Ghostscript."""
 LIGHT_LUMINANCE = 200
+TRANSPOSITIONS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What undoes each EXIF orientation."""
 
 Size = tuple[int, int]
 Band = tuple[float, float]
@@ -31,6 +42,8 @@ def pixels(data: bytes, max_pixels: int, band: Band, size: Size) -> bytes:
         image = _upright(stored)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit greys to 255.
             image = image.convert("I").point(lambda value: value / 257)
+        elif image.mode == "F" and ImageStat.Stat(image.convert("L")).extrema[0][1] <= 1:
+            image = image.point(lambda value: value * 255)
         mode = "RGBA" if image.has_transparency_data else "RGB"
         if image.mode != mode:
             image = image.convert(mode)
@@ -57,13 +70,17 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         formats = ", ".join(FORMATS)
         raise BadRequest(f"it is not a picture that we read; send one of {formats}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise BadRequest(f"the picture is damaged ({error!s:.100}); save it again") from None
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+    """`ImageOps.exif_transpose` also rewrites the EXIF, and fails on many that viewers accept."""
+    image.load()
+    transposition = None
+    with suppress(Exception):
+        transposition = TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transposition is None else image.transpose(transposition)
 
 
 def _on_background(image: Image.Image) -> Image.Image:

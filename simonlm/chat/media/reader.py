@@ -3,15 +3,16 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
 
-from simonlm.attachments import content_of, replace_attachments, segments
+from simonlm.attachments import attachments_in, content_of, replace_attachments, segments
 from simonlm.chat.media import sizing
-from simonlm.chat.media.documents import NO_TEXT, quoted_pages, unread_pages_warning
+from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, unread_pages_warning
 from simonlm.chat.media.marks import Images, image_mark
 from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
 from simonlm.chat.special_tokens import SpecialTokenEscaper
@@ -46,9 +47,10 @@ class _Picture:
 class _Progress:
     """What has been read of one request."""
 
+    allowances: dict[str, int]
+    """How many pictures each attachment may add, by its marker."""
     images: list[TokenisedImage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    pictures: int = 0
     characters: int = 0
 
 
@@ -71,7 +73,7 @@ class MediaReader:
         self._lock = threading.Lock()
 
     def read(self, request: ChatRequest) -> tuple[ChatRequest, Images]:
-        progress = _Progress()
+        progress = _Progress(self._allowances(request))
         request = replace_attachments(request, partial(self._read_attachment, progress))
         if not (progress.images or progress.warnings):
             return request, ()
@@ -84,27 +86,53 @@ class MediaReader:
 
     def count_pictures(self, request: ChatRequest) -> int:
         """How many images and pages without text the request has. This needs no projector."""
-        count = 0
+        count, allowances = 0, self._allowances(request)
 
         def add(attachment: Attachment) -> list[str]:
             nonlocal count
-            if attachment.kind == "pdf":
-                count += sum(bool(size) for _, size in self._pages(content_of(attachment)))
-            else:
-                count += bool(self._picture(attachment))
+            self._check_allowed(allowances[attachment.marker])
+            count += (
+                self._count(attachment)
+                if attachment.kind == "pdf"
+                else bool(self._picture(attachment))
+            )
             return []
 
         replace_attachments(request, add)
         return count
 
+    def _allowances(self, request: ChatRequest) -> dict[str, int]:
+        """`max_images` is spent newest first, and a PDF takes at least one of it."""
+        allowances, left = {}, self._limits.max_images
+        for attachment in reversed(attachments_in(request)):
+            wanted = 1
+            if left and attachment.kind == "pdf":
+                with suppress(BadRequest):  # The error is raised again when the PDF is read.
+                    wanted = max(1, self._count(attachment))
+            allowances[attachment.marker] = min(wanted, left)
+            left -= allowances[attachment.marker]
+        return allowances
+
+    def _check_allowed(self, allowance: int) -> None:
+        if allowance <= 0:
+            limit = self._limits.max_images
+            raise BadRequest(
+                f"the limit is {limit:,} images and PDFs; send fewer or raise max_images"
+            )
+
+    def _count(self, pdf: Attachment) -> int:
+        return sum(bool(page.size) for page in self._pages(content_of(pdf)))
+
     def _read_attachment(
         self, progress: _Progress, attachment: Attachment
     ) -> Iterator[str | Attachment]:
+        self._check_allowed(progress.allowances[attachment.marker])
         if attachment.kind == "pdf":
             yield from self._read_pdf(progress, attachment)
         else:
-            projector = self._projector(progress)
-            yield self._add_image(progress, projector, self._picture(attachment), attachment)
+            yield self._add_image(
+                progress, self._projector(), self._picture(attachment), attachment
+            )
 
     def _read_pdf(self, progress: _Progress, attachment: Attachment) -> Iterator[str | Attachment]:
         from simonlm.chat.media import pdf
@@ -115,37 +143,36 @@ class MediaReader:
         if progress.characters > MAX_PROMPT_CHARACTERS:
             raise BadRequest(f"the PDFs have over {MAX_PROMPT_CHARACTERS:,} characters; send fewer")
         unread, reason = [], ""
-        for part in quoted_pages(attachment.name, [None if p.size else p.text for p in pages]):
+        for part in quoted_pages(attachment.name, pages):
             if isinstance(part, str):
                 yield self._escaper.escape(part, tags_too=True)
                 continue
             draw = partial(self._run, pdf.page_pixels, data, part)
             picture = _Picture(f"{digest} page {part}", pages[part].size, draw)
             try:
-                yield self._add_image(progress, self._projector(progress), picture, attachment)
+                yield self._add_image(progress, self._projector(), picture, attachment)
             except BadRequest as error:
                 unread.append(part)
                 reason = str(error)
-                yield NO_TEXT
+                yield UNREAD_PAGE
         if unread:
             progress.warnings.append(unread_pages_warning(attachment.param, unread, reason))
 
-    def _projector(self, progress: _Progress) -> Projector:
-        """The projector, if the request may have one more image."""
+    def _projector(self) -> Projector:
         try:
             projector = self._config.projector()
         except ModelError as error:
             raise CantSee(f"{self._name} can't see, since {error}") from None
         if not projector:
             raise CantSee(f"{self._name} can't see images")
-        if progress.pictures >= (limit := self._limits.max_images):
-            raise BadRequest(f"the limit is {limit:,} images; send fewer or raise max_images")
         return projector
 
     def _add_image(
         self, progress: _Progress, projector: Projector, picture: _Picture, attachment: Attachment
     ) -> Attachment:
         """The result's `name` is the marks of the picture's bands."""
+        self._check_allowed(progress.allowances[attachment.marker])
+        progress.allowances[attachment.marker] -= 1
         low_detail = attachment.detail == "low"
         bands, size = sizing.fit(projector, picture.size, self._max_tokens, low_detail)
         marks = ""
@@ -154,7 +181,6 @@ class MediaReader:
             image = projector.tokenise(f"{picture.source} {band}", size, pixels)
             marks += image_mark(len(progress.images))
             progress.images.append(image)
-        progress.pictures += 1
         return Attachment("image", "", name=marks)
 
     def _picture(self, attachment: Attachment) -> _Picture:
@@ -175,10 +201,15 @@ class MediaReader:
         with self._lock:
             found = self._inspected.get(key)
         if found is None:
-            found = self._run(work, data, limit)
+            try:
+                found = self._run(work, data, limit)
+            except BadRequest as error:
+                found = str(error)
             with self._lock:
                 if self._inspected.getsizeof(found) <= MAX_CACHED_CHARACTERS:
                     self._inspected[key] = found
+        if isinstance(found, str):
+            raise BadRequest(found)
         return found
 
     def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:

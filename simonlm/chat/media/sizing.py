@@ -1,11 +1,12 @@
 """The size at which a model is shown a picture: never enlarged, and within a token budget."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left
 
 from simonlm.engine.images import Projector, Size
 
 LOW_DETAIL_EDGE = 512
+MIN_EDGE = 64
 MAX_HEIGHT_RATIO = 4
 """A taller picture, such as a scrolled screenshot, is cut into bands. Whole, it can't be read."""
 MAX_BANDS = 8
@@ -20,7 +21,7 @@ def fit(
 ) -> tuple[list[Band], Size]:
     """Return the picture's bands, and the size that each is scaled to."""
     width, height = size
-    fewest_tokens = projector.count_rows(_within((LOW_DETAIL_EDGE,) * 2, LOW_DETAIL_EDGE // 8))
+    fewest_tokens = projector.count_rows((MIN_EDGE, MIN_EDGE))
     count = min(
         math.ceil(height / width / MAX_HEIGHT_RATIO), MAX_BANDS, max_tokens // fewest_tokens
     )
@@ -35,16 +36,17 @@ def fit(
 
 
 def _largest_fit(projector: Projector, size: Size, max_tokens: int) -> Size:
-    """A projector may have a minimum above `max_tokens`, which a smaller image wouldn't lower."""
-    if projector.count_rows(size) <= max_tokens:
+    edges = range(min(max(size), MIN_EDGE), max(size) + 1)
+    # A projector may have a minimum above `max_tokens`, which a smaller image wouldn't lower.
+    max_tokens = max(max_tokens, projector.count_rows(_within(size, edges[0])))
+
+    def is_too_large(edge: int) -> bool:
+        scaled = _within(size, edge)
+        return projector.count_rows(scaled) > max_tokens or not projector.can_decode(scaled)
+
+    if not is_too_large(edges[-1]):
         return size
-    edges = range(min(max(size), LOW_DETAIL_EDGE // 8), max(size) + 1)
-
-    def tokens_at(edge: int) -> int:
-        return projector.count_rows(_within(size, edge))
-
-    fitting = bisect_right(edges, max(max_tokens, tokens_at(edges[0])), key=tokens_at)
-    return _within(size, edges[fitting - 1])
+    return _within(size, edges[max(0, bisect_left(edges, True, key=is_too_large) - 1)])
 
 
 def _within(size: Size, edge: int) -> Size:

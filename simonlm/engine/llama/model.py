@@ -101,18 +101,24 @@ class Model(Weights):
         self.cores = FairLock()
         self._mmproj = options.mmproj
         self._projector: MtmdProjector | None = None
+        self._projector_failure = ""
         self._projector_lock = threading.Lock()
 
     def projector(self) -> MtmdProjector | None:
         """The mmproj loads on first use, so that text neither waits for it nor depends on it."""
         with self._projector_lock:
-            if self._mmproj and not self._projector:
-                on_gpu = self.config.mmproj_on_gpu
+            if self._mmproj and not (self._projector or self._projector_failure):
+                on_gpu, architecture = self.config.mmproj_on_gpu, self.info.architecture
                 cores = None if on_gpu or self.config.on_gpu == 1 else self.cores
-                self._projector = MtmdProjector(
-                    self._mmproj, self.handle, self.info.architecture, self.threads, on_gpu, cores
-                )
-            return self._projector
+                try:
+                    self._projector = MtmdProjector(
+                        self._mmproj, self.handle, architecture, self.threads, on_gpu, cores
+                    )
+                except ModelError as error:
+                    self._projector_failure = str(error)
+        if self._projector_failure:
+            raise ModelError(self._projector_failure)
+        return self._projector
 
     @property
     def template(self) -> str | None:

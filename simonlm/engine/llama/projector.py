@@ -23,7 +23,7 @@ from simonlm.engine.images import ChunkLayout, Embeddings, ImageChunk, Size, Tok
 from simonlm.engine.llama.header import read_projector_type
 from simonlm.engine.llama.library import binding, last_error, mtmd_binding
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS
-from simonlm.errors import BadRequest, ModelError
+from simonlm.errors import BadRequest, CantSee, ModelError
 
 TEXT_CHUNK = 0  # mtmd_input_chunk_type
 DEFAULT_MAX_EDGE = 4096
@@ -34,8 +34,8 @@ UPSCALING_KEYS = {"idefics3": "clip.vision.preproc_image_size"}
 UNMIXED_ARCHITECTURES = ("cogvlm", "deepseek4", "deepseek41", "inkling2", "inkling2_loop", "limite")
 """These can't take tokens and embeddings in one batch (`llm_arch_supports_mixed_batch`)."""
 NODES_BETWEEN_CHECKS = 4
-TURN_SECONDS = 0.05
-"""The encoder keeps the cores for this long, and to the end of a node, before a step gets them."""
+MIN_TURN_SECONDS, MAX_TURN_SECONDS = 0.05, 0.3
+"""Within these bounds, the encoder keeps the cores for as long as the last step had them."""
 
 Layout = list[list[int] | ChunkLayout]
 """An image's text tokens and chunks, in order."""
@@ -82,17 +82,18 @@ class MtmdProjector:
     def count_rows(self, size: Size) -> int:
         return sum(part.rows for part in self._layout(size) if isinstance(part, ChunkLayout))
 
+    def can_decode(self, size: Size) -> bool:
+        chunks = (part for part in self._layout(size) if isinstance(part, ChunkLayout))
+        return all(chunk.causal or chunk.rows <= MAX_BATCH_TOKENS for chunk in chunks)
+
     def tokenise(self, source: str, size: Size, pixels: Callable[[], bytes]) -> TokenisedImage:
+        if not self.can_decode(size):  # llama.cpp would abort.
+            raise CantSee(f"this model needs over {MAX_BATCH_TOKENS} image tokens in one step")
         image, name = TokenisedImage([], []), ascii((self._identity, source, size))
         for index, part in enumerate(self._layout(size)):
             if isinstance(part, list):
                 image.tokens.extend(part)
                 continue
-            if not part.causal and part.rows > MAX_BATCH_TOKENS:  # llama.cpp would abort.
-                raise BadRequest(
-                    f"it takes {part.rows:,} tokens, and this model attends to at most "
-                    f"{MAX_BATCH_TOKENS} of an image at once; lower image_max_tokens"
-                )
             key = int.from_bytes(hashlib.sha256(f"{name}{index}".encode()).digest()[:16])
             encode = functools.partial(self._encode, name, size, pixels, index)
             image.chunks.append(chunk := ImageChunk(key, part, encode))
@@ -140,7 +141,7 @@ class MtmdProjector:
 
     def _run_encoder(self, chunk: Any) -> int:
         with self._cores or nullcontext():
-            self._turn_ends_at = time.monotonic() + TURN_SECONDS
+            self._turn_ends_at = time.monotonic() + MIN_TURN_SECONDS
             return int(self._mtmd.mtmd_encode_chunk(self._handle, chunk))
 
     def _after_node(self, node: int, asking: bool, user_data: int) -> bool:
@@ -149,8 +150,10 @@ class MtmdProjector:
             self._nodes += 1
             return self._nodes % NODES_BETWEEN_CHECKS == 0
         if self._cores and time.monotonic() > self._turn_ends_at:
+            began = time.monotonic()
             self._cores.let_others_run()
-            self._turn_ends_at = time.monotonic() + TURN_SECONDS
+            turn = min(max(time.monotonic() - began, MIN_TURN_SECONDS), MAX_TURN_SECONDS)
+            self._turn_ends_at = time.monotonic() + turn
         return not is_cancelled()
 
 

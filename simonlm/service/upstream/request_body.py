@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -28,6 +30,7 @@ EXTENSIONS = (
 )
 """Fields that vLLM or llama-server add to OpenAI's API. If one is refused, a retry omits all."""
 GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
+MOVED = "(attached below)"
 CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
 
 
@@ -39,7 +42,9 @@ def build_body(request: ChatRequest, model: str) -> Json:
         messages = pair_results([_with_ids(m, index) for index, m in enumerate(messages)])
     body: Json = {
         "model": model,
-        "messages": [_message(message, attachments) for message in messages],
+        "messages": [
+            _message(m, attachments) for m in _with_media_after_results(messages, attachments)
+        ],
         "stream": True,
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
@@ -142,6 +147,26 @@ def _with_all_markers(message: Message) -> Message:
         return message
     parts = (part if isinstance(part, str) else part.marker for part in segments(message))
     return replace(message, content=join_text(parts))
+
+
+def _with_media_after_results(
+    messages: list[Message], attachments: dict[str, Attachment]
+) -> Iterator[Message]:
+    """OpenAI takes only text in a tool's result, so its media follow in a user message."""
+    if not attachments:
+        yield from messages
+        return
+    for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
+        moved: list[str] = []
+        for message in group:
+            pieces = MARKER.split(message.content) if are_results else []
+            if own := [piece for piece in pieces if piece in attachments]:
+                text = join_text(MOVED if piece in attachments else piece for piece in pieces)
+                message = replace(message, content=text)
+            moved += own
+            yield message
+        if moved:
+            yield Message("user", "".join(moved))
 
 
 def _media_part(attachment: Attachment) -> Json:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from simonlm.attachments import content_of, needs_vision, replace_attachments
-from simonlm.chat.media.documents import NO_TEXT, quoted_pages, unread_pages_warning
+from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, unread_pages_warning
 from simonlm.chat.sandbox import Sandbox
 from simonlm.errors import BadRequest
 from simonlm.request import Attachment, ChatRequest
@@ -26,8 +26,9 @@ def with_less_media(
         pages = sandbox(pdf.read_pages, content_of(attachment), max_pages)
         if unread := [index for index, page in enumerate(pages) if page.size]:
             warnings.append(unread_pages_warning(attachment.param, unread, str(refusal)))
-        texts = [NO_TEXT if p.size else SPECIAL_TOKEN_START.sub(" ", p.text) for p in pages]
-        return list(map(str, quoted_pages(attachment.name, texts)))
+        escaped = [(SPECIAL_TOKEN_START.sub(" ", page.text), page.size) for page in pages]
+        parts = quoted_pages(attachment.name, escaped)
+        return [part if isinstance(part, str) else UNREAD_PAGE for part in parts]
 
     request = replace_attachments(request, reduced)
     return replace(request, warnings=(*request.warnings, *warnings))

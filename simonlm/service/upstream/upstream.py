@@ -59,7 +59,8 @@ MAX_ERROR_BYTES = 2**16
 PROMPT_TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
 CANT_SEE = re.compile(
     r"(image|audio) input is not supported|not a multimodal model|can't see images"
-    r"|image_url is only supported|does not support (image|vision|multimodal)",
+    r"|image_url is only supported|does not support (image|vision|multimodal)"
+    r"|that support image input|required for image input",
     re.IGNORECASE,
 )
 """How servers refuse an image to a text model. llama-server does so with a 500."""
@@ -332,7 +333,7 @@ class Upstream(Target):
             sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", detail)]
             too_long.numbers = (max(sizes[:2]), min(sizes[:2])) if len(sizes) > 1 else None
             return too_long
-        if status in (400, 422, 500) and CANT_SEE.search(detail):
+        if status in (400, 404, 422, 500) and CANT_SEE.search(detail):
             return CantSee(message)
         if status in (400, 422):
             return BadRequest(message)

@@ -1,5 +1,7 @@
 """Pictures as people save them reach the model as a viewer shows them."""
 
+import io
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
@@ -28,6 +30,9 @@ def on_nothing(colour):
 
 FILES = {
     "JPEG turned by EXIF": (turned(), WORD),
+    "PNG with a cut EXIF": (saved(WORD, exif=b"Exif\0\0II*\0\x08"), WORD),
+    "WebP with junk for EXIF": (saved(WORD, "WEBP", exif=b"junk junk junk"), WORD),
+    "floats": (saved(Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF"), GREY),
     "progressive JPEG": (saved(WORD, "JPEG", progressive=True), WORD),
     "CMYK": (saved(WORD.convert("CMYK"), "JPEG"), WORD),
     "black on transparent": (saved(on_nothing("black")), WORD),
@@ -49,6 +54,16 @@ def test_a_picture_is_decoded_as_it_looks(name):
     assert pictures.measure(data, LIMIT) == WORD.size
     decoded = np.frombuffer(pictures.pixels(data, LIMIT, (0, 1), WORD.size), np.uint8)
     assert np.abs(decoded - np.asarray(expected.convert("RGB"), int).ravel()).mean() < 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("form", ["PNG", "TIFF"])
+def test_each_orientation_is_undone_as_pillow_undoes_it(orientation, form):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = saved(WORD, form, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert pictures.pixels(data, LIMIT, (0, 1), expected.size) == expected.tobytes()
 
 
 def test_too_many_pixels_are_refused_from_the_header_alone():

@@ -1,9 +1,12 @@
 """Images and PDFs in a prompt, with SmolVLM's own template and projector. Nothing is encoded."""
 
+import io
 from itertools import groupby
 
 import pytest
 from PIL import Image
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfgen.canvas import Canvas
 
 from scripts.pictures import saved
 from simonlm.catalogue.gguf_selection import converted_mmproj
@@ -114,9 +117,31 @@ def test_truncation_drops_whole_images_and_says_so(model):
         assert shown(reply.job, model).count("0") == 0
 
 
+def test_the_newest_image_is_the_one_that_stays_under_any_limit(model):
+    def kept(chat, messages):
+        return image_tokens(prepare(chat, messages, truncation="auto").job)
+
+    newest = user([blank(shade=1), text_part()])
+    messages = [*user([blank(), text_part("Hi")]), {"role": "assistant", "content": "Hi"}, *newest]
+    for chat in (seeing(model, n_ctx=300), seeing(model, max_images=1)):
+        assert kept(chat, messages) == kept(chat, newest)
+
+
+def test_a_stamped_scan_is_a_picture_and_a_forms_values_are_text(model):
+    canvas = Canvas(file := io.BytesIO(), pagesize=(200, 200))
+    canvas.drawImage(ImageReader(Image.new("L", (9, 9))), 0, 0, 200, 200)
+    canvas.drawString(10, 10, "Page 1")
+    canvas.showPage()
+    canvas.acroForm.textfield(name="town", value="Aberdeen", x=10, y=100)
+    canvas.showPage()
+    canvas.save()
+    job = prepare(seeing(model), user([pdf_part(file.getvalue())])).job
+    assert len(image_tokens(job)) == 2 * TILE and "Aberdeen" in shown(job, model)
+
+
 def test_too_many_images_or_pages_are_refused_by_the_limits_name(model):
     chat = seeing(model, max_images=2, max_pdf_pages=2)
-    with pytest.raises(BadRequest, match=r"content\[2\].*max_images"):
+    with pytest.raises(BadRequest, match=r"content\[0\].*max_images"):
         prepare(chat, user([blank()] * 3))
     with pytest.raises(BadRequest, match=r"3 pages.*max_pdf_pages"):
         prepare(chat, user([pdf_part(pdf("a", "b", "c"))]))

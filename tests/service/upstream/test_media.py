@@ -48,8 +48,9 @@ def test_images_audio_and_files_are_sent_as_they_came(far):
         text_part("two"),
     ]
     send(chat(messages=[*user(parts), called(("", "look", "{}")), result("", [IMAGE])]))
-    asked, _, answered = far.bodies[0]["messages"]
-    assert asked["content"] == parts and answered["content"] == [IMAGE]
+    asked, _, answered, shown = far.bodies[0]["messages"]
+    assert asked["content"] == parts and answered["content"] == "(attached below)"
+    assert shown == {"role": "user", "content": [IMAGE]}
 
 
 def test_another_dialects_image_is_sent_in_openais_form(far):
@@ -80,3 +81,11 @@ def test_an_upstream_that_refuses_media_gets_a_pdfs_text_and_placeholders(far):
     question, _, answered = far.bodies[1]["messages"]
     assert '<page number="1">\nThe code is 5521.\n</page>' in question["content"]
     assert "can't read" in answered["content"] and "was left out" in reply.done.warnings[0]
+
+
+def test_a_tools_screenshot_alone_sends_no_chat_to_an_upstream_that_is_only_taken_to_see(far):
+    screenshot = [*user("Look."), called(("c", "look", "{}")), result("c", [IMAGE])]
+    follow_up = [*user([IMAGE]), {"role": "assistant", "content": "Hi."}, *user("And?")]
+    for messages in (screenshot, follow_up):
+        send(chat(model="all", messages=messages))
+    assert [body["model"] for body in far.bodies] == ["blind", "far"]
