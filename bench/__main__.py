@@ -1,13 +1,16 @@
 """`make bench`: races SimonLM against llama-server. docs/performance.md describes the method."""
 
 import argparse
+from pathlib import Path
 
 from bench import (
     chart,
+    drafts,
     kernels,
     mask,
     parity,
     retrieval,
+    routing,
     shortcuts,
     small,
     startup,
@@ -16,7 +19,13 @@ from bench import (
 )
 from scripts import models, random_models
 from simonlm import logs
+from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.machine import usable_cores
+
+
+def with_draft(entry: ModelEntry) -> tuple[Path, Path]:
+    return models.gguf(entry), models.gguf(models.SMOLLM2)
+
 
 SUITES = {
     "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 2 * rounds, 128),
@@ -31,6 +40,15 @@ SUITES = {
         models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
     ),
     "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM_F16), rounds),
+    "routing": lambda rounds: routing.run(
+        *map(models.gguf, (models.SMOLLM2, models.SMOLLM3, models.MULTILINGUAL_MINILM)), rounds
+    ),
+    "draft": lambda rounds: drafts.prose(*with_draft(models.SMOLLM3), rounds),
+    "draft-day": lambda rounds: drafts.assistants_day(*with_draft(models.SMOLLM3), rounds, others),
+    "draft-1.7b": lambda rounds: drafts.same_draft(*with_draft(models.SMOLLM2_LARGE), rounds),
+    "draft-useless": lambda rounds: drafts.useless(
+        models.gguf(models.SMOLLM3), random_models.random_qwen3(), rounds
+    ),
     "start-135m": lambda rounds: startup.run(models.gguf(models.SMOLLM2), 1, 3 * rounds),
     "start-3b": lambda rounds: startup.run(models.gguf(models.SMOLLM3), 0, rounds),
     "shortcuts": lambda rounds: shortcuts.run(

@@ -39,6 +39,9 @@ class Server:
         self.stop()
         self._folder.cleanup()
 
+    def list_models(self, text: str) -> None:
+        Path(self._folder.name, "models.toml").write_text(text)
+
     def start(self, save_memory: bool = True) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -106,12 +109,18 @@ class Server:
         return [root, *root.children(recursive=True)]
 
 
-def ours(model: Path, flags: str = "", name: str = OURS) -> Server:
+def ours(model: Path, flags: str = "", name: str = OURS, draft: Path | None = None) -> Server:
     program = Path(sys.executable).with_name("simonlm")
     # The other servers' turns can outlast the idle timeout, and none of them unloads its model.
     fixed = [f"--n-threads={usable_cores()}", "--idle-seconds=0"]
-    command = [program, "serve", model, *fixed, *flags.split()]
-    return Server(name, model, command)
+    server = Server(
+        name, model, [program, "serve", "target" if draft else model, *fixed, *flags.split()]
+    )
+    if draft:
+        server.list_models(
+            f"[models.target]\npath = '{model}'\ndraft = 'small'\n[models.small]\npath = '{draft}'"
+        )
+    return server
 
 
 def peer(

@@ -8,11 +8,15 @@ from simonlm.catalogue.hub import Repository
 from simonlm.settings import Settings
 
 SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
+SMOLLM2_LARGE = ModelEntry(repo="HuggingFaceTB/SmolLM2-1.7B-Instruct", quant="Q4_K_M")
 SMOLLM3 = ModelEntry(repo="HuggingFaceTB/SmolLM3-3B", quant="Q4_K_M")
 SMOLVLM = ModelEntry(repo="HuggingFaceTB/SmolVLM-256M-Instruct", quant="Q8_0")
 SMOLVLM_F16 = SMOLVLM.model_copy(update={"quant": "F16"})
 """Q8_0's rounding can decide a near tie, so engines are compared on this."""
 MINILM = ModelEntry(repo="sentence-transformers/all-MiniLM-L6-v2", quant="F16")
+MULTILINGUAL_MINILM = ModelEntry(
+    repo="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", quant="Q8_0"
+)
 MS_MARCO = ModelEntry(repo="cross-encoder/ms-marco-MiniLM-L6-v2", quant="F16")
 
 

@@ -39,6 +39,7 @@ class Waiting:
 
     model: str
     """The model that is most likely to answer."""
+    branch: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Started:
     """If `model` is a fallback, why each model that was tried before it didn't answer."""
     sources: tuple[Source, ...] = ()
     """The search results that the model was given."""
+    branch: str = ""
+    """The branch that a router chose."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ class Done:
     usage: Usage
     timings: Timings
     warnings: tuple[str, ...]
+    branch: str = ""
 
 
 Event = Waiting | Started | Reasoning | Text | CallStarted | CallArguments | Finished | Done

@@ -51,6 +51,8 @@ class Message:
     name: str = ""
     """The speaker, where several share a role."""
     attachments: tuple[Attachment, ...] = ()
+    has_documents: bool = field(default=False, compare=False)
+    """Whether part of `content` is a file's text, which must not reach a search engine."""
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,8 @@ class ChatRequest:
     prediction: str = ""
     """The client's predicted output. It is a source of draft tokens, and affects only speed."""
     cache_salt: str = ""
-    web_search: bool = False
+    web_search: bool | Literal["auto"] = False
+    """`auto` searches only if the question needs fresh facts."""
     streamed: bool = False
     """Whether the reply is streamed. Keep-alives let a stream wait while its model downloads."""
     via: tuple[str, ...] = ()

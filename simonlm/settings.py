@@ -153,7 +153,7 @@ class EngineSettings(BaseModel, title="Engine"):
         4 * 10**9, "Size of the prefix cache on disk, such as 10GB; 0 is off.", ge=0
     )
     work_ahead: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
-    guess: bool = _setting(True, "Speculative decoding, with n-gram drafts.")
+    guess: bool = _setting(True, "Speculative decoding, with n-grams and a model's `draft`.")
     force_tokens: bool = _setting(True, "Append the tokens that a grammar forces, unsampled.")
     tune_kernels: bool = _setting(True, "On x86, use our CPU kernels instead of ggml's.")
     kernel_isa: Literal["avx512-vnni", "avx-vnni", "avx2"] | None = _setting(

@@ -14,7 +14,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
 
 from simonlm.api.media import to_attachment
-from simonlm.attachments import PLACEHOLDER, attach, join_text
+from simonlm.attachments import MARKER, PLACEHOLDER, attach, join_text
 from simonlm.errors import BadRequest
 from simonlm.request import Attachment, Json, Message
 from simonlm.userfiles import decode
@@ -271,6 +271,10 @@ def typed_search_query(user_turns: Sequence[list[Part]]) -> str:
     if not any(part.attached for part in parts):
         return ""
     return join_text(part.text or "" for part in parts if not part.attached) or " "
+
+
+def has_documents(parts: list[Part]) -> bool:
+    return any(part.attached and not MARKER.fullmatch(part.text or "") for part in parts)
 
 
 def media_warnings(messages: Iterable[Message]) -> tuple[str, ...]:

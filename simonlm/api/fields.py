@@ -103,7 +103,7 @@ class ExtensionFields(Wire):
 
     seed: Seed = None
     cache_salt: str = ""
-    web_search: bool | None = None
+    web_search: bool | Literal["auto"] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -12,6 +12,7 @@ from simonlm.api.content import (
     Parts,
     as_result,
     attachments_of,
+    has_documents,
     ollama_images,
     part_text,
     result_text,
@@ -124,6 +125,7 @@ def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
             wire.tool_call_id,
             name=speaker,
             attachments=attachments,
+            has_documents=has_documents(wire.content),
         )
 
 

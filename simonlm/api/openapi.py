@@ -72,6 +72,7 @@ class GeneratedReply(WithWarnings):
     id: str
     model: str
     timings: ReplyTimings
+    branch: NotRequired[str]
 
 
 class Usage(TypedDict):

@@ -27,8 +27,14 @@ from simonlm.settings import Settings
 log = logging.getLogger(__name__)
 
 INTERNAL_ERROR = "something went wrong; the server's log has the details"
-HEADERS = ("X-SimonLM-Model", "X-SimonLM-Skipped", "X-SimonLM-Truncated", "X-SimonLM-Warnings")
-MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER, WARNINGS_HEADER = HEADERS
+HEADERS = (
+    "X-SimonLM-Model",
+    "X-SimonLM-Skipped",
+    "X-SimonLM-Truncated",
+    "X-SimonLM-Warnings",
+    "X-SimonLM-Branch",
+)
+MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER, WARNINGS_HEADER, BRANCH_HEADER = HEADERS
 MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
@@ -109,7 +115,7 @@ async def respond(
     return EventSourceResponse(
         _chunks(writer, first, stream),
         media_type=writer.media_type,
-        headers=headers(first) if isinstance(first, events.Started) else None,
+        headers=headers(first),
         ping=settings.heartbeat_seconds,
         ping_message_factory=cast(Any, writer.heartbeat),  # Its annotation omits bytes.
         # On shutdown the service ends each reply after `grace_seconds`; this is only a backstop.
@@ -127,10 +133,12 @@ def _via_ids(http: Request) -> tuple[str, ...]:
     return tuple(re.findall(r"[0-9a-f]{16}", http.headers.get(VIA, "")))
 
 
-def headers(started: events.Started) -> dict[str, str]:
-    found = {MODEL_HEADER: started.model, SKIPPED_HEADER: " | ".join(started.skipped)[:2000]}
-    if cut := started.truncation:
-        found[TRUNCATED_HEADER] = f"messages={cut.messages}, characters={cut.characters}"
+def headers(first: events.Waiting | events.Started) -> dict[str, str]:
+    found = {BRANCH_HEADER: first.branch}
+    if isinstance(first, events.Started):
+        found |= {MODEL_HEADER: first.model, SKIPPED_HEADER: " | ".join(first.skipped)[:2000]}
+        if cut := first.truncation:
+            found[TRUNCATED_HEADER] = f"messages={cut.messages}, characters={cut.characters}"
     return {name: _header_text(text) for name, text in found.items() if text}
 
 
@@ -140,7 +148,9 @@ def _header_text(text: str) -> str:
 
 def extra_fields(done: events.Done) -> dict[str, object]:
     """The fields that SimonLM adds to the reply of every dialect."""
-    return {"timings": vars(done.timings) | _llama_server_timings(done), **warnings_field(done)}
+    timings = vars(done.timings) | _llama_server_timings(done)
+    branch = {"branch": done.branch} if done.branch else {}
+    return {"timings": timings, **branch, **warnings_field(done)}
 
 
 def _llama_server_timings(done: events.Done) -> dict[str, float]:

@@ -1,6 +1,7 @@
-"""The catalogue: the models, aliases, routes and tasks of `models.toml` files and the registry."""
+"""The catalogue: the models, routes, routers and tasks of `models.toml` files and the registry."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Self
 from platformdirs import user_config_path
 
 from simonlm.catalogue import hub_names, registry
-from simonlm.catalogue.entries import ModelEntry, TaskEntry, read_models_file
+from simonlm.catalogue.entries import Branch, BranchEntry, ModelEntry, TaskEntry, read_models_file
 from simonlm.catalogue.gguf_selection import stem
 from simonlm.errors import ConfigError, SimonError, UnknownModel
 from simonlm.settings import Settings
@@ -18,6 +19,10 @@ from simonlm.userfiles import exists, expand_home, nearest
 log = logging.getLogger(__name__)
 
 DEFAULT, EMBEDDINGS, RERANK = "default", "embeddings", "rerank"
+ROUTING = "routing"
+"""The route of the embedding model that routers choose with."""
+BRANCH_ROUTES = ("simple", "deep")
+"""These are the default route, unless the user has something else of the name."""
 LATEST = ":latest"
 """Ollama's tag for a name that is written with none."""
 FOLDER_FILE = Path("models.toml")
@@ -30,6 +35,9 @@ class Catalogue:
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
     records: registry.Records = field(default_factory=dict)
     """The models that come from the registry, less those whose names the user's files take."""
+    router_entries: dict[str, dict[str, BranchEntry]] = field(default_factory=dict)
+    routers: dict[str, dict[str, Branch]] = field(default_factory=dict)
+    """Each is also in `routes`, with all its branches' models, for whatever isn't a chat."""
 
     @classmethod
     def load(cls, settings: Settings, records: registry.Records | None = None) -> Self:
@@ -39,11 +47,13 @@ class Catalogue:
         catalogue._add_records(registry.read() if records is None else records)
         for path in _users_files(settings):
             catalogue._add_file(path)
+        router_names = catalogue._take_routes_to_routers()
         for route, members in catalogue.routes.items():
             catalogue.routes[route] = tuple(
                 catalogue._route_member(route, name) for name in members
             )
-        catalogue._add_chosen_model(settings)
+        catalogue._add_chosen_model_and_routers(settings, router_names)
+        catalogue._resolve_drafts()
         for name, task in catalogue.tasks.items():
             if task.model and not catalogue._find(task.model):
                 known = [*catalogue.models, *catalogue.routes]
@@ -64,11 +74,12 @@ class Catalogue:
         for path in _users_files(settings):
             with suppress(ConfigError):
                 catalogue._add_file(path)
+        router_names = catalogue._take_routes_to_routers()
         models_only = Catalogue(catalogue.models)
         for route, members in catalogue.routes.items():
             catalogue.routes[route] = tuple(m for name in members for m in models_only._find(name))
         with suppress(SimonError):
-            catalogue._add_chosen_model(settings)
+            catalogue._add_chosen_model_and_routers(settings, router_names)
         return catalogue
 
     def warn_of_unused(self) -> None:
@@ -101,16 +112,27 @@ class Catalogue:
             advice = f"run `simonlm pull {name}` on the server, or {advice}"
         raise UnknownModel(f"there is no model {name!r:.200}; {advice}", "model")
 
+    def router_name(self, name: str) -> str | None:
+        """The key in `routers` that `name` stands for, if it names a router."""
+        key = _key_for(name, self.names())
+        return key if key in self.routers else None
+
     def _find(self, name: str) -> tuple[str, ...]:
         names = self.names()
-        lowercase = {key.lower(): members for key, members in names.items()}
-        found = names.get(name) or lowercase.get(name.lower())
-        return found or lowercase.get(name.lower().removesuffix(LATEST), ())
+        return names.get(_key_for(name, names), ())
 
     def _add_records(self, records: registry.Records) -> None:
         self.records = dict(records)
         self.models |= {name: record.entry for name, record in records.items()}
         self.routes = {name: route for name, route in self.routes.items() if name not in records}
+        aliases = [alias for record in records.values() for alias in record.entry.aliases]
+        self._drop_routers({name.lower() for name in (*records, *aliases)})
+
+    def _drop_routers(self, names: set[str]) -> None:
+        entries = self.router_entries.items()
+        self.router_entries = {
+            name: router for name, router in entries if name.lower() not in names
+        }
 
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
@@ -119,9 +141,17 @@ class Catalogue:
         taken = {name.lower() for name in (*defined, *aliases, *file.routes)}
         for name in [name for name in self.records if name.lower() in taken]:
             del self.records[name], self.models[name]
-        # This route is younger than aliases, so a user's alias of that name must go on working.
-        if RERANK in map(str.lower, aliases):
-            self.routes.pop(RERANK, None)
+        # A user's alias wins over these shipped routes, as it does over a shipped router.
+        for route in {RERANK, ROUTING} & set(map(str.lower, aliases)):
+            self.routes.pop(route, None)
+        self._drop_routers(taken | set(map(str.lower, file.routers)))
+        if both := {name for name in file.routers if name.lower() in taken}:
+            raise ConfigError(
+                f"{path}: `{both.pop()}` is a router and a model or route; rename one"
+            )
+        for name in file.routers:
+            self.routes.pop(name, None)
+        self.router_entries |= file.routers
         for name, entry in file.models.items():
             if name in defined:
                 self.models[name] = entry
@@ -147,6 +177,68 @@ class Catalogue:
             f"route `{route}` in models.toml names no model `{name}`; "
             f"did you mean `{nearest(name, self.models)}`?"
         )
+
+    def _take_routes_to_routers(self) -> dict[str, str]:
+        """Each router's own name, and each route that names only a router, with that router."""
+        names = {name: name for name in self.router_entries}
+        for route, (first, *others) in list(self.routes.items()):
+            if not others and (router := _key_for(first, self.router_entries)):
+                names[route] = router
+                del self.routes[route]
+        if DEFAULT in names:  # The router's branches may lead to the default route.
+            self.routes[DEFAULT] = read_models_file(shipped_file()).routes[DEFAULT]
+        return names
+
+    def _add_chosen_model_and_routers(self, settings: Settings, names: dict[str, str]) -> None:
+        """Routers come last, since their branches may lead to the chosen model.
+
+        `names` is the result of `_take_routes_to_routers`.
+        """
+        chosen = _key_for(settings.model or "", dict.fromkeys([*names, *BRANCH_ROUTES]))
+        if chosen != DEFAULT and (self._find(chosen) or exists(Path(settings.model or "."))):
+            chosen = ""
+        if chosen in names:
+            names[DEFAULT] = names[chosen]
+        elif settings.model or settings.model_repo or settings.model_file:
+            names.pop(DEFAULT, None)
+        self._add_chosen_model(settings.model_copy(update={"model": None}) if chosen else settings)
+        # MODEL or API_MODEL_ID may have taken a router's name.
+        names = {
+            name: own for name, own in names.items() if name == DEFAULT or not self._find(name)
+        }
+        if DEFAULT in names and settings.api_model_id:
+            names[settings.api_model_id] = names[DEFAULT]
+        for name in BRANCH_ROUTES:
+            if not self._find(name) and name not in names:
+                self.routes[name] = self.routes[DEFAULT]
+        self.routers = {name: self._branches(own) for name, own in names.items()}
+        for name, router in self.routers.items():
+            members = (model for branch in router.values() for model in branch.members)
+            self.routes[name] = tuple(dict.fromkeys(members))
+
+    def _branches(self, router: str) -> dict[str, Branch]:
+        branches = {}
+        for name, branch in self.router_entries[router].items():
+            model = branch.model or name
+            if not (members := self._find(model)):
+                raise ConfigError(
+                    f"branch `{name}` of the router `{router}` in models.toml names no model or "
+                    f"route `{model}`; did you mean `{nearest(model, self.names())}`?"
+                )
+            branches[name] = Branch(branch, members)
+        return branches
+
+    def _resolve_drafts(self) -> None:
+        models_only = Catalogue(self.models)
+        for name, entry in self.models.items():
+            if not entry.draft:
+                continue
+            if not (found := models_only._find(entry.draft)):
+                raise ConfigError(
+                    f"the `draft` of `{name}` in models.toml names no model `{entry.draft}`; "
+                    f"did you mean `{nearest(entry.draft, self.models)}`?"
+                )
+            self.models[name] = entry.model_copy(update={"draft": found[0]})
 
     def _add_chosen_model(self, settings: Settings) -> None:
         """Make the model that the settings name the default, under API_MODEL_ID if that is set."""
@@ -203,6 +295,14 @@ class Catalogue:
             f"{model!r} is not a model's name, a path or an owner/repo; "
             f"did you mean {nearest(model, self.models)}?"
         )
+
+
+def _key_for(name: str, names: Mapping[str, object]) -> str:
+    """The key that `name` matches, in any case and with or without `:latest`, or else ""."""
+    if name in names:
+        return name
+    lowercase = {key.lower(): key for key in names}
+    return lowercase.get(name.lower()) or lowercase.get(name.lower().removesuffix(LATEST), "")
 
 
 def shipped_file() -> Path:

@@ -6,10 +6,17 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from simonlm.catalogue.gguf_selection import has_quant
@@ -20,14 +27,32 @@ from simonlm.settings import Settings, Url
 from simonlm.userfiles import exists, expand_home, nearest, read_text
 
 INPUTS = "{inputs}"
+MAX_BRANCHES, MAX_EXAMPLES = 8, 2000
 UPSTREAM_KEYS = ("model", "api_key_env")
 LOCAL_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type"),
-    *("template", "warm", "tool_loop_limit", "lora", "idle_seconds", "mmproj", "image_max_tokens"),
+    *(
+        "template",
+        "warm",
+        "tool_loop_limit",
+        "lora",
+        "idle_seconds",
+        "mmproj",
+        "image_max_tokens",
+        "draft",
+    ),
 )
 LOAD_KEYS = (
     *("repo", "file", "quant", "path", "convert_from", "lora", "n_ctx", "n_gpu_layers", "kv_type"),
-    *("template", "warm", "tool_loop_limit", "temperature_cap", "mmproj", "image_max_tokens"),
+    *(
+        "template",
+        "warm",
+        "tool_loop_limit",
+        "temperature_cap",
+        "mmproj",
+        "image_max_tokens",
+        "draft",
+    ),
 )
 """The keys that a model's process is loaded with. The rest can change while it runs."""
 FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
@@ -102,6 +127,7 @@ class ModelEntry(SamplingKeys, frozen=True):
     mmproj: Path | None = None
     """A file's path or, if it is relative and the entry has a `repo`, a file in that."""
     image_max_tokens: int | None = Field(None, ge=1)
+    draft: str = ""
 
     def loads_like(self, other: Self) -> bool:
         return all(getattr(self, key) == getattr(other, key) for key in LOAD_KEYS)
@@ -168,10 +194,41 @@ class TaskEntry(SamplingKeys, frozen=True):
         return self
 
 
+class BranchEntry(SamplingKeys, frozen=True):
+    model: str = ""
+    """By default, the model or route that has the branch's own name."""
+    examples: Names = Field((), max_length=MAX_EXAMPLES)
+    examples_from: Literal["simple", "deep"] | None = None
+    think: bool | None = None
+    thinking_budget: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _has_examples(self) -> Self:
+        if not (self.examples or self.examples_from):
+            raise ValueError("a branch needs `examples`, or `examples_from` a shipped one")
+        return self
+
+
+class Branch(NamedTuple):
+    entry: BranchEntry
+    members: tuple[str, ...]
+    """The models that its `model` resolves to, in fallback order."""
+
+
+def _check_branches(router: dict[str, BranchEntry]) -> dict[str, BranchEntry]:
+    if not 2 <= len(router) <= MAX_BRANCHES:
+        raise ValueError(f"a router needs 2 to {MAX_BRANCHES} branches, as [routers.NAME.BRANCH]")
+    if sum(len(branch.examples) for branch in router.values()) > MAX_EXAMPLES:
+        raise ValueError(f"a router takes up to {MAX_EXAMPLES:,} examples; keep the most varied")
+    return router
+
+
 class ModelsFile(_Table, frozen=True):
     models: dict[str, ModelEntry] = {}
     routes: dict[str, Annotated[Names, Field(min_length=1)]] = {}
     tasks: dict[str, TaskEntry] = {}
+    routers: dict[str, Annotated[dict[str, BranchEntry], AfterValidator(_check_branches)]] = {}
 
 
 def read_models_file(path: Path) -> ModelsFile:
@@ -231,6 +288,9 @@ def looks_like_models_file(text: str, known: Collection[str], routes: Collection
         if isinstance(member, str)
     ]
     if any(name in known for name in members):
+        return True
+    branches = [b for router in _subtables(tables["routers"]).values() for b in router.values()]
+    if any(isinstance(b, dict) and {"examples", "examples_from"} & b.keys() for b in branches):
         return True
     if any(name in known and _keys_fit(entry, ModelEntry) for name, entry in models.items()):
         return True
@@ -297,7 +357,11 @@ def _explain(error: ErrorDetails) -> str:
         return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
     if len(table) == 2 and isinstance(error["input"], dict):
         return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
-    kinds: dict[str, type[BaseModel]] = {"models": ModelEntry, "tasks": TaskEntry}
+    kinds: dict[str, type[BaseModel]] = {
+        "models": ModelEntry,
+        "tasks": TaskEntry,
+        "routers": BranchEntry,
+    }
     kind = kinds[table[0]] if table else ModelsFile
     valid = _valid_keys(Adapter if table[2:3] == ["lora"] else kind)
     return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"

@@ -228,7 +228,9 @@ class Conversation:
 
     def _send(self, text: str) -> None:
         messages = (*self._history, _after(self._files, text))
-        request = replace(self._base_request, messages=messages, search_query=text)
+        request = replace(
+            self._base_request, messages=messages, search_query=text if self._files.content else ""
+        )
         try:
             answer, interrupted = self._client.reply(request)
         except BadRequest:

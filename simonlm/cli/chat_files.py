@@ -24,7 +24,9 @@ def attached_files(images: list[Path], files: list[Path], max_bytes: int) -> Mes
             attachments.append(attachment)
         else:
             texts += [path.name, text]
-    return Message("user", join_text(texts), attachments=tuple(attachments))
+    return Message(
+        "user", join_text(texts), attachments=tuple(attachments), has_documents=bool(files)
+    )
 
 
 def _read(path: Path, max_bytes: int) -> bytes:

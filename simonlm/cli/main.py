@@ -79,13 +79,25 @@ def chat(
     from simonlm.cli.chat import run
     from simonlm.cli.chat_files import attached_files
 
-    if "log_level" not in settings.model_fields_set:
-        logs.configure("warning")
-        settings = settings.model_copy(update={"log_level": "warning"})
+    settings = _quiet(settings)
     messages = (Message("system", system),) if system else ()
     base_request = ChatRequest(messages, think=think, web_search=search, streamed=True)
     attached = attached_files(images or [], files or [], settings.max_body_bytes)
     raise typer.Exit(run(settings, question or [], base_request, attached))
+
+
+@app.command()
+@with_settings(*CATALOGUE_FLAGS, "log_level")
+def route(
+    settings: Settings,
+    text: Annotated[list[str], typer.Argument(help="A request, as a user would type it.")],
+    router: Annotated[str, typer.Option(help="The router to ask.")] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Show the branch that a router chooses for a request, and the nearest examples."""
+    from simonlm.cli.route import show
+
+    show(_quiet(settings), router, " ".join(text), as_json)
 
 
 @app.command(hidden=True)
@@ -110,6 +122,7 @@ def pull(
 
     name, path = registered.pull(settings, new_name)
     typer.echo(json.dumps({"name": name, "path": str(path)}) if as_json else f"{name}: {path}")
+    registered.offer_draft(name, settings)
 
 
 @app.command("import")
@@ -301,3 +314,11 @@ def _startup_banner(settings: Settings, port: int, model: str) -> str:
             else ""
         )
     )
+
+
+def _quiet(settings: Settings) -> Settings:
+    """Keep a model's loading out of a command's output, unless a log level is set."""
+    if "log_level" in settings.model_fields_set:
+        return settings
+    logs.configure("warning")
+    return settings.model_copy(update={"log_level": "warning"})

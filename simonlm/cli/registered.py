@@ -51,6 +51,20 @@ def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
     return name if keeps_name else own_name, path
 
 
+def offer_draft(name: str, settings: Settings) -> None:
+    """Ask whether to pull the model's draft too. With no terminal to ask at, say how to."""
+    catalogue = Catalogue.load(settings)
+    draft = catalogue.models[catalogue.resolve(name)[0]].draft if catalogue.knows(name) else ""
+    if not draft or catalogue.models[draft].url or fetch.on_disk(catalogue.models[draft], settings):
+        return
+    benefit = printable(f"{name} writes faster with the small model {draft} as its draft")
+    answer = confirm(lambda: f"{benefit}. Pull that too?")
+    if answer:
+        fetch_and_inspect(catalogue.models[draft], settings, lambda _: None)
+    elif answer is None:
+        typer.echo(f"note: {benefit}; `simonlm pull {printable(draft)}` gets it", err=True)
+
+
 def import_all(settings: Settings, as_json: bool) -> None:
     catalogue = _load_listed(settings)
     served = {fetch.on_disk(entry, settings) for entry in catalogue.models.values()}

@@ -45,8 +45,12 @@ class Engine:
         prefix_files: PrefixFiles | None = None,
         max_idle_jobs: int = MAX_IDLE_JOBS,
         cores: FairLock | None = None,
+        drafter: speculative.Drafter | None = None,
     ) -> None:
-        """`cores` is held during each decode. A vision encoder on the same cores takes it too."""
+        """`cores` is held during each decode. A vision encoder on the same cores takes it too.
+
+        `drafter` is asked after the n-gram drafter.
+        """
         self.kv_cache = kv_cache = KVCacheManager(context, config.kv_tokens)
         self.costs = costs = StepCosts()
         self.prefill_step_seconds = PREFILL_STEP_SECONDS
@@ -62,6 +66,9 @@ class Engine:
         self._image_encoder = ImageEncoder(prefix_files.for_images() if prefix_files else None)
         self._cores = cores or FairLock()
         self._image_ran_alone = False
+        self._drafters: list[speculative.Drafter] = []
+        if options.guess:
+            self._drafters = [speculative.NgramDrafter(), *([drafter] if drafter else [])]
 
     @property
     def busy(self) -> bool:
@@ -185,7 +192,8 @@ class Engine:
             for i in scoring:
                 counts[i] = min(counts[i], share)
             max_tokens = sum(counts)
-        speculative.propose(sequences, counts, min(max_tokens, kv_cache.free), context, self.costs)
+        max_tokens = min(max_tokens, kv_cache.free)
+        speculative.propose(self._drafters, sequences, counts, max_tokens, context, self.costs)
         return {s: s.next_input(n) for s, n in zip(sequences, counts, strict=True) if n}, fits
 
     def _image_to_run_alone(self, sequences: list[Sequence]) -> Sequence | None:

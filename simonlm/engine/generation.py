@@ -11,10 +11,10 @@ from simonlm.engine.grammar import Grammar
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
 from simonlm.engine.line_limits import LineLimits
 from simonlm.engine.logprobs import LogprobBuffer, PromptScorer, logprob_of
+from simonlm.engine.ngram_lookup import NgramLookup
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.phases import END, Phase, PhaseScanner, Piece
 from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler
-from simonlm.engine.speculative import NgramDrafter
 from simonlm.events import Logprob
 
 MIN_DRAFT_ACCEPTANCE = 0.1
@@ -56,7 +56,7 @@ class Generation:
         self._token_starts: set[int] = set()
         """Each token's offset in `_generated_text`. Both are kept only for banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
-        self._drafter = NgramDrafter(job.prompt, job.prediction) if options.guess else None
+        self._lookup = NgramLookup(job.prompt, job.prediction) if options.guess else None
         # A stop token acts only when it is sampled, so a job with stop tokens can't force any.
         can_force = job.logprobs is None and self._end_tokens == vocabulary.eog_tokens
         self._forces_tokens = options.force_tokens and can_force
@@ -112,14 +112,25 @@ class Generation:
             self.finish("stop", last)
         self._append_forced_tokens()
 
-    def draft(self, max_tokens: int) -> tuple[list[int], list[float]]:
-        """Propose draft tokens, each with the probability that the draft is accepted up to it."""
-        max_tokens = min(max_tokens, self.job.max_tokens - self.n_generated - 1)
-        if not self._drafter or self.finished or max_tokens <= 0:
+    @property
+    def room_for_draft(self) -> int:
+        return 0 if self.finished else max(0, self.job.max_tokens - self.n_generated - 1)
+
+    @property
+    def under_grammar(self) -> bool:
+        return self._grammar is not None
+
+    def look_up_draft(self, max_tokens: int) -> tuple[list[int], list[float]]:
+        """An n-gram draft, with the probability that it is accepted up to each token."""
+        max_tokens = min(max_tokens, self.room_for_draft)
+        if not (self._lookup and max_tokens):
             return [], []
-        tokens, acceptance = self._drafter.draft(max_tokens, MIN_DRAFT_ACCEPTANCE)
-        count = self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
-        return tokens[:count], acceptance[:count]
+        return self._lookup.draft(max_tokens, MIN_DRAFT_ACCEPTANCE)
+
+    def count_draftable(self, tokens: list[int]) -> int:
+        """How many of a draft's tokens `max_tokens` and the grammar allow."""
+        tokens = tokens[: self.room_for_draft]
+        return self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
 
     def finish(self, reason: Literal["stop", "length"], last: Sequence[Piece] = ()) -> None:
         self.finished = True
@@ -233,8 +244,8 @@ class Generation:
             if forced:
                 self.stats.forced += 1
             self._sampler.accept(token, sampled=not forced)
-            if self._drafter:
-                self._drafter.add(token, chosen=not forced)
+            if self._lookup:
+                self._lookup.add(token, chosen=not forced)
             self._append(token, logprob)
 
     def _append(self, token: int, logprob: Logprob | None) -> None:

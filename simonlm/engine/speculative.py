@@ -1,20 +1,18 @@
-"""Speculative decoding: the n-gram drafter, choosing draft lengths, and verifying drafts.
+"""Speculative decoding: asking the drafters, choosing draft lengths, and verifying drafts.
 
 A draft is verified by sampling as usual and comparing, so it never changes the reply.
 """
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
-from itertools import product
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, Protocol
 
 from simonlm.engine.backend import Context, LogitsRow
 from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
+from simonlm.engine.sequence import Sequence
 from simonlm.engine.step_costs import StepCosts
-
-if TYPE_CHECKING:  # A sequence's generation imports the drafter.
-    from simonlm.engine.sequence import Sequence
 
 MAX_DRAFT_TOKENS = 63
 MIN_SPEEDUP = {"full": 1.05, "swa": 1.05, "recurrent": 1.3}
@@ -27,8 +25,65 @@ MIN_CPU_TOKEN_SECONDS = 0.002
 """Faster prefill implies a GPU, where a draft during prefill would turn off backend sampling."""
 
 
+class Draft(NamedTuple):
+    tokens: list[int]
+    acceptance: list[float]
+    """For each token, the probability that the draft is accepted up to and including it."""
+
+
+@dataclass
+class DraftPlan:
+    """The drafts for one step, which each drafter in turn may improve."""
+
+    sequences: list[Sequence]
+    """Those that can take a draft."""
+    batch_size: int
+    max_tokens: int
+    estimate: Callable[[int], list[float]]
+    """Gives the step's time with each number of draft tokens up to the one given, from 0.
+
+    The list is empty during a prefill, and until a step has been timed.
+    """
+    drafts: dict[Sequence, Draft] = field(default_factory=dict)
+    spent_seconds: float = 0
+    """The time that drafting has taken so far."""
+
+    def rate(self, others: Mapping[Sequence, list[float]], more_seconds: float = 0) -> float:
+        """The best tokens a second, if `others` were those sequences' acceptance probabilities."""
+        acceptance = {s: draft.acceptance for s, draft in self.drafts.items()} | dict(others)
+        likeliest = sorted((p for each in acceptance.values() for p in each), reverse=True)
+        expected, overhead = float(self.batch_size), self.spent_seconds + more_seconds
+        plain, *longer = self.estimate(min(len(likeliest), self.max_tokens))
+        best = expected / (plain + overhead)
+        for probability, seconds in zip(likeliest, longer, strict=False):
+            expected += probability
+            best = max(best, expected / (seconds + overhead))
+        return best
+
+
+class Drafter(Protocol):
+    def propose(self, plan: DraftPlan) -> None:
+        """Replace any of the plan's drafts that can be bettered, and add the time that it took."""
+
+
+class NgramDrafter:
+    """Its drafts cost next to nothing, so it goes first and always proposes."""
+
+    def propose(self, plan: DraftPlan) -> None:
+        for sequence in plan.sequences:
+            generation = sequence.generation
+            draft = Draft(*generation.look_up_draft(plan.max_tokens))
+            if count := generation.count_draftable(draft.tokens):
+                plan.drafts[sequence] = Draft(draft.tokens[:count], draft.acceptance[:count])
+
+
 def propose(
-    batch: "list[Sequence]", counts: list[int], max_tokens: int, context: Context, costs: StepCosts
+    drafters: list[Drafter],
+    batch: list[Sequence],
+    counts: list[int],
+    max_tokens: int,
+    context: Context,
+    costs: StepCosts,
 ) -> None:
     """Set each sequence's draft. With the `counts` already scheduled, they fit in `max_tokens`."""
     size = sum(counts)
@@ -38,20 +93,32 @@ def propose(
         on_cpu = (costs.prefill_token_seconds or 0) > MIN_CPU_TOKEN_SECONDS
         affordable = on_cpu and len(batch) == 1 and context.memory_type == "full"
         limit = min(limit, MAX_PREFILL_DRAFT_TOKENS) if affordable else 0
-    drafts = []
+    ready = []
     for sequence, count in zip(batch, counts, strict=True):
+        sequence.draft, sequence.before_draft = [], {}
         # A recurrent model doesn't draft while it redoes a step, or rejections would pile up.
-        ready = count == sequence.pending and (count == 1 or context.memory_type != "recurrent")
-        drafts.append(sequence.generation.draft(limit if ready else 0))
-    acceptance = [probabilities for _, probabilities in drafts]
-    offered = min(limit, sum(map(len, acceptance)))
+        if count == sequence.pending and (count == 1 or context.memory_type != "recurrent"):
+            ready.append(sequence)
+    if limit <= 0 or not drafters:
+        return
+
+    @cache
+    def estimate(count: int) -> list[float]:
+        return [] if prefilling else costs.decode_seconds(size, count + 1)
+
+    plan = DraftPlan(ready, len(batch), limit, estimate)
+    for drafter in drafters:
+        drafter.propose(plan)
+    drafts = [plan.drafts.get(sequence, Draft([], [])) for sequence in batch]
+    acceptance = [draft.acceptance for draft in drafts]
     lengths = [0] * len(batch)
-    if offered > 0 and prefilling:
+    if prefilling:
         lengths = [sum(p > MIN_PREFILL_ACCEPTANCE for p in acceptance[0])]
-    elif offered > 0 and (seconds := costs.decode_seconds(size, offered + 1)):
+    elif plan.drafts and (seconds := estimate(min(limit, sum(map(len, acceptance))))):
+        seconds = [each + plan.spent_seconds for each in seconds]
         lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP[context.memory_type])
-    for sequence, (tokens, _), length in zip(batch, drafts, lengths, strict=True):
-        sequence.draft, sequence.before_draft = tokens[:length], {}
+    for sequence, draft, length in zip(batch, drafts, lengths, strict=True):
+        sequence.draft = draft.tokens[:length]
 
 
 def draft_lengths(
@@ -72,7 +139,7 @@ def draft_lengths(
     return [chosen[i] for i in range(len(acceptance))]
 
 
-def checkpoint_before_drafts(batch: "Iterable[Sequence]", context: Context) -> None:
+def checkpoint_before_drafts(batch: Iterable[Sequence], context: Context) -> None:
     """A recurrent state can't drop rejected tokens, so save it for the rollback."""
     for sequence in batch:
         if sequence.draft and context.memory_type == "recurrent":
@@ -80,7 +147,7 @@ def checkpoint_before_drafts(batch: "Iterable[Sequence]", context: Context) -> N
             sequence.before_draft = {len(slot.tokens): context.checkpoint(slot.id)}
 
 
-def sample_and_verify(seq: "Sequence", rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
+def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
     """Sample for as long as the reply matches the draft, and roll back the rejected tokens."""
     generation, draft = seq.generation, seq.draft
     start, stats = len(generation.tokens), generation.stats
@@ -99,104 +166,3 @@ def sample_and_verify(seq: "Sequence", rows: list[LogitsRow], kv_cache: KVCacheM
     checkpoints, seq.draft, seq.before_draft = seq.before_draft, [], {}
     if matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)
-
-
-MAX_NGRAM_TOKENS = 8
-MIN_COPY_TOKENS = 12
-"""After a match this long ends, the reply is likely copying a passage, so search near it first."""
-RESUME_RANGE_TOKENS = 32
-RESUME_BONUS_TOKENS = 2
-"""A match found just after the end of the last long match counts as this many tokens longer."""
-EDIT_CONTEXT_TOKENS = 4
-MAX_EDIT_TOKENS = 4
-"""A replacement this short, between two copied passages, is likely to be a renaming."""
-MATCH_LENGTH_BUCKETS = (1, 2, 3, 5, 11, 23)
-ACCEPTANCE_PRIORS = (0.2, 0.35, 0.5, 0.65, 0.85, 0.95, 0.98)
-"""For each bucket, the prior probability that a match goes on for one more token."""
-PRIOR_TRIES = 12
-"""The weight of a prior. With less, a short run of luck leads to a long draft that is rejected."""
-DECAY = 0.98
-SEPARATOR = chr(0x10FFFF)
-
-
-class NgramDrafter:
-    """Prompt lookup. Tokens are held as a string's characters, which Python searches quickly."""
-
-    def __init__(self, prompt: Iterable[int], prediction: tuple[int, ...]) -> None:
-        # A draft never holds an image's tokens, which are negative.
-        text = "".join(chr(token) if token >= 0 else SEPARATOR for token in prompt)
-        self._text = "".join(map(chr, prediction)) + SEPARATOR + text
-        self._next = 0
-        """The index in `_text` of the token that is expected next."""
-        self._matched = MATCH_LENGTH_BUCKETS[-1] if prediction else 0
-        self._copy_end: int | None = None
-        self._written = 0
-        self._hits = [0.0] * len(ACCEPTANCE_PRIORS)
-        self._tries = [0.0] * len(ACCEPTANCE_PRIORS)
-
-    def add(self, token: int, chosen: bool) -> None:
-        """Append a token. If `chosen` (sampled, not forced), it updates the acceptance rates."""
-        hit = self._matched > 0 and self._text[self._next] == chr(token)
-        if self._matched and chosen:
-            bucket = bisect_left(MATCH_LENGTH_BUCKETS, self._matched)
-            self._hits[bucket] = self._hits[bucket] * DECAY + (1 if hit else 0)
-            self._tries[bucket] = self._tries[bucket] * DECAY + 1
-        self._text += chr(token)
-        self._written += 1
-        if hit:
-            self._next += 1
-            self._matched += 1
-            self._repeat_edit()
-        else:
-            if self._matched >= MIN_COPY_TOKENS:
-                self._copy_end = self._next
-            self._search(min(self._matched + 1, MAX_NGRAM_TOKENS))
-
-    def draft(self, max_tokens: int, min_acceptance: float) -> tuple[list[int], list[float]]:
-        """Return a draft, and for each token the probability of acceptance up to that token."""
-        following = self._text[self._next : self._next + max_tokens] if self._matched else ""
-        tokens, acceptance, probability = [], [], 1.0
-        for matched, character in enumerate(following.partition(SEPARATOR)[0], self._matched):
-            bucket = bisect_left(MATCH_LENGTH_BUCKETS, matched)
-            hits = self._hits[bucket] + PRIOR_TRIES * ACCEPTANCE_PRIORS[bucket]
-            probability *= hits / (self._tries[bucket] + PRIOR_TRIES)
-            if probability < min_acceptance:
-                break
-            tokens.append(ord(character))
-            acceptance.append(probability)
-        return tokens, acceptance
-
-    def _repeat_edit(self) -> None:
-        """If the reply just changed `foo` to `bar` while copying, draft later `foo`s as `bar`."""
-        text, at, end = self._text, self._next, len(self._text) - self._written
-        reach = 2 * EDIT_CONTEXT_TOKENS + MAX_EDIT_TOKENS
-        if at < end and (edit := _find_edit(text[max(0, at - reach) : at], text[-reach:])):
-            self._text = text[:at] + text[at:end].replace(*edit) + text[end:]
-
-    def _search(self, max_length: int) -> None:
-        text, copy_end, end = self._text, self._copy_end, len(self._text) - 1
-        for length in range(max_length, 0, -1):
-            ngram, near = text[-length:], (0, 0)
-            if copy_end is not None:
-                near = max(0, copy_end - length + 1), min(end, copy_end + RESUME_RANGE_TOKENS)
-            if (at := text.find(ngram, *near)) >= 0:
-                self._next, self._matched = at + length, length + RESUME_BONUS_TOKENS
-                return
-            if (at := text.rfind(ngram, 0, end)) >= 0:
-                self._next, self._matched = at + length, length
-                return
-        self._matched = 0
-
-
-def _find_edit(source: str, reply: str) -> tuple[str, str] | None:
-    """Return the old and new text of a replacement that ended exactly `EDIT_CONTEXT_TOKENS` ago."""
-    margin = EDIT_CONTEXT_TOKENS
-    if source[-margin:] != reply[-margin:]:
-        return None
-    source, reply = source[:-margin], reply[:-margin]
-    if source[-1:] != reply[-1:]:
-        for old, new in product(range(1, MAX_EDIT_TOKENS + 1), repeat=2):
-            if source[:-old][-margin:] == reply[:-new][-margin:]:
-                only_added_or_cut = source[-old] == reply[-new]
-                return None if only_added_or_cut else (source[-old:], reply[-new:])
-    return None

@@ -19,6 +19,7 @@ TPOT_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
 HELP = {
     "requests": "Requests by outcome: ok, left (the client disconnected) or an error code.",
     "tokens": "Tokens: cached, evaluated (prefill), guessed (accepted draft), forced or sampled.",
+    "branches": "Requests by the branch that a router chose.",
     "ttft": "Time to first token, from the request's arrival.",
     "tpot": "Mean time per output token of a reply, after its first token.",
     "loaded": "Whether the model is in memory.",
@@ -48,6 +49,7 @@ class Metrics:
         histogram = partial(Histogram, namespace="simonlm", registry=self.registry)
         self._requests = counter("requests", HELP["requests"], ["model", "outcome"])
         self._tokens = counter("tokens", HELP["tokens"], ["model", "how"])
+        self.branches = counter("branches", HELP["branches"], ["router", "branch"])
         self._ttft = histogram("first_token_seconds", HELP["ttft"], ["model"], buckets=TTFT_BUCKETS)
         self._tpot = histogram("per_token_seconds", HELP["tpot"], ["model"], buckets=TPOT_BUCKETS)
         ProcessCollector(registry=self.registry)

@@ -278,8 +278,10 @@ class ModelPool:
 
     async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))
+        draft = self.models.get(model.entry.draft)
+        draft_path = path_on_disk(draft.entry, self._settings) if draft else None
         load = LoadRequest(
-            model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj
+            model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj, draft_path
         )
         model.worker_starting = True
         self._divide_cores()

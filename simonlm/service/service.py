@@ -9,13 +9,22 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, Catalogue
+from simonlm.attachments import needs_vision
+from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.errors import BadRequest, CantFetch, CantSee, LoadCancelled, ModelError, SimonError
-from simonlm.events import Done, Events, Started
+from simonlm.errors import (
+    BadRequest,
+    CantFetch,
+    CantSee,
+    LoadCancelled,
+    ModelError,
+    SimonError,
+    UnknownModel,
+)
+from simonlm.events import Done, Events, Started, Waiting
 from simonlm.queries import Answer, Count, Embed, Query, Rerank
 from simonlm.request import ChatRequest
 from simonlm.service import pull
@@ -32,6 +41,8 @@ from simonlm.settings import Settings
 from simonlm.worker.messages import Description
 
 if TYPE_CHECKING:
+    from simonlm.service.routers.decisions import Explanation
+    from simonlm.service.routers.dispatcher import Dispatcher
     from simonlm.service.upstream.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -54,6 +65,7 @@ class Service:
         self._use(Catalogue.load(settings))
         self.metrics = Metrics(self._pool.models.values())
         self.search = WebSearch(settings)
+        self._started_dispatcher: Dispatcher | None = None
         self.ready_with: str | None = None
         """The name of the model that `start` loaded, or None until then."""
 
@@ -111,6 +123,8 @@ class Service:
         )
 
     async def close(self, reason: SimonError) -> None:
+        if self._started_dispatcher:
+            self._started_dispatcher.close()
         for upstream in self._upstreams:
             await upstream.close(reason)
         await self._descriptions.close()
@@ -119,7 +133,7 @@ class Service:
     async def chat(self, request: ChatRequest) -> Events:
         with self.metrics.record_request() as record, self._naming_a_vision_model():
             _check_limits(request, self._settings)
-            route = self._route(request.model)
+            request, route, branch = await self._dispatch(request)
             chat = RoutedChat(route, request, RequestSearch(self.search, request))
             skipped: tuple[str, ...] = ()
             async with aclosing(chat.events()) as events:
@@ -133,7 +147,18 @@ class Service:
                                 reply_log.warning("%s", " ".join(warning.split()))
                         extra = self._fallback_warning(request.model, record.model, bool(skipped))
                         event = replace(event, warnings=extra + event.warnings)
+                    if branch and isinstance(event, Waiting | Started | Done):
+                        event = replace(event, branch=branch)
                     yield event
+
+    async def explain_route(self, name: str, text: str) -> tuple["Explanation", tuple[str, ...]]:
+        """What a router would choose for a first message, and that branch's models."""
+        if not (key := self._catalogue.router_name(name)):
+            routers = ", ".join(self._catalogue.routers) or "[routers.NAME] in models.toml"
+            raise UnknownModel(f"there is no router {name!r:.200}; use {routers}", "model")
+        router = self._catalogue.routers[key]
+        explanation = await self._dispatcher.explain(router, text)
+        return explanation, router[explanation.branch].members
 
     async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
         with self.metrics.record_request() as record, self._naming_a_vision_model():
@@ -211,11 +236,36 @@ class Service:
                 if target is route[-1]:
                     raise
 
+    async def _dispatch(self, request: ChatRequest) -> tuple[ChatRequest, list[Target], str]:
+        """The request as it is to be answered, its route, and the branch if it names a router."""
+        route, branch = self._route(request.model), ""
+        if name := self._catalogue.router_name(self._name_or_default(request.model)):
+            router, targets = self._catalogue.routers[name], self._targets
+            request, branch = await self._dispatcher.choose_branch(router, request)
+            self.metrics.branches.labels(name, branch).inc()
+            own = [targets[member] for member in router[branch].members]
+            # An image goes to another branch's model if none of this one's can see.
+            if not (needs_vision(request) and all(target.sees is False for target in own)):
+                route = own
+        if request.web_search:
+            request = await self._dispatcher.decide_search(request)
+        return request, route, branch
+
+    @property
+    def _dispatcher(self) -> "Dispatcher":
+        # This import loads numpy, which the server's process needs for nothing else.
+        from simonlm.service.routers.dispatcher import Dispatcher
+
+        if not self._started_dispatcher:
+            self._started_dispatcher = Dispatcher(lambda: self._route(ROUTING)[0], self._settings)
+        return self._started_dispatcher
+
     def _status(self, name: str, target: Target, info: ModelInfo | None = None) -> ModelStatus:
         status, path = target.status, path_on_disk(target.entry, self._settings)
         info = info or status.info or (self._descriptions.header(path) if path else None)
         reranks = info.reranks if info else target.name in self._catalogue.resolve(RERANK)
-        embeds = info.is_encoder if info else target.name in self._catalogue.resolve(EMBEDDINGS)
+        embedders = self._catalogue.resolve(EMBEDDINGS) + self._catalogue.resolve(ROUTING)
+        embeds = info.is_encoder if info else target.name in embedders
         stamps = file_stamps(path) if path else ()
         default_n_ctx = info.default_n_ctx(self._settings.kv_tokens) if info else None
         status = replace(

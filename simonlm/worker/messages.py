@@ -80,6 +80,7 @@ class LoadRequest:
     settings: Settings
     ram: int | None = None
     mmproj: Path | None = None
+    draft: Path | None = None
 
     @property
     def options(self) -> EngineOptions:

@@ -20,8 +20,9 @@ from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.library import import_binding
 from simonlm.engine.llama.model import Model
 from simonlm.engine.llama.reranker import Reranker
-from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig
 from simonlm.errors import ModelError, SimonError
+from simonlm.worker.draft_loading import load_draft
 from simonlm.worker.embedding import EmbeddingRunner
 from simonlm.worker.inspection import inspect
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
@@ -38,17 +39,22 @@ def load_runner(
     load: LoadRequest, send: Callable[[object], None], sandbox: Sandbox
 ) -> tuple[AnyRunner, EngineConfig]:
     """Load a chat or embedding model here. Returns its runner, and the config as it was loaded."""
-    model: Model | Embedder | Reranker
-    runner: AnyRunner
     info = read_model_info(load.path)
     if info.is_encoder:
-        model = (Reranker if info.reranks else Embedder)(load.path, load.options)
-        runner, n_ctx = EmbeddingRunner(model, load.name, send), model.n_ctx
-    else:
-        model = Model(load.path, load.options)
-        runner, n_ctx = Runner(model, load, send, sandbox), model.config.n_ctx
-    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, n_ctx)
-    return runner, replace(model.config, n_ctx=n_ctx)
+        encoder = (Reranker if info.reranks else Embedder)(load.path, load.options)
+        log.info("Loaded %s on %s, n_ctx %d", load.name, encoder.placement, encoder.n_ctx)
+        config = replace(encoder.config, n_ctx=encoder.n_ctx)
+        return EmbeddingRunner(encoder, load.name, send), config
+    model = Model(load.path, load.options)
+    config, draft = model.config, load_draft(load, model)
+    runner = Runner(model, load, send, sandbox, draft)
+    with_draft = f", with the draft {load.entry.draft}" if draft else ""
+    log.info("Loaded %s on %s, n_ctx %d%s", load.name, model.placement, config.n_ctx, with_draft)
+    if draft:
+        cells = draft.config.kv_tokens
+        ram = config.ram.plus(draft.config.ram.at(cells) - RESERVE_BYTES)
+        config = replace(config, ram=ram, vram=config.vram.plus(draft.config.vram.at(cells)))
+    return runner, config
 
 
 def main() -> None:

@@ -15,10 +15,12 @@ from simonlm.chat.output_parser import OutputParser
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS
 from simonlm.engine.disk_cache import PrefixFiles
+from simonlm.engine.draft_model import DraftModel
 from simonlm.engine.engine import Engine
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import JobFailure
 from simonlm.engine.llama.model import Model
+from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
 from simonlm.queries import Answer, Count, CountPictures, Embed, Query, Render, Rerank
@@ -65,9 +67,10 @@ class Runner:
         load: LoadRequest,
         send: Callable[[StepOutputs | Heartbeat], None],
         sandbox: Sandbox,
+        draft: Model | None = None,
     ) -> None:
         self._name, self._send = load.name, send
-        self._model = model  # The weights are freed when nothing refers to the model.
+        self._model, self._draft = model, draft  # Weights are freed when nothing refers to them.
         entry, settings = load.entry, load.settings
         # The entry's own defaults come with each request, so that they can change without a load.
         sampling = model.sampling.over(FALLBACK_SAMPLING)
@@ -88,6 +91,9 @@ class Runner:
             identity = model.identity, settings.api_key
             files = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
+        drafter = None
+        if draft:
+            drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, model.vocabulary))
         self._engine = Engine(
             model.context,
             model.vocabulary,
@@ -96,6 +102,7 @@ class Runner:
             files,
             self._max_idle_jobs,
             model.cores,
+            drafter,
         )
         # Keep prefill steps well under `hang_seconds`, or a slow one would get this process killed.
         self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)
@@ -174,7 +181,8 @@ class Runner:
     def _handle(self, message: Inbound) -> None:
         if isinstance(message, ThreadShare):
             self._share = message
-            self._model.context.set_threads(message.of(self._model.threads))
+            for model in filter(None, (self._model, self._draft)):
+                model.context.set_threads(message.of(model.threads))
         elif isinstance(message, IdleSource):
             self._idle_sources[next(self._idle_ids)] = message
             if len(self._idle_sources) > self._max_idle_jobs:

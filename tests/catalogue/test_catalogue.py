@@ -129,3 +129,65 @@ def test_a_name_that_the_user_gives_wins_over_a_shipped_one_silently(caplog):
     catalogue(model="qwen3-4b", api_model_id="ours").warn_of_unused()
     catalogue(model="default.gguf").warn_of_unused()
     assert not caplog.text
+
+
+def members(loaded, name="auto"):
+    router = loaded.routers.get(loaded.router_name(name))
+    return router and {branch: router[branch].members for branch in router}
+
+
+def test_autos_branches_are_the_default_route_until_one_line_says_otherwise():
+    assert set(members(catalogue(model="qwen3-4b")).values()) == {("qwen3-4b",)}
+    loaded = catalogue(MINE + '[routes]\ndeep = ["mine", "qwen3-4b"]')
+    default = loaded.resolve(None)
+    assert members(loaded, "AUTO:latest") == {"simple": default, "deep": ("mine", "qwen3-4b")}
+    assert loaded.resolve("auto") == (*default, "mine", "qwen3-4b") and not members(
+        loaded, "default"
+    )
+
+
+@pytest.mark.parametrize("name", ["auto", "simple", "deep", "routing"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[models.NAME]\npath = "m.gguf"',
+        MINE.replace("own", "NAME"),
+        MINE + '[routes]\nNAME = "mine"',
+    ],
+)
+def test_a_users_own_name_wins_over_the_shipped_router_and_its_routes(name, text):
+    loaded = catalogue(text.replace("NAME", name))
+    (model,) = loaded.resolve(name)
+    assert loaded.models[model].path and bool(members(loaded)) == (name != "auto")
+
+
+def test_a_router_can_be_the_default():
+    by_file = catalogue('[routes]\ndefault = "auto"\ndeep = "qwen3-4b"')
+    assert members(by_file, "default") == members(by_file) and len(members(by_file)["simple"]) == 2
+    assert not members(catalogue(model="smollm3-3b"), "default")
+    renamed = catalogue("", model="auto", api_model_id="ours")
+    assert members(renamed, "default") == members(renamed, "ours") == members(renamed)
+    assert not members(catalogue("", model="qwen3-4b", api_model_id="auto"))
+    assert catalogue("", model="deep").resolve(None) == catalogue("").resolve(None)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[routers.r.a]\nexamples = ["x"]', "2 to 8 branches"),
+        ("[routers.r.simple]\n[routers.r.deep]", "needs `examples`"),
+        ('[routers.r.simple]\nexample = "x"', "did you mean `examples`"),
+        (
+            '[routers.r.simple]\nexamples = "x"\n[routers.r.code]\nexamples = "y"',
+            "no model or route `code`",
+        ),
+        ('[models.qwen3-4b]\ndraft = "smollm2-135"', "did you mean `smollm2-135m`"),
+    ],
+)
+def test_a_mistake_in_a_router_or_a_draft_is_named(text, words):
+    with pytest.raises(ConfigError, match=words):
+        catalogue(text)
+
+
+def test_a_draft_follows_its_model_to_a_new_name():
+    assert catalogue(model="smollm2-135m", api_model_id="x").models["smollm3-3b"].draft == "x"

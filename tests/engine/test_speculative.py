@@ -9,8 +9,9 @@ import pytest
 
 from simonlm.engine.engine import Engine
 from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.ngram_lookup import NgramLookup
 from simonlm.engine.options import EngineOptions
-from simonlm.engine.speculative import NgramDrafter, draft_lengths
+from simonlm.engine.speculative import draft_lengths
 from simonlm.engine.step_costs import StepCosts
 from simonlm.request import Sampling
 from tests.support.conversation import chat_for, json_format, prepare
@@ -29,14 +30,14 @@ def draft_after(drafter, text):
 
 
 def test_a_copy_is_followed_and_found_again_just_after_an_edit():
-    drafter = NgramDrafter(b"x = one(a); y = two(b); z = two(c)|", ())
+    drafter = NgramLookup(b"x = one(a); y = two(b); z = two(c)|", ())
     assert draft_after(drafter, b"x = on") == b"e(a); "
     assert draft_after(drafter, b"e(a); Q = tw") == b"o(b); "
 
 
 def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
     def acceptance_after(reply):
-        drafter = NgramDrafter(b"abcdefghijklmnopqrstuvwxyz", ())
+        drafter = NgramLookup(b"abcdefghijklmnopqrstuvwxyz", ())
         assert draft_after(drafter, reply) == b"stuvwx"
         return drafter.draft(1, 0)[1][0]
 
@@ -45,13 +46,13 @@ def test_a_copy_that_resumes_after_an_edit_is_trusted_sooner_than_a_new_match():
 
 @pytest.mark.parametrize(("old", "new"), [(b"N", b"M"), (b"N", b"SUM"), (b"SUM", b"N")])
 def test_a_name_that_was_replaced_once_is_drafted_replaced_again(old, new):
-    drafter = NgramDrafter(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
+    drafter = NgramLookup(b"let @ = 0; for x: @ += x; put(@)|".replace(b"@", old), ())
     draft_after(drafter, b"let " + new + b" = 0; for")
     assert bytes(drafter.draft(99, 0)[0]).startswith(b" x: @ += x; put(@)".replace(b"@", new))
 
 
 def test_a_word_that_was_only_put_in_is_not_drafted_again():
-    drafter = NgramDrafter(b"so let N = 0; for x: N += x|", ())
+    drafter = NgramLookup(b"so let N = 0; for x: N += x|", ())
     draft_after(drafter, b"so let myN = 0; for")
     assert bytes(drafter.draft(99, 0)[0]).startswith(b" x: N += x")
 
@@ -92,11 +93,11 @@ def test_sizes_seen_only_after_a_change_do_not_hide_what_a_change_costs():
 
 
 def test_a_prediction_is_drafted_from_its_first_token_to_its_last():
-    assert draft_after(NgramDrafter(b"prompt", b"abc"), b"") == b"abc"
+    assert draft_after(NgramLookup(b"prompt", b"abc"), b"") == b"abc"
 
 
 def test_the_acceptance_falls_when_matches_keep_breaking():
-    fresh, often_wrong = NgramDrafter(b"ab", ()), NgramDrafter(b"ab", ())
+    fresh, often_wrong = NgramLookup(b"ab", ()), NgramLookup(b"ab", ())
     draft_after(
         often_wrong, bytes(token for other in range(128, 200) for token in (ord("z"), other))
     )

@@ -85,7 +85,7 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
             effort=effort,
             truncate=self.truncate,
             cache_salt=self.cache_salt,
-            web_search=bool(self.web_search and messages),
+            web_search=(self.web_search or False) if messages else False,
             streamed=self.stream,
             keep_alive=self.idle_seconds,
             **fields,

@@ -155,9 +155,9 @@ class ChatBody(OpenAIFields, extra="allow"):
         return (*messages[:index], Message("system", instruction), *messages[index:])
 
     def _with_search(self, request: ChatRequest) -> ChatRequest:
-        searches = self.web_search_options is not None
-        if self.web_search is not None:
-            searches = self.web_search
+        searches = (
+            self.web_search_options is not None if self.web_search is None else self.web_search
+        )
         if not searches:
             return request
         options = dict(self.web_search_options or {})
@@ -168,7 +168,7 @@ class ChatBody(OpenAIFields, extra="allow"):
         warnings = request.warnings
         if unused := ", ".join(key for key, value in options.items() if value):
             warnings += (f"the search takes only a `query`, so {unused:.100} had no effect",)
-        return replace(request, web_search=True, search_query=query, warnings=warnings)
+        return replace(request, web_search=searches, search_query=query, warnings=warnings)
 
     def _check_supported(self) -> None:
         refuse_unsupported(self, UNSUPPORTED)

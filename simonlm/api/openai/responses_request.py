@@ -15,6 +15,7 @@ from simonlm.api.content import (
     ToolResult,
     attachments_of,
     content_text,
+    has_documents,
     media_warnings,
     result_text,
     typed_search_query,
@@ -102,7 +103,13 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
             text = content_text(item.content, f"{where}.content")
             attachments = attachments_of(item.content, f"{where}.content")
             messages.append(
-                Message(ROLES[item.role], text, name=item.name, attachments=attachments)
+                Message(
+                    ROLES[item.role],
+                    text,
+                    name=item.name,
+                    attachments=attachments,
+                    has_documents=has_documents(item.content),
+                )
             )
         elif item.type == "reasoning":
             reasoning = "\n".join(part.text or "" for part in item.content or item.summary)
@@ -195,7 +202,7 @@ class ResponsesBody(OpenAIFields, extra="allow"):
             schema=self.text.format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
             cache_salt=self.cache_salt,
-            web_search=bool(self.web_search),
+            web_search=self.web_search or False,
             search_query=typed_search_query([i.content for i in history if i.role == "user"]),
             streamed=self.stream,
             # As in vLLM, only a message that is marked as unfinished is continued.

@@ -1,5 +1,6 @@
-"""Converting a BPE, SentencePiece or WordPiece tokenizer to GGUF metadata."""
+"""Converting a BPE, SentencePiece, Unigram or WordPiece tokenizer to GGUF metadata."""
 
+import base64
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,22 +34,27 @@ Token = tuple[str, TokenType, float]
 
 @dataclass(frozen=True)
 class Tokenizer:
-    kind: Literal["gpt2", "bert", "llama"]
+    kind: Literal["gpt2", "bert", "llama", "t5"]
     pre_tokenizer: str
     tokens: list[Token]
     special: gguf.SpecialVocab
     adds_space: bool | None = None
+    charsmap: bytes = b""
+    """A Unigram tokenizer's normalisation rules, as SentencePiece compiles them."""
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model(self.kind)
         writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list([text for text, _, _ in self.tokens])
         writer.add_token_types([kind for _, kind, _ in self.tokens])
-        if self.kind == "llama":
+        if self.kind in ("llama", "t5"):
             writer.add_token_scores([score for _, _, score in self.tokens])
         if self.adds_space is not None:
             writer.add_add_space_prefix(self.adds_space)
-        if self.kind == "bert":
+        if self.kind == "t5":
+            writer.add_precompiled_charsmap(self.charsmap)
+            writer.add_remove_extra_whitespaces(True)
+        if self.kind in ("bert", "t5"):
             writer.add_token_type_count(2)
         self.special.add_to_gguf(writer, quiet=True)
 
@@ -64,6 +70,8 @@ def read_tokenizer(folder: Path, size: int) -> Tokenizer:
         return _sentencepiece(_pieces_from_json(model), folder, spec, size)
     if not spec:
         raise ModelError(f"{folder} has no tokenizer.json; add it, or use a GGUF of this model")
+    if model.get("type") == "Unigram":
+        return _unigram(folder, spec, size)
     vocab = {i: (text, TokenType.NORMAL, 0.0) for text, i in dict(model["vocab"]).items()}
     if model.get("type") == "WordPiece":
         tokens = _word_pieces(spec, _with_added(vocab, folder, spec, size))
@@ -116,6 +124,21 @@ def _sentencepiece(vocab: dict[int, Token], folder: Path, spec: Json, size: int)
     adds_space = _read_json(folder / "tokenizer_config.json").get("add_prefix_space")
     special = gguf.SpecialVocab(folder, n_vocab=size)
     return Tokenizer("llama", "default", tokens, special, adds_space)
+
+
+def _unigram(folder: Path, spec: Json, size: int) -> Tokenizer:
+    """XLM-RoBERTa's tokenizer, which multilingual encoders share."""
+    normalizers = _flatten(spec.get("normalizer"), "normalizers")
+    steps = [step["type"] for step in _flatten(spec.get("pre_tokenizer"), "pretokenizers")]
+    steps = [step["type"] for step in normalizers] + steps
+    if steps != ["Precompiled", "WhitespaceSplit", "Metaspace"]:
+        raise unsupported(f"this tokenizer (Unigram, {', '.join(steps)})")
+    pieces = enumerate(spec["model"]["vocab"])
+    vocab = {i: (text, TokenType.NORMAL, score) for i, (text, score) in pieces}
+    tokens, unknown = _with_added(vocab, folder, spec, size), spec["model"]["unk_id"]
+    tokens[unknown] = tokens[unknown][0], TokenType.UNKNOWN, 0.0
+    charsmap = base64.b64decode(normalizers[0]["precompiled_charsmap"])
+    return Tokenizer("t5", "default", tokens, gguf.SpecialVocab(folder), True, charsmap)
 
 
 def _word_pieces(spec: Json, tokens: list[Token]) -> list[Token]:

@@ -84,6 +84,14 @@ def test_smolvlm_and_its_mmproj_match_llama_cpps_converter(archive, tmp_path):
 
 
 @pytest.mark.heavy
+def test_a_unigram_tokenizer_gives_the_ids_of_the_tokenizers_library():
+    vocabulary = vocabulary_in(models.gguf(models.MULTILINGUAL_MINILM))
+    expected = [35378, 148, 7118, 7344, 4, 3244, 307, 32, 5885, 6, 22888, 21119]
+    assert vocabulary.encode("Hello wörld,  ça va?\n\ufb01ne 東京 😀") == expected
+    assert (vocabulary.leading_tokens, vocabulary.trailing_tokens) == ([0], [2])
+
+
+@pytest.mark.heavy
 def test_qwens_tokenizer_gives_the_ids_that_llama_cpp_expects(archive, source, tmp_path):
     """The tokenizer.json is rebuilt from llama.cpp's test vocabulary and Qwen's pre-tokenizer."""
     fields = gguf.GGUFReader(archive / "models/ggml-vocab-qwen2.gguf").fields

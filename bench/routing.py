@@ -1,0 +1,81 @@
+"""How well and how quickly `auto` sorts requests, and its waits beside always using `deep`."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean, median, quantiles
+
+from bench.client import SAMPLING, Body, Reply, ask
+from bench.race import print_table
+from bench.servers import Server, ours
+
+REQUESTS = tomllib.loads(Path(__file__).with_name("routing_requests.toml").read_text("utf-8"))
+ANSWER_TOKENS = 48
+LONG_WORDS, SHORT_WORDS = 40, 10
+
+
+def labelled(topic: str) -> Iterator[tuple[str, str, str]]:
+    """Each request's language, label and text. `topic` is `work` or `search`."""
+    for language, groups in REQUESTS[topic].items():
+        yield from ((language, label, text) for label, texts in groups.items() for text in texts)
+
+
+def run(small: Path, large: Path, embedder: Path, rounds: int) -> None:
+    paths = {"small": small, "large": large, "embedder": embedder}
+    entries = "".join(f"[models.{name}]\npath = '{path}'\n" for name, path in paths.items())
+    routes = "[routes]\nrouting = 'embedder'\nsimple = 'small'\n"
+    server = ours(Path("small"), "--no-idle-prefill")
+    server.list_models(f"{entries}{routes}deep = 'small'")
+    with server:
+        _sorting(server)
+    server = ours(Path("small"))
+    server.list_models(f"{entries}{routes}deep = 'large'")
+    with server:
+        _waits(server, rounds)
+
+
+def _sorting(server: Server) -> None:
+    """The time that a request waits to be admitted is the router's, plus about 2 ms."""
+    _ask(server, "auto", "Hello.")
+    results = []
+    for language, label, text in labelled("work"):
+        last = _ask(server, "auto", text).last_chunk
+        results.append(
+            (language, label, len(text.split()), last["branch"], last["timings"]["queue_ms"])
+        )
+    rows = []
+    for kind, extreme in (("simple", range(LONG_WORDS, 10**4)), ("deep", range(SHORT_WORDS))):
+        own = [result for result in results if result[1] == kind]
+        groups = [own, *([r for r in own if r[0] == language] for language in REQUESTS["work"])]
+        groups.append([result for result in own if result[2] in extreme])
+        rows.append([kind, *(f"{sum(r[3] == kind for r in g)} of {len(g)}" for g in groups)])
+    print_table(["Label", "Sorted rightly", *REQUESTS["work"], "Long simple, short deep"], rows)
+    times = [result[4] for result in results]
+    print(
+        f"\nUntil admission: median {median(times):.0f} ms, 95% {quantiles(times, n=20)[-1]:.0f} ms"
+    )
+
+
+def _waits(server: Server, rounds: int) -> None:
+    """Reasoning is off in both, so the figures compare the models alone."""
+    for model in ("auto", "deep"):
+        for text in ("Hello.", "Prove that there are infinitely many primes."):
+            _ask(server, model, text, think=False, cache_salt=model)
+    rows = []
+    for kind in ("simple", "deep"):
+        waits: dict[str, list[float]] = {"auto": [], "deep": []}
+        for text in REQUESTS["work"]["en"][kind][: 2 * rounds]:
+            for model in waits:
+                # Each has its own cached system prompt, and neither the other's question.
+                reply = _ask(
+                    server, model, text, think=False, max_tokens=ANSWER_TOKENS, cache_salt=model
+                )
+                waits[model].append(reply.ended - reply.sent)
+                server.settle()
+        rows.append([kind, *(f"{mean(each):.1f}" for each in waits.values())])
+    print_table(["Mean wait for a whole reply (s)", "auto", "Always deep"], rows)
+
+
+def _ask(server: Server, model: str, text: str, **fields: object) -> Reply:
+    request: Body = {"model": model, "messages": [{"role": "user", "content": text}], **SAMPLING}
+    return ask(server, request | {"max_tokens": 1} | fields)

@@ -1,0 +1,144 @@
+"""A draft model's context, which follows each reply as text, so any vocabulary will do."""
+
+import codecs
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from simonlm.engine.backend import Context, KVCacheFull, SequenceInput, TopCandidates, Vocabulary
+from simonlm.engine.generation import Generation
+from simonlm.engine.kv_cache_manager import KVCacheManager, Slot, common_length
+
+START_TOKENS = 192
+"""The draft model starts on this many of the last tokens. N-grams copy from further back."""
+MAX_TOKENS = 640
+"""At this length the draft model starts again, on the last `START_TOKENS`."""
+RETOKENISED_TOKENS = 4
+"""New text may merge with this many tokens before it."""
+
+
+@dataclass(eq=False)
+class Follower:
+    """One reply as the draft model sees it."""
+
+    tokens: list[int] = field(default_factory=list)
+    followed: int = 0
+    """How many of the generation's tokens `tokens` has the text of."""
+    drafted: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    """The draft model's probability of each token in `drafted`."""
+    slot: Slot | None = None
+
+
+class DraftModel:
+    def __init__(self, context: Context, vocabulary: Vocabulary, target: Vocabulary) -> None:
+        self._context, self._vocabulary, self._target = context, vocabulary, target
+        self.kv_cache = KVCacheManager(context, context.cells)
+        self.last_batch_tokens = 0
+        self._followers: dict[Generation, Follower] = {}
+
+    def keep_only(self, generations: Collection[Generation]) -> None:
+        """The others' cells stay cached, for a preempted reply or a conversation's next turn."""
+        for generation in self._followers.keys() - set(generations):
+            self._release(self._followers.pop(generation))
+
+    def tokens_behind(self, generation: Generation) -> int:
+        follower = self._followers.get(generation)
+        followed = follower.followed if follower and follower.slot else 0
+        return min(len(generation.tokens) - followed, START_TOKENS)
+
+    def follow(self, generation: Generation) -> bool:
+        """Take the reply's new text, and drop the last draft. False if it can't be drafted now."""
+        follower = self._followers.setdefault(generation, Follower())
+        follower.drafted, follower.confidences = [], []
+        behind = len(generation.tokens) - follower.followed
+        if behind > START_TOKENS or len(follower.tokens) > MAX_TOKENS:
+            self._release(follower)
+            follower.tokens, follower.followed = [], max(0, len(generation.tokens) - START_TOKENS)
+        kept = _before_last_characters(follower.tokens, self._vocabulary)
+        new = [token for token in generation.tokens[follower.followed :] if token >= 0]
+        data = _bytes(follower.tokens[kept:], self._vocabulary) + _bytes(new, self._target)
+        text, is_whole = _decode(data)
+        if not (text and is_whole):
+            return False
+        tokens = self._vocabulary.encode(text, continuing=True)
+        follower.tokens[kept:] = tokens if kept else [*self._vocabulary.leading_tokens, *tokens]
+        follower.followed = len(generation.tokens)
+        if not follower.slot and any(not slot.busy for slot in self.kv_cache.slots):
+            follower.slot = self.kv_cache.acquire(follower.tokens[:-1], generation.job.salt)
+        return follower.slot is not None and bool(follower.tokens)
+
+    def extend(self, generations: list[Generation]) -> list[Generation]:
+        """Draft one more token for each, in one batch. Returns those that got one."""
+        inputs: dict[Generation, SequenceInput] = {}
+        size = 0
+        for generation in generations:
+            follower = self._followers[generation]
+            slot, tokens = follower.slot, follower.tokens + follower.drafted
+            assert slot
+            self.kv_cache.rewind(slot, common_length(slot.tokens, tokens[:-1]))
+            new = tokens[len(slot.tokens) :]
+            fits = size + len(new) <= self._context.max_batch
+            if fits and self.kv_cache.ensure_free(size + len(new)):
+                inputs[generation] = SequenceInput(slot.id, len(slot.tokens), new, 1)
+                size += len(new)
+            else:  # It starts again later, on a short context.
+                self._release(self._followers.pop(generation))
+        self.last_batch_tokens = size
+        try:
+            rows = self._context.decode(list(inputs.values()))
+        except KVCacheFull:
+            return []
+        extended = []
+        for (generation, decoded), logits in zip(inputs.items(), rows, strict=True):
+            follower = self._followers[generation]
+            assert follower.slot and not isinstance(logits, TopCandidates)
+            self.kv_cache.append(follower.slot, decoded.tokens)
+            if (token := int(logits.argmax())) not in self._vocabulary.eog_tokens:
+                follower.drafted.append(token)
+                follower.confidences.append(float(1 / np.exp(logits - logits[token]).sum()))
+                extended.append(generation)
+        return extended
+
+    def draft(self, generation: Generation) -> tuple[list[int], list[float]]:
+        """The draft in the target's tokens, with the draft model's confidence in each."""
+        follower = self._followers[generation]
+        pieces = list(map(self._vocabulary.piece, follower.drafted))
+        tokens = self._target.encode(_decode(b"".join(pieces))[0], continuing=True)
+        starts = [0, *accumulate(map(len, pieces))]
+        confidences, start = [], 0
+        for token in tokens:
+            end = start + len(self._target.piece(token))
+            overlapping = (
+                confidence
+                for index, confidence in enumerate(follower.confidences)
+                if starts[index] < end and starts[index + 1] > start
+            )
+            confidences.append(min(overlapping, default=0.0))
+            start = end
+        return tokens, confidences
+
+    def _release(self, follower: Follower) -> None:
+        if follower.slot:
+            self.kv_cache.release(follower.slot)
+            follower.slot = None
+
+
+def _bytes(tokens: list[int], vocabulary: Vocabulary) -> bytes:
+    return b"".join(map(vocabulary.piece, tokens))
+
+
+def _decode(data: bytes) -> tuple[str, bool]:
+    """The text, and whether `data` ends with a whole character."""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    return decoder.decode(data), not decoder.getstate()[0]
+
+
+def _before_last_characters(tokens: list[int], vocabulary: Vocabulary) -> int:
+    """How many tokens to keep as they are. The rest begins with a whole character."""
+    kept = len(tokens) - RETOKENISED_TOKENS
+    while kept > 0 and b"\x80" <= vocabulary.piece(tokens[kept])[:1] < b"\xc0":
+        kept -= 1
+    return max(kept, min(len(tokens), len(vocabulary.leading_tokens)))

@@ -1,0 +1,195 @@
+"""The drafter that runs a draft model, for as many steps as are expected to pay for themselves."""
+
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+from simonlm.engine.draft_model import DraftModel
+from simonlm.engine.generation import Generation
+from simonlm.engine.sequence import Sequence
+from simonlm.engine.speculative import Draft, DraftPlan
+
+MAX_STEPS = 12
+LOOKAHEAD_STEPS = 4
+"""One more token may not beat an n-gram draft where several would, so this many are weighed."""
+MIN_SPEEDUP = 1.03
+PROBE_SHARE = 0.01
+"""Where drafting doesn't pay, this share of the time goes to finding out whether it does again."""
+MAX_SKIPPED_STEPS = 32
+"""Where it doesn't pay, it is also weighed ever less often, down to once in this many steps."""
+EXPECTED_REPLY_TOKENS = 64
+"""The draft model's prefill has to pay for itself within this many tokens."""
+CONFIDENCE_BUCKETS = (0.15, 0.3, 0.5, 0.7, 0.9)
+ACCEPTANCE_PRIORS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.92)
+MEAN_ACCEPTANCE_PRIOR = 0.6
+PRIOR_TRIES = 6
+DECAY = 0.99
+
+
+class _Rate:
+    """A share of hits, in which the latest tries count most."""
+
+    def __init__(self, prior: float) -> None:
+        self._hits, self._tries = PRIOR_TRIES * prior, float(PRIOR_TRIES)
+
+    @property
+    def value(self) -> float:
+        return self._hits / self._tries
+
+    def add(self, hit: bool) -> None:
+        self._hits, self._tries = DECAY * self._hits + int(hit), DECAY * self._tries + 1
+
+
+class _Acceptance:
+    """How often a draft token is right, if those before it were: in all, and by its confidence."""
+
+    def __init__(self) -> None:
+        self.mean = _Rate(MEAN_ACCEPTANCE_PRIOR)
+        self._buckets = [_Rate(prior) for prior in ACCEPTANCE_PRIORS]
+
+    def at(self, confidence: float) -> _Rate:
+        return self._buckets[bisect_left(CONFIDENCE_BUCKETS, confidence)]
+
+
+class _Proposal(NamedTuple):
+    start: int
+    tokens: list[int]
+    confidences: list[float]
+    acceptance: _Acceptance
+
+
+class ModelDrafter:
+    def __init__(self, model: DraftModel, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._model, self._clock = model, clock
+        self._acceptance: dict[tuple[bool, bool], _Acceptance] = defaultdict(_Acceptance)
+        self._proposals: dict[Generation, _Proposal] = {}
+        self._step_seconds: dict[int, float] = {}
+        """The time of one step of the draft model, by its number of sequences."""
+        self._prefill_token_seconds = 0.0
+        self._probe_seconds = 0.0
+        self._skip, self._skips_left = 0, 0
+
+    def propose(self, plan: DraftPlan) -> None:
+        self._score_proposals()
+        if not (plain := plan.estimate(0)):  # A prefill's first token never waits for a draft.
+            return
+        self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * plain[0], 1.0)
+        if self._skips_left:
+            self._skips_left -= 1
+            return
+        self._model.keep_only([sequence.generation for sequence in plan.sequences])
+        if not (
+            active := [sequence for sequence in plan.sequences if self._may_gain(sequence, plan)]
+        ):
+            return
+        behind = sum(self._model.tokens_behind(sequence.generation) for sequence in active)
+        catch_up = behind * self._prefill_token_seconds
+        horizon = min(EXPECTED_REPLY_TOKENS, *(s.generation.room_for_draft for s in active))
+        pays = self._pays(plan, {s: [] for s in active}, MIN_SPEEDUP, catch_up / horizon)
+        if not pays and self._probe_seconds < catch_up + self._seconds_a_step(len(active)):
+            if not plan.drafts:
+                self._skips_left = self._skip = min(2 * self._skip + 1, MAX_SKIPPED_STEPS)
+            return
+        began = self._clock()
+        self._draft(plan, active)
+        if pays:
+            self._skip = 0
+        else:
+            self._probe_seconds -= self._clock() - began
+
+    def _may_gain(self, sequence: Sequence, plan: DraftPlan) -> bool:
+        """Whether the draft model is likelier to be right than the draft that the plan has."""
+        if not sequence.generation.room_for_draft:
+            return False
+        other = plan.drafts.get(sequence)
+        return (
+            not other or other.acceptance[0] < self._acceptance_of(sequence.generation).mean.value
+        )
+
+    def _draft(self, plan: DraftPlan, active: list[Sequence]) -> None:
+        began = self._clock()
+        by_generation = {s.generation: s for s in active if self._model.follow(s.generation)}
+        generations = list(by_generation)
+        for _ in range(MAX_STEPS):
+            count = len(generations)
+            generations = self._model.extend(generations)
+            drafts = {by_generation[each]: self._take_draft(each) for each in generations}
+            for sequence, draft in drafts.items():
+                other = plan.drafts.get(sequence)
+                if sum(draft.acceptance) > (sum(other.acceptance) if other else 0):
+                    plan.drafts[sequence] = draft
+            ended = self._clock()
+            plan.spent_seconds += self._record(count, ended - began)
+            began = ended
+            # A draft that the grammar or `max_tokens` has cut gains nothing from another step.
+            growing = {
+                sequence: draft.acceptance
+                for sequence, draft in drafts.items()
+                if len(self._proposals[sequence.generation].tokens) == len(draft.tokens)
+                and len(draft.tokens) < sequence.generation.room_for_draft
+            }
+            if not (growing and self._pays(plan, growing, 1.0, 0.0)):
+                return
+            generations = [sequence.generation for sequence in growing]
+
+    def _take_draft(self, generation: Generation) -> Draft:
+        tokens, confidences = self._model.draft(generation)
+        acceptance = self._acceptance_of(generation)
+        start = len(generation.tokens)
+        self._proposals[generation] = _Proposal(start, tokens, confidences, acceptance)
+        count = generation.count_draftable(tokens)
+        rates = (acceptance.at(confidence).value for confidence in confidences[:count])
+        return Draft(tokens[:count], list(accumulate(rates, mul)))
+
+    def _pays(
+        self, plan: DraftPlan, so_far: dict[Sequence, list[float]], speedup: float, extra: float
+    ) -> bool:
+        """Whether more steps, on top of `extra` seconds, are expected to raise the plan's rate."""
+        needed, step = speedup * plan.rate({}), self._seconds_a_step(len(so_far))
+        hoped = {sequence: list(acceptance) for sequence, acceptance in so_far.items()}
+        for steps in range(1, LOOKAHEAD_STEPS + 1):
+            for sequence, acceptance in hoped.items():
+                mean = self._acceptance_of(sequence.generation).mean.value
+                acceptance.append(mean * (acceptance[-1] if acceptance else 1))
+            if plan.rate(hoped, steps * step + extra) > needed:
+                return True
+        return False
+
+    def _seconds_a_step(self, sequences: int) -> float:
+        """An optimistic estimate for an unmeasured batch, so that it gets tried."""
+        measured = [size for size in self._step_seconds if size <= sequences]
+        return self._step_seconds[max(measured)] if measured else 0.0
+
+    def _record(self, sequences: int, seconds: float) -> float:
+        """Learn from the draft model's last step. Returns its time, without that of any prefill."""
+        step, tokens = self._seconds_a_step(sequences), self._model.last_batch_tokens
+        if tokens > MAX_STEPS * sequences:
+            rate = max(0.0, seconds - step) / tokens
+            self._prefill_token_seconds = (rate + (self._prefill_token_seconds or rate)) / 2
+            return step
+        if sequences:
+            # Noise only adds time, so one slow step moves the estimate little.
+            known = self._step_seconds.get(sequences, seconds)
+            self._step_seconds[sequences] = (3 * known + min(seconds, 2 * known)) / 4
+        return seconds
+
+    def _score_proposals(self) -> None:
+        """Compare the last drafts with what was written, whether or not they were verified."""
+        for generation, proposal in self._proposals.items():
+            written = generation.tokens[proposal.start :]
+            for token, confidence, actual in zip(
+                proposal.tokens, proposal.confidences, written, strict=False
+            ):
+                proposal.acceptance.mean.add(token == actual)
+                proposal.acceptance.at(confidence).add(token == actual)
+                if token != actual:
+                    break
+        self._proposals.clear()
+
+    def _acceptance_of(self, generation: Generation) -> _Acceptance:
+        is_greedy = generation.job.sampling.temperature == 0
+        return self._acceptance[is_greedy, generation.under_grammar]

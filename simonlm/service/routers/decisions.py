@@ -1,0 +1,120 @@
+"""What is decided from a conversation's text: its branch, and whether and for what to search."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from simonlm.catalogue.entries import Branch, BranchEntry
+from simonlm.request import ChatRequest, Message
+from simonlm.service.routers.sorter import Classes, Sorter, Text, shipped_examples
+
+MIN_LEAD = 0.05
+"""A branch that leads the next by less is an unsure choice."""
+MIN_FOLLOW_UP_LEAD = 0.5
+"""A follow-up says little by itself, so it takes this lead to move its conversation up."""
+MAX_FOLLOW_UP_CHARACTERS = 80
+MAX_TURNS = 64
+"""Of a longer conversation's user messages, the first and the latest count."""
+MAX_SUBJECT_CHARACTERS = 200
+NEAREST_EXAMPLES = 5
+
+Router = dict[str, Branch]
+"""The branches by name, from the least capable to the most."""
+
+
+class Explanation(NamedTuple):
+    branch: str
+    scores: dict[str, float]
+    nearest: list[tuple[str, str]]
+    """The most similar examples, each after the name of its branch."""
+
+
+async def choose_branch(router: Router, request: ChatRequest, sorter: Sorter) -> str:
+    """The server keeps no conversations, so it replays the choice over each user message."""
+    texts = [message.content for message in request.messages if message.role == "user"]
+    if request.raw and isinstance(request.raw.prompt, str):
+        texts = [request.raw.prompt]
+    classifier = await sorter.classifier(_examples(router))
+    turns = await sorter.read(texts[:1] + texts[1:][1 - MAX_TURNS :] or [""], request.cache_salt)
+    rank = _best(classifier.scores(*turns[0])) if turns[0].text else len(router) - 1
+    for turn in turns[1:]:
+        if rank == len(router) - 1:
+            break
+        scores = classifier.scores(*turn)
+        best = max(range(len(scores)), key=scores.__getitem__)
+        if best > rank and (lead := scores[best] - scores[rank]) >= MIN_LEAD:
+            stays = lead < MIN_FOLLOW_UP_LEAD and await _is_follow_up(turn, sorter)
+            rank = rank if stays else best
+    return list(router)[rank]
+
+
+async def explain(router: Router, text: str, sorter: Sorter) -> Explanation:
+    branch = await choose_branch(router, ChatRequest((Message("user", text),)), sorter)
+    classifier, names = await sorter.classifier(_examples(router)), list(router)
+    (turn,) = await sorter.read([text], "")
+    nearest = classifier.nearest(*turn, NEAREST_EXAMPLES)
+    return Explanation(
+        branch,
+        dict(zip(names, classifier.scores(*turn), strict=True)),
+        [(names[classifier.labels[index]], classifier.examples[index]) for index in nearest],
+    )
+
+
+def with_branch_defaults(request: ChatRequest, branch: BranchEntry) -> ChatRequest:
+    asks_for_reasoning = request.effort or request.thinking_budget is not None
+    if request.think is None and not asks_for_reasoning:
+        request = replace(request, think=branch.think)
+    if request.think is not False and not asks_for_reasoning:
+        request = replace(request, thinking_budget=branch.thinking_budget)
+    max_tokens = branch.max_tokens if request.max_tokens is None else request.max_tokens
+    return replace(request, sampling=request.sampling.over(branch.sampling), max_tokens=max_tokens)
+
+
+async def decide_search(request: ChatRequest, sorter: Sorter) -> ChatRequest:
+    """Make `web_search` true or false, and put a follow-up's subject in its query."""
+    asked = [message for message in request.messages if message.role == "user"][-MAX_TURNS:]
+    if not asked:
+        return replace(request, web_search=request.web_search is True)
+    (last,) = await sorter.read([asked[-1].content], request.cache_salt)
+    if len(asked) > 1 and await _is_follow_up(last, sorter):
+        subject = await _subject(asked[:-1], request.cache_salt, sorter)
+        (last,) = await sorter.read([f"{subject} {last.text}"], request.cache_salt)
+        if subject and not request.search_query:
+            request = replace(request, search_query=last.text)
+    if request.web_search is True:
+        return request
+    classifier = await sorter.classifier((shipped_examples("timeless"), shipped_examples("fresh")))
+    timeless, fresh = classifier.scores(*last)
+    return replace(request, web_search=fresh - timeless >= MIN_LEAD)
+
+
+async def _subject(earlier: list[Message], salt: str, sorter: Sorter) -> str:
+    """The latest question that stands alone. A document's text never goes to a search engine."""
+    for message in reversed(earlier):
+        if message.has_documents:
+            break
+        (turn,) = await sorter.read([message.content], salt)
+        if not await _is_follow_up(turn, sorter):
+            return turn.text[-MAX_SUBJECT_CHARACTERS:]
+    return ""
+
+
+async def _is_follow_up(turn: Text, sorter: Sorter) -> bool:
+    if len(turn.text) > MAX_FOLLOW_UP_CHARACTERS:
+        return False
+    standalone = shipped_examples("timeless") + shipped_examples("fresh")
+    classifier = await sorter.classifier((standalone, shipped_examples("follow-up")))
+    alone, following = classifier.scores(*turn)
+    return following > alone
+
+
+def _best(scores: list[float]) -> int:
+    """The index of the highest score or, if that is an unsure choice, the last."""
+    second, first = sorted(scores)[-2:]
+    return scores.index(first) if first - second >= MIN_LEAD else len(scores) - 1
+
+
+def _examples(router: Router) -> Classes:
+    return tuple(
+        branch.examples + (shipped_examples(branch.examples_from) if branch.examples_from else ())
+        for branch, _ in router.values()
+    )

@@ -1,0 +1,139 @@
+"""Embedding examples and users' texts with the `routing` model, and the classifiers built on it."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from simonlm.attachments import MARKER
+from simonlm.catalogue.fetch import digest
+from simonlm.engine.llama.header import file_stamps
+from simonlm.errors import NotReady, SimonError, Unavailable
+from simonlm.queries import Embed, Embedded
+from simonlm.service.model_status import path_on_disk
+from simonlm.service.routers.classifier import Classifier, Vectors
+from simonlm.service.target import Target
+from simonlm.settings import Settings
+
+MAX_CHARACTERS = 320
+"""Only the two ends of a longer text are read, which is where people say what they want."""
+MAX_WAIT_SECONDS = 50
+"""Requests wait for the embedder and the examples until this long after the first of them came."""
+RETRY_SECONDS = 30
+EXAMPLES_A_BATCH = 256
+
+Examples = tuple[str, ...]
+Classes = tuple[Examples, ...]
+
+
+class Text(NamedTuple):
+    text: str
+    vector: Vectors
+
+
+class _Training(NamedTuple):
+    task: "asyncio.Task[Classifier | SimonError]"
+    began: float
+
+
+@functools.cache
+def shipped_examples(name: str) -> Examples:
+    """The examples are model-labelled, in English, French, Spanish and Portuguese."""
+    return tuple((files(__package__) / "examples" / f"{name}.txt").read_text("utf-8").splitlines())
+
+
+class Sorter:
+    """Its methods raise a `SimonError` if the embedder can't be had."""
+
+    def __init__(self, embedder: Target, settings: Settings) -> None:
+        self.embedder, self._settings = embedder, settings
+        self._trainings = LRUCache[Classes, _Training](64)
+        self._vectors = LRUCache[tuple[str, str], Vectors](8192)
+
+    async def classifier(self, classes: Classes) -> Classifier:
+        training = self._trainings.get(classes)
+        if not training or self._is_due_again(training):
+            training = _Training(asyncio.create_task(self._train(classes)), time.monotonic())
+            self._trainings[classes] = training
+        if not training.task.done():
+            left = training.began + MAX_WAIT_SECONDS - time.monotonic()
+            await asyncio.wait([training.task], timeout=max(0, left))
+        if not training.task.done():
+            raise NotReady(f"{self.embedder.name} is not ready yet")
+        if training.task.cancelled():
+            raise Unavailable("the server is stopping")
+        if isinstance(result := training.task.result(), SimonError):
+            raise type(result)(str(result))
+        return result
+
+    async def read(self, texts: Sequence[str], salt: str) -> list[Text]:
+        """A conversation's earlier turns are remembered, so each request embeds only its last."""
+        texts = [_ends(text) for text in texts]
+        known = {text: self._vectors.get((salt, text)) for text in texts}
+        vectors = {text: vector for text, vector in known.items() if vector is not None}
+        if new := [text for text in known if text not in vectors]:
+            for text, vector in zip(new, await self._embed(new), strict=True):
+                vectors[text] = self._vectors[salt, text] = vector
+        return [Text(text, vectors[text]) for text in texts]
+
+    def close(self) -> None:
+        for training in self._trainings.values():
+            training.task.cancel()
+
+    def _is_due_again(self, training: _Training) -> bool:
+        task = training.task
+        failed = task.done() and (task.cancelled() or isinstance(task.result(), SimonError))
+        return failed and time.monotonic() > training.began + RETRY_SECONDS
+
+    async def _train(self, classes: Classes) -> Classifier | SimonError:
+        classes = tuple(tuple(map(_ends, examples)) for examples in classes)
+        try:
+            if reason := self.embedder.skip_reason:
+                return reason
+            await self.embedder.load()
+            vectors = [await self._example_vectors(examples) for examples in classes]
+        except SimonError as error:
+            return error
+        return await asyncio.to_thread(Classifier, classes, np.concatenate(vectors))
+
+    async def _example_vectors(self, examples: Examples) -> Vectors:
+        """Embedding them takes seconds, so they are kept on disk. A damaged file is a miss."""
+        file = self._file_for(examples)
+        with suppress(OSError, ValueError, EOFError):
+            stored: Vectors = np.load(file)
+            return stored
+        starts = range(0, len(examples), EXAMPLES_A_BATCH)
+        batches = [await self._embed(examples[at : at + EXAMPLES_A_BATCH]) for at in starts]
+        vectors = np.concatenate(batches)
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.save(file, vectors)
+        return vectors
+
+    def _file_for(self, examples: Examples) -> Path:
+        entry = self.embedder.entry
+        path = path_on_disk(entry, self._settings)
+        model = file_stamps(path) if path else (entry.url, entry.model or self.embedder.name)
+        return self._settings.cache_dir / "router-examples" / f"{digest((model, examples))}.npy"
+
+    async def _embed(self, texts: Sequence[str]) -> Vectors:
+        query = Embed(tuple(text or " " for text in texts), truncate=True)
+        answer = (await self.embedder.ask(query, ())).value
+        assert isinstance(answer, Embedded)
+        return np.stack([np.frombuffer(vector, "<f4") for vector in answer.vectors])
+
+
+def _ends(text: str) -> str:
+    if len(text) > 8 * MAX_CHARACTERS:  # Splitting megabytes would block the event loop.
+        text = f"{text[: 4 * MAX_CHARACTERS]} {text[-4 * MAX_CHARACTERS :]}"
+    text = " ".join(MARKER.sub(" ", text).split())
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    return f"{text[: MAX_CHARACTERS // 2]} {text[-MAX_CHARACTERS // 2 :]}"

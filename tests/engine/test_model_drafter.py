@@ -1,0 +1,159 @@
+"""A draft model of another vocabulary: it changes no reply, and runs only where it pays."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from simonlm.engine.draft_model import MAX_TOKENS, DraftModel
+from simonlm.engine.engine import Engine
+from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.model_drafter import ModelDrafter
+from simonlm.engine.options import EngineOptions
+from simonlm.request import Sampling
+from tests.support.conversation import chat_for, json_format, prepare
+from tests.support.jobs import Results, cheap_drafts, engine_of, job, run
+from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
+
+# No n-gram predicts this text, and its characters have one to three bytes.
+TEXT = "".join(
+    np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyzéñ€"), 2500)
+).encode()
+STEP_SECONDS = 0.1
+
+
+class PairVocabulary(ByteVocabulary):
+    """It also has tokens for some pairs of letters."""
+
+    def __init__(self):
+        super().__init__()
+        self._pairs = {
+            bytes(p): 257 + n for n, p in enumerate(itertools.product(b"abcdefghijklm", repeat=2))
+        }
+        self._pieces += self._pairs
+        self.size = len(self._pieces)
+
+    def encode(self, text, **_):
+        return self.split(text.encode())
+
+    def split(self, data):
+        tokens, at = [], 0
+        while at < len(data):
+            tokens.append(self._pairs.get(data[at : at + 2], data[at]))
+            at += len(self.piece(tokens[-1]))
+        return tokens
+
+
+class Race:
+    """A target that recites TEXT and a draft that knows it, on a clock of their own."""
+
+    def __init__(self, accuracy=1.0, draft_seconds=0.01, cells=8192):
+        self.now, self.pairs = 0.0, PairVocabulary()
+        random = np.random.default_rng(0)
+
+        def recite(tokens):
+            return one_hot(TEXT[TEXT.find(bytes(tokens[-12:])) + 12])
+
+        def guess(tokens):
+            tail = b"".join(map(self.pairs.piece, tokens[-12:]))
+            at = TEXT.find(tail) + len(tail)
+            right = tail in TEXT and random.random() < accuracy
+            return one_hot(self.pairs.split(TEXT[at : at + 2])[0] if right else 33, self.pairs.size)
+
+        self.target = self._timed(
+            ScriptedContext(recite, cells), lambda n: STEP_SECONDS * (0.95 + n / 20)
+        )
+        self.draft = self._timed(
+            ScriptedContext(guess, 2048), lambda n: draft_seconds * (1 + n / 20)
+        )
+        self.draft.max_batch = 512
+        self.model = DraftModel(self.draft, self.pairs, ByteVocabulary())
+        drafter = ModelDrafter(self.model, clock=lambda: self.now)
+        self.engine = Engine(
+            self.target, ByteVocabulary(), EngineConfig(cells, cells, cells, 4), drafter=drafter
+        )
+        self.engine.costs.decode_seconds = lambda smallest, count: [
+            STEP_SECONDS * (0.95 + n / 20) for n in range(smallest, smallest + count)
+        ]
+
+    def _timed(self, context, seconds):
+        def decode(inputs, own=context.decode):
+            self.now += seconds(sum(len(each.tokens) for each in inputs))
+            return own(inputs)
+
+        context.decode = decode
+        return context
+
+    def speedup(self, tokens=1500):
+        results = run(self.engine, job(0, TEXT[:20], tokens))
+        assert bytes(results.tokens[0]) == TEXT[20 : 20 + tokens]
+        self.model.kv_cache.check()
+        return (tokens + 1) * STEP_SECONDS / self.now
+
+
+def test_a_good_draft_of_another_vocabulary_saves_most_steps_within_a_bounded_context():
+    race = Race()
+    assert race.speedup() > 3
+    assert max(len(slot.tokens) for slot in race.model.kv_cache.slots) < MAX_TOKENS + 50
+
+
+@pytest.mark.parametrize("setting", [{"accuracy": 0}, {"accuracy": 0.6, "draft_seconds": 0.09}])
+def test_a_wrong_or_slow_draft_costs_under_three_percent(setting):
+    assert Race(**setting).speedup() > 0.97
+
+
+def test_the_draft_model_does_nothing_before_the_first_token():
+    race, results = Race(), Results()
+    race.engine.submit(job(0, TEXT[:300], 20))
+    while not results.tokens[0]:
+        results.add(race.engine.step())
+    assert race.draft.steps == 0
+    assert run(race.engine, results=results).all_stats[0].accepted > 10
+
+
+def test_replies_are_drafted_in_one_batch_and_through_preemption():
+    race = Race(accuracy=0.9, cells=512)
+    starts = [0, 500, 1000, 1500]
+    results = run(race.engine, *(job(at, TEXT[at : at + 20], 300) for at in starts))
+    for at in starts:
+        assert bytes(results.tokens[at]) == TEXT[at + 20 : at + 320]
+        assert results.all_stats[at].accepted > 150
+    assert race.draft.evaluated > 2 * race.draft.steps and race.target.evaluated > 4 * 320
+
+
+def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exact, smollm2, load):
+    target, draft = load(exact), load(smollm2, n_ctx=2048, kv_tokens=2048)
+    drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, target.vocabulary))
+    chat = chat_for(target.template, target.vocabulary)
+    schema = {"properties": {"town": {"type": "string"}, "river": {"type": "string"}}}
+    jobs = [
+        job(0, target.vocabulary.encode("The old bridge over the river"), 32),
+        job(1, target.vocabulary.encode("Tea is"), 32, sampling=Sampling(0.7, top_k=5, seed=3)),
+        prepare(
+            chat, "Name a town and its river.", response_format=json_format(schema), max_tokens=40
+        ).job,
+    ]
+    engine = cheap_drafts(engine_of(target, drafter=drafter))
+    drafted = [run(engine, each) for each in jobs]
+    for slot in engine.kv_cache.slots:
+        engine.kv_cache.rewind(slot, 0)
+    engine = engine_of(target, options=EngineOptions(guess=False))
+    for each, results in zip(jobs, drafted, strict=True):
+        assert (
+            results.tokens == run(engine, each).tokens and results.all_stats[each.id].accepted > 3
+        )
+    assert json.loads(target.vocabulary.decode(drafted[2].tokens[0]))
+
+
+@pytest.mark.heavy
+def test_a_draft_is_used_only_if_it_is_on_disk_and_fits(serve, catalogue):
+    drafts = {"paired": "small", "absent": "qwen3-4b"}
+    catalogue(
+        "[models.small]\npath = GGUF\n"
+        + "".join(f'[models.{name}]\npath = GGUF\ndraft = "{d}"\n' for name, d in drafts.items())
+    )
+    server = serve("paired").ready()
+    assert server.text(model="absent") and server.log.count("with the draft small") == 1
+    cramped = serve("paired", "--max-memory-bytes=800MB", "--n-ctx=2048").ready()
+    assert "doesn't fit" in cramped.log and "with the draft" not in cramped.log and cramped.text()
