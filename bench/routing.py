@@ -23,7 +23,7 @@ def labelled(topic: str) -> Iterator[tuple[str, str, str]]:
 def run(small: Path, large: Path, embedder: Path, rounds: int) -> None:
     paths = {"small": small, "large": large, "embedder": embedder}
     entries = "".join(f"[models.{name}]\npath = '{path}'\n" for name, path in paths.items())
-    routes = "[routes]\nrouting = 'embedder'\nsimple = 'small'\n"
+    routes = "[routes]\nrouter-embeddings = 'embedder'\nsimple = 'small'\n"
     server = ours(Path("small"), "--no-idle-prefill")
     server.list_models(f"{entries}{routes}deep = 'small'")
     with server:

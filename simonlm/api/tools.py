@@ -156,18 +156,14 @@ def with_search_tool(
     warnings = request.warnings
     if search_tools[0].search_options:
         warnings += ("the search takes no domains or location, so they had no effect",)
-    # The reply reports the query before the search has run, so it is fixed here.
-    query = request.search_query or _last_user_text(request)
-    return replace(request, web_search=True, search_query=query, warnings=warnings)
+    is_auto = request.web_search == "auto" and not forced
+    return replace(request, web_search="auto" if is_auto else True, warnings=warnings)
 
 
 def reported_search_query(request: ChatRequest, tools: Sequence[WireTool]) -> str | None:
     """The query to report in the reply if a hosted `web_search` tool runs, and else None."""
     if not (request.web_search is True and any(tool.is_search for tool in tools)):
         return None
-    text = request.search_query or _last_user_text(request)
+    user_texts = (turn.content for turn in reversed(request.messages) if turn.role == "user")
+    text = request.search_query or next(user_texts, "")
     return " ".join(text[: 100 * MAX_QUERY_CHARACTERS].split())[:MAX_QUERY_CHARACTERS]
-
-
-def _last_user_text(request: ChatRequest) -> str:
-    return next((turn.content for turn in reversed(request.messages) if turn.role == "user"), "")

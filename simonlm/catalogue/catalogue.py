@@ -10,7 +10,14 @@ from typing import Self
 from platformdirs import user_config_path
 
 from simonlm.catalogue import hub_names, registry
-from simonlm.catalogue.entries import Branch, BranchEntry, ModelEntry, TaskEntry, read_models_file
+from simonlm.catalogue.entries import (
+    Branch,
+    BranchEntry,
+    ModelEntry,
+    TaskEntry,
+    read_models_file,
+    router_problem,
+)
 from simonlm.catalogue.gguf_selection import stem
 from simonlm.errors import ConfigError, SimonError, UnknownModel
 from simonlm.settings import Settings
@@ -19,7 +26,7 @@ from simonlm.userfiles import exists, expand_home, nearest
 log = logging.getLogger(__name__)
 
 DEFAULT, EMBEDDINGS, RERANK = "default", "embeddings", "rerank"
-ROUTING = "routing"
+ROUTING = "router-embeddings"
 """The route of the embedding model that routers choose with."""
 BRANCH_ROUTES = ("simple", "deep")
 """These are the default route, unless the user has something else of the name."""
@@ -38,12 +45,14 @@ class Catalogue:
     router_entries: dict[str, dict[str, BranchEntry]] = field(default_factory=dict)
     routers: dict[str, dict[str, Branch]] = field(default_factory=dict)
     """Each is also in `routes`, with all its branches' models, for whatever isn't a chat."""
+    _yielding: set[str] = field(default_factory=set)
 
     @classmethod
     def load(cls, settings: Settings, records: registry.Records | None = None) -> Self:
         """Load the shipped models, the registry (or `records`), the user's, and the chosen one."""
         catalogue = cls()
         catalogue._add_file(shipped_file())
+        catalogue._yielding = set(catalogue.router_entries)
         catalogue._add_records(registry.read() if records is None else records)
         for path in _users_files(settings):
             catalogue._add_file(path)
@@ -102,6 +111,10 @@ class Catalogue:
     def knows(self, name: str) -> bool:
         return bool(self._find(name))
 
+    def is_taken(self, name: str) -> bool:
+        """Whether a new model can't have the name. It may take over a shipped router's."""
+        return self.knows(name) and _key_for(name, self.names()) not in self._yielding
+
     def resolve(self, name: str | None) -> tuple[str, ...]:
         """The models that may answer to a name, in fallback order. Only a route has several."""
         if found := self._find(name or DEFAULT):
@@ -128,7 +141,24 @@ class Catalogue:
         aliases = [alias for record in records.values() for alias in record.entry.aliases]
         self._drop_routers({name.lower() for name in (*records, *aliases)})
 
+    def _add_router(self, name: str, router: dict[str, BranchEntry], path: Path) -> None:
+        """If a branch has no examples, the router changes keys of an earlier one of its name."""
+        earlier = self.router_entries.get(name, {})
+        if not all(branch.has_examples for branch in router.values()):
+            router = earlier | {
+                key: earlier[key].model_copy(update=branch.model_dump(exclude_unset=True))
+                if key in earlier
+                else branch
+                for key, branch in router.items()
+            }
+        if problem := router_problem(router):
+            raise ConfigError(f"{path}: the router `{name}` {problem}")
+        self._drop_routers({name.lower()})
+        self.routes.pop(name, None)
+        self.router_entries[name] = router
+
     def _drop_routers(self, names: set[str]) -> None:
+        self._yielding = {name for name in self._yielding if name not in names}
         entries = self.router_entries.items()
         self.router_entries = {
             name: router for name, router in entries if name.lower() not in names
@@ -144,14 +174,11 @@ class Catalogue:
         # A user's alias wins over these shipped routes, as it does over a shipped router.
         for route in {RERANK, ROUTING} & set(map(str.lower, aliases)):
             self.routes.pop(route, None)
-        self._drop_routers(taken | set(map(str.lower, file.routers)))
-        if both := {name for name in file.routers if name.lower() in taken}:
-            raise ConfigError(
-                f"{path}: `{both.pop()}` is a router and a model or route; rename one"
-            )
-        for name in file.routers:
-            self.routes.pop(name, None)
-        self.router_entries |= file.routers
+        self._drop_routers(taken)
+        for name, router in file.routers.items():
+            if name.lower() in (*taken, *BRANCH_ROUTES):
+                raise ConfigError(f"{path}: `{name}` is a model or a route; rename the router")
+            self._add_router(name, router, path)
         for name, entry in file.models.items():
             if name in defined:
                 self.models[name] = entry
@@ -173,6 +200,11 @@ class Catalogue:
     def _route_member(self, route: str, name: str) -> str:
         if found := Catalogue(self.models)._find(name):
             return found[0]
+        if name in (*self.routes, *self.router_entries, *BRANCH_ROUTES):
+            raise ConfigError(
+                f"route `{route}` in models.toml names `{name}`, a route or a router; "
+                "list models, or one router alone"
+            )
         raise ConfigError(
             f"route `{route}` in models.toml names no model `{name}`; "
             f"did you mean `{nearest(name, self.models)}`?"
@@ -201,16 +233,16 @@ class Catalogue:
             names[DEFAULT] = names[chosen]
         elif settings.model or settings.model_repo or settings.model_file:
             names.pop(DEFAULT, None)
+        free = [name for name in names if not self._find(name)]
         self._add_chosen_model(settings.model_copy(update={"model": None}) if chosen else settings)
-        # MODEL or API_MODEL_ID may have taken a router's name.
-        names = {
-            name: own for name, own in names.items() if name == DEFAULT or not self._find(name)
-        }
+        for name in filter(self._find, free):  # MODEL or API_MODEL_ID has taken a router's name.
+            del names[name]
         if DEFAULT in names and settings.api_model_id:
             names[settings.api_model_id] = names[DEFAULT]
         for name in BRANCH_ROUTES:
             if not self._find(name) and name not in names:
                 self.routes[name] = self.routes[DEFAULT]
+                self._yielding.add(name)
         self.routers = {name: self._branches(own) for name, own in names.items()}
         for name, router in self.routers.items():
             members = (model for branch in router.values() for model in branch.members)
@@ -233,7 +265,10 @@ class Catalogue:
         for name, entry in self.models.items():
             if not entry.draft:
                 continue
-            if not (found := models_only._find(entry.draft)):
+            found = models_only._find(entry.draft)
+            if not found and name in self.records:  # It was pulled in a folder that had the draft.
+                found = ("",)
+            if not found:
                 raise ConfigError(
                     f"the `draft` of `{name}` in models.toml names no model `{entry.draft}`; "
                     f"did you mean `{nearest(entry.draft, self.models)}`?"

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
@@ -197,17 +196,15 @@ class TaskEntry(SamplingKeys, frozen=True):
 class BranchEntry(SamplingKeys, frozen=True):
     model: str = ""
     """By default, the model or route that has the branch's own name."""
-    examples: Names = Field((), max_length=MAX_EXAMPLES)
+    examples: Names = ()
     examples_from: Literal["simple", "deep"] | None = None
     think: bool | None = None
     thinking_budget: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
 
-    @model_validator(mode="after")
-    def _has_examples(self) -> Self:
-        if not (self.examples or self.examples_from):
-            raise ValueError("a branch needs `examples`, or `examples_from` a shipped one")
-        return self
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.examples or self.examples_from)
 
 
 class Branch(NamedTuple):
@@ -216,19 +213,21 @@ class Branch(NamedTuple):
     """The models that its `model` resolves to, in fallback order."""
 
 
-def _check_branches(router: dict[str, BranchEntry]) -> dict[str, BranchEntry]:
+def router_problem(router: dict[str, BranchEntry]) -> str:
     if not 2 <= len(router) <= MAX_BRANCHES:
-        raise ValueError(f"a router needs 2 to {MAX_BRANCHES} branches, as [routers.NAME.BRANCH]")
+        return f"needs 2 to {MAX_BRANCHES} branches, each as [routers.NAME.BRANCH]"
+    if bare := [name for name, branch in router.items() if not branch.has_examples]:
+        return f"needs `examples` or `examples_from` for its branch `{bare[0]}`"
     if sum(len(branch.examples) for branch in router.values()) > MAX_EXAMPLES:
-        raise ValueError(f"a router takes up to {MAX_EXAMPLES:,} examples; keep the most varied")
-    return router
+        return f"has over {MAX_EXAMPLES:,} examples; keep the most varied"
+    return ""
 
 
 class ModelsFile(_Table, frozen=True):
     models: dict[str, ModelEntry] = {}
     routes: dict[str, Annotated[Names, Field(min_length=1)]] = {}
     tasks: dict[str, TaskEntry] = {}
-    routers: dict[str, Annotated[dict[str, BranchEntry], AfterValidator(_check_branches)]] = {}
+    routers: dict[str, dict[str, BranchEntry]] = {}
 
 
 def read_models_file(path: Path) -> ModelsFile:
@@ -290,7 +289,7 @@ def looks_like_models_file(text: str, known: Collection[str], routes: Collection
     if any(name in known for name in members):
         return True
     branches = [b for router in _subtables(tables["routers"]).values() for b in router.values()]
-    if any(isinstance(b, dict) and {"examples", "examples_from"} & b.keys() for b in branches):
+    if any(isinstance(b, dict) and b and _keys_fit(b, BranchEntry) for b in branches):
         return True
     if any(name in known and _keys_fit(entry, ModelEntry) for name, entry in models.items()):
         return True

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from simonlm.catalogue import fetch, hub_names, mmproj, other_tools, registry
-from simonlm.catalogue.catalogue import DEFAULT, Catalogue
+from simonlm.catalogue.catalogue import DEFAULT, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import stem
 from simonlm.catalogue.hub import Repository
@@ -129,9 +129,19 @@ def _load_listed(settings: Settings, records: Records | None = None) -> Catalogu
 
 
 def _fetch_chosen(settings: Settings) -> tuple[str, ModelEntry, Path]:
-    """For a route (a fallback list), fetch the first local model that we can."""
     catalogue = Catalogue.load(settings)
-    names = [name for name in catalogue.resolve(DEFAULT) if not catalogue.models[name].url]
+    if router := catalogue.routers.get(DEFAULT):
+        for members in (catalogue.resolve(ROUTING), *(b.members for b in router.values())):
+            if not all(catalogue.models[name].url for name in members):
+                _fetch_first(members, catalogue, settings)
+    return _fetch_first(catalogue.resolve(DEFAULT), catalogue, settings)
+
+
+def _fetch_first(
+    route: tuple[str, ...], catalogue: Catalogue, settings: Settings
+) -> tuple[str, ModelEntry, Path]:
+    """Fetch the first of a route's local models that we can."""
+    names = [name for name in route if not catalogue.models[name].url]
     for name in names:
         entry = catalogue.models[name]
         try:
@@ -147,7 +157,7 @@ def _check_new_name(name: str, listed: Catalogue) -> None:
     if not VALID_NAME.fullmatch(name):
         raise ConfigError(f"{name!r:.80} is no name; use up to 200 letters, digits and . : / - _")
     own_records = {record.lower() for record in listed.records}
-    if listed.knows(name) and name.lower() not in own_records:
+    if listed.is_taken(name) and name.lower() not in own_records:
         raise ConfigError(f"the name {name} is taken; choose another with `simonlm pull --as`")
 
 
@@ -197,7 +207,7 @@ def _under_free_name(found: other_tools.Found, listed: Catalogue) -> other_tools
 
 def _is_taken(found: other_tools.Found, listed: Catalogue) -> bool:
     earlier = listed.records.get(found.name)
-    return listed.knows(found.name) and not (earlier and earlier.owner == found.owner)
+    return listed.is_taken(found.name) and not (earlier and earlier.owner == found.owner)
 
 
 def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> tuple[Record, str]:

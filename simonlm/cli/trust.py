@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import typer
 from platformdirs import user_config_path
 
-from simonlm.catalogue.catalogue import DEFAULT, FOLDER_FILE, Catalogue, shipped_file
+from simonlm.catalogue.catalogue import DEFAULT, FOLDER_FILE, ROUTING, Catalogue, shipped_file
 from simonlm.catalogue.entries import ModelEntry, SamplingKeys, looks_like_models_file
 from simonlm.cli.server_client import base_url, forwarded_names, is_running, served_models
 from simonlm.cli.terminal import confirm
@@ -284,7 +284,7 @@ def _upstream_routes(settings: Settings) -> dict[str, tuple[list[ModelEntry], li
     """For each name that can lead to an upstream, everything that decides whether and how it does.
 
     Each value is the name's models in fallback order, up to the last remote one, and then their API
-    keys and the `LOCAL_LIMITS` settings.
+    keys, the `LOCAL_LIMITS` settings, and a router's branches and embedder.
     """
     catalogue = Catalogue.load_ignoring_errors(settings)
     no_sampling = dict.fromkeys(SamplingKeys.model_fields)
@@ -297,6 +297,9 @@ def _upstream_routes(settings: Settings) -> dict[str, tuple[list[ModelEntry], li
         conditions: list[object] = [settings.variable(e.api_key_env or "") for e in entries]
         if not all(entry.url for entry in entries):
             conditions += [getattr(settings, limit) for limit in LOCAL_LIMITS]
+        if name in catalogue.routers:
+            embedders = catalogue.names().get(ROUTING, ())
+            conditions += [catalogue.routers[name], *(catalogue.models[each] for each in embedders)]
         if entries:
             routes[name] = entries, conditions
     return routes

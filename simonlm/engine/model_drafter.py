@@ -77,7 +77,7 @@ class ModelDrafter:
         self._score_proposals()
         if not (plain := plan.estimate(0)):  # A prefill's first token never waits for a draft.
             return
-        self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * plain[0], 1.0)
+        self._probe_seconds += PROBE_SHARE * plain[0]
         if self._skips_left:
             self._skips_left -= 1
             return
@@ -97,7 +97,7 @@ class ModelDrafter:
         began = self._clock()
         self._draft(plan, active)
         if pays:
-            self._skip = 0
+            self._skip, self._probe_seconds = 0, 0.0
         else:
             self._probe_seconds -= self._clock() - began
 
@@ -171,7 +171,7 @@ class ModelDrafter:
             rate = max(0.0, seconds - step) / tokens
             self._prefill_token_seconds = (rate + (self._prefill_token_seconds or rate)) / 2
             return step
-        if sequences:
+        if tokens:
             # Noise only adds time, so one slow step moves the estimate little.
             known = self._step_seconds.get(sequences, seconds)
             self._step_seconds[sequences] = (3 * known + min(seconds, 2 * known)) / 4

@@ -24,8 +24,6 @@ def fits(
     """Whether `size` bytes, `cpu_only` of which can't be offloaded, fit beside `loaded` models."""
     if not loaded:
         return True  # A lone model always gets a try: its load adapts to the free memory.
-    if settings.max_loaded and len(loaded) >= settings.max_loaded:
-        return False
     offloaded = min(max_vram, size - cpu_only)
     # If other models hold VRAM that this one needs, unloading them beats running it on the CPU.
     if max_vram and offloaded > max_vram - reserved_vram(loaded):

@@ -43,6 +43,8 @@ MIN_HEALTHY_SECONDS = 300
 class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
         self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
+        self.uncounted: tuple[str, ...] = ()
+        """`max_loaded` leaves out the routers' embedder, or it would evict a model each turn."""
         self._retired: list[LocalModel] = []
         """Models whose entries have changed or gone. They finish the replies they have begun."""
         self._exiting: set[asyncio.Task[None]] = set()
@@ -262,9 +264,11 @@ class ModelPool:
         try:
             while model.queued:
                 await self._wait_for_exits()
-                if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
-                    return True
-                victim = min(self._loaded(), key=_eviction_order)
+                if not (victims := self._too_many_with(model)):
+                    if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
+                        return True
+                    victims = self._loaded()
+                victim = min(victims, key=_eviction_order)
                 if victim.busy:
                     victim.draining = True
                     self._usage_changed.clear()
@@ -275,6 +279,13 @@ class ModelPool:
         finally:
             for other in self._all():
                 other.draining = False
+
+    def _too_many_with(self, model: LocalModel) -> list[LocalModel]:
+        """The loaded models that count towards `max_loaded`, if it leaves no place for this one."""
+        counted = [other for other in self._loaded() if other.name not in self.uncounted]
+        limit = self._settings.max_loaded
+        is_full = limit and len(counted) >= limit and model.name not in self.uncounted
+        return counted if is_full else []
 
     async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))

@@ -247,7 +247,7 @@ class Service:
             # An image goes to another branch's model if none of this one's can see.
             if not (needs_vision(request) and all(target.sees is False for target in own)):
                 route = own
-        if request.web_search:
+        if request.web_search == "auto":
             request = await self._dispatcher.decide_search(request)
         return request, route, branch
 
@@ -350,6 +350,7 @@ class Service:
         # A bad URL raises here, before anything has changed.
         targets = {name: self._upstream(name, e) for name, e in entries.items() if e.url}
         self._pool.update({name: entry for name, entry in entries.items() if not entry.url})
+        self._pool.uncounted = catalogue.resolve(ROUTING)
         targets |= {name: self._local_target(name, entries[name]) for name in self._pool.models}
         self._catalogue, self._targets, self.tasks = catalogue, targets, catalogue.tasks
         catalogue.warn_of_unused()

@@ -146,7 +146,7 @@ def test_autos_branches_are_the_default_route_until_one_line_says_otherwise():
     )
 
 
-@pytest.mark.parametrize("name", ["auto", "simple", "deep", "routing"])
+@pytest.mark.parametrize("name", ["auto", "simple", "deep", "router-embeddings"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -159,6 +159,18 @@ def test_a_users_own_name_wins_over_the_shipped_router_and_its_routes(name, text
     loaded = catalogue(text.replace("NAME", name))
     (model,) = loaded.resolve(name)
     assert loaded.models[model].path and bool(members(loaded)) == (name != "auto")
+
+
+def test_a_branch_without_examples_changes_the_shipped_one_and_its_names_can_be_pulled():
+    loaded = catalogue("[routers.auto.deep]\nthinking_budget = 256")
+    deep = loaded.routers["auto"]["deep"].entry
+    assert (deep.thinking_budget, deep.think, list(members(loaded))) == (
+        256,
+        True,
+        ["simple", "deep"],
+    )
+    assert not any(map(catalogue("").is_taken, ["auto", "Simple", "deep"]))
+    assert loaded.is_taken("auto") and loaded.is_taken("qwen3-4b")
 
 
 def test_a_router_can_be_the_default():
@@ -181,6 +193,8 @@ def test_a_router_can_be_the_default():
             '[routers.r.simple]\nexamples = "x"\n[routers.r.code]\nexamples = "y"',
             "no model or route `code`",
         ),
+        ('[routes]\nx = ["auto", "qwen3-4b"]', "one router alone"),
+        ('[routers.deep.simple]\nexamples = "x"', "rename the router"),
         ('[models.qwen3-4b]\ndraft = "smollm2-135"', "did you mean `smollm2-135m`"),
     ],
 )

@@ -409,3 +409,17 @@ def test_chat_does_not_search_when_the_server_has_search_off(
     refused = simonlm("chat", "--search", "Why?")
     assert refused.exit_code == 1 and "web search is off" in refused.stderr
     assert not search_engine.queries and not upstream.bodies
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[routers.auto.simple]\nexamples = "zzz"\n[routers.auto.deep]\nexamples_from = "simple"',
+        '[routes]\nrouter-embeddings = "smollm2-135m"',
+    ],
+)
+def test_a_file_that_would_tip_a_router_towards_an_upstream_needs_trust(text, tmp_path):
+    write({tmp_path / "config/simonlm/models.toml": USER_MODELS + 'deep = "cloud"'}, tracked=False)
+    write({"models.toml": text})
+    result = simonlm("list")
+    assert result.exit_code == 1 and "simonlm trust" in result.output

@@ -53,7 +53,7 @@ def folder(far, tmp_path_factory):
     (folder / "models.toml").write_text(
         "".join(f'[models.{name}]\nurl = "{far.url}"\n' for name in ("small", "big"))
         + f'[models.embedder]\npath = "{models.gguf(models.MULTILINGUAL_MINILM)}"\n'
-        + '[routes]\ndefault = "small"\ndeep = "big"\nrouting = "embedder"\n'
+        + '[routes]\ndefault = "small"\ndeep = "big"\nrouter-embeddings = "embedder"\n'
         + OWN_ROUTER
     )
     return folder
@@ -136,10 +136,11 @@ def test_auto_searches_for_fresh_facts_alone_and_a_follow_up_carries_its_subject
     assert query(weather) == [weather] and not query(weather, web_search=None, model="auto")
     assert not query(TIMER) and not query("Why is the sky blue?") and not query(weather, "Thanks!")
     assert query(weather, "and tomorrow?", "and on Sunday?") == [f"{weather} and on Sunday?"]
-    assert query(weather, "and tomorrow?", web_search=True) == [f"{weather} and tomorrow?"]
+    assert query(weather, "and tomorrow?", web_search=True) == ["and tomorrow?"]
     assert query(weather, web_search_options={"query": "Oslo forecast"}) == ["Oslo forecast"]
     document = {"type": "document", "source": {"type": "text", "data": "Secret: rain in Oslo"}}
-    assert query([document], "and tomorrow?", web_search=True) == ["and tomorrow?"]
+    for private in ([document], f"Secret:\n{weather}"):
+        assert "Secret" not in str(query(private, "and the forecast for tomorrow?"))
     right = Counter(
         label for _, label, t in labelled("search") if bool(query(t)) == (label == "fresh")
     )
@@ -157,7 +158,7 @@ def test_the_command_shows_the_choice_and_the_nearest_examples(server, folder):
 def test_without_its_embedder_a_router_says_so_and_uses_the_last_branch(far, tmp_path):
     (tmp_path / "models.toml").write_text(
         f'[models.far]\nurl = "{far.url}"\n[models.lost]\npath = "lost.gguf"\n'
-        '[routes]\ndefault = "far"\nrouting = "lost"'
+        '[routes]\ndefault = "far"\nrouter-embeddings = "lost"'
     )
 
     async def last_event():
@@ -170,3 +171,15 @@ def test_without_its_embedder_a_router_says_so_and_uses_the_last_branch(far, tmp
     done = asyncio.run(last_event())
     assert done.branch == "deep" and "lost.gguf" in done.warnings[0]
     assert "nothing was searched" in done.warnings[1]
+
+
+def test_the_embedder_takes_no_place_under_max_loaded(serve, catalogue, folder, server):
+    branch(server, TIMER)
+    embedder = models.gguf(models.MULTILINGUAL_MINILM)
+    catalogue(
+        f'[models.tiny]\npath = GGUF\n[models.embedder]\npath = "{embedder}"\n'
+        '[routes]\nrouter-embeddings = "embedder"'
+    )
+    single = serve("tiny", "--max-loaded=1", f"--cache-dir={folder / 'cache'}").ready()
+    assert branch(single, TIMER) == "simple" and branch(single, PROOF) == "deep"
+    assert "Unloaded" not in single.log

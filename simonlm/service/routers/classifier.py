@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 Vectors = NDArray[np.float32]
@@ -26,6 +27,7 @@ class Classifier:
         self.examples = [text for examples in classes for text in examples]
         self.labels = [label for label, examples in enumerate(classes) for _ in examples]
         self._vectors = vectors
+        self._scores = LRUCache[str, list[float]](8192)
         terms = [_terms(text) for text in self.examples]
         counts = Counter(term for each in terms for term in each)
         self._idf = {term: math.log((1 + len(terms)) / count) for term, count in counts.items()}
@@ -44,8 +46,10 @@ class Classifier:
 
     def scores(self, text: str, vector: Vectors) -> list[float]:
         """A score for each class: near 1 for a text like its examples, and near 0 for others."""
-        scores = np.einsum("e,ec->c", self._similarities(text, vector), self._coefficients)
-        return [float(score) for score in scores]
+        if text not in self._scores:  # A conversation's earlier turns come with every request.
+            scores = np.einsum("e,ec->c", self._similarities(text, vector), self._coefficients)
+            self._scores[text] = [float(score) for score in scores]
+        return self._scores[text]
 
     def nearest(self, text: str, vector: Vectors, count: int) -> list[int]:
         """The indices of the most similar examples."""

@@ -40,10 +40,10 @@ async def choose_branch(router: Router, request: ChatRequest, sorter: Sorter) ->
         if rank == len(router) - 1:
             break
         scores = classifier.scores(*turn)
-        best = max(range(len(scores)), key=scores.__getitem__)
-        if best > rank and (lead := scores[best] - scores[rank]) >= MIN_LEAD:
-            stays = lead < MIN_FOLLOW_UP_LEAD and await _is_follow_up(turn, sorter)
-            rank = rank if stays else best
+        if turn.text and (best := _best(scores)) > rank:
+            is_clear = scores[best] - scores[rank] >= MIN_FOLLOW_UP_LEAD
+            if is_clear or not await _is_follow_up(turn, sorter):
+                rank = best
     return list(router)[rank]
 
 
@@ -73,28 +73,26 @@ async def decide_search(request: ChatRequest, sorter: Sorter) -> ChatRequest:
     """Make `web_search` true or false, and put a follow-up's subject in its query."""
     asked = [message for message in request.messages if message.role == "user"][-MAX_TURNS:]
     if not asked:
-        return replace(request, web_search=request.web_search is True)
-    (last,) = await sorter.read([asked[-1].content], request.cache_salt)
-    if len(asked) > 1 and await _is_follow_up(last, sorter):
-        subject = await _subject(asked[:-1], request.cache_salt, sorter)
-        (last,) = await sorter.read([f"{subject} {last.text}"], request.cache_salt)
-        if subject and not request.search_query:
-            request = replace(request, search_query=last.text)
-    if request.web_search is True:
-        return request
+        return replace(request, web_search=False)
     classifier = await sorter.classifier((shipped_examples("timeless"), shipped_examples("fresh")))
+    (last,) = await sorter.read([asked[-1].content], request.cache_salt)
+    is_follow_up = len(asked) > 1 and await _is_follow_up(last, sorter)
+    if is_follow_up and (subject := await _subject(asked[:-1], request.cache_salt, sorter)):
+        (last,) = await sorter.read([f"{subject} {last.text}"], request.cache_salt)
+        request = replace(request, search_query=request.search_query or last.text)
     timeless, fresh = classifier.scores(*last)
     return replace(request, web_search=fresh - timeless >= MIN_LEAD)
 
 
 async def _subject(earlier: list[Message], salt: str, sorter: Sorter) -> str:
-    """The latest question that stands alone. A document's text never goes to a search engine."""
+    """The latest question that stands alone. A document or a paste never becomes a query."""
     for message in reversed(earlier):
-        if message.has_documents:
+        is_paste = len(message.content) > MAX_SUBJECT_CHARACTERS or "\n" in message.content.strip()
+        if message.has_documents or is_paste:
             break
         (turn,) = await sorter.read([message.content], salt)
         if not await _is_follow_up(turn, sorter):
-            return turn.text[-MAX_SUBJECT_CHARACTERS:]
+            return turn.text
     return ""
 
 

@@ -1,16 +1,21 @@
 """Settling a request's branch and its `"web_search": "auto"`, before any chat model is loaded."""
 
-from collections.abc import Callable
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from simonlm.errors import SimonError
+from simonlm.errors import NotReady, SimonError
 from simonlm.request import ChatRequest
 from simonlm.service.routers import decisions
 from simonlm.service.routers.decisions import Explanation, Router
-from simonlm.service.routers.sorter import Sorter
+from simonlm.service.routers.sorter import MAX_WAIT_SECONDS, Sorter
 from simonlm.service.target import Target
 from simonlm.settings import Settings
+
+MIN_WAIT_SECONDS = 2
 
 
 class Dispatched(NamedTuple):
@@ -27,32 +32,24 @@ class Dispatcher:
 
     async def choose_branch(self, router: Router, request: ChatRequest) -> Dispatched:
         try:
-            branch = await decisions.choose_branch(router, request, self._current_sorter())
+            async with _in_time(request):
+                branch = await decisions.choose_branch(router, request, self._current_sorter())
         except SimonError as error:
             branch = list(router)[-1]
-            request = _warned(
-                request, f"the router can't sort requests, so it used `{branch}`: {error}"
-            )
+            problem = f"the router can't sort requests, so it used `{branch}`: {error}"
+            request = _warned(request, problem)
         return Dispatched(decisions.with_branch_defaults(request, router[branch].entry), branch)
 
     async def decide_search(self, request: ChatRequest) -> ChatRequest:
-        sorter = self._current_sorter()
-        if request.web_search is True:
-            # A follow-up's subject is not worth a download.
-            has_turns = sum(message.role == "user" for message in request.messages) > 1
-            if request.search_query or not (has_turns and sorter.embedder.ready):
-                return request
-        is_auto = request.web_search == "auto"
         try:
-            request = await decisions.decide_search(request, sorter)
+            async with _in_time(request):
+                decided = await decisions.decide_search(request, self._current_sorter())
+            if not decided.web_search or self._settings.web_search:
+                return decided
+            problem = "web search is off on this server"
         except SimonError as error:
-            if not is_auto:
-                return request
-            return _warned(replace(request, web_search=False), f"nothing was searched: {error}")
-        if is_auto and request.web_search and not self._settings.web_search:
-            problem = "the question needs fresh facts, but web search is off on this server"
-            return _warned(replace(request, web_search=False), problem)
-        return request
+            problem = str(error)
+        return _warned(replace(request, web_search=False), f"nothing was searched: {problem}")
 
     async def explain(self, router: Router, text: str) -> Explanation:
         return await decisions.explain(router, text, self._current_sorter())
@@ -68,6 +65,17 @@ class Dispatcher:
             return old
         self._sorter = Sorter(embedder, self._settings)
         return self._sorter
+
+
+@asynccontextmanager
+async def _in_time(request: ChatRequest) -> AsyncIterator[None]:
+    """No header or heartbeat goes out meanwhile, so all of a request's waits share one deadline."""
+    left = request.received_at + MAX_WAIT_SECONDS - time.monotonic()
+    try:
+        async with asyncio.timeout(max(left, MIN_WAIT_SECONDS)):
+            yield
+    except TimeoutError:
+        raise NotReady("the embedding model is not ready yet") from None
 
 
 def _warned(request: ChatRequest, warning: str) -> ChatRequest:

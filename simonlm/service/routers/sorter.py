@@ -1,4 +1,4 @@
-"""Embedding examples and users' texts with the `routing` model, and the classifiers built on it."""
+"""Embedding examples and users' texts with the routers' model, and the classifiers built on it."""
 
 import asyncio
 import functools
@@ -106,22 +106,25 @@ class Sorter:
     async def _example_vectors(self, examples: Examples) -> Vectors:
         """Embedding them takes seconds, so they are kept on disk. A damaged file is a miss."""
         file = self._file_for(examples)
-        with suppress(OSError, ValueError, EOFError):
-            stored: Vectors = np.load(file)
-            return stored
+        if file:
+            with suppress(OSError, ValueError, EOFError):
+                stored: Vectors = np.load(file)
+                return stored
         starts = range(0, len(examples), EXAMPLES_A_BATCH)
         batches = [await self._embed(examples[at : at + EXAMPLES_A_BATCH]) for at in starts]
         vectors = np.concatenate(batches)
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            np.save(file, vectors)
+        if file:
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                np.save(file, vectors)
         return vectors
 
-    def _file_for(self, examples: Examples) -> Path:
-        entry = self.embedder.entry
-        path = path_on_disk(entry, self._settings)
-        model = file_stamps(path) if path else (entry.url, entry.model or self.embedder.name)
-        return self._settings.cache_dir / "router-examples" / f"{digest((model, examples))}.npy"
+    def _file_for(self, examples: Examples) -> Path | None:
+        """An upstream's vectors aren't kept, since its model can change unseen."""
+        if not (path := path_on_disk(self.embedder.entry, self._settings)):
+            return None
+        name = digest((file_stamps(path), examples))
+        return self._settings.cache_dir / "router-examples" / f"{name}.npy"
 
     async def _embed(self, texts: Sequence[str]) -> Vectors:
         query = Embed(tuple(text or " " for text in texts), truncate=True)
