@@ -59,6 +59,16 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Prefilling:
+    """Sent after each step of a local model's prefill but the last, if the request asks for it."""
+
+    total: int
+    cached: int
+    processed: int
+    """The prompt's tokens that are in the KV cache so far, the cached ones included."""
+
+
+@dataclass(frozen=True)
 class Reasoning:
     choice: int
     text: str
@@ -131,5 +141,15 @@ class Done:
     branch: str = ""
 
 
-Event = Waiting | Started | Reasoning | Text | CallStarted | CallArguments | Finished | Done
+Event = (
+    Waiting
+    | Started
+    | Prefilling
+    | Reasoning
+    | Text
+    | CallStarted
+    | CallArguments
+    | Finished
+    | Done
+)
 Events = AsyncGenerator[Event, None]

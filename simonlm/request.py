@@ -181,3 +181,5 @@ class ChatRequest:
     """What `web_search` looks for, in place of the last user message."""
     keep_alive: float | None = None
     """The idle seconds, perhaps infinite, after which the model that answers is unloaded."""
+    reports_progress: bool = False
+    """Whether the events include `Prefilling`."""

@@ -110,6 +110,7 @@ class InputProcessor:
             min_tokens=request.min_tokens,
             stop_tokens=frozenset(request.stop_tokens),
             image_chunks=_chunks(images),
+            reports_progress=request.reports_progress,
         )
         if raw := request.raw:
             job = replace(job, min_indent=raw.min_indent, max_seconds=raw.max_seconds)

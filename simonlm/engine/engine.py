@@ -17,7 +17,7 @@ from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.generation import Generation
 from simonlm.engine.image_encoder import ImageEncoder
 from simonlm.engine.images import ImageToken
-from simonlm.engine.job import Job, JobFailure, Output
+from simonlm.engine.job import Job, JobFailure, Output, ProgressOutput
 from simonlm.engine.kv_cache_manager import KVCacheManager
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.engine.options import EngineOptions
@@ -25,6 +25,7 @@ from simonlm.engine.scheduler import MAX_IDLE_JOBS, Scheduler
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.step_costs import StepCosts
 from simonlm.errors import SimonError, Unavailable
+from simonlm.events import Prefilling
 
 log = logging.getLogger(__name__)
 
@@ -232,6 +233,10 @@ class Engine:
                 outputs += generation.take_outputs()
                 if generation.finished:
                     self._scheduler.retire(sequence)
+            elif generation.job.reports_progress and not generation.stats.first_token_at:
+                total, done = len(generation.job.prompt), len(sequence.slot.tokens)
+                progress = Prefilling(total, generation.stats.cached, min(done, total))
+                outputs.append(ProgressOutput(generation.job.id, progress))
         return outputs + [self._fail(job, error) for job, error in failed.items()]
 
     def _update_sequence(

@@ -7,7 +7,7 @@ from typing import Literal
 from simonlm.engine.images import ImageChunk
 from simonlm.engine.phases import Phase, Piece
 from simonlm.errors import SimonError
-from simonlm.events import Logprob
+from simonlm.events import Logprob, Prefilling
 from simonlm.request import Sampling
 
 
@@ -46,6 +46,7 @@ class Job:
     """line_limits.py describes these two."""
     image_chunks: Mapping[int, ImageChunk] = field(default_factory=dict)
     """The chunks that the prompt's negative tokens stand for, by their keys."""
+    reports_progress: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class PromptOutput:
     choice: int
     text: str
     logprobs: tuple[Logprob, ...]
+
+
+@dataclass(frozen=True)
+class ProgressOutput:
+    job: int
+    event: Prefilling
 
 
 @dataclass(frozen=True)
@@ -108,4 +115,4 @@ class JobFailure:
     error: SimonError
 
 
-Output = PromptOutput | TokenOutput | FinishOutput | JobFailure
+Output = ProgressOutput | PromptOutput | TokenOutput | FinishOutput | JobFailure

@@ -17,7 +17,7 @@ from simonlm.errors import (
     SimonError,
     Unavailable,
 )
-from simonlm.events import Done, Event, Events, Started, Waiting
+from simonlm.events import Done, Event, Events, Prefilling, Started, Waiting
 from simonlm.queries import Answer, Count, Query
 from simonlm.request import ChatRequest
 from simonlm.service.search import TIMEOUT_SECONDS, RequestSearch
@@ -103,7 +103,7 @@ class RoutedChat:
             async with asyncio.timeout(timeout and timeout + search_seconds):
                 async for event in events:
                     first_events.append(event)
-                    if not (timeout and isinstance(event, Started)):
+                    if not (timeout and isinstance(event, Started | Prefilling)):
                         break
         except TimeoutError:
             reason = f"{target.name} gave no first token in {timeout:g} s, its first_token_seconds"

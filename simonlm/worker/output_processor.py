@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from simonlm.chat.output_parser import OutputParser
-from simonlm.engine.job import JobFailure, Output, PromptOutput, TokenOutput
+from simonlm.engine.job import JobFailure, Output, ProgressOutput, PromptOutput, TokenOutput
 from simonlm.errors import SimonError
 from simonlm.events import Started
 from simonlm.worker.executors import Executors, client_error
@@ -56,10 +56,9 @@ class OutputProcessor:
                 job = update.job.id if isinstance(update, OutputParser) else update.job
                 try:
                     outputs += self._process(job, update)
+                    # The server unpickles each message on its event loop, so an echo goes in parts.
                     while isinstance(update, PromptOutput) and outputs:
-                        self._send_outputs(
-                            [outputs.pop(0)]
-                        )  # The server unpickles each on its loop.
+                        self._send_outputs([outputs.pop(0)])
                     if job in self._parsers and self._parsers[job].ended:
                         ended.append(self._parsers.pop(job))
                 except BaseException as error:
@@ -85,6 +84,8 @@ class OutputProcessor:
             self._parsers.pop(job, None)
             self._executors.cancel(job)
             return [(job, update.error)] if isinstance(update, JobFailure) else []
+        if isinstance(update, ProgressOutput):
+            return [(job, update.event)]
         parser = self._parsers.get(job)
         return [(job, event) for event in parser.parse(update)] if parser else []
 

@@ -183,3 +183,14 @@ def test_a_prompt_over_the_context_length_is_a_400_even_when_streamed(server):
 def test_a_wrong_path_says_where_chat_is(server):
     response = server.http.post("/chat/completions")
     assert response.status_code == 404 and PATH in response.json()["error"]["message"]
+
+
+def test_progress_is_reported_during_a_long_prefill_only_when_asked_for(server):
+    prompt = "The sea is wide. " * 300
+    chunks = server.chunks(prompt, return_progress=True, cache_salt="progress", max_tokens=1)
+    reports = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
+    processed = [report["processed"] for report in reports]
+    (total,) = {report["total"] for report in reports}
+    assert len(reports) > 2 and processed == sorted(set(processed)) and processed[-1] < total
+    assert total == chunks[-1]["timings"]["evaluated_tokens"]
+    assert not any("prompt_progress" in chunk for chunk in server.chunks(prompt, max_tokens=1))

@@ -52,12 +52,14 @@ class ChatWriter:
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
         self._remember_start(first)
         role: Json = {"role": "assistant", "content": ""}
-        return b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
+        roles = b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
+        return roles + self._progress(first)
 
     def chunk(self, event: events.Event) -> bytes:
         if isinstance(event, events.Started):
             self._remember_start(event)
-            return b""
+        if isinstance(event, events.Started | events.Prefilling):
+            return self._progress(event)
         if isinstance(event, events.Done):
             return self._final_chunks(event)
         self._last_chunk = self._chunk_for(event)
@@ -75,6 +77,21 @@ class ChatWriter:
     def _remember_start(self, first: events.Waiting | events.Started) -> None:
         self._common_fields["model"] = first.model
         self._sources = first.sources if isinstance(first, events.Started) else ()
+
+    def _progress(self, event: events.Event) -> bytes:
+        """`prompt_progress` has llama-server's keys. The first also has the search's sources."""
+        if not self._request.reports_progress:
+            return b""
+        fields: Json = {}
+        if isinstance(event, events.Started):
+            fields = {"sources": [vars(source) for source in event.sources]}
+            event = events.Prefilling(event.prompt_tokens, 0, 0)
+        if not isinstance(event, events.Prefilling):
+            return b""
+        elapsed_ms = round(1000 * (time.monotonic() - self._request.received_at))
+        progress = {"total": event.total, "cache": event.cached, "processed": event.processed}
+        fields["prompt_progress"] = progress | {"time_ms": elapsed_ms}
+        return sse(self._chunk(0, {}) | fields)
 
     def _final_chunks(self, done: events.Done) -> bytes:
         chunks = [self._last_chunk]

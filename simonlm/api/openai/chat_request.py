@@ -85,6 +85,7 @@ class ChatBody(OpenAIFields, extra="allow"):
     chat_template_kwargs: dict[str, Any] = Field({})
     prediction: Prediction = Prediction()
     web_search_options: dict[str, Any] | None = None
+    return_progress: Any = Field(False, description="True adds progress chunks to a stream.")
     verbosity: Literal["low", "medium", "high"] = "medium"
     functions: Many[WireTool] = Field([], description="OpenAI's older form of `tools`.")
     function_call: AnyToolChoice | None = None
@@ -141,6 +142,7 @@ class ChatBody(OpenAIFields, extra="allow"):
             cache_salt=self.cache_salt,
             search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
+            reports_progress=self.stream and self.return_progress is True,
             warnings=warnings + media_warnings(messages),
         )
         request = with_search_tool(self._with_search(request), self.tools, may_search)
