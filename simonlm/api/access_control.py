@@ -13,7 +13,8 @@ from simonlm.api.dialect import Dialect, error_response
 from simonlm.errors import ConfigError, Forbidden, SimonError, Unauthorized
 from simonlm.settings import Settings
 
-KEYLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
+KEYLESS_PATHS = re.compile(r"/(health|docs|(page|static-offline-docs)/[\w-]+\.\w+)?")
+"""The pages and their files hold nothing of this server's. They ask for the key themselves."""
 SIDE_EFFECT_PATHS = ("/web-search",)
 """A GET of these paths makes the server act (run a search), so cross-site links are refused."""
 LOCAL_ORIGINS = (

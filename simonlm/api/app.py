@@ -37,15 +37,15 @@ class _Cors(CORSMiddleware):
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
-    # Serve Swagger UI ourselves: a CDN's script could read the chat page's history in localStorage.
-    app = FastAPIOffline(title="SimonLM", version=version("simonlm"), redoc_url=None)
+    # Serve Swagger UI ourselves: a CDN's script could read the chat page's history.
+    app = FastAPIOffline(title="SimonLM", version=version("simonlm"), docs_url=None, redoc_url=None)
     for dialect in DIALECTS:
         app.include_router(dialect.routes(service, settings))
     app.include_router(task_routes(service, settings))
     app.include_router(token_routes(service, settings))
     app.include_router(rerank_routes(service, settings))
     app.include_router(model_control_routes(service, settings))
-    app.include_router(page_routes(settings))
+    app.include_router(page_routes(service, settings))
 
     @app.get("/web-search", tags=["Search"], **openapi.describe(openapi.SearchResults))
     async def web_search(q: str = "") -> Response:

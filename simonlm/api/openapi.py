@@ -269,6 +269,7 @@ class Model(TypedDict):
     embeddings: bool
     reranks: bool
     vision: bool
+    branches: list[str]
     meta: dict[str, int]
     memory_bytes: int | None
     seconds_to_unload: float | None

@@ -65,6 +65,21 @@ def prefetch(entry: ModelEntry, settings: Settings) -> None:
         prefetch(_conversion_source(entry), settings)
 
 
+def download_size(entry: ModelEntry, settings: Settings) -> int:
+    """The bytes of the weights that `fetch` would download."""
+    if not entry.repo or on_disk(entry, settings):
+        return 0
+    repository = Repository(entry.repo, settings.hf_token)
+    try:
+        files = [] if entry.file else repository.files()
+        file = entry.file or choose_gguf(files, entry.quant)
+        return repository.size(split_files(file) if file else _safetensors(files))
+    except ModelError:
+        if not entry.convert_from:
+            raise
+        return download_size(_conversion_source(entry), settings)
+
+
 def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
     """The entry's GGUF, if it needs neither a download nor a conversion."""
     if entry.path and not entry.path.is_dir():
@@ -143,7 +158,7 @@ def download_safetensors(repository: Repository, files: list[str], quant: str = 
     metadata = [name for name in files if name in (*METADATA_FILES, *VISION_FILES)]
     if "config.json" not in metadata:
         raise ModelError(f"{repository.name} has no config.json; name a transformers model")
-    weights = [name for name in files if re.fullmatch(r"model.*\.safetensors", name)]
+    weights = _safetensors(files)
 
     def check_supported(name: str, folder: Path) -> None:
         if name == metadata[-1]:  # Check now, before gigabytes of weights are downloaded.
@@ -151,6 +166,10 @@ def download_safetensors(repository: Repository, files: list[str], quant: str = 
 
     paths = repository.download(metadata + weights, QUANTS[quant] / 16, on_file=check_supported)
     return paths[metadata.index("config.json")].parent
+
+
+def _safetensors(files: list[str]) -> list[str]:
+    return [name for name in files if re.fullmatch(r"model.*\.safetensors", name)]
 
 
 def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:

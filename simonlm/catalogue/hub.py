@@ -59,6 +59,11 @@ class Repository:
         with self._as_model_error(), self._connect(reporter) as client:
             return list(client.list_files())
 
+    def size(self, files: list[str]) -> int:
+        reporter = _Reporter(self.name, self._callbacks)
+        with self._as_model_error(), self._connect(reporter) as client:
+            return sum(client.file_info(name, None).size or 0 for name in files)
+
     def download(
         self,
         files: list[str],

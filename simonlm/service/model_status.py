@@ -53,6 +53,8 @@ class ModelStatus:
     """`n_ctx`, or before a load what it will be if the memory allows. It needs `info`."""
     modified_at: float | None = None
     vision: bool = False
+    branches: tuple[str, ...] = ()
+    """A router's branches."""
 
 
 def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from simonlm.attachments import needs_vision
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import download_size
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
@@ -214,6 +215,11 @@ class Service:
             description,
         )
 
+    async def download_size(self, name: str) -> int:
+        """Ask the Hub how many bytes a model, or a route's likeliest one, has to download."""
+        entry = self._primary(name).entry
+        return await asyncio.to_thread(download_size, entry, self._settings)
+
     async def pull(self, name: str) -> AsyncGenerator[Progress, None]:
         """Download a model, or a route's first that can be fetched, unless one is ready."""
         self._follow_registry()
@@ -281,7 +287,8 @@ class Service:
         )
         if members := self._catalogue.routes.get(name):
             vision = any(self._targets[member].sees for member in members)
-            return replace(status, route=members, aliases=(), vision=vision)
+            branches = tuple(self._catalogue.routers.get(name, ()))
+            return replace(status, route=members, aliases=(), vision=vision, branches=branches)
         return status
 
     @contextmanager

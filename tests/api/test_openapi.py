@@ -52,4 +52,4 @@ def test_a_real_exchange_is_as_described(server, description, path, body):
 
 def test_the_docs_page_loads_nothing_from_other_hosts(server):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', server.http.get("/docs").text)
-    assert addresses and all(a.startswith("/") and server.http.get(a).is_success for a in addresses)
+    assert addresses and all("//" not in a and server.http.get(a).is_success for a in addresses)

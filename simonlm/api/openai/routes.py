@@ -98,6 +98,7 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "embeddings": status.embeds,
         "reranks": status.reranks,
         "vision": status.vision,
+        "branches": list(status.branches),
         "meta": _meta(status),
         "memory_bytes": status.memory_bytes,
         "seconds_to_unload": status.seconds_to_unload,

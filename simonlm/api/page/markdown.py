@@ -9,6 +9,8 @@ import nh3
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
+from simonlm.api.page import maths
+from simonlm.api.page.highlighting import CLASSES, highlighted
 from simonlm.errors import BadRequest
 
 MAX_CPU_SECONDS = 2
@@ -19,12 +21,28 @@ TOO_COMPLEX = "the Markdown is too complex to render; show it as plain text"
 ALLOWED_TAGS = {
     *("p", "br", "hr", "em", "strong", "s", "code", "pre", "blockquote", "a", "ul", "ol", "li"),
     *("h1", "h2", "h3", "h4", "h5", "h6", "table", "thead", "tbody", "tr", "th", "td"),
+    *("span", *maths.TAGS),
 }
+ALIGNMENTS = {"left", "center", "right"}
 
 
 def _image_as_link(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     image = tokens[index]
     return f'<a href="{escape(str(image.attrs["src"]))}">{escape(image.content or "image")}</a>'
+
+
+def _fence(_: Any, tokens: Sequence[Token], index: int, __: Any, environment: Any) -> str:
+    fence = tokens[index]
+    language = "".join(fence.info.split()[:1])[:30]
+    code = highlighted(fence.content, language, environment["deadline"])
+    return f'<pre data-language="{escape(language)}"><code>{code}</code></pre>\n'
+
+
+def _aligned_cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    """The page's security policy allows no `style` attribute."""
+    cell = tokens[index]
+    alignment = str(cell.attrs.get("style", "")).removeprefix("text-align:")
+    return f'<{cell.tag} class="{alignment}">' if alignment else f"<{cell.tag}>"
 
 
 def _check_limits(state: Any, *_: Any) -> bool:
@@ -34,13 +52,23 @@ def _check_limits(state: Any, *_: Any) -> bool:
     return False
 
 
-_markdown = MarkdownIt("js-default", {"breaks": True})  # This preset leaves HTML as text.
+_markdown = MarkdownIt("js-default", {"breaks": True, "linkify": True})  # It leaves HTML as text.
+# The inline rule links what has a scheme. This one would also link `setup.py`, with no deadline.
+_markdown.core.ruler.disable("linkify")
 _markdown.add_render_rule("image", _image_as_link)
+_markdown.add_render_rule("fence", _fence)
+_markdown.add_render_rule("th_open", _aligned_cell)
+_markdown.add_render_rule("td_open", _aligned_cell)
+_markdown.use(maths.maths_plugin)
 _markdown.block.ruler.before("table", "limits", _check_limits)
 _markdown.inline.ruler.before("text", "limits", _check_limits)
 _cleaner = nh3.Cleaner(
     tags=ALLOWED_TAGS,
-    attributes={"a": {"href"}, "ol": {"start"}},
+    attributes={
+        **dict.fromkeys(maths.TAGS, maths.ATTRIBUTES),
+        **{"a": {"href"}, "ol": {"start"}, "pre": {"data-language"}, "mspace": {"width"}},
+    },
+    allowed_classes={"span": set(CLASSES), "th": ALIGNMENTS, "td": ALIGNMENTS},
     url_schemes={"http", "https", "mailto"},
     set_tag_attribute_values={"a": {"target": "_blank"}},
 )

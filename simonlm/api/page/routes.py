@@ -1,4 +1,4 @@
-"""The chat page's routes: `/`, its files and Markdown rendering. No visitor's data is kept."""
+"""The chat page's routes: `/`, `/docs`, their files and two helpers. No visitor's data is kept."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +10,10 @@ from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, R
 
 from simonlm.api import openapi
 from simonlm.api.body import read_body
+from simonlm.api.model_control import ModelChangeBody
 from simonlm.api.replies import while_connected
 from simonlm.errors import NotFound
+from simonlm.service.service import Service
 from simonlm.settings import Settings
 from simonlm.wire import Wire
 
@@ -25,7 +27,7 @@ MEDIA_TYPES = {
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -38,7 +40,7 @@ class MarkdownBody(Wire):
     text: str = Field(max_length=2**18)
 
 
-def page_routes(settings: Settings) -> APIRouter:
+def page_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(tags=["Page"])
     # With its own thread, slow Markdown delays only other Markdown.
     renderer = ThreadPoolExecutor(1, "markdown")
@@ -57,6 +59,10 @@ def page_routes(settings: Settings) -> APIRouter:
             return PlainTextResponse("Ollama is running", headers={"Vary": "Accept"})
         return JSONResponse({"status": "online", "role": settings.role}, headers={"Vary": "Accept"})
 
+    @router.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return await asset("docs.html")
+
     @router.get("/page/{name}", include_in_schema=False)
     async def asset(name: str) -> Response:
         if not (path := FILES.get(name)):
@@ -70,5 +76,10 @@ def page_routes(settings: Settings) -> APIRouter:
         text = await read_body(http, MarkdownBody, settings, lambda body: body.text)
         html = await while_connected(http, asyncio.wrap_future(renderer.submit(to_html, text)))
         return JSONResponse({"html": html})
+
+    @router.post("/page/download-size", include_in_schema=False)
+    async def download_size(http: Request) -> Response:
+        name = await read_body(http, ModelChangeBody, settings, lambda body: body.model)
+        return JSONResponse({"bytes": await service.download_size(name)})
 
     return router

@@ -1,115 +1,137 @@
-// One message on the screen. Only the server's sanitised Markdown is ever set as HTML.
+// One message on the screen, with its versions, its sources and its figures.
 
-import { toHtml } from "./server.js";
+import * as conversation from "./conversation.js";
+import { $, button, copyButton, element, fromTemplate, isSend, rebuild, setText } from "./dom.js";
+import { preview } from "./files.js";
+import { MarkdownView } from "./markdown.js";
+import { describeWait } from "./models.js";
+import { answer, stateOf } from "./replies.js";
 
-function element(tag, properties) {
-  return Object.assign(document.createElement(tag), properties);
-}
-
-function copyButton(text, className = "") {
-  const button = element("button", { textContent: "Copy", className });
-  button.onclick = async () => {
-    if (navigator.clipboard) {
-      await navigator.clipboard.writeText(text());
-    } else { // Browsers offer the clipboard API only on HTTPS and localhost.
-      const field = document.body.appendChild(element("textarea", { value: text() }));
-      field.select();
-      document.execCommand("copy");
-      field.remove();
-      button.focus();
-    }
-    button.textContent = "Copied";
-    setTimeout(() => { button.textContent = "Copy"; }, 1500);
-  };
-  return button;
-}
+const ENDINGS = { stopped: "Stopped.", interrupted: "Interrupted: the page was closed during this reply." };
 
 export class MessageView {
   #message;
-  #rendered = "";
-  #rendering = false;
+  #versions;
+  #markdown;
 
-  // `actions` maps a button's label to what it does.
-  constructor(message, actions) {
+  constructor(message) {
+    this.node = fromTemplate(message.role === "user" ? "question" : "reply");
+    this.#markdown = new MarkdownView(this.#part(".text"));
+    const actions = this.#part(".actions");
+    actions.append(copyButton(() => this.#message.content));
+    if (message.role === "user") {
+      actions.append(button("Edit", () => this.#startEditing(), { name: "edit" }));
+      this.#setUpEditor();
+    } else {
+      actions.append(button("Regenerate", () => this.#regenerate(), { name: "regenerate" }));
+    }
+    this.#part("[name=previous]").onclick = () => this.#step(-1);
+    this.#part("[name=next]").onclick = () => this.#step(1);
+  }
+
+  update(message, versions, chat) {
     this.#message = message;
-    this.node = document.getElementById("message").content.firstElementChild.cloneNode(true);
-    this.node.className = message.role;
-    this.node.ariaLabel = message.role === "user" ? "You" : "Reply";
-    const buttons = Object.entries(actions).map(([textContent, onclick]) => element("button", { textContent, onclick }));
-    this.#part(".actions").append(copyButton(() => message.content), ...buttons);
-    this.#part(".text").classList.add("plain");
-    this.#part(".text").textContent = message.content;
-    this.update();
+    this.#versions = versions;
+    const index = versions.indexOf(message);
+    this.#part(".versions").hidden = versions.length < 2;
+    setText(this.#part(".versions span"), `${index + 1} of ${versions.length}`);
+    this.#part("[name=previous]").ariaDisabled = index === 0;
+    this.#part("[name=next]").ariaDisabled = index === versions.length - 1;
+    if (message.role === "user") this.#showQuestion(chat.edits[message.id]);
+    else this.#showReply();
   }
 
-  update() {
-    const { role, reasoning = "", sources = [], problems = [], timings } = this.#message;
-    this.#part(".reasoning").hidden = !reasoning;
-    this.#part(".reasoning p").textContent = reasoning;
-    this.#part(".problem").textContent = problems.join("\n");
-    this.#part(".sources").replaceChildren(...sources.filter(({ url }) => /^https?:/.test(url)).map(({ url, title }) => {
-      const item = element("li");
-      item.append(element("a", { href: url, textContent: title || url, target: "_blank", rel: "noreferrer" }));
-      return item;
-    }));
-    if (timings) this.#showStats();
-    if (role === "assistant") this.#render();
+  // `edit` is the `{content, files}` that the user is changing this message to, if any.
+  #showQuestion(edit) {
+    const { content, files } = edit ?? this.#message;
+    const remove = (file) => () => {
+      this.#changeEdit({ files: files.filter(({ id }) => id !== file.id) });
+      this.#part("textarea").focus();
+    };
+    setText(this.#part(".text"), this.#message.content);
+    rebuild(this.#part(".files"), [files, Boolean(edit)], () => files.map((file) => preview(file, edit && remove(file))));
+    this.#part(".text").hidden = Boolean(edit) || !content;
+    this.#part(".actions").hidden = Boolean(edit);
+    this.#part("form").hidden = !edit;
+    if (edit && this.#part("textarea").value !== content) this.#part("textarea").value = content;
   }
 
-  edit(onDone) {
-    const field = element("textarea", { value: this.#message.content, ariaLabel: "Edit the message" });
-    const send = () => onDone(field.value);
+  #showReply() {
+    const message = this.#message;
+    const state = stateOf(message);
+    const isWaiting = state === "streaming" && !message.content;
+    this.node.ariaBusy = state === "streaming";
+    this.#part(".reasoning").hidden = !message.reasoning;
+    setText(this.#part(".reasoning summary"), isWaiting ? "Thinking…" : "Reasoning");
+    setText(this.#part(".reasoning p"), message.reasoning);
+    this.#markdown.show(message.content);
+    this.#showWait(isWaiting && !message.reasoning);
+    setText(this.#part(".problem"), [...message.problems, ENDINGS[state]].filter(Boolean).join("\n"));
+    rebuild(this.#part(".sources"), message.sources, () => message.sources.map(sourceItem));
+    setText(this.#part(".author"), author(message));
+    this.#part(".figures").hidden = !message.timings;
+    rebuild(this.#part(".figures dl"), message.timings, () => figures(message));
+  }
+
+  #showWait(isWaiting) {
+    const { progress, model, asked } = this.#message;
+    this.#part(".wait").hidden = !isWaiting;
+    if (!isWaiting) return;
+    const { text, fraction } = progress?.total ? describePrefill(progress) : describeWait(model ?? asked);
+    setText(this.#part(".wait span"), text);
+    if (fraction) this.#part("progress").value = fraction;
+    else this.#part("progress").removeAttribute("value");
+  }
+
+  #step(direction) {
+    const other = this.#versions[this.#versions.indexOf(this.#message) + direction];
+    if (other) conversation.select(other);
+  }
+
+  #regenerate() {
+    const steps = conversation.path(conversation.current());
+    answer(steps.find(({ message }) => message.id === this.#message.parent).message);
+  }
+
+  // With no `fields`, the edit is dropped.
+  #changeEdit(fields) {
+    const { id } = this.#message;
+    const { [id]: edit, ...edits } = conversation.current().edits;
+    if (fields) edits[id] = { ...edit, ...fields };
+    conversation.change({ edits });
+    this.#showQuestion(edits[id]);
+  }
+
+  #startEditing() {
+    const { content, files } = this.#message;
+    this.#changeEdit({ content, files });
+    this.#part("textarea").focus();
+  }
+
+  #setUpEditor() {
+    const form = this.#part("form");
+    const field = this.#part("textarea");
+    const cancel = () => {
+      this.#changeEdit();
+      this.#part("[name=edit]").focus();
+    };
+    field.oninput = () => this.#changeEdit({ content: field.value });
     field.onkeydown = (event) => {
-      if (isSend(event)) send();
-      if (event.key === "Escape") onDone(null);
+      if (isSend(event)) form.requestSubmit();
+      if (event.key !== "Escape" || event.isComposing) return;
+      event.preventDefault();
+      cancel();
     };
-    this.#part(".text").replaceWith(field);
-    this.#part(".actions").replaceChildren(
-      element("button", { textContent: "Cancel", onclick: () => onDone(null) }),
-      element("button", { textContent: "Send again", onclick: send }),
-    );
-    field.focus();
-  }
-
-  // The server renders the Markdown. Send one request at a time, however fast tokens arrive.
-  async #render() {
-    if (this.#rendering) return;
-    this.#rendering = true;
-    const box = this.#part(".text");
-    while (this.#rendered !== this.#message.content) {
-      const text = this.#rendered = this.#message.content;
-      const html = await toHtml(text).catch(() => null);
-      box.classList.toggle("plain", html === null);
-      if (html === null) box.textContent = text;
-      else box.innerHTML = html;
-      for (const code of box.querySelectorAll("pre code")) code.after(copyButton(() => code.textContent, "copy"));
-      await new Promise((resolve) => setTimeout(resolve, 80 + text.length / 100));
-    }
-    this.#rendering = false;
-  }
-
-  #showStats() {
-    const { timings: t, written, model } = this.#message;
-    const counts = {
-      cached: t.cached_tokens,
-      drafted: t.accepted_tokens,
-      forced: t.forced_tokens,
-      computed: t.evaluated_tokens + Math.max(0, written - t.accepted_tokens - t.forced_tokens),
+    this.#part("[name=cancel]").onclick = cancel;
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      const { id, chat, parent } = this.#message;
+      const edit = conversation.current().edits[id];
+      if (!edit?.content.trim() && !edit?.files.length) return;
+      this.#changeEdit();
+      answer(conversation.add(chat, parent, { role: "user", ...edit }));
+      $("input").focus();
     };
-    const labels = [model, `${(t.first_token_ms / 1000).toFixed(2)} s to first token`];
-    if (written > 1 && t.total_ms > t.first_token_ms) {
-      labels.push(`${(1000 * (written - 1) / (t.total_ms - t.first_token_ms)).toFixed(1)} tok/s`);
-    }
-    this.#part(".stats").hidden = false;
-    this.#part(".stats p").replaceChildren(
-      ...labels.map((textContent) => element("span", { textContent })),
-      ...Object.entries(counts).map(([className, n]) => element("span", { className, textContent: `${n} ${className}` })),
-    );
-    this.#part(".bar").replaceChildren(...Object.entries(counts).filter(([, n]) => n).map(([className, n]) => {
-      const segment = element("span", { className });
-      segment.style.flex = n;
-      return segment;
-    }));
   }
 
   #part(selector) {
@@ -117,9 +139,37 @@ export class MessageView {
   }
 }
 
-// Enter sends, unless Shift is held or it confirms a word in an input method (IME).
-export function isSend(event) {
-  const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
-  if (sends) event.preventDefault();
-  return sends;
+function describePrefill({ processed, total }) {
+  if (!processed) return { text: "Reading the prompt…" };
+  return { text: `Reading the prompt: ${processed.toLocaleString()} of ${total.toLocaleString()} tokens`, fraction: processed / total };
+}
+
+function sourceItem({ url, title }) {
+  if (!/^https?:/.test(url) || !URL.canParse(url)) return null;
+  const site = new URL(url).hostname.replace(/^www\./, "");
+  const link = element("a", { href: url, target: "_blank", rel: "noreferrer" }, element("span", { textContent: title || url }), element("small", { textContent: site }));
+  return element("li", {}, link);
+}
+
+// After a fallback, the reply's warnings give each reason.
+function author({ model, asked, branch }) {
+  if (!model || !asked || asked === model) return model ?? "";
+  return branch ? `${model}, since ${asked} sorted this as ${branch}` : `${model}, the first of ${asked} that could answer`;
+}
+
+function figures({ timings, written }) {
+  if (!timings) return [];
+  const decodeSeconds = (timings.total_ms - timings.first_token_ms) / 1000;
+  const rows = {
+    "Time to first token": `${(timings.first_token_ms / 1000).toFixed(2)} s`,
+    "Decode": written > 1 && decodeSeconds > 0 && `${((written - 1) / decodeSeconds).toFixed(1)} tok/s`,
+    "Prompt tokens": `${timings.cached_tokens} cached, ${timings.evaluated_tokens} prefilled`,
+    "Image tokens encoded": timings.encoded_tokens,
+    "Output tokens": `${written}`,
+    "Draft tokens": timings.guessed_tokens && `${timings.accepted_tokens} of ${timings.guessed_tokens} accepted`,
+    "Forced tokens": timings.forced_tokens,
+  };
+  return Object.entries(rows)
+    .filter(([, value]) => value)
+    .flatMap(([name, value]) => [element("dt", { textContent: name }), element("dd", { textContent: value })]);
 }

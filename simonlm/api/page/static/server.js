@@ -1,63 +1,92 @@
 // Calls to the server. The API key is in sessionStorage, so it lasts only as long as the tab.
 
-const dialog = document.getElementById("key-dialog");
+import { button, element } from "./dom.js";
+
+const KEY = "simonlm.key";
+const UNREACHABLE = "The server can't be reached; check that it is running.";
 let keyPrompt = null;
 
-function askForKey() {
+// Whether the server's last answer was a 401, and whether it has ever asked for a key.
+export const access = { refused: false, needsKey: Boolean(sessionStorage.getItem(KEY)) };
+
+export function authorization() {
+  const key = sessionStorage.getItem(KEY);
+  return key ? { Authorization: `Bearer ${key}` } : {};
+}
+
+// Resolves to whether the user has entered a key that the server accepts.
+export function askForKey() {
   keyPrompt ??= new Promise((resolve) => {
-    dialog.returnValue = "";
-    dialog.showModal();
-    dialog.addEventListener("close", () => {
-      const field = document.getElementById("key");
-      if (dialog.returnValue) sessionStorage.setItem("simonlm.key", field.value.trim());
-      field.value = "";
+    const field = element("input", { type: "password", autocomplete: "off", required: true, pattern: "\\s*[ -~]+" });
+    const problem = element("p", { className: "problem", role: "alert" });
+    const form = element(
+      "form",
+      {},
+      element("label", {}, "This server needs its API key", field),
+      problem,
+      element("div", { className: "row end" }, button("Cancel", () => dialog.close()), element("button", { className: "primary" }, "Use this key")),
+    );
+    const dialog = element("dialog", { ariaLabel: "API key" }, form);
+    form.onsubmit = async (event) => {
+      event.preventDefault();
+      const key = field.value.trim();
+      const response = await fetch("v1/models?poll", { headers: { Authorization: `Bearer ${key}` } }).catch(() => null);
+      if (response?.ok) {
+        sessionStorage.setItem(KEY, key);
+        access.refused = false;
+        return dialog.close("accepted");
+      }
+      problem.textContent = response ? "That key is wrong. It is the server's SIMONLM_API_KEY." : UNREACHABLE;
+      field.select();
+    };
+    dialog.onclose = () => {
+      dialog.remove();
       keyPrompt = null;
-      resolve(Boolean(dialog.returnValue));
-    }, { once: true });
+      resolve(dialog.returnValue === "accepted");
+    };
+    document.body.appendChild(dialog).showModal();
   });
   return keyPrompt;
 }
 
-async function call(path, { body, signal, skipKeyPrompt } = {}) {
+// A `quiet` call is one that the user didn't make, so it never opens the key's dialog.
+export async function call(path, { body, signal, quiet } = {}) {
   for (;;) {
-    const key = sessionStorage.getItem("simonlm.key");
     const response = await fetch(path, {
       method: body ? "POST" : "GET",
-      headers: key ? { Authorization: `Bearer ${key}` } : {},
+      headers: authorization(),
       body: body && JSON.stringify(body),
       signal,
     }).catch((error) => {
-      throw signal?.aborted ? error : new Error("The server can't be reached; check that it is running.");
+      throw signal?.aborted ? error : new Error(UNREACHABLE);
     });
+    access.refused = response.status === 401;
+    access.needsKey ||= access.refused;
     if (response.ok) return response;
-    if (response.status === 401 && !skipKeyPrompt && await askForKey()) continue;
+    if (access.refused && !quiet && await askForKey()) continue;
     const reply = await response.json().catch(() => null);
-    throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
+    throw new Error(reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`);
   }
 }
 
-export async function models(skipKeyPrompt) {
-  return (await (await call("v1/models?poll", { skipKeyPrompt })).json()).data;
+export async function json(path, options) {
+  return (await call(path, options)).json();
 }
 
-export async function toHtml(text) {
-  return (await (await call("page/markdown", { body: { text } })).json()).html;
-}
-
-export async function* chunks(request, signal) {
-  const body = { ...request, stream: true, stream_options: { include_usage: true } };
-  const response = await call("v1/chat/completions", { body, signal });
+export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const broken = () => new Error("The connection broke before the reply ended; try again.");
   let rest = "";
-  for (let read; !(read = await reader.read()).done;) {
-    const lines = (rest + read.value).split("\n");
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw broken();
+    const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice(6));
+      const chunk = JSON.parse(line.slice("data: ".length));
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }
   }
-  throw new Error("The connection broke before the reply ended; try again.");
 }

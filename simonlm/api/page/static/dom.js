@@ -1,0 +1,74 @@
+// Small helpers for building and updating elements.
+
+export const $ = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+export function button(text, onclick, properties = {}) {
+  return element("button", { type: "button", textContent: text, onclick, ...properties });
+}
+
+export function fromTemplate(id) {
+  return $(id).content.firstElementChild.cloneNode(true);
+}
+
+// Setting a text again would clear the user's selection, and make a screen reader repeat it.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+const shown = new WeakMap();
+
+// Rebuilds a node's children only if `data` has changed. A control with the same `name` keeps the focus.
+export function rebuild(node, data, build) {
+  const signature = JSON.stringify(data);
+  if (shown.get(node) === signature) return;
+  shown.set(node, signature);
+  const focused = node.contains(document.activeElement) ? document.activeElement.name : "";
+  node.replaceChildren(...build().filter(Boolean));
+  if (focused) [...node.querySelectorAll("[name]")].find(({ name }) => name === focused)?.focus();
+}
+
+export function copyButton(getText) {
+  const control = button("Copy", async () => {
+    if (navigator.clipboard) {
+      await navigator.clipboard.writeText(getText());
+    } else { // Browsers offer the clipboard API only on HTTPS and localhost.
+      const field = document.body.appendChild(element("textarea", { value: getText() }));
+      field.select();
+      document.execCommand("copy");
+      field.remove();
+      control.focus();
+    }
+    control.textContent = "Copied";
+    setTimeout(() => { control.textContent = "Copy"; }, 1500);
+  });
+  return control;
+}
+
+// Enter sends, unless Shift is held or it confirms a word in an input method (IME).
+export function isSend(event) {
+  const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  if (sends) event.preventDefault();
+  return sends;
+}
+
+export function formatSize(bytes) {
+  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.max(1, Math.round(bytes / 1e6))} MB`;
+}
+
+// A short notice above the message box. `action` is a button's label and what it does.
+export function notify(text, action) {
+  const close = () => $("notice").replaceChildren();
+  $("notice").replaceChildren(element(
+    "div",
+    { className: "banner" },
+    element("span", { textContent: text }),
+    action && button(action.label, () => { close(); action.run(); }),
+    button("Dismiss", close),
+  ));
+}
