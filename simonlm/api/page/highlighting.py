@@ -31,8 +31,15 @@ def highlighted(code: str, language: str, deadline: float) -> str:
     for kind, text in lexer.get_tokens(code):
         if time.thread_time() > deadline:
             return escape(code)
-        name = next((n for n, group in CLASSES.items() if any(kind in g for g in group)), None)
+        name = _class_of(kind)
         pieces.append(f'<span class="{name}">{escape(text)}</span>' if name else escape(text))
         texts.append(text)
     # A few lexers drop or add text, and the page copies what it shows.
     return "".join(pieces) if "".join(texts) == code else escape(code)
+
+
+def _class_of(kind: "kinds._TokenType") -> str | None:
+    for name, group in CLASSES.items():
+        if any(kinds.is_token_subtype(kind, parent) for parent in group):
+            return name
+    return None
