@@ -91,6 +91,24 @@ def test_a_code_block_is_copied_by_a_click_during_which_it_grows(any_tab, model)
     model.end()
 
 
+def test_the_view_follows_a_new_reply_until_the_user_scrolls_up(tab, model):
+    lines = "Line\n\n" * 60
+    model.say(lines)
+    tab.ask("Long")
+    model.begin("Again\n\n")
+    tab.button("Edit").click()
+    tab.keyboard.press("Enter")
+    expect(tab.texts.last).to_have_text("Again")
+    model.go_on(f"{lines}Middle\n\n")
+    expect(tab.get_by_text("Middle")).to_be_in_viewport()
+    tab.locator("#scroller").hover()
+    tab.mouse.wheel(0, -10_000)
+    expect(tab.texts.first).to_be_in_viewport()
+    model.end("End")
+    expect(tab.texts.last).to_contain_text("End")
+    expect(tab.texts.first).to_be_in_viewport()
+
+
 def test_sources_show_with_their_sites_before_the_first_word(tab, model):
     model.begin("")
     tab.locator("#search").select_option("On")

@@ -5,7 +5,6 @@ import { $, isSend, notify, rebuild, setText } from "./dom.js";
 import { keep, preview } from "./files.js";
 import * as replies from "./replies.js";
 import * as store from "./store.js";
-import { scrollToEnd } from "./thread.js";
 
 // Each control's id, with the chat's field that it edits.
 const TEXT_FIELDS = { input: "draft", system: "system", think: "think", search: "search" };
@@ -74,7 +73,6 @@ $("composer").onsubmit = (event) => {
   conversation.change({ draft: "", draftFiles: [] });
   $("input").value = "";
   replies.answer(question);
-  scrollToEnd();
 };
 $("input").onkeydown = (event) => {
   if (isSend(event)) $("composer").requestSubmit();

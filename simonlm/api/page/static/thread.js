@@ -24,19 +24,22 @@ export function render(chat) {
     view.update(message, versions, chat);
     if (list.children[index] !== view.node) list.insertBefore(view.node, list.children[index]);
   });
+  const last = steps.at(-1)?.message;
+  const hasNewReply = last?.state === "streaming" && !views.has(last.id);
   views = next;
   // Another version replaces the message, so its control of the same name takes the focus over.
   if (focusedAt >= 0 && !focused.isConnected && focused.name) {
     list.children[focusedAt]?.querySelector(`[name=${focused.name}]`)?.focus({ preventScroll: true });
   }
   $("welcome").hidden = steps.length > 0;
-  if (chat.id !== shownChat) scrollToEnd();
+  if (chat.id !== shownChat || hasNewReply) scrollToEnd();
   shownChat = chat.id;
 }
 
-export function scrollToEnd() {
+function scrollToEnd() {
   following = true;
   scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
 }
 
 scroller.onscroll = () => {
@@ -45,7 +48,7 @@ scroller.onscroll = () => {
   lastTop = scroller.scrollTop;
 };
 
-// A code block's bar holds still under the pointer, so that a click on Copy lands.
+// A code block's Copy button holds still under the pointer, so that a click on it lands.
 new ResizeObserver(() => {
-  if (following && !scroller.querySelector(".code-bar:hover, .code-bar:active")) scroller.scrollTop = scroller.scrollHeight;
+  if (following && !scroller.querySelector(".code-bar button:is(:hover, :active)")) scroller.scrollTop = scroller.scrollHeight;
 }).observe($("messages"));
