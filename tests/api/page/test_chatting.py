@@ -11,6 +11,8 @@ from scripts.pictures import drawn, saved
 from tests.support.media import pdf
 from tests.support.page import DESKTOP, PHONE
 
+pytestmark = pytest.mark.heavy
+
 RICH = r"""2*3*4 costs $5 or $10, and \(\pi r^2\) is in $\{1, 2\}$. See [this](https://example.org).
 
 | Name | Price |

@@ -5,9 +5,12 @@ import os
 import re
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 from scripts.pictures import drawn, saved
+
+pytestmark = pytest.mark.heavy
 
 TIMINGS = {"first_token_ms": 500, "total_ms": 1500, "cached_tokens": 7, "evaluated_tokens": 9}
 VERSION_1 = {

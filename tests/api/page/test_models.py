@@ -11,6 +11,8 @@ from tests.support.hub import Fault
 from tests.support.media import READ
 from tests.support.page import DESKTOP, PHONE
 
+pytestmark = pytest.mark.heavy
+
 # SmolLM2 reasons only if its template opens a <think> block.
 TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}<|im_end|>
@@ -48,7 +50,6 @@ def test_a_wrong_key_says_so_the_dialog_opens_again_and_docs_opens_with_the_key(
     assert server.http.get("/openapi.json").status_code == 401
 
 
-@pytest.mark.heavy
 def test_a_model_shows_its_size_downloads_is_cancelled_answers_and_unloads(
     visit, serve_from_hub, hub, catalogue, smollm2, tmp_path
 ):
@@ -89,7 +90,6 @@ def test_a_model_shows_its_size_downloads_is_cancelled_answers_and_unloads(
     expect(row).to_contain_text("On disk")
 
 
-@pytest.mark.heavy
 def test_a_picture_reaches_a_model_that_sees_and_a_text_model_says_it_cannot(visit, vision_server):
     tab = visit(vision_server, viewport=PHONE).ready()
     tab.choose_model("tiny")
@@ -104,7 +104,6 @@ def test_a_picture_reaches_a_model_that_sees_and_a_text_model_says_it_cannot(vis
     expect(tab.reply.locator(".author")).to_contain_text("eyes, the first of default")
 
 
-@pytest.mark.heavy
 def test_a_router_says_who_answered_and_why(visit, serve, catalogue, model):
     catalogue(
         f"[models.sorter]\npath = '{models.gguf(models.MINILM)}'\n"
