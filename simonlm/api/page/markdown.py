@@ -1,5 +1,6 @@
 """Render a model's Markdown as safe HTML: no script, no style, and nothing that loads a URL."""
 
+import re
 import time
 from collections.abc import Sequence
 from html import escape
@@ -23,6 +24,10 @@ ALLOWED_TAGS = {
     *("h1", "h2", "h3", "h4", "h5", "h6", "table", "thead", "tbody", "tr", "th", "td"),
     *("span", *maths.TAGS),
 }
+CODE_OR_MATHS = re.compile(rf"`[^`]+`|{maths.INLINE.pattern}")
+UNESCAPED_BAR = re.compile(r"(?<!\\)\|")
+MAX_REPAIRED_ROW_CHARACTERS = 500
+"""Finding a row's formulas takes time quadratic in its length."""
 ALIGNMENTS = {"left", "center", "right"}
 
 
@@ -77,8 +82,30 @@ _cleaner = nh3.Cleaner(
 def to_html(text: str) -> str:
     environment = {"deadline": time.thread_time() + MAX_CPU_SECONDS}
     tokens = _markdown.parse(text, environment)
+    if repaired := _with_cells_kept(text, tokens):
+        tokens = _markdown.parse(repaired, environment)
     # Each use of a reference link, `[x]`, repeats its URL, so a short text can become huge HTML.
     inline = (child for token in tokens for child in token.children or ())
     if sum(len(str(v)) for child in inline for v in child.attrs.values()) > MAX_LINK_CHARACTERS:
         raise BadRequest(TOO_COMPLEX, "text")
     return _cleaner.clean(_markdown.renderer.render(tokens, _markdown.options, environment))
+
+
+def _with_cells_kept(text: str, tokens: Sequence[Token]) -> str | None:
+    """The text with the bars escaped that would make a table drop a row's last cells, if any do.
+
+    A bar in `a|b` or `$P(A|B)$` ends the cell, and GFM drops the cells that the header lacks.
+    """
+    lines = re.split(r"\r\n?|\n", text)
+    columns, changed = 0, False
+    for token in tokens:
+        if not (token.map and token.type in ("thead_open", "tr_open")):
+            continue
+        line = lines[token.map[0]]
+        cells = len(UNESCAPED_BAR.split(line.strip().strip("|")))
+        if token.type == "thead_open":
+            columns = cells
+        elif cells > columns and len(line) <= MAX_REPAIRED_ROW_CHARACTERS:
+            escaped = CODE_OR_MATHS.sub(lambda span: UNESCAPED_BAR.sub(r"\\|", span[0]), line)
+            lines[token.map[0]], changed = escaped, True
+    return "\n".join(lines) if changed else None

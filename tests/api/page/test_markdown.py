@@ -103,3 +103,8 @@ def test_code_is_highlighted_and_a_table_keeps_its_alignment():
 @given(st.text("ab <>&$*\\\"'#\n\t", max_size=40), st.sampled_from(["python", "html", "sh", "?"]))
 def test_highlighting_never_changes_the_code(code, language):
     assert shown(f"```{language}\nx{code}x\n```") == f"x{code}x"
+
+
+def test_a_bar_in_code_or_a_formula_costs_a_table_no_cell():
+    table = "| a | b |\n|---|---|\n| $P(A|B)$ | one |\n| `x|y` | two |\n| $5 | $6 |"
+    assert shown(table).split() == ["a", "b", "P(A|B)", "one", "x|y", "two", "$5", "$6"]
