@@ -47,7 +47,7 @@ def test_only_ollamas_port_answers_as_ollama_at_the_root(apps_server):
 def test_copilot_can_show_every_listed_model_and_none_gets_loaded(api):
     assert [int(part) for part in api.get("/version").json()["version"].split(".")] >= [0, 6, 4]
     before, tags = loaded(api).keys(), {m["name"]: m for m in api.get("/tags").json()["models"]}
-    names = ["tiny", "minilm", "short", "embeddings", "default", "quick"]
+    names = ["tiny", "minilm", "short", "embeddings", "default", "quick", "auto", "simple", "deep"]
     assert tags.keys() == {"coder:1b", *(f"{name}:latest" for name in names)}
     details = tags["quick:latest"]["details"]
     assert (details["parameter_size"], details["quantization_level"]) == ("135M", "Q8_0")

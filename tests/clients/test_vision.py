@@ -80,12 +80,8 @@ def test_ollamas_client_reads_a_picture_and_is_told_who_can(vision_server):
 
 def test_the_list_of_models_says_who_can_see(vision_server):
     sees = {model.id: model.vision for model in vision_server.openai.models.list()}
-    assert [name for name in sees if sees[name]] == [
-        "smolvlm-256m",
-        "gemma-4-e2b",
-        "eyes",
-        "default",
-    ]
+    routes = {"default", "simple", "deep", "auto"}
+    assert {name for name in sees if sees[name]} == {"smolvlm-256m", "gemma-4-e2b", "eyes", *routes}
 
 
 def test_the_command_shows_a_picture_and_a_pdf(vision_server, tmp_path):
