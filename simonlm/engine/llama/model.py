@@ -172,15 +172,19 @@ def _load_weights(path: Path, config: EngineConfig, threads: int, keep_mapped: b
                 self.gguf_metadata, value = value, {}
             super().__setattr__(name, value)
 
-    return Loader(
+    loader = Loader(
         split_files(str(path))[0],
         n_gpu_layers=config.gpu_layers,
         tensor_split=list(config.gpu_split) if len(config.gpu_split) > 1 else None,
-        n_ctx=32,  # `Llama`'s own context holds only one sequence, so we never use it.
+        n_ctx=32,
         n_batch=8,
         n_threads=threads,
         verbose=False,
     )
+    # `Llama`'s own context holds only one sequence, so we never use it. Even the smallest has a KV
+    # cache of 256 cells and compute buffers.
+    loader._ctx.close()
+    return loader
 
 
 def _usable_gpus(options: EngineOptions) -> list[devices.Gpu]:
