@@ -323,7 +323,8 @@ def describe(
     if not body:
         return {"responses": responses}
     if stream_type:
-        # It has no schema, which OpenAPI 3.1's tools apply to the stream or else to each event.
+        # A stream gets no schema: some OpenAPI tools would apply it to the whole body, and others
+        # to each event.
         responses[200]["content"] = {stream_type: {}}
         responses[200]["description"] = "The reply; with `stream`, the dialect's stream of events"
     _request_bodies.add(body)

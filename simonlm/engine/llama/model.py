@@ -176,13 +176,13 @@ def _load_weights(path: Path, config: EngineConfig, threads: int, keep_mapped: b
         split_files(str(path))[0],
         n_gpu_layers=config.gpu_layers,
         tensor_split=list(config.gpu_split) if len(config.gpu_split) > 1 else None,
-        n_ctx=32,
+        n_ctx=32,  # `Llama` always creates a context, so we ask for a tiny one.
         n_batch=8,
         n_threads=threads,
         verbose=False,
     )
-    # `Llama`'s own context holds only one sequence, so we never use it. Even the smallest has a KV
-    # cache of 256 cells and compute buffers.
+    # `Llama`'s context holds only one sequence, so we never use it. Closing it frees its compute
+    # buffers and its KV cache, which llama.cpp pads to 256 cells.
     loader._ctx.close()
     return loader
 
