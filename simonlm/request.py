@@ -132,6 +132,18 @@ class Raw:
 
 
 @dataclass(frozen=True)
+class Retention:
+    """Where the prefix cache may keep a request's text, and what erases it from there."""
+
+    cache: Literal["disk", "memory", "none"] = "disk"
+    """`memory` keeps the text off the disk. `none` also shares no prefix with another request."""
+    tags: frozenset[str] = frozenset()
+    """Erasing any of these tags removes the text from the cache."""
+    sent_at: float = field(default_factory=time.time, compare=False)
+    """An erasure removes only what was sent before it, and expiry counts from this time."""
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     messages: tuple[Message, ...]
     raw: Raw | None = None
@@ -157,6 +169,7 @@ class ChatRequest:
     prediction: str = ""
     """The client's predicted output. It is a source of draft tokens, and affects only speed."""
     cache_salt: str = ""
+    retention: Retention = field(default_factory=Retention)
     web_search: bool | Literal["auto"] = False
     """`auto` searches only if the question needs fresh facts."""
     streamed: bool = False

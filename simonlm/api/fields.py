@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from simonlm.errors import BadRequest
-from simonlm.request import Effort, Json, Sampling, Schema
+from simonlm.request import Effort, Json, Retention, Sampling, Schema
 from simonlm.wire import Many, Wire, parse_json
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
@@ -98,7 +98,35 @@ class ResponseFormat(NamedSchema):
         raise BadRequest(f"`{param}` is missing; put the schema there", param)
 
 
-class ExtensionFields(Wire):
+CacheTag = Annotated[str, Field(max_length=200)]
+
+
+class RetentionFields(Wire):
+    """OpenAI's `store`, llama-server's `cache_prompt` and our `cache_tag`, on every route."""
+
+    store: bool = True
+    cache_prompt: bool = True
+    cache_tag: CacheTag = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_options(cls, given: Any) -> Any:
+        """Ollama's libraries can send a field that they don't know only inside `options`."""
+        options = given.get("options") if isinstance(given, dict) else None
+        if not isinstance(options, dict):
+            return given
+        unset = (name for name in RetentionFields.model_fields if given.get(name) is None)
+        return given | {name: options[name] for name in unset if name in options}
+
+    @property
+    def retention(self) -> Retention:
+        tags = frozenset([self.cache_tag] if self.cache_tag else [])
+        if not self.cache_prompt:
+            return Retention("none", tags)
+        return Retention("disk" if self.store else "memory", tags)
+
+
+class ExtensionFields(RetentionFields):
     """SimonLM's own request fields, which every dialect accepts."""
 
     seed: Seed = None

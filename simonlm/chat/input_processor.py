@@ -105,6 +105,7 @@ class InputProcessor:
             visible=self._phases.visible_tokens(constraints),
             checkpoints=self._checkpoints(prompt.tokens),
             salt=request.cache_salt,
+            retention=request.retention,
             prediction=self._prediction(request, prompt.start_phase),
             banned_words=request.banned_words,
             min_tokens=request.min_tokens,
@@ -192,6 +193,7 @@ class InputProcessor:
             tokens,
             checkpoints=ends,
             salt=request.cache_salt,
+            retention=request.retention,
             idle_priority=True,
             image_chunks=_chunks(images),
         )

@@ -8,7 +8,7 @@ from simonlm.engine.images import ImageChunk
 from simonlm.engine.phases import Phase, Piece
 from simonlm.errors import SimonError
 from simonlm.events import Logprob, Prefilling
-from simonlm.request import Sampling
+from simonlm.request import Retention, Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Job:
     """The positions in the prompt at which a future prompt is likely to branch off."""
     salt: str = ""
     """Prefixes are shared only between jobs with the same salt."""
+    retention: Retention = field(default_factory=Retention)
     prediction: tuple[int, ...] = ()
     """What the client expects the reply to be."""
     idle_priority: bool = False

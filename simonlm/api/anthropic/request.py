@@ -91,6 +91,7 @@ class MessagesBody(ExtensionFields, extra="allow"):
             tool_choice=self.tool_choice.to_choice(),
             schema=output_format.to_schema() if output_format else None,
             cache_salt=self.cache_salt,
+            retention=self.retention,
             web_search=self.web_search or False,
             search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,

@@ -40,6 +40,7 @@ class LlamaServerBody(ExtensionFields, SamplingFields, extra="allow"):
             n=self.n,
             logprobs=self.n_probs or None,
             cache_salt=self.cache_salt,
+            retention=self.retention,
             streamed=self.stream,
         )
         return with_compat_fields(request, self.model_extra)

@@ -85,6 +85,7 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
             effort=effort,
             truncate=self.truncate,
             cache_salt=self.cache_salt,
+            retention=self.retention,
             web_search=(self.web_search or False) if messages else False,
             streamed=self.stream,
             keep_alive=self.idle_seconds,

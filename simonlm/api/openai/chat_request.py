@@ -140,6 +140,7 @@ class ChatBody(OpenAIFields, extra="allow"):
             template_kwargs=variables,
             prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
+            retention=self.retention,
             search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
             reports_progress=self.stream and self.return_progress is True,

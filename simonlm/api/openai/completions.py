@@ -64,6 +64,7 @@ class CompletionBody(OpenAIFields, extra="allow"):
             logprobs=self.logprobs,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            retention=self.retention,
             streamed=self.stream,
         )
         return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)

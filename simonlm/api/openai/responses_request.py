@@ -165,7 +165,6 @@ class ResponsesBody(OpenAIFields, extra="allow"):
     model: str | None = None
     instructions: str = ""
     previous_response_id: str | None = None
-    store: bool = True
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=-1)
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -202,6 +201,7 @@ class ResponsesBody(OpenAIFields, extra="allow"):
             schema=self.text.format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
             cache_salt=self.cache_salt,
+            retention=self.retention,
             web_search=self.web_search or False,
             search_query=typed_search_query([i.content for i in history if i.role == "user"]),
             streamed=self.stream,
