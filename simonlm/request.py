@@ -169,7 +169,6 @@ class ChatRequest:
     prediction: str = ""
     """The client's predicted output. It is a source of draft tokens, and affects only speed."""
     cache_salt: str = ""
-    retention: Retention = field(default_factory=Retention)
     web_search: bool | Literal["auto"] = False
     """`auto` searches only if the question needs fresh facts."""
     streamed: bool = False
@@ -196,3 +195,4 @@ class ChatRequest:
     """The idle seconds, perhaps infinite, after which the model that answers is unloaded."""
     reports_progress: bool = False
     """Whether the events include `Prefilling`."""
+    retention: Retention = field(default_factory=Retention)
