@@ -26,6 +26,10 @@ class PromptTooLong(BadRequest):
     numbers: tuple[int, int] | None = None
     """The prompt's length and its limit in tokens, for the Anthropic API's wording of the error."""
 
+    def __str__(self) -> str:
+        """litellm recognises an overflow by these words, which are llama-server's."""
+        return f"the request exceeds the available context size: {super().__str__()}"
+
 
 class CantSee(BadRequest):
     """The model takes no images. A route goes on to one that does."""

@@ -1,7 +1,7 @@
 """Compatibility with the request fields of llama-server, vLLM, Ollama and our other dialects.
 
 A field that maps onto a feature of ours is honoured, unless the dialect's own field overrides it. A
-field that would change the reply in a way that we don't support gets a warning.
+field that would change the reply in a way that we don't support is in field_table.py.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, ValidationError
 
+from simonlm.api.field_table import GENERATION
 from simonlm.api.fields import (
+    KeepAlive,
     ResponseFormat,
     SamplingFields,
     Stops,
@@ -21,88 +23,6 @@ from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Effort, Json, Schema
 from simonlm.wire import Many, Wire, parse_json
 
-# Each unsupported field, with the values at which it changes nothing and needs no warning.
-UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
-    # llama-server's
-    "adaptive_target": (-1,),
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
-    "lora": ([],),
-    "min_keep": (0, 1),
-    "mirostat": (0,),
-    "n_indent": (0,),
-    "n_probs": (0,),
-    "post_sampling_probs": (False,),
-    "reasoning_budget_message": ("",),
-    "reasoning_format": ("auto", "deepseek"),
-    "response_fields": ([],),
-    "return_tokens": (False,),
-    "samplers": (),
-    "t_max_predict_ms": (0, -1),
-    "tfs_z": (1,),
-    "top_n_sigma": (0, -1),
-    "typical_p": (1,),
-    "xtc_probability": (0,),
-    # vLLM's and SGLang's
-    "allowed_token_ids": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),
-    "guided_whitespace_pattern": (),
-    "include_reasoning": (True,),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "lora_path": (),
-    "no_stop_trim": (False,),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "repetition_detection": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "stop_regex": ("", []),
-    "structural_tag": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "watermarking": (False,),
-    "whitespace_pattern": (),
-    "disable_additional_properties": (False,),
-    # Ollama's
-    "context": ([],),
-    "images": ([],),
-    "num_ctx": (0,),
-    "raw": (False,),
-    "template": ("",),
-    # OpenRouter's
-    "top_a": (0,),
-    # Our other dialects'
-    "functions": ([],),
-    "instructions": ("",),
-    "logprobs": (False, 0),
-    "n": (1,),
-    "n_cmpl": (1,),
-    "output_config": ({},),
-    "output_format": (),
-    "parallel_tool_calls": (True,),
-    "previous_response_id": (),
-    "reasoning": ({},),
-    "suffix": ("",),
-    "system": ("", []),
-    "text": ({}, {"format": {"type": "text"}}),
-    "thinking": ({},),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncation": ("disabled",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-REFUSED_IF_INVALID = frozenset(
-    {"grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"}
-    | {"min_tokens", "stop_token_ids"}
-)
-"""An invalid value here is a 400. Other fields only warn, since servers differ on their types."""
 BUDGET_NAMES = (
     "thinking_budget",
     "thinking_token_budget",
@@ -114,6 +34,15 @@ MAX_TOKENS_NAMES = (
     *("max_completion_tokens", "max_output_tokens", "max_tokens"),
     *("max_new_tokens", "n_predict", "num_predict"),
 )
+REFUSED_IF_INVALID = frozenset(
+    {*SamplingFields.model_fields, "repeat_penalty", *MAX_TOKENS_NAMES, *BUDGET_NAMES}
+    | {"stop", "stop_sequences", "ignore_eos", "min_tokens", "stop_token_ids", "keep_alive"}
+    | {"response_format", "reasoning_effort", "chat_template_kwargs"}
+    | {"grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"}
+)
+"""An invalid value here is a 400, as it is in a dialect that declares the field. Other fields only
+warn, since servers differ on their types.
+"""
 MAX_SCHEMA_DEPTH = 200
 WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
 
@@ -164,6 +93,7 @@ class CompatFields(SamplingFields, extra="allow", coerce_numbers_to_str=True):
         [], max_length=1024, validation_alias=AliasChoices("bad_words", "banned_strings")
     )
     repeat_last_n: int = -1
+    keep_alive: KeepAlive = None
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: SchemaOrText = None
@@ -211,24 +141,24 @@ def with_compat_fields(
             *filter(str.strip, given.bad_words),
         ),
         truncate=given.truncate if request.truncate is None else request.truncate,
+        keep_alive=given.keep_alive if request.keep_alive is None else request.keep_alive,
         show_control_tokens=bool(request.raw) and not given.skip_special_tokens,
         warnings=(*request.warnings, *warnings),
     )
     request = _with_output_format(request, given)
     if not request.raw:
         request = _with_template_options(request, given)
-    if ignored := _ignored_fields(given, request):
-        names = ", ".join(f"`{name}`" for name in ignored)
-        warning = f"this route doesn't offer {names}, so the reply was made without"
-        request = replace(request, warnings=(*request.warnings, warning))
-    return request
+    unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
+    ignored = GENERATION.check(unknown, _without_effect(given, request))
+    return replace(request, warnings=request.warnings + ignored)
 
 
 def _validated(extra: Mapping[str, Any]) -> tuple[CompatFields, list[str]]:
     options = extra.get("options")  # Ollama nests its sampling fields in `options`.
     fields = {**options, **extra} if isinstance(options, dict) else dict(extra)
-    if fields.get("num_predict") == 0:  # Unlike llama-server's 0, Ollama's means unset.
-        del fields["num_predict"]
+    for name in ("num_predict", "repeat_penalty"):
+        if fields.get(name) == 0:  # Ollama's clients send 0 for a value that is unset.
+            del fields[name]
     warnings: list[str] = []
     while True:
         try:
@@ -333,10 +263,9 @@ def _came_through_sglang_router(given: CompatFields) -> bool:
     return "separate_reasoning" in (given.model_extra or {})
 
 
-def _ignored_fields(given: CompatFields, request: ChatRequest) -> list[str]:
-    unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
-    present = (name for name in UNSUPPORTED_FIELDS if name in unknown)
-    names = [name for name in present if unknown[name] not in UNSUPPORTED_FIELDS[name]]
+def _without_effect(given: CompatFields, request: ChatRequest) -> list[str]:
+    """The fields that we honour at other values, or in other requests."""
+    names = []
     penalised = request.sampling.repetition_penalty not in (None, 1)
     if penalised and given.repeat_last_n != -1:
         names.append("repeat_last_n")

@@ -1,12 +1,13 @@
 """Request fields that several dialects share: sampling, stops, `response_format`, our own."""
 
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    BaseModel,
     BeforeValidator,
     Field,
     ValidationError,
@@ -22,6 +23,9 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 MAX_BIASES = 2**18
 BAN_BIAS = -100
 VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Answer in full detail."}
+UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+DURATION_PART = rf"(\d+\.?\d*|\.\d+)({'|'.join(UNIT_SECONDS)})"
+MAX_KEEP_ALIVE_SECONDS = 10**9
 
 Seed = Annotated[int | None, AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed)]
 Stop = Annotated[str, Field(max_length=1000)]
@@ -61,6 +65,28 @@ def _as_biases(given: Any) -> Any:
 
 Biases = Annotated[
     dict[int | str, float], BeforeValidator(_as_biases, json_schema_input_type=dict[int, Bias])
+]
+
+
+def _as_seconds(given: Any) -> Any:
+    """Parse a Go duration, such as `1h30m`. A number is in seconds."""
+    if not isinstance(given, str) or re.fullmatch(r"[-+]?[\d.]{1,30}", given):
+        return given
+    if len(given) > 100 or not re.fullmatch(rf"[-+]?({DURATION_PART})+", given):
+        raise ValueError('write seconds, or a duration such as "10m"')
+    parts = re.findall(DURATION_PART, given)
+    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
+    return -seconds if given.startswith("-") else seconds
+
+
+def _or_for_ever(seconds: float | None) -> float | None:
+    return seconds if seconds is None or 0 <= seconds <= MAX_KEEP_ALIVE_SECONDS else math.inf
+
+
+KeepAlive = Annotated[
+    float | None,
+    BeforeValidator(_as_seconds, json_schema_input_type=float | str | None),
+    AfterValidator(_or_for_ever),
 ]
 
 
@@ -189,13 +215,6 @@ def thinking_enabled(
     if budget is not None:
         votes.append(budget > 0)
     return all(votes) if votes else None
-
-
-def refuse_unsupported(body: BaseModel, neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse each field in `neutral_values`, unless it has a value that changes nothing."""
-    for name, value in (body.model_extra or {}).items():
-        if name in neutral_values and value not in neutral_values[name]:
-            raise BadRequest(f"`{name}` is not supported; leave it out", name)
 
 
 def describe_error(error: ValidationError) -> tuple[str, str]:

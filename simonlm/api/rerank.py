@@ -10,7 +10,7 @@ from starlette.responses import Response
 from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
 from simonlm.api.encoding import json_response
-from simonlm.api.fields import refuse_unsupported
+from simonlm.api.field_table import RERANKING
 from simonlm.api.vectors import MAX_INPUTS, Truncate
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Ranked, Rerank
@@ -20,7 +20,6 @@ from simonlm.settings import Settings
 from simonlm.wire import Many, Wire
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "rank_fields": ([], ["text"]),
     "truncation_direction": ("Right", "right"),
 }
 MIN_PROBABILITY = 1e-15
@@ -48,7 +47,7 @@ class RerankBody(Wire, extra="allow"):
     raw_scores: bool = False
 
     def to_query(self) -> Rerank:
-        refuse_unsupported(self, UNSUPPORTED)
+        RERANKING.check(self.model_extra)
         if not (documents := self.documents or self.texts):
             raise BadRequest("`documents` is missing or empty; add the texts to rank", "documents")
         # By default Cohere cuts a long document, and TEI refuses it.

@@ -1,5 +1,7 @@
 """`POST /tokenize` and `/detokenize`, under the field names of both llama-server and vLLM."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field, StrictInt
 from starlette.responses import Response
@@ -7,7 +9,7 @@ from starlette.responses import Response
 from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
 from simonlm.api.encoding import json_response
-from simonlm.api.fields import refuse_unsupported
+from simonlm.api.field_table import TOKENIZING
 from simonlm.queries import Detokenize, Tokenize
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -34,9 +36,10 @@ def token_routes(service: Service, settings: Settings) -> APIRouter:
     async def tokenize(http: Request) -> Response:
         """A text's token ids. Control tokens in the text are parsed as control tokens."""
         body = await read_body(http, TokenizeBody, settings, lambda body: body)
-        refuse_unsupported(body, {"with_pieces": (False,), "parse_special": (True,)})
+        ignored = TOKENIZING.check(body.model_extra)
         query = Tokenize(body.content, body.add_special)
         answer = await replies.ask(http, query, body.model, service)
+        answer = replace(answer, warnings=ignored + answer.warnings)
         assert isinstance(answer.value, list)
         reply = {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
         return json_response(reply | replies.warnings_field(answer))

@@ -147,7 +147,6 @@ def test_a_lone_surrogate_is_a_replacement_character(server):
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"mirostat": 2}, "mirostat"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(server, fields, param):

@@ -1,11 +1,15 @@
 """Other servers' request fields are honoured or get a warning, in every dialect."""
 
+import math
 import re
 
 import pytest
+from pydantic import ValidationError
 
 from simonlm.api.anthropic.request import MessagesBody
-from simonlm.api.compat_fields import UNSUPPORTED_FIELDS
+from simonlm.api.field_table import GENERATION
+from simonlm.api.llama_server.completion import LlamaCompletionBody
+from simonlm.api.ollama.request import OllamaChatBody
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody
 from simonlm.api.openai.responses_request import ResponsesBody
@@ -36,6 +40,18 @@ def response(**fields):
     return body.to_request(body.input)
 
 
+def llama_server(**fields):
+    return LlamaCompletionBody.model_validate({"prompt": "Hi", **fields}).to_request()
+
+
+def ollama(**fields):
+    return OllamaChatBody.model_validate({"messages": user("Hi"), **fields}).to_request()
+
+
+def ollama_options(**fields):
+    return ollama(options=fields)
+
+
 every_dialect = pytest.mark.parametrize("dialect", [chat, completion, message, response])
 
 
@@ -53,6 +69,8 @@ every_dialect = pytest.mark.parametrize("dialect", [chat, completion, message, r
         ({"options": {"stop": ["."]}}, "stop", (".",)),
         ({"stop": "."}, "stop", (".",)),
         ({"stop_token_ids": [5]}, "stop_tokens", (5,)),
+        ({"keep_alive": "24h"}, "keep_alive", 86400),
+        ({"keep_alive": -1}, "keep_alive", math.inf),
         ({"min_tokens": 3}, "min_tokens", 3),
         ({"min_new_tokens": 3}, "min_tokens", 3),
         ({"min_tokens": -1}, "min_tokens", 0),
@@ -118,10 +136,43 @@ def test_a_field_that_we_cannot_honour_is_named_in_a_warning(dialect, fields):
 @every_dialect
 def test_the_values_that_change_nothing_get_no_warning(dialect):
     own = {"n", "suffix", "system", "instructions", "logprobs", "reasoning", "thinking"}
+    own |= {"prompt", "context_management"}
     defaults = {
-        name: each[0] for name, each in UNSUPPORTED_FIELDS.items() if each and name not in own
+        name: each[0] for name, each in GENERATION.warned.items() if each and name not in own
     }
     assert not dialect(**defaults, repeat_last_n=64, cache_prompt=True, keep_alive="5m").warnings
+
+
+@pytest.mark.parametrize(
+    "dialect", [chat, completion, message, response, llama_server, ollama, ollama_options]
+)
+def test_a_field_is_treated_alike_in_every_dialect(dialect):
+    warned = {"mirostat": 2, "typical_p": 0.5, "best_of": 2, "chat_template": "{{ 1 }}"}
+    for name, value in (warned | {"priority": 1, "service_tier": "flex"}).items():
+        (warning,) = dialect(**{name: value}).warnings
+        assert f"`{name}`" in warning
+    invalid = {"repeat_penalty": 500, "temperature": 15, "min_p": 2, "top_k": "x", "seed": "x"}
+    invalid |= {"max_tokens": "x", "stop": [{}], "keep_alive": "soon", "reasoning_effort": "x"}
+    for name, value in (invalid | {"modalities": ["audio"], "background": True}).items():
+        with pytest.raises((BadRequest, ValidationError), match=name):
+            dialect(**{name: value})
+    assert not dialect(priority=0, service_tier="auto", mirostat=0).warnings
+    assert dialect(keep_alive="1m30s").keep_alive == 90
+
+
+def test_an_overflow_has_the_words_that_clients_look_for(server):
+    """The phrases are from litellm's `ExceptionCheckers`, and from Claude Code."""
+    long = "word " * 9000
+    bodies = {
+        "/v1/chat/completions": {"messages": user(long)},
+        "/v1/responses": {"input": long},
+        "/completion": {"prompt": long},
+        "/api/generate": {"prompt": long, "truncate": False},
+        "/v1/messages": {"messages": user(long)},
+    }
+    replies = {path: server.http.post(path, json=body).text for path, body in bodies.items()}
+    assert all("exceeds the available context size" in reply for reply in replies.values())
+    assert re.search(r"prompt is too long: \d+ tokens > 8191 maximum", replies["/v1/messages"])
 
 
 def test_another_dialects_field_is_named_in_a_warning():

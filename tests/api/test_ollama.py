@@ -218,7 +218,7 @@ def test_keep_alive_loads_keeps_and_unloads_a_model(api):
     + [(forever, float("inf")) for forever in (-1, "-1", "-1s", 1e300)],
 )
 def test_keep_alive_is_seconds_or_a_go_duration(given, seconds):
-    assert RunBody(keep_alive=given).idle_seconds == seconds
+    assert RunBody(keep_alive=given).keep_alive == seconds
 
 
 def test_embeddings_are_cut_by_default_in_both_routes(api):

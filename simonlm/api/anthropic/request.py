@@ -8,14 +8,12 @@ from pydantic import Field
 from simonlm.api.anthropic.tools import AnthropicTool, resolve_tools
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import Parts, media_warnings, typed_search_query
-from simonlm.api.fields import ExtensionFields, ResponseFormat, Stops, refuse_unsupported
+from simonlm.api.fields import ExtensionFields, ResponseFormat, Stops
 from simonlm.api.messages import WireMessage, to_messages, user_turns
 from simonlm.api.tools import with_search_tool
 from simonlm.errors import HistoryNotHeld
 from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
 from simonlm.wire import Many, Wire
-
-UNSUPPORTED: dict[str, tuple[object, ...]] = {"compaction": (), "container": ()}
 
 
 class AnthropicChoice(Wire):
@@ -73,7 +71,6 @@ class MessagesBody(ExtensionFields, extra="allow"):
     def to_request(self, may_search: bool = True) -> ChatRequest:
         if self.thread is not None:
             raise HistoryNotHeld("this server keeps no `thread`; send the whole history", "thread")
-        refuse_unsupported(self, UNSUPPORTED)
         tools, warnings = resolve_tools(self.tools, self.messages, self.tool_choice.name)
         system = [WireMessage(role="system", content=self.system)] if self.system else []
         output_format = self.output_config.format or self.output_format

@@ -1,15 +1,13 @@
 """The bodies of Ollama's routes, and their conversion to a `ChatRequest` or an `Embed`."""
 
-import math
-import re
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import media_warnings, ollama_images, typed_search_query
-from simonlm.api.fields import ExtensionFields
+from simonlm.api.fields import ExtensionFields, KeepAlive
 from simonlm.api.messages import WireCall, WireMessage, to_messages, user_turns
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import embed_query
@@ -18,22 +16,8 @@ from simonlm.queries import Embed
 from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling
 from simonlm.wire import Many, Wire
 
-UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-DURATION_PART = rf"(\d+\.?\d*|\.\d+)({'|'.join(UNIT_SECONDS)})"
-MAX_KEEP_ALIVE_SECONDS = 10**9
 MAX_MATCHED_CALLS = 128
 """Matching by name takes quadratic time. The results of later calls are paired in order."""
-
-
-def _as_seconds(given: Any) -> Any:
-    """Parse a Go duration, such as `1h30m`. A number is in seconds."""
-    if not isinstance(given, str) or re.fullmatch(r"[-+]?[\d.]{1,30}", given):
-        return given
-    if len(given) > 100 or not re.fullmatch(rf"[-+]?({DURATION_PART})+", given):
-        raise ValueError('write seconds, or a duration such as "10m"')
-    parts = re.findall(DURATION_PART, given)
-    seconds = sum(float(number) * UNIT_SECONDS[unit] for number, unit in parts)
-    return -seconds if given.startswith("-") else seconds
 
 
 class ModelBody(Wire):
@@ -54,17 +38,9 @@ class PullBody(ModelBody):
 
 
 class RunBody(ModelBody):
-    keep_alive: Annotated[
-        float | None, BeforeValidator(_as_seconds, json_schema_input_type=float | str | None)
-    ] = None
+    keep_alive: KeepAlive = None
     truncate: bool = True
     options: Json = Field({})
-
-    @property
-    def idle_seconds(self) -> float | None:
-        if self.keep_alive is not None and not 0 <= self.keep_alive <= MAX_KEEP_ALIVE_SECONDS:
-            return math.inf
-        return self.keep_alive
 
 
 class GenerationBody(RunBody, ExtensionFields, extra="allow"):
@@ -88,7 +64,7 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
             retention=self.retention,
             web_search=(self.web_search or False) if messages else False,
             streamed=self.stream,
-            keep_alive=self.idle_seconds,
+            keep_alive=self.keep_alive,
             **fields,
         )
         # Nearly every client sends `num_ctx`. The model keeps its own, and any cut is reported.
@@ -169,7 +145,7 @@ class EmbedBody(RunBody):
             return None
         texts = [self.input] if isinstance(self.input, str) else self.input
         # Unlike OpenAI, Ollama embeds an empty text in a list. A space makes no token either.
-        return embed_query([text or " " for text in texts], self.truncate, self.idle_seconds)
+        return embed_query([text or " " for text in texts], self.truncate, self.keep_alive)
 
 
 class OneEmbeddingBody(EmbedBody):

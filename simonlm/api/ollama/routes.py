@@ -50,9 +50,9 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
 
     async def load_or_unload(http: Request, body: RunBody, name: str) -> tuple[str, str]:
         """Returns the model's name, and what was done."""
-        if body.idle_seconds == 0:
+        if body.keep_alive == 0:
             return (await service.unload(name)).name, "unload"
-        status = await replies.while_connected(http, service.load(name, body.idle_seconds))
+        status = await replies.while_connected(http, service.load(name, body.keep_alive))
         return status.name, "load"
 
     async def generate(http: Request, kind: type[OllamaChatBody] | type[GenerateBody]) -> Response:

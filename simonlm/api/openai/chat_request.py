@@ -12,7 +12,6 @@ from simonlm.api.fields import (
     OpenAIFields,
     ResponseFormat,
     Stops,
-    refuse_unsupported,
     thinking_enabled,
 )
 from simonlm.api.messages import WireMessage, to_messages, user_turns
@@ -20,16 +19,6 @@ from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, wit
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message
 from simonlm.wire import Many, Wire
-
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "audio": (),
-    "modalities": (["text"],),
-    "best_of": (1,),
-    "echo": (False,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "chat_template": (),
-}
 
 
 def _as_thinking(value: object) -> object:
@@ -174,7 +163,6 @@ class ChatBody(OpenAIFields, extra="allow"):
         return replace(request, web_search=searches, search_query=query, warnings=warnings)
 
     def _check_supported(self) -> None:
-        refuse_unsupported(self, UNSUPPORTED)
         for name in ("max_tokens", "max_completion_tokens"):
             if getattr(self, name) == 0:
                 raise BadRequest(f"`{name}` must be at least 1, or left out", name)

@@ -9,10 +9,10 @@ from itertools import accumulate
 from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.fields import OpenAIFields, Stops, refuse_unsupported
+from simonlm.api.fields import OpenAIFields, Stops
 from simonlm.api.logprobs import MIN_LOGPROB
 from simonlm.api.openai.chat_reply import ChatWriter
-from simonlm.api.openai.chat_request import UNSUPPORTED, StreamOptions
+from simonlm.api.openai.chat_request import StreamOptions
 from simonlm.api.replies import CollectedChoice
 from simonlm.errors import BadRequest
 from simonlm.events import Event, Finished, Logprob, Text
@@ -47,7 +47,6 @@ class CompletionBody(OpenAIFields, extra="allow"):
 
     def to_request(self) -> ChatRequest:
         """The request for the first prompt. The others differ from it only in `raw`."""
-        refuse_unsupported(self, UNSUPPORTED)
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         if self.echo and self.suffix:

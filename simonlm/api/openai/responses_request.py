@@ -20,19 +20,13 @@ from simonlm.api.content import (
     result_text,
     typed_search_query,
 )
-from simonlm.api.fields import VERBOSITY, OpenAIFields, ResponseFormat, refuse_unsupported
+from simonlm.api.fields import VERBOSITY, OpenAIFields, ResponseFormat
 from simonlm.api.messages import ROLES
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message, Tool, ToolCall
 from simonlm.wire import Many, Wire
 
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "background": (False,),
-    "conversation": (),
-    "context_management": ([],),
-    "prompt": (),
-}
 UNFINISHED_STATUSES = ("in_progress", "incomplete")
 CALL_TYPES = ("function_call", "custom_tool_call")
 
@@ -179,7 +173,8 @@ class ResponsesBody(OpenAIFields, extra="allow"):
 
     def to_request(self, history: Sequence[Item], may_search: bool = True) -> ChatRequest:
         """`history` holds the previous response's items, followed by this request's."""
-        refuse_unsupported(self, UNSUPPORTED)
+        if "prompt" in (self.model_extra or {}):
+            raise BadRequest("this server keeps no `prompt` templates; send `input`", "prompt")
         messages, left_out = to_messages(history)
         system_prompts = filter(None, (self.instructions, VERBOSITY[self.text.verbosity]))
         if not (messages or self.instructions):
