@@ -8,8 +8,11 @@ from simonlm.catalogue.hub import Repository
 from simonlm.settings import Settings
 
 SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
+SMOLLM2_MEDIUM = ModelEntry(repo="HuggingFaceTB/SmolLM2-360M-Instruct", quant="Q8_0")
 SMOLLM2_LARGE = ModelEntry(repo="HuggingFaceTB/SmolLM2-1.7B-Instruct", quant="Q4_K_M")
 SMOLLM3 = ModelEntry(repo="HuggingFaceTB/SmolLM3-3B", quant="Q4_K_M")
+GRANITE = ModelEntry(repo="ibm-granite/granite-4.0-350m", quant="Q8_0")
+GRANITE_MOE = ModelEntry(repo="ibm-granite/granite-3.1-1b-a400m-instruct", quant="Q4_K_M")
 SMOLVLM = ModelEntry(repo="HuggingFaceTB/SmolVLM-256M-Instruct", quant="Q8_0")
 SMOLVLM_F16 = SMOLVLM.model_copy(update={"quant": "F16"})
 """Q8_0's rounding can decide a near tie, so engines are compared on this."""

@@ -40,6 +40,15 @@ def random_checkpoint(folder, architecture, tokenizer, **overrides):
         }
     if architecture == "Qwen3":
         layer |= {f"self_attn.{x}_norm.weight": (head,) for x in "qk"}
+    if architecture.startswith("GraniteMoe"):
+        layer = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+    if experts := config.get("num_local_experts"):
+        layer["block_sparse_moe.router.layer.weight"] = (experts, 64)
+        layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * 96, 64)
+        layer["block_sparse_moe.output_linear.weight"] = (experts, 64, 96)
+    if shared := config.get("shared_intermediate_size"):
+        layer["shared_mlp.input_linear.weight"] = (2 * shared, 64)
+        layer["shared_mlp.output_linear.weight"] = (64, shared)
     shapes = {f"model.layers.{n}.{name}": shape for n in range(4) for name, shape in layer.items()}
     shapes["model.norm.weight"] = (64,)
     shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = (config["vocab_size"], 64)

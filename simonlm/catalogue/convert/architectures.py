@@ -32,6 +32,8 @@ ARCHITECTURES = {
     "SmolLM3ForCausalLM": Architecture(gguf.MODEL_ARCH.SMOLLM3, interleaved_rope=True),
     "Qwen2ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN2, interleaved_rope=False),
     "Qwen3ForCausalLM": Architecture(gguf.MODEL_ARCH.QWEN3, interleaved_rope=False),
+    "GraniteForCausalLM": Architecture(gguf.MODEL_ARCH.GRANITE, interleaved_rope=True),
+    "GraniteMoeForCausalLM": Architecture(gguf.MODEL_ARCH.GRANITE_MOE, interleaved_rope=True),
     "Idefics3ForConditionalGeneration": Architecture(
         gguf.MODEL_ARCH.LLAMA, interleaved_rope=True, sees=True
     ),
@@ -40,6 +42,8 @@ ARCHITECTURES = {
         gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True, reranks=True
     ),
 }
+GRANITE_4 = "GraniteMoeHybridForCausalLM"
+"""One class serves all of Granite 4. A model with no Mamba layer has one of Granite 3's shapes."""
 POOLING_MODES = {
     "mean_tokens": gguf.PoolingType.MEAN,
     "cls_token": gguf.PoolingType.CLS,
@@ -74,6 +78,13 @@ class Config(BaseModel):
     rope_theta: float = 10000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 0
+    shared_intermediate_size: int = 0
+    attention_multiplier: float = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
 
     @property
     def kv_heads(self) -> int:
@@ -98,6 +109,8 @@ def unsupported(what: str) -> ModelError:
 
 def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     name = (config.get("architectures") or [config.get("model_type", "unnamed")])[0]
+    if name == GRANITE_4:
+        name, config = _as_granite_3(config)
     if name not in ARCHITECTURES:
         raise unsupported(f"the architecture {name}, only {', '.join(ARCHITECTURES)}")
     if quantised := config.get("quantization_config"):
@@ -111,6 +124,16 @@ def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     if ARCHITECTURES[name].encoder and (kind := parsed.position_embedding_type) != "absolute":
         raise unsupported(f"{kind} positions")
     return ARCHITECTURES[name], parsed
+
+
+def _as_granite_3(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    attention_only = set(config.get("layer_types") or ()) == {"attention"}
+    if not attention_only or config.get("position_embedding_type") != "rope":
+        raise unsupported("a Granite 4 with Mamba layers or without RoPE")
+    if config.get("num_local_experts"):
+        return "GraniteMoeForCausalLM", config
+    # With no experts, the shared expert is the feed-forward layer.
+    return "GraniteForCausalLM", config | {"intermediate_size": config["shared_intermediate_size"]}
 
 
 def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Config) -> None:
@@ -131,6 +154,8 @@ def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Co
     if architecture.interleaved_rope:
         writer.add_vocab_size(config.vocab_size)
         writer.add_rope_dimension_count(config.head_size)
+    if architecture.gguf in (gguf.MODEL_ARCH.GRANITE, gguf.MODEL_ARCH.GRANITE_MOE):
+        _write_granite_config(writer, config)
     rope = config.rope
     if rope.kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope.kind))
@@ -144,6 +169,18 @@ def write_config(writer: gguf.GGUFWriter, architecture: Architecture, config: Co
         ):
             if value is not None:
                 add(value)
+
+
+def _write_granite_config(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+    if config.num_local_experts:
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        if config.shared_intermediate_size:
+            writer.add_expert_shared_feed_forward_length(config.shared_intermediate_size)
 
 
 def rope_divisors(config: Config) -> NDArray[np.float32] | None:

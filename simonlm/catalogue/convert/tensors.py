@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,8 @@ RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 """llama.cpp's own converter drops the pooler, without which the scores are wrong."""
 F32_TENSORS = ("position_embd", "token_types", "v.position_embd", "v.patch_embd")
 """llama.cpp needs these parts of the input embeddings in F32."""
+ROUTER = ".ffn_gate_inp."
+"""A mixture's router stays in F32, since rounding would change which experts it picks."""
 VISION_TENSORS = ("model.vision_model.", "model.connector.")
 
 
@@ -39,8 +42,8 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        is_f16 = len(self.shape) > 1 and not self.name.startswith(F32_TENSORS)
-        return np.dtype(np.float16 if is_f16 else np.float32)
+        is_f32 = len(self.shape) == 1 or self.name.startswith(F32_TENSORS) or ROUTER in self.name
+        return np.dtype(np.float32 if is_f32 else np.float16)
 
     @property
     def size(self) -> int:
@@ -58,6 +61,9 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
             continue
         source = source.removeprefix("bert.").replace("model.text_model.", "model.")
         module, _, suffix = source.rpartition(".")
+        if split := _granite_feed_forward(source, stored, config):
+            tensors += split
+            continue
         if architecture.reranks and module in RERANKER_HEAD:
             name: str | None = f"{RERANKER_HEAD[module]}.{suffix}"
         elif source.endswith(SKIPPED_TENSORS):
@@ -80,6 +86,29 @@ def list_vision_tensors(folder: Path, layers: int) -> list[Tensor]:
                 raise unsupported(f"the {stored.dtype} tensor {source}")
             tensors.append(Tensor(name, tuple(stored.shape), partial(_read, stored, None)))
     return tensors
+
+
+def _granite_feed_forward(source: str, stored: LocalTensor, config: Config) -> list[Tensor]:
+    """Granite's `input_linear` holds the gate's rows and then the up projection's. GGUF has two."""
+    pattern = r"model\.layers\.(\d+)\.(block_sparse_moe|shared_mlp)\.(in|out)put_linear\.weight"
+    if not (match := re.fullmatch(pattern, source)) or stored.dtype not in SOURCE_DTYPES:
+        return []
+    layer, module, direction = match.groups()
+    if module == "block_sparse_moe":
+        kind = "_exps"
+    else:
+        kind = "_shexp" if config.num_local_experts else ""
+    parts = ("gate", "up") if direction == "in" else ("down",)
+    *experts, rows, columns = stored.shape
+    shape = (*experts, rows // len(parts), columns)
+
+    def read(index: int) -> NDArray[Any]:
+        return np.split(_read(stored, None), len(parts), axis=-2)[index]
+
+    return [
+        Tensor(f"blk.{layer}.ffn_{part}{kind}.weight", shape, partial(read, index))
+        for index, part in enumerate(parts)
+    ]
 
 
 def _stored_tensors(folder: Path) -> dict[str, LocalTensor]:

@@ -196,6 +196,8 @@ def _describe_step(step: Json) -> str:
     match step:
         case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": str(pattern)}}:
             return pattern
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": regex}}:
+            return str(regex)  # This drops the text between matches, and our patterns leave none.
         case {"type": "Digits", "individual_digits": True}:
             return "single Digits"
         case {"type": "ByteLevel", "add_prefix_space": True}:

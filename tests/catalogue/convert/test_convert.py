@@ -17,6 +17,18 @@ from tests.support.vocabularies import vocabulary, vocabulary_in
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 256}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+GRANITE = {
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.25,
+    "logits_scaling": 4.0,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 4,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 96,
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +67,8 @@ def assert_same_model(ours, theirs, archive):
         ("SmolLM3", {}),
         ("Qwen2", {"rope_scaling": YARN}),
         ("Qwen3", {"head_dim": 32}),
+        ("Granite", GRANITE),
+        ("GraniteMoe", GRANITE | EXPERTS),
     ],
 )
 def test_the_gguf_matches_llama_cpps_converter(architecture, config, source, archive, tmp_path):
@@ -64,6 +78,25 @@ def test_the_gguf_matches_llama_cpps_converter(architecture, config, source, arc
     convert(source, tmp_path / "ours.gguf", "F16")
     upstream.convert(source, tmp_path / "theirs.gguf")
     assert_same_model(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", archive)
+
+
+@pytest.mark.heavy
+def test_granite_4_has_the_tensors_of_llama_cpps_converter(tmp_path):
+    source = models.safetensors(models.GRANITE)
+    convert(source, tmp_path / "ours.gguf", "F16")
+    upstream.convert(source, tmp_path / "theirs.gguf")
+    ours, theirs = (gguf.GGUFReader(f"{whose}.gguf") for whose in ("ours", "theirs"))
+    tensors = {tensor.name: tensor.data for tensor in ours.tensors}
+    assert len(tensors) == len(theirs.tensors)
+    for tensor in theirs.tensors:
+        np.testing.assert_array_equal(tensors[tensor.name], tensor.data)
+    for name, field in ours.fields.items():
+        if name.startswith("granite.") and name in theirs.fields:
+            assert np.all(np.equal(theirs.fields[name].contents(), field.contents())), name
+    text = "It's 1234.5 €,  naïve 東京\n\n  <tool_call>"
+    assert vocabulary_in(tmp_path / "ours.gguf").encode(text) == vocabulary_in(
+        tmp_path / "theirs.gguf"
+    ).encode(text)
 
 
 @pytest.mark.heavy
@@ -128,8 +161,24 @@ def test_each_architecture_converts_and_loads(architecture, source, tmp_path, lo
 
 
 @pytest.mark.parametrize(
+    ("architecture", "config", "expected"),
+    [
+        ("Granite", GRANITE, "granite"),
+        ("GraniteMoe", GRANITE | EXPERTS, "granitemoe"),
+        ("GraniteMoeHybrid", GRANITE_4 | {"shared_intermediate_size": 128}, "granite"),
+        ("GraniteMoeHybrid", GRANITE_4 | EXPERTS, "granitemoe"),
+    ],
+)
+def test_each_granite_converts_and_loads(architecture, config, expected, source, tmp_path, load):
+    folder = random_checkpoint(tmp_path / "m", architecture, source, **config)
+    convert(folder, tmp_path / "m.gguf", "Q8_0")
+    assert load(tmp_path / "m.gguf").metadata["general.architecture"] == expected
+
+
+@pytest.mark.parametrize(
     ("file", "change", "words"),
     [
+        ("config.json", {"architectures": ["GraniteMoeHybridForCausalLM"]}, "Mamba layers"),
         ("config.json", {"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM"),
         ("config.json", {"quantization_config": {"quant_method": "awq"}}, "awq weights"),
         ("config.json", {"rope_scaling": {"type": "longrope"}}, "longrope RoPE"),
