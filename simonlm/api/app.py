@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from simonlm.api import openapi, replies
 from simonlm.api.access_control import MAX_ORIGIN_CHARACTERS, AccessControl, origin_pattern
 from simonlm.api.anthropic.routes import ANTHROPIC
+from simonlm.api.cache import cache_routes
 from simonlm.api.dialect import error_response
 from simonlm.api.llama_server.routes import LLAMA_SERVER
 from simonlm.api.model_control import model_control_routes
@@ -45,6 +46,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     app.include_router(token_routes(service, settings))
     app.include_router(rerank_routes(service, settings))
     app.include_router(model_control_routes(service, settings))
+    app.include_router(cache_routes(settings))
     app.include_router(page_routes(service, settings))
 
     @app.get("/web-search", tags=["Search"], **openapi.describe(openapi.SearchResults))

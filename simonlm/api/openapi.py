@@ -194,6 +194,10 @@ class InputItems(TypedDict):
     has_more: bool
 
 
+class Erased(TypedDict):
+    files: int
+
+
 class Deleted(TypedDict):
     id: str
     object: Literal["response"]

@@ -96,6 +96,8 @@ async def respond(
     chat: Callable[[ChatRequest], events.Events] | None = None,
 ) -> Response:
     """`chat` runs the request in place of `service.chat`."""
+    if request.retention.cache == "disk" and "no-store" in http.headers.get("Cache-Control", ""):
+        request = replace(request, retention=replace(request.retention, cache="memory"))
     stream = (chat or service.chat)(replace(request, via=_via_ids(http)))
     if not request.streamed:
         reply = await gather_while_connected(http, stream)

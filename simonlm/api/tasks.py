@@ -1,6 +1,7 @@
 """`POST /v1/tasks/NAME`, with the body and the reply of a Hugging Face Inference Endpoint."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -9,16 +10,16 @@ from starlette.responses import JSONResponse, Response
 
 from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
-from simonlm.api.fields import Seed
+from simonlm.api.fields import RetentionFields, Seed
+from simonlm.catalogue.entries import TaskEntry
 from simonlm.errors import OutputTooLong
 from simonlm.request import ChatRequest, Sampling
 from simonlm.service.service import Service
 from simonlm.service.tasks import task_named, task_request
 from simonlm.settings import Settings
-from simonlm.wire import Wire
 
 
-class Parameters(Wire):
+class Parameters(RetentionFields):
     max_new_tokens: int | None = Field(None, ge=1)
     do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=100)
@@ -41,11 +42,16 @@ class TaskBody(BaseModel):
     @classmethod
     def _default_inputs_to_body(cls, given: dict[str, Any]) -> dict[str, Any]:
         rest = {key: value for key, value in given.items() if key not in cls.model_fields}
-        inputs = given.get("inputs")
-        return {
-            "inputs": rest if inputs is None else inputs,
-            "parameters": given.get("parameters") or {},
-        }
+        inputs, parameters = given.get("inputs"), given.get("parameters") or {}
+        if isinstance(parameters, dict):  # Any other value of `store` may be part of the input.
+            switches = (name for name in ("store", "cache_prompt") if rest.get(name) is False)
+            parameters = dict.fromkeys(switches, False) | parameters
+        return {"inputs": rest if inputs is None else inputs, "parameters": parameters}
+
+    def to_request(self, task: TaskEntry) -> ChatRequest:
+        given = self.parameters
+        request = task_request(task, self.inputs, given.sampling, given.max_new_tokens)
+        return replace(request, retention=given.retention)
 
 
 def task_result(reply: replies.CollectedReply) -> dict[str, Any]:
@@ -66,12 +72,7 @@ def task_routes(service: Service, settings: Settings) -> APIRouter:
     async def run_task(name: str, http: Request) -> Response:
         """Run a prompt defined in models.toml. Without `inputs`, the body itself is the input."""
         task = task_named(name, service.tasks)
-
-        def prepare(body: TaskBody) -> ChatRequest:
-            given = body.parameters
-            return task_request(task, body.inputs, given.sampling, given.max_new_tokens)
-
-        request = await read_body(http, TaskBody, settings, prepare)
+        request = await read_body(http, TaskBody, settings, lambda body: body.to_request(task))
         reply = await replies.gather_while_connected(http, service.chat(request))
         headers = replies.headers(reply.started)
         # Timings go in a header, since an Endpoint's clients expect one key in the body.

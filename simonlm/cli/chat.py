@@ -20,7 +20,7 @@ from simonlm.cli.server_client import auth_headers, base_url, forwarded_names, s
 from simonlm.cli.terminal import printable
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest, Message, Retention
 from simonlm.service.search import (
     ERROR_PREFIX,
     TIMEOUT_SECONDS,
@@ -98,7 +98,7 @@ class ChatClient:
     def reply(self, request: ChatRequest) -> tuple[str, bool]:
         """Print one reply. Returns its text, and whether Ctrl-C cut it short."""
         answer: list[str] = []
-        request = replace(request, received_at=time.monotonic())
+        request = replace(request, received_at=time.monotonic(), retention=Retention())
         try:
             self._loop.run(self._print_events(request, answer))
         except KeyboardInterrupt:

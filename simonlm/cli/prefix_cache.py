@@ -1,4 +1,4 @@
-"""`simonlm cache`: show and clear the prefix cache on disk."""
+"""`simonlm cache`: show and clear the prefix cache."""
 
 import json
 from collections import Counter, defaultdict
@@ -6,12 +6,13 @@ from pathlib import Path
 
 import typer
 
-from simonlm.engine.disk_cache import files_in, folder_in, read_header
-from simonlm.errors import ConfigError
+from simonlm.engine.erasure_log import EVERYTHING, model_key
+from simonlm.engine.prefix_folder import erase, files_in, folder_in, read_header, remove_expired
 from simonlm.settings import Settings
 
 
 def show(settings: Settings, as_json: bool) -> None:
+    remove_expired(settings.cache_dir)
     folder = folder_in(settings.cache_dir)
     models: dict[str, Counter[str]] = defaultdict(Counter)
     for path, stat in files_in(folder).items():
@@ -34,10 +35,5 @@ def show(settings: Settings, as_json: bool) -> None:
 
 
 def clear(cache_dir: Path, model: str | None = None) -> None:
-    """Remove the cached prefixes of one model, or by default of all models."""
-    for path in files_in(folder_in(cache_dir)):
-        try:
-            if model is None or ((header := read_header(path)) and header.model == model):
-                path.unlink(missing_ok=True)
-        except OSError as error:
-            raise ConfigError(f"can't remove {path}: {error.strerror}; check its owner") from None
+    """Erase the prefixes of one model, or by default of all, from the disk and from servers."""
+    erase(cache_dir, {EVERYTHING if model is None else model_key(model)})

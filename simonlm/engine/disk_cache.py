@@ -1,7 +1,6 @@
 """The prefix cache on disk: `PrefixFiles` stores prefixes, and `DiskCache` decides when.
 
-Any process may add or remove a file at any time, and a damaged file is a cache miss.
-A file is MAGIC, the header's length and checksum, the header as JSON, and the states.
+prefix_folder.py describes the files.
 """
 
 import hashlib
@@ -11,40 +10,35 @@ import math
 import os
 import secrets
 import shutil
-import struct
 import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from simonlm.engine.backend import Context, State, new_state
+from simonlm.engine.erasure_log import ErasureLog, is_expired
 from simonlm.engine.kv_cache_manager import KVCacheManager, Slot, common_length
+from simonlm.engine.prefix_folder import (
+    FRAME,
+    MAGIC,
+    PARTIAL_SUFFIX,
+    SUFFIX,
+    PrefixHeader,
+    files_in,
+    folder_in,
+    read_header,
+)
 from simonlm.engine.step_costs import StepCosts
+from simonlm.request import Retention
 
 log = logging.getLogger(__name__)
 
-MAGIC = b"SimonKV1"
-FRAME = struct.Struct("<8sII")
-SUFFIX = ".kv"
 MIN_FREE_DISK_BYTES = 2**30
 ABANDONED_SECONDS = 600
-
-
-@dataclass(frozen=True, eq=False)
-class PrefixHeader:
-    model: str
-    salt: str
-    """A digest, since a salt is its owner's secret."""
-    tokens: list[int]
-    prompt: int
-    """How many of the tokens were a prompt's. The rest are a reply, and seldom asked for again."""
-    checkpoints: list[int]
-    sizes: list[int]
-    """The size in bytes of the whole state, and then of each checkpoint."""
-    checksum: int
 
 
 class PrefixFiles:
@@ -54,6 +48,7 @@ class PrefixFiles:
         self._folder = folder_in(cache_dir)
         self._model = model
         self._key = digest(identity)
+        self._erasures = ErasureLog(cache_dir, model)
         self._headers: dict[str, PrefixHeader | None] = {}
 
     def for_images(self) -> "PrefixFiles":
@@ -75,47 +70,63 @@ class PrefixFiles:
         return {self._folder / n: s for n, s in headers.items() if s and s.salt == salt_digest}
 
     def read(self, path: Path, saved: PrefixHeader) -> list[State] | None:
-        """Return the state and its checkpoints. A damaged file is removed."""
+        """Return the state and its checkpoints. A damaged or expired file is removed."""
         with suppress(OSError), path.open("rb") as file:
             file.seek(-sum(saved.sizes), os.SEEK_END)
             states: list[State] = [new_state(size) for size in saved.sizes]
             for state in states:
                 file.readinto(state)
-            if _checksum(states) == saved.checksum:
+            if _checksum(states) == saved.checksum and not is_expired(path.stat().st_mtime):
                 return states
         self.remove(path)
         return None
 
     def write(
-        self, salt: str, tokens: list[int], prompt: int, state: State, checkpoints: dict[int, State]
+        self,
+        salt: str,
+        retention: Retention,
+        tokens: list[int],
+        prompt: int,
+        state: State,
+        checkpoints: dict[int, State],
     ) -> bool:
+        """Write nothing of a request that is to stay off the disk, or that has been erased."""
+        if retention.cache != "disk":
+            return False
         states = [state, *checkpoints.values()]
-        sizes = [len(each) for each in states]
+        sizes, checksum = [len(each) for each in states], _checksum(states)
+        tags = sorted(retention.tags)
         saved = PrefixHeader(
-            self._model, digest(salt), tokens, prompt, list(checkpoints), sizes, _checksum(states)
+            self._model, digest(salt), tags, tokens, prompt, list(checkpoints), sizes, checksum
         )
         header = json.dumps(vars(saved), separators=(",", ":")).encode()
         frame = FRAME.pack(MAGIC, len(header), zlib.crc32(header))
         parts: list[bytes | State] = [frame, header, *states]
-        temporary = self._folder / f"{self._key}-{secrets.token_hex(8)}.partial"
+        temporary = self._folder / f"{self._key}-{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             if not self._evict_for(sum(map(len, parts))):
                 return False
-            temporary.touch(0o600)
-            with temporary.open("wb") as file:
+            # The file must exist before the log is read: `prefix_folder.erase` relies on that.
+            with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:
+                self._erasures.refresh()
+                if self._erasures.forbids(retention):
+                    return False
                 file.writelines(parts)
-            temporary.rename(temporary.with_suffix(SUFFIX))
+            os.utime(temporary.rename(temporary.with_suffix(SUFFIX)), (retention.sent_at,) * 2)
+        except FileNotFoundError:  # An erasure has removed the file.
+            return False
         except OSError as error:
             log.warning("A prefix was not saved in %s: %s", self._folder, error.strerror)
-            self.remove(temporary)
             return False
+        finally:
+            self.remove(temporary)
         return True
 
-    def touch(self, path: Path) -> None:
-        """Mark the file as used. The least recently used files are evicted first."""
+    def touch(self, path: Path, used_at: float) -> None:
+        """Mark the file as used. The least recently used files are evicted first, and expire."""
         with suppress(OSError):
-            os.utime(path, (time.time(),) * 2)
+            os.utime(path, (max(used_at, path.stat().st_mtime),) * 2)
 
     def remove(self, path: Path) -> None:
         with suppress(OSError):
@@ -133,26 +144,6 @@ class PrefixFiles:
                 self.remove(path)
                 total -= status.st_size
         return True
-
-
-def folder_in(cache_dir: Path) -> Path:
-    return cache_dir / "prefixes"
-
-
-def files_in(folder: Path) -> dict[Path, os.stat_result]:
-    files = {}
-    for path in [*folder.glob(f"*{SUFFIX}"), *folder.glob("*.partial")]:
-        with suppress(OSError):
-            files[path] = path.stat()
-    return files
-
-
-def read_header(path: Path) -> PrefixHeader | None:
-    with suppress(OSError, struct.error, ValueError, TypeError), path.open("rb") as file:
-        magic, length, checksum = FRAME.unpack(file.read(FRAME.size))
-        if magic == MAGIC and zlib.crc32(header := file.read(min(length, 2**25))) == checksum:
-            return PrefixHeader(**json.loads(header))
-    return None
 
 
 def digest(value: object) -> str:
@@ -229,7 +220,7 @@ class DiskCache:
         # Hold one state in memory at a time. Replace a finished read whose job hasn't started.
         if not self._read or self._read.result.done():
             _, length, path, saved = best
-            result = self._reader.submit(self._load, path, saved)
+            result = self._reader.submit(self._load, path, saved, length)
             self._read = _PendingRead(job, saved, length, result)
         return False
 
@@ -237,7 +228,7 @@ class DiskCache:
         if self._read:
             wait([self._read.result], timeout=seconds)
 
-    def restore(self, job: int, salt: str) -> None:
+    def restore(self, job: int, salt: str, retention: Retention) -> None:
         """Bring what `fetch` has read for the job into the KV cache."""
         if not (read := self._read) or read.job != job:
             return
@@ -246,7 +237,7 @@ class DiskCache:
         if states:
             began, saved = time.perf_counter(), read.saved
             checkpoints = dict(zip(saved.checkpoints, states[1:], strict=True))
-            self._kv_cache.adopt(saved.tokens, salt, states[0], checkpoints, read.length)
+            self._kv_cache.adopt(saved.tokens, salt, retention, states[0], checkpoints, read.length)
             rate = sum(saved.sizes) / (seconds + time.perf_counter() - began)
             self._read_bytes_per_second = (self._read_bytes_per_second + rate) / 2
 
@@ -263,25 +254,25 @@ class DiskCache:
             return
         self._considered[slot] = slot.last_used
         prompt = slot.tokens[: slot.prompt_length]
-        if len(prompt) < MIN_SAVE_TOKENS:
+        if len(prompt) < MIN_SAVE_TOKENS or slot.retention.cache != "disk":
             return
         files = self.files.headers(slot.salt)
         shared = {path: common_length(saved.tokens, prompt) for path, saved in files.items()}
-        if (new := len(prompt) - max(shared.values(), default=0)) < len(prompt) / 2:
-            self.files.touch(max(shared, key=shared.__getitem__))
+        continued = [path for path, saved in files.items() if _has_prompt(shared[path], saved)]
+        for path in continued:
+            self.files.touch(path, slot.retention.sent_at)
+        new = len(prompt) - max(shared.values(), default=0)
         if new < max(MIN_SAVE_TOKENS, 0 if last_chance else len(prompt) * MIN_GAIN_FRACTION):
             return
         size = self._context.state_size(slot.id)
         in_time = time.monotonic() + size / self._copy_bytes_per_second < self._deadline
         if in_time and size <= self.files.limit and self._seconds_saved(new, size) > 0:
-            slack = GENERATION_PROMPT_TOKENS
-            outdated = [p for p, saved in files.items() if shared[p] >= saved.prompt - slack]
-            copy = Slot(slot.id, list(slot.tokens), [], dict(slot.checkpoints), slot.salt)
+            copy = replace(slot, tokens=list(slot.tokens), checkpoints=dict(slot.checkpoints))
             began = time.perf_counter()
             state = self._context.save(slot.id)
             rate = size / max(time.perf_counter() - began, 1e-6)
             self._copy_bytes_per_second = (self._copy_bytes_per_second + rate) / 2
-            self._writing = self._writer.submit(self._write, copy, len(prompt), state, outdated)
+            self._writing = self._writer.submit(self._write, copy, len(prompt), state, continued)
 
     def save_evicted(self, slot: Slot) -> None:
         """A prefix is evicted a little at a time, so save it only before the first cut."""
@@ -303,18 +294,22 @@ class DiskCache:
             self.save(slot, last_chance=True)
         wait([self._writing])
 
-    def _load(self, path: Path, saved: PrefixHeader) -> tuple[list[State] | None, float]:
+    def _load(
+        self, path: Path, saved: PrefixHeader, length: int
+    ) -> tuple[list[State] | None, float]:
         began = time.perf_counter()
         try:
             states = self.files.read(path, saved)
         except MemoryError:
             states = None
-        if states:
-            self.files.touch(path)
+        if states and _has_prompt(length, saved):
+            self.files.touch(path, time.time())
         return states, time.perf_counter() - began
 
     def _write(self, slot: Slot, prompt: int, state: State, outdated: list[Path]) -> None:
-        if self.files.write(slot.salt, slot.tokens, prompt, state, slot.checkpoints):
+        if self.files.write(
+            slot.salt, slot.retention, slot.tokens, prompt, state, slot.checkpoints
+        ):
             for path in outdated:
                 self.files.remove(path)
 
@@ -328,3 +323,11 @@ class DiskCache:
         if self._context.memory_type == "full" or length == len(saved.tokens):
             return length
         return max((at for at in saved.checkpoints if at <= length), default=0)
+
+
+def _has_prompt(shared: int, saved: PrefixHeader) -> bool:
+    """Whether a request that shares this many tokens with a file holds the file's whole prompt.
+
+    Only that counts as a use, or a common system prompt would keep the rest from ever expiring.
+    """
+    return shared >= saved.prompt - GENERATION_PROMPT_TOKENS

@@ -13,6 +13,7 @@ from simonlm.engine import speculative
 from simonlm.engine.backend import Context, KVCacheFull, LogitsRow, SequenceInput, Vocabulary
 from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS, schedule_tokens
 from simonlm.engine.disk_cache import DiskCache, PrefixFiles
+from simonlm.engine.erasure_log import ErasureLog
 from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.generation import Generation
 from simonlm.engine.image_encoder import ImageEncoder
@@ -47,6 +48,7 @@ class Engine:
         max_idle_jobs: int = MAX_IDLE_JOBS,
         cores: FairLock | None = None,
         drafter: speculative.Drafter | None = None,
+        erasures: ErasureLog | None = None,
     ) -> None:
         """`cores` is held during each decode. A vision encoder on the same cores takes it too.
 
@@ -59,6 +61,7 @@ class Engine:
         self._vocabulary = vocabulary
         self._config = config
         self._options = options
+        self._erasures = erasures
         self._disk_cache = None
         if prefix_files:
             self._disk_cache = DiskCache(prefix_files, kv_cache, context, costs)
@@ -96,7 +99,7 @@ class Engine:
         """Build a job's generations for `submit`. This can be slow, so any thread may do it."""
         if not job.prompt or len(job.prompt) + job.max_tokens > self._config.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
-        if not self._options.reuse_prefixes:
+        if not self._options.reuse_prefixes or job.retention.cache == "none":
             job = replace(job, salt=secrets.token_hex())
         if self._disk_cache:  # Headers are cached, so the engine's thread won't have to parse them.
             self._disk_cache.files.headers(job.salt)
@@ -108,6 +111,20 @@ class Engine:
         if not self.busy:
             self.kv_cache.allow_growth()  # Another failed growth would stall no stream now.
         self._scheduler.add(generations)
+        self.drop_erased()
+
+    def drop_erased(self) -> None:
+        """Drop what has been erased or has expired. A running reply is dropped after its end."""
+        if not (erasures := self._erasures):
+            return
+        erasures.refresh()
+        idle_jobs = self._scheduler.idle_jobs
+        for generation in [each for each in idle_jobs if erasures.forbids(each.job.retention)]:
+            idle_jobs.remove(generation)
+        for slot in self.kv_cache.idle_slots():
+            if erasures.forbids(slot.retention):
+                self.kv_cache.rewind(slot, 0)
+        self._image_encoder.drop(erasures.forbids)
 
     def cancel(self, job: int) -> None:
         """Stop the job. The tokens that it has evaluated stay cached."""
@@ -136,6 +153,7 @@ class Engine:
         self._image_encoder.close()
         for sequence in list(self._scheduler.running):
             self._scheduler.retire(sequence)
+        self.drop_erased()
         if self._disk_cache:
             self._disk_cache.save_all()
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from simonlm.engine.backend import Context, KVCacheFull, State
 from simonlm.engine.images import ImageToken, cut_point
+from simonlm.request import Retention
 
 MAX_CHECKPOINTS = 8
 BLOCK_CELLS = 256
@@ -33,6 +34,8 @@ class Slot:
     cells: list[int] = field(default_factory=list)
     checkpoints: dict[int, State] = field(default_factory=dict)
     salt: str = ""
+    retention: Retention = field(default_factory=Retention)
+    """That of the last job in the slot, which sent or generated every one of its tokens."""
     busy: bool = False
     last_used: int = 0
     prompt_length: int = 0
@@ -142,7 +145,13 @@ class KVCacheManager:
         return slot
 
     def adopt(
-        self, tokens: list[int], salt: str, state: State, checkpoints: dict[int, State], length: int
+        self,
+        tokens: list[int],
+        salt: str,
+        retention: Retention,
+        state: State,
+        checkpoints: dict[int, State],
+        length: int,
     ) -> None:
         """Cache the first `length` tokens of a state from disk in an idle slot, if it fits."""
         slot = self._take_slot()
@@ -150,7 +159,7 @@ class KVCacheManager:
         if self.ensure_free(len(tokens)) and self._context.load(slot.id, state):
             self.append(slot, tokens)
             slot.salt, slot.checkpoints, slot.prompt_length = salt, checkpoints, length
-            slot.last_used = next(self._serial)
+            slot.retention, slot.last_used = retention, next(self._serial)
             self.rewind(slot, length)
 
     def release(self, slot: Slot) -> None:

@@ -333,9 +333,9 @@ class Scheduler:
             self._preempt(victim)
             ticket.preemptor = True
         if self._disk_cache:
-            self._disk_cache.restore(ticket.job, salt)
+            self._disk_cache.restore(ticket.job, salt, generation.job.retention)
         slot = self._kv_cache.acquire(reusable, salt)
-        slot.prompt_length = len(generation.job.prompt)
+        slot.prompt_length, slot.retention = len(generation.job.prompt), generation.job.retention
         if not stats.first_token_at and not stats.evaluated:
             stats.cached = min(len(slot.tokens), slot.prompt_length)
         if not ticket.preempted:

@@ -24,7 +24,7 @@ from simonlm.catalogue.entries import read_models_file
 from simonlm.errors import ConfigError, SimonError, Unavailable
 from simonlm.request import ChatRequest, Raw
 from simonlm.service.service import Service
-from simonlm.service.tasks import task_named, task_request
+from simonlm.service.tasks import task_named
 from simonlm.settings import Settings
 from simonlm.wire import Wire
 
@@ -65,9 +65,7 @@ class EndpointHandler:
         """Answer one request. Hugging Face's server turns an exception into a 400 response."""
         raw_body, depth = json.dumps(data).encode(), self._settings.max_json_depth
         if self._task:
-            body = parse_body(raw_body, TaskBody, depth)
-            params = body.parameters
-            request = task_request(self._task, body.inputs, params.sampling, params.max_new_tokens)
+            request = parse_body(raw_body, TaskBody, depth).to_request(self._task)
             return task_result(self._run(gather(self._service.chat(request))))
         plain = parse_body(raw_body, PlainBody, depth)
         inputs, parameters = plain.inputs, plain.parameters
@@ -77,6 +75,7 @@ class EndpointHandler:
             sampling=parameters.sampling,
             max_tokens=parameters.max_new_tokens or 512,
             stop=tuple(filter(None, parameters.stop)),
+            retention=parameters.retention,
         )
         (choice,) = self._run(gather(self._service.chat(request))).choices
         prefix = inputs if parameters.return_full_text and isinstance(inputs, str) else ""

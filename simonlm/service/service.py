@@ -29,6 +29,7 @@ from simonlm.events import Done, Events, Started, Waiting
 from simonlm.queries import Answer, Count, Embed, Query, Rerank
 from simonlm.request import ChatRequest
 from simonlm.service import pull
+from simonlm.service.cache_erasure import expire_periodically
 from simonlm.service.catalogue_watcher import CatalogueWatcher
 from simonlm.service.descriptions import Descriptions
 from simonlm.service.local_target import LocalTarget
@@ -67,11 +68,13 @@ class Service:
         self.metrics = Metrics(self._pool.models.values())
         self.search = WebSearch(settings)
         self._started_dispatcher: Dispatcher | None = None
+        self._expiry: asyncio.Task[None] | None = None
         self.ready_with: str | None = None
         """The name of the model that `start` loaded, or None until then."""
 
     async def start(self) -> str:
         """Load the first model of the `default` route that can be fetched, and return its name."""
+        self._expiry = self._expiry or asyncio.create_task(expire_periodically(self._settings))
         route = self._route(DEFAULT)
         for target, fallback in pairwise(route):
             try:
@@ -124,6 +127,8 @@ class Service:
         )
 
     async def close(self, reason: SimonError) -> None:
+        if self._expiry:
+            self._expiry.cancel()
         if self._started_dispatcher:
             self._started_dispatcher.close()
         for upstream in self._upstreams:

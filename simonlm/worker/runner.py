@@ -17,10 +17,12 @@ from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS
 from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.draft_model import DraftModel
 from simonlm.engine.engine import Engine
+from simonlm.engine.erasure_log import ErasureLog
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import JobFailure
 from simonlm.engine.llama.model import Model
 from simonlm.engine.model_drafter import ModelDrafter
+from simonlm.engine.prefix_folder import remove_expired
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
 from simonlm.queries import Answer, Count, CountPictures, Embed, Query, Render, Rerank
@@ -88,6 +90,7 @@ class Runner:
         options = load.options
         files = None
         if settings.disk_cache_bytes and options.reuse_prefixes:
+            remove_expired(settings.cache_dir)
             identity = model.identity, settings.api_key
             files = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
         self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
@@ -103,6 +106,7 @@ class Runner:
             self._max_idle_jobs,
             model.cores,
             drafter,
+            ErasureLog(settings.cache_dir, load.name),
         )
         # Keep prefill steps well under `hang_seconds`, or a slow one would get this process killed.
         self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)
@@ -134,7 +138,7 @@ class Runner:
         self._executors.submit(executor_for(request), job, prepare, partial(self._fail, job))
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
-        if self._idle_prefill:
+        if self._prefills_ahead(request):
             self._inbox.put(request)
 
     def set_thread_share(self, share: ThreadShare) -> None:
@@ -157,6 +161,7 @@ class Runner:
             if time.monotonic() >= next_heartbeat:
                 if not output_thread.is_alive():  # Ending the process gives each client an error.
                     raise RuntimeError("the thread that sends the replies has died")
+                self._engine.drop_erased()
                 self._send(Heartbeat(*self._engine.gauges))
                 next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS / 2
             busy, timeout = self._engine.busy, HEARTBEAT_SECONDS
@@ -229,8 +234,11 @@ class Runner:
     def _prefill_next_turn(self, reply: OutputParser) -> None:
         # Several choices, JSON output or a raw completion seldom have a next turn.
         request = reply.request
-        if self._idle_prefill and request.n == 1 and not (request.schema or request.raw):
+        if self._prefills_ahead(request) and request.n == 1 and not (request.schema or request.raw):
             self._inbox.put(reply)
+
+    def _prefills_ahead(self, request: ChatRequest) -> bool:
+        return self._idle_prefill and request.retention.cache != "none"
 
     @property
     def _can_work_idle(self) -> bool:

@@ -1,17 +1,28 @@
 """What goes to disk and what comes back, over a scripted context."""
 
+import asyncio
+import os
+import shutil
 import stat
 import threading
 import time
 
 import pytest
 
+from simonlm.engine import erasure_log, prefix_folder
 from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.engine import Engine
+from simonlm.engine.erasure_log import EVERYTHING, ErasureLog
 from simonlm.engine.memory_plan import EngineConfig
+from simonlm.errors import ConfigError
+from simonlm.request import Retention
+from simonlm.service import cache_erasure
+from simonlm.settings import Settings
 from tests.support.jobs import Results, job, run
 from tests.support.scripted import ByteVocabulary, ScriptedContext, one_hot
 from tests.support.server import wait_until
+
+DAY = 24 * 3600
 
 
 @pytest.fixture
@@ -24,6 +35,7 @@ def start(tmp_path):
             ByteVocabulary(),
             EngineConfig(cells, cells, cells, 2),
             prefix_files=prefix_files,
+            erasures=ErasureLog(tmp_path, "name"),
         )
         engine.costs.prefill_token_seconds, engine.costs.record = per_token, lambda *_: None
         return engine
@@ -154,3 +166,108 @@ def test_an_eviction_does_not_pause_a_stream_for_a_large_copy(start, files, stre
     run(engine, job(2, [8] * 120))
     engine._disk_cache._writing.result()
     assert len(files()) == saved
+
+
+def age(path, days):
+    os.utime(path, (time.time() - days * DAY,) * 2)
+
+
+def test_an_evicted_prefix_is_not_saved_if_it_is_unstored_or_erased(start, files, tmp_path):
+    engine = start(cells=512)
+    run(engine, job(0, [7] * 400, retention=Retention("memory")))
+    run(engine, job(1, [8] * 400, retention=Retention(tags=frozenset("a"))))
+    engine.submit(job(2, [9] * 400, retention=Retention("memory")))
+    prefix_folder.erase(tmp_path, erasure_log.tag_keys("a"))  # The engine hasn't seen this yet.
+    run(engine)
+    engine.close()
+    assert not files()
+
+
+@pytest.mark.parametrize("step", ["refresh", "forbids"])
+def test_an_erasure_stops_a_write_in_flight(files, tmp_path, monkeypatch, step):
+    original = getattr(ErasureLog, step)
+
+    def then_erase(*given):
+        result = original(*given)
+        prefix_folder.erase(tmp_path, {EVERYTHING})
+        return result
+
+    monkeypatch.setattr(ErasureLog, step, then_erase)
+    prefix_files = PrefixFiles(tmp_path, 10**6, "name", "model")
+    assert not prefix_files.write("", Retention(), [7], 1, bytearray(9), {}) and not files()
+
+
+def test_an_erased_idle_prefill_is_dropped(start, tmp_path):
+    engine = start()
+    engine.submit(job(-1, [7] * 300, 0, idle_priority=True))
+    prefix_folder.erase(tmp_path, {EVERYTHING})
+    engine.drop_erased()
+    assert not engine.has_idle_work
+
+
+def test_an_engine_follows_a_log_that_is_damaged_or_made_anew(start, tmp_path):
+    def cut_a_line_short():
+        with erasure_log.log_files(tmp_path)[0].open("a") as log:
+            log.write('{"at": 1')
+
+    engine = start()
+    for mishap in (lambda: None, lambda: shutil.rmtree(tmp_path / "erasures"), cut_a_line_short):
+        run(engine, job(0, [7] * 300))
+        mishap()
+        prefix_folder.erase(tmp_path, {EVERYTHING})
+        engine.drop_erased()
+        assert engine.kv_cache.used == 0
+
+
+def test_an_erasure_takes_another_versions_files_but_none_of_the_users(start, files, tmp_path):
+    cached(start(), [7] * 300)
+    (old,) = files()
+    old.write_bytes(old.read_bytes().replace(prefix_folder.MAGIC, b"SimonKV1"))
+    (mine := old.with_name("layout.kv")).touch()
+    prefix_folder.erase(tmp_path, erasure_log.tag_keys("a"))
+    assert files() == [mine]
+
+
+def test_an_erasure_that_engines_cannot_learn_of_is_an_error(start, files, tmp_path):
+    (tmp_path / "erasures").write_text("a file in the way")
+    assert prefix_folder.erase(tmp_path, {EVERYTHING}) == 0  # No engine has saved anything here.
+    cached(start(), [7] * 300)
+    with pytest.raises(ConfigError, match="can't erase the cached prompts"):
+        prefix_folder.erase(tmp_path, {EVERYTHING})
+    assert not files()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "renewed"), [([7] * 300 + [9] * 20, True), ([7] * 250 + [9] * 20, False)]
+)
+def test_only_a_use_of_its_whole_prompt_delays_a_files_expiry(start, files, prompt, renewed):
+    cached(start(), [7] * 300)
+    age(files()[0], 6)
+    assert cached(start(), prompt) >= 250
+    assert (files()[0].stat().st_mtime > time.time() - DAY) == renewed
+
+
+def test_an_expired_prefix_is_neither_restored_nor_saved_from_memory(start, files, monkeypatch):
+    cached(start(), [7] * 300)
+    age(files()[0], 7.01)
+    engine, later = start(), time.time() + 7.01 * DAY
+    assert run(engine, job(0, [7] * 300)).all_stats[0].cached == 0
+    monkeypatch.setattr(time, "time", lambda: later)
+    engine.close()
+    assert not files() and engine.kv_cache.used == 0
+
+
+def test_a_server_expires_files_while_nothing_is_written(start, files, tmp_path, monkeypatch):
+    async def expire_one_by_one():
+        task = asyncio.create_task(cache_erasure.expire_periodically(Settings(cache_dir=tmp_path)))
+        for path in files()[:2]:
+            age(path, 7.01)
+            await asyncio.to_thread(wait_until, lambda path=path: not path.exists(), 10)
+        task.cancel()
+
+    for token in (1, 2, 3):
+        cached(start(), [token] * 300)
+    age(files()[2], 6.99)
+    monkeypatch.setattr(cache_erasure, "EXPIRY_CHECK_SECONDS", 0.01)
+    asyncio.run(expire_one_by_one())
+    assert len(files()) == 1

@@ -38,6 +38,7 @@ class ResponseWriter:
         on_done: Callable[[Json], None],
         history: Sequence[Item] = (),
         search_query: str | None = None,
+        response_id: str = "",
     ) -> None:
         """Give `search_query` if the request's `web_search` tool runs, to report it as an item."""
         self._on_done, self._search_query = on_done, search_query
@@ -49,7 +50,7 @@ class ResponseWriter:
         # A client that sets `reasoning.summary` displays only that, so put all reasoning there.
         summarised = body.reasoning.summary != "none"
         self._reasoning_part_type = "summary_text" if summarised else "reasoning_text"
-        self._response = _initial_response(body)
+        self._response = _initial_response(body, response_id or new_id("resp"))
         if len(to_json(self._response)) > MAX_ECHOED_BYTES:
             raise BodyTooLarge(
                 f"`instructions`, `tools`, `text` and `metadata` are over {MAX_ECHOED_BYTES:,} "
@@ -199,10 +200,10 @@ class ResponseWriter:
         return sse({"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind)
 
 
-def _initial_response(body: ResponsesBody) -> Json:
+def _initial_response(body: ResponsesBody, response_id: str) -> Json:
     echoed = {"metadata", "parallel_tool_calls", "previous_response_id", "store"}
     return {
-        "id": new_id("resp"),
+        "id": response_id,
         "object": "response",
         "created_at": int(time.time()),
         "status": "in_progress",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,11 +14,20 @@ from simonlm.api.body import parse_body, read_body, run_in_parser_thread
 from simonlm.api.encoding import SSE, json_response
 from simonlm.api.openai.responses_reply import ResponseWriter
 from simonlm.api.openai.responses_request import History, Item, ResponsesBody
-from simonlm.api.openai.responses_store import ResponseStore, StoredItem, StoredRecord, expand_item
+from simonlm.api.openai.responses_store import (
+    ResponseStore,
+    StoredItem,
+    StoredRecord,
+    expand_item,
+    new_response_id,
+    tag_of,
+    with_response_tags,
+)
 from simonlm.api.tools import reported_search_query
 from simonlm.errors import BadRequest, BodyTooLarge, HistoryNotHeld, NotFound
 from simonlm.queries import Count
 from simonlm.request import ChatRequest
+from simonlm.service.cache_erasure import erase_tags
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 from simonlm.wire import budgeted
@@ -71,9 +81,12 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.delete("/{response_id}", **openapi.describe(openapi.Deleted))
     async def delete_response(response_id: str) -> Response:
-        """Delete a stored response."""
-        stored_response(response_id)
-        store.remove(response_id)
+        """Delete a stored response, and erase its text from the prefix cache."""
+        if not (tag := tag_of(response_id)):
+            raise _not_held(response_id)
+        was_held = store.remove(response_id)
+        if not (await erase_tags([tag], settings) or was_held):
+            raise _not_held(response_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def read_with_history(http: Request, prepare: Prepare[Result]) -> Result:
@@ -103,17 +116,24 @@ def responses_routes(service: Service, settings: Settings) -> APIRouter:
         body: ResponsesBody, history: list[StoredItem], items: list[Item]
     ) -> tuple[ChatRequest, ResponseWriter]:
         request = body.to_request(items, settings.web_search)
+        response_id = new_response_id(body, history)
+        retention = with_response_tags(request.retention, response_id, history)
         on_done = partial(store.put, history) if body.store else lambda _: None
         query = reported_search_query(request, body.tools)
-        return request, ResponseWriter(body, on_done, items, query)
+        writer = ResponseWriter(body, on_done, items, query, response_id)
+        return replace(request, retention=retention), writer
 
     def stored_response(response_id: str) -> StoredRecord:
         with suppress(HistoryNotHeld):
             if (stored := store.get(response_id, "response_id")).response:
                 return stored
-        raise NotFound(f"{response_id!r:.100} is not among the latest responses; check the id")
+        raise _not_held(response_id)
 
     return router
+
+
+def _not_held(response_id: str) -> NotFound:
+    return NotFound(f"{response_id!r:.100} is not among the latest responses; check the id")
 
 
 def _in_order(items: tuple[StoredItem, ...], order: str, after: str) -> tuple[StoredItem, ...]:

@@ -2,28 +2,47 @@
 
 They are kept as encoded JSON, so that their size is known exactly and a history built from them is
 parsed under the same limits as one that a client sends in full.
+
+A response's id begins with the tag of its text in the prefix cache. So a deletion finds that text
+even when the response is no longer held, as after a restart.
 """
 
+import hashlib
 import json
+import re
+import secrets
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
 from simonlm.api.encoding import to_json
-from simonlm.api.openai.responses_request import Item, new_id
+from simonlm.api.openai.responses_request import Item, ResponsesBody, new_id
 from simonlm.errors import BadRequest, HistoryNotHeld
-from simonlm.request import Json
+from simonlm.request import Json, Retention
 
 OVERHEAD_BYTES = 300
 """The memory that Python's objects take for each item and each record, besides the text."""
+RESPONSE_ID = re.compile(r"(resp_[0-9a-f]{16})[0-9a-f]{32}")
+TAG_KEY = secrets.token_bytes(16)
+"""Without a secret key, an id would confirm a guess of its prompt."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Origin:
+    """The response that first held an item. Later responses of its conversation hold it too."""
+
+    tag: str
+    deleted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class StoredItem:
     id: str
     json: bytes
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,7 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int) -> None:
         self._stored: LRUCache[str, StoredRecord] = LRUCache(max_bytes, lambda stored: stored.size)
+        self._origins = WeakValueDictionary[str, Origin]()
         self._lock = threading.Lock()
 
     def history(self, previous: str | None, items: Sequence[Item], limit: int) -> list[StoredItem]:
@@ -76,22 +96,55 @@ class ResponseStore:
         return stored
 
     def put(self, history: Sequence[StoredItem], response: Json) -> None:
-        outputs = tuple(StoredItem(item["id"], to_json(item)) for item in response["output"])
+        origin = Origin(tag_of(response["id"]))
+        inputs = tuple(item if item.origin else replace(item, origin=origin) for item in history)
+        outputs = tuple(
+            StoredItem(each["id"], to_json(each), origin) for each in response["output"]
+        )
         records = {item.id: StoredRecord((), (item,)) for item in outputs}
-        records[response["id"]] = StoredRecord(tuple(history), outputs, to_json(response))
+        records[response["id"]] = StoredRecord(inputs, outputs, to_json(response))
         fitting = {key: new for key, new in records.items() if new.size <= self._stored.maxsize}
         with self._lock:
             self._stored.update(fitting)
+            self._origins[response["id"]] = origin
 
-    def remove(self, key: str) -> None:
+    def remove(self, response_id: str) -> bool:
+        """Returns whether the response was held."""
         with self._lock:
-            if stored := self._stored.pop(key, None):
+            if origin := self._origins.pop(response_id, None):
+                origin.deleted = True
+            if stored := self._stored.pop(response_id, None):
                 for item in stored.outputs:
                     self._stored.pop(item.id, None)
+        return stored is not None
 
     def _conversation(self, key: str, param: str) -> list[StoredItem]:
         stored = self.get(key, param)
         return [*stored.inputs, *stored.outputs]
+
+
+def new_response_id(body: ResponsesBody, history: Sequence[StoredItem]) -> str:
+    """Equal requests get one tag, since a retry's text is cached under its first attempt's."""
+    content = hashlib.blake2b(digest_size=8, key=TAG_KEY)
+    for part in (to_json([body.cache_salt, body.instructions]), *(item.json for item in history)):
+        content.update(part)
+    return f"resp_{content.hexdigest()}{secrets.token_hex(16)}"
+
+
+def tag_of(response_id: str) -> str:
+    """The cache tag of a response, or "" if this is no response's id."""
+    return found[1] if (found := RESPONSE_ID.fullmatch(response_id)) else ""
+
+
+def with_response_tags(
+    retention: Retention, response_id: str, history: Sequence[StoredItem]
+) -> Retention:
+    """Deleting any response of the conversation erases the text, and keeps later turns off disk."""
+    origins = {item.origin for item in history if item.origin}
+    if retention.cache == "disk" and any(origin.deleted for origin in origins):
+        retention = replace(retention, cache="memory")
+    tags = {tag_of(response_id), *(origin.tag for origin in origins)}
+    return replace(retention, tags=retention.tags | tags)
 
 
 def expand_item(item: StoredItem) -> Json:

@@ -26,9 +26,9 @@ SPECIAL_TOKEN_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
 EXTENSIONS = (
     *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
     *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
-    *("n_indent", "t_max_predict_ms", "truncate"),
+    *("n_indent", "t_max_predict_ms", "truncate", "cache_prompt", "store"),
 )
-"""Fields that vLLM or llama-server add to OpenAI's API. If one is refused, a retry omits all."""
+"""Fields that not every server of OpenAI's API takes. If one is refused, a retry omits all."""
 GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
 MOVED = "(attached below)"
 CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
@@ -65,6 +65,8 @@ def build_body(request: ChatRequest, model: str) -> Json:
         "chat_template_kwargs": {**request.template_kwargs, **thinking} or None,
         "truncation": "auto" if request.truncate else None,
         "cache_salt": request.cache_salt or None,
+        "store": None if request.retention.cache == "disk" else False,
+        "cache_prompt": False if request.retention.cache == "none" else None,
     }
     if raw := request.raw:
         if request.logprobs is not None:

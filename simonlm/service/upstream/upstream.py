@@ -183,8 +183,10 @@ class Upstream(Target):
         path = "completions" if request.raw else "chat/completions"
         warnings: list[str] = []
         parser: StreamParser | None = None
+        # An erasure here doesn't reach the upstream's disk, so tagged text should stay off it.
+        no_store = request.retention.cache != "disk" or bool(request.retention.tags)
         while True:
-            async with self._post(path, body, request.via, warnings) as response:
+            async with self._post(path, body, request.via, warnings, no_store) as response:
                 if not parser:
                     parser = StreamParser(request)
                     yield Started(self.name, 0)
@@ -252,13 +254,20 @@ class Upstream(Target):
 
     @asynccontextmanager
     async def _post(
-        self, path: str, body: Json, via: tuple[str, ...], warnings: list[str]
+        self,
+        path: str,
+        body: Json,
+        via: tuple[str, ...],
+        warnings: list[str],
+        no_store: bool = False,
     ) -> AsyncIterator[httpx2.Response]:
         """Yield a successful response. A failure inside the block becomes a `SimonError`.
 
         If the upstream refuses an extension field, remove them all from `body`, warn and retry.
         """
         headers = self._headers(via) | {"Content-Type": "application/json"}
+        if no_store:  # Unlike a field, a header is refused by no server.
+            headers["Cache-Control"] = "no-store"
         send = partial(self._send, "POST", path, body, headers)
         self._backoff.restart_delay()
         async with self._translate_errors(), AsyncExitStack() as stack:

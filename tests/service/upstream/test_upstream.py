@@ -14,7 +14,7 @@ import pytest
 from simonlm.api.replies import gather
 from simonlm.errors import BadRequest, SearchFailed, Unavailable, UpstreamError
 from simonlm.queries import Count, Detokenize, Embed, Tokenize
-from simonlm.request import ChatRequest, Constraint, Message
+from simonlm.request import ChatRequest, Constraint, Message, Retention
 from simonlm.service.search import WebSearch
 from simonlm.service.service import Service
 from simonlm.service.upstream import http_client, stream_parser, upstream
@@ -358,3 +358,12 @@ def test_an_oversized_or_malformed_searxng_response_is_refused(far, reply, messa
     far.reply = reply
     with pytest.raises(SearchFailed, match=message):
         asyncio.run(WebSearch(Settings(searxng_url=far.url)).results("q"))
+
+
+def test_the_wish_not_to_be_stored_is_passed_on_unless_the_upstream_refuses_it(far):
+    chat(retention=Retention("none"))
+    assert (far.bodies[-1]["store"], far.bodies[-1]["cache_prompt"]) == (False, False)
+    refusal = as_json({"error": {"message": 'Unknown name "store": Cannot find field.'}}, 400)
+    far.reply = lambda body: refusal if "store" in body else saying()
+    assert not chat(retention=Retention(tags=frozenset("a"))).done.warnings
+    assert "without `store`" in chat(retention=Retention("memory")).done.warnings[0]

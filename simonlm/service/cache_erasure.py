@@ -1,0 +1,22 @@
+"""The server's part in erasing and expiring cached prefixes. It needs no model to be loaded."""
+
+import asyncio
+from collections.abc import Iterable
+
+from simonlm.engine import prefix_folder
+from simonlm.engine.erasure_log import tag_keys
+from simonlm.settings import Settings
+
+EXPIRY_CHECK_SECONDS = 30
+
+
+async def erase_tags(tags: Iterable[str], settings: Settings) -> int:
+    """Erase the text of the requests with any of these tags. Returns how many files held it."""
+    return await asyncio.to_thread(prefix_folder.erase, settings.cache_dir, tag_keys(tags))
+
+
+async def expire_periodically(settings: Settings) -> None:
+    """This runs even if the disk cache is off, since it may have been on before."""
+    while True:
+        await asyncio.to_thread(prefix_folder.remove_expired, settings.cache_dir)
+        await asyncio.sleep(EXPIRY_CHECK_SECONDS)
