@@ -9,6 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from scripts.pictures import drawn, saved
+from tests.support.cached_text import CachedText, long_text, new_password
+from tests.support.server import free_port, wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -278,3 +280,37 @@ def test_two_edits_outlive_a_reload_and_one_drops_its_file(tab, model):
     tab.keyboard.press("Enter")
     expect(tab.texts).to_have_text(["Uno", "Hello."])
     assert model.last_texts == ["Uno"]
+
+
+def test_erasing_a_conversation_takes_its_text_off_the_servers_disk(
+    visit, serve, smollm2, tmp_path
+):
+    def erase(password):
+        tab.show_options(long_text(password)[:80].strip())
+        tab.button("Delete").click()
+        expect(tab.locator("#bin")).to_be_visible()
+        if not tab.button("Erase these for good").is_visible():
+            tab.locator("#bin summary").click()
+        tab.once("dialog", lambda dialog: dialog.accept())
+        tab.button("Erase these for good").click()
+        expect(tab.locator("#bin")).to_be_hidden()
+
+    flags = smollm2, "--max-tokens=4", f"--port={free_port()}"
+    server = serve(*flags).ready()
+    on_disk, tab = CachedText(server, tmp_path / "cache"), visit(server).ready()
+    passwords = first, second, _ = [new_password() for _ in range(3)]
+    for password in passwords:
+        tab.ask(long_text(password))
+        tab.ask("Thanks.")
+        tab.new_chat()
+    wait_until(lambda: all(password in on_disk for password in passwords))
+    erase(first)
+    wait_until(lambda: first not in on_disk)
+    server.stop()
+    assert [password in on_disk for password in passwords] == [False, True, True]
+
+    erase(second)
+    tab.close()
+    visit(serve(*flags).ready(), beside=tab)
+    wait_until(lambda: second not in on_disk)
+    assert [password in on_disk for password in passwords] == [False, False, True]

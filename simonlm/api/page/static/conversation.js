@@ -1,6 +1,7 @@
 // A conversation is a tree of messages, in which an edit or a regenerated reply is a new sibling.
 // The chat's `selected` maps a parent's id to the child that is shown; "" stands for the root.
 
+import * as erasures from "./erasures.js";
 import { blankChat } from "./formats.js";
 import * as store from "./store.js";
 
@@ -96,8 +97,11 @@ export function eraseExpired() {
 }
 
 async function eraseWhere(isDue) {
-  const due = [...store.chats.values()].filter(isDue);
-  if (due.length) await store.erase(due.map(({ id }) => id));
+  const due = [...store.chats.values()].filter(isDue).map(({ id }) => id);
+  if (!due.length) return;
+  due.filter((id) => store.messagesOf(id).length).forEach(erasures.add);
+  erasures.send().catch(() => {}); // Each poll tries again, and shows the error.
+  await store.erase(due);
 }
 
 // A system prompt counts only if it was `prompted` here, not taken over from another chat.

@@ -3,6 +3,7 @@
 import * as composer from "./composer.js";
 import * as conversation from "./conversation.js";
 import { $, button, element, rebuild, setText } from "./dom.js";
+import * as erasures from "./erasures.js";
 import * as models from "./models.js";
 import { inProgress } from "./replies.js";
 import { access, askForKey } from "./server.js";
@@ -44,7 +45,7 @@ function banner(text, control) {
 }
 
 async function poll(options = { quiet: true }) {
-  serverProblem = await models.refresh(options).then(() => "", (error) => error.message);
+  serverProblem = await models.refresh(options).then(erasures.send).then(() => "", (error) => error.message);
   requestRender();
 }
 

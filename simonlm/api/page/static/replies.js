@@ -1,6 +1,7 @@
 // Asking for replies. Each conversation has at most one in progress, which goes on while another is open.
 
 import * as conversation from "./conversation.js";
+import { tagOf } from "./erasures.js";
 import { contentPart } from "./files.js";
 import { call, chunks } from "./server.js";
 import * as store from "./store.js";
@@ -75,6 +76,7 @@ async function requestFor(chat, question) {
     temperature: chat.temperature,
     max_tokens: chat.maxTokens,
     truncation: "auto",
+    cache_tag: tagOf(chat.id),
     stream: true,
     stream_options: { include_usage: true },
     return_progress: true,
