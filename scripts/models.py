@@ -20,6 +20,7 @@ MINILM = ModelEntry(repo="sentence-transformers/all-MiniLM-L6-v2", quant="F16")
 MULTILINGUAL_MINILM = ModelEntry(
     repo="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", quant="Q8_0"
 )
+E5 = ModelEntry(repo="intfloat/e5-small-v2", quant="F16")
 MS_MARCO = ModelEntry(repo="cross-encoder/ms-marco-MiniLM-L6-v2", quant="F16")
 
 

@@ -1,5 +1,10 @@
 """Failures that a user can act on. Each message names the cause and the next step."""
 
+NOT_A_NUMBER = (
+    "the model's output is not a number, so its GGUF or an adapter is damaged; "
+    "download or convert it again"
+)
+
 
 class SimonError(Exception):
     status = 500

@@ -1,9 +1,10 @@
-"""A BERT cross-encoder in numpy, on the original weights. It shares no code with the product."""
+"""A BERT cross-encoder in numpy, which shares no code with the product, and altered GGUFs."""
 
 import json
 import math
 import re
 
+import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -60,3 +61,19 @@ class CrossEncoder:
         return (
             x * self._weights[f"{name}.LayerNorm.weight"] + self._weights[f"{name}.LayerNorm.bias"]
         )
+
+
+def rewritten(source, target, without):
+    """Copy a BERT's GGUF, except the keys and tensors whose names match a pattern."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, "bert")
+    for key, field in reader.fields.items():
+        if not re.search(rf"^GGUF\.|^general\.architecture|{without}", key):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if not re.search(without, tensor.name):
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -41,6 +41,8 @@ class Tokenizer:
     adds_space: bool | None = None
     charsmap: bytes = b""
     """A Unigram tokenizer's normalisation rules, as SentencePiece compiles them."""
+    normalizer: dict[str, bool] = field(default_factory=dict)
+    """The normaliser's switches, by their GGUF keys."""
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model(self.kind)
@@ -56,6 +58,8 @@ class Tokenizer:
             writer.add_remove_extra_whitespaces(True)
         if self.kind in ("bert", "t5"):
             writer.add_token_type_count(2)
+        for key, value in self.normalizer.items():
+            writer.add_bool(key, value)
         self.special.add_to_gguf(writer, quiet=True)
 
 
@@ -74,8 +78,9 @@ def read_tokenizer(folder: Path, size: int) -> Tokenizer:
         return _unigram(folder, spec, size)
     vocab = {i: (text, TokenType.NORMAL, 0.0) for text, i in dict(model["vocab"]).items()}
     if model.get("type") == "WordPiece":
-        tokens = _word_pieces(spec, _with_added(vocab, folder, spec, size))
-        return Tokenizer("bert", "bert-bge", tokens, gguf.SpecialVocab(folder))
+        tokens = _word_pieces(_with_added(vocab, folder, spec, size))
+        special, normalizer = gguf.SpecialVocab(folder), _bert_normalizer(spec)
+        return Tokenizer("bert", "bert-bge", tokens, special, normalizer=normalizer)
     pre_tokenizer = _pre_tokenizer_name(spec)
     special = gguf.SpecialVocab(folder, load_merges=True)
     if not special.add_special_token.get("bos"):
@@ -141,10 +146,21 @@ def _unigram(folder: Path, spec: Json, size: int) -> Tokenizer:
     return Tokenizer("t5", "default", tokens, gguf.SpecialVocab(folder), True, charsmap)
 
 
-def _word_pieces(spec: Json, tokens: list[Token]) -> list[Token]:
+def _bert_normalizer(spec: Json) -> dict[str, bool]:
+    normalizer = spec.get("normalizer") or {}
+    steps = [step.get("type", "none") for step in (normalizer, spec.get("pre_tokenizer") or {})]
+    if steps != ["BertNormalizer", "BertPreTokenizer"]:
+        raise unsupported(f"this tokenizer (WordPiece, {', '.join(steps)})")
+    lowercase, strips = normalizer.get("lowercase", True), normalizer.get("strip_accents")
+    return {
+        "tokenizer.ggml.normalizer.lowercase": lowercase,
+        "tokenizer.ggml.normalizer.strip_accents": lowercase if strips is None else strips,
+        "simonlm.normalizer.handle_chinese_chars": normalizer.get("handle_chinese_chars", True),
+    }
+
+
+def _word_pieces(tokens: list[Token]) -> list[Token]:
     """BERT marks a piece that continues a word with ##. llama.cpp marks a first piece with ▁."""
-    if not (spec.get("normalizer") or {}).get("lowercase"):
-        raise unsupported("a cased WordPiece tokenizer")
 
     def marked(text: str) -> str:
         return text[2:] if text.startswith("##") else "▁" + text

@@ -11,9 +11,10 @@ from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.header import POOLING_RANK
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.llama.model import Weights
+from simonlm.engine.llama.vocabulary import LlamaVocabulary
 from simonlm.engine.memory_plan import DEFAULT_ENCODER_CONTEXT
 from simonlm.engine.options import EngineOptions
-from simonlm.errors import ModelError
+from simonlm.errors import NOT_A_NUMBER, ModelError
 
 MAX_SLOTS = 64
 POOLING_FROM_GGUF = -1  # llama_pooling_type
@@ -38,6 +39,12 @@ class Encoder(Weights):
         self.adapters.apply(self._context)
         self._batch = Batch(self.n_ctx)
 
+    def _read_vocabulary(self, path: Path) -> LlamaVocabulary:
+        # This import loads the `tokenizers` library, which a chat model's process doesn't need.
+        from simonlm.engine.llama.encoder_vocabulary import encoder_vocabulary
+
+        return encoder_vocabulary(self.handle, path, self.metadata)
+
     def set_threads(self, count: int) -> None:
         self._llama.llama_set_n_threads(self._context, count, count)
 
@@ -54,7 +61,10 @@ class Encoder(Weights):
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
         pooled = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(count))
-        return np.stack([np.ctypeslib.as_array(each, (width,)) for each in pooled])
+        rows = np.stack([np.ctypeslib.as_array(each, (width,)) for each in pooled])
+        if not np.isfinite(rows).all():
+            raise ModelError(NOT_A_NUMBER)
+        return rows
 
 
 class Embedder(Encoder):

@@ -19,6 +19,7 @@ from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 ARRAY, STRING = 9, 8  # gguf_type
+BYTE_TYPES = (0, 1)
 INTEGER_TYPES = {
     2: ctypes.c_uint16,
     4: ctypes.c_uint32,
@@ -106,6 +107,12 @@ def read_projector_type(path: Path) -> str:
         return header.text("clip.projector_type") or header.text("clip.vision.projector_type")
 
 
+def read_charsmap(path: Path) -> bytes:
+    """A Unigram tokenizer's normalisation rules, as SentencePiece compiles them."""
+    with _open_header(Path(split_files(str(path))[0])) as header:
+        return header.byte_array("tokenizer.ggml.precompiled_charsmap")
+
+
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
     """A value that changes when any file of the GGUF is replaced. It is empty if one is missing."""
     try:
@@ -143,6 +150,15 @@ class _Header:
         address = self._get("arr_data" if is_array else "val_data", c_void_p, index)
         count = self._get("arr_n", c_size_t, index) if is_array else 1
         return list((ctype * count).from_address(address)) if count else []
+
+    def byte_array(self, key: str) -> bytes:
+        index = self._find(key)
+        if index < 0 or self._get("kv_type", c_int, index) != ARRAY:
+            return b""
+        if self._get("arr_type", c_int, index) not in BYTE_TYPES:
+            return b""
+        size = self._get("arr_n", c_size_t, index)
+        return ctypes.string_at(self._get("arr_data", c_void_p, index), size) if size else b""
 
     def tensors(self, field: Literal["tensor_size", "tensor_offset"]) -> dict[bytes, int]:
         return {

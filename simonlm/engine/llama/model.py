@@ -56,7 +56,7 @@ class Weights:
         self.handle = self._loader.model
         self.adapters = Adapters(self.handle, options.lora)
         self.metadata: dict[str, str] = self._loader.gguf_metadata
-        self.vocabulary = LlamaVocabulary(self.handle)
+        self.vocabulary = self._read_vocabulary(path)
         device = " + ".join(gpu.name for gpu in gpus) if config.gpu_layers else "the CPU"
         n_cpu_moe = len(config.cpu_experts)
         experts = f" ({n_cpu_moe} without their experts)" if n_cpu_moe else ""
@@ -71,6 +71,9 @@ class Weights:
 
     def close(self) -> None:
         self._loader.close()
+
+    def _read_vocabulary(self, path: Path) -> LlamaVocabulary:
+        return LlamaVocabulary(self.handle)
 
 
 class Model(Weights):

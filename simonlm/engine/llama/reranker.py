@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simonlm.engine.llama.embedder import Encoder
-from simonlm.engine.llama.header import POOLING_RANK
+from simonlm.engine.llama.header import POOLING_RANK, split_files, tensor_offsets
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
 MAX_LOGIT = 700  # `math.exp` overflows a little above this.
+HEAD_TENSORS = {b"cls.weight", b"cls.output.weight"}
 
 
 class Pair(NamedTuple):
@@ -28,6 +29,13 @@ class Reranker(Encoder):
         if "bert" not in self.info.architecture or llama.llama_model_n_cls_out(self.handle) != 1:
             raise ModelError(
                 f"{path} is not a cross-encoder with one score; use ms-marco-minilm-l6-v2"
+            )
+        tensors = {name for part in split_files(str(path)) for name in tensor_offsets(Path(part))}
+        if not tensors >= HEAD_TENSORS:  # llama.cpp would run what there is of the head.
+            raise ModelError(
+                f"{path} lacks its pooler or its classifier, so its scores would be wrong. "
+                "llama.cpp's converter drops a BERT's pooler; name the model's original "
+                "repository of safetensors, which is converted here, or use ms-marco-minilm-l6-v2"
             )
         vocabulary = llama.llama_model_get_vocab(self.handle)
         # RoBERTa's tokenizer both ends the query and begins the document with a separator.

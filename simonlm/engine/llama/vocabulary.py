@@ -96,7 +96,7 @@ class LlamaVocabulary:
         return str(self._llama.llama_vocab_get_text(self._handle, token).decode(errors="replace"))
 
     def _detect_space_prefix(self) -> bool:
-        return b"".join(map(self.piece, self.encode("\n"))).startswith(b" ")
+        return b"".join(map(self.piece, self._encode("\n", True))).startswith(b" ")
 
 
 def _encode_in_chunks(
