@@ -38,19 +38,39 @@ class Detokenize:
 
 
 @dataclass(frozen=True)
+class EncoderOptions:
+    """What embedding and reranking have in common."""
+
+    truncate: bool = False
+    """Whether to cut an input that is too long, with a warning. Otherwise it is an error."""
+    max_tokens: float | None = None
+    """The length to cut to, special tokens included, if the model's own is not less."""
+    keeps_end: bool = False
+    """Whether a cut takes an input's start."""
+    keep_alive: float | None = None
+
+
+@dataclass(frozen=True)
 class Embed:
     """The answer is an `Embedded`. Each input is a text or token ids."""
 
     inputs: tuple[str | tuple[int, ...], ...]
-    truncate: bool = False
-    """Whether to cut an input that is too long, with a warning. Otherwise it is an error."""
-    keep_alive: float | None = None
+    options: EncoderOptions = EncoderOptions()
+    normalize: bool = True
+    add_special: bool = True
+    prompt_name: str = ""
+    """What kind of text the inputs are, such as `query`, in the client's own word."""
+    instruction: str = ""
+    param: str = "input"
+    prompt_param: str = "input_type"
+    """The request's fields for `inputs` and `prompt_name`, which errors and warnings name."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Embedded:
     vectors: list[bytes]
-    """One L2-normalised vector for each input, as little-endian float32."""
+    """One vector for each input, as little-endian float32. With `normalize`, its length is 1."""
     tokens: int
 
 
@@ -60,10 +80,13 @@ class Rerank:
 
     query: str
     documents: tuple[str, ...]
-    truncate: bool = False
+    options: EncoderOptions = EncoderOptions()
     max_document_tokens: int | None = None
+    max_query_tokens: int | None = None
+    instruction: str = ""
     param: str = "documents"
     """The request's field for the documents, which errors and warnings name."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     advice = "chat is POST /v1/chat/completions, so an OpenAI client's base URL ends in /v1"
     if path.startswith("/api/"):
         advice = "Ollama's chat is POST /api/chat"
+    if "embed" in path:
+        advice = "embeddings are POST /v1/embeddings"
     unknown = NotFound(
         f"there is no {request.method} {path:.200}; {advice}. /docs lists the routes"
     )

@@ -174,9 +174,10 @@ def _llama_server_timings(done: events.Done) -> dict[str, float]:
     return fields
 
 
-def warnings_header(answer: Answer) -> dict[str, str]:
-    text = _header_text(" | ".join(answer.warnings)[:2000])
-    return {WARNINGS_HEADER: text} if text else {}
+def answer_headers(answer: Answer) -> dict[str, str]:
+    """A reply that is a bare list has no other place for its model and its warnings."""
+    found = {MODEL_HEADER: answer.model, WARNINGS_HEADER: " | ".join(answer.warnings)[:2000]}
+    return {name: _header_text(text) for name, text in found.items() if text}
 
 
 def warnings_field(result: events.Done | Answer) -> dict[str, Any]:

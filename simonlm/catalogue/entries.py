@@ -48,6 +48,8 @@ LOAD_KEYS = (
         "warm",
         "tool_loop_limit",
         "temperature_cap",
+        "prompts",
+        "input_type",
         "mmproj",
         "image_max_tokens",
         "draft",
@@ -127,6 +129,10 @@ class ModelEntry(SamplingKeys, frozen=True):
     """A file's path or, if it is relative and the entry has a `repo`, a file in that."""
     image_max_tokens: int | None = Field(None, ge=1)
     draft: str = ""
+    prompts: dict[str, str] = {}
+    """What an embedder puts before each kind of text, such as `query` and `passage`."""
+    input_type: str = ""
+    """The kind of a text whose request doesn't say."""
 
     def loads_like(self, other: Self) -> bool:
         return all(getattr(self, key) == getattr(other, key) for key in LOAD_KEYS)

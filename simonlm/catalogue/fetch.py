@@ -28,6 +28,7 @@ METADATA_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "merges.txt"),
     *("config.json", "generation_config.json", "model.safetensors.index.json"),
     *("modules.json", "1_Pooling/config.json", "tokenizer.model", "added_tokens.json"),
+    "config_sentence_transformers.json",
 )
 VISION_FILES = ("preprocessor_config.json",)
 """These are downloaded too, but aren't part of a converted folder's version."""

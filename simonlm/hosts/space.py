@@ -30,7 +30,7 @@ REASONING_METADATA: Any = {"title": "Reasoning", "status": "done"}
 API_PATHS = re.compile(
     r"/+(v1/.*|health|metrics|web-search|(de)?tokenize|docs|openapi\.json|static-offline-docs/.*"
     r"|api/(chat|generate|embed|embeddings|tags|show|ps|version)"
-    r"|(v2/)?rerank|completion|infill|cache/erase|apply-template|props)/*"
+    r"|(v2/)?rerank|reranking|embeddings?|completion|infill|cache/erase|apply-template|props)/*"
 )
 
 

@@ -83,7 +83,7 @@ class LocalTarget(Target):
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
         if isinstance(query, Embed | Rerank) and not (self.ready or self.skip_reason):
             await self._wait_for_small_download()
-        keep_alive = query.keep_alive if isinstance(query, Embed) else None
+        keep_alive = query.options.keep_alive if isinstance(query, Embed | Rerank) else None
         async with self._pool.lease(self.name, None, keep_alive) as worker:
             return await worker.ask(query)
 

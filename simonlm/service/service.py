@@ -175,6 +175,7 @@ class Service:
             answer = await route_query(route, query, via)
             record.model = answer.model
             extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
+            extra += query.warnings if isinstance(query, Embed | Rerank) else ()
             return replace(answer, warnings=extra + answer.warnings)
 
     def name_for(self, model: str | None, route: str) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate
 from typing import TypeVar
 
+from simonlm.catalogue.prompts import Prompts
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.errors import BadRequest, SimonError
@@ -14,7 +15,13 @@ from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Ranked, 
 from simonlm.request import ChatRequest
 from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import Executors, client_error, executor_for
-from simonlm.worker.messages import HEARTBEAT_SECONDS, Heartbeat, StepOutputs, ThreadShare
+from simonlm.worker.messages import (
+    HEARTBEAT_SECONDS,
+    Heartbeat,
+    LoadRequest,
+    StepOutputs,
+    ThreadShare,
+)
 from simonlm.worker.token_queries import answer_token_query
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
@@ -25,9 +32,13 @@ Result = TypeVar("Result")
 
 class EmbeddingRunner:
     def __init__(
-        self, model: Embedder | Reranker, name: str, send: Callable[[StepOutputs | Heartbeat], None]
+        self,
+        model: Embedder | Reranker,
+        load: LoadRequest,
+        send: Callable[[StepOutputs | Heartbeat], None],
     ) -> None:
-        self._model, self._name, self._send = model, name, send
+        self._model, self._name, self._send = model, load.name, send
+        self._prompts = Prompts.of(load.name, load.entry, model.metadata)
         self._ready_jobs: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._share = ThreadShare()
         self._executors = Executors()
@@ -90,11 +101,14 @@ class EmbeddingRunner:
                 self._ready_jobs.put(job)
 
     def _batches_for(self, request: ChatRequest | Query) -> Iterator[Answer | None]:
-        model, inputs = self._model, EncoderInputs(self._model, self._name)
+        model = self._model
         if isinstance(request, Embed) and isinstance(model, Embedder):
-            texts = inputs.texts(request)
-            return self._run(model.embed, texts, list(map(len, texts)), Embedded, inputs.warnings)
+            inputs = EncoderInputs(model, self._name, request.options)
+            texts = inputs.texts(request, self._prompts)
+            embed = partial(model.embed, normalize=request.normalize)
+            return self._run(embed, texts, list(map(len, texts)), Embedded, inputs.warnings)
         if isinstance(request, Rerank) and isinstance(model, Reranker):
+            inputs = EncoderInputs(model, self._name, request.options)
             pairs = inputs.pairs(request, model)
             lengths = [len(pair.tokens) for pair in pairs]
             return self._run(model.score, pairs, lengths, Ranked, inputs.warnings)

@@ -44,7 +44,7 @@ def load_runner(
         encoder = (Reranker if info.reranks else Embedder)(load.path, load.options)
         log.info("Loaded %s on %s, n_ctx %d", load.name, encoder.placement, encoder.n_ctx)
         config = replace(encoder.config, n_ctx=encoder.n_ctx)
-        return EmbeddingRunner(encoder, load.name, send), config
+        return EmbeddingRunner(encoder, load, send), config
     model = Model(load.path, load.options)
     config, draft = model.config, load_draft(load, model)
     runner = Runner(model, load, send, sandbox, draft)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from scripts import models
-from tests.support.bert import CrossEncoder
+from tests.support.bert import Bert
 from tests.support.upstream import UpstreamStandIn, as_json
 
 QUERY = "How many people live in Berlin?"
@@ -24,7 +24,7 @@ def rerank(server, path="/v1/rerank", **fields):
 
 
 def test_scores_match_an_independent_forward_pass(apps_server):
-    oracle = CrossEncoder(models.safetensors(models.MS_MARCO))
+    oracle = Bert(models.safetensors(models.MS_MARCO))
     expected = np.array([oracle.logit(QUERY, document) for document in DOCUMENTS])
     rows = rerank(apps_server, "/rerank", texts=DOCUMENTS, raw_scores=True, return_text=True).json()
     assert [row["index"] for row in rows] == np.argsort(-expected).tolist()

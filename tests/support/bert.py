@@ -1,4 +1,4 @@
-"""A BERT cross-encoder in numpy, which shares no code with the product, and altered GGUFs."""
+"""A BERT in numpy, which shares no code with the product, and altered GGUFs."""
 
 import json
 import math
@@ -9,29 +9,36 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-class CrossEncoder:
+class Bert:
     def __init__(self, folder):
-        self._weights = load_file(folder / "model.safetensors")
+        weights = load_file(folder / "model.safetensors").items()
+        self._weights = {name.removeprefix("bert."): value for name, value in weights}
         self._config = json.loads((folder / "config.json").read_text())
         self._vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
 
     def logit(self, query, document):
-        first, second = ["[CLS]", *self._pieces(query), "[SEP]"], [*self._pieces(document), "[SEP]"]
+        x = self._states(
+            ["[CLS]", *self._pieces(query), "[SEP]"], [*self._pieces(document), "[SEP]"]
+        )
+        return self._linear(np.tanh(self._linear(x[0], "pooler.dense")), "classifier").item()
+
+    def mean(self, text):
+        return self._states(["[CLS]", *self._pieces(text), "[SEP]"], []).mean(axis=0)
+
+    def _states(self, first, second):
         ids = [self._vocabulary[piece] for piece in first + second]
         types = [0] * len(first) + [1] * len(second)
         tables = {"word": ids, "position": range(len(ids)), "token_type": types}
-        x = sum(
-            self._weights[f"bert.embeddings.{n}_embeddings.weight"][i] for n, i in tables.items()
-        )
-        x = self._norm(x, "bert.embeddings")
+        x = sum(self._weights[f"embeddings.{n}_embeddings.weight"][i] for n, i in tables.items())
+        x = self._norm(x, "embeddings")
         for number in range(self._config["num_hidden_layers"]):
-            layer = f"bert.encoder.layer.{number}"
+            layer = f"encoder.layer.{number}"
             x = x + self._linear(self._attend(x, layer), f"{layer}.attention.output.dense")
             x = self._norm(x, f"{layer}.attention.output")
             inner = self._linear(x, f"{layer}.intermediate.dense")
             inner = inner * (1 + np.vectorize(math.erf)(inner / math.sqrt(2))) / 2
             x = self._norm(x + self._linear(inner, f"{layer}.output.dense"), f"{layer}.output")
-        return self._linear(np.tanh(self._linear(x[0], "bert.pooler.dense")), "classifier").item()
+        return x
 
     def _pieces(self, text):
         """WordPiece, for ASCII text."""

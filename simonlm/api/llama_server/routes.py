@@ -21,6 +21,7 @@ from simonlm.api.llama_server.completion import (
 )
 from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import WireTool, to_tools, with_search_tool
+from simonlm.api.vectors import EmbeddingFields
 from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.queries import Render
 from simonlm.request import ChatRequest, Json
@@ -28,7 +29,7 @@ from simonlm.service.service import Service
 from simonlm.settings import Settings
 from simonlm.wire import Many, Wire
 
-PATHS = ("/completion", "/infill", "/apply-template", "/props")
+PATHS = ("/completion", "/infill", "/embedding", "/apply-template", "/props")
 describe = partial(openapi.describe, Json | list[Json], error=Json)
 
 
@@ -63,6 +64,15 @@ def llama_server_routes(service: Service, settings: Settings) -> APIRouter:
     async def infill(http: Request) -> Response:
         """The code that goes between a prefix and a suffix."""
         return await complete(http, InfillBody)
+
+    @router.post("/embeddings", include_in_schema=False)
+    @router.post("/embedding", **describe(EmbeddingFields))
+    async def embedding(http: Request) -> Response:
+        """A list that holds one vector, for each text in `content`."""
+        body, query = await read_body(http, EmbeddingFields, settings, lambda b: (b, b.to_query()))
+        answer = await replies.ask(http, query, body.model, service)
+        rows = [{"index": n, "embedding": [each]} for n, each in enumerate(body.vectors(answer))]
+        return json_response(rows, replies.answer_headers(answer))
 
     @router.post("/apply-template", **describe(TemplateBody))
     async def apply_template(http: Request) -> Response:

@@ -7,10 +7,11 @@ from pydantic import AliasChoices, Field, model_validator
 
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import media_warnings, ollama_images, typed_search_query
+from simonlm.api.field_table import EMBEDDING
 from simonlm.api.fields import ExtensionFields, KeepAlive
 from simonlm.api.messages import WireCall, WireMessage, to_messages, user_turns
 from simonlm.api.tools import WireTool, to_tools
-from simonlm.api.vectors import embed_query
+from simonlm.api.vectors import INPUT_NAMES, EmbeddingFields, Inputs
 from simonlm.errors import BadRequest
 from simonlm.queries import Embed
 from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling
@@ -135,21 +136,26 @@ class GenerateBody(GenerationBody):
         return self._request((*system, Message("user", self.prompt, attachments=images)))
 
 
-class EmbedBody(RunBody):
-    input: str | Many[str] = ""
-    dimensions: int = Field(0, ge=0)
+class EmbedBody(ModelBody, EmbeddingFields):
+    options: Json = Field({})
 
-    def to_query(self) -> Embed | None:
+    def to_query_or_load(self) -> Embed | None:
         """None if there is nothing to embed, which asks for a load or an unload."""
         if not self.input:
+            self.warnings(EMBEDDING)  # It refuses an input that we can't embed, such as `images`.
             return None
-        texts = [self.input] if isinstance(self.input, str) else self.input
         # Unlike OpenAI, Ollama embeds an empty text in a list. A space makes no token either.
-        return embed_query([text or " " for text in texts], self.truncate, self.keep_alive)
+        self.input = [given or " " for given in self.input]
+        return self.to_query(truncates_by_default=True)
 
 
 class OneEmbeddingBody(EmbedBody):
-    input: str = Field("", alias="prompt")
+    input: Inputs = Field([], validation_alias=AliasChoices("prompt", *INPUT_NAMES))
+
+    def to_query_or_load(self) -> Embed | None:
+        if len(self.input) > 1:
+            raise BadRequest("`prompt` is one text; send several to /api/embed", "prompt")
+        return super().to_query_or_load()
 
 
 def _identify_calls(messages: list[OllamaMessage]) -> None:

@@ -24,7 +24,6 @@ from simonlm.api.ollama.request import (
     PullBody,
     RunBody,
 )
-from simonlm.api.vectors import as_floats, shortened
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import NotOffered, SimonError, UnknownModel
@@ -48,7 +47,9 @@ describe = partial(openapi.describe, Json, error=openapi.OllamaError)
 def ollama_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["Ollama"])
 
-    async def load_or_unload(http: Request, body: RunBody, name: str) -> tuple[str, str]:
+    async def load_or_unload(
+        http: Request, body: RunBody | EmbedBody, name: str
+    ) -> tuple[str, str]:
         """Returns the model's name, and what was done."""
         if body.keep_alive == 0:
             return (await service.unload(name)).name, "unload"
@@ -66,16 +67,15 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
 
     async def embed_texts(http: Request, kind: type[EmbedBody]) -> Json:
         began = time.monotonic()
-        body, query = await read_body(http, kind, settings, lambda b: (b, b.to_query()))
+        body, query = await read_body(http, kind, settings, lambda b: (b, b.to_query_or_load()))
         if not query:
             name, _ = await load_or_unload(http, body, service.name_for(body.model, EMBEDDINGS))
             return {"model": name, "embeddings": []}
         answer = await replies.ask(http, query, body.model, service)
         assert isinstance(answer.value, Embedded)
-        vectors = shortened(answer.value.vectors, body.dimensions or None)
         return {
             "model": answer.model,
-            "embeddings": [partial(as_floats, vector) for vector in vectors],
+            "embeddings": body.vectors(answer),
             "total_duration": nanoseconds(1000 * (time.monotonic() - began)),
             "prompt_eval_count": answer.value.tokens,
             **replies.warnings_field(answer),

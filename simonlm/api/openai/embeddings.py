@@ -1,39 +1,16 @@
 """The body and the reply of `POST /v1/embeddings`."""
 
-import base64
-from functools import partial
-from typing import Literal
-
-from pydantic import Field
-
-from simonlm.api.openai.completions import Prompt, prompts_in
-from simonlm.api.vectors import LazyVector, Truncate, as_floats, embed_query, shortened
-from simonlm.queries import Answer, Embed, Embedded
+from simonlm.api.vectors import EmbeddingFields
+from simonlm.queries import Answer, Embedded
 from simonlm.request import Json
-from simonlm.wire import Many, Wire
 
 
-class EmbeddingsBody(Wire):
-    input: Prompt | Many[Prompt]
-    model: str | None = None
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
-    truncate: Truncate = False
-
-    def to_query(self) -> Embed:
-        return embed_query(prompts_in(self.input), self.truncate)
-
+class EmbeddingsBody(EmbeddingFields):
     def reply(self, answer: Answer) -> Json:
-        embedded = answer.value
-        assert isinstance(embedded, Embedded)
+        assert isinstance(answer.value, Embedded)
         data = [
-            {"object": "embedding", "index": index, "embedding": partial(self._encoded, vector)}
-            for index, vector in enumerate(shortened(embedded.vectors, self.dimensions))
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(self.vectors(answer))
         ]
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], embedded.tokens)
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], answer.value.tokens)
         return {"object": "list", "model": answer.model, "data": data, "usage": usage}
-
-    def _encoded(self, vector: LazyVector) -> str | tuple[float, ...]:
-        if self.encoding_format == "base64":
-            return base64.b64encode(vector()).decode()
-        return as_floats(vector)

@@ -58,7 +58,8 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
         """A vector of unit length for each text."""
         body, query = await read_body(http, EmbeddingsBody, settings, lambda b: (b, b.to_query()))
         answer = await replies.ask(http, query, body.model, service)
-        return json_response(body.reply(answer) | replies.warnings_field(answer))
+        reply = body.reply(answer) | replies.warnings_field(answer)
+        return json_response(reply, replies.answer_headers(answer))
 
     @router.get("/models", **openapi.describe(openapi.Models))
     async def list_models(hidden: str = "") -> Response:

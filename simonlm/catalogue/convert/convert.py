@@ -3,10 +3,12 @@
 import json
 import logging
 import shutil
+from collections import ChainMap
 from contextlib import suppress
 from pathlib import Path
 
 import gguf
+from pydantic import BaseModel
 
 from simonlm.catalogue.convert import architectures
 from simonlm.catalogue.convert.architectures import Architecture, Config, read_config, read_pooling
@@ -15,6 +17,7 @@ from simonlm.catalogue.convert.tokenizer import Tokenizer, read_tokenizer
 from simonlm.catalogue.convert.vision import read_vision_config
 from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.catalogue.hub import require_space
+from simonlm.catalogue.prompts import DEFAULT_KEY, PROMPTS_KEY, known_prompts
 from simonlm.engine.llama.header import check_gguf
 from simonlm.engine.llama.quantize import QUANTS, quantize
 from simonlm.errors import ModelError
@@ -63,6 +66,7 @@ def convert(folder: Path, target: Path, quant: str) -> None:
         tokenizer.write(writer)
         if pooling:
             writer.add_pooling_type(pooling)
+            _write_prompts(writer, folder)
         _write_sampling(writer, folder)
         _write_tensors(writer, tensors)
         if quant != "F16":
@@ -87,6 +91,31 @@ def _write_mmproj(folder: Path, path: Path) -> Path:
     _write_tensors(writer, list_vision_tensors(folder, config.encoder.num_hidden_layers))
     check_gguf(path)
     return path
+
+
+class _SentenceTransformer(BaseModel):
+    prompts: dict[str, str] = {}
+    default_prompt_name: str | None = None
+    include_prompt: bool = True
+
+
+def _write_prompts(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """Keep the makers' prompts in the GGUF, which may be renamed or moved away from its source."""
+    files = [folder / "config_sentence_transformers.json", folder / "1_Pooling/config.json"]
+    try:
+        keys = ChainMap(*(json.loads(read_text(file)) for file in files if file.exists()))
+        config = _SentenceTransformer.model_validate(dict(keys))
+    except (ValueError, TypeError):
+        raise ModelError(f"{files[0]} is damaged; fetch it again") from None
+    if not config.include_prompt:  # llama.cpp can't leave a prompt's tokens out of the pooling.
+        return
+    # The Hub's cache has a repository's files in `models--OWNER--REPO/snapshots/COMMIT`.
+    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+    # sentence-transformers saves empty prompts for a model that was given none.
+    prompts = config.prompts if any(config.prompts.values()) else known_prompts([name])
+    if prompts:
+        writer.add_string(PROMPTS_KEY, json.dumps(prompts))
+        writer.add_string(DEFAULT_KEY, config.default_prompt_name or "")
 
 
 def _write_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:

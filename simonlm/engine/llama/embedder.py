@@ -1,4 +1,4 @@
-"""An embedding model: it turns token lists into unit vectors, with the pooling in its GGUF."""
+"""An embedding model: it turns token lists into vectors, with the pooling in its GGUF."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,8 +76,9 @@ class Embedder(Encoder):
             )
         self._n_embd = self._llama.llama_model_n_embd_out(self.handle)
 
-    def embed(self, inputs: Sequence[list[int]]) -> list[bytes]:
+    def embed(self, inputs: Sequence[list[int]], normalize: bool = True) -> list[bytes]:
         """The limits are those of `fill`."""
         vectors = self.encode(self.fill(inputs), len(inputs), self._n_embd)
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        if normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return [vector.astype("<f4").tobytes() for vector in vectors]

@@ -2,19 +2,21 @@
 
 import base64
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from simonlm.catalogue.prompts import Prompts
 from simonlm.errors import BadRequest
 from simonlm.queries import (
     Count,
     Detokenize,
     Embed,
     Embedded,
+    EncoderOptions,
     Query,
     Ranked,
     Render,
@@ -22,7 +24,7 @@ from simonlm.queries import (
     Tokenize,
 )
 from simonlm.request import Json
-from simonlm.service.upstream.request_body import build_body
+from simonlm.service.upstream.request_body import UNCHECKED_FIELDS, build_body
 from simonlm.service.upstream.stream_parser import is_count
 
 MAX_BATCH_INPUTS = 64
@@ -41,27 +43,24 @@ class QueryRequest:
     path: str
     body: Json
     convert: Callable[[Any], Any]
+    warnings: tuple[str, ...] = ()
 
     def read(self, response: Any) -> tuple[Any, list[str]]:
-        return self.convert(response), _warnings_in(response)
+        return self.convert(response), [*self.warnings, *_warnings_in(response)]
 
 
-def http_requests(query: Query, model: str) -> list[QueryRequest]:
+def http_requests(query: Query, model: str, prompts: Prompts) -> list[QueryRequest]:
     if isinstance(query, Embed):
-        requests = []
-        for start in range(0, len(query.inputs), MAX_BATCH_INPUTS):
-            batch = query.inputs[start : start + MAX_BATCH_INPUTS]
-            convert = partial(_embedded, len(batch))
-            body: Json = {"model": model, "input": batch}
-            # A strict server refuses the field, so it is sent only if a text may need cutting.
-            if query.truncate and max(map(len, batch)) > SHORT_TEXT_CHARACTERS:
-                body["truncate"] = True
-            requests.append(QueryRequest("embeddings", body, convert))
-        return requests
+        return _embedding_requests(query, model, prompts)
     if isinstance(query, Rerank):
-        body = {"model": model, "query": query.query, "documents": query.documents}
-        body |= {} if query.truncate else {"truncate": False}  # Cohere's shape cuts by default.
-        body |= {"max_tokens_per_doc": n} if (n := query.max_document_tokens) else {}
+        body: Json = {"model": model, "query": query.query, "documents": query.documents}
+        body |= _without_unset(
+            truncate=None if query.options.truncate else False,  # Cohere's shape cuts by default.
+            max_tokens_per_doc=query.max_document_tokens,
+            max_tokens_per_query=query.max_query_tokens,
+            instruction=query.instruction or None,
+            **_truncation(query.options),
+        )
         return [QueryRequest("rerank", body, partial(_ranked, len(query.documents)))]
     if isinstance(query, Render):
         raise BadRequest(
@@ -78,6 +77,53 @@ def http_requests(query: Query, model: str) -> list[QueryRequest]:
         return [QueryRequest("../tokenize", body, _tokens)]
     assert isinstance(query, Detokenize)
     return [QueryRequest("../detokenize", {"model": model, "tokens": query.tokens}, _text)]
+
+
+def _embedding_requests(query: Embed, model: str, prompts: Prompts) -> list[QueryRequest]:
+    fields = _without_unset(
+        add_special_tokens=None if query.add_special else False, **_truncation(query.options)
+    )
+    if not query.normalize:
+        fields |= {"embd_normalize": -1, "use_activation": False}  # llama-server's, and vLLM's.
+    # If we know the model's prompts, we apply them. Otherwise only the upstream can.
+    if not prompts.by_kind:
+        if name := query.prompt_name or prompts.default:
+            fields[query.prompt_param] = name
+        query, prompts = replace(query, prompt_name=""), replace(prompts, default="")
+    prompt, warnings = prompts.for_request(query)
+    inputs = [prompt + given if isinstance(given, str) else given for given in query.inputs]
+    requests = []
+    for start in range(0, len(inputs), MAX_BATCH_INPUTS):
+        batch = inputs[start : start + MAX_BATCH_INPUTS]
+        body: Json = {"model": model, "input": batch, **fields}
+        # A strict server refuses the field, so it is sent only if a text may need cutting.
+        if query.options.truncate and max(map(len, batch)) > SHORT_TEXT_CHARACTERS:
+            body["truncate"] = True
+        convert = partial(_embedded, len(batch), query.normalize)
+        requests.append(QueryRequest("embeddings", body, convert, warnings))
+    return requests
+
+
+def _truncation(options: EncoderOptions) -> Json:
+    """vLLM's fields, which another SimonLM takes too."""
+    return {
+        "truncate_prompt_tokens": -1 if options.max_tokens == math.inf else options.max_tokens,
+        "truncation_side": "left" if options.keeps_end else None,
+    }
+
+
+def _without_unset(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def unchecked_warnings(
+    name: str, query: Query, body: Json, headers: Mapping[str, str]
+) -> list[str]:
+    """Another SimonLM, known by its header, says for itself what it has not honoured."""
+    sent = ", ".join(f"`{field}`" for field in UNCHECKED_FIELDS if field in body)
+    if not (sent and isinstance(query, Embed | Rerank)) or "X-SimonLM-Model" in headers:
+        return []
+    return [f"{name} was sent {sent}, but its reply doesn't show whether it honoured that"]
 
 
 def join_embeddings(parts: Sequence[Embedded]) -> Embedded:
@@ -120,11 +166,12 @@ def _text(response: Any) -> str:
     return text
 
 
-def _embedded(inputs: int, response: Any) -> Embedded:
+def _embedded(inputs: int, normalize: bool, response: Any) -> Embedded:
     rows = response["data"]
     if len(rows) != inputs or {row["index"] for row in rows} != set(range(inputs)):
         raise InvalidResponse(f"it didn't send one vector for each of {inputs} inputs")
-    vectors = [_vector(row["embedding"]) for row in sorted(rows, key=lambda row: row["index"])]
+    ordered = sorted(rows, key=lambda row: row["index"])
+    vectors = [_vector(row["embedding"], normalize) for row in ordered]
     return Embedded(vectors, _used_tokens(response))
 
 
@@ -146,7 +193,7 @@ def _used_tokens(response: Any) -> int:
     return int(tokens or 0) if is_count(tokens) else 0
 
 
-def _vector(value: Any) -> bytes:
+def _vector(value: Any, normalize: bool) -> bytes:
     if isinstance(value, str):
         numbers = np.frombuffer(base64.b64decode(value), "<f4")
     elif all(type(number) in (int, float) for number in value):
@@ -157,6 +204,10 @@ def _vector(value: Any) -> bytes:
         raise InvalidResponse(f"it sent a vector of {len(numbers):,} dimensions")
     if not np.isfinite(numbers).all():
         raise InvalidResponse("it sent a vector with NaN or infinity in it")
+    if not normalize:
+        if np.abs(numbers).max() > np.finfo(np.float32).max:
+            raise InvalidResponse("it sent a vector that doesn't fit in float32")
+        return bytes(numbers.astype("<f4").tobytes())
     # Scaling first keeps the squares of very large numbers from overflowing.
     scaled = numbers.astype(np.float64) / (float(np.abs(numbers).max()) or 1)
     unit = scaled / (float(np.linalg.norm(scaled)) or 1)

@@ -23,7 +23,14 @@ from simonlm.request import (
 )
 
 SPECIAL_TOKEN_START = re.compile(r"(?<=<)(?=\S)|(?<=\[)(?=/?[A-Z_]{3})")
+UNCHECKED_FIELDS = (
+    *("prompt_name", "input_type", "task", "task_type", "instruction", "add_special_tokens"),
+    *("truncate_prompt_tokens", "truncation_side", "max_tokens_per_query"),
+    *("embd_normalize", "use_activation"),
+)
+"""Fields of embedding and reranking for which a reply doesn't show whether they were honoured."""
 EXTENSIONS = (
+    *UNCHECKED_FIELDS,
     *("structured_outputs", "grammar", "bad_words", "min_tokens", "stop_token_ids"),
     *("continue_final_message", "add_generation_prompt", "skip_special_tokens"),
     *("n_indent", "t_max_predict_ms", "truncate", "cache_prompt", "store"),

@@ -16,6 +16,7 @@ import httpx2
 
 from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.prompts import Prompts
 from simonlm.errors import (
     BadRequest,
     CantSee,
@@ -205,7 +206,8 @@ class Upstream(Target):
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
         parts: list[Any] = []
         warnings: list[str] = []
-        for request in await _off_loop(queries.http_requests, query, self.entry.model or self.name):
+        model, prompts = self.entry.model or self.name, Prompts.of(self.name, self.entry, {})
+        for request in await _off_loop(queries.http_requests, query, model, prompts):
             url = str(self._client.base_url.join(request.path))
             async with self._post(url, request.body, via, warnings) as response:
                 async with _timeout(self._first_chunk_seconds):
@@ -213,9 +215,12 @@ class Upstream(Target):
                         response, MAX_REPLY_BYTES, request.read
                     )
                 warnings += map(self._redact_key, theirs)
+                warnings += queries.unchecked_warnings(
+                    self.name, query, request.body, response.headers
+                )
                 parts = [join_embeddings([*parts, part]) if isinstance(query, Embed) else part]
         self._backoff.reset()
-        return Answer(self.name, parts[0], tuple(warnings))
+        return Answer(self.name, parts[0], tuple(dict.fromkeys(warnings)))
 
     async def _events(self, response: httpx2.Response, parser: StreamParser) -> Events:
         """Yield one response's events. Output resets the timeout, but keep-alive chunks don't."""
