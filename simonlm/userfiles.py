@@ -41,6 +41,13 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def is_same_file(a: Path, b: Path) -> bool:
+    try:
+        return a.samefile(b)
+    except OSError:
+        return False
+
+
 def nearest(word: str, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
     return by_lower[difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0)[0]]

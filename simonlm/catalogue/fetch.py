@@ -30,6 +30,7 @@ METADATA_FILES = (
     *("modules.json", "1_Pooling/config.json", "tokenizer.model", "added_tokens.json"),
     "config_sentence_transformers.json",
 )
+DIGEST_PATTERN = "[0-9a-f]" * 12
 VISION_FILES = ("preprocessor_config.json",)
 """These are downloaded too, but aren't part of a converted folder's version."""
 
@@ -109,7 +110,26 @@ def converted_path(entry: ModelEntry, settings: Settings) -> Path:
     inputs = [n for n in _file_names(folder) if n.endswith(".safetensors") or n in METADATA_FILES]
     stats = {name: (folder / name).stat() for name in inputs}
     version = digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-    return root / f"{folder.name}-{digest(str(folder.resolve()))}" / f"{quant}-{version}.gguf"
+    return _conversions_folder(folder, settings) / f"{quant}-{version}.gguf"
+
+
+def folder_conversions(entry: ModelEntry, settings: Settings) -> list[Path]:
+    """The GGUFs that we have converted from the entry's folder, which may have changed or gone."""
+    if not entry.path or _quant(entry) not in QUANTS:
+        return []
+    pattern = f"{_quant(entry)}-{DIGEST_PATTERN}.gguf"
+    return sorted(_conversions_folder(entry.path, settings).glob(pattern))
+
+
+def is_conversion(path: Path, entry: ModelEntry, settings: Settings) -> bool:
+    """Whether we converted the GGUF for the entry. A user may keep files in the same folders."""
+    if entry.path:
+        return path in folder_conversions(entry, settings)
+    return path.stem in QUANTS and path.parent.parent == settings.cache_dir / "converted"
+
+
+def in_hub_cache(path: Path) -> bool:
+    return path.is_relative_to(constants.HF_HUB_CACHE)
 
 
 def stored_models(settings: Settings) -> dict[str, Path]:
@@ -141,11 +161,14 @@ def remove(path: Path) -> int:
     """Delete a GGUF, with every part if it is split. Returns its size in bytes."""
     size, files = size_of(path), set(map(Path, split_files(str(path))))
     try:
-        if path.is_relative_to(constants.HF_HUB_CACHE):  # Other files may link to the same blobs.
+        if in_hub_cache(path):  # Other files may link to the same blobs.
             cache = scan_cache_dir(constants.HF_HUB_CACHE)
             files = {file.parent.resolve() / file.name for file in files}
             cached = (f for repo in cache.repos for rev in repo.revisions for f in rev.files)
-            cache.delete_files(*(f for f in cached if f.file_path in files)).execute()
+            # The library would also delete a user's own file that a snapshot links to.
+            root = Path(constants.HF_HUB_CACHE).resolve()
+            inside = (f for f in cached if f.blob_path.is_relative_to(root))
+            cache.delete_files(*(f for f in inside if f.file_path in files)).execute()
         for file in files:
             file.unlink(missing_ok=True)
     except OSError as error:
@@ -227,7 +250,7 @@ def _from_folder(entry: ModelEntry, settings: Settings, callbacks: FetchCallback
     if not any(name.endswith(".safetensors") for name in _file_names(folder)):
         raise _no_model_error(str(folder), entry.quant, _file_names(folder))
     converted = _convert_once(lambda: folder, entry, settings, callbacks)
-    for outdated in set(converted.parent.glob(f"{_quant(entry)}-*.gguf")) - {converted}:
+    for outdated in set(folder_conversions(entry, settings)) - {converted}:
         outdated.unlink(missing_ok=True)
         converted_mmproj(outdated).unlink(missing_ok=True)
     return converted
@@ -252,6 +275,10 @@ def _convert_once(
             "folder that you may write to, with space for the model"
         ) from None
     return target
+
+
+def _conversions_folder(folder: Path, settings: Settings) -> Path:
+    return settings.cache_dir / "converted" / f"{folder.name}-{digest(str(folder.resolve()))}"
 
 
 def _conversion_source(entry: ModelEntry) -> ModelEntry:

@@ -2,6 +2,7 @@
 
 The layout and the locks are huggingface_hub's. A file grows in `blobs/ETAG.incomplete`, becomes
 `blobs/ETAG` once its size and hash are right, and is linked from `snapshots/COMMIT/NAME`.
+A receipt beside its lock shows that the download was ours, so that `simonlm rm` may delete it.
 """
 
 import errno
@@ -45,6 +46,10 @@ class Repository:
         except errors.HFValidationError:
             raise ModelError(f"{name!r} is no repository name; write owner/repo") from None
         self._folder = Path(constants.HF_HUB_CACHE, folder)
+
+    @property
+    def cached_revisions(self) -> int:
+        return len(list(self._folder.glob("snapshots/*")))
 
     def cached_files(self) -> dict[str, Path]:
         """The newest cached copy of each file, omitting a split GGUF that lacks a part."""
@@ -182,9 +187,11 @@ class _Blob:
         if not self._is_complete(self.link):
             with self._locked():
                 if not self._is_complete(self.link):
-                    if not self._is_complete(self._path):
+                    if is_new := not self._is_complete(self._path):
                         self._download(validate)
                     self._make_link()
+                    if is_new:
+                        _receipt(self.link).write_text(_stamp(self.link))
         self._reporter.advance_to(self.file, _size(self.link))
 
     def _is_complete(self, path: Path) -> bool:
@@ -276,6 +283,26 @@ class _Blob:
         temporary = self._folder / f"main.{os.getpid()}.tmp"
         temporary.write_text(self.file.commit)
         temporary.replace(self._folder / "refs" / "main")
+
+
+def is_our_download(path: Path) -> bool:
+    """Whether we downloaded this file of the cache, with all its parts, and it hasn't changed."""
+    try:
+        parts = map(Path, split_files(str(path)))
+        return all(_receipt(part).read_text() == _stamp(part) for part in parts)
+    except (OSError, ValueError):
+        return False
+
+
+def _receipt(link: Path) -> Path:
+    """huggingface_hub warns of an unknown file anywhere in its cache but among the locks."""
+    repository = link.relative_to(constants.HF_HUB_CACHE).parts[0]
+    return Path(constants.HF_HUB_CACHE, ".locks", repository, f"{link.resolve().name}.simonlm")
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:

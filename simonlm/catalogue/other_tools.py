@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from simonlm.catalogue.fetch import cached_ggufs
 from simonlm.catalogue.gguf_selection import is_model, quant_of, stem
 from simonlm.catalogue.hub_names import name_of_file
 from simonlm.errors import ConfigError
-from simonlm.userfiles import expand_home, read_text
+from simonlm.userfiles import expand_home, is_same_file, read_text
 
 OLLAMA, LM_STUDIO, LLAMA_CPP = "Ollama", "LM Studio", "llama.cpp"
 OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 OLLAMA_LAYER = "application/vnd.ollama.image."
+MAX_MANIFEST_BYTES = 2**20
 OLLAMA_PARAMETERS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -55,6 +57,38 @@ def find_all() -> Iterator[Found]:
         yield Found(stem(path.name), LLAMA_CPP, ModelEntry(path=path))
 
 
+def other_user(path: Path, name: str) -> str | None:
+    """Another tool's model that needs the file, imported or not, apart from the one `name`."""
+    for found in find_all():
+        other = found.entry and found.entry.path
+        if other and other != path and is_same_file(other, path):
+            return f"{found.owner}'s {found.name}"
+    if path.parent.name != "blobs":
+        return None
+    # Ollama's models share blobs. Its newer versions keep their names in `manifests-v2`.
+    for folder in ("manifests", "manifests-v2"):
+        for manifest in sorted((path.parent.parent / folder).glob("*/*/*/[!.]*")):
+            model = _ollama_name(manifest.parts[-4:-1])
+            is_own = f"{model}:{manifest.name}" in (name, f"{name}:latest")
+            if not is_own and path in _blobs_of(manifest, path.parent):
+                return f"{OLLAMA}'s {model}:{manifest.name}"
+    return None
+
+
+def _blobs_of(manifest: Path, blobs: Path, depth: int = 2) -> set[Path]:
+    """The blobs that a manifest names. Those of a manifest list are manifests themselves."""
+    with suppress(OSError):
+        if depth and manifest.stat().st_size <= MAX_MANIFEST_BYTES:
+            digests = re.findall(rb"sha256[:-]([0-9a-f]{64})", manifest.read_bytes())
+            named = {blobs / f"sha256-{digest.decode()}" for digest in digests}
+            return named.union(*(_blobs_of(blob, blobs, depth - 1) for blob in named))
+    return set()
+
+
+def _ollama_name(parts: tuple[str, ...]) -> str:
+    return re.sub(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", "", "/".join(parts))
+
+
 def _ollama(folder: Path) -> Iterator[Found]:
     # Unlike `Path.glob`, `os.walk` skips a folder that belongs to the `ollama` user alone.
     manifests = folder / "manifests"
@@ -62,7 +96,7 @@ def _ollama(folder: Path) -> Iterator[Found]:
         parts = Path(parent).relative_to(manifests).parts
         if len(parts) != 3:  # HOST/NAMESPACE/MODEL
             continue
-        model = "/".join(parts).removeprefix("registry.ollama.ai/").removeprefix("library/")
+        model = _ollama_name(parts)
         for tag in sorted(name for name in files if not name.startswith(".")):
             aliases = (model,) if tag == "latest" else ()
             try:

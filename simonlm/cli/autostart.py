@@ -2,12 +2,15 @@
 
 import os
 import plistlib
+import re
 import shlex
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
+from xml.parsers.expat import ExpatError
 
 import typer
 from platformdirs import user_config_path, user_log_path
@@ -15,6 +18,7 @@ from platformdirs import user_config_path, user_log_path
 from simonlm.api.access_control import check_exposure
 from simonlm.catalogue.catalogue import Catalogue
 from simonlm.cli.server_client import base_url, is_running
+from simonlm.cli.terminal import require_yes
 from simonlm.errors import ConfigError
 from simonlm.settings import BARE, PREFIX, FolderFiles, Settings, user_dotenv
 
@@ -34,6 +38,10 @@ class Manager(ABC):
 
     @abstractmethod
     def definition(self, folder: Path, variables: dict[str, str]) -> bytes: ...
+
+    @abstractmethod
+    def fixed_part(self, definition: bytes) -> object:
+        """A definition without the interpreter and the folders, which differ between installs."""
 
     @abstractmethod
     def start(self) -> None:
@@ -74,6 +82,11 @@ class Systemd(Manager):
         ]
         return os.fsencode("\n".join(lines) + "\n")
 
+    def fixed_part(self, definition: bytes) -> object:
+        location = f'Environment="(?:{"|".join(LOCATION_VARIABLES)})='
+        varying = rf'(?m)^ExecStart=:".*?" |^(?:WorkingDirectory=|{location}).*\n'
+        return re.sub(varying, "", os.fsdecode(definition))
+
     def start(self) -> None:
         _run("systemctl", "--user", "daemon-reload")
         _run("systemctl", "--user", "enable", self.UNIT)
@@ -111,6 +124,11 @@ class Launchd(Manager):
         }
         return plistlib.dumps(agent)
 
+    def fixed_part(self, definition: bytes) -> object:
+        agent = plistlib.loads(definition)
+        del agent["WorkingDirectory"], agent["ProgramArguments"][0]
+        return agent, agent.pop("EnvironmentVariables").keys() - set(LOCATION_VARIABLES)
+
     def start(self) -> None:
         self._log.parent.mkdir(parents=True, exist_ok=True)
         self.stop()
@@ -127,7 +145,7 @@ class Launchd(Manager):
         return "state = running" in _run("launchctl", "print", self._target, check=False)
 
 
-def install() -> None:
+def install(assume_yes: bool = False) -> None:
     manager, folder = _manager(), user_dotenv().parent
     ignored = _drop_shell_settings()
     settings = _service_settings()
@@ -136,7 +154,8 @@ def install() -> None:
     if is_running(settings) and not manager.is_active():
         raise ConfigError(f"a server already runs at {base_url(settings)}; stop it first")
     variables = {name: os.environ[name] for name in LOCATION_VARIABLES if os.environ.get(name)}
-    was_installed = manager.file.exists()
+    if was_installed := manager.file.exists():
+        _check_unedited(manager, "replace", assume_yes)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         manager.file.parent.mkdir(parents=True, exist_ok=True)
@@ -182,14 +201,23 @@ def status() -> int:
     return 0
 
 
-def uninstall() -> None:
+def uninstall(assume_yes: bool = False) -> None:
     manager = _manager()
     if not manager.file.exists():
         typer.echo("The service is not installed.")
         return
+    _check_unedited(manager, "delete", assume_yes)
     manager.stop()
     manager.file.unlink()
     typer.echo("The service is stopped and removed. Your models and settings stay.")
+
+
+def _check_unedited(manager: Manager, action: str, assume_yes: bool) -> None:
+    ours = manager.fixed_part(manager.definition(Path(), {}))
+    with suppress(OSError, ExpatError, ValueError, LookupError, TypeError, AttributeError):
+        if manager.fixed_part(manager.file.read_bytes()) == ours:
+            return
+    require_yes(manager.file, "has been written or edited by hand", action, assume_yes)
 
 
 def _manager() -> Manager:

@@ -24,6 +24,7 @@ app = typer.Typer(
 MODEL_HELP = "A catalogue name, a GGUF path, a safetensors folder, owner/repo[:QUANT] or its URL."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
+Yes = Annotated[bool, typer.Option("--yes", help="Answer yes if asked about a file.")]
 CATALOGUE_FLAGS = ("models", "cache_dir")
 SERVER_FLAGS = ("host", "port", "api_key")
 
@@ -196,14 +197,14 @@ def stop(
 def rm(
     settings: Settings,
     model: Annotated[str, typer.Argument(help="As `list` names it.")],
-    yes: Annotated[bool, typer.Option("--yes", help="Delete another tool's file unasked.")] = False,
+    yes: Yes = False,
 ) -> None:
-    """Remove a model that was pulled, imported or downloaded, and its prefix cache on disk."""
-    from simonlm.cli import registered
+    """Remove a model that was pulled, imported or downloaded, and its cached prefixes."""
+    from simonlm.cli import removal
 
     if not model.strip():
         raise ModelError("the name is empty; `simonlm list` shows the models")
-    registered.remove(settings, yes)
+    removal.remove(settings, yes)
 
 
 service = typer.Typer(help="Run the server in the background, from login on.", no_args_is_help=True)
@@ -211,12 +212,12 @@ app.add_typer(service, name="service")
 
 
 @service.command("install")
-def install_service() -> None:
+def install_service(yes: Yes = False) -> None:
     """Install and start a systemd user unit, or on a Mac a launchd agent."""
     from simonlm.cli import autostart
 
     with reporting_errors():
-        autostart.install()
+        autostart.install(yes)
 
 
 @service.command("status")
@@ -240,12 +241,12 @@ def restart_service(
 
 
 @service.command("uninstall")
-def uninstall_service() -> None:
+def uninstall_service(yes: Yes = False) -> None:
     """Stop and remove the service."""
     from simonlm.cli import autostart
 
     with reporting_errors():
-        autostart.uninstall()
+        autostart.uninstall(yes)
 
 
 @app.command()
@@ -275,11 +276,12 @@ def convert(
     source: Annotated[str, typer.Argument(help="A safetensors folder or owner/repo.")],
     out: Annotated[Path, typer.Argument(help="The GGUF to write.")],
     quant: Annotated[str, typer.Option(help="F16, Q8_0, Q4_K_M and so on.")] = "Q8_0",
+    yes: Yes = False,
 ) -> None:
     """Convert a safetensors model to a GGUF."""
     from simonlm.cli import models
 
-    models.convert(settings, source, out, quant.upper())
+    models.convert(settings, source, out, quant.upper(), yes)
     typer.echo(out)
 
 
@@ -290,7 +292,7 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove every cached prefix.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show or clear the prefix cache on disk."""
+    """Show the prefix cache on disk, or clear it there and in running servers."""
     from simonlm.cli import prefix_cache
 
     if clear:

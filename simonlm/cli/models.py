@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import typer
 from simonlm.catalogue import fetch, hub_search, mmproj
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
-from simonlm.cli.terminal import print_table, printable
+from simonlm.cli.terminal import print_table, printable, require_yes
 from simonlm.engine import machine
 from simonlm.engine.memory_plan import INITIAL_CELLS, RESERVE_BYTES
 from simonlm.errors import ModelError, SimonError
@@ -102,18 +104,23 @@ def search(settings: Settings, words: str, limit: int, as_json: bool) -> None:
     print_table(rows, ["name", "quant", "bytes", "fits", "downloads"], as_json)
 
 
-def convert(settings: Settings, source: str, out: Path, quant: str) -> None:
+def convert(settings: Settings, source: str, out: Path, quant: str, assume_yes: bool) -> None:
     from simonlm.catalogue.convert import convert as converter
 
     converter.check_quant(quant)
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise ModelError(f"can't write {out}; name a file in a folder that exists")
+    if os.path.lexists(out):
+        require_yes(out, "exists", "replace", assume_yes)
     folder = Path(source).expanduser()
     if not folder.is_dir():
         if not HUB_NAME.fullmatch(source):
             raise ModelError(f"{source} is neither a folder nor an owner/repo; check the name")
         repository = Repository(source, settings.hf_token)
         folder = fetch.download_safetensors(repository, repository.files())
+    architecture, *_ = converter.read_metadata(folder)
+    if architecture.sees and os.path.lexists(converted_mmproj(out)):
+        require_yes(converted_mmproj(out), "exists", "replace", assume_yes)
     converter.convert(folder, out, quant)
 
 

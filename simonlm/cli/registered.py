@@ -1,4 +1,4 @@
-"""The commands that change the registry: `simonlm pull`, `import` and `rm`."""
+"""The commands that add to the registry: `simonlm pull` and `import`."""
 
 import asyncio
 import re
@@ -7,18 +7,17 @@ from pathlib import Path
 
 import typer
 
-from simonlm.catalogue import fetch, hub_names, mmproj, other_tools, registry
+from simonlm.catalogue import fetch, hub_names, other_tools, registry
 from simonlm.catalogue.catalogue import DEFAULT, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import stem
-from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.hub import Repository, is_our_download
 from simonlm.catalogue.hub_names import HUB_NAME
-from simonlm.catalogue.progress import format_size
 from simonlm.catalogue.registry import UNKNOWN_OWNER, Record, Records
-from simonlm.cli import prefix_cache
 from simonlm.cli.terminal import confirm, print_table, printable
 from simonlm.errors import CantFetch, ConfigError, ModelError, SimonError
 from simonlm.settings import Settings
+from simonlm.userfiles import exists, is_same_file
 from simonlm.worker.fetch_process import fetch_and_inspect
 from simonlm.worker.worker import describe_model
 
@@ -27,24 +26,24 @@ VALID_NAME = re.compile(r"\w[\w.:/@+-]{0,199}")
 
 def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
     """Fetch the chosen model, and record it unless it has a name. Returns a name and its GGUF."""
-    listed = _load_listed(settings)
+    listed = load_listed(settings)
     if new_name is not None:
         _check_new_name(new_name, listed)
-    stored_before = set(fetch.stored_models(settings).values())
     name, entry, path = _fetch_chosen(settings)
     if not new_name and (not settings.model or listed.knows(settings.model)):
         return name, path
     # API_MODEL_ID renames the chosen model for one server. The name as typed is its first alias.
     typed = entry.aliases[0] if entry.aliases else name
-    owner = None
-    if path in stored_before and not _is_converted(path, settings):
-        owner = _owner(path, listed, settings)
+    is_foreign = entry.repo and fetch.in_hub_cache(path) and not is_our_download(path)
+    owner = UNKNOWN_OWNER if is_foreign else None
     own_name, entry = _name_and_fixed_entry(entry, path)
     if new_name:
         _save({new_name: Record(entry=entry, owner=owner)})
         return new_name, path
+    own_name, record = _with_own_name(own_name, typed, Record(entry=entry, owner=owner), listed)
     try:
-        own_name = _save_under_own_name(own_name, typed, Record(entry=entry, owner=owner), listed)
+        _check_new_name(own_name, listed)
+        _save({own_name: record})
     except ConfigError as error:  # The download has worked, as in an image with a read-only home.
         typer.echo(f"note: a server won't know this model: {printable(str(error))}", err=True)
     keeps_name = settings.api_model_id or HUB_NAME.fullmatch(str(settings.model))
@@ -66,7 +65,7 @@ def offer_draft(name: str, settings: Settings) -> None:
 
 
 def import_all(settings: Settings, as_json: bool) -> None:
-    catalogue = _load_listed(settings)
+    catalogue = load_listed(settings)
     served = {fetch.on_disk(entry, settings) for entry in catalogue.models.values()}
     rows, records = [], Records()
     for found in other_tools.find_all():
@@ -89,40 +88,7 @@ def import_all(settings: Settings, as_json: bool) -> None:
         typer.echo("Found nothing new of Ollama, LM Studio or llama.cpp. Is OLLAMA_MODELS set?")
 
 
-def remove(settings: Settings, assume_yes: bool) -> None:
-    listed = _load_listed(settings)
-    typed = str(settings.model)
-    catalogue = listed if listed.knows(typed) else Catalogue.load(settings)
-    name, *more = catalogue.resolve(typed if catalogue is listed else DEFAULT)
-    if more:
-        raise ConfigError(f"{typed} is a route; name one of {', '.join([name, *more])}")
-    entry, record = catalogue.models[name], listed.records.get(name)
-    path = fetch.on_disk(entry, settings)
-    if record:
-        _check_not_needed(name, listed, settings)
-    elif not (path := fetch.stored_models(settings).get(name, path)):
-        raise ModelError(f"{name} is not on this machine; `simonlm list` shows what is")
-    elif entry.path and not _is_converted(path, settings):
-        raise ModelError(f"{path} is your own file, which we never remove; delete it yourself")
-    reason = path and _reason_to_keep(name, entry, path, listed, settings, assume_yes)
-    if record:
-        with registry.editing() as records:
-            records.pop(name, None)
-    prefix_cache.clear(settings.cache_dir, name)
-    if not path:
-        typer.echo(f"Forgot {name}.")
-    elif reason:
-        typer.echo(printable(f"{'Forgot' if record else 'Kept'} {name}. {path} stays: {reason}."))
-    else:
-        files = filter(None, [path, mmproj.unshared(entry, settings)])
-        typer.echo(f"Removed {name} ({format_size(sum(map(fetch.remove, files)))}).")
-        if _is_converted(path, settings) and (source := entry.convert_from or entry.repo):
-            typer.echo(
-                f"Other tools may use its original; `hf cache rm model/{source}` removes that."
-            )
-
-
-def _load_listed(settings: Settings, records: Records | None = None) -> Catalogue:
+def load_listed(settings: Settings, records: Records | None = None) -> Catalogue:
     """The catalogue as the files give it, without the model that this command has chosen."""
     unset = dict.fromkeys(("model", "model_repo", "model_file", "api_model_id"))
     return Catalogue.load(settings.model_copy(update=unset), records)
@@ -175,18 +141,29 @@ def _name_and_fixed_entry(entry: ModelEntry, path: Path) -> tuple[str, ModelEntr
     return f"{entry.repo}:{path.stem}", ModelEntry(**keys | {"quant": path.stem})
 
 
-def _save_under_own_name(own_name: str, typed: str, record: Record, listed: Catalogue) -> str:
-    """Returns the name, which is longer if another file has `own_name`."""
+def _with_own_name(
+    own_name: str, typed: str, record: Record, listed: Catalogue
+) -> tuple[str, Record]:
+    """The name is longer if another file of the repository has `own_name`. No record is lost."""
+    entry, records = record.entry, {name.lower(): each for name, each in listed.records.items()}
     aliases = [typed] if typed.lower() != own_name.lower() else []
-    earlier, file = listed.records.get(own_name), record.entry.file
-    if earlier and file and earlier.entry.file not in (None, file):
-        own_name = f"{record.entry.repo}:{stem(file)}"
-    elif earlier:
-        aliases += earlier.entry.aliases
-    _check_new_name(own_name, listed)
-    entry = record.entry.model_copy(update={"aliases": tuple(dict.fromkeys(aliases))})
-    _save({own_name: Record(entry=entry, owner=record.owner)})
-    return own_name
+    for name in (own_name, *([f"{entry.repo}:{stem(entry.file)}"] if entry.file else [])):
+        earlier = records.get(name.lower())
+        if not earlier or _has_same_source(earlier.entry, entry):
+            aliases += earlier.entry.aliases if earlier else ()
+            entry = entry.model_copy(update={"aliases": tuple(dict.fromkeys(aliases))})
+            return name, Record(entry=entry, owner=record.owner)
+    other = records[own_name.lower()].entry
+    raise ConfigError(
+        f"{own_name} is the name of {other.path or other.file or other.repo}; give this one "
+        f"another with `--as NAME`, or replace that with `--as {own_name}`"
+    )
+
+
+def _has_same_source(earlier: ModelEntry, entry: ModelEntry) -> bool:
+    if earlier.path and entry.path:
+        return is_same_file(earlier.path, entry.path)
+    return earlier.repo == entry.repo and earlier.file in (None, entry.file)
 
 
 def _save(new: Records) -> None:
@@ -207,7 +184,12 @@ def _under_free_name(found: other_tools.Found, listed: Catalogue) -> other_tools
 
 def _is_taken(found: other_tools.Found, listed: Catalogue) -> bool:
     earlier = listed.records.get(found.name)
-    return listed.is_taken(found.name) and not (earlier and earlier.owner == found.owner)
+    if not (earlier and found.entry and earlier.owner == found.owner):
+        return listed.is_taken(found.name)
+    # A name is one model in Ollama, whose file an update changes. Elsewhere two files can have it.
+    has_moved = earlier.entry.path and not exists(earlier.entry.path)
+    is_update = found.owner == other_tools.OLLAMA or has_moved
+    return not (is_update or _has_same_source(earlier.entry, found.entry))
 
 
 def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> tuple[Record, str]:
@@ -228,52 +210,3 @@ def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> 
     if description.template or description.info.is_encoder:
         return record, ""
     return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"
-
-
-def _check_not_needed(name: str, listed: Catalogue, settings: Settings) -> None:
-    try:
-        _load_listed(settings, {other: r for other, r in listed.records.items() if other != name})
-    except ConfigError as error:
-        raise ConfigError(
-            f"your models.toml uses {name}, so remove it there first (without it, {error})"
-        ) from None
-
-
-def _reason_to_keep(
-    name: str, entry: ModelEntry, path: Path, listed: Catalogue, settings: Settings, yes: bool
-) -> str:
-    """Why `rm` must leave the model's file, or nothing if it may delete it."""
-    record = listed.records.get(name)
-    # A models.toml entry that can download the file again holds it only against an `--as` name.
-    is_nickname = record and not (entry.repo and name.lower().startswith(entry.repo.lower()))
-    for other, other_entry in listed.models.items():
-        if other != name and (is_nickname or other in listed.records or other_entry.path):
-            other_path = fetch.on_disk(other_entry, settings)
-            if other_path and other_path.samefile(path):
-                return f"{other} uses it too"
-    if _is_converted(path, settings):
-        return ""
-    owner = record.owner if record else _owner(path, listed, settings)
-    if not owner:
-        return "it is your own file" if entry.path else ""
-    if yes:
-        return ""
-    size = format_size(fetch.size_of(path))
-    question = printable(f"{path} ({size}) was downloaded by {owner}, which may use it. Delete it?")
-    answer = confirm(lambda: question)
-    # A script's `rm` deletes from the Hugging Face cache unasked, unless the file was imported.
-    if answer or (answer is None and owner == UNKNOWN_OWNER):
-        return ""
-    return f"{owner} downloaded it"
-
-
-def _owner(path: Path, listed: Catalogue, settings: Settings) -> str | None:
-    """The tool that put a file in the Hugging Face cache, or None if an entry shows that we did."""
-    for name, entry in listed.models.items():
-        if fetch.on_disk(entry, settings) == path:
-            return listed.records[name].owner if name in listed.records else None
-    return UNKNOWN_OWNER
-
-
-def _is_converted(path: Path, settings: Settings) -> bool:
-    return path.is_relative_to(settings.cache_dir / "converted")

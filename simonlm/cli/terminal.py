@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from simonlm.catalogue.progress import format_size
+from simonlm.errors import ConfigError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -63,6 +65,13 @@ def confirm(question: Callable[[], str]) -> bool | None:
             if (answer := line.strip().lower()) in (b"y", b"yes", b"", b"n", b"no"):
                 return answer.startswith(b"y")
             prompt = "Answer y or n: "
+
+
+def require_yes(path: Path, problem: str, action: str, assume_yes: bool) -> None:
+    """Raise unless the user agrees to lose the file. `action` is a verb, such as "replace"."""
+    question = printable(f"{path} {problem}. {action.capitalize()} it?")
+    if not (assume_yes or confirm(lambda: question)):
+        raise ConfigError(f"{path} {problem}; pass --yes to {action} it")
 
 
 def _open_terminal() -> int | None:

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from scripts import random_models
 from tests.support.server import SIMONLM, free_port
 from tests.support.upstream import UpstreamStandIn
 
@@ -33,3 +34,8 @@ def simonlm(tmp_path, hub, monkeypatch):
 def upstream():
     with UpstreamStandIn() as stand_in:
         yield stand_in
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return random_models.tiny("qwen3", tmp_path / "tiny.gguf").read_bytes()

@@ -70,3 +70,27 @@ def test_the_launchd_agents_command_starts_a_server(tmp_path, serve, smollm2):
     agent = plistlib.loads(autostart.Launchd().definition(tmp_path, {"HF_HOME": "/a <b>"}))
     assert agent["EnvironmentVariables"] == {"HF_HOME": "/a <b>"}
     assert serve(command=agent["ProgramArguments"], SIMONLM_MODEL=smollm2).ready().text()
+
+
+@pytest.mark.parametrize("command", [autostart.install, autostart.uninstall])
+def test_an_edited_unit_is_lost_only_after_a_yes(systemctl, monkeypatch, command):
+    systemctl()
+    monkeypatch.setattr("simonlm.cli.terminal.confirm", lambda _: None)
+    autostart.install()
+    unit = autostart.Systemd().file
+    unit.write_text(edited := unit.read_text().replace('"serve"', '"serve" --ollama'))
+    with pytest.raises(ConfigError, match="edited by hand; pass --yes"):
+        command()
+    assert unit.read_text() == edited
+    command(True)
+    assert not unit.exists() or "--ollama" not in unit.read_text()
+
+
+@pytest.mark.parametrize("manager", [autostart.Systemd(), autostart.Launchd()])
+def test_another_interpreter_or_folder_is_no_edit_but_another_variable_is(manager, monkeypatch):
+    def fixed(folder, **variables):
+        return manager.fixed_part(manager.definition(Path(folder), variables))
+
+    ours = fixed("/a")
+    monkeypatch.setattr(autostart, "COMMAND", ("/other venv/python", *autostart.COMMAND[1:]))
+    assert fixed("/b", HF_HOME="/big") == ours != fixed("/a", SIMONLM_API_KEY="key")

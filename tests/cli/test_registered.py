@@ -1,40 +1,17 @@
 """`simonlm pull`, `import`, `rm`, `show` and `search`, beside a running server."""
 
-import hashlib
 import json
 from pathlib import Path
 
 import pexpect
 import pytest
 
-from scripts import random_models
 from simonlm.catalogue import registry
 from simonlm.catalogue.hub import Repository
+from tests.support.ollama_store import add_to_ollama
 from tests.support.server import SIMONLM
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture
-def tiny(tmp_path):
-    return random_models.tiny("qwen3", tmp_path / "tiny.gguf").read_bytes()
-
-
-def add_to_ollama(home, name, **layers):
-    """Write a manifest and its blobs as Ollama does. Returns the path of each layer's blob."""
-    store, paths, listed = home / ".ollama/models", {}, []
-    (store / "blobs").mkdir(parents=True, exist_ok=True)
-    for kind, content in layers.items():
-        digest = hashlib.sha256(content).hexdigest()
-        paths[kind] = store / "blobs" / f"sha256-{digest}"
-        paths[kind].write_bytes(content)
-        listed.append(
-            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
-        )
-    manifest = store / "manifests" / name
-    manifest.parent.mkdir(parents=True, exist_ok=True)
-    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
-    return paths
 
 
 def test_a_running_server_answers_to_a_model_as_soon_as_it_is_pulled(
