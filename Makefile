@@ -5,7 +5,8 @@ GPU_TESTS := tests/engine/test_real_model.py tests/engine/llama/test_adapters.py
 	tests/worker/test_optimizations.py tests/api/test_chat.py tests/api/test_embeddings.py \
 	tests/api/test_structured_output.py tests/test_smollm3.py
 
-.PHONY: run install install-dev link update test test-all test-container test-gpu lint bench stress clean
+.PHONY: run install install-dev link update test test-all test-container test-gpu lint bench stress \
+	constraints clean
 
 run:
 	@$(INSTALL) --prefetch $(SERVE_ARGS)
@@ -50,6 +51,11 @@ bench: install-dev
 
 stress: install-dev
 	$(BIN)/python -m bench.stress $(ARGS)
+
+constraints: install
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate -o constraints.txt $(or $(ARGS),--upgrade)
 
 clean:
 	rm -rf .venv

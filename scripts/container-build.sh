@@ -12,7 +12,8 @@ fi
 
 if [ "$1" = install ]; then
     python3 -m venv --without-pip /opt/simonlm
-    /opt/builder/bin/pip --python /opt/simonlm/bin/python install --no-cache-dir /wheels/*.whl .
+    /opt/builder/bin/pip --python /opt/simonlm/bin/python install --no-cache-dir \
+        -c constraints.txt /wheels/*.whl .
     exit
 fi
 

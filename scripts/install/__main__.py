@@ -32,6 +32,7 @@ from scripts.install import (
 VENV = ROOT / ".venv"
 PYTHON, SIMONLM = VENV / "bin" / "python", VENV / "bin" / "simonlm"
 KERNELS = ROOT / "kernels"
+CONSTRAINTS = ROOT / "constraints.txt"
 BINDING = "lib/python*/site-packages/llama_cpp"
 VARIABLES = ("BACKEND", "CMAKE_ARGS", "FROM_SOURCE")
 
@@ -111,7 +112,7 @@ class Installation:
             return
         kernels = " and building the CPU kernels" if hardware.cxx_compiler() else ""
         say(f"Installing the Python packages{kernels}.")
-        arguments = ["install", "-e", f"{ROOT}[dev]" if dev else ROOT]
+        arguments = ["install", "-c", CONSTRAINTS, "-e", f"{ROOT}[dev]" if dev else ROOT]
         pip(PYTHON, arguments, "can't install the packages; check the network")
         # pip compiles no editable project, and under PYTHONDONTWRITEBYTECODE nothing else would.
         subprocess.run([PYTHON, "-m", "compileall", "-qq", ROOT / "simonlm"], check=False)
@@ -159,7 +160,7 @@ def link() -> None:
 def _packages_version(dev: bool) -> str:
     # Installing the project compiles the CPU kernels, so a change to them installs it again.
     # The pattern skips hidden files, such as an editor's swap files.
-    files = [ROOT / "pyproject.toml", *sorted(KERNELS.glob("[a-z]*.*"))]
+    files = [ROOT / "pyproject.toml", CONSTRAINTS, *sorted(KERNELS.glob("[a-z]*.*"))]
     return digest(ROOT, dev, [file.read_bytes() for file in files])
 
 

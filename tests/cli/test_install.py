@@ -4,9 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from simonlm.engine.llama import kernels
 
@@ -17,6 +21,22 @@ def test_help_loads_nothing_heavy():
     heavy = "{'llama_cpp', 'numpy', 'fastapi', 'huggingface_hub', 'httpx2', 'rich'}"
     code = f"import sys, simonlm.cli.main; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_constraints_pin_every_dependency_and_name_no_registry():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = [Requirement(line) for line in lines]
+    assert all(not pin.url and str(pin.specifier).startswith("==") for pin in pins)
+    versions = {
+        canonicalize_name(pin.name): str(pin.specifier).removeprefix("==")
+        for pin in pins
+        if not pin.marker or pin.marker.evaluate()
+    }
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = chain(project["dependencies"], *project["optional-dependencies"].values())
+    for needed in map(Requirement, listed):
+        if needed.name != "simonlm" and (not needed.marker or needed.marker.evaluate()):
+            assert versions[canonicalize_name(needed.name)] in needed.specifier, needed
 
 
 @pytest.mark.heavy
@@ -40,7 +60,7 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     for built in Path(sysconfig.get_path("purelib")).glob("llama_cpp*"):
         (packages / built.name).symlink_to(built)
-    run(tmp_path / "env/bin/pip", "install", package)
+    run(tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", package)
     shutil.rmtree(copy)
     assert not [*packages.glob("torch*"), *packages.glob("transformers*")]
     server = serve(smollm2, program=tmp_path / "env/bin/simonlm").ready()

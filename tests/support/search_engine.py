@@ -6,7 +6,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 FACT = "The lighthouse of Zarvonia is painted purple."
 
@@ -35,22 +35,25 @@ class SearchEngine(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        results = self._results(query := form["q"][0])
+    def do_GET(self):
+        address = urlsplit(self.path)
+        if not (answer := {"/html/": self._duckduckgo, "/search": self._searxng}.get(address.path)):
+            self.server.pages.append(self.path)
+            return self._send(404, "")
+        return answer(parse_qs(address.query)["q"][0])
+
+    def _duckduckgo(self, query):
         rows = (
             f'<div class="result__body"><h2>{html.escape(r["title"])}</h2>'
-            f'<a href="{r["url"]}">{html.escape(r["content"])}</a></div>'
-            for r in results
+            f'<a href="//duckduckgo.com/l/?uddg={quote(r["url"], safe="")}&amp;rut=0">'
+            f"{html.escape(r['content'])}</a></div>"
+            for r in self._results(query)
         )
         # DuckDuckGo answers 202 when it rate-limits a client.
         self._send(202 if "limited" in query else 200, f"<html><body>{''.join(rows)}</body></html>")
 
-    def do_GET(self):
-        if (address := urlsplit(self.path)).path != "/search":
-            self.server.pages.append(self.path)
-            return self._send(404, "")
-        results = self._results(query := parse_qs(address.query)["q"][0])
+    def _searxng(self, query):
+        results = self._results(query)
         return self._send(429 if "limited" in query else 200, json.dumps({"results": results}))
 
     def _results(self, query):
