@@ -4,13 +4,21 @@ Call `prepare` from any thread, and all else from the thread that owns the conte
 """
 
 import logging
+import math
 import secrets
 import time
 from concurrent.futures import wait
 from dataclasses import replace
 
 from simonlm.engine import speculative
-from simonlm.engine.backend import Context, KVCacheFull, LogitsRow, SequenceInput, Vocabulary
+from simonlm.engine.backend import (
+    Context,
+    KVCacheFull,
+    LogitsRow,
+    SequenceInput,
+    TopCandidates,
+    Vocabulary,
+)
 from simonlm.engine.chunked_prefill import PREFILL_STEP_SECONDS, schedule_tokens
 from simonlm.engine.disk_cache import DiskCache, PrefixFiles
 from simonlm.engine.erasure_log import ErasureLog
@@ -25,7 +33,7 @@ from simonlm.engine.options import EngineOptions
 from simonlm.engine.scheduler import MAX_IDLE_JOBS, Scheduler
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.step_costs import StepCosts
-from simonlm.errors import SimonError, Unavailable
+from simonlm.errors import NOT_A_NUMBER, ModelError, SimonError, Unavailable
 from simonlm.events import Prefilling
 
 log = logging.getLogger(__name__)
@@ -273,6 +281,8 @@ class Engine:
         if sequence.pending <= 0:
             sequence.prefilling = False
             stats.first_token_at = stats.first_token_at or time.monotonic()
+        if any(map(_is_nan, rows)):
+            raise ModelError(NOT_A_NUMBER)
         if (scorer := sequence.generation.prompt_scorer) and scorer.unscored:
             scorer.add(start, rows)
             rows = [] if sequence.prefilling else rows[-1:]
@@ -300,6 +310,11 @@ def _shares_batch(sequence: Sequence) -> bool:
     if not sequence.generation.job.image_chunks or not (chunk := sequence.next_chunk):
         return True
     return bool(sequence.encoded) and chunk.layout.shares_batch
+
+
+def _is_nan(row: LogitsRow) -> bool:
+    """A NaN in any layer spreads to every logit, so the first one shows it."""
+    return math.isnan(row.scores[0] if isinstance(row, TopCandidates) else row[0])
 
 
 def _job_error(error: BaseException, activity: str) -> SimonError:

@@ -4,15 +4,18 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import CantFetch, SimonError
 from simonlm.service.memory_budget import Reservation
 from simonlm.service.mmproj_download import MmprojDownload
+from simonlm.service.model_status import path_on_disk
 from simonlm.service.target import Backoff
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.loaded_files import LoadedFiles
 from simonlm.worker.messages import FetchedModel
 from simonlm.worker.worker import ThreadShareSender, Worker
 
@@ -27,6 +30,10 @@ class LocalModel:
     name: str
     entry: ModelEntry
     fetched: FetchedModel | None = None
+    files: LoadedFiles | None = None
+    """The files of the last load, even if it failed."""
+    changing: list[Path] = field(default_factory=list)
+    """Files that have just changed. The next load waits until they are still."""
     max_vram: int = 0
     """The bytes of VRAM that the model could use if no other model were loaded."""
     n_ctx: int | None = None
@@ -77,6 +84,19 @@ class LocalModel:
         tokens = max(config.n_ctx, self.worker.heartbeat.kv_cells)
         ram, vram = config.ram.at(tokens), config.vram.at(tokens)
         return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
+
+    def changed_files(self, settings: Settings) -> list[Path]:
+        """All of the model's files, if any has changed since they were loaded."""
+        folder, fetched = self.entry.path, self.fetched
+        # A folder may now hold another GGUF, or new safetensors to convert.
+        if (
+            fetched
+            and folder
+            and folder.is_dir()
+            and path_on_disk(self.entry, settings) != fetched.path
+        ):
+            return list(folder.glob("*"))
+        return self.files.paths if self.files and self.files.changed else []
 
     def idle_seconds(self, settings: Settings) -> float:
         if self.keep_alive is not None:

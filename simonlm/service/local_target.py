@@ -29,7 +29,7 @@ class LocalTarget(Target):
 
     @property
     def _model(self) -> LocalModel:
-        """The pool replaces a model whose mmproj has arrived."""
+        """The pool replaces a model whose files have changed."""
         return self._pool.models.get(self.name, self._first_model)
 
     @property

@@ -31,6 +31,7 @@ from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unre
 from simonlm.service.model_status import path_on_disk
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
+from simonlm.worker.loaded_files import LoadedFiles, wait_until_still
 from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
 from simonlm.worker.worker import Worker, fetch_model, inspect_model
 
@@ -76,11 +77,7 @@ class ModelPool:
         """A new process plans its memory with the mmproj. The old one finishes its replies."""
         model = self.models.get(name)
         if model and model.fetched and not self._has_current_mmproj(model.entry, model.fetched):
-            self.models[name] = LocalModel(
-                name, model.entry, loads=model.loads, restarts=model.restarts
-            )
-            self._retire(model, "to load it with its mmproj")
-            self._usage_changed.set()
+            self._replace(model, "to load it with its mmproj")
 
     @asynccontextmanager
     async def lease(
@@ -93,6 +90,9 @@ class ModelPool:
         while True:
             if not (model := self.models.get(name)):
                 raise LoadCancelled(f"{name} has just left the catalogue; use another model")
+            if changed := model.changed_files(self._settings):
+                model = self._replace(model, "since one of its files has changed")
+                model.changing = changed
             model.stop_reason, ticket = "", Ticket()
             self._refuse_if_full(model)
             self._refuse_if_failing(model)
@@ -140,6 +140,13 @@ class ModelPool:
             task.cancel()
         closing = [model.worker.close(reason) for model in self._all() if model.worker]
         await asyncio.gather(*tasks, *closing, *self._exiting, return_exceptions=True)
+
+    def _replace(self, old: LocalModel, why: str) -> LocalModel:
+        new = self.models[old.name] = LocalModel(old.name, old.entry, mmproj=old.mmproj)
+        new.loads, new.restarts, new.keep_alive = old.loads, old.restarts, old.keep_alive
+        self._retire(old, why)
+        self._usage_changed.set()
+        return new
 
     def _retire(self, model: LocalModel, why: str) -> None:
         model.stop_reason = why
@@ -202,6 +209,8 @@ class ModelPool:
     async def _load(self, model: LocalModel) -> Worker | None:
         """Returns None if every waiting request has left before the model could load."""
         try:
+            await wait_until_still(model.changing)
+            model.changing = []
             while True:
                 fetched = await self._fetch(model)
                 async with self._load_lock:
@@ -249,10 +258,7 @@ class ModelPool:
         return model.fetched
 
     def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
-        if fetched.outdated or not self._has_current_mmproj(entry, fetched):
-            return False
-        # If `path` is a folder, it may now hold another GGUF, or new safetensors to convert.
-        return not entry.path or path_on_disk(entry, self._settings) == fetched.path
+        return not fetched.outdated and self._has_current_mmproj(entry, fetched)
 
     async def _wait_for_memory(self, model: LocalModel, fetched: FetchedModel) -> bool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
@@ -294,11 +300,11 @@ class ModelPool:
         load = LoadRequest(
             model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj, draft_path
         )
-        model.worker_starting = True
+        model.files, model.worker_starting = LoadedFiles(load), True
         self._divide_cores()
         inspector, model.inspector = model.inspector, None
         try:
-            worker = await Worker.start(load, model.thread_share, inspector)
+            worker = await Worker.start(load, model.files, model.thread_share, inspector)
         except SimonError as error:
             model.restart_backoff.record_failure(str(error))
             raise

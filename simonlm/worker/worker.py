@@ -20,6 +20,7 @@ from simonlm.queries import Answer, Query
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.loaded_files import LoadedFiles
 from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
     Cancel,
@@ -137,7 +138,9 @@ async def read_headers(paths: list[Path], settings: Settings) -> list[ModelInfo 
 class Worker:
     """The handle on a loaded model's process: a `ChatRequest` goes in, and events come out."""
 
-    def __init__(self, load: LoadRequest, child: ChildProcess, config: EngineConfig) -> None:
+    def __init__(
+        self, load: LoadRequest, files: LoadedFiles, child: ChildProcess, config: EngineConfig
+    ) -> None:
         self.name = load.name
         self.config = config
         self.alive = True
@@ -145,7 +148,7 @@ class Worker:
         self.heartbeat = Heartbeat()
         self.on_idle: Callable[[], None] = lambda: None
         """Called when the last job ends, and when the process dies."""
-        self._child = child
+        self._child, self._files = child, files
         self._job_ids = itertools.count()
         self._jobs: dict[int, OutputQueue] = {}
         self._shares = ThreadShareSender()
@@ -157,13 +160,16 @@ class Worker:
 
     @classmethod
     async def start(
-        cls, load: LoadRequest, shares: ThreadShareSender, child: ChildProcess | None
+        cls,
+        load: LoadRequest,
+        files: LoadedFiles,
+        shares: ThreadShareSender,
+        child: ChildProcess | None,
     ) -> Self:
         """`child` is the process from `inspect_model`, if there is one."""
         child = child or await _spawn("model_process")
-        return cls(
-            load, child, await _ask(child, load, _Watchdog("loading", load.settings), shares)
-        )
+        config = await _ask(child, load, _Watchdog("loading", load.settings), shares)
+        return cls(load, files, child, config)
 
     @property
     def memory_bytes(self) -> int:
@@ -229,7 +235,8 @@ class Worker:
             stop()
 
     async def _listen(self) -> None:
-        while (message := await self._child.receive()) is not None:
+        # An output is checked as it arrives, since it may have come from half-written weights.
+        while (message := await self._child.receive()) is not None and not self._files.overwritten:
             if isinstance(message, Heartbeat):
                 self.heartbeat, self._silent_seconds = message, 0
                 continue
@@ -239,7 +246,11 @@ class Worker:
                     if isinstance(output, FinalOutput):
                         self._forget(job)
         self._watch_task.cancel()
-        self.died_at = time.monotonic()
+        if self._files.overwritten:
+            self._child.kill()
+            self._cause_of_death = "stopped, since its GGUF was overwritten"
+        else:
+            self.died_at = time.monotonic()
         failure = f"engine of {self.name} {self._cause_of_death}"
         self._end_jobs(Unavailable(f"the {failure}; try again, and it restarts"))
         log.error("The %s (%s)", failure, await self._child.close())

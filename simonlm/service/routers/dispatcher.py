@@ -59,9 +59,10 @@ class Dispatcher:
             self._sorter.close()
 
     def _current_sorter(self) -> Sorter:
-        """Vectors of two embedders can't be compared, so a change of the catalogue starts anew."""
+        """Vectors of two embedders can't be compared, so a new entry or GGUF starts anew."""
         embedder, old = self._embedder(), self._sorter
-        if old and (old.embedder.name, old.embedder.entry) == (embedder.name, embedder.entry):
+        same = old and (old.embedder.name, old.embedder.entry) == (embedder.name, embedder.entry)
+        if old and same and not old.outdated:
             return old
         self._sorter = Sorter(embedder, self._settings)
         return self._sorter

@@ -56,6 +56,12 @@ class Sorter:
         self.embedder, self._settings = embedder, settings
         self._trainings = LRUCache[Classes, _Training](64)
         self._vectors = LRUCache[tuple[str, str], Vectors](8192)
+        self._gguf: tuple[Path, object] | None = None
+        """The embedder's file and its stamps, when it first embedded."""
+
+    @property
+    def outdated(self) -> bool:
+        return bool(self._gguf and file_stamps(self._gguf[0]) not in ((), self._gguf[1]))
 
     async def classifier(self, classes: Classes) -> Classifier:
         training = self._trainings.get(classes)
@@ -98,6 +104,8 @@ class Sorter:
             if reason := self.embedder.skip_reason:
                 return reason
             await self.embedder.load()
+            if not self._gguf and (path := path_on_disk(self.embedder.entry, self._settings)):
+                self._gguf = path, file_stamps(path)
             vectors = [await self._example_vectors(examples) for examples in classes]
         except SimonError as error:
             return error
