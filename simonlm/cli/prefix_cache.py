@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from simonlm.engine.erasure_log import EVERYTHING, model_key
+from simonlm.engine.erasure_log import EVERYTHING
 from simonlm.engine.prefix_folder import erase, files_in, folder_in, read_header, remove_expired
 from simonlm.settings import Settings
 
@@ -34,6 +34,5 @@ def show(settings: Settings, as_json: bool) -> None:
         )
 
 
-def clear(cache_dir: Path, model: str | None = None) -> None:
-    """Erase the prefixes of one model, or by default of all, from the disk and from servers."""
-    erase(cache_dir, {EVERYTHING if model is None else model_key(model)})
+def clear(cache_dir: Path) -> None:
+    erase(cache_dir, {EVERYTHING})

@@ -12,9 +12,10 @@ from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.catalogue.hub import Repository, is_our_download
 from simonlm.catalogue.progress import format_size
 from simonlm.catalogue.registry import UNKNOWN_OWNER
-from simonlm.cli import prefix_cache
 from simonlm.cli.registered import load_listed
 from simonlm.cli.terminal import confirm, printable
+from simonlm.engine import prefix_folder
+from simonlm.engine.erasure_log import model_keys
 from simonlm.engine.llama.header import split_files
 from simonlm.errors import ConfigError, ModelError
 from simonlm.settings import Settings
@@ -42,10 +43,12 @@ def remove(settings: Settings, assume_yes: bool) -> None:
                 f"{ggufs[0]} is your own file, which we never remove; delete it yourself"
             )
     reasons = removal.decide(ggufs)  # Every question is asked before anything changes.
+    # A server may have given the model another name, so a GGUF's prefixes go with its last user.
+    unused = (str(path.resolve()) for path in ggufs if not (reasons[path] and removal.users(path)))
+    prefix_folder.erase(settings.cache_dir, model_keys([name, *entry.aliases, *unused]))
     if is_record:
         with registry.editing() as records:
             records.pop(name, None)
-    prefix_cache.clear(settings.cache_dir, name)
     if doomed := [path for path, reason in reasons.items() if not reason]:
         result = f"Removed {name} ({format_size(sum(map(fetch.remove, doomed)))})."
     else:
@@ -90,6 +93,14 @@ class _Removal:
         record = self.listed.records.get(self.name)
         return not (record and record.owner) and not (self.entry.repo and fetch.in_hub_cache(path))
 
+    def users(self, path: Path) -> dict[str, ModelEntry]:
+        """The other models that need the file."""
+        return {
+            name: entry
+            for name, entry in self.listed.models.items()
+            if name != self.name and _uses(entry, path, self.settings)
+        }
+
     def _owner(self, path: Path) -> str | None:
         """The tool that downloaded the GGUF, or None if we made it."""
         if fetch.is_conversion(path, self.entry, self.settings):
@@ -105,11 +116,7 @@ class _Removal:
         return None if is_our_download(path) else UNKNOWN_OWNER
 
     def _reason_to_keep(self, path: Path, owner: str | None) -> str:
-        users = {
-            name: entry
-            for name, entry in self.listed.models.items()
-            if name != self.name and _uses(entry, path, self.settings)
-        }
+        users = self.users(path)
         for name, entry in users.items():
             # Entries of models.toml can't be forgotten, so only a yes ever frees a file that two of
             # them share. That is offered if the other can fetch or convert its file again.

@@ -42,18 +42,21 @@ ABANDONED_SECONDS = 600
 
 
 class PrefixFiles:
-    def __init__(self, cache_dir: Path, limit: int, model: str, identity: object) -> None:
+    def __init__(
+        self, cache_dir: Path, limit: int, model: str, identity: object, gguf: str = ""
+    ) -> None:
         """`identity` is all that a state depends on. Only files with the same one are read."""
         self.limit = limit
         self._folder = folder_in(cache_dir)
-        self._model = model
+        self._model, self._gguf = model, gguf
         self._key = digest(identity)
-        self._erasures = ErasureLog(cache_dir, model)
+        self._erasures = ErasureLog(cache_dir, model, gguf)
         self._headers: dict[str, PrefixHeader | None] = {}
 
     def for_images(self) -> "PrefixFiles":
         """The files of images' embeddings, which share this folder and its limit."""
-        return PrefixFiles(self._folder.parent, self.limit, self._model, (self._key, "images"))
+        identity = self._key, "images"
+        return PrefixFiles(self._folder.parent, self.limit, self._model, identity, self._gguf)
 
     def headers(self, salt: str) -> dict[Path, PrefixHeader]:
         try:
@@ -94,10 +97,16 @@ class PrefixFiles:
         if retention.cache != "disk":
             return False
         states = [state, *checkpoints.values()]
-        sizes, checksum = [len(each) for each in states], _checksum(states)
-        tags = sorted(retention.tags)
         saved = PrefixHeader(
-            self._model, digest(salt), tags, tokens, prompt, list(checkpoints), sizes, checksum
+            model=self._model,
+            gguf=self._gguf,
+            salt=digest(salt),
+            tags=sorted(retention.tags),
+            tokens=tokens,
+            prompt=prompt,
+            checkpoints=list(checkpoints),
+            sizes=[len(each) for each in states],
+            checksum=_checksum(states),
         )
         header = json.dumps(vars(saved), separators=(",", ":")).encode()
         frame = FRAME.pack(MAGIC, len(header), zlib.crc32(header))

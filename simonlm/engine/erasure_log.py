@@ -22,17 +22,18 @@ FINGERPRINT_BYTES = 32
 """A file starts with its first erasure's time, which tells it from an earlier file of its name."""
 
 
-def model_key(model: str) -> str:
-    return f"model {model}"
+def model_keys(models: Iterable[str]) -> set[str]:
+    """A model is known by its name and by its GGUF's real path, since a server may rename it."""
+    return {f"model {model}" for model in models}
 
 
 def tag_keys(tags: Iterable[str]) -> set[str]:
     return {f"tag {tag}" for tag in tags}
 
 
-def keys_of(model: str, tags: Iterable[str]) -> set[str]:
+def keys_of(model: str, gguf: str, tags: Iterable[str]) -> set[str]:
     """An erasure of any of these keys removes a prefix of the model with these tags."""
-    return {EVERYTHING, model_key(model), *tag_keys(tags)}
+    return {EVERYTHING, *model_keys([model, gguf]), *tag_keys(tags)}
 
 
 def is_expired(last_used: float) -> bool:
@@ -63,8 +64,8 @@ def append(cache_dir: Path, keys: Collection[str]) -> None:
 class ErasureLog:
     """Follows the log for one model. Any thread may call it."""
 
-    def __init__(self, cache_dir: Path, model: str) -> None:
-        self._cache_dir, self._model = cache_dir, model
+    def __init__(self, cache_dir: Path, model: str, gguf: str = "") -> None:
+        self._cache_dir, self._model, self._gguf = cache_dir, model, gguf
         self._offsets: dict[bytes, int] = {}
         self._erased_at: dict[str, float] = {}
         self._latest = 0.0
@@ -87,7 +88,7 @@ class ErasureLog:
             return True
         if retention.sent_at > self._latest:
             return False
-        keys = keys_of(self._model, retention.tags)
+        keys = keys_of(self._model, self._gguf, retention.tags)
         return any(self._erased_at.get(key, 0) >= retention.sent_at for key in keys)
 
     def _read(self, path: Path) -> None:

@@ -27,6 +27,7 @@ STEM = f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}"
 @dataclass(frozen=True, eq=False)
 class PrefixHeader:
     model: str
+    gguf: str
     salt: str
     """A digest, since a salt is its owner's secret."""
     tags: list[str]
@@ -78,7 +79,7 @@ def erase(cache_dir: Path, keys: Set[str]) -> int:
     for suffix in (PARTIAL_SUFFIX, SUFFIX):
         for path in files_in(folder, suffix):
             header = read_header(path)
-            if not header or keys & erasure_log.keys_of(header.model, header.tags):
+            if not header or keys & erasure_log.keys_of(header.model, header.gguf, header.tags):
                 try:
                     path.unlink(missing_ok=True)
                     count += bool(header)

@@ -88,11 +88,13 @@ class Runner:
         for warning in self._inputs.warnings:
             log.warning("%s", warning)
         options = load.options
-        files = None
+        files, gguf = None, str(load.path.resolve())
         if settings.disk_cache_bytes and options.reuse_prefixes:
             remove_expired(settings.cache_dir)
             identity = model.identity, settings.api_key
-            files = PrefixFiles(settings.cache_dir, settings.disk_cache_bytes, load.name, identity)
+            files = PrefixFiles(
+                settings.cache_dir, settings.disk_cache_bytes, load.name, identity, gguf
+            )
         self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
         drafter = None
         if draft:
@@ -106,7 +108,7 @@ class Runner:
             self._max_idle_jobs,
             model.cores,
             drafter,
-            ErasureLog(settings.cache_dir, load.name),
+            ErasureLog(settings.cache_dir, load.name, gguf),
         )
         # Keep prefill steps well under `hang_seconds`, or a slow one would get this process killed.
         self._engine.prefill_step_seconds = min(PREFILL_STEP_SECONDS, settings.hang_seconds / 4)

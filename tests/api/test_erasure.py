@@ -1,6 +1,7 @@
 """Deleted text stays deleted: real servers, whose cache files are read back."""
 
 import os
+import shutil
 import subprocess
 import time
 
@@ -156,15 +157,17 @@ def test_another_server_on_the_folder_expires_and_erases_with_no_model_loaded(
 
 @pytest.mark.heavy
 def test_rm_erases_one_models_text_from_a_running_server(serve, smollm2, tmp_path):
+    paths = {"a": smollm2, "b": smollm2, "c": shutil.copy(smollm2, tmp_path)}
     with registry.editing() as records:
-        records |= {name: registry.Record(entry=ModelEntry(path=smollm2)) for name in "ab"}
-    server = serve("b", "--max-loaded=2").ready()
+        records |= {name: registry.Record(entry=ModelEntry(path=paths[name])) for name in paths}
+    server = serve("c", "--api-model-id=renamed", "--max-loaded=3").ready()
     server.cache_dir = tmp_path / "cache"
     server.on_disk = CachedText(server, server.cache_dir)
-    passwords = [saved(server, model=name) for name in "ab"]
-    command(server, "rm", "a")
+    passwords = [saved(server, model=name) for name in ("a", "b", "renamed")]
+    for name in "ac":
+        command(server, "rm", name)
     server.stop()
-    assert [password in server.on_disk for password in passwords] == [False, True]
+    assert [password in server.on_disk for password in passwords] == [False, True, False]
 
 
 @pytest.mark.heavy
