@@ -124,8 +124,7 @@ def install(dev: bool, serve_arguments: list[str] | None) -> None:
     variables = [os.environ.get(name, "") for name in VARIABLES]
     version = digest(prebuilt.RELEASE, source.folder_for("cpu"), variables)
     if not (VENV / "bin" / "pip").exists() or not PYTHON.exists():
-        advice = "on Debian or Ubuntu, install python3-venv"
-        run([sys.executable, "-m", "venv", "--clear", VENV], f"can't create .venv; {advice}")
+        create_venv()
     if not (_has_stamp("llama", version) and _has_packages(dev)):
         candidates = libraries.candidates()
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -141,10 +140,21 @@ def install(dev: bool, serve_arguments: list[str] | None) -> None:
         subprocess.run([PYTHON, KERNELS / "build.py"], check=False)
 
 
+def create_venv() -> None:
+    """Replace a broken .venv of ours, but not one that another tool, such as uv, has filled."""
+    packages = VENV.glob("lib/python*/site-packages/*.dist-info")
+    is_filled = any(not each.name.startswith(("pip-", "setuptools-")) for each in packages)
+    if is_filled and not any(VENV.glob("binding-*")):
+        raise InstallError(f"{VENV} wasn't made by this installer; move it away, or remove it")
+    advice = "on Debian or Ubuntu, install python3-venv"
+    run([sys.executable, "-m", "venv", "--clear", VENV], f"can't create .venv; {advice}")
+
+
 def link() -> None:
     """Put `simonlm` in ~/.local/bin, and that folder on the PATH of new shells."""
     program = Path.home() / ".local" / "bin" / "simonlm"
-    if program.exists() and program.resolve().parts[-3:] != SIMONLM.parts[-3:]:
+    is_ours = program.is_symlink() and program.readlink().parts[-3:] == SIMONLM.parts[-3:]
+    if os.path.lexists(program) and not is_ours:
         raise InstallError(f"{program} is another install of SimonLM; remove it first")
     program.parent.mkdir(parents=True, exist_ok=True)
     program.unlink(missing_ok=True)
