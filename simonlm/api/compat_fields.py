@@ -43,6 +43,7 @@ REFUSED_IF_INVALID = frozenset(
 """An invalid value here is a 400, as it is in a dialect that declares the field. Other fields only
 warn, since servers differ on their types.
 """
+THINK_LEVELS = ("low", "medium", "high", "max")  # Ollama's
 MAX_SCHEMA_DEPTH = 200
 WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
 
@@ -159,6 +160,8 @@ def _validated(extra: Mapping[str, Any]) -> tuple[CompatFields, list[str]]:
     for name in ("num_predict", "repeat_penalty"):
         if fields.get(name) == 0:  # Ollama's clients send 0 for a value that is unset.
             del fields[name]
+    if fields.get("think") in THINK_LEVELS:
+        fields = {"reasoning_effort": fields["think"], **fields, "think": True}
     warnings: list[str] = []
     while True:
         try:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     AliasChoices,
+    BaseModel,
     BeforeValidator,
     Field,
     ValidationError,
@@ -215,6 +216,15 @@ def thinking_enabled(
     if budget is not None:
         votes.append(budget > 0)
     return all(votes) if votes else None
+
+
+def spellings(body: type[BaseModel]) -> dict[str, str]:
+    """Each name that a request may give a field of `body`, with that field's own name."""
+    return {
+        str(spelling): name
+        for name, info in body.model_fields.items()
+        for spelling in getattr(info.validation_alias, "choices", [name])
+    }
 
 
 def describe_error(error: ValidationError) -> tuple[str, str]:

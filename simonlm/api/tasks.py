@@ -10,7 +10,9 @@ from starlette.responses import JSONResponse, Response
 
 from simonlm.api import openapi, replies
 from simonlm.api.body import read_body
-from simonlm.api.fields import RetentionFields, Seed
+from simonlm.api.compat_fields import CompatFields
+from simonlm.api.field_table import GENERATION
+from simonlm.api.fields import RetentionFields, Seed, spellings
 from simonlm.catalogue.entries import TaskEntry
 from simonlm.errors import OutputTooLong
 from simonlm.request import ChatRequest, Sampling
@@ -19,7 +21,7 @@ from simonlm.service.tasks import task_named, task_request
 from simonlm.settings import Settings
 
 
-class Parameters(RetentionFields):
+class Parameters(RetentionFields, extra="allow"):
     max_new_tokens: int | None = Field(None, ge=1)
     do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=100)
@@ -30,8 +32,14 @@ class Parameters(RetentionFields):
 
     @property
     def sampling(self) -> Sampling:
-        given = self.model_dump(include=set(vars(Sampling())))
+        given = self.model_dump(include=vars(Sampling()).keys() & Parameters.model_fields)
         return Sampling(temperature=None if self.do_sample else 0).over(Sampling(**given))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """A task fixes its own prompt and format, so it takes none of the other routes' fields."""
+        extra = self.model_extra or {}
+        return GENERATION.check(extra, filter(extra.get, spellings(CompatFields)))
 
 
 class TaskBody(BaseModel):
@@ -51,7 +59,7 @@ class TaskBody(BaseModel):
     def to_request(self, task: TaskEntry) -> ChatRequest:
         given = self.parameters
         request = task_request(task, self.inputs, given.sampling, given.max_new_tokens)
-        return replace(request, retention=given.retention)
+        return replace(request, retention=given.retention, warnings=given.warnings)
 
 
 def task_result(reply: replies.CollectedReply) -> dict[str, Any]:

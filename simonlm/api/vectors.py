@@ -14,7 +14,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, StrictIn
 
 from simonlm.api.encoding import Lazy
 from simonlm.api.field_table import EMBEDDING, Unsupported
-from simonlm.api.fields import KeepAlive
+from simonlm.api.fields import KeepAlive, spellings
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Embed, Embedded, EncoderOptions
 from simonlm.wire import Many, Wire
@@ -33,7 +33,11 @@ MAX_NORM_VALUE = 32760
 
 def _as_truncate(given: object) -> object:
     """Cohere and NVIDIA write "END", "START" or "NONE", and TGI a number of tokens."""
-    return TRUNCATE_WORDS.get(given.lower(), given) if isinstance(given, str) else given
+    if isinstance(given, int) and given >= 0:
+        return given if given > 1 else bool(given)
+    if isinstance(given, str) and given.lower() in TRUNCATE_WORDS:
+        return TRUNCATE_WORDS[given.lower()]
+    raise ValueError('write true, false, "END", "START" or "NONE"')
 
 
 def _lower(given: object) -> object:
@@ -63,7 +67,7 @@ class EncoderFields(Wire, extra="allow"):
 
     model: str | None = None
     truncate: Annotated[
-        bool | Annotated[int, Field(ge=2)] | Side | None,
+        bool | int | Side | None,
         BeforeValidator(_as_truncate, json_schema_input_type=bool | int | str),
     ] = Field(None, validation_alias=AliasChoices("truncate", "truncation"))
     truncation_side: Annotated[Side | None, BeforeValidator(_lower)] = Field(
@@ -82,9 +86,7 @@ class EncoderFields(Wire, extra="allow"):
         extra = self.model_extra or {}
         repeated = [
             f"`{alias}` was ignored, since the request has that field under another name too"
-            for name, info in type(self).model_fields.items()
-            if isinstance(info.validation_alias, AliasChoices)
-            for alias in map(str, info.validation_alias.choices)
+            for alias, name in spellings(type(self)).items()
             if alias in extra and extra[alias] != getattr(self, name)
         ]
         return (*unsupported.check(extra), *repeated)

@@ -76,6 +76,7 @@ class EndpointHandler:
             max_tokens=parameters.max_new_tokens or 512,
             stop=tuple(filter(None, parameters.stop)),
             retention=parameters.retention,
+            warnings=parameters.warnings,
         )
         (choice,) = self._run(gather(self._service.chat(request))).choices
         prefix = inputs if parameters.return_full_text and isinstance(inputs, str) else ""

@@ -13,6 +13,8 @@ from simonlm.api.ollama.request import OllamaChatBody
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody
 from simonlm.api.openai.responses_request import ResponsesBody
+from simonlm.api.tasks import TaskBody
+from simonlm.catalogue.entries import TaskEntry
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint, Schema
 from tests.support.conversation import json_format
@@ -158,6 +160,14 @@ def test_a_field_is_treated_alike_in_every_dialect(dialect):
             dialect(**{name: value})
     assert not dialect(priority=0, service_tier="auto", mirostat=0).warnings
     assert dialect(keep_alive="1m30s").keep_alive == 90
+    assert not dialect(think="high").warnings
+
+
+def test_a_task_warns_of_the_fields_that_it_does_not_take():
+    parameters = {"stop": ["."], "min_p": 0.1, "priority": 1, "top_k": 3, "details": False}
+    request = TaskBody.model_validate({"parameters": parameters}).to_request(TaskEntry())
+    assert re.findall(r"`(\w+)`", *request.warnings) == ["priority", "min_p", "stop"]
+    assert (request.sampling.top_k, request.sampling.min_p) == (3, None)
 
 
 def test_an_overflow_has_the_words_that_clients_look_for(server):

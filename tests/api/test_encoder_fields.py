@@ -122,6 +122,7 @@ def test_a_request_with_no_text_or_too_many_names_the_field(near):
     assert several.status_code == 400 and "`prompt`" in several.text
     assert "`input` is missing" in near.http.post("/embedding", json={"txt": "a"}).text
     assert near.http.post("/api/embed", json={"images": ["a"]}).status_code == 400
+    assert "`truncate`: write" in near.http.post("/embedding", json={"truncate": "mid"}).text
     assert "/v1/embeddings" in near.http.post("/v2/embed", json={}).text
 
 

@@ -23,6 +23,11 @@ path = "eye/eye.gguf"
 mmproj = "mmproj.gguf"
 [models.folder]
 path = "folder"
+[routes]
+router-embeddings = "embedder"
+[routers.sort]
+pets = { model = "chat", examples = ["My cat purrs", "The dog barks", "Feed the kitten"] }
+money = { model = "chat", examples = ["Pay the tax", "A bank loan", "Interest rates rose"] }
 """
 TEMPLATE = "{% for message in messages %}WORD {{ message.content }}{% endfor %}"
 
@@ -143,6 +148,13 @@ def test_a_file_copied_over_an_embedder_gives_that_models_vectors(running, folde
         shutil.copyfile(models.gguf(entry), folder / "embedder.gguf")
         vectors.append(embed())
     assert vectors[0] == pytest.approx(vectors[2]) and abs(vectors[0] @ vectors[1]) < 0.9
+
+
+def test_a_router_learns_its_examples_again_from_a_changed_embedder(running, folder):
+    for entry, stored in ((models.MINILM, 2), (models.E5, 4)):
+        shutil.copyfile(models.gguf(entry), folder / "embedder.gguf")
+        assert running.chat("My puppy and my cat", model="sort")["branch"] == "pets"
+        assert len(list(folder.glob("cache/router-examples/*"))) == stored
 
 
 @pytest.mark.parametrize(

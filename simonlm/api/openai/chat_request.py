@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.compat_fields import BUDGET_NAMES, with_compat_fields
+from simonlm.api.compat_fields import BUDGET_NAMES, THINK_LEVELS, with_compat_fields
 from simonlm.api.content import Parts, media_warnings, typed_search_query
 from simonlm.api.fields import (
     VERBOSITY,
@@ -82,7 +82,7 @@ class ChatBody(OpenAIFields, extra="allow"):
     @model_validator(mode="before")
     @classmethod
     def _accept_ollama_think_level(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("think") in ("low", "medium", "high", "max"):
+        if isinstance(given, dict) and given.get("think") in THINK_LEVELS:
             return {"reasoning_effort": given["think"], **given, "think": True}
         return given
 
