@@ -94,10 +94,8 @@ def _granite_feed_forward(source: str, stored: LocalTensor, config: Config) -> l
     if not (match := re.fullmatch(pattern, source)) or stored.dtype not in SOURCE_DTYPES:
         return []
     layer, module, direction = match.groups()
-    if module == "block_sparse_moe":
-        kind = "_exps"
-    else:
-        kind = "_shexp" if config.num_local_experts else ""
+    shared = "_shexp" if config.num_local_experts else ""
+    kind = "_exps" if module == "block_sparse_moe" else shared
     parts = ("gate", "up") if direction == "in" else ("down",)
     *experts, rows, columns = stored.shape
     shape = (*experts, rows // len(parts), columns)
