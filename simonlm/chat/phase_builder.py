@@ -168,7 +168,7 @@ class PhaseBuilder:
         """
         call_format = self._format
         special = self._special_tokens(call_format.opener)
-        plain = [call_format.bare_opener] + ([] if special else [call_format.opener])
+        plain = [*call_format.bare_openers[:1]] + ([] if special else [call_format.opener])
         first = {t for text in plain for t in self._tokens(text)[:1]}
         of_reasoning = set(self._tokens(self._reasoning.opener) if self._reasoning.trained else ())
         # At the start, don't ban a token that also begins the reasoning, such as `<` in `<think>`.
@@ -183,8 +183,8 @@ class PhaseBuilder:
     def _openers(self, constraints: Constraints) -> list[str]:
         # Llama 3 may begin a call with just `{"name": "`. An answer under a schema or a regex
         # could begin the same way, so in that case only `<|python_tag|>` begins a call.
-        bare = "" if constraints.constrains_answer else self._format.bare_opener
-        return list(filter(None, [self._format.opener, bare])) if constraints.tools.callable else []
+        bare = () if constraints.constrains_answer else self._format.bare_openers
+        return [self._format.opener, *bare] if constraints.tools.callable else []
 
     def _grammar_fork(
         self, constraints: Constraints, may_reason: bool = False, spaced: bool = False
@@ -195,7 +195,8 @@ class PhaseBuilder:
         marker is recognised, since the answer may itself begin with a tag such as `</think>`.
         """
         lark = Lark(self._vocabulary)
-        exits = dict.fromkeys(self._openers(constraints), CALL)
+        # Under a grammar, any layout of a bare opener is respelt as the first.
+        exits = dict.fromkeys(self._openers(constraints)[:2], CALL)
         if may_reason:
             exits[self._reasoning.opener] = REASONING
         if constraints.constraint:
@@ -204,13 +205,13 @@ class PhaseBuilder:
             options = [lark.marker(marker) for marker in exits]
         if not constraints.tools.required:
             options.append(_answer_expression(lark, constraints))
-        start = lark.either(options)
+        start = f"{SPACE}? {lark.either(options)}" if spaced else lark.either(options)
         return Phase(
             _encoded(exits),
             # If a call is required, the only other text here is an opener that was cut off.
             otherwise=END if constraints.tools.required else ANSWER,
             skips_space=spaced,
-            grammar=self._compile(lark, f"{SPACE}? {start}" if spaced else start),
+            grammar=self._compile(lark, start, is_json=not constraints.constraint),
         )
 
     def _constrain_after_reasoning(self, phases: Phases, constraints: Constraints) -> None:
@@ -243,17 +244,19 @@ class PhaseBuilder:
 
     def _answer_grammar(self, constraints: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
-        return self._compile(lark, _answer_expression(lark, constraints))
+        start = _answer_expression(lark, constraints)
+        return self._compile(lark, start, is_json=not constraints.constraint)
 
     def _call_grammar(self, constraints: Constraints) -> Grammar:
         lark = Lark(self._vocabulary)
-        return self._compile(lark, self._format.grammar(lark, constraints.tools.callable))
+        start = self._format.grammar(lark, constraints.tools.callable)
+        return self._compile(lark, start, is_json=True)
 
     def _tokens(self, text: str) -> tuple[int, ...]:
         return tuple(self._vocabulary.encode(text, continuing=True))
 
-    def _compile(self, lark: Lark, start: str) -> Grammar:
-        return self._compiler.compile(lark.grammar(start))
+    def _compile(self, lark: Lark, start: str, is_json: bool = False) -> Grammar:
+        return self._compiler.compile(lark.grammar(start), is_json)
 
     def _special_tokens(self, marker: str) -> frozenset[int]:
         """The special tokens in a marker. A marker that is spelt as plain text has none."""

@@ -96,8 +96,9 @@ class PromptBuilder:
         listed = [tool for tool in request.tools if tool.listed]
         if listed and not self._tool_support.lists_tools:
             instructions.append(self._tool_support.instruction(listed))
-        if request.schema:
-            instructions.append(system_prompt.instruction(request.schema.body))
+        schema = request.schema
+        if schema and (text := system_prompt.instruction(schema.body, request.messages)):
+            instructions.append(text)
         options = ChatRequest((), **{name: getattr(request, name) for name in TEMPLATE_FIELDS})
         renderer = self._renderer(options, instructions, ending)
         call: Generator[Rendered, History, None] | None = None

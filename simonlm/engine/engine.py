@@ -80,7 +80,11 @@ class Engine:
         self._image_ran_alone = False
         self._drafters: list[speculative.Drafter] = []
         if options.guess:
-            self._drafters = [speculative.NgramDrafter(), *([drafter] if drafter else [])]
+            self._drafters.append(speculative.NgramDrafter())
+        if options.force_tokens:
+            self._drafters.append(speculative.GrammarDrafter())
+        if options.guess and drafter:
+            self._drafters.append(drafter)
 
     @property
     def busy(self) -> bool:

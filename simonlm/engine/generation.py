@@ -1,13 +1,13 @@
-"""The generation of one choice of a job: sampling, forced tokens, phases and stop conditions."""
+"""The generation of one choice of a job: sampling, grammars, phases and stop conditions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from simonlm.engine.backend import LogitsRow, Mask, TopCandidates, Vocabulary
+from simonlm.engine.backend import Logits, LogitsRow, Mask, TopCandidates, Vocabulary
 from simonlm.engine.banned_words import BannedWords
-from simonlm.engine.grammar import Grammar
+from simonlm.engine.constrained_decoding import ConstrainedDecoder, decoder_for
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
 from simonlm.engine.line_limits import LineLimits
 from simonlm.engine.logprobs import LogprobBuffer, PromptScorer, logprob_of
@@ -51,18 +51,18 @@ class Generation:
         self._end_logprob: Logprob | None = None
         has_line_limits = job.min_indent or job.max_seconds
         self._line_limits = LineLimits(job.min_indent, job.max_seconds) if has_line_limits else None
+        self._reached_line_limit = False
         self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
         self._generated_text = bytearray()
         self._token_starts: set[int] = set()
         """Each token's offset in `_generated_text`. Both are kept only for banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._lookup = NgramLookup(job.prompt, job.prediction) if options.guess else None
-        # A stop token acts only when it is sampled, so a job with stop tokens can't force any.
-        can_force = job.logprobs is None and self._end_tokens == vocabulary.eog_tokens
-        self._forces_tokens = options.force_tokens and can_force
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
-        self._grammar: Grammar | None = None
+        self._decoder: ConstrainedDecoder | None = None
+        self._held: list[tuple[int, Logprob | None]] = []
+        """The last of `tokens`, which have no output yet because the decoder may take them back."""
         self._phase_tokens: Counter[str] = Counter()
         """The reply's total tokens in each part that has a token budget, such as the reasoning."""
         many_end_tokens = len(self._end_tokens) > CANDIDATES_FOR_BANS // 2
@@ -76,7 +76,7 @@ class Generation:
             self.finish("length")
         else:
             self._enter_phase()
-            self._append_forced_tokens()
+            self._close_spent_phases()
 
     @property
     def n_generated(self) -> int:
@@ -95,22 +95,25 @@ class Generation:
         return self.tokens[:-1]
 
     def sample(self, row: LogitsRow) -> None:
-        """Sample the next token and append it with any forced tokens that follow, or finish."""
-        allowed = self._grammar_mask(self._grammar) if self._grammar else None
-        if self._banned_words and not isinstance(row, TopCandidates):
-            token = self._sampler.sample_unless(self._spells_banned, row, self._banned, allowed)
+        """Append the next token, or finish. Under a grammar this may remove tokens instead."""
+        if self._decoder and not isinstance(row, TopCandidates):
+            token = self._sample_under_grammar(row, self._decoder)
         else:
-            token = self._sampler.sample(row, self._banned, allowed)
-        if token not in self._end_tokens or (token in self._ignored_ends and not self._grammar):
-            self._extend(self._cut_before_grammar(token), self._logprob(token, row))
+            token = self._sample(row, self._banned)
+        if token is None:
+            del self.tokens[-len(self._held) :]
+            self._held = []
+        elif token not in self._end_tokens or (token in self._ignored_ends and not self._decoder):
+            self._append_sampled(token, self._logprob(token, row))
         elif token in self._vocabulary.eog_tokens and self._phase.closing:
             self._close_phase()
         else:
             self._end_logprob = self._logprob(token, row) if self.prompt_scorer else None
+            self._flush_held()
             is_hidden = token in self._hidden_tokens
             last = self._scanner.feed_hidden(self._vocabulary.piece(token)) if is_hidden else ()
             self.finish("stop", last)
-        self._append_forced_tokens()
+        self._close_spent_phases()
 
     @property
     def room_for_draft(self) -> int:
@@ -118,7 +121,7 @@ class Generation:
 
     @property
     def under_grammar(self) -> bool:
-        return self._grammar is not None
+        return self._decoder is not None
 
     def look_up_draft(self, max_tokens: int) -> tuple[list[int], list[float]]:
         """An n-gram draft, with the probability that it is accepted up to each token."""
@@ -127,10 +130,15 @@ class Generation:
             return [], []
         return self._lookup.draft(max_tokens, MIN_DRAFT_ACCEPTANCE)
 
+    def forced_draft(self, max_tokens: int) -> list[int]:
+        """A draft of the text that the grammar forces next, if any."""
+        max_tokens = min(max_tokens, self.room_for_draft)
+        return self._decoder.forced_draft()[:max_tokens] if self._decoder and max_tokens else []
+
     def count_draftable(self, tokens: list[int]) -> int:
         """How many of a draft's tokens `max_tokens` and the grammar allow."""
         tokens = tokens[: self.room_for_draft]
-        return self._grammar.count_allowed(tokens) if self._grammar and tokens else len(tokens)
+        return self._decoder.count_allowed(tokens) if self._decoder and tokens else len(tokens)
 
     def finish(self, reason: Literal["stop", "length"], last: Sequence[Piece] = ()) -> None:
         self.finished = True
@@ -157,8 +165,10 @@ class Generation:
         phase = self._load_phase()
         self._entered_at = self.n_generated
         self._loop = _LoopDetector()
-        if not phase.inherits:
-            self._grammar = phase.grammar.copy() if phase.grammar else None
+        if phase.grammar:
+            self._decoder = decoder_for(phase.grammar, self._vocabulary, self._scanner.opener)
+        elif not phase.inherits:
+            self._decoder = None
 
     def _load_phase(self) -> Phase:
         self._phase = phase = self._scanner.phases[self._scanner.phase]
@@ -175,14 +185,22 @@ class Generation:
             self._banned = phase.banned - self._ignored_ends - (banned_ends & self.job.stop_tokens)
         return phase
 
-    def _grammar_mask(self, grammar: Grammar) -> Mask:
-        allowed = grammar.allowed()
-        if self.n_generated < self.job.min_tokens:
-            without_ends = allowed.copy()
-            without_ends[list(self._end_tokens)] = False
-            if without_ends.any():
-                return without_ends
-        return allowed
+    def _sample(self, row: LogitsRow, banned: Collection[int], allowed: Mask | None = None) -> int:
+        if self._banned_words and not isinstance(row, TopCandidates):
+            return self._sampler.sample_unless(self._spells_banned, row, banned, allowed)
+        return self._sampler.sample(row, banned, allowed)
+
+    def _sample_under_grammar(self, logits: Logits, decoder: ConstrainedDecoder) -> int | None:
+        """Sample freely, and again under a mask if need be. None takes back the held tokens."""
+        too_early = self._end_tokens if self.n_generated < self.job.min_tokens else frozenset()
+        token = self._sample(logits, too_early)
+        if decoder.allows(token) or self._enters_grammar(token):
+            return token
+        if (allowed := decoder.mask(logits)) is None:
+            return None
+        without_ends = allowed.copy()
+        without_ends[list(too_early)] = False
+        return self._sample(logits, (), without_ends if without_ends.any() else allowed)
 
     def _spells_banned(self, token: int) -> bool:
         words, text = self._banned_words, self._text(token)
@@ -193,22 +211,13 @@ class Generation:
             return name in words.words  # Banning "think" must not ban the token `</think>`.
         if words.completed_by(self._generated_text, text, self._token_starts):
             return True
-        if not self._grammar:
-            return False
         # The token may commit the reply to an enum value or a JSON string whose rest is forced.
-        trial = self._grammar.copy()
-        trial.accept(token)
-        forced = b"" if trial.complete else b"".join(map(self._text, trial.forced()))
-        return words.completed_by(self._generated_text, text + forced.partition(b'"')[0])
+        bound_to = self._decoder.text_if(token) if self._decoder else b""
+        return words.completed_by(self._generated_text, bound_to)
 
-    def _append_forced_tokens(self) -> None:
-        while not self.finished:
-            if self._phase_must_close():
-                self._close_phase()
-            elif self._forces_tokens and self._grammar and (tokens := self._grammar.forced()):
-                self._extend(tokens, forced=True)
-            else:
-                return
+    def _close_spent_phases(self) -> None:
+        while not self.finished and self._phase_must_close():
+            self._close_phase()
 
     def _phase_must_close(self) -> bool:
         budget = self._phase.budget
@@ -221,53 +230,96 @@ class Generation:
         return spent >= budget or self._loop.found
 
     def _close_phase(self) -> None:
-        if self._phase.closing:
-            self._extend(self._phase.closing, forced=True)
-        else:
+        if not self._phase.closing:
             self.finish("stop")
-
-    def _cut_before_grammar(self, token: int) -> Sequence[int]:
-        """Cut `>{` to `>` if that ends a tag that starts a grammar, which never checked the `{`."""
-        if self._constrained and not self._grammar:
-            data = self._text(token)
-            if (kept := self._scanner.before_grammar(data)) != data:
-                text = kept.decode(errors="ignore")
-                return self._vocabulary.encode(text, continuing=True, parse_special=False)
-        return [token]
-
-    def _extend(
-        self, tokens: Sequence[int], logprob: Logprob | None = None, forced: bool = False
-    ) -> None:
-        for token in tokens:
-            if self.finished:
-                return
-            if forced:
+        for token in self._phase.closing:
+            if not self.finished:
                 self.stats.forced += 1
-            self._sampler.accept(token, sampled=not forced)
-            if self._lookup:
-                self._lookup.add(token, chosen=not forced)
-            self._append(token, logprob)
+                self._append(token, None, sampled=False)
 
-    def _append(self, token: int, logprob: Logprob | None) -> None:
+    def _enters_grammar(self, token: int) -> tuple[bytes, ConstrainedDecoder | None] | None:
+        """Look into a token such as `>{`, which ends a tag and begins the text of its grammar.
+
+        Return its output and that grammar's decoder. If the grammar refuses the token's second
+        part, return only the first, with no decoder.
+        """
+        text = self._text(token)
+        if not (self._constrained and (crossing := self._scanner.grammar_within(text))):
+            return None
+        offset, grammar, opener = crossing
+        decoder = decoder_for(grammar, self._vocabulary, opener)
+        rest = decoder.advance_text(text[offset:])
+        return (text[:offset], None) if rest is None else (text[:offset] + rest, decoder)
+
+    def _append_sampled(self, token: int, logprob: Logprob | None) -> None:
+        if not (entry := self._enters_grammar(token)):
+            self._append(token, logprob)
+            return
+        text, decoder = entry
+        if decoder:
+            self._record(token)
+            self._output(token, text, logprob, entered=decoder)
+            self._check_limits()
+            return
+        tag_end = text.decode(errors="ignore")
+        for part in self._vocabulary.encode(tag_end, continuing=True, parse_special=False):
+            if not self.finished:
+                self._append(part, logprob)
+
+    def _append(self, token: int, logprob: Logprob | None, sampled: bool = True) -> None:
+        self._record(token, sampled)
+        texts = self._decoder.advance(token) if self._decoder else [self._vocabulary.piece(token)]
+        if texts:
+            self._output_held(texts[:-1])
+            self._output(token, texts[-1], logprob)
+        else:
+            self._held.append((token, logprob))
+        self._check_limits()
+
+    def _record(self, token: int, sampled: bool = True) -> None:
         self.tokens.append(token)
-        if self._grammar:
-            self._grammar.accept(token)
+        self._sampler.accept(token)
+        if self._lookup:
+            self._lookup.add(token, chosen=sampled)
         if self._phase.budget is not None:
             self._loop.add(token)
             self._phase_tokens[self._scanner.phase] += 1
-        start_phase = self._scanner.phase
-        text = self._text(token)
-        kept = self._line_limits.cut(text) if self._line_limits else None
-        if text:
-            pieces = self._scanner.feed(text := text[:kept])
+
+    def _flush_held(self) -> None:
+        if self._decoder and self._held:
+            self._output_held(self._decoder.flush())
+
+    def _output_held(self, texts: list[bytes]) -> None:
+        held, self._held = self._held, []
+        for (token, logprob), text in zip(held, texts, strict=True):
+            self._output(token, text, logprob, is_latest=False)
+
+    def _output(
+        self,
+        token: int,
+        text: bytes,
+        logprob: Logprob | None,
+        is_latest: bool = True,
+        entered: ConstrainedDecoder | None = None,
+    ) -> None:
+        """Assign the token's text to phases. `entered` has followed the part that starts one."""
+        if (start_phase := self._scanner.phase) == END:
+            return
+        if token in self._hidden_tokens:
+            pieces, text = self._scanner.feed_hidden(text), b""
         else:
-            pieces = self._scanner.feed_hidden(self._vocabulary.piece(token))
+            if logprob:
+                logprob = replace(logprob, token=text)
+            if text and self._line_limits and (kept := self._line_limits.cut(text)) is not None:
+                text, self._reached_line_limit = text[:kept], True
+            pieces = self._scanner.feed(text)
         if self._banned_words:
             self._token_starts.add(len(self._generated_text))
             self._generated_text += text
         if self._scanner.phase not in (start_phase, END):
             self._enter_phase()
-        if self._scanner.phase != END and self._grammar and self._grammar.complete:
+            self._decoder = entered or self._decoder
+        if is_latest and self._scanner.phase != END and self._decoder and self._decoder.complete:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
                 self._enter_phase()
@@ -277,9 +329,12 @@ class Generation:
             self._outputs += self._logprob_buffer.release()
         else:
             self._outputs.append(output)
+
+    def _check_limits(self) -> None:
         if self._scanner.phase == END:
             self.finish("stop")
-        elif self.n_generated >= self.job.max_tokens or kept is not None:
+        elif self.n_generated >= self.job.max_tokens or self._reached_line_limit:
+            self._flush_held()
             self.finish("length")
         elif self.n_generated == self.job.min_tokens:
             self._scanner.phases = self.job.phases

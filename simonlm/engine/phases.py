@@ -61,6 +61,8 @@ class PhaseScanner:
         self.phase = start
         self.marker = b""
         """The last tag or stop string that ended a phase. Phases with `otherwise` don't set it."""
+        self.opener = b""
+        """The last marker that led to a phase, from any kind of phase."""
         self.n_released = 0
         """How many of the bytes fed so far are no longer held back."""
         self.omitted: set[int] = set()
@@ -99,15 +101,17 @@ class PhaseScanner:
         self.phase = self.phases[name].then
         return pieces
 
-    def before_grammar(self, data: bytes) -> bytes:
-        """The prefix of `data` up to where it would enter another phase that has a grammar."""
+    def grammar_within(self, data: bytes) -> tuple[int, Grammar, bytes] | None:
+        """If a grammar's phase would begin inside `data`: the offset, the grammar, the opener."""
         trial = copy.copy(self)
         trial.omitted = set()
         for length in range(1, len(data)):
             trial.feed(data[length - 1 : length])
-            if trial.phase not in (self.phase, END) and self.phases[trial.phase].grammar:
-                return data[:length]
-        return data
+            if trial.phase not in (self.phase, END) and (
+                grammar := self.phases[trial.phase].grammar
+            ):
+                return length, grammar, trial.opener
+        return None
 
     def _scan(self, final: bool) -> list[Piece]:
         pieces = []
@@ -132,7 +136,8 @@ class PhaseScanner:
             if not marker:
                 break
             self._omit(len(marker))
-            self.phase, self.marker = phase.exits[marker], marker
+            self.phase = phase.exits[marker]
+            self.marker = self.opener = marker
         return pieces
 
     def _fork(self, phase: Phase, otherwise: str, final: bool) -> None:
@@ -140,7 +145,7 @@ class PhaseScanner:
         space = len(self._held) - len(text)
         if marker := next((m for m in phase.exits if text.startswith(m)), None):
             self._omit(space + len(marker))
-            self.phase = phase.exits[marker]
+            self.phase, self.opener = phase.exits[marker], marker
         elif final or (text and not any(m.startswith(text) for m in phase.exits)):
             self._omit(space if phase.skips_space else 0)
             self.phase = otherwise

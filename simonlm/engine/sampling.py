@@ -73,9 +73,7 @@ class Sampler:
             ids = np.delete(ids, at)
         return first
 
-    def accept(self, token: int, sampled: bool = True) -> None:
-        if not sampled:  # Advance the RNG, so that forcing a token doesn't change a seeded reply.
-            self._random.random()
+    def accept(self, token: int) -> None:
         self._seen.add(token)
         self._output_counts[token] += 1
 

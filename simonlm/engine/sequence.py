@@ -26,6 +26,8 @@ class Sequence:
         self.prefilling = not generation.stats.first_token_at or self.pending > 1
         """True while the prompt is evaluated, or the reply is recomputed after a preemption."""
         self.draft: list[int] = []
+        self.n_forced = 0
+        """How many of the draft's first tokens are text that a grammar forces."""
         self.before_draft: dict[int, State] = {}
         """A recurrent model's checkpoint from before this step's draft, by its position."""
         self.checkpoints: set[int] = set()

@@ -21,6 +21,8 @@ MIN_PREFILL_ACCEPTANCE = 0.75
 """The acceptance probability above which a draft token joins the last step of a prefill."""
 MAX_PREFILL_DRAFT_TOKENS = 3
 """A draft in a prefill step delays the first token, so it is short."""
+FORCED_ACCEPTANCE, LAST_FORCED_ACCEPTANCE = 0.97, 0.7
+"""A model seldom spells forced text in other tokens, but may join its end to the value after it."""
 MIN_CPU_TOKEN_SECONDS = 0.002
 """Faster prefill implies a GPU, where a draft during prefill would turn off backend sampling."""
 
@@ -29,6 +31,7 @@ class Draft(NamedTuple):
     tokens: list[int]
     acceptance: list[float]
     """For each token, the probability that the draft is accepted up to and including it."""
+    n_forced: int = 0
 
 
 @dataclass
@@ -77,6 +80,24 @@ class NgramDrafter:
                 plan.drafts[sequence] = Draft(draft.tokens[:count], draft.acceptance[:count])
 
 
+class GrammarDrafter:
+    """Jump-forward decoding: the text that a grammar forces, such as a key, takes one step.
+
+    It is verified, since appending it unseen could split the model's own tokens or layout.
+    """
+
+    def propose(self, plan: DraftPlan) -> None:
+        for sequence in plan.sequences:
+            if not (tokens := sequence.generation.forced_draft(plan.max_tokens)):
+                continue
+            count, other = len(tokens), plan.drafts.get(sequence)
+            acceptance = [FORCED_ACCEPTANCE] * (count - 1) + [LAST_FORCED_ACCEPTANCE]
+            if other and other.tokens[:count] == tokens:
+                acceptance[-1] = max(acceptance[-1], other.acceptance[count - 1])
+                tokens, acceptance = other.tokens, acceptance + other.acceptance[count:]
+            plan.drafts[sequence] = Draft(tokens, acceptance, count)
+
+
 def propose(
     drafters: list[Drafter],
     batch: list[Sequence],
@@ -118,7 +139,7 @@ def propose(
         seconds = [each + plan.spent_seconds for each in seconds]
         lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP[context.memory_type])
     for sequence, draft, length in zip(batch, drafts, lengths, strict=True):
-        sequence.draft = draft.tokens[:length]
+        sequence.draft, sequence.n_forced = draft.tokens[:length], min(length, draft.n_forced)
 
 
 def draft_lengths(
@@ -152,17 +173,23 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
     generation, draft = seq.generation, seq.draft
     start, stats = len(generation.tokens), generation.stats
     sampled_at: list[int] = []
-    while not generation.finished:
+    took_back = False
+    while not (generation.finished or took_back):
         new = generation.tokens[start:]
         if new != draft[: len(new)]:
             break
         forced = stats.forced
         generation.sample(rows[len(new)])
+        took_back = len(generation.tokens) < start + len(new)
         sampled_at += range(len(new), len(generation.tokens) - start - (stats.forced - forced))
     matched = common_length(generation.tokens[start:], draft)
-    accepted = sum(at < matched for at in sampled_at)  # Forced tokens have their own count.
-    stats.drafted += accepted + len(draft) - matched
+    accepted = sum(seq.n_forced <= at < matched for at in sampled_at)
+    stats.drafted += accepted + len(draft) - max(matched, seq.n_forced)
     stats.accepted += accepted
-    checkpoints, seq.draft, seq.before_draft = seq.before_draft, [], {}
-    if matched < len(draft):
+    stats.forced += min(matched, seq.n_forced)
+    checkpoints, seq.draft, seq.n_forced, seq.before_draft = seq.before_draft, [], 0, {}
+    if took_back:  # The last token that is left is evaluated again, for its logits.
+        kv_cache.roll_back(seq.slot, 1 - seq.pending, checkpoints)
+        seq.prefilling = seq.pending > 1
+    elif matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)

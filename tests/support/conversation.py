@@ -8,6 +8,7 @@ from simonlm.engine.engine import Engine
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.events import CallArguments, CallStarted, Finished, Reasoning, Text
 from simonlm.request import ChatRequest, Message, Sampling
+from tests.support.jobs import cheap_drafts
 from tests.support.scripted import ScriptedContext
 
 
@@ -55,8 +56,8 @@ def prompt_text(reply, vocabulary):
 
 
 class Outcome:
-    def __init__(self, events):
-        self.events = events
+    def __init__(self, events, steps=0):
+        self.events, self.steps = events, steps
         self.reasoning = "".join(e.text for e in events if isinstance(e, Reasoning))
         self.text = "".join(e.text for e in events if isinstance(e, Text))
         (self.reason,) = (e.reason for e in events if isinstance(e, Finished))
@@ -72,17 +73,17 @@ def _adds_to(call, event):
     return isinstance(event, CallArguments) and event.index == call.index
 
 
-def answer(reply, vocabulary, script):
+def answer(reply, vocabulary, script, memory="full"):
     """Generate the reply. `script` maps the tokens written so far to the next logits."""
     start = len(reply.job.prompt)
-    context = ScriptedContext(lambda tokens: script(tokens[start:]), cells=2**16)
+    context = ScriptedContext(lambda tokens: script(tokens[start:]), cells=2**16, memory=memory)
     context.max_batch = 4096
-    engine = Engine(context, vocabulary, EngineConfig(2**16, 2**16, 2**16, 1))
+    engine = cheap_drafts(Engine(context, vocabulary, EngineConfig(2**16, 2**16, 2**16, 1)))
     engine.submit(reply.job)
     events = []
     while engine.busy:
         events += [event for output in engine.step() for event in reply.parse(output)]
-    return Outcome([*events, reply.done()])
+    return Outcome([*events, reply.done()], context.steps)
 
 
 def saying(text, vocabulary):

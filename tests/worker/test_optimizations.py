@@ -79,10 +79,10 @@ def test_a_turn_that_was_prefilled_when_idle_gives_the_same_answer(pair):
 def test_forced_tokens_give_the_same_answer(pair, sampling):
     asked = {"prompt": "Ada is 36.", "response_format": json_format(PERSON), "max_tokens": 60}
     assert both(pair, "forced_tokens", **asked, **sampling)["timings"]["forced_tokens"] > 12
-    assert pair[0].chat(**asked, logprobs=True)["timings"]["forced_tokens"] == 0
+    assert both(pair, "forced_tokens", **asked, logprobs=True)["timings"]["forced_tokens"] > 12
 
 
-def test_a_reply_that_is_all_forced_needs_no_sampling(pair):
+def test_a_reply_that_is_all_forced_is_the_same(pair):
     reply = both(pair, "forced_tokens", response_format=json_format({"const": {"a": True}}))
     assert text_of(reply) == '{"a": true}'
 

@@ -2,19 +2,23 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from simonlm.chat.schemas.normalisation import respelled
-from simonlm.request import Json
+from simonlm.request import Json, Message
 
 HOLDS_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 HOLDS_VALUES = frozenset({"const", "enum", "default", "examples"})
 OMITTED = frozenset({"title", "$schema", "$id", "$comment", "discriminator"})
+JSON_WORD = re.compile("JSON|json|Json")
 
 
-def instruction(schema: Json) -> str:
+def instruction(schema: Json, messages: Iterable[Message]) -> str:
+    """Empty if the messages say it all, so that JSON mode leaves their prompt as it is."""
     if schema == {"type": "object"}:
-        return "Answer with a JSON object."
+        asked = (m.content for m in messages if m.role in ("system", "user"))
+        return "" if any(map(JSON_WORD.search, asked)) else "Answer with a JSON object."
     # Keep `$id` if some `$ref` is not a JSON pointer, or the model couldn't find its target.
     omitted = OMITTED - {"$id"} if re.search(r'"\$ref": "[^#]', json.dumps(schema)) else OMITTED
     compact = _compact(respelled(schema), omitted)

@@ -15,8 +15,8 @@ Schemas = Mapping[str, Json]
 class ToolCallFormat(ABC):
     opener: str
     """The marker that begins a call anywhere in the answer."""
-    bare_opener = ""
-    """Text that begins a call without `opener`, only at the start: Llama 3's `{"name": "`."""
+    bare_openers: tuple[str, ...] = ()
+    """The layouts of text that begins a call at the start, with no `opener`: `{"name": "`."""
     separator = ""
     """The text that begins each call after the first, if that is not the opener."""
     markers = ""

@@ -16,7 +16,7 @@ SCALARS = {
     "boolean": '"true" | "false"',
     "null": '"null" | "None"',  # The chat template prints Python's `None`.
 }
-ANY_KEY = r"/[^:,{}\[\]<>\n]+:/"
+ANY_KEY = r"/[^:,{}\[\]<>\s][^:,{}\[\]<>\n]*:/"
 
 
 class Gemma4(ToolCallFormat):

@@ -10,7 +10,11 @@ HEAD, MIDDLE = '{"name": "', '", "parameters": '
 
 class Llama3(ToolCallFormat):
     opener = "<|python_tag|>"
-    bare_opener = HEAD
+    bare_openers = tuple(
+        f'{{{indent}"name":{space}"'
+        for indent in ("", " ", "\n", "\n  ", "\n    ", "\n\t")
+        for space in (" ", "")
+    )
     parallel = False
 
     def write(self, call: ToolCall) -> str:

@@ -6,22 +6,26 @@ from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_a
 from simonlm.request import ToolCall
 
 ID = "/[a-zA-Z0-9]{9}/"
-HEAD, MIDDLE, BEFORE_ID = '{"name": "', '", "arguments": ', ', "id": "'
+HEAD, MIDDLE, BEFORE_ID = '"name": "', '", "arguments": ', ', "id": "'
 
 
 class MistralList(ToolCallFormat):
-    """Mistral Nemo writes all the calls as one JSON list."""
+    """Mistral Nemo writes all the calls as one JSON list.
+
+    A call's grammar includes the `,` or `]` after it, which is often one token with the `}`.
+    """
 
     opener = "[TOOL_CALLS]"
-    separator = ","
+    separator = "{"
 
     def write(self, call: ToolCall) -> str:
         arguments = dumps(call.arguments)
-        return f'{self.opener}[{HEAD}{call.name}{MIDDLE}{arguments}{BEFORE_ID}{call.id}"}}]'
+        return f'{self.opener}[{{{HEAD}{call.name}{MIDDLE}{arguments}{BEFORE_ID}{call.id}"}}]'
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         call = name_and_arguments(lark, tools, lark.text(MIDDLE))
-        return f'("[" | " ") {lark.text(HEAD)} {call} ({lark.text(BEFORE_ID)} {ID} "\\"")? "}}"'
+        call_id = f'({lark.text(BEFORE_ID)} {ID} "\\"")?'
+        return f'"[{{"? {lark.text(HEAD)} {call} {call_id} "}}" ("," | "]")'
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(HEAD)
