@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from bench import (
+    accuracy,
     chart,
     drafts,
     kernels,
@@ -28,6 +29,7 @@ def with_draft(entry: ModelEntry) -> tuple[Path, Path]:
 
 
 SUITES = {
+    "accuracy": lambda _: accuracy.run([models.SMOLLM2_MEDIUM, models.GRANITE]),
     "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 2 * rounds, 128),
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),
