@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from simonlm.chat.reasoning import HARMONY, HARMONY_ANSWER_HEADER, ReasoningFormat, template_effort
 from simonlm.chat.special_tokens import SpecialTokenEscaper
 from simonlm.chat.template import RESERVED_VARIABLES, Template, TemplateRejected
-from simonlm.chat.tools.detection import ToolSupport, tool_definition
+from simonlm.chat.tools.definitions import shown_definition
+from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.tools.past_calls import as_text, one_call_a_turn
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Message
@@ -84,8 +85,9 @@ class Renderer:
         if effort and "reasoning_effort" in self.template.source:
             # If the template rejects this effort level, leave it out so that the default applies.
             variables = self._if_accepted({"reasoning_effort": effort} | variables) or variables
-        tools = [tool_definition(tool) for tool in request.tools if tool.listed]
-        if tools and self.tool_support.lists_tools:
+        listed = [tool for tool in request.tools if tool.listed]
+        if listed and self.tool_support.lists_tools:
+            tools = [shown_definition(tool, self.template) for tool in listed]
             # An odd schema can make a template fail. An instruction then lists the tools instead.
             with_tools = variables | {"tools": self.escaper.escape_json(tools)}
             variables = self._if_accepted(with_tools) or variables

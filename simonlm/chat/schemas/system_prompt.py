@@ -19,11 +19,13 @@ def instruction(schema: Json, messages: Iterable[Message]) -> str:
     if schema == {"type": "object"}:
         asked = (m.content for m in messages if m.role in ("system", "user"))
         return "" if any(map(JSON_WORD.search, asked)) else "Answer with a JSON object."
+    return f"Answer with JSON that follows this schema:\n{compact_text(respelled(schema))}"
+
+
+def compact_text(schema: Json) -> str:
     # Keep `$id` if some `$ref` is not a JSON pointer, or the model couldn't find its target.
     omitted = OMITTED - {"$id"} if re.search(r'"\$ref": "[^#]', json.dumps(schema)) else OMITTED
-    compact = _compact(respelled(schema), omitted)
-    text = json.dumps(compact, ensure_ascii=False, separators=(",", ":"))
-    return f"Answer with JSON that follows this schema:\n{text}"
+    return json.dumps(_compact(schema, omitted), ensure_ascii=False, separators=(",", ":"))
 
 
 def _compact(node: Any, omitted: frozenset[str]) -> Any:

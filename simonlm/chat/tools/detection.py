@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
-from simonlm.chat.schemas.normalisation import respelled
 from simonlm.chat.template import Template, TemplateRejected
+from simonlm.chat.tools.definitions import tool_definition
 from simonlm.chat.tools.format import ToolCallFormat
 from simonlm.chat.tools.gemma4 import Gemma4
 from simonlm.chat.tools.harmony import Harmony
@@ -14,7 +14,7 @@ from simonlm.chat.tools.hermes import HEAD, Hermes
 from simonlm.chat.tools.llama3 import Llama3
 from simonlm.chat.tools.mistral import Mistral, MistralList
 from simonlm.chat.tools.qwen_xml import QwenXml
-from simonlm.request import Json, Message, Schema, Tool, ToolCall
+from simonlm.request import Message, Schema, Tool, ToolCall
 
 FORMATS = (Hermes(), QwenXml(), Gemma4(), Llama3(), MistralList(), Mistral(True), Mistral(False))
 EXAMPLE = ToolCall("example01", "tool_name", {"key": "value"})
@@ -55,21 +55,15 @@ def detect_tool_support(template: Template) -> ToolSupport:
             return ""
 
     listed = render()
+    lists_tools = _TOOL.name in listed and _TOOL.description in listed
     called = render(
         Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
     )
     # Harmony's templates order a call's header in different ways, so no one text identifies them.
     if detect_reasoning_format(template.source) == HARMONY:
-        return ToolSupport(Harmony(), _TOOL.name in listed, f"functions.{_TOOL.name}" in called)
+        return ToolSupport(Harmony(), lists_tools, f"functions.{_TOOL.name}" in called)
     for candidate in FORMATS:
         if candidate.write(EXAMPLE) in called:
-            return ToolSupport(candidate, _TOOL.name in listed, writes_calls=True)
+            return ToolSupport(candidate, lists_tools, writes_calls=True)
     # Fall back to Hermes. SmolLM3's template describes that format, but never renders past calls.
-    return ToolSupport(Hermes(), _TOOL.name in listed and Hermes.opener + HEAD[:-2] in listed)
-
-
-def tool_definition(tool: Tool) -> Json:
-    """A tool in OpenAI's form, which templates expect."""
-    parameters = respelled(tool.parameters.body)
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return ToolSupport(Hermes(), lists_tools and Hermes.opener + HEAD[:-2] in listed)
