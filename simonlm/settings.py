@@ -154,7 +154,9 @@ class EngineSettings(BaseModel, title="Engine"):
     )
     work_ahead: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
     guess: bool = _setting(True, "Speculative decoding, with n-grams and a model's `draft`.")
-    force_tokens: bool = _setting(True, "Append the tokens that a grammar forces, unsampled.")
+    force_tokens: bool = _setting(
+        True, "Draft the text that a grammar forces (jump-forward decoding)."
+    )
     tune_kernels: bool = _setting(True, "On x86, use our CPU kernels instead of ggml's.")
     kernel_isa: Literal["avx512-vnni", "avx-vnni", "avx2"] | None = _setting(
         None, "Force our kernels to avx512-vnni, avx-vnni or avx2; by default the CPU's best."

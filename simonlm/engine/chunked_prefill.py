@@ -8,7 +8,7 @@ PREFILL_STEP_SECONDS = 3.0
 SHORT_STEP_SECONDS = 0.25
 """The target for a prefill step that a stream, a short prompt or a new request may wait for."""
 MAX_PAUSE_SECONDS = 0.4
-"""The target for a step in which one request's drafts or forced tokens hold up another's stream."""
+"""The target for a step in which one request's drafts hold up another's stream."""
 
 
 def schedule_tokens(
