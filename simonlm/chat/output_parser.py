@@ -150,7 +150,9 @@ class ChoiceParser:
         events = [*self._events(end.pieces), *self._answer_events("", final=True)]
         if self._echoed and (left := (*self._logprobs, *filter(None, [end.logprob]))):
             events.append(Text(self._index, "", left))
-        calls_complete = end.reason == "stop" or not self._allows_calls
+        # One of the request's `stop_token_ids` can end the reply inside a call.
+        stopped = end.reason == "stop" and all(call.complete for call in self.calls)
+        calls_complete = stopped or not self._allows_calls
         self.reason = "tool_calls" if self.calls and calls_complete else end.reason
         self.ended_empty = self.reason == "stop" and not (self.text.strip() or end.marker)
         return [*events, Finished(self._index, self.reason, end.marker.decode())]

@@ -168,7 +168,7 @@ class PhaseBuilder:
         """
         call_format = self._format
         special = self._special_tokens(call_format.opener)
-        plain = [*call_format.bare_openers[:1]] + ([] if special else [call_format.opener])
+        plain = [call_format.bare_opener] + ([] if special else [call_format.opener])
         first = {t for text in plain for t in self._tokens(text)[:1]}
         of_reasoning = set(self._tokens(self._reasoning.opener) if self._reasoning.trained else ())
         # At the start, don't ban a token that also begins the reasoning, such as `<` in `<think>`.
@@ -183,8 +183,8 @@ class PhaseBuilder:
     def _openers(self, constraints: Constraints) -> list[str]:
         # Llama 3 may begin a call with just `{"name": "`. An answer under a schema or a regex
         # could begin the same way, so in that case only `<|python_tag|>` begins a call.
-        bare = () if constraints.constrains_answer else self._format.bare_openers
-        return [self._format.opener, *bare] if constraints.tools.callable else []
+        bare = "" if constraints.constrains_answer else self._format.bare_opener
+        return list(filter(None, [self._format.opener, bare])) if constraints.tools.callable else []
 
     def _grammar_fork(
         self, constraints: Constraints, may_reason: bool = False, spaced: bool = False
@@ -195,8 +195,7 @@ class PhaseBuilder:
         marker is recognised, since the answer may itself begin with a tag such as `</think>`.
         """
         lark = Lark(self._vocabulary)
-        # Under a grammar, any layout of a bare opener is respelt as the first.
-        exits = dict.fromkeys(self._openers(constraints)[:2], CALL)
+        exits = dict.fromkeys(self._openers(constraints), CALL)
         if may_reason:
             exits[self._reasoning.opener] = REASONING
         if constraints.constraint:

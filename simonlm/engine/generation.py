@@ -61,8 +61,8 @@ class Generation:
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._decoder: ConstrainedDecoder | None = None
-        self._held: list[tuple[int, Logprob | None]] = []
-        """The last of `tokens`, which have no output yet because the decoder may take them back."""
+        self._uncommitted: list[tuple[int, Logprob | None]] = []
+        """The last of `tokens`, which have no output yet because the decoder may roll them back."""
         self._phase_tokens: Counter[str] = Counter()
         """The reply's total tokens in each part that has a token budget, such as the reasoning."""
         many_end_tokens = len(self._end_tokens) > CANDIDATES_FOR_BANS // 2
@@ -101,15 +101,15 @@ class Generation:
         else:
             token = self._sample(row, self._banned)
         if token is None:
-            del self.tokens[-len(self._held) :]
-            self._held = []
+            del self.tokens[-len(self._uncommitted) :]
+            self._uncommitted = []
         elif token not in self._end_tokens or (token in self._ignored_ends and not self._decoder):
             self._append_sampled(token, self._logprob(token, row))
         elif token in self._vocabulary.eog_tokens and self._phase.closing:
             self._close_phase()
         else:
             self._end_logprob = self._logprob(token, row) if self.prompt_scorer else None
-            self._flush_held()
+            self._flush_uncommitted()
             is_hidden = token in self._hidden_tokens
             last = self._scanner.feed_hidden(self._vocabulary.piece(token)) if is_hidden else ()
             self.finish("stop", last)
@@ -191,12 +191,12 @@ class Generation:
         return self._sampler.sample(row, banned, allowed)
 
     def _sample_under_grammar(self, logits: Logits, decoder: ConstrainedDecoder) -> int | None:
-        """Sample freely, and again under a mask if need be. None takes back the held tokens."""
+        """Sample freely, and again under a mask if need be. None means a rollback."""
         too_early = self._end_tokens if self.n_generated < self.job.min_tokens else frozenset()
         token = self._sample(logits, too_early)
-        if decoder.allows(token) or self._enters_grammar(token):
+        if decoder.allows(token) or self._grammar_entry(token):
             return token
-        if (allowed := decoder.mask(logits)) is None:
+        if (allowed := decoder.overrule(logits)) is None:
             return None
         without_ends = allowed.copy()
         without_ends[list(too_early)] = False
@@ -212,7 +212,7 @@ class Generation:
         if words.completed_by(self._generated_text, text, self._token_starts):
             return True
         # The token may commit the reply to an enum value or a JSON string whose rest is forced.
-        bound_to = self._decoder.text_if(token) if self._decoder else b""
+        bound_to = self._decoder.text_implied_by(token) if self._decoder else b""
         return words.completed_by(self._generated_text, bound_to)
 
     def _close_spent_phases(self) -> None:
@@ -237,7 +237,7 @@ class Generation:
                 self.stats.forced += 1
                 self._append(token, None, sampled=False)
 
-    def _enters_grammar(self, token: int) -> tuple[bytes, ConstrainedDecoder | None] | None:
+    def _grammar_entry(self, token: int) -> tuple[bytes, ConstrainedDecoder | None] | None:
         """Look into a token such as `>{`, which ends a tag and begins the text of its grammar.
 
         Return its output and that grammar's decoder. If the grammar refuses the token's second
@@ -252,7 +252,7 @@ class Generation:
         return (text[:offset], None) if rest is None else (text[:offset] + rest, decoder)
 
     def _append_sampled(self, token: int, logprob: Logprob | None) -> None:
-        if not (entry := self._enters_grammar(token)):
+        if not (entry := self._grammar_entry(token)):
             self._append(token, logprob)
             return
         text, decoder = entry
@@ -270,10 +270,10 @@ class Generation:
         self._record(token, sampled)
         texts = self._decoder.advance(token) if self._decoder else [self._vocabulary.piece(token)]
         if texts:
-            self._output_held(texts[:-1])
+            self._output_uncommitted(texts[:-1])
             self._output(token, texts[-1], logprob)
         else:
-            self._held.append((token, logprob))
+            self._uncommitted.append((token, logprob))
         self._check_limits()
 
     def _record(self, token: int, sampled: bool = True) -> None:
@@ -285,13 +285,13 @@ class Generation:
             self._loop.add(token)
             self._phase_tokens[self._scanner.phase] += 1
 
-    def _flush_held(self) -> None:
-        if self._decoder and self._held:
-            self._output_held(self._decoder.flush())
+    def _flush_uncommitted(self) -> None:
+        if self._decoder and self._uncommitted:
+            self._output_uncommitted(self._decoder.flush())
 
-    def _output_held(self, texts: list[bytes]) -> None:
-        held, self._held = self._held, []
-        for (token, logprob), text in zip(held, texts, strict=True):
+    def _output_uncommitted(self, texts: list[bytes]) -> None:
+        uncommitted, self._uncommitted = self._uncommitted, []
+        for (token, logprob), text in zip(uncommitted, texts, strict=True):
             self._output(token, text, logprob, is_latest=False)
 
     def _output(
@@ -334,7 +334,7 @@ class Generation:
         if self._scanner.phase == END:
             self.finish("stop")
         elif self.n_generated >= self.job.max_tokens or self._reached_line_limit:
-            self._flush_held()
+            self._flush_uncommitted()
             self.finish("length")
         elif self.n_generated == self.job.min_tokens:
             self._scanner.phases = self.job.phases

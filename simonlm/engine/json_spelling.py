@@ -32,7 +32,7 @@ _NUMBER = re.compile(rb"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
 
 
 @dataclass(frozen=True)
-class Position:
+class LexerState:
     """The state of a lexer at the end of the text so far, and the layout that it has seen."""
 
     in_string: bool = False
@@ -44,13 +44,13 @@ class Position:
     ends_number: bool = False
     """Whether dropped whitespace has ended a number, which the grammar would still let grow."""
     unfinished: bytes = b""
-    """The start of a number or an escape that has been passed on, and so can't be respelt."""
+    """The start of a number or an escape that has been committed, and so can't be respelt."""
     indent: bytes | None = None
     """One level of indentation, if the model writes several lines."""
     compact: bool = False
     """Whether the model leaves out the space after a colon."""
 
-    def after(self, lexeme: bytes) -> "Position":
+    def after(self, lexeme: bytes) -> "LexerState":
         if self.in_string:
             # A JSON string has no newline. One here shows that its quote was only raw text.
             return replace(self, in_string=False) if lexeme in (b'"', b"\n") else self
@@ -63,113 +63,113 @@ class Position:
         elif self.last == ord(":"):
             compact = not self.gap
         depth = max(0, self.depth + (lexeme in OPENERS) - (lexeme in CLOSERS))
-        return Position(lexeme == b'"', depth, lexeme[-1], indent=indent, compact=compact)
+        return LexerState(lexeme == b'"', depth, lexeme[-1], indent=indent, compact=compact)
 
 
 class Respelt(NamedTuple):
     text: bytes
-    position: Position
+    state: LexerState
     undecided: bool = False
     """Whether the text ends inside a number or an escape whose value isn't known yet."""
 
 
 def respell(
-    text: bytes, start: Position, grammar: Grammar, *, waits: bool, final: bool
+    text: bytes, start: LexerState, grammar: Grammar, *, may_defer: bool, final: bool
 ) -> Respelt | None:
     """Return the text as the grammar allows it, or None if no spelling of it is allowed.
 
-    An unfinished number or escape at the end is left undecided if the caller `waits` for more, and
+    An unfinished number or escape at the end is left undecided with `may_defer`, and
     must otherwise be allowed as it stands. With `final`, a number at the end is finished.
     """
-    written, position, allows = b"", replace(start, unfinished=b""), grammar.allows_text
-    passed_on, rest = start.unfinished, start.unfinished + text
+    written, state, allows = b"", replace(start, unfinished=b""), grammar.allows_text
+    committed, rest = start.unfinished, start.unfinished + text
     while rest:
-        lexeme, rest, is_unfinished = _split(rest, position)
-        is_unfinished = is_unfinished and (position.in_string or not final)
-        if passed_on:
-            spellings = [lexeme[len(passed_on) :]]
-            passed_on = passed_on[len(lexeme) :]
-        elif position.ends_number and lexeme[0] in NUMBER_STARTS + b".eE":
+        lexeme, rest, is_unfinished = _split(rest, state)
+        is_unfinished = is_unfinished and (state.in_string or not final)
+        if committed:
+            spellings = [lexeme[len(committed) :]]
+            committed = committed[len(lexeme) :]
+        elif state.ends_number and lexeme[0] in NUMBER_STARTS + b".eE":
             return None
-        elif is_unfinished and waits:
-            starts = (s for byte in NUMBER_STARTS for s in _spaced([bytes([byte])], position))
-            may_follow = position.in_string or any(allows(written + s) for s in starts)
-            return Respelt(written, position, undecided=True) if may_follow else None
+        elif is_unfinished and may_defer:
+            starts = (s for byte in NUMBER_STARTS for s in _spaced([bytes([byte])], state))
+            may_follow = state.in_string or any(allows(written + s) for s in starts)
+            return Respelt(written, state, undecided=True) if may_follow else None
         elif is_unfinished:
-            spellings = _spaced([lexeme], position)
-        elif not position.in_string and _NUMBER.fullmatch(lexeme):
+            spellings = _spaced([lexeme], state)
+        elif not state.in_string and _NUMBER.fullmatch(lexeme):
             # Being allowed isn't enough: above an exclusive minimum, `0.50` is only a prefix.
-            forms = _spaced(_number_forms(lexeme), position)
+            forms = _spaced(_number_forms(lexeme), state)
             spellings = [form for form in forms if _is_whole(written + form, grammar)][:1]
             if not spellings and allows(written + lexeme + rest[:1]):
                 spellings = [lexeme]  # These digits are part of a name or other text.
         else:
-            spellings = _spaced(_spellings(lexeme, position), position)
+            spellings = _spaced(_spellings(lexeme, state), state)
         if (spelling := next((s for s in spellings if allows(written + s)), None)) is None:
             return None
         written += spelling
-        position = position.after(lexeme)
+        state = state.after(lexeme)
         if is_unfinished:
-            position = replace(position, unfinished=lexeme)
-        elif position.gap and position.last in NUMBER_STARTS:
-            position = replace(position, ends_number=not spelling)
-        elif lexeme == b'"' and position.in_string and allows(written + b"\t"):
-            position = replace(position, in_string=False)  # Only unescaped text can have a tab.
-    return Respelt(written, position)
+            state = replace(state, unfinished=lexeme)
+        elif state.gap and state.last in NUMBER_STARTS:
+            state = replace(state, ends_number=not spelling)
+        elif lexeme == b'"' and state.in_string and allows(written + b"\t"):
+            state = replace(state, in_string=False)  # Only unescaped text can have a tab.
+    return Respelt(written, state)
 
 
-def position_after(text: bytes) -> Position:
-    position = Position()
+def state_after(text: bytes) -> LexerState:
+    state = LexerState()
     while text:
-        lexeme, text, _ = _split(text, position)
-        position = position.after(lexeme)
-    return position
+        lexeme, text, _ = _split(text, state)
+        state = state.after(lexeme)
+    return state
 
 
-def in_models_layout(text: bytes, position: Position) -> bytes:
-    """Lay out text from the grammar as the model has laid out its JSON up to `position`."""
+def in_models_layout(text: bytes, state: LexerState) -> bytes:
+    """Lay out text from the grammar as the model has laid out its JSON up to `state`."""
     written, ours = b"", b""
     text += b"?"  # This stands for the value that follows, so that the gap before it is included.
     while text:
-        lexeme, text, _ = _split(text, position)
-        if not position.in_string and lexeme in WHITESPACE:
+        lexeme, text, _ = _split(text, state)
+        if not state.in_string and lexeme in WHITESPACE:
             ours += lexeme
             continue
-        gap = b"" if position.in_string else _expected_gap(position, lexeme, ours)
-        written += gap[len(position.gap) :] if gap.startswith(position.gap) else b""
+        gap = b"" if state.in_string else _expected_gap(state, lexeme, ours)
+        written += gap[len(state.gap) :] if gap.startswith(state.gap) else b""
         written += lexeme
-        position, ours = replace(position, gap=gap).after(lexeme), b""
+        state, ours = replace(state, gap=gap).after(lexeme), b""
     return written[:-1]
 
 
-def _expected_gap(position: Position, lexeme: bytes, ours: bytes) -> bytes:
-    opens, closes = position.last in OPENERS, lexeme in CLOSERS
-    if position.indent is not None and position.depth and not (opens and closes):
+def _expected_gap(state: LexerState, lexeme: bytes, ours: bytes) -> bytes:
+    opens, closes = state.last in OPENERS, lexeme in CLOSERS
+    if state.indent is not None and state.depth and not (opens and closes):
         if closes:
-            return b"\n" + position.indent * (position.depth - 1)
-        if opens or position.last == ord(","):
-            return b"\n" + position.indent * position.depth
-    return b"" if position.compact and position.last in b",:" else ours
+            return b"\n" + state.indent * (state.depth - 1)
+        if opens or state.last == ord(","):
+            return b"\n" + state.indent * state.depth
+    return b"" if state.compact and state.last in b",:" else ours
 
 
-def _split(text: bytes, position: Position) -> tuple[bytes, bytes, bool]:
+def _split(text: bytes, state: LexerState) -> tuple[bytes, bytes, bool]:
     """Return the first lexeme, the rest, and whether more text could extend the lexeme."""
-    match = (_IN_STRING if position.in_string else _OUTSIDE).match(text)
+    match = (_IN_STRING if state.in_string else _OUTSIDE).match(text)
     assert match
     return match[0], text[match.end() :], match["unfinished"] is not None
 
 
-def _spellings(lexeme: bytes, position: Position) -> list[bytes]:
+def _spellings(lexeme: bytes, state: LexerState) -> list[bytes]:
     """The lexeme, and then our own spelling of it if there is one."""
-    if position.in_string:
+    if state.in_string:
         if lexeme == b"\x7f":  # JSON allows this control character unescaped, but not llguidance.
             return [lexeme, rb"\u007f"]
         if lexeme == rb"\/" or lexeme.startswith(rb"\u"):
             character = json.loads(b'"%b"' % lexeme)
             return [lexeme, json.dumps(character, ensure_ascii=False)[1:-1].encode()]
     elif lexeme in WHITESPACE:
-        gap = position.gap + lexeme
-        max_bytes = MAX_GAP_BYTES + MAX_INDENT_BYTES * position.depth
+        gap = state.gap + lexeme
+        max_bytes = MAX_GAP_BYTES + MAX_INDENT_BYTES * state.depth
         if len(gap) <= max_bytes and gap.count(b"\n") <= MAX_GAP_NEWLINES:
             return [lexeme, b""]
     return [lexeme]
@@ -192,11 +192,11 @@ def _is_whole(text: bytes, grammar: Grammar) -> bool:
     )
 
 
-def _spaced(spellings: list[bytes], position: Position) -> list[bytes]:
+def _spaced(spellings: list[bytes], state: LexerState) -> list[bytes]:
     """Add the spellings that begin with whitespace which a grammar has and a model may omit."""
-    if position.in_string or spellings[0] in WHITESPACE:
+    if state.in_string or spellings[0] in WHITESPACE:
         return spellings
-    if position.last in b",:":
+    if state.last in b",:":
         return spellings + [b" " + spelling for spelling in spellings]
     if spellings[0] in b"{<":  # Some formats put a call and its closing tag on their own lines.
         return [*spellings, b"\n" + spellings[0]]

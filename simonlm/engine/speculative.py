@@ -173,14 +173,14 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
     generation, draft = seq.generation, seq.draft
     start, stats = len(generation.tokens), generation.stats
     sampled_at: list[int] = []
-    took_back = False
-    while not (generation.finished or took_back):
+    rolled_back = False
+    while not (generation.finished or rolled_back):
         new = generation.tokens[start:]
         if new != draft[: len(new)]:
             break
         forced = stats.forced
         generation.sample(rows[len(new)])
-        took_back = len(generation.tokens) < start + len(new)
+        rolled_back = len(generation.tokens) < start + len(new)
         sampled_at += range(len(new), len(generation.tokens) - start - (stats.forced - forced))
     matched = common_length(generation.tokens[start:], draft)
     accepted = sum(seq.n_forced <= at < matched for at in sampled_at)
@@ -188,8 +188,10 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
     stats.accepted += accepted
     stats.forced += min(matched, seq.n_forced)
     checkpoints, seq.draft, seq.n_forced, seq.before_draft = seq.before_draft, [], 0, {}
-    if took_back:  # The last token that is left is evaluated again, for its logits.
+    if rolled_back:  # The last token that is left is evaluated again, for its logits.
         kv_cache.roll_back(seq.slot, 1 - seq.pending, checkpoints)
         seq.prefilling = seq.pending > 1
+        if seq.prefilling:  # With a checkpoint here, the next rollback recomputes less.
+            seq.checkpoints.add(len(generation.tokens) - 1)
     elif matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)

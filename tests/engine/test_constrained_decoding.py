@@ -90,9 +90,9 @@ def under_schema(schema, script, vocab=BYTES, memory="full", **fields):
     return answer(prepare(chat(PLAIN, vocab), **fields), vocab, script, memory)
 
 
-def call_in(name, script, vocab, **fields):
+def call_in(name, script, vocab, parameters=FIELDS, **fields):
     reply = prepare(
-        chat(name, vocab), tools=[tool("f", FIELDS)], think=False, max_tokens=900, **fields
+        chat(name, vocab), tools=[tool("f", parameters)], think=False, max_tokens=900, **fields
     )
     outcome = answer(reply, vocab, script)
     assert (outcome.text, outcome.reason, outcome.done.warnings) == ("", "tool_calls", ())
@@ -123,12 +123,11 @@ def test_a_call_keeps_its_arguments_in_any_spelling(name, choice):
         assert call_in(name, stubborn(text, vocab), vocab, tool_choice=choice) == [("f", VALUE)]
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("layout", [{"indent": 2}, {"indent": 4}, {"separators": ",:"}])
-def test_llamas_call_needs_no_tag_in_any_usual_layout(layout, choice):
+@pytest.mark.parametrize("layout", [{"indent": 2}, {"separators": ",:"}])
+def test_llamas_required_call_needs_no_tag_in_any_layout(layout):
     vocab, name = vocabulary("llama-bpe"), "meta-llama-Llama-3.1-8B-Instruct"
     text = json.dumps({"name": "f", "parameters": VALUE}, **layout)
-    assert call_in(name, stubborn(text, vocab), vocab, tool_choice=choice) == [("f", VALUE)]
+    assert call_in(name, stubborn(text, vocab), vocab, tool_choice="required") == [("f", VALUE)]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +161,25 @@ def test_qwens_xml_respells_its_json_values_and_not_its_strings():
         body = "".join(f"  <parameter={k}>\n{v}\n</parameter>\n\n" for k, v in texts.items())
         text = f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
         assert call_in("Qwen3-Coder", stubborn(text, vocab), vocab) == [("f", value)]
+
+
+@pytest.mark.parametrize("number", ["0.00001", "1e-05", "1e21"])
+def test_a_numeric_enum_and_an_empty_string_keep_their_values(number):
+    fields = {"a": {"type": "string"}, "b": {"enum": [1e-5, 1, 1e21]}}
+    xml = f"<parameter=a>\n</parameter>\n<parameter=b>\n{number}\n</parameter>\n"
+    for name, text in {
+        "Qwen3-Coder": f"<tool_call>\n<function=f>\n{xml}</function>\n</tool_call>",
+        "google-gemma-4-31B-it": f'<|tool_call>call:f{{a:<|"|><|"|>,b:{number}}}<tool_call|>',
+    }.items():
+        expected = [("f", {"a": "", "b": float(number)})]
+        assert call_in(name, stubborn(text, BYTES), BYTES, fields) == expected
+
+
+def test_a_call_that_a_stop_token_cuts_is_not_reported_as_made():
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": "x;y"}}\n</tool_call>'
+    asked = {"tools": [tool("f", {"a": {"type": "string"}})], "stop_token_ids": [ord(";")]}
+    reply = prepare(chat("Qwen-Qwen2.5-7B-Instruct", BYTES), **asked)
+    assert answer(reply, BYTES, stubborn(text, BYTES)).reason == "stop"
 
 
 def test_gemmas_call_may_have_whitespace_and_any_number_form():
@@ -231,7 +249,7 @@ def test_a_model_that_only_wants_whitespace_still_ends(space):
         ({"type": "string"}, '["a", "b\\ud83ec"]', ["a", "b"]),
     ],
 )
-def test_an_invalid_number_or_escape_is_taken_back(item, wanted, expected, memory):
+def test_an_invalid_number_or_escape_is_rolled_back(item, wanted, expected, memory):
     says = saying(wanted, BYTES)
 
     def script(written):
@@ -278,6 +296,11 @@ def test_the_logprobs_tokens_spell_the_answer():
     tokens = [p.token for e in outcome.events if isinstance(e, Text) for p in e.logprobs]
     assert b"".join(tokens).decode() == outcome.text == '{"a": 12, "b": "è"}'
     assert b"1" in tokens and b"2" in tokens
+
+
+def test_a_number_can_be_banned():
+    outcome = under_schema({"type": "array"}, saying("[42]", BYTES), bad_words=["42"], max_tokens=9)
+    assert outcome.text.startswith("[4") and "42" not in outcome.text
 
 
 def test_an_escape_cannot_spell_a_banned_word():

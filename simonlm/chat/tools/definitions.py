@@ -30,8 +30,8 @@ from simonlm.chat.template import Template, TemplateRejected
 from simonlm.request import Json, Message, Tool
 
 MAX_CACHED_CHARACTERS = 2**23
-MAX_INLINED_REFERENCES = 256
-"""Written out in place, references to references could grow exponentially. The rest stay."""
+MAX_GROWTH, MAX_REFERENCE_DEPTH = 2, 8
+"""If references would add this multiple of a schema's size, or nest deeper, they stay as such."""
 DEFINITIONS = ("$defs", "definitions", "components")
 STAND_IN = {"type": "string"}
 
@@ -69,8 +69,10 @@ def _cached(function: Callable[[Template, str], str]) -> Callable[[Template, str
 @_cached
 def _rendered(template: Template, parameters: str) -> str:
     tools = [_definition("tool", "A tool.", json.loads(parameters))]
+    # Renders from different days are compared, so none may show the date.
+    variables = {"tools": tools, "strftime_now": lambda _: "", "datetime": ""}
     try:
-        return template.render([Message("user", "Hi")], {"tools": tools})
+        return template.render([Message("user", "Hi")], variables)
     except TemplateRejected:
         return ""
 
@@ -85,21 +87,24 @@ def _shown_parameters(template: Template, schema: str) -> str:
     original = json.loads(schema)
     text = render(original)
     is_json = "".join(json.dumps(original, ensure_ascii=False).split()) in "".join(text.split())
-    if not text or is_json or _completed(original, render) == (original, {}):
-        return json.dumps([original, {}])
-    return json.dumps(_completed(_Inliner(original).schema, render))
+    try:
+        if not text or is_json or _with_notes(original, render) == (original, {}):
+            return json.dumps([original, {}])
+        return json.dumps(_with_notes(_simplified(original), render))
+    except RecursionError:
+        return json.dumps([original, original])
 
 
-def _completed(node: Json, render: Render) -> tuple[Json, Json]:
+def _with_notes(node: Json, render: Render) -> tuple[Json, Json]:
     """Return the subschema with its missing parts in descriptions, and those that fit in none."""
     whole, node, outline = node, dict(node), _outline(node)
     missing: Json = {}
     for key, value in node.items():
         if key == "items" and isinstance(value, dict):
-            node[key], lost = _completed(value, lambda child: render(outline | {"items": child}))
+            node[key], lost = _with_notes(value, lambda child: render(outline | {"items": child}))
             missing |= {key: lost} if lost else {}
         elif key == "properties" and isinstance(value, dict):
-            node[key], lost = _completed_properties(value, outline, render)
+            node[key], lost = _properties_with_notes(value, outline, render)
             missing |= {key: lost} if lost else {}
         elif not (_says_nothing(key, value) or _shows(key, value, outline, render)):
             missing[key] = value
@@ -113,7 +118,7 @@ def _completed(node: Json, render: Render) -> tuple[Json, Json]:
     return node, missing
 
 
-def _completed_properties(properties: Json, outline: Json, render: Render) -> tuple[Json, Json]:
+def _properties_with_notes(properties: Json, outline: Json, render: Render) -> tuple[Json, Json]:
     def render_property(name: str, child: Json) -> str:
         return render(outline | {"properties": {name: child}})
 
@@ -123,7 +128,7 @@ def _completed_properties(properties: Json, outline: Json, render: Render) -> tu
         # Gemma 4's earlier template skips a property with a keyword's name, such as `type`.
         is_shown = render_property(name, STAND_IN) != render_property(name, {"type": "boolean"})
         if is_shown and isinstance(child, dict):
-            completed[name], lost = _completed(child, partial(render_property, name))
+            completed[name], lost = _with_notes(child, partial(render_property, name))
             missing |= {name: lost} if lost else {}
         else:
             missing[name] = child
@@ -192,30 +197,38 @@ def _with_note(description: str, missing: Json) -> str:
     return f"{description} Schema: {compact_text(missing)}".lstrip()
 
 
-class _Inliner:
-    """A schema with its references written out, and its unions with null as `nullable`."""
+def _simplified(root: Json) -> Json:
+    """The schema with `nullable` for a union with null and, if possible, with no references."""
+    body = {key: value for key, value in root.items() if key not in DEFINITIONS}
+    try:
+        return dict(_Simplifier(root, inlines=True).node(body, 0))
+    except _KeepReferences:
+        return dict(_Simplifier(root, inlines=False).node(root, 0))
 
-    def __init__(self, root: Json) -> None:
+
+class _KeepReferences(Exception):
+    """A reference is recursive, broken, or too large to be written out wherever it is used."""
+
+
+class _Simplifier:
+    def __init__(self, root: Json, inlines: bool) -> None:
         self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
-        self._inlined = 0
-        self._needs_definitions = False
-        body = {key: value for key, value in root.items() if key not in DEFINITIONS}
-        self.schema: Json = self._node(body, (id(root),))
-        if self._needs_definitions:
-            self.schema |= {key: root[key] for key in DEFINITIONS if key in root}
+        self._inlines = inlines
+        self._room = MAX_GROWTH * len(json.dumps(root))
 
-    def _node(self, node: Any, enclosing: tuple[int, ...]) -> Any:
-        """`enclosing` has the references being written out. A recursive one stays a reference."""
+    def node(self, node: Any, depth: int) -> Any:
+        """`depth` counts the references that have been followed to reach the subschema."""
         if not isinstance(node, dict):
             return node
-        out = {key: self._children(key, value, enclosing) for key, value in node.items()}
-        if "$ref" in node:
+        out = {key: self._children(key, value, depth) for key, value in node.items()}
+        if "$ref" in node and self._inlines:
             resolved = resolve_ref(node["$ref"], self._resolver)
             target = resolved.contents if resolved else None
-            if id(target) not in enclosing and self._inlined < MAX_INLINED_REFERENCES:
-                self._inlined += 1
-                out = _merged(out, "$ref", self._node(target, (*enclosing, id(target))))
-            self._needs_definitions |= "$ref" in out
+            self._room -= len(json.dumps(target))
+            if self._room >= 0 and depth < MAX_REFERENCE_DEPTH:
+                out = _merged(out, "$ref", self.node(target, depth + 1))
+            if "$ref" in out:
+                raise _KeepReferences
         for key in ("allOf", "anyOf", "oneOf"):
             if isinstance(branches := out.get(key), list):
                 others = [branch for branch in branches if branch != {"type": "null"}]
@@ -228,12 +241,12 @@ class _Inliner:
             out = _merged(out, "const", {"enum": [out["const"]]})
         return out
 
-    def _children(self, key: str, value: Any, enclosing: tuple[int, ...]) -> Any:
+    def _children(self, key: str, value: Any, depth: int) -> Any:
         if key in HOLDS_MAP and isinstance(value, dict):
-            return {name: self._node(child, enclosing) for name, child in value.items()}
+            return {name: self.node(child, depth) for name, child in value.items()}
         if key in HOLDS_LIST and isinstance(value, list):
-            return [self._node(child, enclosing) for child in value]
-        return self._node(value, enclosing) if key in HOLDS_SCHEMA else value
+            return [self.node(child, depth) for child in value]
+        return self.node(value, depth) if key in HOLDS_SCHEMA else value
 
 
 def _merged(node: Json, key: str, replacement: Any) -> Json:

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from decimal import Decimal
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.tools.call_parser import CallParser, Steps
@@ -15,8 +16,8 @@ Schemas = Mapping[str, Json]
 class ToolCallFormat(ABC):
     opener: str
     """The marker that begins a call anywhere in the answer."""
-    bare_openers: tuple[str, ...] = ()
-    """The layouts of text that begins a call at the start, with no `opener`: `{"name": "`."""
+    bare_opener = ""
+    """Text that begins a call without `opener`, only at the start: Llama 3's `{"name": "`."""
     separator = ""
     """The text that begins each call after the first, if that is not the opener."""
     markers = ""
@@ -44,6 +45,11 @@ class ToolCallFormat(ABC):
 
 def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def constant_text(value: object) -> str:
+    """An enum's value as JSON. A float has no exponent, which is how the engine respells one."""
+    return f"{Decimal(repr(value)).normalize():f}" if isinstance(value, float) else dumps(value)
 
 
 def name_and_arguments(lark: Lark, tools: Schemas, between: str) -> str:

@@ -6,7 +6,7 @@ from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.graph import Variant, graph_of
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
-from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, constant_text, dumps
 from simonlm.request import ToolCall
 
 QUOTE, TAIL = '<|"|>', "<tool_call|>"
@@ -62,7 +62,7 @@ class _GemmaRules(JsonRules):
         if isinstance(value, str):  # A client's text must never match a control token.
             quote = self._rules.marker(QUOTE)
             return f"{quote} {self._rules.text(value)} {quote}"
-        return self._rules.text(dumps(value))
+        return self._rules.text(constant_text(value))
 
     def _named_keys(self, variant: Variant) -> dict[str, str]:
         return {key: self._rules.text(f"{key}:") for key in sorted(variant.keys, key=str.lower)}

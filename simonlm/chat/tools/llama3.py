@@ -10,11 +10,7 @@ HEAD, MIDDLE = '{"name": "', '", "parameters": '
 
 class Llama3(ToolCallFormat):
     opener = "<|python_tag|>"
-    bare_openers = tuple(
-        f'{{{indent}"name":{space}"'
-        for indent in ("", " ", "\n", "\n  ", "\n    ", "\n\t")
-        for space in (" ", "")
-    )
+    bare_opener = HEAD
     parallel = False
 
     def write(self, call: ToolCall) -> str:

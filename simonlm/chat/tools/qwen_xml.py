@@ -8,10 +8,12 @@ from simonlm.chat.lark_rules import Members
 from simonlm.chat.schemas.graph import JSON_TYPE_OF, SchemaGraph, Variant, graph_of
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
-from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps
+from simonlm.chat.tools.format import Schemas, ToolCallFormat, constant_text, dumps
 from simonlm.request import ToolCall
 
 FUNCTION, PARAMETER, VALUE_END = "\n<function=", "<parameter=", "\n</parameter>\n"
+CLOSER = VALUE_END.removeprefix("\n")
+"""After an empty value, a model may leave out the second newline."""
 TAIL = "</function>\n</tool_call>"
 ANY_TAG = rf"/{PARAMETER}[^<>\n]+>\n/"
 # The chat templates print values with Python's `str`, so the models have learnt both spellings.
@@ -65,12 +67,12 @@ def _parameters(lark: Lark, graph: SchemaGraph, variant: Variant) -> str:
 
 def _value(lark: Lark, graph: SchemaGraph, node: int) -> str:
     if any(variant.type == "string" and not variant.enum for variant in graph[node]):
-        return lark.text_through(VALUE_END)
+        return lark.rule(rf"/((?s:.*)\n)?/ {lark.text(CLOSER)}", "[lazy]")
     options = []
     for variant in graph[node]:
         values = variant.enum or FINITE_TYPES.get(variant.type, [])
         for value in values:
-            spellings = [value] if isinstance(value, str) else [dumps(value)]
+            spellings = [value] if isinstance(value, str) else [constant_text(value)]
             spellings += [word for word, meant in PYTHON_LITERALS.items() if meant is value]
             options += [lark.text(spelling + VALUE_END) for spelling in spellings]
         if not values:
@@ -80,6 +82,8 @@ def _value(lark: Lark, graph: SchemaGraph, node: int) -> str:
 
 def _parse_value(parser: CallParser, types: set[str]) -> Steps[None]:
     """The text of a value doesn't show whether it is a string, so the schema's types decide."""
+    if (yield from parser.skip(CLOSER)):
+        return parser.emit('""')
     if types <= {"string", "null"}:
         for word in ("None", "null") if "null" in types else ():
             if (yield from parser.skip(word + VALUE_END)):

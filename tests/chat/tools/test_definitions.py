@@ -1,6 +1,7 @@
 """Every real template shows the whole of each tool, as the rendered prompt tells."""
 
 import json
+from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -37,6 +38,10 @@ class Box(BaseModel):
     contents: list["Box"]
 
 
+class Crate(BaseModel):
+    boxes: list[Box]
+
+
 class Item(BaseModel):
     sender_reference: str
     customs_code: str
@@ -49,7 +54,6 @@ class Parcel(BaseModel):
     to: Address = Field(description="The recipient")
     speed: Speed | None
     description: str = Field(description="The note's body")
-    boxes: list[Box]
     goods: list[Item]
     floor: Literal[7771, 7772]
     attempts: int = 6661
@@ -81,7 +85,9 @@ FACTS = [
     *("Needs a signature", "Ships it", "Tells the time"),
 ]
 SHIP = {"name": "ship", "description": "Ships it.", "parameters": Parcel.model_json_schema()}
-TOOLS = [{"type": "function", "function": SHIP}, tool("clock", description="Tells the time.")]
+PACK = {"name": "pack", "description": "Packs.", "parameters": Crate.model_json_schema()}
+TOOLS = [{"type": "function", "function": each} for each in (SHIP, PACK)]
+TOOLS += [tool("clock", description="Tells the time.")]
 QUESTION = {"role": "user", "content": "Send it."}
 HISTORIES = [
     [QUESTION],
@@ -143,4 +149,20 @@ def test_references_that_double_at_each_level_do_not_blow_up_the_prompt():
     definitions = {str(n): pair(n + 1) for n in range(30)} | {"30": {"enum": ["bottom"]}}
     doubling = Tool("f", "", Schema(pair(0) | {"$defs": definitions}))
     shown = json.dumps(shown_definition(doubling, Template(template(GEMMA), "", "")))
-    assert "bottom" in shown and len(shown) < 50_000
+    assert "bottom" in shown and len(shown) < 3 * len(json.dumps(doubling.parameters.body))
+
+
+def test_a_new_day_hides_no_keyword(monkeypatch):
+    def shown(minimum):
+        schema = {"type": "object", "properties": {"n": {"type": "integer", "minimum": minimum}}}
+        bounded = Tool("f", "", Schema(schema))
+        return shown_definition(bounded, Template(template(GPT_OSS), "", ""))
+
+    class Later(datetime):
+        @classmethod
+        def now(cls):
+            return datetime(2040, 1, 1)
+
+    assert 'Schema: {\\"minimum\\":1}' in json.dumps(shown(1))
+    monkeypatch.setattr("simonlm.chat.template.datetime", Later)
+    assert 'Schema: {\\"minimum\\":2}' in json.dumps(shown(2))

@@ -68,7 +68,7 @@ def written_by_template(name, calls):
         {"tools": [tool("get", description="")]},
         reply=False,
     ).partition("QUESTION")[2]
-    text = text[text.index((*call_format.bare_openers, call_format.opener)[0]) :]
+    text = text[text.index(call_format.bare_opener or call_format.opener) :]
     for end in ("<|im_end|>", "<|eot_id|>", "<eos>", "<|tool_response>"):
         text = text.partition(end)[0]
     return text
