@@ -55,6 +55,8 @@ class Renderer:
         listed = [tool for tool in request.tools if tool.listed]
         if listed and self.tool_support.lists_tools and "tools" not in self._variables:
             instructions = [self.tool_support.instruction(listed), *instructions]
+        if instructions and not listed and not _leading_system_count(messages):
+            instructions = [self._default_system_prompt, *instructions]
         history = _with_added_text(messages, instructions, self.reasoning)
         history = [self.escaper.escape_message(message) for message in history]
         if self.ending == "before last message":
@@ -92,6 +94,23 @@ class Renderer:
             with_tools = variables | {"tools": self.escaper.escape_json(tools)}
             variables = self._if_accepted(with_tools) or variables
         return variables
+
+    @cached_property
+    def _default_system_prompt(self) -> str:
+        """What the template writes if there is no system message. An instruction would displace it.
+
+        A model is trained with that text, and fills a schema less well without it.
+        """
+        question = Message("user", "Hi")
+        with suppress(TemplateRejected):
+            plain = self.template.render([question], self._variables)
+            marked = self.template.render([Message("system", CUT_MARK), question], self._variables)
+            before, mark, after = marked.partition(CUT_MARK)
+            if mark and plain.startswith(before) and plain.endswith(after):
+                default = plain[len(before) : len(plain) - len(after)]
+                if not self.escaper.count_control_tokens(default):
+                    return default.strip()
+        return ""
 
     def _if_accepted(self, variables: dict[str, Any]) -> dict[str, Any] | None:
         with suppress(TemplateRejected):

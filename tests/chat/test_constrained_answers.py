@@ -4,7 +4,15 @@ import pytest
 
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint, Message, Raw, Schema, Tool
-from tests.support.conversation import answer, chat_for, prepare_request, prompt_text, saying
+from tests.support.conversation import (
+    answer,
+    chat_for,
+    json_format,
+    prepare,
+    prepare_request,
+    prompt_text,
+    saying,
+)
 from tests.support.scripted import ByteVocabulary
 from tests.support.vocabularies import small_vocabulary, template
 
@@ -112,3 +120,23 @@ def test_a_broken_constraint_is_refused_by_its_fields_name():
     with pytest.raises(BadRequest) as refusal:
         reply_to("", None, constraint=Constraint("guided_regex", regex="("))
     assert refusal.value.param == "guided_regex"
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B"])
+def test_a_format_only_adds_to_the_prompt_and_keeps_the_default_system_prompt(name):
+    chat = chat_for(template(name), BYTES)
+
+    def prompt(question, **fields):
+        return prompt_text(prepare(chat, question, **fields), BYTES)
+
+    json_mode = {"response_format": {"type": "json_object"}}
+    assert prompt("Hi, in JSON.", **json_mode) == prompt("Hi, in JSON.")
+    person = {"type": "object", "properties": {"name": {"type": "string"}, "age": {}}}
+    named, unnamed = "Her name and age, as JSON?", "Her name and page, as JSON?"
+    assert prompt(named, response_format=json_format(person)) == prompt(named)
+    assert '"age"' in prompt(unnamed, response_format=json_format(person))
+    person["properties"]["age"] = {"description": "In months."}
+    assert "In months." in prompt(named, response_format=json_format(person))
+    plain, asked = prompt("Hi"), prompt("Hi", **json_mode)
+    default = "You are a helpful assistant.\n\n" if "You are" in plain else "system\n"
+    assert f"{default}Answer with a JSON object.<|im_end|>" in asked

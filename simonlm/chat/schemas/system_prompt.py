@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from simonlm.chat.schemas.normalisation import respelled
@@ -11,15 +11,43 @@ from simonlm.request import Json, Message
 HOLDS_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 HOLDS_VALUES = frozenset({"const", "enum", "default", "examples"})
 OMITTED = frozenset({"title", "$schema", "$id", "$comment", "discriminator"})
-JSON_WORD = re.compile("JSON|json|Json")
+SEARCHED_CHARACTERS = 4096
+"""An instruction is near the start or the end of a long message."""
 
 
-def instruction(schema: Json, messages: Iterable[Message]) -> str:
-    """Empty if the messages say it all, so that JSON mode leaves their prompt as it is."""
+def instruction(schema: Json, messages: Sequence[Message]) -> str:
+    """Empty if the conversation says it all, since a small model then does better with less."""
+    if _is_described(schema, messages):
+        return ""
     if schema == {"type": "object"}:
-        asked = (m.content for m in messages if m.role in ("system", "user"))
-        return "" if any(map(JSON_WORD.search, asked)) else "Answer with a JSON object."
+        return "Answer with a JSON object."
     return f"Answer with JSON that follows this schema:\n{compact_text(respelled(schema))}"
+
+
+def _is_described(schema: Json, messages: Sequence[Message]) -> bool:
+    """Whether the schema is only a list of keys, and the opening messages ask for those as JSON.
+
+    Later messages don't count, so that a conversation's system prompt stays a cached prefix.
+    """
+    properties = schema.get("properties", {})
+    others = {key: schema[key] for key in schema.keys() - OMITTED - {"properties", "required"}}
+    if others not in ({"type": "object"}, {"type": "object", "additionalProperties": False}):
+        return False
+    if not isinstance(properties, dict) or not all(map(_is_plain, properties.values())):
+        return False
+    opening = [message.content for message in messages[:2] if message.role != "assistant"]
+    text = " ".join(
+        f"{each[:SEARCHED_CHARACTERS]} {each[-SEARCHED_CHARACTERS:]}" for each in opening
+    )
+    words = set(re.findall(r"\w+", text.casefold()))
+    return all(word.casefold() in words for word in ("json", *properties))
+
+
+def _is_plain(node: Any) -> bool:
+    """Whether the subschema gives only a scalar's type, or a list of such."""
+    if not isinstance(node, dict) or node.keys() - OMITTED - {"type", "items"}:
+        return False
+    return _is_plain(node["items"]) if "items" in node else node.get("type") != "object"
 
 
 def compact_text(schema: Json) -> str:
