@@ -186,10 +186,8 @@ def _number_forms(lexeme: bytes) -> list[bytes]:
 
 def _is_whole(text: bytes, grammar: Grammar) -> bool:
     """Whether the grammar lets the number at the end of the text stop there."""
-    followers = (b",", b"}", b"]", b"\n")
-    return any(grammar.allows_text(text + each) for each in followers) or grammar.may_end_after(
-        text
-    )
+    is_followed = any(grammar.allows_text(text + each) for each in (b",", b"}", b"]", b"\n"))
+    return is_followed or grammar.may_end_after(text)
 
 
 def _spaced(spellings: list[bytes], state: LexerState) -> list[bytes]:

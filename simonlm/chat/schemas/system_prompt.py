@@ -15,7 +15,7 @@ SEARCHED_CHARACTERS = 4096
 """An instruction is near the start or the end of a long message."""
 
 
-def instruction(schema: Json, messages: Sequence[Message]) -> str:
+def instruction(schema: Json, messages: Sequence[Message] = ()) -> str:
     """Empty if the conversation says it all, since a small model then does better with less."""
     if _is_described(schema, messages):
         return ""
