@@ -43,7 +43,8 @@ async function exportChats(chats, name) {
   let parts = [];
   let size = 0;
   for (const { id, draftFiles } of chats) {
-    const messages = store.messagesOf(id);
+    // A reload orders messages by id, which can swap a question and the reply begun with it.
+    const messages = store.messagesOf(id).sort((a, b) => a.created - b.created || b.role.localeCompare(a.role));
     const ids = new Set([...messages.flatMap(({ files }) => files), ...draftFiles].map((file) => file.id));
     const files = (await Promise.all([...ids].map(store.getFile))).filter(Boolean);
     const part = new Blob([JSON.stringify({ chat: store.chats.get(id), messages, files })]);
