@@ -162,7 +162,10 @@ def browser():
     if not find():
         subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find())
+        # A user's scrollbars take up room and can be pressed. Playwright would hide them.
+        yield playwright.chromium.launch(
+            executable_path=find(), ignore_default_args=["--hide-scrollbars"]
+        )
 
 
 @pytest.fixture(scope="session")
