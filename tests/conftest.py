@@ -2,19 +2,17 @@
 
 import json
 import os
-import shutil
-import subprocess
 
 import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 from scripts import models, random_models, upstream
-from scripts.install import ROOT
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
+from tests.support.browsers import launch_chromium, launch_firefox
 from tests.support.hub import Hub
 from tests.support.server import Server, free_port
 
@@ -24,6 +22,10 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(PREFIX) or (name in BARE and name != "HF_TOKEN"):
         del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--firefox", metavar="PROGRAM", help="run browser tests in this Firefox")
 
 
 @pytest.fixture(autouse=True)
@@ -154,18 +156,12 @@ def catalogue(tmp_path, smollm2):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    def find():
-        paths = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
-        return next((path for path in paths if path), None)
-
-    if not find():
-        subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
+def browser(pytestconfig):
     with sync_playwright() as playwright:
-        # A user's scrollbars take up room and can be pressed. Playwright would hide them.
-        yield playwright.chromium.launch(
-            executable_path=find(), ignore_default_args=["--hide-scrollbars"]
-        )
+        if firefox := pytestconfig.getoption("firefox"):
+            yield launch_firefox(playwright, firefox)
+        else:
+            yield launch_chromium(playwright)
 
 
 @pytest.fixture(scope="session")

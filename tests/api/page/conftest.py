@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.browsers import new_context
 from tests.support.page import DESKTOP, PHONE, RemoteModel, Tab
 from tests.support.search_engine import SearchEngine
 from tests.support.server import Server
@@ -37,8 +38,7 @@ def visit(browser):
 
     def open_tab(server, beside=None, **options):
         if not beside:
-            permissions = ["clipboard-read", "clipboard-write"]
-            contexts.append(browser.new_context(permissions=permissions, **options))
+            contexts.append(new_context(browser, **options))
         page = (beside.context if beside else contexts[-1]).new_page()
         own = (server.url, f"blob:{server.url}")
         page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))

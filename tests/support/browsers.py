@@ -1,0 +1,46 @@
+"""Starts the system's Chromium, or a stock Firefox, which Playwright drives by WebDriver BiDi."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from scripts.install import ROOT
+
+FIREFOX_PREFERENCES = {
+    # A page may read the clipboard without a prompt. Firefox has no permission for that.
+    "dom.events.testing.asyncClipboard": True,
+    # Scrollbars take up room, as in Chromium.
+    "widget.gtk.overlay-scrollbars.enabled": False,
+}
+
+
+def launch_chromium(playwright):
+    def find():
+        paths = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
+        return next((path for path in paths if path), None)
+
+    if not find():
+        subprocess.run(["sh", ROOT / "scripts/install-chromium.sh"], check=True)
+    # A user's scrollbars take up room and can be pressed. Playwright would hide them.
+    return playwright.chromium.launch(
+        executable_path=find(), ignore_default_args=["--hide-scrollbars"]
+    )
+
+
+def launch_firefox(playwright, program):
+    if not (path := shutil.which(program)):
+        pytest.exit(f"there is no program {program}; give --firefox the name or path of a Firefox")
+    return playwright.firefox.launch(
+        channel="moz-firefox", executable_path=path, firefox_user_prefs=FIREFOX_PREFERENCES
+    )
+
+
+def is_firefox(browser):
+    return browser.browser_type.name == "firefox"
+
+
+def new_context(browser, **options):
+    """A new visitor's profile, whose pages may use the clipboard."""
+    permissions = [] if is_firefox(browser) else ["clipboard-read", "clipboard-write"]
+    return browser.new_context(permissions=permissions, **options)
