@@ -1,5 +1,6 @@
 """Drives the chat page in a browser, with a remote model whose replies a test writes."""
 
+import base64
 from queue import Queue
 
 from playwright.sync_api import expect
@@ -7,6 +8,18 @@ from playwright.sync_api import expect
 from tests.support.upstream import DONE, Reply, UpstreamStandIn, chunk, saying
 
 DESKTOP, PHONE = {"width": 1200, "height": 800}, {"width": 360, "height": 640}
+# Firefox ignores the `clipboardData` that a script gives to an event's constructor.
+DROP_OR_PASTE = """(node, [kind, name, type, encoded]) => {
+  const data = new DataTransfer();
+  const bytes = Uint8Array.from(atob(encoded), (character) => character.charCodeAt(0));
+  data.items.add(new File([bytes], name, { type }));
+  const event = new Event(kind, { bubbles: true, cancelable: true });
+  node.dispatchEvent(Object.assign(event, { clipboardData: data, dataTransfer: data }));
+}"""
+
+
+def drop_or_paste(target, kind, name, data, media_type=""):
+    target.evaluate(DROP_OR_PASTE, [kind, name, media_type, base64.b64encode(data).decode()])
 
 
 class RemoteModel(UpstreamStandIn):

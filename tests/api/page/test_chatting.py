@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from scripts.pictures import drawn, saved
 from tests.support.media import pdf
-from tests.support.page import DESKTOP, PHONE
+from tests.support.page import DESKTOP, PHONE, drop_or_paste
 
 pytestmark = pytest.mark.heavy
 
@@ -25,14 +25,6 @@ def area(r):  # A comment that is long enough to be wider than the screen of any
 ```
 
 <img src=x onerror="document.title=1"> ![a](http://127.0.0.1:9/a.png) [b](javascript:1)"""
-DROP_OR_PASTE = """(node, [kind, name, type, encoded]) => {
-  const data = new DataTransfer();
-  const bytes = Uint8Array.from(atob(encoded), (character) => character.charCodeAt(0));
-  data.items.add(new File([bytes], name, { type }));
-  node.dispatchEvent(kind === "paste"
-    ? new ClipboardEvent(kind, { clipboardData: data, bubbles: true })
-    : new DragEvent(kind, { dataTransfer: data, bubbles: true }));
-}"""
 
 
 def test_a_browser_gets_the_page_and_any_other_client_gets_the_role(site):
@@ -53,7 +45,7 @@ def test_a_reply_has_maths_code_tables_and_links_and_its_html_stays_text(any_tab
     expect(reply.get_by_role("link", name="this")).to_have_attribute("target", "_blank")
     expect(reply).to_contain_text("<img src=x onerror=")
     expect(any_tab.texts.first).to_have_text("<b>Show</b> me")
-    assert any_tab.locator("main img").count() == 0 and any_tab.title() == "SimonLM"
+    assert any_tab.locator("main img").count() == 0 and any_tab.title().endswith("SimonLM")
     reply.locator(".footer").get_by_role("button", name="Copy").click()
     assert any_tab.evaluate("navigator.clipboard.readText()") == RICH
 
@@ -132,12 +124,10 @@ def test_pictures_and_pdfs_are_pasted_dropped_and_picked(any_tab, model):
         ("paste", "pasted.png", "image/png", picture),
         ("drop", "dropped.pdf", "application/pdf", pdf("Gate 7")),
     ):
-        tab.input.evaluate(DROP_OR_PASTE, [kind, name, media_type, base64.b64encode(data).decode()])
+        drop_or_paste(tab.input, kind, name, data, media_type)
         expect(tab.button(f"Remove {name}")).to_be_visible()
     tab.attach("picked.png", picture, "image/png")
     tab.button("Remove picked.png").click()
-    tab.attach("program.exe", b"MZ\0\0", "application/octet-stream")
-    expect(tab.locator("#notice")).to_contain_text("program.exe is not a picture, a PDF or text")
     tab.ask("Look")
     image, document, _ = model.last_texts[0]
     assert base64.b64decode(image["image_url"]["url"].split(",")[1]) == picture

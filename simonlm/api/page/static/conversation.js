@@ -19,10 +19,14 @@ export function change(fields, id = currentId) {
   return store.update("chats", id, fields);
 }
 
-// The address names the open conversation, so each tab keeps its own across a reload.
+// The address names the open conversation, so each tab keeps its own across a reload, and Back
+// returns to the one before. A conversation that is blank or deleted is no place to return to.
 export function open(id) {
+  const left = current();
+  const address = `#${encodeURIComponent(id)}`;
+  if (left && !left.deleted && !isBlank(left) && address !== location.hash) history.pushState(null, "", address);
+  else history.replaceState(null, "", address);
   currentId = id;
-  history.replaceState(null, "", `#${encodeURIComponent(id)}`);
   try {
     localStorage.setItem(LAST_OPENED, id);
   } catch {
@@ -35,6 +39,7 @@ export function openFromAddress() {
   const inAddress = [...store.chats.keys()].find((id) => `#${encodeURIComponent(id)}` === location.hash);
   const wanted = [inAddress, localStorage.getItem(LAST_OPENED)].map((id) => store.chats.get(id));
   const chat = [...wanted, ...listed()].find((each) => each && !each.deleted);
+  currentId = ""; // The browser has already left that conversation's entry in its history.
   if (chat) open(chat.id);
   else openNew();
 }
@@ -52,12 +57,14 @@ export function openNew() {
 export function listed() {
   return [...store.chats.values()]
     .filter((chat) => !isBlank(chat))
-    .map((chat) => {
-      const first = store.messagesOf(chat.id).find(({ parent }) => !parent);
-      const text = first ? first.content || first.files[0]?.name : chat.draft || chat.system;
-      return { ...chat, label: chat.title || text?.trim().slice(0, 80) || "Untitled" };
-    })
+    .map((chat) => ({ ...chat, label: labelOf(chat) }))
     .sort((a, b) => b.updated - a.updated);
+}
+
+export function labelOf(chat) {
+  const first = store.messagesOf(chat.id).find(({ parent }) => !parent);
+  const text = first ? first.content || first.files[0]?.name : chat.draft || chat.system;
+  return chat.title || text?.trim().slice(0, 80) || "Untitled";
 }
 
 // The messages that are shown, each with all its versions.
@@ -75,6 +82,16 @@ export function path(chat) {
 export function select(message) {
   const { selected } = store.chats.get(message.chat);
   change({ selected: { ...selected, [message.parent]: message.id } }, message.chat);
+}
+
+// Switches to the versions that lead to a message.
+export function selectPathTo(message) {
+  const choices = {};
+  // An imported message may be its own ancestor.
+  for (let step = message; step && !Object.hasOwn(choices, step.parent); step = store.messages.get(step.parent)) {
+    choices[step.parent] = step.id;
+  }
+  change({ selected: { ...store.chats.get(message.chat).selected, ...choices } }, message.chat);
 }
 
 export function add(chatId, parent, fields) {
@@ -97,11 +114,12 @@ export function eraseExpired() {
 }
 
 async function eraseWhere(isDue) {
-  const due = [...store.chats.values()].filter(isDue).map(({ id }) => id);
+  const due = [...store.chats.values()].filter(isDue);
   if (!due.length) return;
-  due.filter((id) => store.messagesOf(id).length).forEach(erasures.add);
+  const ids = (chats) => chats.map(({ id }) => id);
+  ids(due).filter((id) => store.messagesOf(id).length).forEach(erasures.add);
   erasures.send().catch(() => {}); // Each poll tries again, and shows the error.
-  await store.erase(due);
+  await store.erase(ids(due.filter(({ deleted }) => deleted)), ids(due.filter(({ deleted }) => !deleted)));
 }
 
 // A system prompt counts only if it was `prompted` here, not taken over from another chat.

@@ -50,9 +50,11 @@ export function copyButton(getText) {
   return control;
 }
 
-// Enter sends, unless Shift is held or it confirms a word in an input method (IME).
+// Enter sends, unless Shift is held or it confirms a word in an input method (IME). A touch
+// screen's keyboard has no Shift+Enter, so there Enter makes a new line, and Ctrl+Enter sends.
 export function isSend(event) {
-  const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  const isNewLine = event.shiftKey || (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey);
+  const sends = event.key === "Enter" && !isNewLine && !event.isComposing;
   if (sends) event.preventDefault();
   return sends;
 }

@@ -1,5 +1,6 @@
 // Starts the page, and redraws its parts whenever the stored conversations or the models change.
 
+import { exportAll } from "./backups.js";
 import * as composer from "./composer.js";
 import * as conversation from "./conversation.js";
 import { $, button, element, rebuild, setText } from "./dom.js";
@@ -19,6 +20,7 @@ let renderRequested = false;
 
 function render() {
   renderRequested = false;
+  const focused = document.activeElement;
   const open = conversation.current();
   if (!open || open.deleted) { // This tab or another has deleted it.
     if (open) sidebar.offerUndo(open);
@@ -26,13 +28,23 @@ function render() {
   }
   const chat = conversation.current();
   for (const part of [sidebar, thread, composer, models]) part.render(chat);
+  // The browser's history keeps titles, so an unsent draft never becomes one.
+  const title = chat.title || store.messagesOf(chat.id).length ? `${conversation.labelOf(chat)} · SimonLM` : "SimonLM";
+  setText(document.querySelector("title"), title);
   setText($("activity"), inProgress(chat.id) ? "The model is answering." : "");
   $("change-key").hidden = !access.needsKey;
   rebuild($("alerts"), [store.writeFailed, serverProblem, access.refused], () => [
-    store.writeFailed && banner(STORAGE_FULL, button("Export all", sidebar.exportAll)),
+    store.writeFailed && banner(STORAGE_FULL, button("Export all", exportAll)),
     access.refused && banner("The server needs its API key.", button("Enter the key", enterKey)),
     !access.refused && serverProblem && banner(serverProblem),
   ]);
+  rescueFocus(focused);
+}
+
+// A control that is removed or hidden while it has the focus would leave the keyboard at the top of the page.
+function rescueFocus(focused) {
+  const isLost = !focused.checkVisibility() && [focused, document.body].includes(document.activeElement);
+  if (isLost) (document.querySelector("dialog[open] button") ?? $("input")).focus();
 }
 
 function requestRender() {
@@ -66,7 +78,10 @@ await conversation.eraseExpired();
 conversation.openFromAddress();
 store.changes.addEventListener("change", requestRender);
 models.changes.addEventListener("change", requestRender);
-addEventListener("hashchange", conversation.openFromAddress);
+addEventListener("hashchange", () => {
+  for (const id of ["drawer", "settings", "options"]) $(id).close();
+  conversation.openFromAddress();
+});
 // A page that comes back from the browser's cache has missed the other tabs' changes.
 addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 render();

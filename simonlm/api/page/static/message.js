@@ -2,10 +2,11 @@
 
 import * as conversation from "./conversation.js";
 import { $, button, copyButton, element, fromTemplate, isSend, rebuild, setText } from "./dom.js";
-import { preview } from "./files.js";
+import { preview, whenRead } from "./files.js";
 import { MarkdownView } from "./markdown.js";
 import { describeWait } from "./models.js";
 import { answer, stateOf } from "./replies.js";
+import * as store from "./store.js";
 
 const ENDINGS = { stopped: "Stopped.", interrupted: "Interrupted: the page was closed during this reply." };
 
@@ -21,9 +22,10 @@ export class MessageView {
     actions.append(copyButton(() => this.#message.content));
     if (message.role === "user") {
       actions.append(button("Edit", () => this.#startEditing(), { name: "edit" }));
-      this.#setUpEditor();
+      this.#setUpEditor(message.id);
     } else {
       actions.append(button("Regenerate", () => this.#regenerate(), { name: "regenerate" }));
+      this.#part("[name=without]").onclick = () => this.#sendWithoutFiles();
     }
     this.#part("[name=previous]").onclick = () => this.#step(-1);
     this.#part("[name=next]").onclick = () => this.#step(1);
@@ -41,8 +43,10 @@ export class MessageView {
     else this.#showReply();
   }
 
-  // `edit` is the `{content, files}` that the user is changing this message to, if any.
-  #showQuestion(edit) {
+  // `rewrite` is the `{content, files}` that the user is changing this message to, if any. Esc leaves it `closed`.
+  #showQuestion(rewrite) {
+    const edit = rewrite?.closed ? undefined : rewrite;
+    setText(this.#part("[name=edit]"), rewrite ? "Continue editing" : "Edit");
     const { content, files } = edit ?? this.#message;
     const remove = (file) => () => {
       this.#changeEdit({ files: files.filter(({ id }) => id !== file.id) });
@@ -67,10 +71,35 @@ export class MessageView {
     this.#markdown.show(message.content);
     this.#showWait(isWaiting && !message.reasoning);
     setText(this.#part(".problem"), [...message.problems, ENDINGS[state]].filter(Boolean).join("\n"));
+    this.#showWayOn(state);
     rebuild(this.#part(".sources"), message.sources, () => message.sources.map(sourceItem));
     setText(this.#part(".author"), author(message));
     this.#part(".figures").hidden = !message.timings;
     rebuild(this.#part(".figures dl"), message.timings, () => figures(message));
+  }
+
+  // A request that failed before its first token may have failed for a file: the one that the error names, or any.
+  #showWayOn(state) {
+    const { content, reasoning } = this.#message;
+    const { question, dropped, kept } = this.#splitFiles();
+    const control = this.#part("[name=without]");
+    const hasRest = question?.content.trim() || kept.length;
+    control.hidden = !(state === "failed" && !content && !reasoning && dropped.length && hasRest);
+    setText(control, `Send again without ${dropped.length === 1 ? dropped[0].name : "the files"}`);
+  }
+
+  #splitFiles() {
+    const { parent, refused } = this.#message;
+    const question = store.messages.get(parent);
+    const files = question?.files ?? [];
+    const kept = refused ? files.filter(({ id }) => id !== refused) : [];
+    return { question, kept, dropped: files.filter((file) => !kept.includes(file)) };
+  }
+
+  #sendWithoutFiles() {
+    const { question: { chat, parent, content }, kept } = this.#splitFiles();
+    answer(conversation.add(chat, parent, { role: "user", content, files: kept }));
+    $("input").focus();
   }
 
   #showWait(isWaiting) {
@@ -95,24 +124,29 @@ export class MessageView {
 
   // With no `fields`, the edit is dropped.
   #changeEdit(fields) {
-    const { id } = this.#message;
-    const { [id]: edit, ...edits } = conversation.current().edits;
+    const { id, chat } = this.#message;
+    const { [id]: edit, ...edits } = store.chats.get(chat).edits;
     if (fields) edits[id] = { ...edit, ...fields };
-    conversation.change({ edits });
+    conversation.change({ edits }, chat);
     this.#showQuestion(edits[id]);
   }
 
+  #edit() {
+    return store.chats.get(this.#message.chat)?.edits[this.#message.id];
+  }
+
   #startEditing() {
-    const { content, files } = this.#message;
-    this.#changeEdit({ content, files });
+    const { content, files } = this.#edit() ?? this.#message;
+    this.#changeEdit({ content, files, closed: false });
     this.#part("textarea").focus();
   }
 
-  #setUpEditor() {
+  #setUpEditor(id) {
     const form = this.#part("form");
     const field = this.#part("textarea");
-    const cancel = () => {
-      this.#changeEdit();
+    field.dataset.editing = id; // A file that is pasted or dropped here belongs to this edit.
+    const close = (fields) => {
+      this.#changeEdit(fields);
       this.#part("[name=edit]").focus();
     };
     field.oninput = () => this.#changeEdit({ content: field.value });
@@ -120,16 +154,18 @@ export class MessageView {
       if (isSend(event)) form.requestSubmit();
       if (event.key !== "Escape" || event.isComposing) return;
       event.preventDefault();
-      cancel();
+      const signature = ({ content, files }) => JSON.stringify([content, files]);
+      close(signature(this.#edit()) === signature(this.#message) ? undefined : { closed: true });
     };
-    this.#part("[name=cancel]").onclick = cancel;
-    form.onsubmit = (event) => {
+    this.#part("[name=cancel]").onclick = () => close();
+    form.onsubmit = async (event) => {
       event.preventDefault();
-      const { id, chat, parent } = this.#message;
-      const edit = conversation.current().edits[id];
+      const { chat, parent } = this.#message;
+      if (!await whenRead(chat)) return;
+      const edit = this.#edit();
       if (!edit?.content.trim() && !edit?.files.length) return;
       this.#changeEdit();
-      answer(conversation.add(chat, parent, { role: "user", ...edit }));
+      answer(conversation.add(chat, parent, { role: "user", content: edit.content, files: edit.files }));
       $("input").focus();
     };
   }

@@ -1,14 +1,12 @@
 // Asking for replies. Each conversation has at most one in progress, which goes on while another is open.
 
 import * as conversation from "./conversation.js";
-import { tagOf } from "./erasures.js";
-import { contentPart } from "./files.js";
-import { call, chunks } from "./server.js";
+import { send } from "./requests.js";
+import { chunks } from "./server.js";
 import * as store from "./store.js";
 
 // The server sends something at least every 30 s, so a reply that is silent longer has lost its tab.
 const ABANDONED_MS = 45_000;
-const SWITCH = { on: true, off: false };
 
 const running = new Map();
 const stops = new BroadcastChannel("simonlm.stop");
@@ -48,39 +46,15 @@ export async function answer(question) {
     if (store.messages.get(id)?.state === "streaming") store.update("messages", id, { ...fields, heard: Date.now() });
   };
   try {
-    const response = await call("v1/chat/completions", { body: await requestFor(chat, question), signal: controller.signal });
-    change({ branch: decodeURIComponent(response.headers.get("X-SimonLM-Branch") ?? "") });
+    const { response, warnings } = await send(chat, question, controller.signal);
+    change({ problems: warnings, branch: decodeURIComponent(response.headers.get("X-SimonLM-Branch") ?? "") });
     for await (const chunk of chunks(response)) change(fieldsOf(chunk, store.messages.get(id)));
     change({ state: "done" });
   } catch (error) {
     const { problems = [] } = store.messages.get(id) ?? {};
-    change(leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message] });
+    change(leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message], refused: error.fileId });
   }
   if (running.get(chat.id)?.id === id) running.delete(chat.id);
-}
-
-async function requestFor(chat, question) {
-  const turns = [];
-  for (let message = question; message; message = store.messages.get(message.parent)) {
-    if (message.content || message.files.length) turns.unshift(message);
-  }
-  const messages = await Promise.all(turns.map(async ({ role, content, files }) => {
-    if (!files.length) return { role, content };
-    return { role, content: [...await Promise.all(files.map(contentPart)), { type: "text", text: content }] };
-  }));
-  return {
-    model: chat.model,
-    messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...messages] : messages,
-    think: SWITCH[chat.think],
-    web_search: SWITCH[chat.search] ?? "auto",
-    temperature: chat.temperature,
-    max_tokens: chat.maxTokens,
-    truncation: "auto",
-    cache_tag: tagOf(chat.id),
-    stream: true,
-    stream_options: { include_usage: true },
-    return_progress: true,
-  };
 }
 
 function fieldsOf(chunk, reply) {

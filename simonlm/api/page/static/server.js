@@ -65,7 +65,8 @@ export async function call(path, { body, signal, quiet } = {}) {
     if (response.ok) return response;
     if (access.refused && !quiet && await askForKey()) continue;
     const reply = await response.json().catch(() => null);
-    throw new Error(reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`);
+    const error = new Error(reply?.error?.message ?? reply?.error ?? `The server answered ${response.status}.`);
+    throw Object.assign(error, { status: response.status, param: reply?.error?.param });
   }
 }
 

@@ -1,19 +1,20 @@
-// The list of conversations: search, rename, delete and restore, export and import.
+// The list of conversations: search, rename, delete and restore.
 
+import { exportAll, exportOne, importFile } from "./backups.js";
 import * as conversation from "./conversation.js";
 import { $, button, element, notify, rebuild } from "./dom.js";
-import { VERSION, parseExport } from "./formats.js";
 import * as replies from "./replies.js";
-import * as store from "./store.js";
+import { bestMatch, matches, wordsOf } from "./search.js";
+import { showMatch } from "./thread.js";
 
 const DAY_MS = 24 * 3600 * 1000;
-const MAX_IMPORT_BYTES = 500e6;
-const MAX_EXPORT_BYTES = 400e6;
 const months = new Intl.DateTimeFormat("en", { month: "long", year: "numeric" });
 const narrow = matchMedia("(max-width: 50rem)");
+// A title that was typed but not confirmed waits here, by its chat's id, until the dialog opens again.
+const typedTitles = new Map();
 
 export function render(open) {
-  const words = fold($("filter").value).split(/\s+/).filter(Boolean);
+  const words = wordsOf($("filter").value);
   const all = conversation.listed();
   const found = all.filter((chat) => !chat.deleted && matches(chat, words));
   const rows = found.map(({ id, label, updated }) => ({ id, label, group: dateGroup(updated) }));
@@ -38,45 +39,11 @@ export function offerUndo(chat) {
   notify("The conversation was deleted.", { label: "Undo", run: () => restore(chat.id) });
 }
 
-// A history that one import couldn't take is saved as several files.
-async function exportChats(chats, name) {
-  let parts = [];
-  let size = 0;
-  for (const { id, draftFiles } of chats) {
-    // A reload orders messages by id, which can swap a question and the reply begun with it.
-    const messages = store.messagesOf(id).sort((a, b) => a.created - b.created || b.role.localeCompare(a.role));
-    const ids = new Set([...messages.flatMap(({ files }) => files), ...draftFiles].map((file) => file.id));
-    const files = (await Promise.all([...ids].map(store.getFile))).filter(Boolean);
-    const part = new Blob([JSON.stringify({ chat: store.chats.get(id), messages, files })]);
-    if (parts.length && size + part.size > MAX_EXPORT_BYTES) {
-      saveExport(parts, name);
-      [parts, size] = [[], 0];
-    }
-    parts.push(part);
-    size += part.size;
-  }
-  saveExport(parts, name);
-}
-
-function saveExport(conversations, name) {
-  const list = conversations.flatMap((part) => [",", part]).slice(1);
-  const blob = new Blob([`{"version":${VERSION},"conversations":[`, ...list, "]}"], { type: "application/json" });
-  const link = element("a", { href: URL.createObjectURL(blob), download: `${name}.json` });
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-}
-
-function reportExportError(error) {
-  notify(`The export failed (${error.message}); export the conversations one by one.`);
-}
-
-export function exportAll() {
-  return exportChats(conversation.listed().filter(({ deleted }) => !deleted), "simonlm-conversations").catch(reportExportError);
-}
-
 function chatRow({ id, label }, openId) {
   const open = () => {
     conversation.open(id);
+    const words = wordsOf($("filter").value);
+    showMatch(bestMatch(conversation.current(), words), words);
     $("drawer").close();
   };
   return element(
@@ -90,9 +57,13 @@ function chatRow({ id, label }, openId) {
 function showOptions(id) {
   const find = () => conversation.listed().find((chat) => chat.id === id);
   const dialog = $("options");
-  $("title").value = find().label;
-  $("rename").onsubmit = () => conversation.change({ title: $("title").value.trim() }, id);
-  $("export-one").onclick = () => exportChats([find()], find().label.slice(0, 40)).catch(reportExportError);
+  $("title").value = typedTitles.get(id) ?? find().label;
+  $("title").oninput = () => typedTitles.set(id, $("title").value);
+  $("rename").onsubmit = () => {
+    typedTitles.delete(id);
+    conversation.change({ title: $("title").value.trim() }, id);
+  };
+  $("export-one").onclick = () => exportOne(find());
   $("delete").onclick = () => {
     dialog.close();
     $("drawer").close();
@@ -105,38 +76,6 @@ function showOptions(id) {
 
 function restore(id) {
   if (conversation.change({ deleted: 0 }, id)) conversation.open(id);
-}
-
-// An import only adds. A conversation that is here already gets the messages that it lacks.
-async function importFile(file) {
-  try {
-    if (file.size > MAX_IMPORT_BYTES) throw new Error("it is over 500 MB");
-    const conversations = parseExport(await file.text());
-    for (const { chat, messages, files } of conversations) {
-      store.put("chats", { ...store.chats.get(chat.id) ?? chat, deleted: 0 });
-      for (const message of messages) {
-        if (!store.messages.has(message.id)) store.put("messages", message);
-      }
-      for (const each of files) {
-        if (!await store.getFile(each.id)) store.put("files", each);
-      }
-    }
-    notify(`Imported ${conversations.length} ${conversations.length === 1 ? "conversation" : "conversations"}.`);
-  } catch (error) {
-    notify(`${file.name} can't be imported (${error.message}); choose a file that this page has exported.`);
-  }
-  $("drawer").close();
-}
-
-function fold(text) {
-  return text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
-}
-
-const folded = new WeakMap();
-
-function matches({ id, label }, words) {
-  const textOf = (message) => folded.get(message) ?? folded.set(message, fold(message.content)).get(message);
-  return words.every((word) => fold(label).includes(word) || store.messagesOf(id).some((message) => textOf(message).includes(word)));
 }
 
 function dateGroup(time) {
@@ -157,7 +96,11 @@ function place() {
 narrow.onchange = place;
 place();
 $("open-drawer").onclick = () => $("drawer").showModal();
-$("filter").oninput = () => render(conversation.current());
+$("close-drawer").onclick = () => $("drawer").close();
+$("filter").oninput = () => {
+  showMatch();
+  render(conversation.current());
+};
 $("new").onclick = () => {
   conversation.openNew();
   $("drawer").close();
@@ -166,7 +109,9 @@ $("new").onclick = () => {
 $("export").onclick = exportAll;
 $("import").onclick = () => $("import-picker").click();
 $("import-picker").onchange = async ({ target }) => {
+  if (!target.files.length) return;
   await importFile(target.files[0]);
+  $("drawer").close();
   target.value = "";
 };
 $("empty-bin").onclick = () => {

@@ -8,6 +8,7 @@ import { fromVersion1 } from "./formats.js";
 const STORES = ["chats", "messages", "files"];
 const VERSION_1_PREFIX = "simonlm.chat.";
 const JOURNAL_PREFIX = "simonlm.journal.";
+const ERASED_PREFIX = "simonlm.erased.";
 const WRITE_DELAY_MS = 150;
 const RETRY_MS = 3000;
 
@@ -24,6 +25,8 @@ const channel = new BroadcastChannel("simonlm");
 const tieBreak = Math.random();
 // The localStorage keys whose records are waiting to be written.
 const adoptedKeys = [];
+// The chats that this tab has erased or heard of as erased, in case localStorage had no room for their ids.
+const erasedIds = new Set();
 let database = null;
 let writeTimer = null;
 
@@ -73,19 +76,31 @@ export async function getFile(id) {
   return records.files.get(id);
 }
 
-export async function erase(chatIds) {
-  forget(chatIds);
-  channel.postMessage({ erased: chatIds });
-  await transact((transaction) => {
-    for (const id of chatIds) {
-      transaction.objectStore("chats").delete(id);
-      for (const store of [transaction.objectStore("messages"), transaction.objectStore("files")]) {
-        const found = store.index("chat").getAllKeys(id);
-        found.onsuccess = () => found.result.forEach((key) => store.delete(key));
-      }
+// An erased chat leaves its id behind, so that no journal, sleeping tab or import brings it back.
+// A chat that held nothing needs no such tombstone.
+export async function erase(chatIds, emptyChatIds = []) {
+  for (const id of chatIds) {
+    erasedIds.add(id);
+    try {
+      localStorage.setItem(ERASED_PREFIX + id, "");
+    } catch {
+      // The storage is full, so only the open tabs remember.
     }
-  });
-  await write();
+  }
+  channel.postMessage({ erased: chatIds, removed: emptyChatIds });
+  await remove([...chatIds, ...emptyChatIds]);
+  await adoptLocalStorage(); // A closed tab's journal may still hold their text.
+}
+
+export function isErased(chatId) {
+  return erasedIds.has(chatId) || localStorage.getItem(ERASED_PREFIX + chatId) !== null;
+}
+
+// Lets an erased chat be stored again, once the user has asked for it.
+export function readmit(chatId) {
+  erasedIds.delete(chatId);
+  localStorage.removeItem(ERASED_PREFIX + chatId);
+  channel.postMessage({ readmitted: chatId });
 }
 
 export async function eraseFile(id) {
@@ -96,7 +111,7 @@ export async function eraseFile(id) {
 
 // A closing page can't wait for IndexedDB, so the last changes go to localStorage.
 export function journal() {
-  const entries = [...unsaved].filter(([, store]) => store !== "files");
+  const entries = [...unsaved].filter(([record, store]) => store !== "files" && !isErased(chatOf(store, record)));
   try {
     if (entries.length) localStorage.setItem(JOURNAL_PREFIX + newId(), JSON.stringify(entries));
   } catch {
@@ -108,10 +123,14 @@ export function wouldLoseData() {
   return [...unsaved.values()].some((store) => writeFailed || store === "files");
 }
 
-// Holds a record in memory, unless a later revision is there. Returns whether it did.
+function chatOf(store, record) {
+  return store === "chats" ? record.id : record.chat;
+}
+
+// Holds a record in memory, unless a later revision is there or its chat is erased. Returns whether it did.
 function accept(store, record) {
   const old = records[store].get(record.id);
-  if (old && old.revision >= record.revision) return false;
+  if ((old && old.revision >= record.revision) || isErased(chatOf(store, record))) return false;
   unsaved.delete(old);
   records[store].set(record.id, record);
   if (store === "messages") {
@@ -174,9 +193,14 @@ function resultOf(request) {
 
 async function load() {
   const transaction = database.transaction(["chats", "messages"]);
+  // A tab may have closed before its erasure was committed.
+  const leftOver = new Set();
   await Promise.all(["chats", "messages"].map(async (store) => {
-    for (const record of await resultOf(transaction.objectStore(store).getAll())) accept(store, record);
+    for (const record of await resultOf(transaction.objectStore(store).getAll())) {
+      if (!accept(store, record) && isErased(chatOf(store, record))) leftOver.add(chatOf(store, record));
+    }
   }));
+  if (leftOver.size) await remove([...leftOver]);
 }
 
 // Takes over journals and version 1 conversations. A key is removed only once its records are written.
@@ -201,12 +225,25 @@ async function adoptLocalStorage() {
   await write();
 }
 
+async function remove(chatIds) {
+  forget(chatIds);
+  await transact((transaction) => {
+    for (const id of chatIds) {
+      transaction.objectStore("chats").delete(id);
+      for (const store of [transaction.objectStore("messages"), transaction.objectStore("files")]) {
+        const found = store.index("chat").getAllKeys(id);
+        found.onsuccess = () => found.result.forEach((key) => store.delete(key));
+      }
+    }
+  });
+}
+
 function forget(chatIds) {
   const ids = new Set(chatIds);
   ids.forEach((id) => messagesByChat.delete(id));
   for (const [store, all] of Object.entries(records)) {
     for (const record of [...all.values()]) {
-      if (ids.has(store === "chats" ? record.id : record.chat)) {
+      if (ids.has(chatOf(store, record))) {
         all.delete(record.id);
         unsaved.delete(record);
       }
@@ -215,12 +252,16 @@ function forget(chatIds) {
   announce();
 }
 
-function announce() {
+export function announce() {
   changes.dispatchEvent(new Event("change"));
 }
 
-channel.onmessage = ({ data: { store, record, erased, opened } }) => {
+channel.onmessage = ({ data: { store, record, erased, removed = [], readmitted, opened } }) => {
   if (record) accept(store, record);
-  if (erased) forget(erased);
+  if (erased) { // This tab may have written to them since the other tab removed them.
+    erased.forEach((id) => erasedIds.add(id));
+    remove([...erased, ...removed]);
+  }
+  if (readmitted) erasedIds.delete(readmitted);
   if (opened) unsaved.forEach((name, each) => channel.postMessage({ store: name, record: each }));
 };

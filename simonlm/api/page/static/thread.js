@@ -1,14 +1,17 @@
-// The open conversation's messages, and scrolling with a reply as it grows.
+// The open conversation's messages, and scrolling with a reply as it grows or to a search's match.
 
 import * as conversation from "./conversation.js";
 import { $ } from "./dom.js";
 import { MessageView } from "./message.js";
+import { rangesOf } from "./search.js";
 
 const scroller = $("scroller");
 let views = new Map();
 let shownChat = "";
 let following = true;
 let lastTop = 0;
+// The message that a search has led to. It stays `pinned` in view, while replies are typeset, until the user acts.
+let match = null;
 
 export function render(chat) {
   const steps = conversation.path(chat);
@@ -32,8 +35,33 @@ export function render(chat) {
     list.children[focusedAt]?.querySelector(`[name=${focused.name}]`)?.focus({ preventScroll: true });
   }
   $("welcome").hidden = steps.length > 0;
-  if (chat.id !== shownChat || hasNewReply) scrollToEnd();
+  if (match && match.chat !== chat.id) showMatch();
+  if (match?.pinned) markMatch();
+  else if (chat.id !== shownChat || hasNewReply) scrollToEnd();
   shownChat = chat.id;
+}
+
+// Brings a message into view with a search's words marked. With no message, it clears the marks.
+export function showMatch(message, words) {
+  match = message ? { chat: message.chat, id: message.id, words, pinned: true } : null;
+  CSS.highlights?.delete("match");
+  if (message) conversation.selectPathTo(message);
+}
+
+function markMatch() {
+  const node = views.get(match?.id)?.node;
+  if (!node) return;
+  const ranges = rangesOf(node.querySelector(".text"), match.words);
+  CSS.highlights?.set("match", new Highlight(...ranges));
+  if (!match.pinned) return;
+  following = false;
+  // The words may be where no text shows, as in a link's address or a file's name.
+  const { top } = ranges[0]?.getClientRects()[0] ?? node.getBoundingClientRect();
+  scroller.scrollTop += top - scroller.getBoundingClientRect().top - scroller.clientHeight / 3;
+}
+
+function isAtEnd() {
+  return scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
 }
 
 function scrollToEnd() {
@@ -43,12 +71,29 @@ function scrollToEnd() {
 }
 
 scroller.onscroll = () => {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  following = atEnd || (following && scroller.scrollTop >= lastTop);
+  following = isAtEnd() || (following && scroller.scrollTop >= lastTop);
   lastTop = scroller.scrollTop;
 };
 
+for (const type of ["pointerdown", "wheel", "keydown"]) {
+  addEventListener(type, () => {
+    if (match) match.pinned = false;
+  }, { capture: true, passive: true });
+}
+
+// What the user unfolds is read from its start, so the view doesn't follow that growth.
+scroller.addEventListener("click", ({ target }) => {
+  if (target.closest("summary")) following = false;
+});
+scroller.addEventListener("toggle", ({ target }) => {
+  if (target.matches(".figures[open]")) target.scrollIntoView({ block: "nearest" });
+  following = isAtEnd();
+}, { capture: true });
+
+new MutationObserver(markMatch).observe($("messages"), { childList: true, subtree: true });
+
 // A code block's Copy button holds still under the pointer, so that a click on it lands.
 new ResizeObserver(() => {
+  if (match?.pinned) markMatch();
   if (following && !scroller.querySelector(".code-bar button:is(:hover, :active)")) scroller.scrollTop = scroller.scrollHeight;
 }).observe($("messages"));

@@ -1,0 +1,99 @@
+// The request for a reply, with as many of the conversation's files as the server's body limit allows.
+
+import { formatSize } from "./dom.js";
+import { tagOf } from "./erasures.js";
+import { contentPart } from "./files.js";
+import { call } from "./server.js";
+import * as store from "./store.js";
+
+const SWITCH = { on: true, off: false };
+// This covers the JSON around a file's part, and the text part that its message then needs.
+const PART_OVERHEAD_BYTES = 200;
+
+// Resolves to the `response` and our own `warnings`. An error's `fileId` is the question's file that was refused.
+export async function send(chat, question, signal) {
+  const turns = turnsUpTo(question);
+  const limit = 32 * 2 ** 20; // The server's default `max_body_bytes`.
+  const room = limit - new Blob([JSON.stringify(bodyOf(chat, turns, new Map()))]).size;
+  const own = await fit(question.files, room);
+  if (own.tooLarge.length) {
+    const [{ id, name }] = own.tooLarge;
+    const others = own.parts.size ? " together with this message's other files" : "";
+    const text = `${name} is too large to send${others}. A request may have ${formatSize(limit)}, which holds ${formatSize(limit * 3 / 4)} of files.`;
+    throw Object.assign(new Error(text), { fileId: id });
+  }
+  const earlierFiles = turns.slice(0, -1).flatMap(({ files }) => files).reverse();
+  const post = async (earlier) => {
+    const parts = new Map([...earlier.parts, ...own.parts]);
+    const body = bodyOf(chat, turns, parts);
+    const response = await call("v1/chat/completions", { body, signal }).catch((error) => {
+      const index = question.files.findIndex((_, at) => error.param === `messages[${body.messages.length - 1}].content[${at}]`);
+      throw Object.assign(error, { fileId: question.files[index]?.id });
+    });
+    return { response, warnings: warningsOf(earlier.tooLarge, [...earlier.missing, ...own.missing]) };
+  };
+  const earlier = await fit(earlierFiles, own.room);
+  return post(earlier).catch(async (error) => {
+    // A proxy in front of the server may have a lower limit.
+    if (error.status === 413 && earlier.parts.size) return post(await fit(earlierFiles, 0));
+    throw error;
+  });
+}
+
+function turnsUpTo(question) {
+  const turns = [];
+  for (let message = question; message; message = store.messages.get(message.parent)) {
+    if (message.content || message.files.length) turns.unshift(message);
+  }
+  return turns;
+}
+
+// Takes each of the files, in order, that still fits in `room` bytes. Returns their `parts` by id, and the room left.
+async function fit(files, room) {
+  const result = { parts: new Map(), tooLarge: [], missing: [], room };
+  for (const file of files) {
+    const part = await contentPart(file);
+    if (!part) {
+      result.missing.push(file);
+      continue;
+    }
+    const size = part.file.file_data.length + new Blob([JSON.stringify(part.file.filename)]).size + PART_OVERHEAD_BYTES;
+    if (size > result.room) {
+      result.tooLarge.push(file);
+    } else {
+      result.parts.set(file.id, part);
+      result.room -= size;
+    }
+  }
+  return result;
+}
+
+function warningsOf(tooLarge, missing) {
+  const names = (files) => files.map(({ name }) => name).join(", ");
+  return [
+    tooLarge.length && `This reply was written without ${names(tooLarge)}, since the conversation's files don't all fit in one request. Attach a file again to ask about it.`,
+    missing.length && `This reply was written without ${names(missing)}, which this browser no longer stores.`,
+  ].filter(Boolean);
+}
+
+// The model is told of each file that `parts` lacks.
+function bodyOf(chat, turns, parts) {
+  const messages = turns.map(({ role, content, files }) => {
+    if (!files.length) return { role, content };
+    const partOf = ({ id, name }) => parts.get(id) ?? { type: "text", text: `(The file ${name} was left out.)` };
+    return { role, content: [...files.map(partOf), { type: "text", text: content }] };
+  });
+  return {
+    model: chat.model,
+    messages: chat.system.trim() ? [{ role: "system", content: chat.system }, ...messages] : messages,
+    think: SWITCH[chat.think],
+    web_search: SWITCH[chat.search] ?? "auto",
+    temperature: chat.temperature,
+    max_tokens: chat.maxTokens,
+    truncation: "auto",
+    cache_tag: tagOf(chat.id),
+    stream: true,
+    stream_options: { include_usage: true },
+    return_progress: true,
+  };
+}
