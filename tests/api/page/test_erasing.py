@@ -5,6 +5,8 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.page import drop_or_paste
+
 pytestmark = pytest.mark.heavy
 
 # All that the browser holds, as one text.
@@ -59,6 +61,18 @@ def test_an_erasure_that_its_tab_did_not_commit_is_finished_by_the_next(tab):
     tab.evaluate("localStorage.setItem(`simonlm.erased.${location.hash.slice(1)}`, '')")
     tab.reload()
     assert "The secret" not in tab.evaluate(STORED)
+
+
+def test_a_cancelled_edit_takes_only_its_own_files_with_it(tab):
+    drop_or_paste(tab.input, "drop", "sent.txt", b"Sent.")
+    tab.ask("Read")
+    tab.button("Edit").click()
+    drop_or_paste(tab.get_by_label("Edit the message"), "drop", "unsent.csv", b"Unsent.")
+    expect(tab.button("Remove unsent.csv")).to_be_visible()
+    tab.button("Cancel").click()
+    tab.reload()
+    files = json.loads(tab.evaluate(STORED))[0][1]
+    assert [file["name"] for file in files] == ["sent.txt"]
 
 
 def test_an_import_counts_rightly_and_restores_the_deleted_only_if_asked(tab, tmp_path):

@@ -49,6 +49,7 @@ export class MessageView {
     setText(this.#part("[name=edit]"), rewrite ? "Continue editing" : "Edit");
     const { content, files } = edit ?? this.#message;
     const remove = (file) => () => {
+      this.#eraseUnsent([file]);
       this.#changeEdit({ files: files.filter(({ id }) => id !== file.id) });
       this.#part("textarea").focus();
     };
@@ -135,6 +136,13 @@ export class MessageView {
     return store.chats.get(this.#message.chat)?.edits[this.#message.id];
   }
 
+  // A file that was added during the edit belongs to no message.
+  #eraseUnsent(files) {
+    for (const { id } of files) {
+      if (!this.#message.files.some((sent) => sent.id === id)) store.eraseFile(id);
+    }
+  }
+
   #startEditing() {
     const { content, files } = this.#edit() ?? this.#message;
     this.#changeEdit({ content, files, closed: false });
@@ -157,7 +165,10 @@ export class MessageView {
       const signature = ({ content, files }) => JSON.stringify([content, files]);
       close(signature(this.#edit()) === signature(this.#message) ? undefined : { closed: true });
     };
-    this.#part("[name=cancel]").onclick = () => close();
+    this.#part("[name=cancel]").onclick = () => {
+      this.#eraseUnsent(this.#edit()?.files ?? []);
+      close();
+    };
     form.onsubmit = async (event) => {
       event.preventDefault();
       const { chat, parent } = this.#message;
