@@ -1,8 +1,7 @@
-"""A message's images and files: telling their kind, and putting something else in their place."""
+"""A message's images and files: their content, and putting something else in their place."""
 
 import base64
 import binascii
-import mimetypes
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -10,47 +9,54 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from simonlm.errors import BadRequest
-from simonlm.request import Attachment, ChatRequest, Message
+from simonlm.request import Attachment, AttachmentKind, ChatRequest, Message
 
 PLACEHOLDER = "(an image or a file, which this model can't read)"
 MARKER = re.compile("(\ufffc[0-9a-f]{16}\ufffc)")
 MARKER_CHARACTERS = 18
 MAX_WARNINGS = 4
 SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
-BASE64_SIGNATURES = {
-    "iVBORw0K": "image/png",
-    "/9j/": "image/jpeg",
-    "R0lGOD": "image/gif",
-    "JVBERi": "application/pdf",
-}
-"""How each format begins in base64. Ollama's API gives no media type, and clients get it wrong."""
-WEBP_SIGNATURE = re.compile("UklGR.{6}XRUJQ")
-UNKNOWN_TYPE = "application/octet-stream"
+CHARSET = re.compile(r""";\s*charset="?([\w.:-]{1,40})""", re.IGNORECASE)
+NOT_BASE64 = re.compile(rb"[^\w+/=\s-]")
+MAX_MEDIA_TYPE_CHARACTERS = 200
 
 
 def attach(content: str, media_type: str = "", kind: Any = "file", **fields: Any) -> Attachment:
-    """`content` is a URL or base64. `kind` counts only if neither it nor `media_type` shows one."""
+    """`content` is a URL or base64. `kind` counts only if the media type shows none."""
     content = content.strip()
     if not content or (SCHEME.match(content) and content[:5].lower() != "data:"):
-        return Attachment(_kind_of(media_type) or kind, content, **fields)
+        return Attachment(kind_of(media_type) or kind, content, **fields)
     is_base64 = True
     if content[:5].lower() == "data:":
-        header, _, content = content[5:].partition(",")
-        media_type, is_base64 = header.partition(";")[0], header.lower().endswith(";base64")
-    declared = "" if media_type.lower() == UNKNOWN_TYPE else media_type.lower()[:100]
-    by_name = mimetypes.guess_type(fields.get("name", ""))[0]
-    media_type = _sniffed_type(content) or declared or by_name or UNKNOWN_TYPE
+        media_type, _, content = content[5:].partition(",")
+        is_base64 = media_type.lower().endswith(";base64")
+    media_type = media_type[:MAX_MEDIA_TYPE_CHARACTERS].lower()
+    charset = found[1] if (found := CHARSET.search(media_type)) else ""
+    media_type = re.split("[;,]", media_type)[0] or "application/octet-stream"
     url = f"data:{media_type}{';base64' if is_base64 else ''},{content}"
-    return Attachment(_kind_of(media_type) or kind, url, **fields)
+    return Attachment(kind_of(media_type) or kind, url, charset=charset, **fields)
+
+
+def kind_of(media_type: str) -> AttachmentKind | None:
+    kinds: dict[str, AttachmentKind] = {"image": "image", "audio": "audio", "video": "video"}
+    return "pdf" if media_type == "application/pdf" else kinds.get(media_type.partition("/")[0])
+
+
+def with_media_type(attachment: Attachment, media_type: str) -> Attachment:
+    url = re.sub("^data:[^;,]*", f"data:{media_type}", attachment.url, count=1)
+    return replace(attachment, kind=kind_of(media_type) or "file", url=url)
 
 
 def content_of(attachment: Attachment) -> bytes:
     header, _, text = attachment.url.partition(",")
+    data = unquote_to_bytes(text)
     if not header.endswith(";base64"):
-        return unquote_to_bytes(text)
+        return data
+    if NOT_BASE64.search(data):
+        raise BadRequest("it isn't base64; send the file's content, and not its path")
     try:
         # Line breaks, missing padding and the URL-safe alphabet all occur in practice.
-        return base64.urlsafe_b64decode(unquote_to_bytes(text) + b"==")
+        return base64.urlsafe_b64decode(data + b"==")
     except binascii.Error:
         raise BadRequest("its base64 is cut short or damaged; encode the file again") from None
 
@@ -108,13 +114,19 @@ def replace_attachments(
                 parts += list(replacement(part))
             except BadRequest as error:
                 if index == newest and not part.optional:
-                    raise type(error)(f"`{part.param}`: {error}", part.param) from None
+                    raise type(error)(f"{part.label}: {error}", part.param) from None
                 parts.append(PLACEHOLDER)
-                problems.append(f"`{part.param}` was left out: {error}")
+                problems.append(f"{part.label} was left out: {error}")
         messages.append(_with_parts(message, parts) if message.attachments else message)
-    if len(problems) > MAX_WARNINGS:
-        problems[:-1] = [f"{len(problems) - 1} earlier images or files were left out"]
-    return replace(request, messages=tuple(messages), warnings=(*request.warnings, *problems))
+    warnings = (*request.warnings, *newest_warnings(problems, "were left out"))
+    return replace(request, messages=tuple(messages), warnings=warnings)
+
+
+def newest_warnings(warnings: list[str], summary: str) -> list[str]:
+    """Many warnings about files become a count and the last one."""
+    if len(warnings) <= MAX_WARNINGS:
+        return warnings
+    return [f"{len(warnings) - 1} earlier images or files {summary}", warnings[-1]]
 
 
 def _with_parts(message: Message, parts: list[str | Attachment]) -> Message:
@@ -125,18 +137,3 @@ def _with_parts(message: Message, parts: list[str | Attachment]) -> Message:
 
 def _last_user_message(request: ChatRequest) -> int | None:
     return max((i for i, m in enumerate(request.messages) if m.role == "user"), default=None)
-
-
-def _sniffed_type(encoded: str) -> str:
-    if WEBP_SIGNATURE.match(encoded):
-        return "image/webp"
-    return next(
-        (kind for start, kind in BASE64_SIGNATURES.items() if encoded.startswith(start)), ""
-    )
-
-
-def _kind_of(media_type: str) -> Any:
-    if media_type == "application/pdf":
-        return "pdf"
-    family = media_type.partition("/")[0]
-    return family if family in ("image", "audio", "video") else None

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+AttachmentKind = Literal["image", "pdf", "audio", "video", "file"]
 Json = dict[str, Any]
 VIA = "X-SimonLM-Via"
 """The header that carries `ChatRequest.via` from server to server."""
@@ -24,7 +25,8 @@ class ToolCall:
 class Attachment:
     """An image or a file in a message. It stands where the message's content has its `marker`."""
 
-    kind: Literal["image", "pdf", "audio", "video", "file"]
+    kind: AttachmentKind
+    """What the client's labels say, until `service/file_reading.py` has looked at the content."""
     url: str = field(repr=False)
     """A `data:` URL with the content, or any other as the client sent it. A `file_id` has none."""
     name: str = ""
@@ -35,7 +37,14 @@ class Attachment:
     """Where it is in the request, for error messages."""
     optional: bool = False
     """Whether a model that can't read it gets a placeholder, even in the newest turn."""
+    charset: str = ""
+    """The `charset` of the media type that the client gave."""
     marker: str = field(default_factory=lambda: f"\ufffc{secrets.token_hex(8)}\ufffc")
+
+    @property
+    def label(self) -> str:
+        """What errors and warnings call it."""
+        return f"`{' '.join(self.name.split()) or self.param}`"
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class ServerSettings(BaseModel, title="Server"):
     role: str = _setting("server", "The role that `GET /` reports to a front server.")
     web_search: bool = _setting(True, "Let a request ask for a web search.")
     searxng_url: Url | None = _setting(None, "Search with this SearXNG, in place of ddgs.")
-    fetch_urls: bool = _setting(False, "Fetch a request's images and PDFs from public URLs.")
+    fetch_urls: bool = _setting(False, "Fetch a request's images and files from public URLs.")
     log_json: bool = _setting(False, "Write the log as JSON lines.")
     log_level: LogLevel = _setting("info", "debug (with llama.cpp's log), info, warning or error.")
 

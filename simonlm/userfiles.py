@@ -1,13 +1,16 @@
 """Reading hand-written configuration: text encodings, paths, URLs and "did you mean" hints."""
 
-import codecs
 import difflib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from simonlm.decoding import decode, detect
 from simonlm.errors import ConfigError
+
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+"""What editors save configuration in. It has too few letters to tell one code page from another."""
 
 
 def read_text(path: Path) -> str:
@@ -16,19 +19,11 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}; check the path") from None
-    if "\0" in (text := decode(data)):
+    # DOS's end-of-file mark would make a short file look binary.
+    encoding = detect(data.removesuffix(b"\x1a"), ENCODINGS).encoding
+    if "\0" in (text := decode(data, encoding)):
         raise ConfigError(f"{path} is not text in an encoding we know; save it as UTF-8")
     return text
-
-
-def decode(data: bytes) -> str:
-    """Decode by the byte order mark, or else as UTF-8, or else as Notepad's "ANSI"."""
-    from bs4.dammit import UnicodeDammit
-
-    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return ""  # The library warns of an empty file, or decodes its byte order mark as text.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
 def expand_home(path: str | Path) -> Path:

@@ -3,12 +3,10 @@
 An image or a file is a part whose text is the marker of its `Attachment`.
 """
 
-import base64
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
-from urllib.parse import unquote
 
 from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
@@ -17,7 +15,6 @@ from simonlm.api.media import to_attachment
 from simonlm.attachments import MARKER, PLACEHOLDER, attach, join_text
 from simonlm.errors import BadRequest
 from simonlm.request import Attachment, Json, Message
-from simonlm.userfiles import decode
 from simonlm.wire import Many, Wire, parse_json
 
 MAX_ARGUMENT_DEPTH = 200
@@ -54,7 +51,6 @@ RESULT_BLOCKS = {
     "tool_addition": {"tool"},
     "tool_removal": {"tool"},
 }
-TEXT_MEDIA = ("text/", "application/json", "application/xml", "application/yaml")
 
 
 def _as_parts(content: Any) -> Any:
@@ -116,10 +112,10 @@ def _as_part(part: Any) -> Any:
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"a {part.get('type')!r:.50} block is incomplete; correct it") from error
     if text is None and (attachment := to_attachment(part)):
-        text = _with_headings([attachment.name], _data_url_text(attachment.url))
-        if text is None:
-            context = part.get("context") if isinstance(part.get("context"), str) else ""
-            text, attachments = join_text([context or "", attachment.marker]), [attachment]
+        context = part.get("context") if isinstance(part.get("context"), str) else ""
+        text, attachments = join_text([context or "", attachment.marker]), [attachment]
+    if text is None and part.get("type") in ("file", "input_file"):
+        raise ValueError("a file block has no content; add its `file_data`")
     if text is None:
         return part | {"attachments": ()}
     return {"text": text, "attached": True, "attachments": tuple(attachments)}
@@ -142,10 +138,6 @@ def _block_text(block: Json, attachments: list[Attachment]) -> str | None:
             headings = [block.get("title"), block.get("source")]
             text = _document_text({"type": "content", **block}, attachments)
             return _with_headings(headings, text)
-        case "file" | "input_file":
-            file = block.get("file") or block
-            text = _data_url_text(file.get("file_data") or "")
-            return _with_headings([file.get("filename")], text)
         case "resource":  # This block comes from the Model Context Protocol.
             return _with_headings([block["resource"].get("uri")], block["resource"].get("text"))
         case "server_tool_use" | "mcp_tool_use":
@@ -158,21 +150,12 @@ def _block_text(block: Json, attachments: list[Attachment]) -> str | None:
 def _document_text(source: Json, attachments: list[Attachment]) -> str | None:
     if source.get("type") == "text":
         return join_text([source["data"]])
-    if source.get("type") == "base64" and source.get("media_type", "").startswith(TEXT_MEDIA):
-        return decode(base64.b64decode(source["data"]))
     if "content" in source:
         parts = _as_parts(source["content"])
         if all(part.get("type", "text") in TEXT_TYPES for part in parts):
             attachments += [each for part in parts for each in part.get("attachments", ())]
             return join_text(part["text"] for part in parts)
     return None
-
-
-def _data_url_text(url: str) -> str | None:
-    header, _, data = url.partition(",")
-    if not (header.startswith("data:") and header.removeprefix("data:").startswith(TEXT_MEDIA)):
-        return None
-    return decode(base64.b64decode(data)) if header.endswith(";base64") else unquote(data)
 
 
 def _with_headings(headings: list[str | None], text: str | None) -> str | None:

@@ -18,6 +18,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.cli.line_editor import LineEditor
 from simonlm.cli.server_client import auth_headers, base_url, forwarded_names, served_models
 from simonlm.cli.terminal import printable
+from simonlm.decoding import decode, detect, guess_warning
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
 from simonlm.request import ChatRequest, Message, Retention
@@ -33,7 +34,6 @@ from simonlm.service.service import Service, reply_log
 from simonlm.service.upstream import http_client
 from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
-from simonlm.userfiles import decode
 
 HINT = "/help lists the commands, and /bye leaves."
 HELP = """\
@@ -169,7 +169,7 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest, files: 
 
     `files` begins the first question.
     """
-    piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read())
+    piped = "" if sys.stdin.isatty() else _piped_text()
     typed = " ".join(words).encode(errors="replace").decode()
     question = "\n\n".join(filter(str.strip, [piped, typed]))
     if not (question or sys.stdin.isatty()):
@@ -188,6 +188,13 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest, files: 
             request = replace(request, web_search=False, warnings=(warning,))
         _, interrupted = client.reply(request)
         return 130 if interrupted else 0
+
+
+def _piped_text() -> str:
+    data = sys.stdin.buffer.read()
+    if (detected := detect(data)).is_guess:
+        stderr.print(guess_warning("the piped text", detected), style="dim")
+    return decode(data, detected.encoding)
 
 
 def _after(files: Message, question: str) -> Message:

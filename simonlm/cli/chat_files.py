@@ -3,30 +3,17 @@
 import base64
 from pathlib import Path
 
-from simonlm.attachments import attach, join_text
+from simonlm.attachments import attach
 from simonlm.errors import BadRequest
 from simonlm.request import Message
-from simonlm.userfiles import decode, expand_home
+from simonlm.userfiles import expand_home
 
 
-def attached_files(images: list[Path], files: list[Path], max_bytes: int) -> Message:
-    texts, attachments = [], []
-    for path in (*images, *files):
-        data, is_image = _read(path, max_bytes), path in images
-        attachment = attach(
-            base64.b64encode(data).decode(),
-            kind="image" if is_image else "file",
-            name=path.name,
-            param=str(path),
-        )
-        if is_image or attachment.kind in ("image", "pdf") or "\0" in (text := decode(data)):
-            texts.append(attachment.marker)
-            attachments.append(attachment)
-        else:
-            texts += [path.name, text]
-    return Message(
-        "user", join_text(texts), attachments=tuple(attachments), has_documents=bool(files)
+def attached_files(paths: list[Path], max_bytes: int) -> Message:
+    attachments = tuple(
+        attach(base64.b64encode(_read(path, max_bytes)).decode(), name=path.name) for path in paths
     )
+    return Message("user", "".join(each.marker for each in attachments), attachments=attachments)
 
 
 def _read(path: Path, max_bytes: int) -> bytes:

@@ -73,7 +73,7 @@ def chat(
     search: Annotated[bool, typer.Option("--search", help="Search the web first.")] = False,
     images: Annotated[list[Path] | None, typer.Option("--image", help="A picture to show.")] = None,
     files: Annotated[
-        list[Path] | None, typer.Option("--file", help="A PDF or a text file.")
+        list[Path] | None, typer.Option("--file", help="A PDF, an office file or a text file.")
     ] = None,
 ) -> None:
     """Ask a question, with any piped text before it, or hold a conversation."""
@@ -83,7 +83,7 @@ def chat(
     settings = _quiet(settings)
     messages = (Message("system", system),) if system else ()
     base_request = ChatRequest(messages, think=think, web_search=search, streamed=True)
-    attached = attached_files(images or [], files or [], settings.max_body_bytes)
+    attached = attached_files([*(images or []), *(files or [])], settings.max_body_bytes)
     raise typer.Exit(run(settings, question or [], base_request, attached))
 
 

@@ -32,6 +32,7 @@ from simonlm.service import pull
 from simonlm.service.cache_erasure import expire_periodically
 from simonlm.service.catalogue_watcher import CatalogueWatcher
 from simonlm.service.descriptions import Descriptions
+from simonlm.service.file_reading import with_files_read
 from simonlm.service.local_target import LocalTarget
 from simonlm.service.metrics import Metrics
 from simonlm.service.model_status import ModelStatus, path_on_disk
@@ -139,7 +140,7 @@ class Service:
     async def chat(self, request: ChatRequest) -> Events:
         with self.metrics.record_request() as record, self._naming_a_vision_model():
             _check_limits(request, self._settings)
-            request, route, branch = await self._dispatch(request)
+            request, route, branch = await self._dispatch(await with_files_read(request))
             chat = RoutedChat(route, request, RequestSearch(self.search, request))
             skipped: tuple[str, ...] = ()
             async with aclosing(chat.events()) as events:
@@ -170,6 +171,7 @@ class Service:
         with self.metrics.record_request() as record, self._naming_a_vision_model():
             if isinstance(query, Count):
                 _check_limits(query.request, self._settings)
+                query = replace(query, request=await with_files_read(query.request))
             own_route = {Embed: EMBEDDINGS, Rerank: RERANK}.get(type(query))
             route = self._route(self.name_for(model, own_route) if own_route else model)
             answer = await route_query(route, query, via)

@@ -115,7 +115,7 @@ class Target(ABC):
             is_fetched = attachment.kind == "file" and not attachment.url.startswith("data:")
             if attachment.kind not in ("image", "pdf") and not is_fetched:
                 what = "this type of file" if attachment.kind == "file" else attachment.kind
-                raise BadRequest(f"{self.name} can't read {what}; send text, an image or a PDF")
+                raise BadRequest(f"{self.name} can't read {what}; send a document or an image")
             return [attachment]
 
         request = await asyncio.to_thread(replace_attachments, request, check)

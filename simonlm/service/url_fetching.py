@@ -1,4 +1,4 @@
-"""Fetching a request's images and PDFs from their URLs, if the operator allows that.
+"""Fetching a request's images and files from their URLs, if the operator allows that.
 
 A client must not reach the server's own network this way. So a name is resolved once, each of its
 addresses must be public, and the connection goes to that address. No proxy is used, since it would
@@ -14,6 +14,7 @@ from dataclasses import replace
 from simonlm.attachments import attach, attachments_in, replace_attachments
 from simonlm.errors import BadRequest
 from simonlm.request import Attachment, ChatRequest
+from simonlm.service.file_reading import with_files_read
 from simonlm.settings import Settings
 
 TIMEOUT_SECONDS = 20
@@ -47,9 +48,9 @@ async def with_urls_fetched(request: ChatRequest, settings: Settings) -> ChatReq
             raise BadRequest(f"the limit is {settings.max_images:,} URLs; send fewer")
         if isinstance(result, BadRequest):
             raise result
-        return [replace(attachment, kind=result.kind, url=result.url)]
+        return [replace(attachment, url=result.url, charset=result.charset)]
 
-    return await asyncio.to_thread(replace_attachments, request, fetched)
+    return await with_files_read(await asyncio.to_thread(replace_attachments, request, fetched))
 
 
 def is_public(address: str) -> bool:
@@ -75,18 +76,16 @@ class _Fetcher:
 
         try:
             async with asyncio.timeout_at(self._deadline), self._permits:
-                data = await self._download(url)
+                data, media_type = await self._download(url)
         except BadRequest as error:
             return error
         except TimeoutError:
             return BadRequest(f"its URL wasn't read in {TIMEOUT_SECONDS} s; send the content")
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError):
             return BadRequest("its URL can't be reached; check it, or send the content")
-        return await asyncio.to_thread(
-            lambda: attach(base64.b64encode(data).decode(), kind="image")
-        )
+        return await asyncio.to_thread(lambda: attach(base64.b64encode(data).decode(), media_type))
 
-    async def _download(self, address: str) -> bytes:
+    async def _download(self, address: str) -> tuple[bytes, str]:
         import httpx2
 
         url = httpx2.URL(address)
@@ -107,7 +106,8 @@ class _Fetcher:
                     continue
                 if response.status_code != 200:
                     raise BadRequest(f"its URL answered {response.status_code}; check it")
-                return b"".join([self._counted(piece) async for piece in response.aiter_raw()])
+                pieces = [self._counted(piece) async for piece in response.aiter_raw()]
+                return b"".join(pieces), response.headers.get("content-type", "")
         raise BadRequest(f"its URL redirects over {MAX_REDIRECTS} times; give the final one")
 
     def _counted(self, piece: bytes) -> bytes:

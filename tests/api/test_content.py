@@ -1,5 +1,6 @@
 """No text is lost from a message's content, whether in parts, documents or tool results."""
 
+import asyncio
 import base64
 import json
 
@@ -7,6 +8,7 @@ import pytest
 
 from simonlm.attachments import content_of, segments
 from simonlm.errors import BadRequest
+from simonlm.service.file_reading import with_files_read
 from tests.api.test_compat_fields import chat, message, response
 from tests.support.conversation import called, result
 from tests.support.server import user
@@ -42,6 +44,7 @@ def test_a_block_that_holds_text_is_read_in_a_message_and_in_a_result(block):
         chat(messages=[result("c", [block])]),
         response(input=user([block])),
     ):
+        request = asyncio.run(with_files_read(request))
         assert (request.messages[0].content, request.warnings) == (f"Gate\n{CODE}", ())
 
 
@@ -122,7 +125,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
             "pdf",
             {"type": "document", "source": IMAGE["source"] | {"media_type": "application/pdf"}},
         ),
-        ("pdf", {"type": "input_file", "filename": "a.pdf", "file_data": ENCODED}),
+        ("file", {"type": "input_file", "filename": "a.pdf", "file_data": ENCODED}),
         ("pdf", {"type": "file", "base64": ENCODED, "mime_type": "application/pdf"}),
         ("audio", {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{ENCODED}"}}),
     ],

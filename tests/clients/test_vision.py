@@ -9,7 +9,7 @@ import pytest
 
 from scripts.pictures import data_url, drawn, saved
 from tests.support.conversation import called
-from tests.support.media import READ, image_part, pdf, pdf_part, text_part
+from tests.support.media import HEIC, READ, file_part, image_part, pdf, pdf_part, text_part
 from tests.support.server import SIMONLM, user
 
 # Encoding takes seconds, so the tests share two pictures.
@@ -95,7 +95,22 @@ def test_the_command_shows_a_picture_and_a_pdf(vision_server, tmp_path):
 
     assert "orange" in chat("--image", "word.png", READ).stdout.lower()
     assert "5521" in chat("--file", "gate.pdf", "What is the gate code?").stdout
+    (tmp_path / "gate.png").write_bytes(rb"{\rtf1 The gate code is 7314.}")
+    assert "7314" in chat("--file", "gate.png", "What is the gate code?").stdout
+    (tmp_path / "cut.png").write_bytes(ORANGE[:900])
+    assert "`cut.png`: the picture is damaged" in chat("--file", "cut.png", READ).stderr
     assert "can't read lost.png" in chat("--image", "lost.png", READ).stderr
+
+
+def test_a_vision_model_reads_a_heic_photo_and_the_second_page_of_a_tiff(vision_server):
+    def answer(data):
+        asked = user([file_part(data), text_part()])
+        return vision_server.text(model="eyes", messages=asked, max_tokens=24).lower()
+
+    assert "up" in answer(HEIC).replace('"', " ").replace(".", " ").split()
+    assert "river" in answer(
+        saved(drawn(""), "TIFF", save_all=True, append_images=[drawn("RIVER")])
+    )
 
 
 def test_a_text_model_refuses_a_new_picture_and_goes_on_after_an_old_one(vision_server):
@@ -131,7 +146,7 @@ def test_a_page_without_text_is_shown_to_a_vision_model_and_else_warned_of(visio
     ("part", "cause"),
     [
         (image_part(ORANGE[:900]), "damaged"),
-        (image_part(b"GIF"), "not a picture"),
+        (image_part(b"GIF\0"), "not a picture"),
         (image_part("data:image/png;base64,A"), "base64"),
         (image_part("file:///etc/hostname"), "only `data:` and `http` URLs"),
         (image_part("http://127.0.0.1/a.png"), "--fetch-urls"),

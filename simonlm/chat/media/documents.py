@@ -1,11 +1,30 @@
-"""A PDF as a model is shown it: its pages' text in quoting tags, each with its number."""
+"""A document as a model is shown it: its pages' text in quoting tags, each with its number."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
+from simonlm.errors import BadRequest
 
 CLOSING_TAG = re.compile(r"<(?=/(page|document)>)", re.IGNORECASE)
 UNREAD_PAGE = "(This page is a picture, which this model can't read.)"
+
+
+def read_in(sandbox: Sandbox, work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return sandbox(work, *arguments)
+    except SandboxLimitExceeded as error:
+        raise BadRequest(f"the file {error} to read; send a smaller one") from None
+
+
+def superscript(text: str) -> str:
+    return f"^({text})"
+
+
+def subscript(text: str) -> str:
+    return f"_({text})"
 
 
 def quoted_pages(name: str, pages: Sequence[tuple[str, object]]) -> Iterator[str | int]:
@@ -21,7 +40,7 @@ def quoted_pages(name: str, pages: Sequence[tuple[str, object]]) -> Iterator[str
     yield "</document>"
 
 
-def unread_pages_warning(param: str, indices: Sequence[int], reason: str) -> str:
+def unread_pages_warning(label: str, indices: Sequence[int], reason: str) -> str:
     numbers = ", ".join(str(index + 1) for index in indices[:10])
     more = f" and {len(indices) - 10:,} more" if len(indices) > 10 else ""
-    return f"`{param}` has a picture for page {numbers}{more}, and {reason}"
+    return f"{label} has a picture for page {numbers}{more}, and {reason}"

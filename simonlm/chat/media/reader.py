@@ -12,9 +12,9 @@ from cachetools import LRUCache
 
 from simonlm.attachments import attachments_in, content_of, replace_attachments, segments
 from simonlm.chat.media import sizing
-from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, unread_pages_warning
+from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
 from simonlm.chat.media.marks import Images, image_mark
-from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
+from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.special_tokens import SpecialTokenEscaper
 from simonlm.engine.images import Projector, Size, TokenisedImage
 from simonlm.errors import BadRequest, CantSee, ModelError
@@ -36,7 +36,7 @@ class MediaConfig:
 
 @dataclass(frozen=True)
 class _Picture:
-    """An image file or a PDF's page."""
+    """An image, or a page of a PDF or a TIFF."""
 
     source: str
     size: Size
@@ -66,7 +66,7 @@ class MediaReader:
         escaper: SpecialTokenEscaper,
     ) -> None:
         self._name, self._config, self._limits = name, config, config.limits
-        self._sandbox, self._escaper = sandbox, escaper
+        self._run, self._escaper = partial(read_in, sandbox), escaper
         self._max_tokens = min(config.image_max_tokens or DEFAULT_IMAGE_TOKENS, n_ctx // 2)
         # A conversation sends its files again with every turn, so what they hold is remembered.
         self._inspected = LRUCache[object, Any](MAX_CACHED_CHARACTERS, lambda v: 100 + len(repr(v)))
@@ -91,11 +91,7 @@ class MediaReader:
         def add(attachment: Attachment) -> list[str]:
             nonlocal count
             self._check_allowed(allowances[attachment.marker])
-            count += (
-                self._count(attachment)
-                if attachment.kind == "pdf"
-                else bool(self._picture(attachment))
-            )
+            count += self._count(attachment)
             return []
 
         replace_attachments(request, add)
@@ -106,8 +102,8 @@ class MediaReader:
         allowances, left = {}, self._limits.max_images
         for attachment in reversed(attachments_in(request)):
             wanted = 1
-            if left and attachment.kind == "pdf":
-                with suppress(BadRequest):  # The error is raised again when the PDF is read.
+            if left:
+                with suppress(BadRequest):  # The error is raised again when the file is read.
                     wanted = max(1, self._count(attachment))
             allowances[attachment.marker] = min(wanted, left)
             left -= allowances[attachment.marker]
@@ -120,8 +116,10 @@ class MediaReader:
                 f"the limit is {limit:,} images and PDFs; send fewer or raise max_images"
             )
 
-    def _count(self, pdf: Attachment) -> int:
-        return sum(bool(page.size) for page in self._pages(content_of(pdf)))
+    def _count(self, attachment: Attachment) -> int:
+        if attachment.kind == "pdf":
+            return sum(bool(page.size) for page in self._pages(content_of(attachment)))
+        return len(self._pictures(attachment))
 
     def _read_attachment(
         self, progress: _Progress, attachment: Attachment
@@ -130,9 +128,18 @@ class MediaReader:
         if attachment.kind == "pdf":
             yield from self._read_pdf(progress, attachment)
         else:
-            yield self._add_image(
-                progress, self._projector(), self._picture(attachment), attachment
-            )
+            yield from self._read_image(progress, attachment)
+
+    def _read_image(
+        self, progress: _Progress, attachment: Attachment
+    ) -> Iterator[str | Attachment]:
+        projector, pictures = self._projector(), self._pictures(attachment)
+        pages = [("", True)] * len(pictures)
+        for part in quoted_pages(attachment.name, pages) if len(pages) > 1 else [0]:
+            if isinstance(part, str):
+                yield self._escaper.escape(part, tags_too=True)
+            else:
+                yield self._add_image(progress, projector, pictures[part], attachment)
 
     def _read_pdf(self, progress: _Progress, attachment: Attachment) -> Iterator[str | Attachment]:
         from simonlm.chat.media import pdf
@@ -156,7 +163,7 @@ class MediaReader:
                 reason = str(error)
                 yield UNREAD_PAGE
         if unread:
-            progress.warnings.append(unread_pages_warning(attachment.param, unread, reason))
+            progress.warnings.append(unread_pages_warning(attachment.label, unread, reason))
 
     def _projector(self) -> Projector:
         try:
@@ -183,26 +190,29 @@ class MediaReader:
             progress.images.append(image)
         return Attachment("image", "", name=marks)
 
-    def _picture(self, attachment: Attachment) -> _Picture:
+    def _pictures(self, attachment: Attachment) -> list[_Picture]:
         from simonlm.chat.media import pictures
 
         data, max_pixels = content_of(attachment), self._limits.max_image_pixels
-        size = self._inspect(pictures.measure, data, max_pixels)
-        decode = partial(self._run, pictures.pixels, data, max_pixels)
-        return _Picture(hashlib.sha256(data).hexdigest(), size, decode)
+        frames = self._inspect(pictures.measure, data, max_pixels, self._limits.max_images)
+        digest, decode = hashlib.sha256(data).hexdigest(), partial(self._run, pictures.pixels, data)
+        return [
+            _Picture(f"{digest} frame {index}", size, partial(decode, index))
+            for index, size in frames
+        ]
 
     def _pages(self, data: bytes) -> Any:
         from simonlm.chat.media import pdf
 
         return self._inspect(pdf.read_pages, data, self._limits.max_pdf_pages)
 
-    def _inspect(self, work: Callable[[bytes, int], Any], data: bytes, limit: int) -> Any:
+    def _inspect(self, work: Callable[..., Any], data: bytes, *limits: int) -> Any:
         key = work, hashlib.sha256(data).digest()
         with self._lock:
             found = self._inspected.get(key)
         if found is None:
             try:
-                found = self._run(work, data, limit)
+                found = self._run(work, data, *limits)
             except BadRequest as error:
                 found = str(error)
             with self._lock:
@@ -211,12 +221,6 @@ class MediaReader:
         if isinstance(found, str):
             raise BadRequest(found)
         return found
-
-    def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return self._sandbox(work, *arguments)
-        except SandboxLimitExceeded as error:
-            raise BadRequest(f"the file {error} to read; send a smaller one") from None
 
 
 def _as_text(segment: str | Attachment) -> str:

@@ -35,10 +35,10 @@ from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.target import Backoff, Generate, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
 from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
+from simonlm.service.upstream.media import in_common_format, with_less_media
 from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse, join_embeddings
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
-from simonlm.service.upstream.text_only import with_less_media
 from simonlm.settings import Settings
 from simonlm.wire import parse_json
 from simonlm.worker.sandbox import ProcessSandbox
@@ -157,7 +157,7 @@ class Upstream(Target):
     ) -> ChatRequest:
         def check(attachment: Attachment) -> list[Attachment]:
             self._check_attachment(attachment, blind=not self.sees)
-            return [attachment]
+            return in_common_format(attachment, self._settings)
 
         return await _off_loop(replace_attachments, request, check)
 
@@ -168,7 +168,7 @@ class Upstream(Target):
         except BadRequest as error:
             if self._own_server or isinstance(error, PromptTooLong) or not attachments_in(request):
                 raise
-            arguments = request, error, self._sandbox, self._settings.max_pdf_pages
+            arguments = request, error, self._settings.max_pdf_pages
             reduced = await asyncio.to_thread(with_less_media, *arguments)
             if attachments_in(reduced) == attachments_in(request):
                 raise

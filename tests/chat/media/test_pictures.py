@@ -10,6 +10,7 @@ from scripts.pictures import drawn, saved
 from simonlm.attachments import attach, content_of
 from simonlm.chat.media import pictures
 from simonlm.errors import BadRequest
+from tests.support.media import HEIC
 
 WORD = drawn("UP", (160, 90), 60)
 GREY = WORD.convert("L").point(lambda value: 40 + value // 2)
@@ -45,14 +46,15 @@ FILES = {
     "animated GIF": (saved(WORD, "GIF", save_all=True, append_images=[WORD.rotate(180)]), WORD),
     "BMP": (saved(WORD, "BMP"), WORD),
     "TIFF": (saved(WORD, "TIFF"), WORD),
+    "HEIC": (HEIC, WORD),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_picture_is_decoded_as_it_looks(name):
     data, expected = FILES[name]
-    assert pictures.measure(data, LIMIT) == WORD.size
-    decoded = np.frombuffer(pictures.pixels(data, LIMIT, (0, 1), WORD.size), np.uint8)
+    assert pictures.measure(data, LIMIT, 1) == [(0, WORD.size)]
+    decoded = np.frombuffer(pictures.pixels(data, 0, (0, 1), WORD.size), np.uint8)
     assert np.abs(decoded - np.asarray(expected.convert("RGB"), int).ravel()).mean() < 4
 
 
@@ -63,18 +65,18 @@ def test_each_orientation_is_undone_as_pillow_undoes_it(orientation, form):
     exif[ExifTags.Base.Orientation] = orientation
     data = saved(WORD, form, exif=exif)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    assert pictures.pixels(data, LIMIT, (0, 1), expected.size) == expected.tobytes()
+    assert pictures.pixels(data, 0, (0, 1), expected.size) == expected.tobytes()
 
 
 def test_too_many_pixels_are_refused_from_the_header_alone():
     header = saved(Image.new("1", (9000, 9000)))[:100]
     with pytest.raises(BadRequest, match=r"9,000 by 9,000 pixels.*max_image_pixels"):
-        pictures.measure(header, LIMIT)
+        pictures.measure(header, LIMIT, 1)
 
 
 def test_a_format_that_pillow_would_pass_to_another_program_is_refused():
     with pytest.raises(BadRequest, match="not a picture"):
-        pictures.measure(saved(WORD, "EPS"), LIMIT)
+        pictures.measure(saved(WORD, "EPS"), LIMIT, 1)
 
 
 @pytest.mark.parametrize(
@@ -89,5 +91,16 @@ def test_a_format_that_pillow_would_pass_to_another_program_is_refused():
     ],
 )
 def test_base64_is_read_however_it_is_written_and_whatever_its_type(written):
-    attachment = attach(written)
-    assert (attachment.kind, content_of(attachment)) == ("image", b"\xff\xd8\xff\xe0\xff>")
+    assert content_of(attach(written)) == b"\xff\xd8\xff\xe0\xff>"
+
+
+def test_every_page_of_a_tiff_is_read_but_no_thumbnail():
+    thumbnail, second = WORD.resize((16, 9)), drawn("DOWN", (200, 100), 40)
+    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    data = saved(WORD, "TIFF", save_all=True, append_images=[thumbnail, second])
+    assert pictures.measure(data, LIMIT, 2) == [(0, WORD.size), (2, second.size)]
+    assert pictures.pixels(data, 2, (0, 1), second.size) == second.tobytes()
+    with pytest.raises(BadRequest, match=r"over 1 pages.*max_images"):
+        pictures.measure(data, LIMIT, 1)
+    with pytest.raises(BadRequest, match="200 by 100 pixels"):
+        pictures.measure(data, 15_000, 2)

@@ -1,15 +1,20 @@
 """What an upstream is sent of a request's images, audio and files."""
 
+import base64
+import io
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from scripts.pictures import drawn, saved
 from simonlm.api.replies import gather
 from simonlm.errors import BadRequest, CantSee
 from tests.api.test_compat_fields import chat, message
 from tests.service.upstream.test_upstream import with_service
 from tests.support.conversation import called, result
-from tests.support.media import image_part, pdf, pdf_part, text_part
+from tests.support.media import HEIC, file_part, image_part, pdf, pdf_part, text_part
+from tests.support.office import docx
 from tests.support.server import user
 from tests.support.upstream import UpstreamStandIn, as_json, saying
 
@@ -58,6 +63,16 @@ def test_another_dialects_image_is_sent_in_openais_form(far):
     source = {"type": "base64", "media_type": "image/jpeg", "data": url.partition(",")[2]}
     send(message(messages=user([{"type": "image", "source": source}])))
     assert far.bodies[0]["messages"][0]["content"] == [image_part(url)]
+
+
+def test_an_office_file_is_sent_as_text_and_heic_and_tiff_as_jpegs(far):
+    tiff = saved(drawn("A", (40, 20)), "TIFF", save_all=True, append_images=[drawn("B", (30, 20))])
+    send(chat(messages=user([file_part(docx()), file_part(HEIC), file_part(tiff)])))
+    text, *images = far.bodies[0]["messages"][0]["content"]
+    assert "| Rent | 500 |  |" in text["text"]
+    encoded = (each["image_url"]["url"].removeprefix("data:image/jpeg;base64,") for each in images)
+    sizes = [Image.open(io.BytesIO(base64.b64decode(e)), formats=["JPEG"]).size for e in encoded]
+    assert sizes == [(160, 90), (40, 20), (30, 20)]
 
 
 def test_a_file_url_is_not_passed_on(far):

@@ -1,0 +1,42 @@
+"""Office files become the text that their reader sees."""
+
+import pytest
+
+from simonlm.chat.media import office
+from simonlm.errors import BadRequest
+from tests.support.office import docx, epub, odt, package, pptx, rtf, xlsx
+
+
+@pytest.mark.parametrize("make", [docx, xlsx, pptx, odt, epub, rtf])
+def test_a_cell_stays_in_its_column_and_a_power_stays_a_power(make):
+    text, warnings = office.read_document(make())
+    assert "| Rent | 500 |  |\n| Pay |  | 500 |" in text
+    assert "10^(6)" in text and not warnings
+
+
+@pytest.mark.parametrize("make", [docx, odt, rtf])
+def test_a_footer_is_read(make):
+    text, _ = office.read_document(make())
+    assert "IBAN 12" in text and "PAGE" not in text
+
+
+def test_a_formula_gives_its_saved_result_and_one_with_none_is_warned_of():
+    text, warnings = office.read_document(xlsx("<c><f>6*7</f><v>42</v></c>"))
+    assert "| 42 |" in text and not warnings
+    assert office.read_document(xlsx("<c><f>6*7</f><v></v></c>"))[1] == [office.FORMULAS]
+
+
+def test_a_picture_that_is_left_out_is_warned_of():
+    assert office.read_document(rb"{\rtf1 Look{\pict\pngblip 89504e47}}")[1] == [office.PICTURES]
+
+
+def test_a_file_that_unpacks_to_too_much_is_refused(monkeypatch):
+    monkeypatch.setattr(office, "MAX_UNPACKED_BYTES", 10_000)
+    with pytest.raises(BadRequest, match="unpacks to over 10,000 bytes"):
+        office.read_document(docx({"word/padding.xml": " " * 10_000}))
+
+
+def test_a_cut_file_is_damaged_and_an_archive_of_another_kind_is_no_document():
+    with pytest.raises(BadRequest, match="damaged"):
+        office.read_document(docx()[:300])
+    assert office.read_document(package({"a.txt": "Hi"})) is None
