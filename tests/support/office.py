@@ -39,7 +39,7 @@ def docx(more=None):
     return package(parts | (more or {}))
 
 
-def xlsx(more_cells=""):
+def xlsx(more_cells="", more_parts=None):
     spaces = f'xmlns="{OOXML}/spreadsheetml/2006/main" '
     spaces += f'xmlns:r="{OOXML}/officeDocument/2006/relationships"'
     power = '<r><t>10</t></r><r><rPr><vertAlign val="superscript"/></rPr><t>6</t></r>'
@@ -51,6 +51,7 @@ def xlsx(more_cells=""):
             "xl/workbook.xml": f"<workbook {spaces}>{sheets}</workbook>",
             "xl/_rels/workbook.xml.rels": relationships("worksheet", "worksheets/1.xml"),
             "xl/worksheets/1.xml": f"<worksheet {spaces}><sheetData>{rows}</sheetData></worksheet>",
+            **(more_parts or {}),
         }
     )
 

@@ -26,7 +26,18 @@ RTF_SCRIPT = re.compile(
     rb"(\\(super|sub)\b(?:\s|\\(?!u\d|nosupersub|plain)[a-z]+-?\d*)*+)([^\\{}]+)"
 )
 RTF_MARGIN = re.compile(rb"(?<={)\\(header|footer)[lrf]?\b")
-MARGIN_PARTS = {"docx": r"word/(header|footer|comments)\d*\.xml", "odt": r"styles\.xml"}
+MARGIN_PARTS = {
+    "docx": r"word/(header|footer|comments)\d*\.xml",
+    "xlsx": r"xl/(drawings/drawing|comments/comment|comments)\d*\.xml",
+    "odt": r"styles\.xml",
+}
+"""The parts of a package that hold text beside the body, which anydoc doesn't read."""
+MARGIN_LABELS = {
+    **dict.fromkeys(["hdr", "header"], "Header"),
+    **dict.fromkeys(["ftr", "footer"], "Footer"),
+    "comment": "Comment",
+    "txBody": "Text box",
+}
 UNCALCULATED_CELL = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
 PICTURES = "has pictures, which were left out; to show them to a vision model, save it as a PDF"
 FORMULAS = "has formulas with no saved result, which were left blank; open it, and save it again"
@@ -138,16 +149,14 @@ def _attribute(element: Any, name: str) -> str:
 
 
 def _margins(root: Any) -> Iterator[str]:
-    labels = {"hdr": "Header", "ftr": "Footer", "header": "Header", "footer": "Footer"}
-    labels["comment"] = "Comment"
-    for margin in root.iter(*(f"{{*}}{tag}" for tag in labels)):
+    for margin in root.iter(*(f"{{*}}{tag}" for tag in MARGIN_LABELS)):
         # A field's instruction and a drawing's position are text to XML, but not to a reader.
         unseen = "{*}instrText", "{*}Fallback", "{*}posOffset", "{*}align", "{*}delText"
         etree.strip_elements(margin, *unseen, with_tail=False)
         for space in margin.iter("{*}p", "{*}tab", "{*}s", "{*}br", "{*}line-break"):
             space.tail = f" {space.tail or ''}"
         if text := " ".join("".join(margin.itertext()).split()):
-            yield f"{labels[etree.QName(margin).localname]}: {text}"
+            yield f"{MARGIN_LABELS[etree.QName(margin).localname]}: {text}"
 
 
 def _marked_rtf(match: re.Match[bytes]) -> bytes:

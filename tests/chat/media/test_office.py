@@ -26,6 +26,12 @@ def test_a_formula_gives_its_saved_result_and_one_with_none_is_warned_of():
     assert office.read_document(xlsx("<c><f>6*7</f><v></v></c>"))[1] == [office.FORMULAS]
 
 
+def test_a_sheets_text_box_is_read():
+    drawing = "<wsDr><sp><txBody><p><r><t>Not audited</t></r></p></txBody></sp></wsDr>"
+    text, _ = office.read_document(xlsx(more_parts={"xl/drawings/drawing1.xml": drawing}))
+    assert text.endswith("Text box: Not audited")
+
+
 def test_a_picture_that_is_left_out_is_warned_of():
     assert office.read_document(rb"{\rtf1 Look{\pict\pngblip 89504e47}}")[1] == [office.PICTURES]
 
