@@ -1,7 +1,7 @@
 // Asking for replies. Each conversation has at most one in progress, which goes on while another is open.
 
 import * as conversation from "./conversation.js";
-import { send } from "./requests.js";
+import { refusedFile, send } from "./requests.js";
 import { chunks } from "./server.js";
 import * as store from "./store.js";
 
@@ -52,7 +52,7 @@ export async function answer(question) {
     change({ state: "done" });
   } catch (error) {
     const { problems = [] } = store.messages.get(id) ?? {};
-    change(leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message], refused: error.fileId });
+    change(leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message], refused: refusedFile(question, error) });
   }
   if (running.get(chat.id)?.id === id) running.delete(chat.id);
 }

@@ -10,7 +10,7 @@ const SWITCH = { on: true, off: false };
 // This covers the JSON around a file's part, and the text part that its message then needs.
 const PART_OVERHEAD_BYTES = 200;
 
-// Resolves to the `response` and our own `warnings`. An error's `fileId` is the question's file that was refused.
+// Resolves to the `response` and our own `warnings`.
 export async function send(chat, question, signal) {
   const turns = turnsUpTo(question);
   const limit = 32 * 2 ** 20; // The server's default `max_body_bytes`.
@@ -19,17 +19,13 @@ export async function send(chat, question, signal) {
   if (own.tooLarge.length) {
     const [{ id, name }] = own.tooLarge;
     const others = own.parts.size ? " together with this message's other files" : "";
-    const text = `${name} is too large to send${others}. A request may have ${formatSize(limit)}, which holds ${formatSize(limit * 3 / 4)} of files.`;
+    const text = `${name} is too large to send${others}. One request holds about ${formatSize(limit * 3 / 4)} of files.`;
     throw Object.assign(new Error(text), { fileId: id });
   }
   const earlierFiles = turns.slice(0, -1).flatMap(({ files }) => files).reverse();
   const post = async (earlier) => {
     const parts = new Map([...earlier.parts, ...own.parts]);
-    const body = bodyOf(chat, turns, parts);
-    const response = await call("v1/chat/completions", { body, signal }).catch((error) => {
-      const index = question.files.findIndex((_, at) => error.param === `messages[${body.messages.length - 1}].content[${at}]`);
-      throw Object.assign(error, { fileId: question.files[index]?.id });
-    });
+    const response = await call("v1/chat/completions", { body: bodyOf(chat, turns, parts), signal });
     return { response, warnings: warningsOf(earlier.tooLarge, [...earlier.missing, ...own.missing]) };
   };
   const earlier = await fit(earlierFiles, own.room);
@@ -38,6 +34,11 @@ export async function send(chat, question, signal) {
     if (error.status === 413 && earlier.parts.size) return post(await fit(earlierFiles, 0));
     throw error;
   });
+}
+
+// The id of the question's file that an error is about, if any. The server refuses no earlier message's file.
+export function refusedFile(question, { fileId, param }) {
+  return fileId ?? question.files.find((_, index) => String(param).endsWith(`.content[${index}]`))?.id;
 }
 
 function turnsUpTo(question) {
