@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from typing_extensions import TypedDict
 
+from simonlm.catalogue.progress import Part
 from simonlm.events import FinishReason, Source, Timings
 from simonlm.request import Json
 from simonlm.service.model_status import ModelState
@@ -255,6 +256,12 @@ class Ranking(WithWarnings):
     usage: dict[str, int]
 
 
+class DownloadProgress(TypedDict):
+    done: int
+    total: int
+    part: Part
+
+
 class Model(TypedDict):
     id: str
     object: Literal["model"]
@@ -264,10 +271,12 @@ class Model(TypedDict):
     max_input_tokens: int | None
     max_output_tokens: int | None
     state: ModelState
-    progress: dict[Literal["done", "total"], int] | None
+    needs: dict[Part, int | None]
+    progress: DownloadProgress | None
     problem: str | None
     aliases: list[str]
     route: list[str]
+    answering: str | None
     requests: int
     on_gpu: float | None
     embeddings: bool

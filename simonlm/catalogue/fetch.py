@@ -67,19 +67,20 @@ def prefetch(entry: ModelEntry, settings: Settings) -> None:
         prefetch(_conversion_source(entry), settings)
 
 
-def download_size(entry: ModelEntry, settings: Settings) -> int:
-    """The bytes of the weights that `fetch` would download."""
-    if not entry.repo or on_disk(entry, settings):
-        return 0
-    repository = Repository(entry.repo, settings.hf_token)
+def plan_download(entry: ModelEntry, settings: Settings) -> tuple[str | None, int]:
+    """The GGUF that `fetch` would download, or None if it would convert one, and the bytes."""
+    repository = Repository(str(entry.repo), settings.hf_token)
     try:
         files = [] if entry.file else repository.files()
         file = entry.file or choose_gguf(files, entry.quant)
-        return repository.size(split_files(file) if file else _safetensors(files))
+        if not (file or _safetensors(files)):
+            raise _no_model_error(repository.name, entry.quant, files)
+        wanted = split_files(file) if file else _metadata(files) + _safetensors(files)
+        return file, repository.size(wanted)
     except ModelError:
         if not entry.convert_from:
             raise
-        return download_size(_conversion_source(entry), settings)
+        return plan_download(_conversion_source(entry), settings)
 
 
 def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
@@ -179,7 +180,7 @@ def remove(path: Path) -> int:
 def download_safetensors(repository: Repository, files: list[str], quant: str = "F16") -> Path:
     from simonlm.catalogue.convert.convert import read_metadata
 
-    metadata = [name for name in files if name in (*METADATA_FILES, *VISION_FILES)]
+    metadata = _metadata(files)
     if "config.json" not in metadata:
         raise ModelError(f"{repository.name} has no config.json; name a transformers model")
     weights = _safetensors(files)
@@ -190,6 +191,10 @@ def download_safetensors(repository: Repository, files: list[str], quant: str = 
 
     paths = repository.download(metadata + weights, QUANTS[quant] / 16, on_file=check_supported)
     return paths[metadata.index("config.json")].parent
+
+
+def _metadata(files: list[str]) -> list[str]:
+    return [name for name in files if name in (*METADATA_FILES, *VISION_FILES)]
 
 
 def _safetensors(files: list[str]) -> list[str]:

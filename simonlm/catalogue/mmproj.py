@@ -9,7 +9,7 @@ from simonlm.catalogue import fetch as models
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import choose_mmproj, converted_mmproj, is_model
 from simonlm.catalogue.hub import Repository
-from simonlm.catalogue.progress import FetchCallbacks
+from simonlm.catalogue.progress import FetchCallbacks, Part
 from simonlm.errors import ModelError, SimonError
 from simonlm.settings import Settings
 
@@ -48,6 +48,30 @@ def sees(entry: ModelEntry, settings: Settings) -> bool | None:
         return False
     noted = _noted(model, settings)
     return entry.vision if noted is None else bool(noted)
+
+
+def may_need_download(entry: ModelEntry, settings: Settings) -> bool:
+    """Whether the model's repository has, or may have, an mmproj that is not on disk."""
+    return bool(entry.repo) and sees(entry, settings) is not False and not on_disk(entry, settings)
+
+
+def download_sizes(entry: ModelEntry, settings: Settings) -> dict[Part, int]:
+    """The bytes of each part that is on the Hub and not on disk. 0 if the Hub doesn't say."""
+    sizes: dict[Part, int] = {}
+    if not entry.repo:
+        return sizes
+    repository, gguf = Repository(entry.repo, settings.hf_token), None
+    if not _model(entry, settings):
+        gguf, sizes["weights"] = models.plan_download(entry, settings)
+        if not gguf:  # A conversion writes the mmproj itself.
+            return sizes
+    if may_need_download(entry, settings):
+        name = entry.mmproj or _look_up(entry, settings)
+        if gguf and not name:
+            name = choose_mmproj(repository.files(), Path(gguf).name) or ""
+        if name:
+            sizes["mmproj"] = repository.size([str(name)])
+    return sizes
 
 
 def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path | None:

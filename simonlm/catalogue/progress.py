@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+Part = Literal["weights", "mmproj"]
+"""What is downloaded for a model. The mmproj may come later, with the first image."""
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -25,6 +25,8 @@ def show(settings: Settings, as_json: bool) -> None:
         row["unloads"] = _time_to_unload(row)
         row["memory"] = format_size(size) if (size := row.get("memory_bytes")) else None
         if (progress := row["progress"]) and progress["total"]:
+            if progress.get("part") == "mmproj":
+                row["state"] += ", mmproj"
             row["state"] += f" {progress['done'] / progress['total']:.0%}"
     columns = ["name", "state", "device", "context", "requests", "memory", "unloads"]
     print_table(rows, columns, as_json)
@@ -49,7 +51,8 @@ def _active_models(settings: Settings) -> list[dict[str, Any]]:
         raise ConfigError(
             f"no server answers at {base_url(settings)}; start one, or give its --port"
         )
-    return [model for model in served if model["state"] in ACTIVE_STATES and not model["route"]]
+    active = (model for model in served if model["state"] in ACTIVE_STATES or model["progress"])
+    return [model for model in active if not model["route"]]
 
 
 def _time_to_unload(model: dict[str, Any]) -> str | None:

@@ -4,14 +4,15 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.progress import Progress
+from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import CantFetch, SimonError
+from simonlm.service.downloads import Downloads, Failure
 from simonlm.service.memory_budget import Reservation
-from simonlm.service.mmproj_download import MmprojDownload
-from simonlm.service.model_status import path_on_disk
+from simonlm.service.model_status import ModelState, path_on_disk
 from simonlm.service.target import Backoff
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
@@ -19,16 +20,22 @@ from simonlm.worker.loaded_files import LoadedFiles
 from simonlm.worker.messages import FetchedModel
 from simonlm.worker.worker import ThreadShareSender, Worker
 
-Ticket = asyncio.Future[None]
-"""One request's entry in `LocalModel.queued` or `admitted`. The future resolves if a download or a
-conversion starts, which wakes the request so that it can tell its client about the wait.
-"""
+
+class Stage(Enum):
+    """The steps of a load, in order. Its success, failure or cancellation leads back to `IDLE`."""
+
+    IDLE = auto()
+    INSPECTING = auto()
+    FETCHING = auto()
+    """The GGUF is missing or can't be read, so `Downloads` fetches it or says why it can't."""
+    WAITING_FOR_MEMORY = auto()
+    STARTING = auto()
 
 
 @dataclass(eq=False)
 class LocalModel:
-    name: str
-    entry: ModelEntry
+    downloads: Downloads
+    stage: Stage = Stage.IDLE
     fetched: FetchedModel | None = None
     files: LoadedFiles | None = None
     """The files of the last load, even if it failed."""
@@ -43,15 +50,11 @@ class LocalModel:
     """The task that fetches the model, waits for memory and starts the worker."""
     inspector: ChildProcess | None = None
     """The process that has inspected the GGUF, until it is given the model to load."""
-    worker_starting: bool = False
     thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
-    """Tells the process that is fetching or loading the model what share of the cores to use."""
-    progress: Progress | None = None
-    mmproj: MmprojDownload = field(default_factory=MmprojDownload)
-    failure: SimonError | None = None
-    failed_at: float = 0.0
-    queued: set[Ticket] = field(default_factory=set)
-    admitted: set[Ticket] = field(default_factory=set)
+    """Tells the process that is loading the model what share of the cores to use."""
+    load_failure: Failure | None = None
+    queued: set[object] = field(default_factory=set)
+    admitted: set[object] = field(default_factory=set)
     """The requests that may use the worker now. Those that wait for a load are in `queued`."""
     draining: bool = False
     """Whether new requests are held back, so that the model can unload when its replies end."""
@@ -65,6 +68,45 @@ class LocalModel:
     restart_backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
 
     @property
+    def name(self) -> str:
+        return self.downloads.name
+
+    @property
+    def entry(self) -> ModelEntry:
+        return self.downloads.entry
+
+    @property
+    def state(self) -> ModelState:
+        if self.loaded:
+            return "loaded"
+        if self.downloads.running == "weights":
+            return progress.stage if (progress := self.downloads.running_progress) else "loading"
+        if self.stage is not Stage.IDLE:
+            return "loading"
+        if self.problem:
+            return "failed"
+        return "on_disk" if self.downloads.stamps else "not_downloaded"
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the last download or load failed, unless the GGUF has come or changed since."""
+        failures = filter(None, (self.downloads.failures.get("weights"), self.load_failure))
+        return next((each for each in failures if each.stamps == self.downloads.stamps), None)
+
+    @property
+    def problem(self) -> str:
+        if failure := self.failure:
+            return str(failure.error)
+        if not self.loaded and (path := self.entry.path) and not file_stamps(path):
+            return f"{self.name} is unavailable: its file is missing; restore it or correct `path`"
+        return ""
+
+    @property
+    def mmproj_problem(self) -> str:
+        failure = self.downloads.failures.get("mmproj")
+        return str(failure.error) if failure and "mmproj" in self.downloads.needs else ""
+
+    @property
     def loaded(self) -> bool:
         return bool(self.worker and self.worker.alive)
 
@@ -75,7 +117,8 @@ class LocalModel:
     @property
     def preparing(self) -> bool:
         """Whether the model is being converted or loaded, both of which use CPU cores."""
-        return self.worker_starting or bool(self.progress and self.progress.stage == "converting")
+        stages = [progress.stage for progress in self.downloads.progress.values()]
+        return self.stage is Stage.STARTING or "converting" in stages
 
     @property
     def reservation(self) -> Reservation:
@@ -114,5 +157,6 @@ class LocalModel:
         return max(0.0, self.last_used + seconds - time.monotonic())
 
     def recent_fetch_failure(self, seconds: float) -> SimonError | None:
-        recent = time.monotonic() < self.failed_at + seconds and not self.loading
-        return self.failure if recent and isinstance(self.failure, CantFetch) else None
+        if not (failure := self.failure) or not failure.is_within(seconds):
+            return None
+        return failure.error if isinstance(failure.error, CantFetch) else None

@@ -1,25 +1,26 @@
 """The `Target` for a local model. It borrows the model from pool.py, which loads and unloads it."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.catalogue import mmproj
 from simonlm.errors import BadRequest, CantFetch, SimonError, TooLarge, Unavailable
 from simonlm.queries import Answer, CountPictures, Embed, Query, Rerank
 from simonlm.request import Attachment, ChatRequest
+from simonlm.service.downloads import NO_PATIENCE, Patience
 from simonlm.service.local_model import LocalModel
-from simonlm.service.mmproj_download import MAX_DOWNLOAD_WAIT_SECONDS
-from simonlm.service.model_status import ModelState, ModelStatus
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
-from simonlm.service.pull import download
 from simonlm.service.search import RequestSearch
 from simonlm.service.target import Generate, OnDownload, Target
 from simonlm.settings import Settings
 
 FETCH_RETRY_SECONDS = 600
-SMALL_DOWNLOAD_BYTES = 10**9
+MMPROJ_RETRY_SECONDS = 30
+# Clients commonly give up after a minute of silence.
+FOR_MMPROJ = Patience(seconds=55)
+FOR_ENCODER = Patience(seconds=55, max_bytes=10**9)
 
 
 class LocalTarget(Target):
@@ -34,7 +35,7 @@ class LocalTarget(Target):
 
     @property
     def ready(self) -> bool:
-        return bool(self._model.fetched) or super().ready
+        return self._model.loaded or super().ready
 
     @property
     def skip_reason(self) -> SimonError | None:
@@ -49,12 +50,14 @@ class LocalTarget(Target):
         caps = n_ctx and n_ctx - 1, self._max_tokens_cap
         return ModelStatus(
             self.name,
-            self._state(),
+            model.state,
             n_ctx,
             min(filter(None, caps), default=None),
             self.entry.aliases,
-            progress=model.progress or model.mmproj.progress,
-            problem=str(model.failure or ""),
+            needs=model.downloads.needs,
+            progress=model.downloads.running_progress,
+            progress_of=model.downloads.running or "weights",
+            problem=model.problem or model.mmproj_problem,
             jobs=len(model.queued) + (worker.jobs if worker else 0),
             info=model.fetched.info if model.fetched else None,
             idle_seconds=model.idle_seconds(self._settings),
@@ -81,10 +84,10 @@ class LocalTarget(Target):
             yield worker.chat
 
     async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
-        if isinstance(query, Embed | Rerank) and not (self.ready or self.skip_reason):
-            await self._wait_for_small_download()
-        keep_alive = query.options.keep_alive if isinstance(query, Embed | Rerank) else None
-        async with self._pool.lease(self.name, None, keep_alive) as worker:
+        keep_alive, patience = None, NO_PATIENCE
+        if isinstance(query, Embed | Rerank):
+            keep_alive, patience = query.options.keep_alive, FOR_ENCODER
+        async with self._pool.lease(self.name, None, keep_alive, patience) as worker:
             return await worker.ask(query)
 
     async def _with_attachments_ready(
@@ -107,8 +110,12 @@ class LocalTarget(Target):
 
     async def _wait_for_mmproj(self, request: ChatRequest, on_download: OnDownload) -> ChatRequest:
         """If it doesn't come, a request whose images are all optional goes on without them."""
+        downloads = self._model.downloads
         try:
-            await self._model.mmproj.wait(self.name, self.entry, self._settings, on_download)
+            failure = downloads.failures.get("mmproj")
+            if failure and failure.is_within(MMPROJ_RETRY_SECONDS):
+                raise CantFetch(str(failure.error))
+            await downloads.wait("mmproj", on_download, FOR_MMPROJ)
         except Unavailable as error:
             reason = str(error)
             if isinstance(error, CantFetch) and not self.sees:
@@ -124,22 +131,3 @@ class LocalTarget(Target):
             except BadRequest:
                 raise error from None
         return request
-
-    async def _wait_for_small_download(self) -> None:
-        """A reply that can't stream has no heartbeats, so it waits only as long as clients do."""
-        # After a timeout or a failure, the lease reports the model's state.
-        with suppress(TimeoutError, SimonError):
-            async with asyncio.timeout(MAX_DOWNLOAD_WAIT_SECONDS):
-                async with aclosing(download(self._pool, self.name)) as reports:
-                    async for progress in reports:
-                        if progress.total > SMALL_DOWNLOAD_BYTES:
-                            return
-
-    def _state(self) -> ModelState:
-        if self._model.loaded:
-            return "loaded"
-        if self._model.loading:
-            return self._model.progress.stage if self._model.progress else "loading"
-        if self._model.failure:
-            return "failed"
-        return "on_disk" if super().ready else "not_downloaded"

@@ -1,13 +1,13 @@
 """A model's status, as `/v1/models` reports it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
-from simonlm.catalogue.progress import Progress
+from simonlm.catalogue.progress import Part, Progress
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.errors import SimonError
 from simonlm.settings import Settings
@@ -34,8 +34,12 @@ class ModelStatus:
     max_output: int | None
     aliases: tuple[str, ...] = ()
     route: tuple[str, ...] = ()
-    """A route's targets. The other fields then describe the target most likely to answer."""
+    answering: str = ""
+    """The target of a route that a request would reach now, which the other fields describe."""
+    needs: dict[Part, int | None] = field(default_factory=dict)
+    """The parts that are still to be downloaded, with their bytes if those are known."""
     progress: Progress | None = None
+    progress_of: Part = "weights"
     problem: str = ""
     jobs: int = 0
     on_gpu: float | None = None

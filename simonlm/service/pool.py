@@ -1,4 +1,4 @@
-"""The pool of local models, and each one's life: fetch, wait for memory, load, lease and unload.
+"""The pool of local models, which waits for memory, loads, leases and unloads them.
 
 A model loads on first use, once, however many requests ask for it. If its process dies, the next
 request loads it again. Loads run one at a time, oldest first. A load that needs memory unloads idle
@@ -11,14 +11,11 @@ import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.progress import Progress
 from simonlm.engine.memory_plan import projector_bytes
 from simonlm.errors import (
-    CantFetch,
     LoadCancelled,
     ModelError,
     NotReady,
@@ -26,14 +23,15 @@ from simonlm.errors import (
     SimonError,
     Unavailable,
 )
-from simonlm.service.local_model import LocalModel, Ticket
+from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience, background
+from simonlm.service.local_model import LocalModel, Stage
 from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unreserved_ram
 from simonlm.service.model_status import path_on_disk
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.loaded_files import LoadedFiles, wait_until_still
 from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
-from simonlm.worker.worker import Worker, fetch_model, inspect_model
+from simonlm.worker.worker import Worker, inspect_model
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,7 @@ MIN_HEALTHY_SECONDS = 300
 
 class ModelPool:
     def __init__(self, entries: Mapping[str, ModelEntry], settings: Settings) -> None:
-        self.models = {name: LocalModel(name, entry) for name, entry in entries.items()}
+        self.models: dict[str, LocalModel] = {}
         self.uncounted: tuple[str, ...] = ()
         """`max_loaded` leaves out the routers' embedder, or it would evict a model each turn."""
         self._retired: list[LocalModel] = []
@@ -55,23 +53,29 @@ class ModelPool:
         self._usage_changed = asyncio.Event()
         self._idle_unloader: asyncio.Task[None] | None = None
         self._close_reason: SimonError | None = None
+        self.update(entries)
 
     def update(self, entries: Mapping[str, ModelEntry]) -> None:
         """Take a new catalogue's entries. A model stays loaded if it would load the same."""
         previous = dict(self.models)
         self.models.clear()
         for name, entry in entries.items():
-            model = LocalModel(name, entry)
+            model = LocalModel(Downloads(name, entry, self._settings, self._divide_cores))
             if old := previous.get(name):
                 model.loads, model.restarts = old.loads, old.restarts
                 if old.entry.loads_like(entry):
                     model = previous.pop(name)
-                    model.entry = entry
+                    model.downloads.entry = entry
             self.models[name] = model
         for model in previous.values():
-            model.mmproj.cancel()
+            model.downloads.cancel()
             self._retire(model, "since its entry has changed or gone")
         self._usage_changed.set()
+
+    def model(self, name: str) -> LocalModel:
+        if name not in self.models:
+            raise LoadCancelled(f"{name} has just left the catalogue; use another model")
+        return self.models[name]
 
     def load_again_if_mmproj_changed(self, name: str) -> None:
         """A new process plans its memory with the mmproj. The old one finishes its replies."""
@@ -81,24 +85,27 @@ class ModelPool:
 
     @asynccontextmanager
     async def lease(
-        self, name: str, on_download: OnDownload, keep_alive: float | None = None
+        self,
+        name: str,
+        on_download: OnDownload,
+        keep_alive: float | None = None,
+        patience: Patience = NO_PATIENCE,
     ) -> AsyncIterator[Worker]:
         """Yield the model's worker, loading it if need be. It is not unloaded inside the block.
 
         `keep_alive` replaces the model's idle time until it is unloaded.
         """
         while True:
-            if not (model := self.models.get(name)):
-                raise LoadCancelled(f"{name} has just left the catalogue; use another model")
+            model = self.model(name)
             if changed := model.changed_files(self._settings):
                 model = self._replace(model, "since one of its files has changed")
                 model.changing = changed
-            model.stop_reason, ticket = "", Ticket()
+            model.stop_reason, ticket = "", object()
             self._refuse_if_full(model)
             self._refuse_if_failing(model)
             try:
                 # If the model's entry changes during the wait, the request follows the new one.
-                if worker := await self._wait_for_worker(model, ticket, on_download):
+                if worker := await self._wait_for_worker(model, ticket, on_download, patience):
                     model.keep_alive = model.keep_alive if keep_alive is None else keep_alive
                     yield worker
                     return
@@ -109,40 +116,37 @@ class ModelPool:
 
     def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
         """Fetch the model in the background, and load it if a request is waiting by then."""
-
-        def on_done(task: "asyncio.Task[Worker | None]") -> None:
-            if model.loading is task:  # It was cancelled before it began, so it cleared nothing.
-                model.loading = None
-            if not task.cancelled():
-                task.exception()  # Otherwise asyncio logs it, if no request is left to await it.
-
-        if not model.loading:
-            model.loading = asyncio.create_task(self._load(model))
-            model.loading.add_done_callback(on_done)
+        if not model.loading or model.loading.done():
+            model.loading = background(asyncio.create_task(self._load(model)))
         return model.loading
+
+    async def cancel(self, name: str) -> None:
+        """Cancel any download or load. A model that is loaded stays so."""
+        model = self.models[name]
+        tasks = model.downloads.cancel()
+        if model.loading and (model.stop_reason or not model.loaded) and model.loading.cancel():
+            tasks.append(model.loading)
+        if tasks:
+            await asyncio.wait(tasks)
 
     async def unload(self, name: str) -> None:
         """Cancel any download or load. A busy model is unloaded later, when its replies end."""
         model = self.models[name]
         model.stop_reason = "as asked"
-        model.mmproj.cancel()
-        if loading := model.loading:
-            loading.cancel()
-            await asyncio.wait([loading])
+        await self.cancel(name)
         if model.loaded and not model.busy:
             await self._unload(model, "as asked")
 
     async def close(self, reason: SimonError) -> None:
         self._close_reason = reason
-        fetches = [task for m in self._all() for task in (m.loading, m.mmproj.task)]
-        tasks = [task for task in (self._idle_unloader, *fetches) if task]
-        for task in tasks:
-            task.cancel()
+        loads = [self._idle_unloader, *(model.loading for model in self._all())]
+        tasks = [task for task in loads if task and task.cancel()]
+        tasks += [task for model in self._all() for task in model.downloads.cancel()]
         closing = [model.worker.close(reason) for model in self._all() if model.worker]
         await asyncio.gather(*tasks, *closing, *self._exiting, return_exceptions=True)
 
     def _replace(self, old: LocalModel, why: str) -> LocalModel:
-        new = self.models[old.name] = LocalModel(old.name, old.entry, mmproj=old.mmproj)
+        new = self.models[old.name] = LocalModel(old.downloads)
         new.loads, new.restarts, new.keep_alive = old.loads, old.restarts, old.keep_alive
         self._retire(old, why)
         self._usage_changed.set()
@@ -176,22 +180,14 @@ class ModelPool:
             raise error
 
     async def _wait_for_worker(
-        self, model: LocalModel, ticket: Ticket, on_download: OnDownload
+        self, model: LocalModel, ticket: object, on_download: OnDownload, patience: Patience
     ) -> Worker | None:
         """Returns None if the catalogue has replaced or dropped the model meanwhile."""
         worker = model.worker if model.loaded and not model.draining else None
         while not (worker or self._close_reason):
             model.queued.add(ticket)
             loading = self.start_loading(model)
-            # Unlike `await loading`, `asyncio.wait` doesn't cancel the load if our client leaves.
-            if not model.progress:
-                either: list[asyncio.Future[Any]] = [loading, ticket]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if model.progress:
-                if not on_download:
-                    raise NotReady(f"{model.name} is {model.progress}; try again soon, or stream")
-                on_download()
-            await asyncio.wait([loading])
+            await model.downloads.wait("weights", on_download, patience, until=loading)
             if self._close_reason:
                 break
             if self.models.get(model.name) is not model:
@@ -208,11 +204,14 @@ class ModelPool:
 
     async def _load(self, model: LocalModel) -> Worker | None:
         """Returns None if every waiting request has left before the model could load."""
+        model.stage, model.load_failure = Stage.INSPECTING, None
+        model.downloads.failures.pop("weights", None)
         try:
             await wait_until_still(model.changing)
             model.changing = []
             while True:
-                fetched = await self._fetch(model)
+                fetched = await self._inspect(model)
+                model.stage = Stage.WAITING_FOR_MEMORY
                 async with self._load_lock:
                     if not model.loaded and await self._wait_for_memory(model, fetched):
                         if fetched.outdated:  # The file was replaced while this load waited.
@@ -223,39 +222,35 @@ class ModelPool:
                     model.queued.clear()
                     return model.worker if model.loaded else None
         except SimonError as error:
-            kind = type(error) if isinstance(error, CantFetch) else ModelError
-            model.fetched, model.failure = None, kind(f"{model.name} is unavailable: {error}")
-            model.failed_at = time.monotonic()
-            raise model.failure from None
+            model.fetched = None
+            if model.stage is Stage.FETCHING:  # `Downloads` has recorded the failure.
+                raise
+            model.load_failure = model.downloads.as_failure(error)
+            raise model.load_failure.error from None
         finally:
             try:
                 await _close_inspector(model)
             finally:
-                model.loading = model.progress = None
+                model.stage = Stage.IDLE
                 self._divide_cores()
 
-    async def _fetch(self, model: LocalModel) -> FetchedModel:
-        def report(progress: Progress) -> None:
-            model.progress = progress
-            for ticket in model.queued:
-                if not ticket.done():
-                    ticket.set_result(None)
-            self._divide_cores()
-
-        if not (model.fetched and (model.loaded or self._is_current(model.entry, model.fetched))):
-            await _close_inspector(model)
-            await self._wait_for_exits()
-            path = path_on_disk(model.entry, self._settings)
-            if path and (inspected := await inspect_model(path, model.entry, self._settings)):
-                model.inspector, fetched = inspected
-            else:
-                fetched = await fetch_model(model.entry, self._settings, report, model.thread_share)
-            model.fetched = fetched
-            reserved = reserved_vram(self._reservations())
-            model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
-        model.progress = model.failure = None
-        self._divide_cores()
-        return model.fetched
+    async def _inspect(self, model: LocalModel) -> FetchedModel:
+        if model.fetched and (model.loaded or self._is_current(model.entry, model.fetched)):
+            return model.fetched
+        model.stage = Stage.INSPECTING
+        await _close_inspector(model)
+        await self._wait_for_exits()
+        path = path_on_disk(model.entry, self._settings)
+        if path and (inspected := await inspect_model(path, model.entry, self._settings)):
+            model.inspector, fetched = inspected
+        else:
+            model.stage, download = Stage.FETCHING, model.downloads.start("weights")
+            await asyncio.wait([download])  # Unlike `await download`, this never cancels it.
+            fetched = download.result()
+        reserved = reserved_vram(self._reservations())
+        model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
+        model.fetched = fetched
+        return fetched
 
     def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
         return not fetched.outdated and self._has_current_mmproj(entry, fetched)
@@ -300,7 +295,7 @@ class ModelPool:
         load = LoadRequest(
             model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj, draft_path
         )
-        model.files, model.worker_starting = LoadedFiles(load), True
+        model.files, model.stage = LoadedFiles(load), Stage.STARTING
         self._divide_cores()
         inspector, model.inspector = model.inspector, None
         try:
@@ -308,8 +303,7 @@ class ModelPool:
         except SimonError as error:
             model.restart_backoff.record_failure(str(error))
             raise
-        finally:
-            model.worker_starting = False
+        model.stage = Stage.IDLE
         model.loads += 1
         if model.worker:  # `_unload` clears `model.worker`, so this one must have died.
             model.restarts += 1
@@ -345,7 +339,7 @@ class ModelPool:
 
     async def _unload_idle_models(self) -> None:
         while True:
-            self._retired = [m for m in self._retired if m.loaded or m.loading]
+            self._retired = [m for m in self._retired if m.loaded or m.stage is not Stage.IDLE]
             waits = [model.seconds_to_unload(self._settings) for model in self._loaded()]
             if 0 in waits:
                 async with self._load_lock:
@@ -387,6 +381,7 @@ class ModelPool:
             # A process that is only downloading is sent the share that it would get for converting.
             parts = len(active) if model.preparing else len(active) + 1
             model.thread_share.send(ThreadShare(parts))
+            model.downloads.thread_share.send(ThreadShare(parts))
 
 
 def _eviction_order(model: LocalModel) -> tuple[bool, bool, float]:

@@ -1,32 +1,26 @@
-"""Downloading a model at a client's request, without loading it."""
-
-import asyncio
-from collections.abc import AsyncGenerator
+"""Downloading a model at a client's request."""
 
 from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.catalogue import LATEST
-from simonlm.catalogue.progress import Progress
-from simonlm.errors import BadRequest, ConfigError, LoadCancelled, UnknownModel
+from simonlm.errors import BadRequest, ConfigError, UnknownModel
 from simonlm.service.model_status import path_on_disk
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 
-PROGRESS_SECONDS = 0.25
 MAX_NAME_CHARACTERS = 200
 
 
-async def download(pool: ModelPool, name: str) -> AsyncGenerator[Progress, None]:
-    """The download goes on if its client leaves. An unload cancels it."""
-    if not (model := pool.models.get(name)):
-        raise LoadCancelled(f"{name} has just left the catalogue; use another model")
-    loading = pool.start_loading(model)
-    while not loading.done():
-        if model.progress:
-            yield model.progress
-        await asyncio.wait([loading], timeout=PROGRESS_SECONDS)
-    if loading.cancelled():
-        raise LoadCancelled(f"the download of {name} was stopped; try again")
-    loading.result()
+async def download_and_load(pool: ModelPool, name: str) -> None:
+    """Fetch all that the model needs, its mmproj included. Earlier failures delay nothing."""
+    model = pool.model(name)
+    model.load_failure = None
+    model.downloads.failures.clear()
+    model.restart_backoff.reset()
+    for part in ("weights", "mmproj"):
+        if part in model.downloads.needs:
+            await model.downloads.wait(part, lambda: None)
+    async with pool.lease(name, lambda: None):
+        pass
 
 
 def record_unlisted(name: str, settings: Settings) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from simonlm.attachments import needs_vision
 from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.catalogue.fetch import download_size
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
@@ -99,13 +98,10 @@ class Service:
 
     async def load(self, name: str, keep_alive: float | None = None) -> ModelStatus:
         """Load a model, or a route's first usable one. A download goes on in the background."""
-        self._follow_registry()
-        self._catalogue.resolve(name)  # `unknown_model` must not turn a typo into another model.
-        target = self._primary(name)
+        route = self._members(name)
+        target = next((target for target in route if not target.skip_reason), route[0])
         downloading = asyncio.Event()
-        loading = asyncio.create_task(target.load(downloading.set, keep_alive))
-        self._loads.add(loading)
-        loading.add_done_callback(self._log_failed_load)
+        loading = self._in_background(target.load(downloading.set, keep_alive))
         download_started = asyncio.create_task(downloading.wait())
         try:
             await asyncio.wait([loading, download_started], return_when=asyncio.FIRST_COMPLETED)
@@ -117,8 +113,7 @@ class Service:
 
     async def unload(self, name: str) -> ModelStatus:
         """Unload a model, or each local model of a route. Returns the status of the busiest."""
-        self._follow_registry()
-        targets = [self._targets[member] for member in self._catalogue.resolve(name)]
+        targets = self._members(name)
         for target in targets:
             if target.name in self._pool.models:
                 await self._pool.unload(target.name)
@@ -126,6 +121,18 @@ class Service:
             (self._status(target.name, target) for target in targets),
             key=lambda status: status.jobs,
         )
+
+    async def measure_download(self, name: str) -> ModelStatus:
+        """Ask the Hub for the bytes of what a model `needs`."""
+        await self._pool.model(self._local_name(name)).downloads.measure()
+        return self.card(name)
+
+    def download(self, name: str) -> None:
+        """Begin to download all of a model, and then load it. Its status tells the outcome."""
+        self._in_background(pull.download_and_load(self._pool, self._local_name(name)))
+
+    async def cancel_download(self, name: str) -> None:
+        await self._pool.cancel(self._local_name(name))
 
     async def close(self, reason: SimonError) -> None:
         if self._expiry:
@@ -193,14 +200,14 @@ class Service:
 
     def cards(self, with_hidden: bool = False) -> list[ModelStatus]:
         """Each model's and route's status. The default leads, since many clients take the first."""
-        names = [self._primary(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
+        names = [self._answering(DEFAULT).name, *self._catalogue.models, *self._catalogue.routes]
         hidden = {name for name, entry in self._catalogue.models.items() if entry.hidden}
         return [
             self.card(name) for name in dict.fromkeys(names) if with_hidden or name not in hidden
         ]
 
     def card(self, name: str) -> ModelStatus:
-        return self._status(name, self._primary(name))
+        return self._status(name, self._answering(name))
 
     def status_when_ready(self, name: str) -> ModelStatus:
         """Like `card`, but a route is described by its first model that needs no download."""
@@ -223,11 +230,6 @@ class Service:
             description,
         )
 
-    async def download_size(self, name: str) -> int:
-        """Ask the Hub how many bytes a model, or a route's likeliest one, has to download."""
-        entry = self._primary(name).entry
-        return await asyncio.to_thread(download_size, entry, self._settings)
-
     async def pull(self, name: str) -> AsyncGenerator[Progress, None]:
         """Download a model, or a route's first that can be fetched, unless one is ready."""
         self._follow_registry()
@@ -235,14 +237,13 @@ class Service:
         if is_new:
             name = await asyncio.to_thread(pull.record_unlisted, name, self._settings)
             self.reload()
-        route = [self._targets[member] for member in self._catalogue.resolve(name)]
+        route = self._members(name)
         if any(target.ready for target in route):
             return
         for target in route:
             try:
-                async with aclosing(pull.download(self._pool, target.name)) as reports:
-                    async for progress in reports:
-                        yield progress
+                async for progress in self._pool.model(target.name).downloads.follow("weights"):
+                    yield progress
                 return
             except ModelError:
                 if is_new:
@@ -296,7 +297,8 @@ class Service:
         if members := self._catalogue.routes.get(name):
             vision = any(self._targets[member].sees for member in members)
             branches = tuple(self._catalogue.routers.get(name, ()))
-            return replace(status, route=members, aliases=(), vision=vision, branches=branches)
+            status = replace(status, route=members, answering=target.name, branches=branches)
+            return replace(status, aliases=(), vision=vision)
         return status
 
     @contextmanager
@@ -313,7 +315,7 @@ class Service:
             raise CantSee(f"{error}; {advice}", error.param) from None
 
     def _first_ready(self, name: str) -> Target:
-        return next((target for target in self._route(name) if target.ready), self._primary(name))
+        return next((t for t in self._route(name) if t.ready), None) or self._answering(name)
 
     def _fallback_warning(self, name: str | None, actual: str, fell_back: bool) -> tuple[str, ...]:
         """Warn if the `actual` model that answered is not the one that the client expected."""
@@ -326,10 +328,15 @@ class Service:
         if self._watcher.registry_changed:
             self.reload()
 
-    def _log_failed_load(self, loading: "asyncio.Task[None]") -> None:
-        self._loads.discard(loading)
-        if not loading.cancelled() and (error := loading.exception()):
-            log.warning("%s", error)
+    def _in_background(self, load: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        def log_failure(loading: "asyncio.Task[None]") -> None:
+            self._loads.discard(loading)
+            if not loading.cancelled() and (error := loading.exception()):
+                log.warning("%s", error)
+
+        self._loads.add(loading := asyncio.create_task(load))
+        loading.add_done_callback(log_failure)
+        return loading
 
     def _name_or_default(self, name: str | None) -> str:
         """`name`, unless it is missing or the setting `unknown_model` replaces it."""
@@ -342,10 +349,25 @@ class Service:
         name = self._name_or_default(name)  # This may reload the catalogue.
         return [self._targets[member] for member in self._catalogue.resolve(name)]
 
-    def _primary(self, name: str) -> Target:
-        """The target that a request for `name` is most likely to be answered by."""
+    def _members(self, name: str) -> list[Target]:
+        """Like `_route`, but `unknown_model` can't turn a typo into another model."""
+        self._follow_registry()
+        return [self._targets[member] for member in self._catalogue.resolve(name)]
+
+    def _local_name(self, name: str) -> str:
+        target, *others = self._members(name)
+        if others or target.entry.url:
+            raise BadRequest(f"{name!r:.200} is not one local model; name one", "model")
+        return target.name
+
+    def _answering(self, name: str) -> Target:
+        """The target that would answer now: a route passes over failures, and then downloads."""
+
+        def rank(target: Target) -> tuple[bool, bool]:
+            return target.status.state in ("failed", "unreachable"), not target.ready
+
         route = self._route(name)
-        return next((target for target in route if not target.skip_reason), route[0])
+        return min(route, key=rank) if len(route) > 1 else route[0]
 
     async def _start_with(self, target: Target) -> str:
         try:
@@ -355,7 +377,7 @@ class Service:
         local = [other for other in self._route(DEFAULT) if not other.entry.url]
         # Download an upstream's local fallback now: when it is needed, the network may be down.
         if target.entry.url and local and not local[0].ready:
-            self._pool.start_loading(self._pool.models[local[0].name])
+            self._pool.models[local[0].name].downloads.start("weights")
         self.ready_with = target.name
         return target.name
 

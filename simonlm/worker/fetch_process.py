@@ -51,6 +51,34 @@ def fetch_and_inspect(
     return inspect(path, entry, settings)
 
 
+class _ProgressSender:
+    """Sends a new stage or total at once. Byte counts are thinned out, but never the last one."""
+
+    def __init__(self, parent: ParentConnection) -> None:
+        self._parent, self._lock = parent, threading.Lock()
+        self._latest: Progress | None = None
+        self._sent: Progress | None = None
+        threading.Thread(target=self._send_periodically, daemon=True).start()
+
+    def report(self, progress: Progress) -> None:
+        before, self._latest = self._latest, progress
+        if not before or (before.stage, before.total) != (progress.stage, progress.total):
+            if progress.stage == "converting":
+                _lower_priority()
+            self._send_latest()
+
+    def _send_periodically(self) -> None:
+        while True:
+            time.sleep(PROGRESS_INTERVAL_SECONDS)
+            self._send_latest()
+
+    def _send_latest(self) -> None:
+        with self._lock:
+            if (latest := self._latest) is not self._sent:
+                self._sent = latest
+                self._parent.send(latest)
+
+
 def main() -> None:
     parent = ParentConnection()
     if (task := parent.receive()) is None:
@@ -60,16 +88,7 @@ def main() -> None:
     # An exception, unlike a kill, lets the download and the converter remove their scratch files.
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=_listen, args=(parent,), daemon=True).start()
-    stage, next_report_at = "", 0.0
-
-    def report(progress: Progress) -> None:
-        nonlocal stage, next_report_at
-        if progress.stage == "converting" and stage != "converting":
-            _lower_priority()
-        if progress.stage != stage or not progress.done or time.monotonic() > next_report_at:
-            stage, next_report_at = progress.stage, time.monotonic() + PROGRESS_INTERVAL_SECONDS
-            parent.send(progress)
-
+    report = _ProgressSender(parent).report
     try:
         if task.mmproj:
             parent.send([mmproj.fetch(entry, settings, FetchCallbacks(report))])

@@ -33,7 +33,8 @@ def test_the_first_image_fetches_the_mmproj_and_cuts_no_reply(serve_from_hub, hu
     server = serve_from_hub("acme/eye").ready()
     server.chat(messages=user([pdf_part(pdf("Text needs no eyes."))]))
     assert sees(server) and len(hub.downloads) == 1
-    assert server.post(messages=user([image_part(b"broken")])).status_code == 400
+    broken = image_part(b"\x89PNG\r\n\x1a\nbroken")
+    assert server.post(messages=user([broken])).status_code == 400
     hub.open.clear()
     with server.stream(**ENDLESS) as earlier, server.stream(messages=PICTURE) as waiting:
         assert server.chat()["choices"]

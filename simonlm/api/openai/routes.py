@@ -80,7 +80,9 @@ def openai_routes(service: Service, settings: Settings) -> APIRouter:
 
 
 def _model_object(status: ModelStatus) -> openapi.Model:
-    progress = status.progress
+    progress: openapi.DownloadProgress | None = None
+    if report := status.progress:
+        progress = {"done": report.done, "total": report.total, "part": status.progress_of}
     return {
         "id": status.name,
         "object": "model",
@@ -90,10 +92,12 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "max_input_tokens": status.n_ctx and status.n_ctx - 1,
         "max_output_tokens": status.max_output,
         "state": status.state,
-        "progress": {"done": progress.done, "total": progress.total} if progress else None,
+        "needs": status.needs,
+        "progress": progress,
         "problem": status.problem or None,
         "aliases": list(status.aliases),
         "route": list(status.route),
+        "answering": status.answering or None,
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
         "embeddings": status.embeds,

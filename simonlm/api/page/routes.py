@@ -1,4 +1,4 @@
-"""The chat page's routes: `/`, `/docs`, their files and two helpers. No visitor's data is kept."""
+"""The chat page's routes: `/`, `/docs`, their files and its helpers. No visitor's data is kept."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +79,23 @@ def page_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.post("/page/download-size", include_in_schema=False)
     async def download_size(http: Request) -> Response:
-        name = await read_body(http, ModelChangeBody, settings, lambda body: body.model)
-        return JSONResponse({"bytes": await service.download_size(name)})
+        """Afterwards `/v1/models` has the bytes of each part, in `needs`."""
+        status = await service.measure_download(await model_named_in(http))
+        return JSONResponse({"bytes": sum(filter(None, status.needs.values()))})
+
+    @router.post("/page/download", include_in_schema=False)
+    async def download(http: Request) -> Response:
+        """Unlike `/models/load`, this fetches the mmproj too, and answers at once."""
+        service.download(await model_named_in(http))
+        return JSONResponse({"success": True})
+
+    @router.post("/page/cancel", include_in_schema=False)
+    async def cancel(http: Request) -> Response:
+        """Unlike `/models/unload`, this leaves a model loaded whose mmproj is downloading."""
+        await service.cancel_download(await model_named_in(http))
+        return JSONResponse({"success": True})
+
+    async def model_named_in(http: Request) -> str:
+        return await read_body(http, ModelChangeBody, settings, lambda body: body.model)
 
     return router

@@ -1,4 +1,5 @@
 // The models: choosing one, what each can do, and downloading and unloading them.
+// Every state, size and byte count that is shown comes from the last `GET /v1/models`.
 
 import * as conversation from "./conversation.js";
 import { $, button, element, formatSize, notify, rebuild, setText } from "./dom.js";
@@ -10,74 +11,127 @@ const STATES = {
   not_downloaded: "Not downloaded", downloading: "Downloading", converting: "Converting", on_disk: "On disk",
   loading: "Loading", loaded: "Loaded", failed: "Failed", remote: "Remote", unreachable: "Unreachable",
 };
-const IN_PROGRESS = ["downloading", "converting", "loading"];
+const GROUPS = ["Ready", "Routes", "To download", "Unavailable"];
 const ABILITIES = { thinking: "Thinks", insert: "Fills in code" };
 
 let models = [];
-// What the server has said of each model's download and abilities, once the user has asked.
-const sizes = new Map();
+let pollsSent = 0;
+let pollShown = 0;
+// The last time that we had the server ask the Hub for a model's size: `{pending}`, `{error}` or `{}`.
+const sizeChecks = new Map();
 const abilities = new Map();
+// Rows and banners are updated in place, since a click misses a button that is replaced under it.
+const views = new Map();
 export const changes = new EventTarget();
 
 export async function refresh(options) {
-  models = (await json("v1/models?poll", options)).data;
-  changes.dispatchEvent(new Event("change"));
+  const poll = ++pollsSent;
+  let listed = []; // While the server doesn't answer, no model's state is known.
+  try {
+    listed = (await json("v1/models?poll", options)).data;
+  } finally {
+    if (poll > pollShown) [models, pollShown] = [listed, poll];
+    changes.dispatchEvent(new Event("change"));
+  }
 }
 
 export function render(chat) {
   const chosen = find(chat.model);
   setText($("model-name"), chat.model);
-  setText($("model-state"), chosen ? STATES[chosen.state] : "");
-  const needsEmbedder = chosen?.branches.length || chat.search === "auto";
-  const needed = [chosen, needsEmbedder && find(ROUTER_EMBEDDER)].filter((model) => model && isMissing(model));
-  const isBlind = chosen && !chosen.vision && chat.draftFiles.some(isPicture);
-  const isUnknown = models.length > 0 && !chosen;
-  rebuild($("model-notes"), [needed.map(snapshot), isBlind, isUnknown, chat.model], () => [
-    ...needed.map(downloadBanner),
-    isBlind && choiceBanner(`${chat.model} can't see pictures.`),
-    isUnknown && choiceBanner(`This server doesn't list ${chat.model}.`),
-  ]);
+  setText($("model-state"), chosen ? stateOf(chosen) : "");
+  renderBanners(chat, chosen);
   if ($("models").open) renderList(chat);
 }
 
 // What a reply that hasn't begun is waiting for.
 export function describeWait(name) {
-  const model = find(name);
-  if (!IN_PROGRESS.includes(model?.state)) return { text: "Waiting for the model…" };
-  return { text: `${STATES[model.state]} ${model.id}…`, fraction: fractionOf(model) };
+  const chosen = find(name);
+  const members = chosen ? membersOf(chosen) : [];
+  const model = members.find(({ progress }) => progress?.part === "mmproj") ?? members.find(({ id }) => id === (chosen.answering ?? name));
+  if (!model || !isBusy(model)) return { text: "Waiting for the model…" };
+  return { text: describeWork(model, model.id), fraction: fractionOf(model) };
 }
 
 function find(name) {
   return models.find(({ id }) => id === name);
 }
 
-function isMissing({ state }) {
-  return ["not_downloaded", "downloading", "converting", "failed"].includes(state);
+// A hidden model isn't listed, but a route's own fields describe the one that is `answering`.
+function membersOf(model) {
+  if (!model.route.length) return [model];
+  const answering = { ...model, id: model.answering, route: [] };
+  return model.route.map((id) => find(id) ?? (id === answering.id && answering)).filter(Boolean);
+}
+
+function stateOf({ state, needs }) {
+  return state === "not_downloaded" && !("weights" in needs) ? "Not converted" : STATES[state];
+}
+
+function isBusy({ state, progress }) {
+  return Boolean(progress) || state === "loading";
 }
 
 function fractionOf({ progress }) {
   return progress?.total ? progress.done / progress.total : 0;
 }
 
-// All that is shown of a model, so that its row is rebuilt only when that changes.
-function snapshot(model) {
-  const { id, state, problem, vision, route, meta } = model;
-  return [id, state, problem, vision, route, meta, Math.floor(100 * fractionOf(model)), sizes.get(id), abilities.get(id)];
+function describeWork({ state, progress }, subject) {
+  const work = progress?.part === "mmproj" ? `Downloading the vision encoder of ${subject}` : `${STATES[state]} ${subject}`;
+  return progress?.total ? `${work}: ${formatSize(progress.done)} of ${formatSize(progress.total)}` : `${work}…`;
+}
+
+function renderBanners(chat, chosen) {
+  const members = chosen ? membersOf(chosen) : [];
+  const hasPicture = chat.draftFiles.some(isPicture);
+  const viewer = hasPicture && members.find(({ vision, needs }) => vision || "mmproj" in needs);
+  const answering = Math.max(0, members.findIndex(({ id }) => id === chosen.answering));
+  // A message starts the download of each model up to the one that answers it.
+  const shown = members.filter((model, index) => model.progress
+    || (index <= answering && model.state === "not_downloaded")
+    || (index === answering && model.state === "failed")
+    || (model === viewer && "mmproj" in model.needs));
+  const banners = shown.map((model) => modelBanner(model, model.id));
+  const embedder = (chosen?.branches.length || chat.search === "auto") && find(ROUTER_EMBEDDER);
+  if (embedder && (embedder.progress || ["not_downloaded", "failed"].includes(embedder.state))) {
+    banners.push(modelBanner({ ...embedder, id: embedder.answering ?? embedder.id }, "the model behind Auto"));
+  }
+  if (chosen && hasPicture && !viewer && !chosen.vision) banners.push(choiceBanner(`${chat.model} can't see pictures.`));
+  if (models.length && !chosen) banners.push(choiceBanner(`This server doesn't list ${chat.model}.`));
+  arrange($("model-notes"), banners);
+}
+
+function modelBanner(model, subject) {
+  if (lacksSize(model) && !isBusy(model) && !sizeChecks.has(sizeKey(model))) checkSize(model);
+  const node = viewOf(`banner ${model.id} ${subject}`, () => element("div", { className: "banner" }, element("span"), element("progress"), element("div", { className: "row" })));
+  const offersMmproj = !["not_downloaded", "failed"].includes(model.state);
+  const name = subject === model.id ? subject : subject[0].toUpperCase() + subject.slice(1);
+  let need = "weights" in model.needs ? `${name} needs a download.` : `${name} has to be converted.`;
+  if (offersMmproj) need = `${name} ${model.vision ? "needs" : "may need"} a download to see pictures.`;
+  setText(node.firstChild, isBusy(model) ? describeWork(model, subject) : [model.problem ?? need, describeSize(model)].join(" ").trim());
+  showControls(node, model, isBusy(model) || !offersMmproj ? actionsOf(model) : downloadActions(model));
+  return node;
+}
+
+function choiceBanner(text) {
+  return viewOf(text, () => element("div", { className: "banner" }, element("span", { textContent: text }), button("Choose a model", showList)));
 }
 
 function renderList(chat) {
-  const chatModels = models.filter((model) => !model.embeddings && !model.reranks);
-  const groups = { "Routes": [], "Ready": [], "To download": [] };
-  for (const model of chatModels) {
-    const group = model.route.length ? "Routes" : isMissing(model) ? "To download" : "Ready";
-    groups[group].push(model);
-  }
-  rebuild($("model-list"), [chatModels.map(snapshot), chat.model], () => ["Ready", "Routes", "To download"]
-    .filter((group) => groups[group].length)
-    .flatMap((group) => [
-      element("h3", { textContent: group }),
-      element("ul", {}, ...groups[group].map((model) => modelRow(model, chat.model))),
-    ]));
+  const focusedRow = document.activeElement.closest("#model-list li");
+  const groups = Map.groupBy(models.filter((model) => !model.embeddings && !model.reranks), groupOf);
+  arrange($("model-list"), GROUPS.filter((group) => groups.has(group)).flatMap((group) => {
+    const list = viewOf(`list ${group}`, () => element("ul"));
+    arrange(list, groups.get(group).map((model) => modelRow(model, chat.model)));
+    return [viewOf(`heading ${group}`, () => element("h3", { textContent: group })), list];
+  }));
+  // A row loses the focus when it moves to another group.
+  if (focusedRow && !focusedRow.contains(document.activeElement)) focusedRow.firstChild.focus();
+}
+
+function groupOf({ route, state, needs }) {
+  if (route.length) return "Routes";
+  if ("weights" in needs) return "To download";
+  return ["failed", "unreachable"].includes(state) ? "Unavailable" : "Ready";
 }
 
 function modelRow(model, chosenId) {
@@ -85,54 +139,111 @@ function modelRow(model, chosenId) {
     conversation.change({ model: model.id });
     $("models").close();
   };
-  const name = button("", choose, { name: `choose ${model.id}`, className: "title", ariaCurrent: model.id === chosenId ? "true" : null });
-  name.append(element("strong", { textContent: model.id }), " ", element("small", { textContent: facts(model).join(" · ") }));
-  return element("li", {}, name, ...model.route.length ? [] : controls(model), model.problem && element("p", { className: "problem", textContent: model.problem }));
+  const node = viewOf(`row ${model.id}`, () => {
+    const title = button("", choose, { name: `choose ${model.id}`, className: "title" });
+    title.append(element("strong", { textContent: model.id }), " ", element("small"));
+    return element("li", {}, title, element("progress"), element("div", { className: "row" }), element("p", { className: "problem" }));
+  });
+  node.firstChild.ariaCurrent = model.id === chosenId ? "true" : null;
+  setText(node.querySelector("small"), facts(model).join(" · "));
+  setText(node.lastChild, model.problem ?? "");
+  node.lastChild.hidden = !model.problem;
+  showControls(node, model, model.route.length ? {} : actionsOf(model));
+  return node;
 }
 
 function facts(model) {
   const sees = model.vision ? ["Sees pictures"] : [];
   if (model.branches.length) return [`Chooses ${model.branches.join(" or ")} for each conversation`, ...sees];
   if (model.route.length) return [model.route.join(", then "), ...sees];
+  if (model.progress) return [describeWork(model, model.id)];
   const { size, n_ctx: context } = model.meta;
   const sizeFacts = [size && formatSize(size), context && `${context.toLocaleString()} tokens`];
-  return [STATES[model.state], ...sizeFacts, ...sees, ...abilities.get(model.id) ?? []].filter(Boolean);
+  const download = "weights" in model.needs && describeSize(model);
+  return [stateOf(model), ...sizeFacts, ...sees, ...abilities.get(model.id) ?? [], download].filter(Boolean);
 }
 
-function controls(model) {
-  const control = (text, action) => button(text, action, { name: `control ${model.id}`, ariaLabel: `${text} ${model.id}` });
-  const post = (path) => () => json(path, { body: { model: model.id } }).then(() => refresh(), (error) => {
-    $("models").close();
-    notify(error.message);
-  });
-  if (IN_PROGRESS.includes(model.state)) {
-    const progress = element("progress", { ariaLabel: `${STATES[model.state]} ${model.id}` });
-    if (fractionOf(model)) progress.value = fractionOf(model);
-    return [progress, control("Cancel", post("models/unload"))];
-  }
-  if (model.state === "loaded") return [control("Unload", post("models/unload"))];
-  if (!isMissing(model)) return [];
-  const size = sizes.get(model.id);
-  if (size === undefined) return [control("Check the size", () => askSize(model))];
-  return [control(size ? `Download ${formatSize(size)}` : "Download", post("models/load"))];
+// What can be done with a model now, by the label of its button.
+function actionsOf(model) {
+  if (isBusy(model)) return { "Cancel": post("page/cancel", model) };
+  if (model.state === "loaded") return { "Unload": post("models/unload", model) };
+  if (model.state === "failed") return { "Try again": post("page/download", model) };
+  if (model.state !== "not_downloaded") return {};
+  return "weights" in model.needs ? downloadActions(model) : { "Convert": post("page/download", model) };
+}
+
+function downloadActions(model) {
+  const download = post("page/download", model);
+  const sizes = Object.values(model.needs);
+  if (sizes.every(Boolean)) return { [`Download ${formatSize(sizes.reduce((sum, size) => sum + size))}`]: download };
+  if (!lacksSize(model)) return { "Download anyway": download };
+  const { pending, error } = sizeChecks.get(sizeKey(model)) ?? {};
+  if (pending) return { "Checking the size…": null };
+  if (error) return { "Check again": () => checkSize(model), "Download anyway": download };
+  return { "Check the size": () => checkSize(model) };
+}
+
+function describeSize(model) {
+  const { weights, mmproj } = model.needs;
+  const { error } = sizeChecks.get(sizeKey(model)) ?? {};
+  if (lacksSize(model)) return error && !model.problem ? `Its size is unknown: ${error}` : "";
+  if (weights === 0 || mmproj === 0) return "The Hub doesn't give its size.";
+  if (weights && mmproj) return `It is ${formatSize(weights)}, and ${formatSize(mmproj)} for its vision encoder.`;
+  return weights && model.problem ? `(${formatSize(weights)})` : "";
+}
+
+function lacksSize({ needs }) {
+  return Object.values(needs).includes(null);
+}
+
+function sizeKey({ id, needs }) {
+  return [id, ...Object.keys(needs)].join(" ");
 }
 
 // The server asks the Hub, so this happens only for a model that the user has picked out.
-async function askSize({ id }) {
-  sizes.set(id, 0);
-  sizes.set(id, (await json("page/download-size", { body: { model: id }, quiet: true }).catch(() => ({ bytes: 0 }))).bytes);
+async function checkSize(model) {
+  sizeChecks.set(sizeKey(model), { pending: true });
+  changes.dispatchEvent(new Event("change"));
+  const asked = json("page/download-size", { body: { model: model.id }, quiet: true }).then(() => refresh({ quiet: true }));
+  sizeChecks.set(sizeKey(model), await asked.then(() => ({}), (error) => ({ error: error.message })));
   changes.dispatchEvent(new Event("change"));
 }
 
-function downloadBanner(model) {
-  if (!sizes.has(model.id)) askSize(model);
-  const subject = model.id === ROUTER_EMBEDDER ? "The model behind Auto" : model.id;
-  const text = model.problem ?? (model.state === "not_downloaded" ? `${subject} needs a download.` : `${subject} is ${model.state}.`);
-  return element("div", { className: "banner" }, element("span", { textContent: text }), ...controls(model));
+// A download or a load that fails becomes the model's `problem`, so only a refusal is a notice.
+function post(path, { id }) {
+  return () => json(path, { body: { model: id } }).then(() => refresh()).catch((error) => {
+    $("models").close();
+    notify(error.message);
+  });
 }
 
-function choiceBanner(text) {
-  return element("div", { className: "banner" }, element("span", { textContent: text }), button("Choose a model", showList));
+function showControls(node, model, actions) {
+  const progress = node.querySelector("progress");
+  progress.hidden = !("Cancel" in actions);
+  progress.ariaLabel = `${STATES[model.state]} ${model.id}`;
+  if (fractionOf(model)) progress.value = fractionOf(model);
+  else progress.removeAttribute("value");
+  const controls = node.querySelector(".row");
+  const hadFocus = controls.contains(document.activeElement);
+  rebuild(controls, Object.keys(actions), () => Object.entries(actions).map(([text, action]) => (
+    button(text, action, { ariaLabel: `${text} ${model.id}`, ariaDisabled: action ? null : "true" })
+  )));
+  if (hadFocus && !controls.contains(document.activeElement)) (controls.firstChild ?? node.querySelector("button"))?.focus();
+}
+
+function viewOf(key, build) {
+  if (!views.has(key)) views.set(key, build());
+  return views.get(key);
+}
+
+// Makes `nodes` the children of `parent`, and moves none that is already in its place.
+function arrange(parent, nodes) {
+  for (const child of [...parent.children]) {
+    if (!nodes.includes(child)) child.remove();
+  }
+  nodes.forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
 }
 
 async function showList() {
