@@ -1,6 +1,7 @@
 // A conversation is a tree of messages, in which an edit or a regenerated reply is a new sibling.
 // The chat's `selected` maps a parent's id to the child that is shown; "" stands for the root.
 
+import { clearNotice } from "./dom.js";
 import * as erasures from "./erasures.js";
 import { blankChat } from "./formats.js";
 import * as store from "./store.js";
@@ -26,6 +27,7 @@ export function open(id) {
   const address = `#${encodeURIComponent(id)}`;
   if (left && !left.deleted && !isBlank(left) && address !== location.hash) history.pushState(null, "", address);
   else history.replaceState(null, "", address);
+  if (id !== currentId) clearNotice();
   currentId = id;
   try {
     localStorage.setItem(LAST_OPENED, id);

@@ -60,17 +60,41 @@ export function isSend(event) {
 }
 
 export function formatSize(bytes) {
-  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.max(1, Math.round(bytes / 1e6))} MB`;
+  if (bytes >= 1e9) return `${(bytes / 1e9).toFixed(1)} GB`;
+  return bytes >= 1e6 ? `${Math.round(bytes / 1e6)} MB` : `${Math.round(bytes / 1e3)} kB`;
 }
 
-// A short notice above the message box. `action` is a button's label and what it does.
+const NOTICE_MS = 20_000;
+let noticeTimer = 0;
+let noticeAction;
+
+// A short notice above the message box. `action` is a button's `label`, what it does (`run`), and
+// perhaps whether it still can (`isPossible`). The notice clears itself, unless it is being read.
 export function notify(text, action) {
-  const close = () => $("notice").replaceChildren();
-  $("notice").replaceChildren(element(
+  const dismiss = () => {
+    clearNotice();
+    $("input").focus();
+  };
+  clearNotice();
+  noticeAction = action;
+  $("notice").append(element(
     "div",
     { className: "banner" },
     element("span", { textContent: text }),
-    action && button(action.label, () => { close(); action.run(); }),
-    button("Dismiss", close),
+    action && button(action.label, () => { dismiss(); action.run(); }),
+    button("Dismiss", dismiss),
   ));
+  noticeTimer = setInterval(() => {
+    if (!document.hidden && !$("notice").matches(":hover, :focus-within")) clearNotice();
+  }, NOTICE_MS);
+}
+
+export function clearNotice() {
+  clearInterval(noticeTimer);
+  noticeAction = undefined;
+  $("notice").replaceChildren();
+}
+
+export function clearOutdatedNotice() {
+  if (noticeAction?.isPossible?.() === false) clearNotice();
 }

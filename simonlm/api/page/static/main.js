@@ -3,7 +3,7 @@
 import { exportAll } from "./backups.js";
 import * as composer from "./composer.js";
 import * as conversation from "./conversation.js";
-import { $, button, element, rebuild, setText } from "./dom.js";
+import { $, button, clearOutdatedNotice, element, rebuild, setText } from "./dom.js";
 import * as erasures from "./erasures.js";
 import * as models from "./models.js";
 import { inProgress } from "./replies.js";
@@ -23,9 +23,10 @@ function render() {
   const focused = document.activeElement;
   const open = conversation.current();
   if (!open || open.deleted) { // This tab or another has deleted it.
-    if (open) sidebar.offerUndo(open);
     conversation.openNew();
+    if (open) sidebar.offerUndo(open);
   }
+  clearOutdatedNotice();
   const chat = conversation.current();
   for (const part of [sidebar, thread, composer, models]) part.render(chat);
   // The browser's history keeps titles, so an unsent draft never becomes one.
@@ -66,8 +67,10 @@ async function enterKey() {
 }
 
 for (const dialog of document.querySelectorAll("dialog")) {
-  dialog.onmousedown = ({ target }) => { // The backdrop belongs to the dialog, and its content doesn't.
-    if (target === dialog) dialog.close();
+  dialog.onmousedown = ({ target, clientX: x, clientY: y }) => {
+    // The dialog is the target of a press on its scrollbar, as well as of one on its backdrop.
+    const { left, right, top, bottom } = dialog.getBoundingClientRect();
+    if (target === dialog && (x < left || x > right || y < top || y > bottom)) dialog.close();
   };
   for (const closer of dialog.querySelectorAll("[name=close]")) closer.onclick = () => dialog.close();
 }

@@ -5,6 +5,7 @@ import * as conversation from "./conversation.js";
 import { $, button, element, notify, rebuild } from "./dom.js";
 import * as replies from "./replies.js";
 import { bestMatch, matches, wordsOf } from "./search.js";
+import * as store from "./store.js";
 import { showMatch } from "./thread.js";
 
 const DAY_MS = 24 * 3600 * 1000;
@@ -36,7 +37,8 @@ export function render(open) {
 }
 
 export function offerUndo(chat) {
-  notify("The conversation was deleted.", { label: "Undo", run: () => restore(chat.id) });
+  const isPossible = () => Boolean(store.chats.get(chat.id)?.deleted);
+  notify("The conversation was deleted.", { label: "Undo", run: () => restore(chat.id), isPossible });
 }
 
 function chatRow({ id, label }, openId) {
