@@ -1,0 +1,213 @@
+"""Joins a page's characters into spans: stretches of one line that have no wide gap.
+
+numpy looks at every character, and Python only at each run of characters whose boxes line up.
+Distances are in ems, that is, in multiples of the font's size.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pypdfium2 import raw
+
+from simonlm.chat.media.pdf.batches import Floats
+from simonlm.chat.media.pdf.characters import (
+    SPACE,
+    SPACE_EMS,
+    UNKNOWN,
+    Characters,
+    Integers,
+)
+from simonlm.chat.media.pdf.geometry import BOTTOM, NO_BOXES, PageObjects, turned
+
+WIDE_GAP_EMS = 0.7
+SAME_LINE_EMS = 0.45
+MAX_SKEW_DEGREES = 5
+NEARBY_WORDS = 15
+MAX_SCRIPT_SCALE = 0.9
+"""A superscript or a subscript is smaller than this, relative to its line."""
+SCRIPT_CHARACTERS = "0123456789+-−=(),"
+SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾,")
+SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎,")
+NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
+STRAY_VOWEL_SIGN = re.compile(r" [\u093f\u09bf\u09c7\u0a3f\u0abf\u0b47\u0bc6-\u0bc8\u0d46-\u0d48]")
+"""These Indic vowels are drawn before their consonant, and never come first in true text."""
+FIRST_IDEOGRAPHIC = 0x2E80
+
+
+@dataclass(slots=True)
+class Span:
+    """Its place is measured with the page turned so that the span is upright, and y points up."""
+
+    text: str
+    """In the order on the page, from left to right, even in Arabic or Hebrew."""
+    left: float
+    right: float
+    baseline: float
+    size: float
+    order: int
+    """The page draws its spans in this order."""
+
+
+@dataclass
+class Text:
+    angle: int
+    """The direction of most of the text, in degrees anticlockwise."""
+    objects: PageObjects
+    spans: dict[int, list[Span]] = field(default_factory=dict)
+    """By direction."""
+    boxes: Floats = field(default_factory=NO_BOXES.copy)
+    """The box of each run of characters, with the page turned by `angle`."""
+    is_garbled: bool = False
+    """Whether some of what is written can't be told from the characters."""
+
+
+def read_text(page: Any) -> Text:
+    characters = Characters(page)
+    visible = characters.is_measured.nonzero()[0]
+    if not len(visible):
+        return Text(characters.angle, characters.objects)
+    sides = characters.boxes.take(visible, 0).T.copy()
+    is_tight_gap = _tight_gaps(characters, visible)
+    may_start = characters.is_measured | (characters.codes <= SPACE)  # Not in mid-word.
+    is_start = _run_starts(characters.codes[visible], sides) & may_start[visible - 1]
+    is_start[0] = True
+    firsts = (is_start | is_tight_gap).nonzero()[0]
+    starts, ends = visible[firsts], visible[np.concatenate([firsts[1:], [0]]) - 1] + 1
+    low, high = np.minimum.reduceat(sides[:2], firsts, 1), np.maximum.reduceat(sides[2:], firsts, 1)
+    text = Text(characters.angle, characters.objects, boxes=np.concatenate([low, high]).T)
+
+    indices = characters.indices[starts].tolist()
+    sizes, angles = characters.sizes_and_angles(indices)
+    # A Type 3 font can have any scale, and then the box is the better guide.
+    thickness = np.minimum(*(high - low))
+    sizes = np.maximum(np.where(sizes < thickness / 4, thickness, sizes), 0.01)
+    origins = characters.outputs(raw.FPDFText_GetCharOrigin, 2, indices)[:, [0, 1, 0, 1]]
+    directions = _directions(angles, characters.codes[starts], ends - starts, origins, sizes)
+    string = characters.text()
+    for angle in set(directions.tolist()):
+        runs = (directions == angle).nonzero()[0]
+        lefts, rights = turned(text.boxes[runs], angle - text.angle).T[::2]
+        baselines = turned(origins[runs], angle)[:, BOTTOM]
+        columns = lefts, rights, baselines, sizes[runs], starts[runs], ends[runs]
+        text.spans[angle] = _joined(string, *columns, is_tight_gap[firsts[runs]])
+    text.is_garbled = _is_garbled(characters, string)
+    return text
+
+
+def _is_garbled(characters: Characters, string: str) -> bool:
+    """An unknown glyph that starts a line and stands alone is a bullet."""
+    if not string.isascii() and STRAY_VOWEL_SIGN.search(string):
+        return True
+    unknown = string.count(chr(UNKNOWN))
+    if not unknown:
+        return characters.has_unmapped
+    return unknown > len(re.findall(f"^{chr(UNKNOWN)} ", string, re.MULTILINE))
+
+
+def _run_starts(codes: Integers, sides: Floats) -> Any:
+    left, bottom, right, top = sides
+    gaps, heights = left[1:] - right[:-1], (top - bottom)[1:]
+    is_blank = codes == ord("_")  # A value may be typed over a blank, so that is a span of its own.
+    starts = (np.maximum(gaps, left[:-1] - left[1:]) > heights / 2) | (
+        is_blank[1:] != is_blank[:-1]
+    )
+    starts |= np.abs(top[1:] - top[:-1]) + np.abs(bottom[1:] - bottom[:-1]) > heights / 5
+    return np.concatenate([[True], starts])
+
+
+def _tight_gaps(characters: Characters, visible: Integers) -> Any:
+    """Which characters follow a gap in which no space was drawn, as a table's cells do.
+
+    That says little amid text that draws no spaces at all, as TeX's doesn't, except between digits.
+    """
+    is_tight_gap = np.zeros(len(visible), bool)
+    if characters.is_gap.any():
+        words = (characters.codes[visible[1:] - 1] == SPACE).nonzero()[0] + 1
+        is_gap = characters.is_gap[visible[words] - 1]
+        window = np.ones(2 * NEARBY_WORDS + 1)
+        spaces_nearby = np.convolve(np.append(~is_gap, 0), window)[NEARBY_WORDS : -NEARBY_WORDS - 1]
+        sides = characters.codes[visible[[words - 1, words]]]
+        amid_digits = ((sides >= ord("0")) & (sides <= ord("9"))).all(axis=0)
+        is_tight_gap[words] = is_gap & (
+            (spaces_nearby > 0) | amid_digits | (len(words) < len(window))
+        )
+    return is_tight_gap
+
+
+def _directions(
+    angles: Floats, codes: Integers, lengths: Integers, origins: Floats, sizes: Floats
+) -> Integers:
+    if not angles.any() and codes.max() < FIRST_IDEOGRAPHIC:
+        return angles.astype(int)
+    quarters = np.round(angles / 90) * 90
+    angles = np.where(np.abs(angles - quarters) < MAX_SKEW_DEGREES, quarters, np.round(angles))
+    is_single = (codes >= FIRST_IDEOGRAPHIC) & (lengths == 1) & (angles == 0)
+    if is_single.any():
+        # Upright Chinese or Japanese that runs down the page reads like text turned clockwise.
+        across, up = (origins[1:, :2] - origins[:-1, :2]).T / sizes[1:]
+        is_stacked = (
+            is_single[1:] & is_single[:-1] & (np.abs(across) < 0.7) & (np.abs(up + 1) < 0.3)
+        )
+        angles[np.append(is_stacked, False) | np.append(False, is_stacked)] = 270
+    return (angles % 360).astype(int)
+
+
+def _joined(string: str, *columns: Any) -> list[Span]:
+    spans: list[Span] = []
+    span, last_end = None, 0
+    script = ""  # Text in small type that has yet to be added to the span.
+    rise = 0.0
+    for left, right, baseline, size, start, end, is_tight_gap in zip(
+        *(column.tolist() for column in columns), strict=True
+    ):
+        text = string[start:end]
+        if "\n" in text:  # PDFium sees a new line where there is none.
+            text = " ".join(text.split())
+        between, last_end = string[last_end:start], end
+        if span:
+            em = size if size > span.size else span.size
+            gap, shift = (left - span.right) / em, (baseline - span.baseline) / em
+            is_small = size < MAX_SCRIPT_SCALE * span.size
+            is_large = span.size < MAX_SCRIPT_SCALE * size
+            if (
+                gap < WIDE_GAP_EMS
+                and right > span.left
+                and (gap > -1.5 or is_small)
+                and abs(shift) < (0.7 if is_small or is_large else SAME_LINE_EMS)
+                and (text[0] == "_") == (span.text[-1] == "_")
+            ):
+                space = " " if " " in between or (between and gap > SPACE_EMS) else ""
+                is_script = is_small and not -0.08 < shift < 0.15 and size > 0.4 * em
+                if script and not (is_script and shift * rise > 0):
+                    span.text, script = span.text + _marked(script, rise), ""
+                if is_script or not is_tight_gap:
+                    if is_script:
+                        script, rise = script + space + text, shift
+                    elif is_large:
+                        if not -0.15 < shift < 0.08 and span.size > 0.4 * em:
+                            span.text = _marked(span.text, -shift)
+                        span.text += space + text
+                        span.baseline, span.size = baseline, size
+                    else:
+                        span.text += space + text
+                    span.right = max(span.right, right)
+                    continue
+            if script:
+                span.text, script = span.text + _marked(script, rise), ""
+        spans.append(span := Span(text, left, right, baseline, size, start))
+    if span and script:
+        span.text += _marked(script, rise)
+    return spans
+
+
+def _marked(script: str, rise: float) -> str:
+    """10⁶ and H₂O where Unicode has the characters, and otherwise x^(n+1) and x_(i)."""
+    text = script.lstrip()
+    space = script[: -len(text)]
+    if not text.strip(SCRIPT_CHARACTERS):
+        return space + text.translate(SUPERSCRIPTS if rise > 0 else SUBSCRIPTS)
+    if NEEDS_NO_MARK.fullmatch(text):
+        return script
+    return f"{space}^({text})" if rise > 0 else f"{space}_({text})"
