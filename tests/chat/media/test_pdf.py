@@ -439,3 +439,20 @@ def test_no_letter_is_lost_or_repeated_wherever_words_are_drawn(words):
     # PDFium drops a glyph that is drawn on top of the same one, which is how some make bold.
     assert found <= letters("".join(word[0] for word in words))
     assert found.total() >= letters(plain).total()
+
+
+def test_a_drop_cap_starts_its_first_line():
+    lines = shown("he tide came in", 76, 500) + shown("and rose", 76, 486) + shown("high", 76, 472)
+    text = text_of(written("BT /F 40 Tf 50 472 Td (T) Tj ET " + lines))
+    assert text == "The tide came in\nand rose\nhigh"
+
+
+def test_text_that_is_drawn_twice_to_look_bold_is_read_once():
+    others = "".join(shown(str(n), 50, 400 - 20 * n) for n in range(8))
+    text = text_of(written(shown("Total due", 50, 500) + others + shown("Total due", 50.3, 500)))
+    assert text.count("Total due") == 1
+
+
+def test_text_at_an_infinite_place_leaves_the_rest_readable():
+    beyond = "1000000000 0 0 1000000000 0 0 cm " * 5 + shown("far", 5, 5)
+    assert "Total due" in read_pages(written(shown("Total due", 50, 500) + beyond), 1)[0].text

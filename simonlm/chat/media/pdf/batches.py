@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 BATCH_SIZE = 4096
+MAX_NUMBER = 1e9
+"""A damaged page can give infinity or NaN, which become this or its negative."""
 
 
 def results(function: Any, *arguments: Iterable[Any]) -> list[Any]:
@@ -33,7 +35,7 @@ def outputs(function: Any, width: int, *arguments: Sequence[Any]) -> Floats:
     rows = buffer[:count]
     rows.fill(0)  # A call that fails writes nothing.
     results(function, *arguments, *references[: len(pointers)])
-    return rows.astype(float)
+    return np.fmin(np.fmax(rows, -MAX_NUMBER), MAX_NUMBER, dtype=float)
 
 
 def _unchecked(function: Any) -> Any:

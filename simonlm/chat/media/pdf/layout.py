@@ -17,6 +17,8 @@ from simonlm.chat.media.pdf.tables import MIN_PROSE_LINE, Row, lines_of
 MIN_COLUMN_LINES = 3
 TALL_COLUMN_LINES = 8
 NEAR_EMS = 8
+MAX_SEARCHES = 100
+"""Each search looks at every line, and the labels of a map would start thousands."""
 MAX_UPRIGHT_HEADINGS = 100
 UNKNOWN_TEXT = re.compile(r"\ufffd[\ufffd ]*\ufffd")
 
@@ -66,12 +68,15 @@ def _columns(spans: list[Span]) -> list[list[Row]]:
     """Each column of text, as its lines in the order drawn."""
     columns: list[list[Row]] = [[]]
     column = columns[0]
+    searches = 0
     for block in _blocks(spans):
         first = block[0][0]
-        if len(columns) > 1 and first.baseline - column[-1][0].baseline > NEAR_EMS * first.size:
-            column = columns[-1] if _is_beside(block, columns[-1]) else _nearest(columns, first)
-        if _is_beside(block, column):
-            columns.append(column := [])
+        rise = (first.baseline - column[-1][0].baseline) / first.size if column else 0
+        if rise > MIN_COLUMN_LINES - 1 and (searches := searches + 1) <= MAX_SEARCHES:
+            if len(columns) > 1 and rise > NEAR_EMS:
+                column = columns[-1] if _is_beside(block, columns[-1]) else _nearest(columns, first)
+            if _is_beside(block, column):
+                columns.append(column := [])
         column += block
     return columns
 
@@ -94,11 +99,9 @@ def _blocks(spans: list[Span]) -> Iterator[list[Row]]:
 
 def _is_beside(block: list[Row], column: list[Row]) -> bool:
     """Whether the block starts a new column of text, and isn't more cells for the same rows."""
-    if not column or (len(block) < 2 and len(block[0][0].text) < MIN_PROSE_LINE):
+    if len(block) < 2 and len(block[0][0].text) < MIN_PROSE_LINE:
         return False
     top = block[0][0].baseline + block[0][0].size
-    if top - column[-1][0].baseline < MIN_COLUMN_LINES * block[0][0].size:
-        return False
     old = [line for line in column if line[0].baseline < top]
     if len(old) < MIN_COLUMN_LINES:
         return False

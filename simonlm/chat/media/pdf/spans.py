@@ -23,6 +23,7 @@ from simonlm.chat.media.pdf.geometry import BOTTOM, NO_BOXES, PageObjects, turne
 
 WIDE_GAP_EMS = 0.7
 SAME_LINE_EMS = 0.45
+MAX_SCRIPT_SHIFT_EMS = 0.75
 MAX_SKEW_DEGREES = 5
 NEARBY_WORDS = 15
 MAX_SCRIPT_SCALE = 0.9
@@ -155,51 +156,65 @@ def _directions(
 
 
 def _joined(string: str, *columns: Any) -> list[Span]:
+    """Each column holds one property of every run."""
     spans: list[Span] = []
-    span, last_end = None, 0
-    script = ""  # Text in small type that has yet to be added to the span.
-    rise = 0.0
-    for left, right, baseline, size, start, end, is_tight_gap in zip(
-        *(column.tolist() for column in columns), strict=True
-    ):
-        text = string[start:end]
+    script, rise = "", 0.0  # A superscript or a subscript that has yet to be added to its span.
+    last_end = 0
+    runs = zip(*(column.tolist() for column in columns), strict=True)
+    for left, right, baseline, size, start, end, is_tight_gap in runs:
+        text, between, last_end = string[start:end], string[last_end:start], end
         if "\n" in text:  # PDFium sees a new line where there is none.
             text = " ".join(text.split())
-        between, last_end = string[last_end:start], end
-        if span:
-            em = size if size > span.size else span.size
-            gap, shift = (left - span.right) / em, (baseline - span.baseline) / em
-            is_small = size < MAX_SCRIPT_SCALE * span.size
-            is_large = span.size < MAX_SCRIPT_SCALE * size
-            if (
-                gap < WIDE_GAP_EMS
-                and right > span.left
-                and (gap > -1.5 or is_small)
-                and abs(shift) < (0.7 if is_small or is_large else SAME_LINE_EMS)
-                and (text[0] == "_") == (span.text[-1] == "_")
-            ):
-                space = " " if " " in between or (between and gap > SPACE_EMS) else ""
-                is_script = is_small and not -0.08 < shift < 0.15 and size > 0.4 * em
-                if script and not (is_script and shift * rise > 0):
-                    span.text, script = span.text + _marked(script, rise), ""
-                if is_script or not is_tight_gap:
-                    if is_script:
-                        script, rise = script + space + text, shift
-                    elif is_large:
-                        if not -0.15 < shift < 0.08 and span.size > 0.4 * em:
-                            span.text = _marked(span.text, -shift)
-                        span.text += space + text
-                        span.baseline, span.size = baseline, size
-                    else:
-                        span.text += space + text
-                    span.right = max(span.right, right)
-                    continue
-            if script:
-                span.text, script = span.text + _marked(script, rise), ""
-        spans.append(span := Span(text, left, right, baseline, size, start))
-    if span and script:
-        span.text += _marked(script, rise)
+        run = Span(text, left, right, baseline, size, start)
+        if not spans:
+            spans.append(run)
+            continue
+        span = spans[-1]
+        is_next = _continues(span, run)
+        offset = _script_offset(run, span) if is_next else 0
+        if script and offset * rise <= 0:
+            span.text, script = span.text + _marked(script, rise), ""
+        if not is_next or (is_tight_gap and not offset):
+            spans.append(run)
+            continue
+        if " " in between or (between and left - span.right > SPACE_EMS * max(size, span.size)):
+            text = " " + text
+        if offset:
+            script, rise = script + text, offset
+        else:
+            if leading_offset := _script_offset(span, run):
+                span.text = _marked(span.text, leading_offset)
+            if span.size < MAX_SCRIPT_SCALE * size or _is_drop_cap(span, run):
+                span.baseline, span.size = baseline, size
+            span.text += text
+        span.right = max(span.right, right)
+    if script:
+        spans[-1].text += _marked(script, rise)
     return spans
+
+
+def _continues(span: Span, run: Span) -> bool:
+    em = span.size if span.size > run.size else run.size
+    gap = (run.left - span.right) / em
+    if gap > WIDE_GAP_EMS or run.right <= span.left:
+        return False
+    if (run.text[0] == "_") != (span.text[-1] == "_") or gap < -1.5:
+        return False
+    shift = abs(run.baseline - span.baseline) / em
+    is_smaller = min(span.size, run.size) < MAX_SCRIPT_SCALE * em
+    return shift < (MAX_SCRIPT_SHIFT_EMS if is_smaller else SAME_LINE_EMS)
+
+
+def _script_offset(part: Span, line: Span) -> float:
+    """How far a superscript is above its line, or a subscript below. Zero for other text."""
+    if not 0.4 * line.size < part.size < MAX_SCRIPT_SCALE * line.size or _is_drop_cap(line, part):
+        return 0
+    offset = (part.baseline - line.baseline) / line.size
+    return 0 if -0.08 < offset < 0.15 else offset
+
+
+def _is_drop_cap(span: Span, run: Span) -> bool:
+    return len(span.text) == 1 and run.size < span.size / 2
 
 
 def _marked(script: str, rise: float) -> str:

@@ -28,6 +28,7 @@ MIN_PROSE_LINE = 20
 LEFT_EDGE = attrgetter("left")
 MAX_ROW_GAP_EMS = 4
 MAX_WRAPPED_LINES = 12
+MAX_COLUMNS = 100
 LIST_MARKER = re.compile(r"[^\w\s$€£¥%#]|o|\[[x ]\]|\(?(\d{1,2}|[a-zA-Z]|[ivx]+)[.)]|\[\d+\]")
 CURRENCY = frozenset("$€£¥")
 NUMBER = re.compile(r"[-−+($€£¥ ]*\d[\d.,' ]*[-%)€ ]*")
@@ -75,6 +76,8 @@ def _cells(rows: list[Row], index: int, margins: set[int]) -> Row:
     cells, is_justified = [row[0]], _is_justified(row, margins)
     for span in row[1:]:
         last = cells[-1]
+        if span.text == last.text and span.left - last.left < span.size / 10:
+            continue  # Drawing a text twice makes it bold.
         gap = (span.left - last.right) / span.size
         if gap > MAX_INDENT_EMS and last.text not in CURRENCY:
             is_cell = not is_justified
@@ -143,6 +146,8 @@ def _is_wrapped(row: Row, below: Row) -> bool:
 
 def _table(rows: list[Row]) -> list[list[str]]:
     lefts, rights = _column_edges(rows)
+    if len(lefts) > MAX_COLUMNS:
+        return [[span.text for span in row] for row in rows]
     placed: list[Cells] = []
     bridged = set()  # The columns that share a cell with the next one, and with no other.
     for row in rows:
@@ -170,7 +175,7 @@ def _column_edges(rows: list[Row]) -> tuple[list[float], list[float]]:
     lefts: list[float] = []
     rights: list[float] = []
     for row in sorted(rows, key=len, reverse=True):
-        last = -1
+        last, last_right = -1, 0.0
         for span in row:
             first, end = bisect_right(rights, span.left), bisect_left(lefts, span.right)
             if first >= end:
@@ -178,15 +183,14 @@ def _column_edges(rows: list[Row]) -> tuple[list[float], list[float]]:
                 rights.insert(first, span.right)
             elif end - first == 1:
                 if first == last:  # Two cells share a column that a wider cell set: split it.
-                    previous = row[row.index(span) - 1]
                     lefts.insert(first + 1, span.left)
-                    rights.insert(first, previous.right)
+                    rights.insert(first, last_right)
                     first += 1
                 if span.left < lefts[first]:
                     lefts[first] = span.left
                 if span.right > rights[first]:
                     rights[first] = span.right
-            last = first
+            last, last_right = first, span.right
     return lefts, rights
 
 
