@@ -63,6 +63,10 @@ def page_routes(service: Service, settings: Settings) -> APIRouter:
     async def docs() -> Response:
         return await asset("docs.html")
 
+    @router.get("/page/limits", include_in_schema=False)
+    async def limits() -> Response:
+        return JSONResponse({"max_body_bytes": settings.max_body_bytes}, headers=HEADERS)
+
     @router.get("/page/{name}", include_in_schema=False)
     async def asset(name: str) -> Response:
         if not (path := FILES.get(name)):

@@ -3,7 +3,7 @@
 import { formatSize } from "./dom.js";
 import { tagOf } from "./erasures.js";
 import { contentPart } from "./files.js";
-import { call } from "./server.js";
+import { call, json } from "./server.js";
 import * as store from "./store.js";
 
 const SWITCH = { on: true, off: false };
@@ -13,7 +13,8 @@ const PART_OVERHEAD_BYTES = 200;
 // Resolves to the `response` and our own `warnings`.
 export async function send(chat, question, signal) {
   const turns = turnsUpTo(question);
-  const limit = 32 * 2 ** 20; // The server's default `max_body_bytes`.
+  const hasFiles = turns.some(({ files }) => files.length);
+  const limit = hasFiles ? (await json("page/limits", { signal })).max_body_bytes : Infinity;
   const room = limit - new Blob([JSON.stringify(bodyOf(chat, turns, new Map()))]).size;
   const own = await fit(question.files, room);
   if (own.tooLarge.length) {
