@@ -114,7 +114,7 @@ class Characters:
         turns = [
             round(-angle / (math.pi / 2)) % 4
             for angle, is_generated in zip(angles, generated, strict=True)
-            if not is_generated
+            if not is_generated and math.isfinite(angle)
         ]
         return 90 * max(range(4), key=turns.count)
 
