@@ -29,6 +29,7 @@ History = list[dict[str, Any]]
 REASONING_METADATA: Any = {"title": "Reasoning", "status": "done"}
 API_PATHS = re.compile(
     r"/+(v1/.*|health|metrics|web-search|(de)?tokenize|docs|openapi\.json|static-offline-docs/.*"
+    r"|page/[\w-]+\.\w+"  # /docs loads the chat page's scripts.
     r"|api/(chat|generate|embed|embeddings|tags|show|ps|version)"
     r"|(v2/)?rerank|reranking|embeddings?|completion|infill|cache/erase|apply-template|props)/*"
 )

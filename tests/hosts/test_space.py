@@ -54,6 +54,13 @@ def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, 
         expect(second.get_by_test_id("user")).to_have_count(1)
 
 
+def test_the_api_reference_opens(smollm2, tmp_path, browser):
+    with space(tmp_path, smollm2) as server:
+        page = browser.new_page()
+        page.goto(f"{server.url}/docs")
+        expect(page.get_by_text("/v1/chat/completions").first).to_be_visible(timeout=60_000)
+
+
 def test_each_gpu_call_runs_in_a_forked_worker_and_a_spent_quota_is_429(smollm2, tmp_path):
     api = DeviceApi()
     zero_gpu = {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": api.url}
