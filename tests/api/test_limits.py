@@ -143,20 +143,20 @@ def test_the_response_store_holds_no_more_than_its_limit(field):
     assert store.get("resp_19", "id") and held < 1.3 * limit
 
 
-@pytest.mark.parametrize(
-    "text",
-    [f"[a]: http://a/{'b' * 40_000}\n\n{'[a] ' * 10_000}", "- a\n" * 60_000],
-    ids=["links", "items"],
-)
-def test_markdown_that_would_expand_hugely_is_refused(text):
+def test_markdown_of_too_many_elements_is_refused():
     with pytest.raises(BadRequest, match="plain text"):
-        to_html(text)
+        to_html("- a\n" * 60_000)
+
+
+def test_a_long_address_is_not_repeated_for_each_reference_to_it():
+    text = f"[a]: http://a/{'b' * 5000}\n\n{'[a] ' * 1000}"
+    assert len(to_html(text)) < 3 * len(text)
 
 
 def test_markdown_stops_at_its_deadline(monkeypatch):
     monkeypatch.setattr("simonlm.api.page.markdown.MAX_CPU_SECONDS", 0.01)
     with pytest.raises(BadRequest, match="plain text"):
-        to_html("[" * 65_000)
+        to_html("*a " * 30_000)
 
 
 def test_a_whole_reply_holds_a_bounded_number_of_log_probabilities():

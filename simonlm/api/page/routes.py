@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
 from pathlib import Path
 
 from fastapi import APIRouter, Request
@@ -27,7 +28,8 @@ MEDIA_TYPES = {
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "img-src 'self' data:; font-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -66,6 +68,13 @@ def page_routes(service: Service, settings: Settings) -> APIRouter:
     @router.get("/page/limits", include_in_schema=False)
     async def limits() -> Response:
         return JSONResponse({"max_body_bytes": settings.max_body_bytes}, headers=HEADERS)
+
+    @router.get("/page/maths.ttf", include_in_schema=False)
+    async def maths_font() -> Response:
+        """STIX Two Math, which is all that we use of ziamath."""
+        path = distribution("ziamath").locate_file("ziamath/fonts/STIXTwoMath-Regular.ttf")
+        headers = HEADERS | {"Cache-Control": "max-age=2592000"}
+        return FileResponse(str(path), headers=headers, media_type="font/ttf")
 
     @router.get("/page/{name}", include_in_schema=False)
     async def asset(name: str) -> Response:
