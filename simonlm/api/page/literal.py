@@ -5,8 +5,9 @@ list's `-` and `+` may be signs.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 import regex
@@ -37,6 +38,7 @@ STARTS_WITH_AMOUNT = regex.compile(AMOUNT)
 DOUBLE_RULE = re.compile(r"={3,}\s*")
 ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 DESTINATION = re.compile(rf"\]\(<?(?:{ADDRESS.pattern})(?:[^\s()]|\([^\s()]*\))*\)", re.IGNORECASE)
+BAR = re.compile(r"(?<!\\)\|")
 CELL_PART = re.compile(r"`[^`]+`|\\\||.")
 
 
@@ -90,36 +92,47 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         if token.type == "inline" and token.map:
             rows.setdefault(token.map[0], []).append(token)
     for number, cells in rows.items():
-        texts = _cell_texts(_line(state, number).strip(), state)
-        # A header's bars have been counted already, whatever they were meant as.
-        if number == start and len(texts) != len(cells):
-            continue
+        row = _line(state, number).strip().removeprefix("|")
+        row = row if row.endswith(r"\|") else row.removesuffix("|")
+        texts = BAR.split(row)
+        if len(texts) > len(cells):
+            texts = _split_between_spans(row, state)
         texts[len(cells) - 1 :] = ["|".join(texts[len(cells) - 1 :])]
         for index, cell in enumerate(cells):
-            cell.content = texts[index].strip() if index < len(texts) else ""
+            cell.content = _cell_content(texts[index].strip(), state) if index < len(texts) else ""
     return True
 
 
-def _cell_texts(row: str, state: StateBlock) -> list[str]:
-    """Splits a row at its bars, except those within code or a formula, such as `$P(A|B)$`."""
-    cells: list[list[str]] = [[]]
-    position = int(row.startswith("|"))
-    while position < len(row):
+def _spans(text: str, state: StateBlock) -> Iterator[re.Match[str]]:
+    """The formulas, code spans, escaped bars and other single characters of a table's text."""
+    position = 0
+    while position < len(text):
         state.env["check_limits"](state)
-        formula = maths.formula_at(row, position, len(row)) if row[position] in "$\\" else None
-        match = formula or CELL_PART.match(row, position)
-        assert match
-        position = match.end()
-        if match[0] == "|":
-            cells.append([])
-        elif formula and r"\|" in formula[0]:
-            # This is either LaTeX's double bar or a bar escaped for the table, so show the source.
-            cells[-1].append(f"`{formula[0]}`")
+        formula = maths.formula_at(text, position, len(text)) if text[position] in "$\\" else None
+        span = formula or CELL_PART.match(text, position)
+        assert span
+        yield span
+        position = span.end()
+
+
+def _split_between_spans(row: str, state: StateBlock) -> list[str]:
+    """Splits a row at its bars, except those within code or a formula, such as `$P(A|B)$`."""
+    bars = [span.start() for span in _spans(row, state) if span[0] == "|"]
+    return [row[start + 1 : end] for start, end in pairwise([-1, *bars, len(row)])]
+
+
+def _cell_content(text: str, state: StateBlock) -> str:
+    r"""In a formula, `\|` is either a double bar or an escaped one, so its source is shown."""
+    if r"\|" not in text:
+        return text
+    parts = []
+    for span in _spans(text, state):
+        is_formula = span.re is not CELL_PART
+        if is_formula and r"\|" in span[0]:
+            parts.append(f"`{span[0]}`")
         else:
-            cells[-1].append(match[0].replace(r"\|", "|"))
-    if not cells[-1]:
-        cells.pop()
-    return ["".join(parts) for parts in cells]
+            parts.append(span[0].replace(r"\|", "|"))
+    return "".join(parts)
 
 
 def _backslash(state: StateInline, silent: bool) -> bool:

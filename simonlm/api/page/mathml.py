@@ -31,7 +31,7 @@ MISREAD = re.compile(
     r"(?<!\\)[\^_](?:\d\.?\d|[-(]\w)"  # Only one character of `2^10` or `e^-x` would be raised.
     r"|(?<![\^_])\d +\d"  # `1 1/2` would become 11/2.
     r"|(?:^|[=(])\s*~\s*\d"  # `~5` would become 5.
-    r"|(?<![\\A-Za-z])[A-Za-z]{3,} +[A-Za-z]{3}"  # Two words would become one.
+    r"|(?:\d|(?<![\\A-Za-z])[A-Za-z]{3,}) +[A-Za-z]{3}"  # A word would join what is before it.
 )
 STRUCTURE = re.compile(r"\\[A-Za-z]+|\\.|[{}&]", re.DOTALL)
 ROW_BREAK = re.compile(r"\\\\(?:\[[\d.]+(?:pt|e[mx]|[cm]m)\])?|\\(?:newline|cr)\b")

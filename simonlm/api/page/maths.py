@@ -36,11 +36,11 @@ INLINE = re.compile(
 )
 MATHS_SIGN = re.compile(r"[\\^_=+<>]")
 COMMAND = re.compile(r"\\[A-Za-z]+")
-INCOMPLETE = re.compile(r"^\s*[/,;:=]|^ [-+<>*×] |(?<![\^_\\])[-–—+=/,;:*×~<>|&]\s*$|(?<!\\)\"")
+INCOMPLETE = re.compile(r"^\s*[/,;:=]|^ [-+<>*×] |(?<![\^_\\])[-–—+=/,;:*×~<>&]\s*$|(?<!\\)\"")
 """What lies between the dollar signs of `$5+$ 3` or `"$HOME"/$` starts or ends like this."""
-PRICE_RANGE = re.compile(r"[\d.,]+[kKM]?[-–—~/][\d.,]+[kKM]?")
+PRICE_RANGE = re.compile(r"[\d.,]+[kKM]?[-–—~][\d.,]+[kKM]?")
 PROSE = re.compile(
-    r"(?<![\^_])\d\s+\w|[^\W\d_]{2}[,.;:!?]?\s+\w|\w[,.;:!?]?\s+[^\W\d_]{2}|[^\W\x00-\u03ff]{2}"
+    r"(?<![\^_])\d\s+\w|[^\W\d_]{2}[,.;:!?]?\s+\w|\w[,.;:!?%]?\s+[^\W\d_]{2}|[^\W\x00-\u03ff]{2}"
 )
 """Words beside other words or numbers, which a formula would run together."""
 

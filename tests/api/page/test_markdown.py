@@ -96,6 +96,8 @@ def test_arithmetic_prices_and_names_stay_as_written(text):
         ("$$\nx\n= y\n+ 1\n$$", "x=y+1", "block"),
         ("$ 2x + 3 = 7 $", "2x+3=7", "inline"),
         ("$[0, 1)$", "[0,1)", "inline"),
+        ("$|x|$", "|x|", "inline"),
+        ("$3/4$", "3/4", "inline"),
         ("$42$", "42", "inline"),
         (r"$\log_2 8$", "log2\u20618", "inline"),
         (r"$\text{20% off}$", "20%\xa0off", "inline"),
@@ -138,6 +140,7 @@ def test_a_formulas_rows_stay_apart(text):
         r"\(2^10\)",
         r"\(10^-3\)",
         r"\(1 1/2\)",
+        r"\(2 \times 3 apples\)",
         r"\(x = ~5\)",
         r"\[ Total cost = 2 \times 3 \]",
         pytest.param(f"${'{' * 1900}x{'}' * 1900}$", id="deep"),
@@ -176,6 +179,7 @@ def test_highlighting_never_changes_the_code(code, language):
 
 def test_a_bar_in_code_or_a_formula_costs_a_table_no_cell():
     table = "| a | b |\n|---|---|\n| $P(A|B)$ | one |\n| `x|y` | two |\n| $5 | $6 |"
+    assert shown("| a | b |\n|---|---|\n| $5 | 6$ |").split() == ["a", "b", "$5", "6$"]
     assert shown(table).split() == ["a", "b", "P(A|B)", "one", "x|y", "two", "$5", "$6"]
 
 
