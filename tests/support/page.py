@@ -1,13 +1,22 @@
 """Drives the chat page in a browser, with a remote model whose replies a test writes."""
 
 import base64
+import json
 from queue import Queue
 
 from playwright.sync_api import expect
 
+from tests.support.browsers import is_firefox
 from tests.support.upstream import DONE, Reply, UpstreamStandIn, chunk, saying
 
 DESKTOP, PHONE = {"width": 1200, "height": 800}, {"width": 360, "height": 640}
+RECORD_CHAT_REQUEST = """() => {
+  const original = window.fetch;
+  window.fetch = (path, options) => {
+    if (path.endsWith("chat/completions")) window.chatRequest = options.body;
+    return original(path, options);
+  };
+}"""
 # Firefox ignores the `clipboardData` that a script gives to an event's constructor.
 DROP_OR_PASTE = """(node, [kind, name, type, encoded]) => {
   const data = new DataTransfer();
@@ -66,6 +75,7 @@ class Tab:
         return self
 
     def reload(self):
+        self.page.bring_to_front()  # In Firefox, only the tab in front has the focus.
         self.page.reload()
         self.ready()
 
@@ -110,15 +120,28 @@ class Tab:
         self.button("Done").click()
 
     def attach(self, name, data, media_type):
-        with self.page.expect_file_chooser() as chooser:
-            self.button("Attach a picture or a file").click()
-        chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": data})
+        file = {"name": name, "mimeType": media_type, "buffer": data}
+        self._pick(self.button("Attach a picture or a file"), "#file-picker", file)
 
     def import_file(self, path):
         self.show_sidebar()
+        self._pick(self.button("Import"), "#import-picker", path)
+
+    def _pick(self, control, field, file):
+        if is_firefox(self.page.context.browser):  # Playwright sees only a page's first chooser.
+            control.click(trial=True)
+            self.page.locator(field).set_input_files(file)
+            return
         with self.page.expect_file_chooser() as chooser:
-            self.button("Import").click()
-        chooser.value.set_files(path)
+            control.click()
+        chooser.value.set_files(file)
+
+    def chat_request_of(self, action):
+        """The body of the chat request that `action` makes. Playwright can't read it in Firefox."""
+        self.page.evaluate(RECORD_CHAT_REQUEST)
+        with self.page.expect_request("**/chat/completions"):
+            action()
+        return json.loads(self.page.evaluate("window.chatRequest"))
 
     def download(self, control):
         with self.page.expect_download() as download:

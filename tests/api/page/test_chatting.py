@@ -26,6 +26,10 @@ def area(r):  # A comment that is long enough to be wider than the screen of any
 
 <img src=x onerror="document.title=1"> ![a](http://127.0.0.1:9/a.png) [b](javascript:1)"""
 
+PRECEDES_FOCUS = """node => Boolean(
+  document.activeElement.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_PRECEDING
+)"""
+
 
 def test_a_browser_gets_the_page_and_any_other_client_gets_the_role(site):
     assert site.http.get("/").json() == {"status": "online", "role": "server"}
@@ -143,7 +147,8 @@ def test_everything_is_within_reach_of_the_keyboard(any_tab, model):
         for _ in range(60):
             if control.evaluate("node => node === document.activeElement"):
                 return tab.keyboard.press("Enter")
-            tab.keyboard.press("Tab")
+            # Past the page's last control, Firefox moves the focus to its own toolbar.
+            tab.keyboard.press("Shift+Tab" if control.evaluate(PRECEDES_FOCUS) else "Tab")
         raise AssertionError(f"Tab never reaches {control}")
 
     press(tab.locator("#welcome button").first)

@@ -70,9 +70,7 @@ def test_a_number_out_of_range_is_refused_whole(tab, model):
     while tab.locator("#settings").is_visible():  # The first Esc may close the browser's bubble.
         tab.keyboard.press("Escape")
     expect(tab.locator("#notice")).to_contain_text("“Temperature” wasn't changed, since it takes")
-    with tab.expect_request("**/chat/completions") as request:
-        tab.send("Go")
-    body = request.value.post_data_json
+    body = tab.chat_request_of(lambda: tab.send("Go"))
     assert (body["temperature"], body["max_tokens"]) == (0.3, None)
 
 

@@ -42,10 +42,9 @@ def attach(tab, name, data, media_type="application/octet-stream"):
 
 
 def files_sent_with(tab, text):
-    with tab.expect_request("**/chat/completions") as request:
-        tab.send(text)
+    body = tab.chat_request_of(lambda: tab.send(text))
     tab.wait_for_reply()
-    *parts, _ = request.value.post_data_json["messages"][-1]["content"]
+    *parts, _ = body["messages"][-1]["content"]
     files = [part["file"] for part in parts]
     return {each["filename"]: base64.b64decode(each["file_data"].split(",")[1]) for each in files}
 
@@ -110,7 +109,9 @@ def test_a_file_too_large_for_its_message_is_named_and_dropped_by_a_click(visit,
 
 def test_a_proxys_lower_limit_blocks_no_later_message(tab, model):
     def proxy(route):
-        if len(route.request.post_data) > 5000:
+        # In Firefox, Playwright has a request's length but not its body.
+        size = route.request.headers.get("content-length") or len(route.request.post_data)
+        if int(size) > 5000:
             route.fulfill(status=413, body="Too large")
         else:
             route.continue_()

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from scripts.pictures import drawn, saved
+from tests.support.browsers import is_firefox
 from tests.support.cached_text import CachedText, long_text, new_password
 from tests.support.server import free_port, wait_until
 
@@ -119,11 +120,10 @@ def test_a_reload_keeps_the_draft_its_files_the_settings_and_the_open_conversati
     tab.reload()
     expect(tab.input).to_have_value("Unsent")
     expect(tab.button("System prompt Be brief.")).to_be_visible()
-    with tab.expect_request("**/chat/completions") as request:
-        tab.button("Send").click()
+    body = tab.chat_request_of(tab.button("Send").click)
     wanted = {"model": "second", "think": False, "web_search": True}
     wanted |= {"temperature": 0.3, "max_tokens": 77}
-    assert wanted.items() <= request.value.post_data_json.items()
+    assert wanted.items() <= body.items()
     expect(tab.reply).to_contain_text("Hello.")
     assert model.last_texts[0] == "Be brief." and "A note." in str(model.last_texts[1])
     tab.open_chat("Older")
@@ -145,7 +145,9 @@ def test_a_reload_or_a_close_during_a_reply_keeps_the_part_so_far(tab, visit, si
         expect(tab.reply.locator(".problem")).to_have_text(re.compile("^Interrupted"))
 
 
-def test_full_storage_loses_nothing_and_the_advice_works(visit, site, model):
+def test_full_storage_loses_nothing_and_the_advice_works(browser, visit, site, model):
+    if is_firefox(browser):
+        pytest.skip("only Chromium lets a test set one site's quota")
     tab = visit(site).ready()
     quota = {"origin": site.url, "quotaSize": 400_000}
     tab.context.new_cdp_session(tab.page).send("Storage.overrideQuotaForOrigin", quota)
