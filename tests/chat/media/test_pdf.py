@@ -345,6 +345,11 @@ def pasted(canvas):
     canvas.drawImage(picture(), 60, 450, 250, 50)
 
 
+def pasted_at_the_foot(canvas):
+    prose(canvas)
+    canvas.drawImage(picture(), 60, 72, 400, 80)
+
+
 def bars(canvas):
     prose(canvas, 5)
     for n, height in enumerate((60, 140, 90)):
@@ -376,7 +381,9 @@ def in_a_form_object(canvas):
     canvas.doForm("figure")
 
 
-@pytest.mark.parametrize("draw", [scan, pasted, bars, curve, pie, drawn_tick, in_a_form_object])
+@pytest.mark.parametrize(
+    "draw", [scan, pasted, pasted_at_the_foot, bars, curve, pie, drawn_tick, in_a_form_object]
+)
 def test_a_scan_or_a_figure_needs_a_picture(draw):
     assert pictured(drawn(prose, draw)) == [False, True]
 
@@ -456,3 +463,29 @@ def test_text_that_is_drawn_twice_to_look_bold_is_read_once():
 def test_text_at_an_infinite_place_leaves_the_rest_readable():
     beyond = "1000000000 0 0 1000000000 0 0 cm " * 5 + shown("far", 5, 5)
     assert "Total due" in read_pages(written(shown("Total due", 50, 500) + beyond), 1)[0].text
+
+
+def test_years_above_a_right_to_left_table_are_in_the_order_of_its_columns():
+    lines = ["2014    2013", *[""] * 4, " 2.6     3.2    " + "בינוי"[::-1]]
+    assert text_of(glyphs(*lines)).splitlines() == ["2013 | 2014", "בינוי | 3.2 | 2.6"]
+
+
+def test_columns_stay_apart_when_a_table_above_them_is_drawn_in_between():
+    lines = [f"This is line {n} of the text" for n in range(20)]
+    left, right = (
+        "".join(shown(line, x, 500 - 15 * n) for n, line in enumerate(half))
+        for x, half in ((50, lines[:10]), (300, lines[10:]))
+    )
+    table = "".join(
+        shown(cell, 50 + 120 * x, 700 - 15 * y)
+        for y, row in enumerate(STATEMENT)
+        for x, cell in enumerate(row)
+    )
+    text = text_of(written(left + table + right))
+    assert cells(text) == STATEMENT and text.splitlines()[4:] == lines
+
+
+def test_a_centred_cell_of_two_lines_stays_one_cell_in_the_first_column():
+    rows = [["Matters\nreceived", "426", "365"], ["Cases", "217", "197"]]
+    table = Table(rows, style=[("VALIGN", (0, 0), (-1, -1), "MIDDLE")])
+    assert cells(text_of(built(table))) == [["Matters received", "426", "365"], rows[1]]

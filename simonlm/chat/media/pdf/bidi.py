@@ -54,8 +54,9 @@ def has_right_to_left(text: str) -> bool:
     return not text.isascii() and bool(RIGHT_TO_LEFT.search(text))
 
 
-def is_right_to_left(text: str) -> bool:
-    return len(RIGHT_TO_LEFT.findall(text)) > len(LEFT_TO_RIGHT.findall(text))
+def is_right_to_left(text: str, default: bool = False) -> bool:
+    turned, others = len(RIGHT_TO_LEFT.findall(text)), len(LEFT_TO_RIGHT.findall(text))
+    return default if turned == others else turned > others
 
 
 def in_reading_order(line: str, is_page_right_to_left: bool) -> str:
@@ -73,9 +74,10 @@ def in_reading_order(line: str, is_page_right_to_left: bool) -> str:
 def _turned(text: str) -> str:
     pieces = UNTURNED.findall(text)[::-1]
     # Some producers name a bracket by its shape and some by its meaning, so see which fits.
-    first = next((index for index, each in enumerate(pieces) if BRACKET.fullmatch(each)), None)
-    if first is not None:
-        opens = first == 0 or pieces[first - 1].isspace()
-        if opens != (pieces[first] in "(["):
+    brackets = [index for index, each in enumerate(pieces) if BRACKET.fullmatch(each)]
+    if brackets:
+        first = brackets[0]
+        should_open = len(brackets) % 2 == 0 or first == 0 or pieces[first - 1].isspace()
+        if should_open != (pieces[first] in "(["):
             pieces = [each.translate(MIRRORED) if len(each) == 1 else each for each in pieces]
     return "".join(pieces)

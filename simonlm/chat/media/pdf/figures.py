@@ -14,11 +14,10 @@ from simonlm.chat.media.pdf.batches import Floats, outputs, results
 from simonlm.chat.media.pdf.geometry import BOTTOM, LEFT, RIGHT, TOP, turned, union
 from simonlm.chat.media.pdf.spans import Text
 
-# Areas are fractions of the page's, and lengths are in points.
+# Areas and lengths are fractions of the page's, unless they are named as points.
 MIN_FIGURE_AREA = 0.01
-MAX_LOGO_AREA = 0.04
-MARGIN = 0.15
-"""The header and the footer each take this fraction of the page's height."""
+MAX_LOGO_WIDTH, MAX_LOGO_HEIGHT = 0.4, 0.15
+MARGIN = 0.12
 MIN_TEXT_ON_BACKGROUND = 0.06
 """Text covers this fraction of a background, and less of a stamped scan or a labelled picture."""
 MAX_RULE_POINTS = 3
@@ -108,19 +107,13 @@ class _Sheet:
         return (np.maximum(sides, 0) / np.maximum(high - low, 1)).prod(axis=-1)
 
     def is_logo(self, boxes: Floats) -> Any:
-        """In a side margin, or small and in the header or the footer. Under text, it is smaller."""
-        margin = MARGIN * (self._box[TOP] - self._box[BOTTOM])
-        middles = (boxes[:, BOTTOM] + boxes[:, TOP]) / 2
-        in_header = middles > self._box[TOP] - margin
-        in_footer = middles < self._box[BOTTOM] + margin
-        is_outermost = (boxes[:, TOP] > self._text[:, BOTTOM].max()) | in_footer
-        areas = self.areas(boxes)
-        is_small = np.where(is_outermost, areas < 2 * MAX_LOGO_AREA, areas < MAX_LOGO_AREA / 2)
-        margin = MARGIN / 2 * (self._box[RIGHT] - self._box[LEFT])
-        at_side = (boxes[:, RIGHT] < self._box[LEFT] + margin) | (
-            boxes[:, LEFT] > self._box[RIGHT] - margin
-        )
-        return ((in_header | in_footer) & is_small) | at_side
+        """Whether each box is within a margin, or is small and heads the page."""
+        size = np.maximum(self._box[2:] - self._box[:2], 1)
+        left, bottom, right, top = ((boxes - np.tile(self._box[:2], 2)) / np.tile(size, 2)).T
+        in_margin = (bottom > 1 - MARGIN) | (top < MARGIN) | (left > 1 - MARGIN) | (right < MARGIN)
+        is_first = (boxes[:, TOP] > self._text[:, BOTTOM].max()) & (top > 1 - 2 * MARGIN)
+        is_small = (right - left < MAX_LOGO_WIDTH) & (top - bottom < MAX_LOGO_HEIGHT)
+        return in_margin | (is_first & is_small)
 
     def text_cover(self, box: Floats) -> float:
         """The fraction of the box that text covers, not counting text near its edges."""

@@ -4,7 +4,9 @@ Producers draw columns of text in the order they are read in. They draw a table'
 values and a footer in any order, so within a column only a span's place counts.
 """
 
+import math
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
@@ -67,17 +69,24 @@ def _take_upright_headings(text: Text) -> list[Span]:
 def _columns(spans: list[Span]) -> list[list[Row]]:
     """Each column of text, as its lines in the order drawn."""
     columns: list[list[Row]] = [[]]
-    column = columns[0]
-    searches = 0
+    column, searches, lowest = columns[0], 0, math.inf
     for block in _blocks(spans):
         first = block[0][0]
-        rise = (first.baseline - column[-1][0].baseline) / first.size if column else 0
-        if rise > MIN_COLUMN_LINES - 1 and (searches := searches + 1) <= MAX_SEARCHES:
-            if len(columns) > 1 and rise > NEAR_EMS:
-                column = columns[-1] if _is_beside(block, columns[-1]) else _nearest(columns, first)
-            if _is_beside(block, column):
+        may_be_column = len(block) > 1 or len(first.text) >= MIN_PROSE_LINE
+        is_high = first.baseline - lowest > (MIN_COLUMN_LINES - 1) * first.size
+        if is_high and (searches := searches + 1) <= MAX_SEARCHES:
+            start = _start_beside(block, column) if may_be_column else None
+            is_far = abs(first.baseline - column[-1][0].baseline) > NEAR_EMS * first.size
+            if start is None and is_far and (nearest := _nearest(columns, first)) is not column:
+                column = nearest
+                start = _start_beside(block, column)
+                lowest = min(line[0].baseline for line in column)
+            if start is not None:
+                column += block[:start]
                 columns.append(column := [])
+                block, lowest = block[start:], math.inf
         column += block
+        lowest = min(lowest, block[-1][0].baseline)
     return columns
 
 
@@ -97,28 +106,45 @@ def _blocks(spans: list[Span]) -> Iterator[list[Row]]:
         yield block
 
 
-def _is_beside(block: list[Row], column: list[Row]) -> bool:
-    """Whether the block starts a new column of text, and isn't more cells for the same rows."""
-    if len(block) < 2 and len(block[0][0].text) < MIN_PROSE_LINE:
-        return False
-    top = block[0][0].baseline + block[0][0].size
-    old = [line for line in column if line[0].baseline < top]
-    if len(old) < MIN_COLUMN_LINES:
-        return False
-    bottom = min(line[0].baseline for line in old) - block[0][0].size / 2
-    new = [line for line in block if line[0].baseline > bottom]
-    if len(new) < 2 and len(old) < TALL_COLUMN_LINES:
-        return False
+def _start_beside(block: list[Row], column: list[Row]) -> int | None:
+    """Where the block starts a new column of text. None if it is more cells for the same rows."""
+    size = block[0][0].size
+    below = [line for line in column if line[0].baseline < block[0][0].baseline + size]
+    old, new = _level_with(block, below, size), _level_with(below, block, size)
+    is_tall = len(below) >= TALL_COLUMN_LINES
+    if not (old and new and len(below) >= MIN_COLUMN_LINES and (len(new) > 1 or is_tall)):
+        return None
     (old_left, old_right), (new_left, new_right) = _extent(old), _extent(new)
     if min(old_right, new_right) > max(old_left, new_left):
-        return False
-    if _is_prose(old) and _is_prose(new):
-        return True
-    # A sidebar has short lines too, but they aren't level with those beside it.
-    if min(len(old), len(new)) < TALL_COLUMN_LINES or _is_figures(old) or _is_figures(new):
-        return False
-    levels = {round(line[0].baseline) + near for line in old for near in range(-2, 3)}
-    return sum(round(line[0].baseline) in levels for line in new) < 0.7 * min(len(old), len(new))
+        return None
+    fewer = min(len(old), len(new))
+    # A sidebar has short lines too, but unlike a table's they don't share their baselines.
+    is_offset = len(_level_with(old, new, size / 5)) < 0.7 * fewer
+    is_sidebar = fewer >= TALL_COLUMN_LINES and not (_is_figures(old) or _is_figures(new))
+    is_inset = fewer >= MIN_COLUMN_LINES and (_runs_on(old) or _runs_on(new))
+    if not ((_is_prose(old) and _is_prose(new)) or (is_offset and (is_sidebar or is_inset))):
+        return None
+    # The block may begin with the end of something wider, above the columns.
+    start = next(index for index, line in enumerate(block) if line is new[0])
+    while start and abs(block[start - 1][0].left - new_left) < NEAR_EMS * size:
+        start -= 1
+    return start
+
+
+def _level_with(others: list[Row], lines: list[Row], reach: float) -> list[Row]:
+    """Those of the lines whose baseline is this near to one of the others'."""
+    levels = sorted(line[0].baseline for line in others)
+    return [
+        line
+        for line in lines
+        if bisect(levels, line[0].baseline - reach) < bisect(levels, line[0].baseline + reach)
+    ]
+
+
+def _runs_on(lines: list[Row]) -> bool:
+    """Whether the lines are a paragraph, most of whose lines begin in the middle of a sentence."""
+    in_sentence = sum(line[0].text[0].islower() for line in lines)
+    return len(lines) >= TALL_COLUMN_LINES and in_sentence > len(lines) / 2 and _is_prose(lines)
 
 
 def _is_figures(lines: list[Row]) -> bool:

@@ -28,9 +28,9 @@ MAX_SKEW_DEGREES = 5
 NEARBY_WORDS = 15
 MAX_SCRIPT_SCALE = 0.9
 """A superscript or a subscript is smaller than this, relative to its line."""
-SCRIPT_CHARACTERS = "0123456789+-−=(),"
-SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾,")
-SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎,")
+SCRIPT_CHARACTERS = "0123456789+-−–=(),"
+SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾,")
+SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎,")
 NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
 STRAY_VOWEL_SIGN = re.compile(r" [\u093f\u09bf\u09c7\u0a3f\u0abf\u0b47\u0bc6-\u0bc8\u0d46-\u0d48]")
 """These Indic vowels are drawn before their consonant, and never come first in true text."""
@@ -171,10 +171,10 @@ def _joined(string: str, *columns: Any) -> list[Span]:
             continue
         span = spans[-1]
         is_next = _continues(span, run)
-        offset = _script_offset(run, span) if is_next else 0
+        offset = script_offset(run, span) if is_next else 0
         if script and offset * rise <= 0:
-            span.text, script = span.text + _marked(script, rise), ""
-        if not is_next or (is_tight_gap and not offset):
+            span.text, script = span.text + marked(script, rise), ""
+        if not is_next or (is_tight_gap and not (offset or script_offset(span, run))):
             spans.append(run)
             continue
         if " " in between or (between and left - span.right > SPACE_EMS * max(size, span.size)):
@@ -182,14 +182,14 @@ def _joined(string: str, *columns: Any) -> list[Span]:
         if offset:
             script, rise = script + text, offset
         else:
-            if leading_offset := _script_offset(span, run):
-                span.text = _marked(span.text, leading_offset)
+            if leading_offset := script_offset(span, run):
+                span.text = marked(span.text, leading_offset)
             if span.size < MAX_SCRIPT_SCALE * size or _is_drop_cap(span, run):
                 span.baseline, span.size = baseline, size
             span.text += text
         span.right = max(span.right, right)
     if script:
-        spans[-1].text += _marked(script, rise)
+        spans[-1].text += marked(script, rise)
     return spans
 
 
@@ -205,7 +205,7 @@ def _continues(span: Span, run: Span) -> bool:
     return shift < (MAX_SCRIPT_SHIFT_EMS if is_smaller else SAME_LINE_EMS)
 
 
-def _script_offset(part: Span, line: Span) -> float:
+def script_offset(part: Span, line: Span) -> float:
     """How far a superscript is above its line, or a subscript below. Zero for other text."""
     if not 0.4 * line.size < part.size < MAX_SCRIPT_SCALE * line.size or _is_drop_cap(line, part):
         return 0
@@ -217,7 +217,7 @@ def _is_drop_cap(span: Span, run: Span) -> bool:
     return len(span.text) == 1 and run.size < span.size / 2
 
 
-def _marked(script: str, rise: float) -> str:
+def marked(script: str, rise: float) -> str:
     """10⁶ and H₂O where Unicode has the characters, and otherwise x^(n+1) and x_(i)."""
     text = script.lstrip()
     space = script[: -len(text)]

@@ -6,12 +6,12 @@ Distances are in ems, that is, in multiples of the font's size.
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 
 from simonlm.chat.media.pdf import bidi
 from simonlm.chat.media.pdf.characters import SPACE_EMS
-from simonlm.chat.media.pdf.spans import WIDE_GAP_EMS, Span
+from simonlm.chat.media.pdf.spans import WIDE_GAP_EMS, Span, marked, script_offset
 
 Row = list[Span]
 """Spans on one baseline."""
@@ -26,8 +26,9 @@ NEARBY_EMS = 8
 MIN_PROSE_LINE = 20
 """A line of prose has this many characters on average, and a table's cell has fewer."""
 LEFT_EDGE = attrgetter("left")
-MAX_ROW_GAP_EMS = 4
+MAX_ROW_GAP_EMS = 6
 MAX_WRAPPED_LINES = 12
+MAX_LEADING_EMS = 2
 MAX_COLUMNS = 100
 LIST_MARKER = re.compile(r"[^\w\s$€£¥%#]|o|\[[x ]\]|\(?(\d{1,2}|[a-zA-Z]|[ivx]+)[.)]|\[\d+\]")
 CURRENCY = frozenset("$€£¥")
@@ -54,7 +55,10 @@ def lines_of(rows: list[Row]) -> list[str]:
             lines.append(group[0][0].text)
             continue
         table = _table(group) if len(group) > 1 else [[span.text for span in group[0]]]
-        if has_right_to_left and bidi.is_right_to_left("".join(map("".join, table))):
+        # A row of figures alone, such as years, follows the text around it.
+        if has_right_to_left and bidi.is_right_to_left(
+            "".join(map("".join, table)), is_right_to_left
+        ):
             table = [cells[::-1] for cells in table]
         for cells in table:
             line = " | ".join([cell.replace("|", r"\|") for cell in cells])
@@ -67,7 +71,7 @@ def _is_justified(row: Row, margins: set[int]) -> bool:
     if margins.isdisjoint(range(round(row[-1].right) - 1, round(row[-1].right) + 2)):
         return False
     gaps = [after.left - before.right for before, after in pairwise(row)]
-    return max(gaps) - min(gaps) < row[0].size / 4 and max(gaps) < 4 * row[0].size
+    return max(gaps) - min(gaps) < row[0].size / 4 and max(gaps) < len(row) * row[-1].size
 
 
 def _cells(rows: list[Row], index: int, margins: set[int]) -> Row:
@@ -76,9 +80,9 @@ def _cells(rows: list[Row], index: int, margins: set[int]) -> Row:
     cells, is_justified = [row[0]], _is_justified(row, margins)
     for span in row[1:]:
         last = cells[-1]
-        if span.text == last.text and span.left - last.left < span.size / 10:
+        if abs(span.right - last.right) < span.size / 10 and last.text.endswith(span.text):
             continue  # Drawing a text twice makes it bold.
-        gap = (span.left - last.right) / span.size
+        gap = (span.left - last.right) / (span.size if span.size > last.size else last.size)
         if gap > MAX_INDENT_EMS and last.text not in CURRENCY:
             is_cell = not is_justified
         elif is_justified or gap < SPACE_EMS or _is_prefix(cells, span):
@@ -89,8 +93,12 @@ def _cells(rows: list[Row], index: int, margins: set[int]) -> Row:
             cells.append(span)
         else:
             space = "" if -0.5 < gap < SPACE_EMS and min(span.order, last.order) >= 0 else " "
-            text, right = last.text + space + span.text, max(last.right, span.right)
-            cells[-1] = Span(text, last.left, right, last.baseline, span.size, last.order)
+            offset = script_offset(span, last) if gap < SPACE_EMS else 0
+            added = marked(span.text, offset) if offset else span.text
+            text, right = last.text + space + added, max(last.right, span.right)
+            cells[-1] = Span(
+                text, last.left, right, last.baseline, max(last.size, span.size), last.order
+            )
     return cells
 
 
@@ -109,7 +117,7 @@ def _is_gutter(rows: list[Row], index: int, left: float, right: float) -> bool:
         if other is not row and abs(other[0].baseline - row[0].baseline) < NEARBY_EMS * row[0].size:
             after = bisect_right(other, left, key=LEFT_EDGE)
             if after and other[after - 1].right > right:
-                votes -= 2
+                votes -= 1 if is_wide else 2
             elif 0 < after < len(other):
                 votes += 2 if is_wide or len(other) == len(row) > 2 else 1
     return votes >= 2
@@ -120,7 +128,7 @@ def _groups(rows: list[Row]) -> Iterator[list[Row]]:
     start = 0
     while start < len(rows):
         last = start  # The last row that has several cells.
-        if len(rows[start]) > 1:
+        if len(rows[start]) > 1 or _wraps_into_next(rows, start):
             for index in range(start + 1, len(rows)):
                 span, above = rows[index][0], rows[index - 1][0]
                 if above.baseline - span.baseline > MAX_ROW_GAP_EMS * span.size:
@@ -140,8 +148,19 @@ def _crosses(span: Span, row: Row) -> bool:
     return sum(span.left < cell.right and cell.left < span.right for cell in row) > 1
 
 
+def _wraps_into_next(rows: list[Row], index: int) -> bool:
+    below = rows[index + 1] if index + 1 < len(rows) else []
+    return len(below) > 1 and _overlap(rows[index][0], below[0])
+
+
 def _is_wrapped(row: Row, below: Row) -> bool:
-    return len(below) == 1 and row[0].order < below[0].order < row[-1].order
+    is_drawn_within = row[0].order < below[0].order < row[-1].order
+    return len(below) == 1 and (is_drawn_within or _overlap(row[0], below[0]))
+
+
+def _overlap(above: Span, below: Span) -> bool:
+    """Lines overlap where a cell of one line is centred beside a cell of two."""
+    return above.baseline - below.baseline < 0.8 * below.size
 
 
 def _table(rows: list[Row]) -> list[list[str]]:
@@ -155,12 +174,15 @@ def _table(rows: list[Row]) -> list[list[str]]:
         placed.append(cells)
         for span in row:
             column = bisect_right(rights, span.left, hi=len(rights) - 1)
-            cells.setdefault(column, []).append(span)
             if span.right > rights[column] and bisect_left(lefts, span.right) == column + 2:
                 bridged.add(column)
+                if NUMBER.fullmatch(span.text):  # An amount is set to the right.
+                    column += 1
+            cells.setdefault(column, []).append(span)
+    placed = list(_unwrapped(placed))
     numbers = _column_numbers(placed, lefts, rights, bridged)
     table = []
-    for cells in _unwrapped(placed):
+    for cells in placed:
         texts = [""] * (numbers[-1] + 1)
         for column, spans in cells.items():
             number = numbers[column]
@@ -241,22 +263,29 @@ def _is_number(spans: list[Span]) -> bool:
 
 
 def _unwrapped(rows: list[Cells]) -> Iterator[Cells]:
-    """Join the lines of a row whose cells wrap. They are drawn among each other, cell by cell."""
+    """Join the lines of a row whose cells wrap. They are drawn among each other, or overlap."""
     orders = [[span.order for spans in cells.values() for span in spans] for cells in rows]
-    firsts = [min(each) for each in orders]
-    for index in range(len(rows) - 2, -1, -1):
-        firsts[index] = min(firsts[index], firsts[index + 1])
-    start, latest = 0, -1
-    for end, own in enumerate(orders, 1):
-        latest = max(latest, *own)
-        if end == len(rows) or latest < firsts[end]:
-            joined = _one_row(rows[start:end]) if 1 < end - start <= MAX_WRAPPED_LINES else None
-            yield from [joined] if joined else rows[start:end]
-            start = end
+    latest = list(accumulate(map(max, orders), max))
+    earliest = list(accumulate(map(min, reversed(orders)), min))[::-1]
+    firsts = [next(iter(cells.values()))[0] for cells in rows]
+    apart = [end for end in range(1, len(rows)) if not _overlap(firsts[end - 1], firsts[end])]
+    drawn_apart = [end for end in apart if latest[end - 1] < earliest[end]]
+    for start, end in pairwise([0, *drawn_apart, len(rows)]):
+        if joined := _one_row(rows[start:end]):
+            yield joined
+            continue
+        inner = apart[bisect_right(apart, start) : bisect_left(apart, end)]
+        for first, last in pairwise([start, *inner, end]):
+            joined = _one_row(rows[first:last])
+            yield from [joined] if joined else rows[first:last]
 
 
 def _one_row(lines: list[Cells]) -> Cells | None:
     """None if the lines are rows in their own right, in a table that is drawn column by column."""
+    if len(lines) == 1:
+        return lines[0]
+    if len(lines) > MAX_WRAPPED_LINES:
+        return None
     cells: Cells = {}
     for line in lines:
         for column, spans in line.items():
@@ -265,5 +294,10 @@ def _one_row(lines: list[Cells]) -> Cells | None:
     if not single or any(abs(a.baseline - b.baseline) > a.size / 2 for a, b in pairwise(single)):
         return None
     if any(sum(bool(NUMBER.fullmatch(s.text)) for s in spans) > 1 for spans in cells.values()):
+        return None
+    pairs = (pair for spans in cells.values() for pair in pairwise(spans))
+    if any(
+        above.baseline - below.baseline > MAX_LEADING_EMS * below.size for above, below in pairs
+    ):
         return None
     return cells
