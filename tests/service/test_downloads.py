@@ -47,6 +47,14 @@ def test_a_repository_without_an_mmproj_needs_only_its_weights(site):
     assert site.card(name)["needs"] == {"weights": len(site.weights)}
 
 
+def test_the_size_of_a_model_to_convert_counts_its_tokenizer_and_no_other_file(site):
+    name = site.add()
+    wanted = {"config.json": b"{}", "tokenizer.json": b"t" * 70, "model.safetensors": b"w" * 900}
+    site.hub.repositories[f"acme/{name}"] = {**wanted, "model.onnx": b"o" * 5000}
+    site.post("page/download-size", name)
+    assert site.card(name)["needs"] == {"weights": 972}
+
+
 def test_an_mmproj_has_progress_and_cancelling_it_leaves_the_model_loaded(site):
     site.post("models/load", name := site.add(sees=True))
     site.wait_for(name, "loaded")
