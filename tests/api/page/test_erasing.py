@@ -41,8 +41,10 @@ def test_a_closed_tabs_journal_neither_keeps_nor_restores_an_erased_reply(tab, v
     model.begin("The secret")
     other.send("Tell me")
     expect(other.texts.last).to_have_text("The secret")
-    other.close(run_before_unload=True)
+    # A tab that Playwright closes in Firefox doesn't always get to leave its journal.
+    other.evaluate("dispatchEvent(new Event('pagehide'))")
     journals = tab.wait_for_function(f"() => {JOURNALS}.length && {JOURNALS}").json_value()
+    other.close()
     assert "The secret" in str(journals)
     erase(tab, "Tell me")
     tab.wait_for_function(f"() => !{JOURNALS}.length")
