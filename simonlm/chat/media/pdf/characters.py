@@ -40,6 +40,7 @@ IS_ODD = np.zeros(0xE001, bool)
 """Which code points may not be what they seem. The last entry stands for all above it."""
 IS_ODD[[*range(SPACE), *range(0x7F, 0xA1), 0xAD, -1]] = True
 IS_ODD[[NEWLINE, RETURN]] = False
+IS_SMALL = np.array([chr(code).islower() for code in range(0x590)] + [False])
 IN_WORDS = np.array([chr(code).isalpha() for code in range(0x590)] + [False])
 """Which code points are letters of the Latin, Greek, Cyrillic or Armenian alphabets."""
 HIGH_SURROGATE, LOW_SURROGATE = 0xD800 >> 10, 0xDC00 >> 10
@@ -88,6 +89,11 @@ class Characters:
 
     def text(self) -> str:
         return self.codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+    def possible_gaps(self) -> Integers:
+        """The spaces that may part two cells. One between small letters is in a sentence."""
+        is_small = IS_SMALL.take(self.codes, mode="clip")
+        return ((self.codes[1:-1] == SPACE) & ~(is_small[:-2] & is_small[2:])).nonzero()[0] + 1
 
     def results(self, function: Any, indices: Iterable[int]) -> list[Any]:
         return batches.results(function, repeat(self._handle), indices)
@@ -211,7 +217,7 @@ class Characters:
 
     def _gaps(self) -> Any:
         is_gap = np.zeros(self._count, bool)
-        spaces = (self.codes[1:-1] == SPACE).nonzero()[0] + 1
+        spaces = self.possible_gaps()
         generated = self.results(raw.FPDFText_IsGenerated, spaces.tolist())
         if not any(generated):
             return is_gap

@@ -123,18 +123,16 @@ def _tight_gaps(characters: Characters, visible: Integers) -> Any:
 
     That says little amid text that draws no spaces at all, as TeX's doesn't, except between digits.
     """
-    is_tight_gap = np.zeros(len(visible), bool)
+    follows_gap = np.zeros(len(characters.codes), bool)
     if characters.is_gap.any():
-        words = (characters.codes[visible[1:] - 1] == SPACE).nonzero()[0] + 1
-        is_gap = characters.is_gap[visible[words] - 1]
-        window = np.ones(2 * NEARBY_WORDS + 1)
-        spaces_nearby = np.convolve(np.append(~is_gap, 0), window)[NEARBY_WORDS : -NEARBY_WORDS - 1]
-        sides = characters.codes[visible[[words - 1, words]]]
+        spaces = characters.possible_gaps()
+        is_gap, window = characters.is_gap[spaces], np.ones(2 * NEARBY_WORDS + 1)
+        drawn_nearby = np.convolve(np.append(~is_gap, 0), window)[NEARBY_WORDS : -NEARBY_WORDS - 1]
+        sides = characters.codes[[spaces - 1, spaces + 1]]
         amid_digits = ((sides >= ord("0")) & (sides <= ord("9"))).all(axis=0)
-        is_tight_gap[words] = is_gap & (
-            (spaces_nearby > 0) | amid_digits | (len(words) < len(window))
-        )
-    return is_tight_gap
+        is_short = len(spaces) < len(window)
+        follows_gap[spaces + 1] = is_gap & ((drawn_nearby > 0) | amid_digits | is_short)
+    return follows_gap[visible]
 
 
 def _directions(
@@ -166,7 +164,7 @@ def _joined(string: str, *columns: Any) -> list[Span]:
         if "\n" in text:  # PDFium sees a new line where there is none.
             text = " ".join(text.split())
         run = Span(text, left, right, baseline, size, start)
-        if not spans:
+        if not spans or (not script and left - spans[-1].right > size + spans[-1].size):
             spans.append(run)
             continue
         span = spans[-1]

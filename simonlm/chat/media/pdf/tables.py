@@ -270,6 +270,9 @@ def _unwrapped(rows: list[Cells]) -> Iterator[Cells]:
     firsts = [next(iter(cells.values()))[0] for cells in rows]
     apart = [end for end in range(1, len(rows)) if not _overlap(firsts[end - 1], firsts[end])]
     drawn_apart = [end for end in apart if latest[end - 1] < earliest[end]]
+    if len(drawn_apart) == len(rows) - 1:
+        yield from rows
+        return
     for start, end in pairwise([0, *drawn_apart, len(rows)]):
         if joined := _one_row(rows[start:end]):
             yield joined
