@@ -10,6 +10,7 @@ from bench import (
     kernels,
     mask,
     parity,
+    pdf,
     retrieval,
     routing,
     shortcuts,
@@ -41,6 +42,7 @@ SUITES = {
     "retrieval": lambda rounds: retrieval.run(
         models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
     ),
+    "pdf": pdf.run,
     "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM_F16), rounds),
     "routing": lambda rounds: routing.run(
         *map(models.gguf, (models.SMOLLM2, models.SMOLLM3, models.MULTILINGUAL_MINILM)), rounds
