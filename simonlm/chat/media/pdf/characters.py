@@ -93,7 +93,7 @@ class Characters:
     def possible_gaps(self) -> Integers:
         """The spaces that may part two cells. One between small letters is in a sentence."""
         is_small = IS_SMALL.take(self.codes, mode="clip")
-        return ((self.codes[1:-1] == SPACE) & ~(is_small[:-2] & is_small[2:])).nonzero()[0] + 1
+        return np.flatnonzero((self.codes[1:-1] == SPACE) & ~(is_small[:-2] & is_small[2:])) + 1
 
     def results(self, function: Any, indices: Iterable[int]) -> list[Any]:
         return batches.results(function, repeat(self._handle), indices)
