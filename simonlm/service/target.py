@@ -114,8 +114,10 @@ class Target(ABC):
                 raise BadRequest("this server keeps no files; send the content, as base64")
             is_fetched = attachment.kind == "file" and not attachment.url.startswith("data:")
             if attachment.kind not in ("image", "pdf") and not is_fetched:
-                what = "this type of file" if attachment.kind == "file" else attachment.kind
-                raise BadRequest(f"{self.name} can't read {what}; send a document or an image")
+                problem = f"{self.name} can't read {attachment.kind}"
+                if attachment.kind == "file":
+                    problem = "it is no type of file that we read"
+                raise BadRequest(f"{problem}; send text, an image, a PDF or an office file")
             return [attachment]
 
         request = await asyncio.to_thread(replace_attachments, request, check)

@@ -165,4 +165,4 @@ def test_every_dialect_gives_the_model_the_same_file(server, data, label):
 def test_a_file_of_no_known_kind_is_refused_by_its_name(server):
     response = server.post(messages=user([file_part(package({"a": "b"}), "all.zip", "text/plain")]))
     assert response.status_code == 400
-    assert "`all.zip`: tiny can't read this type of file" in response.json()["error"]["message"]
+    assert "`all.zip`: it is no type of file that we read" in response.json()["error"]["message"]

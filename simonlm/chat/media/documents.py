@@ -9,7 +9,11 @@ from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
 from simonlm.errors import BadRequest
 
 CLOSING_TAG = re.compile(r"<(?=/(page|document)>)", re.IGNORECASE)
-UNREAD_PAGE = "(This page is a picture, which this model can't read.)"
+UNREAD_PAGE = "(Some or all of this page is a picture, which isn't shown.)"
+SCRIPT_CHARACTERS = "0123456789+-−–=(),"
+SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾,")
+SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎,")
+NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
 
 
 def read_in(sandbox: Sandbox, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -19,12 +23,15 @@ def read_in(sandbox: Sandbox, work: Callable[..., Any], *arguments: Any) -> Any:
         raise BadRequest(f"the file {error} to read; send a smaller one") from None
 
 
-def superscript(text: str) -> str:
-    return f"^({text})"
-
-
-def subscript(text: str) -> str:
-    return f"_({text})"
+def marked(script: str, rise: float) -> str:
+    """10⁶ and H₂O where Unicode has the characters, and otherwise x^(n+1) and x_(i)."""
+    text = script.lstrip()
+    space = script[: -len(text)]
+    if not text.strip(SCRIPT_CHARACTERS):
+        return space + text.translate(SUPERSCRIPTS if rise > 0 else SUBSCRIPTS)
+    if NEEDS_NO_MARK.fullmatch(text):
+        return script
+    return f"{space}^({text})" if rise > 0 else f"{space}_({text})"
 
 
 def quoted_pages(name: str, pages: Sequence[tuple[str, object]]) -> Iterator[str | int]:

@@ -15,12 +15,12 @@ from typing import Any
 import anydoc
 from lxml import etree
 
-from simonlm.chat.media.documents import subscript, superscript
+from simonlm.chat.media.documents import marked
 from simonlm.errors import BadRequest
 
 MAX_UNPACKED_BYTES = 2**28
 MAX_CHARACTERS = 2**24
-MARKS = {"superscript": superscript, "subscript": subscript, "sup": superscript, "sub": subscript}
+RISES = {"superscript": 1, "super": 1, "sup": 1, "subscript": -1, "sub": -1}
 HAS_SCRIPTS = re.compile(rb'vertAlign|baseline="-?[1-9]|text-position|<su[bp][ >]')
 RTF_SCRIPT = re.compile(
     rb"(\\(super|sub)\b(?:\s|\\(?!u\d|nosupersub|plain)[a-z]+-?\d*)*+)([^\\{}]+)"
@@ -113,8 +113,8 @@ def _parsed(part: bytes) -> Any:
 
 def _mark_scripts(root: Any) -> None:
     for element, position in _scripts(root):
-        if position in MARKS and element is not None and (element.text or "").strip():
-            element.text = MARKS[position](element.text)
+        if position in RISES and element is not None and (element.text or "").strip():
+            element.text = marked(element.text, RISES[position])
 
 
 def _scripts(root: Any) -> Iterator[tuple[Any, str]]:
@@ -162,4 +162,6 @@ def _margins(root: Any) -> Iterator[str]:
 def _marked_rtf(match: re.Match[bytes]) -> bytes:
     if not match[3].strip():
         return match[0]
-    return match[1] + (b"^(" if match[2] == b"super" else b"_(") + match[3] + b")"
+    text = marked(match[3].decode("latin-1"), RISES[match[2].decode()])
+    escaped = "".join(c if ord(c) < 256 else rf"{{\uc0\u{ord(c)}}}" for c in text)
+    return match[1] + escaped.encode("latin-1")

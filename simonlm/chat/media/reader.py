@@ -22,6 +22,10 @@ from simonlm.request import Attachment, ChatRequest
 from simonlm.settings import LimitSettings
 
 DEFAULT_IMAGE_TOKENS = 1024
+CHARACTERS_PER_TOKEN = 3
+"""A cautious estimate, since a document's text isn't tokenised yet when its pictures are chosen."""
+DOCUMENTS_SHARE = 0.75
+"""The rest of the context is for the conversation and the reply."""
 MAX_CACHED_CHARACTERS = 2**25
 MAX_PROMPT_CHARACTERS = 2**25
 """The limit on all of a request's PDFs together. A small file can hold a great deal of text."""
@@ -67,6 +71,7 @@ class MediaReader:
     ) -> None:
         self._name, self._config, self._limits = name, config, config.limits
         self._run, self._escaper = partial(read_in, sandbox), escaper
+        self._n_ctx = n_ctx
         self._max_tokens = min(config.image_max_tokens or DEFAULT_IMAGE_TOKENS, n_ctx // 2)
         # A conversation sends its files again with every turn, so what they hold is remembered.
         self._inspected = LRUCache[object, Any](MAX_CACHED_CHARACTERS, lambda v: 100 + len(repr(v)))
@@ -157,13 +162,23 @@ class MediaReader:
             draw = partial(self._run, pdf.page_pixels, data, part)
             picture = _Picture(f"{digest} page {part}", pages[part].size, draw)
             try:
-                yield self._add_image(progress, self._projector(), picture, attachment)
+                projector = self._projector()
+                if pages[part].text:
+                    self._check_room(progress)
+                yield self._add_image(progress, projector, picture, attachment)
             except BadRequest as error:
                 unread.append(part)
                 reason = str(error)
                 yield UNREAD_PAGE
         if unread:
             progress.warnings.append(unread_pages_warning(attachment.label, unread, reason))
+
+    def _check_room(self, progress: _Progress) -> None:
+        """A long report's figures must not overflow a context that its text would fit."""
+        used = sum(len(image.tokens) for image in progress.images)
+        used += progress.characters // CHARACTERS_PER_TOKEN
+        if used + self._max_tokens > DOCUMENTS_SHARE * self._n_ctx:
+            raise BadRequest(f"{self._name} has no room left; send fewer pages or raise n_ctx")
 
     def _projector(self) -> Projector:
         try:

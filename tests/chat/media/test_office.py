@@ -11,7 +11,7 @@ from tests.support.office import docx, epub, odt, package, pptx, rtf, xlsx
 def test_a_cell_stays_in_its_column_and_a_power_stays_a_power(make):
     text, warnings = office.read_document(make())
     assert "| Rent | 500 |  |\n| Pay |  | 500 |" in text
-    assert "10^(6)" in text and not warnings
+    assert "10⁶" in text and not warnings
 
 
 @pytest.mark.parametrize("make", [docx, odt, rtf])

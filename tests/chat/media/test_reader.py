@@ -139,6 +139,19 @@ def test_a_stamped_scan_is_a_picture_and_a_forms_values_are_text(model):
     assert len(image_tokens(job)) == 2 * TILE and "Aberdeen" in shown(job, model)
 
 
+def test_a_reports_figures_are_shown_only_as_far_as_the_context_has_room(model):
+    canvas = Canvas(file := io.BytesIO(), pagesize=(200, 200))
+    for number in range(12):
+        canvas.drawImage(ImageReader(Image.new("L", (9, 9), number)), 20, 20, 150, 120)
+        canvas.drawString(10, 170, f"Figure {number}")
+        canvas.showPage()
+    canvas.save()
+    reply = prepare(seeing(model, 1500, 128), user([pdf_part(file.getvalue())]))
+    assert len(image_tokens(reply.job)) == 8 * 2 * TILE and "Figure 11" in shown(reply.job, model)
+    (warning,) = reply.request.warnings
+    assert "page 9, 10, 11, 12, and test has no room left" in warning
+
+
 def test_too_many_images_or_pages_are_refused_by_the_limits_name(model):
     chat = seeing(model, max_images=2, max_pdf_pages=2)
     with pytest.raises(BadRequest, match=r"content\[0\].*max_images"):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from pypdfium2 import raw
 
+from simonlm.chat.media.documents import marked
 from simonlm.chat.media.pdf.batches import Floats
 from simonlm.chat.media.pdf.characters import (
     SPACE,
@@ -28,10 +29,6 @@ MAX_SKEW_DEGREES = 5
 NEARBY_WORDS = 15
 MAX_SCRIPT_SCALE = 0.9
 """A superscript or a subscript is smaller than this, relative to its line."""
-SCRIPT_CHARACTERS = "0123456789+-−–=(),"
-SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾,")
-SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎,")
-NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
 STRAY_VOWEL_SIGN = re.compile(r" [\u093f\u09bf\u09c7\u0a3f\u0abf\u0b47\u0bc6-\u0bc8\u0d46-\u0d48]")
 """These Indic vowels are drawn before their consonant, and never come first in true text."""
 FIRST_IDEOGRAPHIC = 0x2E80
@@ -213,14 +210,3 @@ def script_offset(part: Span, line: Span) -> float:
 
 def _is_drop_cap(span: Span, run: Span) -> bool:
     return len(span.text) == 1 and run.size < span.size / 2
-
-
-def marked(script: str, rise: float) -> str:
-    """10⁶ and H₂O where Unicode has the characters, and otherwise x^(n+1) and x_(i)."""
-    text = script.lstrip()
-    space = script[: -len(text)]
-    if not text.strip(SCRIPT_CHARACTERS):
-        return space + text.translate(SUPERSCRIPTS if rise > 0 else SUBSCRIPTS)
-    if NEEDS_NO_MARK.fullmatch(text):
-        return script
-    return f"{space}^({text})" if rise > 0 else f"{space}_({text})"

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
+from simonlm.chat.media.documents import marked
 from simonlm.chat.media.pdf import bidi
 from simonlm.chat.media.pdf.characters import SPACE_EMS
-from simonlm.chat.media.pdf.spans import WIDE_GAP_EMS, Span, marked, script_offset
+from simonlm.chat.media.pdf.spans import WIDE_GAP_EMS, Span, script_offset
 
 Row = list[Span]
 """Spans on one baseline."""
