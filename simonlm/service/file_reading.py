@@ -5,6 +5,7 @@ because what becomes of them depends on the model that answers.
 """
 
 import asyncio
+import re
 from dataclasses import replace
 
 from simonlm.attachments import (
@@ -29,6 +30,7 @@ OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 """How a ZIP package, an older Office file and an RTF file begin."""
 PDF_SLACK_BYTES = 1024
 """PDF viewers accept this much junk before the header, and after the end mark."""
+PDF_END = re.compile(rb"startxref\s+\d+\s+%%EOF")
 UNKNOWN_TYPE = "application/octet-stream"
 
 sandbox = ProcessSandbox()
@@ -80,7 +82,7 @@ class _FileReader:
         if data.startswith(OFFICE_SIGNATURES):
             text = self._office_text(attachment, data)
             return replace(attachment, kind="file") if text is None else self._counted(text)
-        if b"%PDF-" in data[:PDF_SLACK_BYTES] and b"%%EOF" in data[-PDF_SLACK_BYTES:]:
+        if b"%PDF-" in data[:PDF_SLACK_BYTES] and PDF_END.search(data[-PDF_SLACK_BYTES:]):
             return with_media_type(attachment, "application/pdf")
         detected = detect(data)
         if _is_text(attachment, data, detected):
@@ -130,5 +132,6 @@ def _is_text(attachment: Attachment, data: bytes, detected: Detected) -> bool:
         return bool(data and detected.encoding)
     if detected.encoding:
         return True
-    may_be_text = b"\0" not in data or encoding_named(attachment.charset) is not None
+    # A crash leaves runs of NULs in a log, which then looks like no kind of file at all.
+    may_be_text = b"\0" not in data or attachment.url.startswith("data:text/")
     return may_be_text and detected.media_type == UNKNOWN_TYPE

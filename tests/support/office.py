@@ -26,14 +26,16 @@ def relationships(kind, target):
     return f'<Relationships xmlns="{space}"><Relationship {link}/></Relationships>'
 
 
-def docx(more=None):
+def docx(more=None, runs=""):
     space = f'xmlns:w="{OOXML}/wordprocessingml/2006/main"'
-    raised = '<w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>6</w:t></w:r>'
+    up = '<w:rPr><w:vertAlign w:val="superscript"/></w:rPr>'
+    raised = f"<w:r>{up}<w:t>6</w:t></w:r>"
     rows = table("<w:tr>@</w:tr>", "<w:tc><w:p><w:r><w:t>@</w:t></w:r></w:p></w:tc>")
-    body = f"<w:p><w:r><w:t>10</w:t></w:r>{raised}</w:p><w:tbl>{rows}</w:tbl>"
+    body = f"<w:p><w:r><w:t>10</w:t></w:r>{raised}{runs}</w:p><w:tbl>{rows}</w:tbl>"
     footer = "<w:p><w:r><w:t>IBAN 12</w:t><w:instrText>PAGE</w:instrText></w:r></w:p>"
     parts = {
         "word/document.xml": f"<w:document {space}><w:body>{body}</w:body></w:document>",
+        "word/styles.xml": f'<w:styles {space}><w:style w:styleId="up">{up}</w:style></w:styles>',
         "word/footer1.xml": f"<w:ftr {space}>{footer}</w:ftr>",
     }
     return package(parts | (more or {}))

@@ -13,6 +13,10 @@ UNREAD_PAGE = "(Some or all of this page is a picture, which isn't shown.)"
 SCRIPT_CHARACTERS = "0123456789+-−–=(),"
 SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾,")
 SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎,")
+WINGDINGS = dict(
+    zip("\uf06f\uf071\uf0a8\uf078\uf0fd\uf0fe\uf0fb\uf0fc\uf0a7\uf0d8", "☐☐☐☒☒☑✗✓••", strict=True)
+)
+"""Word writes its ticks and bullets as private-use characters."""
 NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
 
 
