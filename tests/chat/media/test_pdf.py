@@ -489,3 +489,78 @@ def test_a_centred_cell_of_two_lines_stays_one_cell_in_the_first_column():
     rows = [["Matters\nreceived", "426", "365"], ["Cases", "217", "197"]]
     table = Table(rows, style=[("VALIGN", (0, 0), (-1, -1), "MIDDLE")])
     assert cells(text_of(built(table))) == [["Matters received", "426", "365"], rows[1]]
+
+
+def statement_rows(canvas, rows, top, amounts_right=False):
+    for y, row in enumerate(rows):
+        for x, cell in enumerate(row):
+            if amounts_right and "." in cell:
+                canvas.drawRightString(150 + 120 * x, top - 15 * y, cell)
+            else:
+                canvas.drawString(50 + 120 * x, top - 15 * y, cell)
+
+
+@pytest.mark.parametrize("amounts_right", [False, True])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("interruption", ["note", "gap", "page"])
+def test_rows_keep_the_columns_of_the_table_that_they_continue(interruption, count, amounts_right):
+    credits = [["4 Mar", "Refund", "", "20.00"], ["5 Mar", "Interest", "", "1.25"]][:count]
+
+    def draw(canvas):
+        statement_rows(canvas, STATEMENT[:2], 700, amounts_right)
+        if interruption == "note":
+            canvas.drawString(50, 670, f"{SENTENCE}, and {SENTENCE}.")
+        elif interruption == "page":
+            canvas.showPage()
+        top = {"note": 655, "gap": 500, "page": 750}[interruption]
+        statement_rows(canvas, credits, top, amounts_right)
+
+    text = "\n".join(page.text for page in read_pages(drawn(draw), 2))
+    assert cells(text) == STATEMENT[:2] + credits
+
+
+@pytest.mark.parametrize(
+    ("rates", "indent"),
+    [([["Rate", "Days"], ["1.5", "30"]], 0), ([["Low", "30"], ["High", "60"]], 40)],
+    ids=["own heading", "out of line"],
+)
+def test_another_table_has_its_own_columns(rates, indent):
+    def draw(canvas):
+        statement_rows(canvas, STATEMENT, 700)
+        canvas.translate(indent, 0)
+        statement_rows(canvas, rates, 400)
+
+    assert cells(text_of(drawn(draw))) == STATEMENT + rates
+
+
+@pytest.mark.parametrize("place", [(200, 400), (40, 400), (200, 760)], ids=["mid", "left", "top"])
+@pytest.mark.parametrize("frame", ["box", "rounded", "circle"])
+@pytest.mark.parametrize("mark", [None, "tick", "cross", "dot"])
+def test_a_box_or_a_circle_needs_a_picture_only_if_it_is_ticked(mark, frame, place):
+    def draw(canvas):
+        canvas.translate(*place)
+        canvas.drawString(20, 2, "Has allergies")
+        for fill in (True, False):
+            if frame == "box":
+                canvas.rect(0, 0, 12, 12, stroke=not fill, fill=fill)
+            else:
+                radius = 2 if frame == "rounded" else 6
+                canvas.roundRect(0, 0, 12, 12, radius, stroke=not fill, fill=fill)
+        if mark == "tick":
+            canvas.lines([(2, 6, 5, 2), (5, 2, 11, 11)])
+        elif mark == "cross":
+            canvas.line(0, 0, 12, 12)
+            canvas.line(0, 12, 12, 0)
+        elif mark == "dot":
+            canvas.circle(6, 6, 3, fill=True)
+
+    assert pictured(drawn(draw, draw)) == [bool(mark)] * 2
+
+
+def test_an_emblem_that_looks_like_a_tick_is_shown_once():
+    def draw(canvas):
+        canvas.circle(60, 800, 10)
+        canvas.circle(60, 800, 4, fill=True)
+        prose(canvas)
+
+    assert pictured(drawn(draw, draw)) == [True, False]

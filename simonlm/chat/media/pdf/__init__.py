@@ -14,6 +14,7 @@ from simonlm.chat.media.pdf.annotations import read_annotations
 from simonlm.chat.media.pdf.figures import FigureFinder
 from simonlm.chat.media.pdf.layout import page_text
 from simonlm.chat.media.pdf.spans import read_text
+from simonlm.chat.media.pdf.tables import RecentTables
 from simonlm.chat.media.pictures import Band, Size, scaled
 from simonlm.chat.sandbox import restart_time_limit
 from simonlm.errors import BadRequest
@@ -36,12 +37,13 @@ def read_pages(data: bytes, max_pages: int) -> list[Page]:
                 f"it has {len(document):,} pages and the limit is {max_pages:,}; "
                 "send a part of it or raise max_pdf_pages"
             )
-        pages, characters, figures = [], 0, FigureFinder()
+        pages, characters, figures, tables = [], 0, FigureFinder(), RecentTables()
         for index in range(len(document)):
             restart_time_limit()  # The sandbox's parent still limits the whole call.
             page = document[index]
-            pages.append(_read_page(page, figures))
+            pages.append(_read_page(page, figures, tables))
             page.close()
+            tables.end_page()
             if (characters := characters + len(pages[-1].text)) > MAX_CHARACTERS:
                 raise BadRequest(f"it has over {MAX_CHARACTERS:,} characters; send a part of it")
         return pages
@@ -69,12 +71,12 @@ def _opened(data: bytes) -> Iterator[Any]:
         raise BadRequest("it is damaged or not a PDF; save it again") from None
 
 
-def _read_page(page: Any, figures: FigureFinder) -> Page:
+def _read_page(page: Any, figures: FigureFinder, tables: RecentTables) -> Page:
     points = page.get_size()  # `read_text` may turn the page.
     text = read_text(page)
     annotations = read_annotations(page, text)
     needs_picture = text.is_garbled or annotations.has_drawing or figures.has_figure(page, text)
-    return Page(page_text(text, annotations), _size(points) if needs_picture else None)
+    return Page(page_text(text, annotations, tables), _size(points) if needs_picture else None)
 
 
 def _scale(points: tuple[float, float]) -> float:

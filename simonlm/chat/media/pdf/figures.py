@@ -18,6 +18,7 @@ from simonlm.chat.media.pdf.spans import Text
 MIN_FIGURE_AREA = 0.01
 MAX_LOGO_WIDTH, MAX_LOGO_HEIGHT = 0.4, 0.15
 MARGIN = 0.12
+HEADER_HEIGHT = 0.08
 MIN_TEXT_ON_BACKGROUND = 0.06
 """Text covers this fraction of a background, and less of a stamped scan or a labelled picture."""
 MAX_RULE_POINTS = 3
@@ -25,6 +26,7 @@ MAX_ICON_POINTS = 24
 MIN_SCATTERED_SHAPES = 15
 MAX_INSPECTED_SHAPES = 200
 MAX_INSPECTED_SEGMENTS = 24
+MAX_INSPECTED_ICONS = 1000
 RECTANGLE_SEGMENTS = 4, 5
 
 
@@ -65,6 +67,10 @@ class FigureFinder:
         chosen = np.flatnonzero(sides > MAX_RULE_POINTS)
         if not len(chosen):
             return False
+        ticks = _ticks([handles[i] for i in chosen], boxes[chosen])
+        # A small emblem can look like a tick, but it comes again in each header or footer.
+        if len(ticks) and not (sheet.is_header_or_footer(ticks).all() and self._is_repeat(ticks)):
+            return True
         chosen = chosen[~sheet.is_logo(boxes[chosen])]
         handles, boxes, sides = [handles[i] for i in chosen], boxes[chosen], sides[chosen]
         counts = np.array(results(raw.FPDFPath_CountSegments, handles))
@@ -76,8 +82,6 @@ class FigureFinder:
         inspected = np.flatnonzero(~may_be_rectangle | is_square | (sides > 2 * MAX_ICON_POINTS))
         inspected = inspected[np.argsort(-sides[inspected])[:MAX_INSPECTED_SHAPES]]
         shapes = boxes[[index for index in inspected if _is_slanted(handles[index], counts[index])]]
-        if _has_tick(shapes, boxes[may_be_rectangle & is_square & (sides < MAX_ICON_POINTS)]):
-            return True
         if not len(shapes) or self._is_repeat(shapes):
             return False
         is_large = (shapes[:, 2:] - shapes[:, :2]).max(axis=1) > MAX_ICON_POINTS
@@ -115,6 +119,11 @@ class _Sheet:
         is_small = (right - left < MAX_LOGO_WIDTH) & (top - bottom < MAX_LOGO_HEIGHT)
         return in_margin | (is_first & is_small)
 
+    def is_header_or_footer(self, boxes: Floats) -> Any:
+        bottom, top = self._box[BOTTOM], self._box[TOP]
+        height = HEADER_HEIGHT * (top - bottom)
+        return (boxes[:, BOTTOM] > top - height) | (boxes[:, TOP] < bottom + height)
+
     def text_cover(self, box: Floats) -> float:
         """The fraction of the box that text covers, not counting text near its edges."""
         edge = (box[2:] - box[:2]) / 10
@@ -143,9 +152,32 @@ class _Sheet:
         return bool((across & (y > box[BOTTOM]) & (y < box[TOP])).any())
 
 
-def _has_tick(shapes: Floats, squares: Floats) -> bool:
-    """Whether a shape lies in a small square, as a tick does when a form is printed to PDF."""
-    return any((np.abs(squares - shape).max(axis=1) < MAX_RULE_POINTS).any() for shape in shapes)
+def _ticks(handles: list[Any], boxes: Floats) -> Floats:
+    """The marks that lie in a small box or circle, as they do when a form is printed to PDF.
+
+    A bullet or an empty box may be two paths too, a fill and an outline, but those are alike.
+    """
+    sizes = boxes[:, 2:] - boxes[:, :2]
+    small = np.flatnonzero(sizes.max(axis=1) < MAX_ICON_POINTS + MAX_RULE_POINTS)
+    if len(small) < 2:
+        return boxes[:0]
+    small = small[:MAX_INSPECTED_ICONS]
+    handles, boxes, (widths, heights) = [handles[i] for i in small], boxes[small], sizes[small].T
+    counts = np.array(results(raw.FPDFPath_CountSegments, handles))
+    # Each of these matrices has a row for each mark and a column for each frame.
+    across, up = (np.abs(x[:, None] - x) for x in (boxes[:, :2] + boxes[:, 2:]).T / 2)
+    is_framed = (np.maximum(across, up) < MAX_RULE_POINTS) & (np.abs(widths - heights) < 1)
+    is_dot = is_framed & (np.maximum(widths, heights)[:, None] < 0.75 * widths)
+    is_box = [
+        count in RECTANGLE_SEGMENTS and is_shared and not _is_slanted(handle, count)
+        for handle, count, is_shared in zip(handles, counts, is_framed.sum(axis=0) > 1, strict=True)
+    ]
+    is_unlike = (2 * counts[:, None] < counts) | np.array(is_box)
+    np.fill_diagonal(is_unlike, False)
+    is_tick = is_dot.any(axis=1)
+    for index in np.flatnonzero((is_framed & is_unlike).any(axis=1) & ~is_tick):
+        is_tick[index] = _is_slanted(handles[index], counts[index])
+    return boxes[np.flatnonzero(is_tick)]
 
 
 def _checksum(image: Any) -> int:

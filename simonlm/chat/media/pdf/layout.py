@@ -14,7 +14,7 @@ from statistics import median
 from simonlm.chat.media.pdf import bidi
 from simonlm.chat.media.pdf.annotations import Annotations
 from simonlm.chat.media.pdf.spans import SAME_LINE_EMS, Span, Text
-from simonlm.chat.media.pdf.tables import MIN_PROSE_LINE, Row, lines_of
+from simonlm.chat.media.pdf.tables import MIN_PROSE_LINE, RecentTables, Row, lines_of
 
 MIN_COLUMN_LINES = 3
 TALL_COLUMN_LINES = 8
@@ -25,7 +25,7 @@ MAX_UPRIGHT_HEADINGS = 100
 UNKNOWN_TEXT = re.compile(r"\ufffd[\ufffd ]*\ufffd")
 
 
-def page_text(text: Text, annotations: Annotations) -> str:
+def page_text(text: Text, annotations: Annotations, tables: RecentTables) -> str:
     """Text in other directions follows the main text, and comments come last."""
     for span in annotations.spans:
         # Spans are in the order on the page, and turning a line twice leaves it as it was.
@@ -38,7 +38,7 @@ def page_text(text: Text, annotations: Annotations) -> str:
             _nearest(columns, span).append([span])
         for column in columns:
             rows = _rows([span for line in column for span in line])
-            lines += lines_of(rows)
+            lines += lines_of(rows, tables)
     lines += (f"[Comment: {comment}]" for comment in annotations.comments)
     joined = "\n".join(lines)
     return UNKNOWN_TEXT.sub("\ufffd", joined) if "\ufffd" in joined else joined

@@ -5,7 +5,7 @@ Distances are in ems, that is, in multiples of the font's size.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
@@ -31,12 +31,68 @@ MAX_ROW_GAP_EMS = 6
 MAX_WRAPPED_LINES = 12
 MAX_LEADING_EMS = 2
 MAX_COLUMNS = 100
+KEPT_TABLES, KEPT_ROWS = 4, 20
 LIST_MARKER = re.compile(r"[^\w\s$€£¥%#]|o|\[[x ]\]|\(?(\d{1,2}|[a-zA-Z]|[ivx]+)[.)]|\[\d+\]")
 CURRENCY = frozenset("$€£¥")
 NUMBER = re.compile(r"[-−+($€£¥ ]*\d[\d.,' ]*[-%)€ ]*")
 
 
-def lines_of(rows: list[Row]) -> list[str]:
+class RecentTables:
+    """For one document, since a table may go on after a note, a gap or the end of a page."""
+
+    def __init__(self) -> None:
+        self._tables: list[tuple[int, list[Row]]] = []
+        """The number of columns and the first rows of each, from the latest back."""
+        self._count_on_page = 0
+
+    def end_page(self) -> None:
+        """Forget the tables that had no rows on this page."""
+        del self._tables[self._count_on_page :]
+        self._count_on_page = 0
+
+    def texts(self, rows: list[Row]) -> list[list[str]]:
+        """The rows' cells, in the columns of a wider table above if they line up with it."""
+        own = _table(rows) if len(rows) > 1 else [[span.text for span in rows[0]]]
+        for index, (width, above) in enumerate(self._tables):
+            if width > len(own[0]) and not _has_heading(own) and _lines_up(rows, above):
+                table = _table(rows, above)
+                if len(table[0]) == width and _columns(table) == _columns(own):
+                    self._tables.insert(0, self._tables.pop(index))
+                    self._count_on_page += index >= self._count_on_page
+                    return table
+        self._tables = [(len(own[0]), rows[:KEPT_ROWS]), *self._tables[: KEPT_TABLES - 1]]
+        self._count_on_page += 1
+        return own
+
+
+def _lines_up(rows: list[Row], above: list[Row]) -> bool:
+    """Whether most cells share an edge or their middle with a cell above.
+
+    Numbers are left out where there are words, since their column may have only a heading above.
+    """
+
+    def places(span: Span) -> enumerate[int]:
+        return enumerate(map(round, (span.left, (span.left + span.right) / 2, span.right)))
+
+    known = {place for row in above for span in row for place in places(span)}
+    near = {(side, x + step) for side, x in known for step in (-1, 0, 1)}
+    spans = [span for row in rows[:KEPT_ROWS] for span in row]
+    spans = [span for span in spans if not NUMBER.fullmatch(span.text)] or spans
+    return sum(not near.isdisjoint(places(span)) for span in spans) > len(spans) / 2
+
+
+def _has_heading(table: list[list[str]]) -> bool:
+    """Whether a full row of words is followed by numbers."""
+    is_worded = all(cell and not NUMBER.fullmatch(cell) for cell in table[0])
+    return is_worded and any(NUMBER.fullmatch(cell) for cells in table[1:2] for cell in cells)
+
+
+def _columns(table: list[list[str]]) -> list[tuple[str, ...]]:
+    """Those that aren't empty."""
+    return [column for column in zip(*table, strict=False) if any(column)]
+
+
+def lines_of(rows: list[Row], tables: RecentTables) -> list[str]:
     margins = {
         round(row[0].right) for row in rows if len(row) == 1 and len(row[0].text) >= MIN_PROSE_LINE
     }
@@ -55,7 +111,7 @@ def lines_of(rows: list[Row]) -> list[str]:
         if len(group) == 1 and len(group[0]) == 1:
             lines.append(group[0][0].text)
             continue
-        table = _table(group) if len(group) > 1 else [[span.text for span in group[0]]]
+        table = tables.texts(group)
         # A row of figures alone, such as years, follows the text around it.
         if has_right_to_left and bidi.is_right_to_left(
             "".join(map("".join, table)), is_right_to_left
@@ -63,7 +119,7 @@ def lines_of(rows: list[Row]) -> list[str]:
             table = [cells[::-1] for cells in table]
         for cells in table:
             line = " | ".join([cell.replace("|", r"\|") for cell in cells])
-            lines.append(f"| {line} |" if len(group) > 1 else line)
+            lines.append(f"| {line} |" if len(group) > 1 or "" in cells else line)
     return lines
 
 
@@ -164,13 +220,14 @@ def _overlap(above: Span, below: Span) -> bool:
     return above.baseline - below.baseline < 0.8 * below.size
 
 
-def _table(rows: list[Row]) -> list[list[str]]:
-    lefts, rights = _column_edges(rows)
+def _table(rows: list[Row], above: Sequence[Row] = ()) -> list[list[str]]:
+    """The rows above help to set the columns, and are left out of the result."""
+    lefts, rights = _column_edges([*above, *rows])
     if len(lefts) > MAX_COLUMNS:
         return [[span.text for span in row] for row in rows]
     placed: list[Cells] = []
     bridged = set()  # The columns that share a cell with the next one, and with no other.
-    for row in rows:
+    for row in (*above, *rows):
         cells: Cells = {}
         placed.append(cells)
         for span in row:
@@ -180,10 +237,10 @@ def _table(rows: list[Row]) -> list[list[str]]:
                 if NUMBER.fullmatch(span.text):  # An amount is set to the right.
                     column += 1
             cells.setdefault(column, []).append(span)
-    placed = list(_unwrapped(placed))
+    placed[len(above) :] = _unwrapped(placed[len(above) :])
     numbers = _column_numbers(placed, lefts, rights, bridged)
     table = []
-    for cells in placed:
+    for cells in placed[len(above) :]:
         texts = [""] * (numbers[-1] + 1)
         for column, spans in cells.items():
             number = numbers[column]
