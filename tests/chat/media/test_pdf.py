@@ -564,3 +564,36 @@ def test_an_emblem_that_looks_like_a_tick_is_shown_once():
         prose(canvas)
 
     assert pictured(drawn(draw, draw)) == [True, False]
+
+
+def glyph_by_glyph(*lines):
+    """Chromium draws so. If the page is sparse, PDFium then takes its text for vertical."""
+    characters = sorted(set("".join(lines)))
+    content = "".join(
+        shown(f"\\{65 + characters.index(glyph):03o}", 40 + 7.2 * n, 700 - 14 * row, "Mapped")
+        for row, line in enumerate(lines)
+        for cell in re.finditer(r"\S+( \S+)*", line)
+        for n, glyph in enumerate(cell[0], cell.start())
+    )
+    data = written(content, characters=characters)
+    assert "D\r\na\r\nt\r\ne" in pypdfium2.PdfDocument(data)[0].get_textpage().get_text_range()
+    return data
+
+
+@pytest.mark.parametrize("payee", ["work", "דנה"])
+def test_a_sparse_table_that_is_drawn_glyph_by_glyph_keeps_its_words(payee):
+    rows = [[cell.replace("work", payee) for cell in row] for row in STATEMENT]
+    lines = ["{:<20}{:<30}{:<15}{}".format(*row).replace("דנה", "דנה"[::-1]) for row in rows]
+    assert cells(text_of(glyph_by_glyph(*lines))) == rows
+
+
+def test_a_line_after_a_thin_glyph_on_a_sparse_page_keeps_its_words():
+    """PDFium sees no end of a line there."""
+
+    def draw(canvas):
+        for x, y, line in (40, 700, "Date"), (400, 700, "Our bill"), (400, 686, "to Jo Bloggs"):
+            for n, glyph in enumerate(line):
+                if glyph != " ":
+                    canvas.drawString(x + canvas.stringWidth(line[:n]), y, glyph)
+
+    assert text_of(drawn(draw)) == "Date | Our bill\nto Jo Bloggs"

@@ -78,12 +78,16 @@ class Characters:
             self._measure(self.indices)
         else:
             self._measure_words()
+        has_false_breaks = self._has_false_breaks()
+        if has_false_breaks and not is_shaped:
+            self._measure(self.indices)
         self.objects = PageObjects(page, self.angle)
         self.is_gap = self._gaps()
         """Which spaces PDFium made up for a gap, where the page draws none."""
         if is_shaped:
             self._widen_clusters()
-            self._arrange_lines()
+        if is_shaped or has_false_breaks:
+            self._arrange_lines(self._missing_breaks() if has_false_breaks else [])
         if highest >> 10 >= HIGH_SURROGATE:
             self._join_surrogates()
 
@@ -250,9 +254,27 @@ class Characters:
                 # A trace of the old boxes keeps the cluster's characters in their order.
                 self.boxes[own] = whole + (self.boxes[own] - whole) / 1000
 
-    def _line_starts(self) -> list[int]:
+    def _has_false_breaks(self) -> bool:
+        """Whether a line ends between glyphs that touch.
+
+        PDFium does that all over a sparse page that is drawn glyph by glyph, as Chromium's are.
+        """
+        breaks = (self.codes[2:-1] == NEWLINE).nonzero()[0]  # Each is the glyph before "\r\n".
+        before, after = self.boxes.take(breaks, 0).T, self.boxes.take(breaks + 3, 0).T
+        distances = np.abs(after[LEFT] - before[RIGHT]) + np.abs(after[BOTTOM] - before[BOTTOM])
+        return bool((distances < (before[TOP] - before[BOTTOM]) / 20).any())
+
+    def _missing_breaks(self) -> list[int]:
+        """The glyphs that start a line. A page with false breaks also lacks some true ones."""
+        glyphs = self.is_measured.nonzero()[0]
+        bottoms, tops = self.boxes[glyphs].T[[BOTTOM, TOP]]
+        heights = np.maximum((tops - bottoms)[1:], (tops - bottoms)[:-1])
+        starts: list[int] = glyphs[1:][np.abs(np.diff(bottoms)) > heights / 2].tolist()
+        return [start for start in starts if self.codes[start - 1] != NEWLINE]
+
+    def _line_starts(self, breaks: list[int]) -> list[int]:
         """PDFium also ends a line at a raised vowel mark, so keep only the ends that move on."""
-        starts = [0, *(np.flatnonzero(self.codes[:-1] == NEWLINE) + 1).tolist()]
+        starts = sorted([0, *breaks, *(np.flatnonzero(self.codes[:-1] == NEWLINE) + 1).tolist()])
         bottoms, tops = self.boxes.T[[BOTTOM, TOP]]
         is_drawn = tops > bottoms
         lows = np.minimum.reduceat(np.where(is_drawn, bottoms, np.inf), starts)
@@ -261,28 +283,30 @@ class Characters:
         is_level = shared > 0.7 * np.minimum((highs - lows)[1:], (highs - lows)[:-1])
         return [0, *np.array(starts[1:], int)[~is_level].tolist(), self._count]
 
-    def _arrange_lines(self) -> None:
-        """Sort right-to-left lines by place, and put spaces only where there are gaps."""
+    def _arrange_lines(self, breaks: list[int]) -> None:
+        """Join broken lines, sort right-to-left ones by place, and put spaces only at gaps."""
         text, (lefts, rights) = self.text(), self.boxes.T[[LEFT, RIGHT]].tolist()
         space, gap, newline = range(self._count, self._count + 3)  # Rows that are added below.
         order: list[int] = []
-        for start, end in pairwise(self._line_starts()):
+        for start, end in pairwise(self._line_starts(breaks)):
             drawn = [i for i in range(start, end) if text[i] > " " or rights[i] > lefts[i]]
             [size], [angle] = self.sizes_and_angles(drawn[:1] or [start])
             is_upright = math.cos(math.radians(angle - self.angle)) > 0.9
-            if not (drawn and is_upright and SHAPED.search(text, start, end)):
+            is_broken = "\n" in text[start : end - 1]
+            if not (drawn and is_upright and (is_broken or SHAPED.search(text, start, end))):
                 order += range(start, end)
                 continue
             if bidi.RIGHT_TO_LEFT.search(text, start, end):
                 drawn = bidi.sorted_by_place(drawn, text, lefts, rights)
             edge, middle = rights[drawn[0]], self.boxes[drawn[0], 1::2].mean()
             blanks = self._blanks[np.abs(self._blanks[:, BOTTOM] - middle) < size, LEFT].tolist()
-            for index in drawn:
+            ems = self.sizes_and_angles(drawn)[0].tolist() if is_broken else [size] * len(drawn)
+            for index, em in zip(drawn, ems, strict=True):
                 if bidi.MARK.match(text, index) and index != drawn[0]:
                     self.boxes[index] = self.boxes[order[-1]]  # That keeps it with its letter.
                     self.boxes[index, RIGHT] = max(edge, rights[index])
-                elif lefts[index] - edge > SPACE_EMS * size:
-                    is_drawn = any(edge - size / 4 < x < lefts[index] for x in blanks)
+                elif lefts[index] - edge > SPACE_EMS * em:
+                    is_drawn = any(edge - em / 4 < x < lefts[index] for x in blanks)
                     order.append(space if is_drawn else gap)
                 order.append(index)
                 edge = max(edge, rights[index])
@@ -290,7 +314,8 @@ class Characters:
         self.indices = np.array(order)
         self.codes = np.append(self.codes, [SPACE, SPACE, NEWLINE])[order]
         self.boxes = np.vstack([self.boxes, np.zeros((3, 4))])[order]
-        self.is_gap, self.is_measured = self.indices == gap, self.codes > SPACE
+        self.is_gap = np.append(self.is_gap, [False, True, False])[order] & (self.codes == SPACE)
+        self.is_measured = self.codes > SPACE
 
 
 def _cluster_of(text_object: Any) -> bytes | None:
