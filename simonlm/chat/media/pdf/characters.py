@@ -14,6 +14,7 @@ import regex
 from numpy.typing import NDArray
 from pypdfium2 import raw
 
+from simonlm.chat.media.documents import WINGDINGS
 from simonlm.chat.media.pdf import batches, bidi
 from simonlm.chat.media.pdf.batches import Floats
 from simonlm.chat.media.pdf.geometry import (
@@ -45,10 +46,6 @@ IN_WORDS = np.array([chr(code).isalpha() for code in range(0x590)] + [False])
 """Which code points are letters of the Latin, Greek, Cyrillic or Armenian alphabets."""
 HIGH_SURROGATE, LOW_SURROGATE = 0xD800 >> 10, 0xDC00 >> 10
 PLAIN = {"\t": " ", "\xa0": " ", "\xad": "-", "\uf020": " ", "\uf0b7": "•", "\ufffe": "\ufffd"}
-WINGDINGS = dict(
-    zip("\uf06f\uf071\uf0a8\uf078\uf0fd\uf0fe\uf0fb\uf0fc\uf0a7\uf0d8", "☐☐☐☒☒☑✗✓••", strict=True)
-)
-"""Word writes its ticks and bullets as private-use characters."""
 
 
 class Characters:
