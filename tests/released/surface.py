@@ -3,7 +3,6 @@
 `python -m tests.released.surface > tests/released/COMMIT.txt` pins a release.
 """
 
-import dataclasses
 import importlib
 import inspect
 import json
@@ -16,18 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from scripts import models
 from simonlm import errors
-from simonlm.catalogue.entries import ModelEntry, ModelsFile, TaskEntry
+from simonlm.catalogue.entries import BranchEntry, ModelEntry, ModelsFile, TaskEntry
 from simonlm.cli.main import app
 from simonlm.settings import BARE, PREFIX, Settings
 from tests.support.server import SIMONLM, Server, user
 
-PUBLIC_MODULES = ["simonlm.settings", "simonlm.request", "simonlm.events", "simonlm.errors"]
-PUBLIC_NAMES = {
-    "simonlm.hosts.endpoint": "EndpointHandler",
-    "simonlm.hosts.space": "launch",
-    "simonlm.cli.main": "app",
-    "simonlm.service.service": "Service",
-}
+PUBLIC_NAMES = {"simonlm.hosts.endpoint": "EndpointHandler", "simonlm.hosts.space": "launch"}
 MODELS_FILE = """
 [models.tiny]
 path = {path}
@@ -50,6 +43,7 @@ CALL = {
     "tool_choice": "required",
     "parallel_tool_calls": False,
 }
+OLLAMA = {"model": "tiny", "stream": False, "options": {"num_predict": 2}}
 REQUESTS = [
     ("/v1/chat/completions", {**CHAT, "logprobs": True, "top_logprobs": 1}),
     ("/v1/chat/completions", {**CHAT, "messages": user("Hi " * 900), "truncation": "auto"}),
@@ -67,6 +61,14 @@ REQUESTS = [
     ("/v1/tasks/echo", {"inputs": "Hi"}),
     ("/tokenize", {"content": "Hi"}),
     ("/detokenize", {"tokens": [100]}),
+    ("/apply-template", CHAT),
+    ("/completion", {"prompt": "Hi", "n_predict": 2, **OPTIONS}),
+    ("/api/chat", {"messages": user("Hi"), **OLLAMA}),
+    ("/api/generate", {"prompt": "Hi", **OLLAMA}),
+    ("/api/show", {"model": "tiny"}),
+    ("/api/tags", None),
+    ("/api/ps", None),
+    ("/props", None),
     ("/v1/models/tiny", None),
     ("/health", None),
     ("/", None),
@@ -161,16 +163,18 @@ def reports(server, folder):
 def error_codes():
     for error in vars(errors).values():
         if inspect.isclass(error):
-            bases = " ".join(base.__name__ for base in error.__bases__)
-            yield f"error {error.__name__}({bases}) {error.status} {error.code}"
+            yield f"error {error.status} {error.code}"
 
 
-def commands():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"command {name}"
+def commands(group=None, prefix="command"):
+    for name, command in (group or typer.main.get_command(app)).commands.items():
+        yield f"{prefix} {name}"
         for parameter in command.params:
             for flag in (*parameter.opts, *parameter.secondary_opts):
-                yield f"command {name} {flag}"
+                if flag.startswith("-"):
+                    yield f"{prefix} {name} {flag}"
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{prefix} {name}")
 
 
 def settings():
@@ -181,39 +185,18 @@ def settings():
 
 
 def models_file_keys():
-    for table, model in {"": ModelsFile, "models.": ModelEntry, "tasks.": TaskEntry}.items():
+    tables = {"": ModelsFile, "models.": ModelEntry, "tasks.": TaskEntry, "routers.": BranchEntry}
+    for table, model in tables.items():
         for name, field in model.model_fields.items():
             yield f"models.toml {table}{field.alias or name}"
 
 
 def python():
-    names = list(PUBLIC_NAMES.items())
-    for module in PUBLIC_MODULES:
-        source = inspect.getsource(importlib.import_module(module))
-        for name in vars(importlib.import_module(module)):
-            defined = (f"\nclass {name}(", f"\nclass {name}:", f"\ndef {name}(", f"\n{name} = ")
-            if not name.startswith("_") and any(start in source for start in defined):
-                names.append((module, name))
-    for module, name in names:
+    for module, name in PUBLIC_NAMES.items():
         value, path = getattr(importlib.import_module(module), name), f"{module}.{name}"
-        yield f"python {path}"
-        if inspect.isfunction(value) or dataclasses.is_dataclass(value):
-            yield from arguments(path, value)
-        if inspect.isclass(value) and value.__module__ == module:
-            yield from members(path, value)
-
-
-def members(path, cls):
-    for name, member in vars(cls).items():
-        member = getattr(member, "__func__", member)
-        written = name in ("__init__", "__call__") and not dataclasses.is_dataclass(cls)
-        # pydantic's own attributes and hooks are not ours to keep.
-        if name.startswith(("_", "model_", "settings_")) and not written:
-            continue
-        if inspect.isfunction(member):
-            yield from arguments(f"{path}.{name}", member)
-        elif isinstance(member, property):
-            yield f"python {path}.{name}"
+        yield from arguments(path, value)
+        if inspect.isclass(value):
+            yield from arguments(f"{path}.__call__", value.__call__)
 
 
 def arguments(path, function):

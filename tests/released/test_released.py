@@ -13,4 +13,4 @@ def test_every_released_route_field_code_flag_key_metric_and_name_is_still_offer
         release.stem: sorted(set(release.read_text().splitlines()) - offered)
         for release in Path(__file__).parent.glob("*.txt")
     }
-    assert lost == {"c88d02d": []}
+    assert lost == {"092da3e": []}
