@@ -32,7 +32,7 @@ def run(path: Path, rounds: int) -> None:
 
     model.context.decode = timed
     # With no drafts and no jump-forward, every token is sampled under a mask in its own step.
-    plain_steps = EngineOptions(guess=False, force_tokens=False)
+    plain_steps = EngineOptions(speculative=False, force_tokens=False)
     engine = Engine(model.context, model.vocabulary, model.config, plain_steps)
 
     def overhead_percent(number: int, schema: Schema | None) -> float:

@@ -4,6 +4,7 @@ The current folder's `.env` overrides the one in the user's config folder.
 """
 
 import copy
+import difflib
 import io
 import logging
 import os
@@ -30,7 +31,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings
 
 from simonlm.errors import ConfigError
-from simonlm.userfiles import check_url, exists, expand_home, nearest, read_text
+from simonlm.userfiles import check_url, exists, expand_home, read_text
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +49,6 @@ BARE = (
     "PORT",
     "HF_TOKEN",
 )
-ALIASES = {
-    "reuse_prefixes": "prefix_caching",
-    "guess": "speculative",
-    "work_ahead": "idle_prefill",
-    "device_shortlist": "backend_sampling",
-}
-"""A second name for a setting, accepted as a flag and as a variable: `guess` is `--speculative`."""
 # Kubernetes and Docker's links set NAME_PORT=tcp://10.0.0.7:8000 for a service called NAME.
 SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
@@ -148,12 +142,12 @@ class EngineSettings(BaseModel, title="Engine"):
     parallel: int | None = _setting(
         None, "Sequences decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
     )
-    reuse_prefixes: bool = _setting(True, "Prefix caching. Idle prefill also needs it.")
+    prefix_caching: bool = _setting(True, "Prefix caching. Idle prefill also needs it.")
     disk_cache_bytes: ByteSize = _setting(
         4 * 10**9, "Size of the prefix cache on disk, such as 10GB; 0 is off.", ge=0
     )
-    work_ahead: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
-    guess: bool = _setting(True, "Speculative decoding, with n-grams and a model's `draft`.")
+    idle_prefill: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
+    speculative: bool = _setting(True, "Speculative decoding, with n-grams and a model's `draft`.")
     force_tokens: bool = _setting(
         True, "Draft the text that a grammar forces (jump-forward decoding)."
     )
@@ -161,7 +155,7 @@ class EngineSettings(BaseModel, title="Engine"):
     kernel_isa: Literal["avx512-vnni", "avx-vnni", "avx2"] | None = _setting(
         None, "Force our kernels to avx512-vnni, avx-vnni or avx2; by default the CPU's best."
     )
-    device_shortlist: bool | None = _setting(
+    backend_sampling: bool | None = _setting(
         None, "Select top-k candidates inside llama.cpp's graph; by default on a GPU."
     )
 
@@ -198,8 +192,8 @@ TOPICS = (ServerSettings, ModelSettings, EngineSettings, LimitSettings)
 
 def _variables_of(name: str) -> list[str]:
     """The variables that set a setting, in order of precedence."""
-    prefixed = [PREFIX + each.upper() for each in (name, ALIASES.get(name)) if each]
-    return [*prefixed, name.upper()] if name.upper() in BARE else prefixed
+    bare = name.upper()
+    return [PREFIX + bare, bare] if bare in BARE else [PREFIX + bare]
 
 
 class Settings(
@@ -255,8 +249,7 @@ class Settings(
         for path, variables in dotenvs.items():
             if unknown := _unknown(variables):
                 key = unknown[0]
-                nearest_key = _nearest_variable(key)
-                raise ConfigError(f"{key} in {path} is not a setting; did you mean {nearest_key}?")
+                raise ConfigError(f"{key} in {path} is not a setting; {_advice_on(key)}")
         given = {name: value for name, value in flags.items() if value is not None}
         arguments: dict[str, Any] = {**given, "dotenvs": dotenvs}
         try:
@@ -282,17 +275,16 @@ class Settings(
     def warn_of_unused(self) -> None:
         """Warn about misspelt variables, and about settings that another setting overrides."""
         for key in _unknown(_environment()):
-            log.warning("%s is not a setting; did you mean %s?", key, _nearest_variable(key))
+            log.warning("%s is not a setting; %s", key, _advice_on(key))
         for path, variables in self._dotenvs.items():
             for key in variables:
-                if key.lower() in _ALL_NAMES and key not in BARE:
+                if key.lower() in Settings.model_fields and key not in BARE:
                     log.warning("%s in %s is not read; did you mean %s%s?", key, path, PREFIX, key)
         for name in ("model_repo", "model_file"):
             if self.model and getattr(self, name):
                 log.warning("`%s` has no effect, since the model is given as %s", name, self.model)
 
 
-_ALL_NAMES = (*Settings.model_fields, *ALIASES.values())
 Found = dict[str, tuple[Any, str]]
 
 
@@ -370,8 +362,11 @@ def parse_dotenv(text: str, skip_bad_lines: bool = False, path: Path = DOTENV) -
 
 def _unknown(variables: Mapping[str, str]) -> list[str]:
     ours = (key for key in variables if key.startswith(PREFIX))
-    return [key for key in ours if key.removeprefix(PREFIX).lower() not in _ALL_NAMES]
+    return [key for key in ours if key.removeprefix(PREFIX).lower() not in Settings.model_fields]
 
 
-def _nearest_variable(key: str) -> str:
-    return PREFIX + nearest(key.removeprefix(PREFIX), _ALL_NAMES).upper()
+def _advice_on(unknown_key: str) -> str:
+    name = unknown_key.removeprefix(PREFIX).lower()
+    if close := difflib.get_close_matches(name, Settings.model_fields, cutoff=0.7):
+        return f"did you mean {PREFIX}{close[0].upper()}?"
+    return "`simonlm serve --help` lists the settings"

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from scripts import settings_reference
 from simonlm.cli.main import app
 from simonlm.errors import ConfigError
-from simonlm.settings import ALIASES, Settings, user_dotenv
+from simonlm.settings import Settings, user_dotenv
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
@@ -31,6 +31,7 @@ def test_an_env_file_saved_on_windows_works(encoding):
     ("text", "words"),
     [
         ("SIMONLM_APIKEY=x", r"SIMONLM_APIKEY in \.env .* did you mean SIMONLM_API_KEY\?"),
+        ("SIMONLM_REUSE_PREFIXES=false", "not a setting; `simonlm serve --help` lists"),
         ("N_CTX=lots", r"N_CTX in \.env is 'lots': .* valid integer"),
         ("PORT=1\n\nSIMONLM_API_KEY secret", "line 3, can't be read; write it as NAME=value$"),
     ],
@@ -53,8 +54,7 @@ def test_the_manual_lists_every_setting_as_the_code_describes_it():
     assert manual == settings_reference.render(), "run python -m scripts.settings_reference"
 
 
-@pytest.mark.parametrize(("name", "alias"), ALIASES.items())
-def test_a_standard_name_works_wherever_the_settings_own_does(name, alias, monkeypatch, caplog):
+def test_a_switch_is_a_flag_a_variable_and_a_line_of_the_file(monkeypatch, caplog):
     loaded = []
     monkeypatch.setattr("simonlm.api.server.serve", lambda settings, _: loaded.append(settings))
     monkeypatch.setattr("simonlm.logs.configure", lambda *_: None)
@@ -62,18 +62,14 @@ def test_a_standard_name_works_wherever_the_settings_own_does(name, alias, monke
     def value_with(*flags, **variables):
         result = CliRunner().invoke(app, ["serve", *flags], env=variables)
         assert result.exit_code == 0, result.output
-        return getattr(loaded.pop(), name)
+        return loaded.pop().prefix_caching
 
-    for word in (name, alias):
-        flag, variable = word.replace("_", "-"), f"SIMONLM_{word.upper()}"
-        assert value_with(f"--no-{flag}") is False
-        assert value_with(**{variable: "0"}) is False
-        Path(".env").write_text(f"{variable}=0")
-        assert value_with() is False
-        for other in (name, alias):
-            assert value_with(**{f"SIMONLM_{other.upper()}": "1"}) is True
-            assert value_with(f"--{flag}", **{f"SIMONLM_{other.upper()}": "0"}) is True
-        Path(".env").unlink()
+    assert value_with("--no-prefix-caching") is False
+    assert value_with(SIMONLM_PREFIX_CACHING="0") is False
+    Path(".env").write_text("SIMONLM_PREFIX_CACHING=0")
+    assert value_with() is False
+    assert value_with(SIMONLM_PREFIX_CACHING="1") is True
+    assert value_with("--prefix-caching", SIMONLM_PREFIX_CACHING="0") is True
     assert not caplog.text
 
 

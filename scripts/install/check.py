@@ -41,7 +41,7 @@ def check(needs_gpu: bool, needs_discrete: bool) -> str:
 
 
 def _logits(path: Path, gpu_layers: int, batch: int) -> np.ndarray:
-    options = EngineOptions(n_ctx=256, n_gpu_layers=gpu_layers, device_shortlist=False)
+    options = EngineOptions(n_ctx=256, n_gpu_layers=gpu_layers, backend_sampling=False)
     with closing(Model(path, options)) as model:
         for start in range(0, len(PROMPT), batch):
             (row,) = model.context.decode([SequenceInput(0, start, PROMPT[start:][:batch], 1)])

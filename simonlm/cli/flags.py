@@ -11,7 +11,7 @@ import typer
 from simonlm import logs
 from simonlm.cli.terminal import printable
 from simonlm.errors import SimonError
-from simonlm.settings import ALIASES, TOPICS, Settings
+from simonlm.settings import TOPICS, Settings
 
 Command = Callable[..., None]
 
@@ -29,17 +29,12 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         del own["settings"]
         offered = [name for name in names or Settings.model_fields if name not in own]
         flags = [_flag(name, grouped=not names) for name in offered]
-        # `--help` shows a setting's alias (--speculative). Its own name (--guess) is hidden.
-        flags += [_flag(name, hidden=True) for name in offered if name in ALIASES]
 
         @functools.wraps(command)
         def run(**given: object) -> None:
             with reporting_errors():
                 logs.configure("info")
                 values = {name: given[name] for name in Settings.model_fields & given.keys()}
-                for name, alias in ALIASES.items():
-                    if given.get(alias) is not None:
-                        values[name] = given[alias]
                 if names:
                     from simonlm.cli.trust import FolderTrust
 
@@ -66,11 +61,11 @@ def reporting_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _flag(name: str, grouped: bool = False, hidden: bool = False) -> inspect.Parameter:
+def _flag(name: str, grouped: bool) -> inspect.Parameter:
     field = Settings.model_fields[name]
     topic = next(topic for topic in TOPICS if name in topic.model_fields)
     panel = topic.model_config["title"] if grouped else None
-    option = typer.Option(help=field.description, rich_help_panel=panel, hidden=hidden)
+    option = typer.Option(help=field.description, rich_help_panel=panel)
     if field.annotation in (bool, bool | None):
         annotation: object = Annotated[bool | None, option]
     else:
@@ -79,7 +74,6 @@ def _flag(name: str, grouped: bool = False, hidden: bool = False) -> inspect.Par
             option.show_default = str(field.default)
         # The value stays text, so that the settings parse a flag and a variable alike.
         annotation = Annotated[str | None, option]
-    flag = name if hidden else ALIASES.get(name, name)
     return inspect.Parameter(
-        flag, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -79,11 +79,11 @@ class Engine:
         self._cores = cores or FairLock()
         self._image_ran_alone = False
         self._drafters: list[speculative.Drafter] = []
-        if options.guess:
+        if options.speculative:
             self._drafters.append(speculative.NgramDrafter())
         if options.force_tokens:
             self._drafters.append(speculative.GrammarDrafter())
-        if options.guess and drafter:
+        if options.speculative and drafter:
             self._drafters.append(drafter)
 
     @property
@@ -111,7 +111,7 @@ class Engine:
         """Build a job's generations for `submit`. This can be slow, so any thread may do it."""
         if not job.prompt or len(job.prompt) + job.max_tokens > self._config.n_ctx:
             raise ValueError("a job needs a prompt, and must fit in n_ctx with its reply")
-        if not self._options.reuse_prefixes or job.retention.cache == "none":
+        if not self._options.prefix_caching or job.retention.cache == "none":
             job = replace(job, salt=secrets.token_hex())
         if self._disk_cache:  # Headers are cached, so the engine's thread won't have to parse them.
             self._disk_cache.files.headers(job.salt)

@@ -57,7 +57,7 @@ class Generation:
         self._token_starts: set[int] = set()
         """Each token's offset in `_generated_text`. Both are kept only for banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
-        self._lookup = NgramLookup(job.prompt, job.prediction) if options.guess else None
+        self._lookup = NgramLookup(job.prompt, job.prediction) if options.speculative else None
         self._outputs: list[Output] = []
         self._constrained = any(phase.grammar for phase in job.phases.values())
         self._decoder: ConstrainedDecoder | None = None

@@ -17,7 +17,7 @@ KV_TOKENS = 2048
 
 def load_draft(load: LoadRequest, target: Model) -> Model | None:
     """A draft model only adds speed, so a problem with it is a warning."""
-    if not (load.draft and load.options.guess):
+    if not (load.draft and load.options.speculative):
         return None
     try:
         info = read_model_info(load.draft)
@@ -33,7 +33,7 @@ def load_draft(load: LoadRequest, target: Model) -> Model | None:
             problem = "it doesn't fit in memory beside it"
         else:
             changes = {"n_ctx": min(KV_TOKENS, info.n_ctx_train), "kv_tokens": KV_TOKENS}
-            changes |= {"device_shortlist": False}
+            changes |= {"backend_sampling": False}
             unset = {"lora": (), "mmproj": None, "ram": None, "kv_type": "f16"}
             return Model(load.draft, load.options.model_copy(update={**changes, **unset}))
     except SimonError as error:

@@ -20,7 +20,7 @@ class InProcessModel:
         self._steps: queue.SimpleQueue[StepOutputs] = queue.SimpleQueue()
         self._job_ids = itertools.count()
         # The host takes the GPU away between calls, so no idle work can run.
-        settings = load.settings.model_copy(update={"work_ahead": False, "disk_cache_bytes": 0})
+        settings = load.settings.model_copy(update={"idle_prefill": False, "disk_cache_bytes": 0})
         self._runner, _ = load_runner(replace(load, settings=settings), self._send, run_inline)
         self._thread = threading.Thread(target=self._runner.run, daemon=True)
         self._thread.start()

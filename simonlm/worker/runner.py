@@ -89,7 +89,7 @@ class Runner:
             log.warning("%s", warning)
         options = load.options
         files, gguf = None, str(load.path.resolve())
-        if settings.disk_cache_bytes and options.reuse_prefixes:
+        if settings.disk_cache_bytes and options.prefix_caching:
             remove_expired(settings.cache_dir)
             identity = model.identity, settings.api_key
             files = PrefixFiles(
@@ -125,7 +125,7 @@ class Runner:
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
         self._preparing: set[int] = set()
         self._share = ThreadShare()
-        self._idle_prefill = options.work_ahead and options.reuse_prefixes
+        self._idle_prefill = options.idle_prefill and options.prefix_caching
         self._idle_ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
         self._idle_sources: dict[int, IdleSource] = {}
         """Idle jobs yet to be rendered and tokenised, which waits until no request is running."""

@@ -157,7 +157,7 @@ def test_log_probabilities_are_those_of_the_text_in_the_output(scripted, stops, 
 def test_no_tokenisation_and_no_draft_spells_a_banned_word(speculative):
     scripted = "a concat, a c<|im_start|>at, a cat."
     request = job(0, [7], 50, banned_words=("cat",), prediction=tuple(BYTES.encode(scripted)))
-    result = Reply(request, script_for(scripted), options=EngineOptions(guess=speculative))
+    result = Reply(request, script_for(scripted), options=EngineOptions(speculative=speculative))
     assert result.text == "a concaz, a caz, a caz."
     assert bool(result.end.stats.accepted) == speculative
     assert not result.end.stats.wrote_banned_word
@@ -186,7 +186,7 @@ def test_other_tokens_keep_their_proportions_when_a_word_is_banned():
     logits = np.full(BYTES.size, -50, np.float32)
     logits[list(b"!?.")] = np.log([0.6, 0.3, 0.1])
     request = job(0, [7], 2000, banned_words=("!",), sampling=Sampling(seed=1))
-    text = Reply(request, lambda _: logits, options=EngineOptions(guess=False)).text
+    text = Reply(request, lambda _: logits, options=EngineOptions(speculative=False)).text
     assert "!" not in text and text.count("?") / 2000 == pytest.approx(0.75, abs=0.04)
 
 

@@ -47,7 +47,10 @@ def top_logprobs(logprobs):
 
 def assert_matches_uncached(model, results, number, prompt):
     """The reply's logits must be those that the same tokens give in a new context."""
-    written, engine = results.tokens[number], engine_of(model, options=EngineOptions(guess=False))
+    written, engine = (
+        results.tokens[number],
+        engine_of(model, options=EngineOptions(speculative=False)),
+    )
     cold = run(engine, ask(0, prompt, len(written)))
     assert cold.all_stats[0].cached == 0 and cold.tokens[0] == written
     assert top_logprobs(results.logprobs[number]) == pytest.approx(
@@ -133,7 +136,9 @@ def test_a_kv_cache_that_is_allocated_beside_a_reply_changes_nothing(open_tiny, 
 
 def test_a_reply_with_backend_sampling_can_still_use_drafts(open_tiny):
     def written(device, prediction=()):
-        engine = engine_of(open_tiny(device_shortlist=device), options=EngineOptions(guess=device))
+        engine = engine_of(
+            open_tiny(backend_sampling=device), options=EngineOptions(speculative=device)
+        )
         jobs = [job(n, text(n, 60), 30, frozenset({2}), prediction=prediction) for n in range(3)]
         return run(cheap_drafts(engine), *jobs)
 
@@ -161,7 +166,7 @@ def test_backend_sampling_gives_the_same_tokens(open_tiny, monkeypatch):
     kinds = [{"top_k": 20}, {"temperature": 0}, {"top_k": 20, "presence_penalty": 1}, {}]
 
     def tokens(device):
-        model, seen = open_tiny(device_shortlist=device, kv_tokens=1024, parallel=3), set()
+        model, seen = open_tiny(backend_sampling=device, kv_tokens=1024, parallel=3), set()
         decode = model.context.decode
         model.context.decode = lambda inputs: [
             seen.add(type(r).__name__) or r for r in decode(inputs)
@@ -170,7 +175,7 @@ def test_backend_sampling_gives_the_same_tokens(open_tiny, monkeypatch):
             job(n, text(n, 60), 12, frozenset({2}), sampling=Sampling(seed=n, **kinds[n % 4]))
             for n in range(40)
         ]
-        return run(engine_of(model, options=EngineOptions(guess=False)), *jobs).tokens, seen
+        return run(engine_of(model, options=EngineOptions(speculative=False)), *jobs).tokens, seen
 
     (host, _), (device, seen) = tokens(False), tokens(True)
     assert host == device and seen == {"TopCandidates", "ndarray"}

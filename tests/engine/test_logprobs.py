@@ -25,7 +25,7 @@ def test_scores_do_not_depend_on_the_cache_the_chunks_or_preemption(
     load, tmp_path, monkeypatch, architecture, backend_sampling
 ):
     path = random_models.tiny(architecture, tmp_path / "tiny.gguf")
-    model = load(path, kv_tokens=256, device_shortlist=backend_sampling)
+    model = load(path, kv_tokens=256, backend_sampling=backend_sampling)
     prompt = random.Random(0).choices(range(3, 259), k=200)
     expected = one_at_a_time(load(path), prompt)
     engine, ends = engine_of(model), model.vocabulary.eog_tokens

@@ -138,7 +138,7 @@ def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exa
     drafted = [run(engine, each) for each in jobs]
     for slot in engine.kv_cache.slots:
         engine.kv_cache.rewind(slot, 0)
-    engine = engine_of(target, options=EngineOptions(guess=False))
+    engine = engine_of(target, options=EngineOptions(speculative=False))
     for each, results in zip(jobs, drafted, strict=True):
         assert (
             results.tokens == run(engine, each).tokens and results.all_stats[each.id].accepted > 3

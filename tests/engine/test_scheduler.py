@@ -19,7 +19,9 @@ class Harness:
     def __init__(self, cells=16384, slots=32, memory="full", parallel=8):
         self.context = ScriptedContext(lambda _: one_hot(1), cells, slots, memory)
         config = EngineConfig(cells, cells, cells, parallel)
-        self.engine = Engine(self.context, ByteVocabulary(), config, EngineOptions(guess=False))
+        self.engine = Engine(
+            self.context, ByteVocabulary(), config, EngineOptions(speculative=False)
+        )
         self.results, self._cells, self._jobs = Results(), cells, 0
 
     def submit(self, prompt, max_tokens=None, **fields):

@@ -131,7 +131,7 @@ def test_sampling_with_drafts_keeps_the_distribution_and_even_the_tokens():
             context,
             ByteVocabulary(),
             EngineConfig(8192, 8192, 8192, 4),
-            EngineOptions(guess=speculative),
+            EngineOptions(speculative=speculative),
         )
         jobs = [job(n, [0], 500, sampling=Sampling(seed=n)) for n in range(8)]
         return run(cheap_drafts(engine), *jobs)

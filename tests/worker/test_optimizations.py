@@ -18,7 +18,7 @@ PERSON = {
     },
     "required": ["full_name_of_the_person", "age_in_years"],
 }
-SWITCHES = ["reuse-prefixes", "work-ahead", "guess", "force-tokens", "tune-kernels"]
+SWITCHES = ["prefix-caching", "idle-prefill", "speculative", "force-tokens", "tune-kernels"]
 OFF = [f"--no-{name}" for name in SWITCHES]
 
 

@@ -80,7 +80,7 @@ class Model(Weights):
     def __init__(self, path: Path, options: EngineOptions) -> None:
         super().__init__(path, options)
         config = self.config
-        backend_sampling = options.device_shortlist
+        backend_sampling = options.backend_sampling
         if backend_sampling is None:
             backend_sampling = config.on_gpu == 1
         self.context = LlamaContext(
