@@ -1,40 +1,83 @@
 """Requests that return one value, not a stream of events: counting, embedding and the like."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
 
+from simonlm.capabilities import Capability
 from simonlm.request import ChatRequest
 
+Result = TypeVar("Result")
+OVERHEAD_CHARS = 100
+"""A request's size includes this for each of its messages or inputs, however short."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query(Generic[Result]):
+    """Each subclass has a handler in the runners that serve it, and in upstream/queries.py."""
+
+    needs: ClassVar[Capability] = Capability.CHAT
+    """The task that the model must have, which also gives the default route."""
+    waits_for_download: ClassVar[bool] = False
+    """Whether to wait for a small model's download, and not fail at once with `NotReady`."""
+
+    request: ChatRequest | None = None
+    """The chat that the query is about. It is checked and routed as if it were to be answered."""
+    keep_alive: float | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The characters to tokenise, apart from those of `request`."""
+        return 0
+
 
 @dataclass(frozen=True)
-class Count:
-    """The answer is the number of tokens in the request's prompt."""
-
-    request: ChatRequest
-
-
-@dataclass(frozen=True)
-class Render(Count):
-    """The prompt is built as for a `Count`, but the answer is its text."""
+class Answer(Generic[Result]):
+    model: str
+    value: Result
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class CountPictures(Count):
-    """The answer is the number of the request's images, with its PDFs' pages that have no text."""
+class Count(Query[int]):
+    """Asks for the number of tokens in a chat's prompt."""
+
+    request: ChatRequest = field()
 
 
 @dataclass(frozen=True)
-class Tokenize:
-    """The answer is a list of token ids."""
+class Render(Query[str]):
+    """Asks for the text of a chat's prompt."""
+
+    request: ChatRequest = field()
+
+
+@dataclass(frozen=True)
+class CountPictures(Query[int]):
+    """Asks for the number of a chat's images, with its PDFs' pages that have no text."""
+
+    request: ChatRequest = field()
+
+
+@dataclass(frozen=True)
+class Tokenize(Query[list[int]]):
+    """Encoders answer this and `Detokenize` too, since they have a vocabulary."""
 
     text: str
     add_special: bool = False
 
+    @property
+    def size(self) -> int:
+        return len(self.text)
+
 
 @dataclass(frozen=True)
-class Detokenize:
-    """The answer is a string."""
-
+class Detokenize(Query[str]):
     tokens: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -47,24 +90,6 @@ class EncoderOptions:
     """The length to cut to, special tokens included, if the model's own is not less."""
     keeps_end: bool = False
     """Whether a cut takes an input's start."""
-    keep_alive: float | None = None
-
-
-@dataclass(frozen=True)
-class Embed:
-    """The answer is an `Embedded`. Each input is a text or token ids."""
-
-    inputs: tuple[str | tuple[int, ...], ...]
-    options: EncoderOptions = EncoderOptions()
-    normalize: bool = True
-    add_special: bool = True
-    prompt_name: str = ""
-    """What kind of text the inputs are, such as `query`, in the client's own word."""
-    instruction: str = ""
-    param: str = "input"
-    prompt_param: str = "input_type"
-    """The request's fields for `inputs` and `prompt_name`, which errors and warnings name."""
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,18 +100,25 @@ class Embedded:
 
 
 @dataclass(frozen=True)
-class Rerank:
-    """The answer is a `Ranked`."""
+class Embed(Query[Embedded]):
+    needs = Capability.EMBEDDINGS
+    waits_for_download = True
 
-    query: str
-    documents: tuple[str, ...]
+    inputs: tuple[str | tuple[int, ...], ...]
+    """Each is a text or token ids."""
     options: EncoderOptions = EncoderOptions()
-    max_document_tokens: int | None = None
-    max_query_tokens: int | None = None
+    normalize: bool = True
+    add_special: bool = True
+    prompt_name: str = ""
+    """What kind of text the inputs are, such as `query`, in the client's own word."""
     instruction: str = ""
-    param: str = "documents"
-    """The request's field for the documents, which errors and warnings name."""
-    warnings: tuple[str, ...] = ()
+    param: str = "input"
+    prompt_param: str = "input_type"
+    """The request's fields for `inputs` and `prompt_name`, which errors and warnings name."""
+
+    @property
+    def size(self) -> int:
+        return sum(OVERHEAD_CHARS + len(given) for given in self.inputs)
 
 
 @dataclass(frozen=True)
@@ -96,11 +128,20 @@ class Ranked:
     tokens: int
 
 
-Query = Count | Tokenize | Detokenize | Embed | Rerank
-
-
 @dataclass(frozen=True)
-class Answer:
-    model: str
-    value: int | list[int] | str | Embedded | Ranked
-    warnings: tuple[str, ...] = ()
+class Rerank(Query[Ranked]):
+    needs = Capability.RERANKING
+    waits_for_download = True
+
+    query: str
+    documents: tuple[str, ...]
+    options: EncoderOptions = EncoderOptions()
+    max_document_tokens: int | None = None
+    max_query_tokens: int | None = None
+    instruction: str = ""
+    param: str = "documents"
+    """The request's field for the documents, which errors and warnings name."""
+
+    @property
+    def size(self) -> int:
+        return len(self.query) + sum(OVERHEAD_CHARS + len(text) for text in self.documents)

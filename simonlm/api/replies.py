@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 from urllib.parse import quote
 
 from sse_starlette import EventSourceResponse
@@ -19,7 +19,7 @@ from starlette.responses import Response
 from simonlm import events
 from simonlm.api.encoding import json_response
 from simonlm.errors import OutputTooLong, SimonError
-from simonlm.queries import Answer, Query
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import VIA, ChatRequest
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -39,7 +39,6 @@ MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
 """The most logprobs in a non-streamed reply, `top_logprobs` included. Each takes ~300 bytes."""
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -126,7 +125,9 @@ async def respond(
     )
 
 
-async def ask(http: Request, query: Query, model: str | None, service: Service) -> Answer:
+async def ask(
+    http: Request, query: Query[Result], model: str | None, service: Service
+) -> Answer[Result]:
     return await while_connected(http, service.ask(query, model, _via_ids(http)))
 
 
@@ -174,13 +175,13 @@ def _llama_server_timings(done: events.Done) -> dict[str, float]:
     return fields
 
 
-def answer_headers(answer: Answer) -> dict[str, str]:
+def answer_headers(answer: Answer[Any]) -> dict[str, str]:
     """A reply that is a bare list has no other place for its model and its warnings."""
     found = {MODEL_HEADER: answer.model, WARNINGS_HEADER: " | ".join(answer.warnings)[:2000]}
     return {name: _header_text(text) for name, text in found.items() if text}
 
 
-def warnings_field(result: events.Done | Answer) -> dict[str, Any]:
+def warnings_field(result: events.Done | Answer[Any]) -> dict[str, Any]:
     return {"warnings": list(result.warnings)} if result.warnings else {}
 
 

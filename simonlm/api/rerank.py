@@ -62,12 +62,12 @@ class RerankBody(EncoderFields):
             max_query_tokens=self.max_tokens_per_query or None,
             instruction=self.instruction,
             param="documents" if self.documents else "texts",
+            keep_alive=self.keep_alive,
             warnings=warnings,
         )
 
-    def reply(self, query: Rerank, answer: Answer) -> Json | list[Json]:
+    def reply(self, query: Rerank, answer: Answer[Ranked]) -> Json | list[Json]:
         ranked = answer.value
-        assert isinstance(ranked, Ranked)
         order = sorted(range(len(ranked.scores)), key=lambda index: -ranked.scores[index])
         results, is_raw = [], self.raw_scores or not self.use_activation
         for index in order[: self.top_n or None]:

@@ -1,7 +1,5 @@
 """`POST /tokenize` and `/detokenize`, under the field names of both llama-server and vLLM."""
 
-from dataclasses import replace
-
 from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field, StrictInt
 from starlette.responses import Response
@@ -37,10 +35,8 @@ def token_routes(service: Service, settings: Settings) -> APIRouter:
         """A text's token ids. Control tokens in the text are parsed as control tokens."""
         body = await read_body(http, TokenizeBody, settings, lambda body: body)
         ignored = TOKENIZING.check(body.model_extra)
-        query = Tokenize(body.content, body.add_special)
+        query = Tokenize(body.content, body.add_special, warnings=ignored)
         answer = await replies.ask(http, query, body.model, service)
-        answer = replace(answer, warnings=ignored + answer.warnings)
-        assert isinstance(answer.value, list)
         reply = {"model": answer.model, "tokens": answer.value, "count": len(answer.value)}
         return json_response(reply | replies.warnings_field(answer))
 

@@ -99,7 +99,6 @@ class EncoderFields(Wire, extra="allow"):
             truncate=bool(limit) or (truncates_by_default if truncate is None else bool(truncate)),
             max_tokens=math.inf if limit == -1 else limit or None,
             keeps_end=(self.truncation_side or truncate) == "left",
-            keep_alive=self.keep_alive,
         )
 
 
@@ -157,12 +156,12 @@ class EmbeddingFields(EncoderFields):
             instruction=self.instruction,
             param=param,
             prompt_param=self._prompt_param,
+            keep_alive=self.keep_alive,
             warnings=warnings,
         )
 
-    def vectors(self, answer: Answer) -> list[Lazy]:
+    def vectors(self, answer: Answer[Embedded]) -> list[Lazy]:
         """Each vector as the request asks for it. It is built only as the reply is encoded."""
-        assert isinstance(answer.value, Embedded)
         vectors = answer.value.vectors
         if self.dimensions > (width := len(vectors[0]) // 4):
             problem = f"this model's vectors have {width} `dimensions`; ask for at most that"

@@ -9,6 +9,7 @@ from typing import Self
 
 from platformdirs import user_config_path
 
+from simonlm.capabilities import TASKS, Capability
 from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.entries import (
     Branch,
@@ -25,7 +26,7 @@ from simonlm.userfiles import exists, expand_home, nearest
 
 log = logging.getLogger(__name__)
 
-DEFAULT, EMBEDDINGS, RERANK = "default", "embeddings", "rerank"
+DEFAULT, RERANK = TASKS[Capability.CHAT].route, TASKS[Capability.RERANKING].route
 ROUTING = "router-embeddings"
 """The route of the embedding model that routers choose with."""
 BRANCH_ROUTES = ("simple", "deep")
@@ -107,6 +108,13 @@ class Catalogue:
             alias: (model,) for model, entry in self.models.items() for alias in entry.aliases
         }
         return names | {model: (model,) for model in self.models} | self.routes
+
+    def presumed_task(self, model: str) -> Capability:
+        """The task whose route names the model, for use until its GGUF's header is read."""
+        for capability, task in TASKS.items():
+            if task.route != DEFAULT and model in self.resolve(task.route):
+                return capability
+        return Capability.EMBEDDINGS if model in self.resolve(ROUTING) else Capability.CHAT
 
     def knows(self, name: str) -> bool:
         return bool(self._find(name))

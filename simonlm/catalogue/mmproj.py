@@ -36,7 +36,7 @@ def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
     return files.get(name or choose_mmproj(files, model.name) or "")
 
 
-def sees(entry: ModelEntry, settings: Settings) -> bool | None:
+def has_vision(entry: ModelEntry, settings: Settings) -> bool | None:
     """Whether a local model takes images. None if only its repository's listing can tell."""
     if entry.mmproj or on_disk(entry, settings):
         return True
@@ -52,7 +52,11 @@ def sees(entry: ModelEntry, settings: Settings) -> bool | None:
 
 def may_need_download(entry: ModelEntry, settings: Settings) -> bool:
     """Whether the model's repository has, or may have, an mmproj that is not on disk."""
-    return bool(entry.repo) and sees(entry, settings) is not False and not on_disk(entry, settings)
+    return (
+        bool(entry.repo)
+        and has_vision(entry, settings) is not False
+        and not on_disk(entry, settings)
+    )
 
 
 def download_sizes(entry: ModelEntry, settings: Settings) -> dict[Part, int]:
@@ -83,7 +87,7 @@ def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> P
 
 def look_up_quietly(entry: ModelEntry, settings: Settings) -> None:
     """Learn whether a model that was just downloaded can see, for the lists of models."""
-    if sees(entry, settings) is None:
+    if has_vision(entry, settings) is None:
         try:
             _look_up(entry, settings)
         except ModelError as error:

@@ -13,6 +13,7 @@ import httpx2
 from rich.console import Console
 
 from simonlm.attachments import join_text
+from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.cli.line_editor import LineEditor
@@ -111,7 +112,9 @@ class ChatClient:
     def model_lines(self) -> list[str]:
         if isinstance(self._backend, Service):
             models = [
-                (c.name, c.state) for c in self._backend.cards() if not (c.embeds or c.reranks)
+                (c.name, c.state)
+                for c in self._backend.cards()
+                if Capability.CHAT in c.capabilities
             ]
         else:
             served = served_models(self._settings, with_hidden=False) or []

@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue import fetch, hub_search, mmproj
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
@@ -136,8 +137,8 @@ def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[st
         "context_length": n_ctx,
         "trained_context_length": info.n_ctx_train,
         "abilities": [
-            *description.abilities,
-            *(["vision"] if mmproj.sees(entry, settings) else []),
+            *description.capabilities,
+            *([Capability.VISION] if mmproj.has_vision(entry, settings) else []),
         ],
         "memory_at_load_bytes": info.min_bytes(min(n_ctx, INITIAL_CELLS)),
         "memory_at_full_context_bytes": info.min_bytes(n_ctx),

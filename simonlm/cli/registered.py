@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue import fetch, hub_names, other_tools, registry
 from simonlm.catalogue.catalogue import DEFAULT, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
@@ -207,6 +208,6 @@ def _import(found: other_tools.Found, listed: Catalogue, settings: Settings) -> 
         raise ModelError(f"{error}; `simonlm search` may find a GGUF of it that works") from None
     free = [a for a in entry.aliases if not listed.knows(a) or listed.resolve(a) == (found.name,)]
     record = Record(entry=entry.model_copy(update={"aliases": tuple(free)}), owner=found.owner)
-    if description.template or description.info.is_encoder:
+    if description.template or Capability.CHAT not in description.capabilities:
         return record, ""
     return record, "its GGUF has no chat template, so ChatML is used; set `template` for it"

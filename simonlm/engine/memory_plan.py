@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
+from simonlm.capabilities import Capability
 from simonlm.engine.memory_layout import KV_BITS, Layer, Layout
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError, ModelError
@@ -60,10 +61,8 @@ class ModelInfo:
     layers: int
     n_ctx_train: int
     kv_bytes_per_token: int
-    is_encoder: bool = False
-    """Whether the model produces embeddings or scores instead of text."""
+    task: Capability = Capability.CHAT
     measured_layout: Layout | None = field(default=None, compare=False, repr=False)
-    reranks: bool = False
     architecture: str = ""
     parameters: int = 0
     width: int = 0
@@ -72,7 +71,7 @@ class ModelInfo:
 
     def default_n_ctx(self, kv_tokens: int | None) -> int:
         """The context length if no setting gives one, and if the memory allows it."""
-        if self.is_encoder:
+        if self.task is not Capability.CHAT:
             return min(self.n_ctx_train, DEFAULT_ENCODER_CONTEXT)
         return min(self.n_ctx_train, DEFAULT_CONTEXT, kv_tokens or DEFAULT_CONTEXT)
 

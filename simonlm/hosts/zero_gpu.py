@@ -15,17 +15,18 @@ import gradio
 import spaces
 
 from simonlm.attachments import attachments_in
+from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
-from simonlm.events import Done, Event, Events
-from simonlm.queries import Answer, Query
+from simonlm.events import Events
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.target import Generate, Target
 from simonlm.settings import Settings
 from simonlm.worker.in_process import InProcessModel
-from simonlm.worker.messages import FetchedModel, JobOutput, LoadRequest
+from simonlm.worker.messages import FINAL_OUTPUTS, FetchedModel, JobOutput, LoadRequest, Request
 from simonlm.worker.worker import fetch_mmproj, fetch_model
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ _loaded: list[InProcessModel] = []
 """The model that is loaded in the forked process, which ZeroGPU may reuse for the next call."""
 
 
-def estimate_seconds(load: LoadRequest, request: ChatRequest | Query) -> int:
+def estimate_seconds(load: LoadRequest, request: Request) -> int:
     """The GPU time to ask for. ZeroGPU kills a call that overruns, but more time needs quota."""
     gigabytes = load.path.stat().st_size / 1e9
     cold_start = 10 + 2 * gigabytes
@@ -50,7 +51,7 @@ def estimate_seconds(load: LoadRequest, request: ChatRequest | Query) -> int:
     return math.ceil(cold_start + prefill + tokens * (8 + 1.2 * gigabytes) / 1000)
 
 
-def _run_model(load: LoadRequest, request: ChatRequest | Query) -> Generator[JobOutput, None, None]:
+def _run_model(load: LoadRequest, request: Request) -> Generator[JobOutput, None, None]:
     """Errors are yielded, since ZeroGPU passes on only the class name of a raised exception."""
     try:
         _loaded[:] = [model for model in _loaded if model.name == load.name] or [
@@ -84,7 +85,7 @@ class ZeroGpuTarget(Target):
         """Only fetch the model. A download inside a GPU call would spend a visitor's quota."""
         if not self._fetched:
             self._fetched = await fetch_model(self.entry, self._settings, lambda _: None)
-            if self.sees and not self._fetched.mmproj:
+            if self.supports(Capability.VISION) and not self._fetched.mmproj:
                 with suppress(SimonError):  # Without its mmproj the model still answers text.
                     await fetch_mmproj(self.entry, self._settings, lambda _: None)
 
@@ -96,11 +97,11 @@ class ZeroGpuTarget(Target):
             request = replace(request, max_tokens=DEFAULT_MAX_TOKENS)
         return cast(Events, self._call(request))
 
-    async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
+    async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         async with aclosing(self._call(query)) as items:
-            return cast(Answer, await anext(items))
+            return cast(Answer[Result], await anext(items))
 
-    async def _call(self, request: ChatRequest | Query) -> AsyncGenerator[Event | Answer, None]:
+    async def _call(self, request: Request) -> AsyncGenerator[JobOutput, None]:
         if self._jobs > self._settings.max_waiting:
             raise Overloaded(f"{self._jobs} requests wait for {self.name}; try again in a moment")
         items: asyncio.Queue[JobOutput] = asyncio.Queue()
@@ -126,7 +127,7 @@ class ZeroGpuTarget(Target):
             threading.Thread(target=run, args=(forward_outputs, load), daemon=True).start()
             while not isinstance(item := await items.get(), SimonError):
                 yield item
-                if isinstance(item, Done | Answer):
+                if isinstance(item, FINAL_OUTPUTS):
                     return
             raise item
         finally:

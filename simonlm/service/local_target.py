@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from simonlm.attachments import attachments_in, replace_attachments
+from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.errors import BadRequest, CantFetch, SimonError, TooLarge, Unavailable
-from simonlm.queries import Answer, CountPictures, Embed, Query, Rerank
+from simonlm.queries import Answer, CountPictures, Query, Result
 from simonlm.request import Attachment, ChatRequest
 from simonlm.service.downloads import NO_PATIENCE, Patience
 from simonlm.service.local_model import LocalModel
@@ -83,11 +84,9 @@ class LocalTarget(Target):
                 worker.prefill_when_idle(request)
             yield worker.chat
 
-    async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
-        keep_alive, patience = None, NO_PATIENCE
-        if isinstance(query, Embed | Rerank):
-            keep_alive, patience = query.options.keep_alive, FOR_ENCODER
-        async with self._pool.lease(self.name, None, keep_alive, patience) as worker:
+    async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
+        patience = FOR_ENCODER if query.waits_for_download else NO_PATIENCE
+        async with self._pool.lease(self.name, None, query.keep_alive, patience) as worker:
             return await worker.ask(query)
 
     async def _with_attachments_ready(
@@ -106,7 +105,7 @@ class LocalTarget(Target):
         return request
 
     def _lacks_mmproj(self) -> bool:
-        return self.sees is not False and not mmproj.on_disk(self.entry, self._settings)
+        return not (self.lacks(Capability.VISION) or mmproj.on_disk(self.entry, self._settings))
 
     async def _wait_for_mmproj(self, request: ChatRequest, on_download: OnDownload) -> ChatRequest:
         """If it doesn't come, a request whose images are all optional goes on without them."""
@@ -118,7 +117,7 @@ class LocalTarget(Target):
             await downloads.wait("mmproj", on_download, FOR_MMPROJ)
         except Unavailable as error:
             reason = str(error)
-            if isinstance(error, CantFetch) and not self.sees:
+            if isinstance(error, CantFetch) and not self.supports(Capability.VISION):
                 return request  # The model then answers as any other that can't see.
 
             def leave_out_image(attachment: Attachment) -> list[Attachment]:

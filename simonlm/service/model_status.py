@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
@@ -43,20 +44,18 @@ class ModelStatus:
     problem: str = ""
     jobs: int = 0
     on_gpu: float | None = None
-    embeds: bool = False
-    """This is known only once the GGUF's header is read, or if the `embeddings` route names it."""
+    capabilities: frozenset[Capability] = frozenset()
+    """Its task, and vision. Until the GGUF's header is read, the task is that of its route."""
     memory_bytes: int | None = None
     seconds_to_unload: float | None = None
     idle_seconds: float = math.inf
     parallel: int | None = None
-    reranks: bool = False
     ready: bool = False
     """Whether it can answer without a download."""
     info: ModelInfo | None = None
     expected_n_ctx: int | None = None
     """`n_ctx`, or before a load what it will be if the memory allows. It needs `info`."""
     modified_at: float | None = None
-    vision: bool = False
     branches: tuple[str, ...] = ()
     """A router's branches."""
 

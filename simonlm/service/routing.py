@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from simonlm.attachments import attachments_in, needs_vision
+from simonlm.capabilities import Capability
 from simonlm.errors import (
     CantSee,
     LoadCancelled,
@@ -18,7 +19,7 @@ from simonlm.errors import (
     Unavailable,
 )
 from simonlm.events import Done, Event, Events, Prefilling, Started, Waiting
-from simonlm.queries import Answer, Count, Query
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.service.search import TIMEOUT_SECONDS, RequestSearch
 from simonlm.service.target import Target
@@ -122,9 +123,11 @@ class RoutedChat:
         return event
 
 
-async def route_query(targets: Sequence[Target], query: Query, via: tuple[str, ...]) -> Answer:
+async def route_query(
+    targets: Sequence[Target], query: Query[Result], via: tuple[str, ...]
+) -> Answer[Result]:
     """Fall back only from a target that is down, since token ids and embeddings differ by model."""
-    if isinstance(query, Count):
+    if query.request:
         targets = _in_order_for(query.request, targets)
     failures: list[SimonError] = []
     any_usable = not all(target.skip_reason for target in targets)
@@ -146,13 +149,13 @@ def _in_order_for(request: ChatRequest, targets: Sequence[Target]) -> Sequence[T
     """Targets that can't see are passed over, or come last if the images can be left out."""
     if not (images := [each for each in attachments_in(request) if each.kind == "image"]):
         return targets
-    seeing = [target for target in targets if target.sees is not False]
+    seeing = [target for target in targets if not target.lacks(Capability.VISION)]
     if seeing and needs_vision(request):
         return seeing
     seeing = [target for target in seeing if target.ready]
     if all(image.optional for image in images):
         # A tool's screenshot must not send a local chat to an upstream that is only taken to see.
-        seeing = [target for target in seeing if target.is_known_to_see]
+        seeing = [target for target in seeing if target.supports(Capability.VISION)]
     return [*seeing, *(target for target in targets if target not in seeing)]
 
 

@@ -10,7 +10,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from simonlm.attachments import needs_vision
-from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS, LATEST, RERANK, ROUTING, Catalogue
+from simonlm.capabilities import TASKS, Capability
+from simonlm.catalogue.catalogue import DEFAULT, LATEST, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
@@ -25,7 +26,7 @@ from simonlm.errors import (
     UnknownModel,
 )
 from simonlm.events import Done, Events, Started, Waiting
-from simonlm.queries import Answer, Count, Embed, Query, Rerank
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.service import pull
 from simonlm.service.cache_erasure import expire_periodically
@@ -174,29 +175,25 @@ class Service:
         explanation = await self._dispatcher.explain(router, text)
         return explanation, router[explanation.branch].members
 
-    async def ask(self, query: Query, model: str | None, via: tuple[str, ...] = ()) -> Answer:
+    async def ask(
+        self, query: Query[Result], model: str | None, via: tuple[str, ...] = ()
+    ) -> Answer[Result]:
         with self.metrics.record_request() as record, self._naming_a_vision_model():
-            if isinstance(query, Count):
+            if query.request:
                 _check_limits(query.request, self._settings)
                 query = replace(query, request=await with_files_read(query.request))
-            own_route = {Embed: EMBEDDINGS, Rerank: RERANK}.get(type(query))
-            route = self._route(self.name_for(model, own_route) if own_route else model)
+            route = self._route(self.name_for(model, query.needs))
             answer = await route_query(route, query, via)
             record.model = answer.model
             extra = self._fallback_warning(model, answer.model, answer.model != route[0].name)
-            extra += query.warnings if isinstance(query, Embed | Rerank) else ()
-            return replace(answer, warnings=extra + answer.warnings)
+            return replace(answer, warnings=extra + query.warnings + answer.warnings)
 
-    def name_for(self, model: str | None, route: str) -> str:
-        """The name that answers an `EMBEDDINGS` or `RERANK` request for `model`.
-
-        That route stands in for the default model, unless the default is itself of the kind.
-        """
-        name = self._name_or_default(model)
-        if name.removesuffix(LATEST) != DEFAULT:
+    def name_for(self, model: str | None, task: Capability) -> str:
+        """The task's own route stands in for the default model, unless that has the task."""
+        name, route = self._name_or_default(model), TASKS[task].route
+        if route == DEFAULT or name.removesuffix(LATEST) != DEFAULT:
             return name
-        default = self.card(DEFAULT)
-        return DEFAULT if (default.reranks if route == RERANK else default.embeds) else route
+        return DEFAULT if task in self.card(DEFAULT).capabilities else route
 
     def cards(self, with_hidden: bool = False) -> list[ModelStatus]:
         """Each model's and route's status. The default leads, since many clients take the first."""
@@ -260,7 +257,7 @@ class Service:
             self.metrics.branches.labels(name, branch).inc()
             own = [targets[member] for member in router[branch].members]
             # An image goes to another branch's model if none of this one's can see.
-            if not (needs_vision(request) and all(target.sees is False for target in own)):
+            if not (needs_vision(request) and all(t.lacks(Capability.VISION) for t in own)):
                 route = own
         if request.web_search == "auto":
             request = await self._dispatcher.decide_search(request)
@@ -278,27 +275,24 @@ class Service:
     def _status(self, name: str, target: Target, info: ModelInfo | None = None) -> ModelStatus:
         status, path = target.status, path_on_disk(target.entry, self._settings)
         info = info or status.info or (self._descriptions.header(path) if path else None)
-        reranks = info.reranks if info else target.name in self._catalogue.resolve(RERANK)
-        embedders = self._catalogue.resolve(EMBEDDINGS) + self._catalogue.resolve(ROUTING)
-        embeds = info.is_encoder if info else target.name in embedders
+        task = info.task if info else self._catalogue.presumed_task(target.name)
+        members = self._catalogue.routes.get(name, ())
+        targets = [self._targets[member] for member in members] or [target]
         stamps = file_stamps(path) if path else ()
         default_n_ctx = info.default_n_ctx(self._settings.kv_tokens) if info else None
         status = replace(
             status,
             name=name,
             info=info,
-            embeds=embeds and not reranks,
-            reranks=reranks,
+            capabilities=frozenset([task]).union(*(each.capabilities for each in targets)),
             ready=target.ready,
             expected_n_ctx=status.n_ctx or default_n_ctx,
-            vision=bool(target.sees),
             modified_at=stamps[0][2] / 1e9 if stamps else None,
         )
-        if members := self._catalogue.routes.get(name):
-            vision = any(self._targets[member].sees for member in members)
+        if members:
             branches = tuple(self._catalogue.routers.get(name, ()))
             status = replace(status, route=members, answering=target.name, branches=branches)
-            return replace(status, aliases=(), vision=vision)
+            return replace(status, aliases=())
         return status
 
     @contextmanager
@@ -308,7 +302,9 @@ class Service:
         except CantSee as error:
             listed = (target for target in self._targets.values() if not target.entry.hidden)
             seeing = [
-                t for t in listed if t.is_known_to_see and f"{t.name} can't" not in str(error)
+                t
+                for t in listed
+                if t.supports(Capability.VISION) and f"{t.name} can't" not in str(error)
             ]
             best = max(seeing, key=lambda target: target.ready, default=None)
             advice = f"name {best.name}, which can" if best else "name a vision model"

@@ -8,11 +8,12 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 
 from simonlm.attachments import attachments_in, replace_attachments
+from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import BadRequest, CantSee, Overloaded, SimonError
 from simonlm.events import Events, Started
-from simonlm.queries import Answer, Count, Query
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import Attachment, ChatRequest, Message
 from simonlm.service.model_status import ModelState, ModelStatus, path_on_disk
 from simonlm.service.search import RequestSearch
@@ -39,14 +40,19 @@ class Target(ABC):
         """Whether the target can answer without a download."""
         return path_on_disk(self.entry, self._settings) is not None
 
-    @property
-    def sees(self) -> bool | None:
-        """Whether the target takes images, or None if only a request can tell."""
-        return mmproj.sees(self.entry, self._settings)
+    def supports(self, capability: Capability) -> bool | None:
+        """None if only a request can tell."""
+        if capability is Capability.VISION:
+            return mmproj.has_vision(self.entry, self._settings)
+        return None
+
+    def lacks(self, capability: Capability) -> bool:
+        return self.supports(capability) is False
 
     @property
-    def is_known_to_see(self) -> bool:
-        return bool(self.entry.vision if self.entry.url else self.sees)
+    def capabilities(self) -> set[Capability]:
+        """What the lists of models give beside the task."""
+        return set(filter(self.supports, Capability))
 
     @property
     def skip_reason(self) -> SimonError | None:
@@ -85,8 +91,8 @@ class Target(ABC):
             async for event in events:
                 yield event
 
-    async def ask(self, query: Query, via: tuple[str, ...]) -> Answer:
-        if isinstance(query, Count):
+    async def ask(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
+        if query.request:
             request = self._with_defaults(query.request)
             if attachments_in(request):
                 request = await self._with_attachments_ready(request, None)
@@ -100,16 +106,16 @@ class Target(ABC):
         """Ready the model and yield its `Generate`. `chat` exits the block at the first event."""
 
     @abstractmethod
-    async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer: ...
+    async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]: ...
 
     async def _with_attachments_ready(
         self, request: ChatRequest, on_download: OnDownload
     ) -> ChatRequest:
         """Refuse or leave out what a local model can't read, before it is loaded for nothing."""
-        blind = self.sees is False
+        lacks_vision = self.lacks(Capability.VISION)
 
         def check(attachment: Attachment) -> list[Attachment]:
-            self._check_attachment(attachment, blind)
+            self._check_attachment(attachment, lacks_vision)
             if not attachment.url:
                 raise BadRequest("this server keeps no files; send the content, as base64")
             is_fetched = attachment.kind == "file" and not attachment.url.startswith("data:")
@@ -123,8 +129,8 @@ class Target(ABC):
         request = await asyncio.to_thread(replace_attachments, request, check)
         return await with_urls_fetched(request, self._settings)
 
-    def _check_attachment(self, attachment: Attachment, blind: bool) -> None:
-        if attachment.kind == "image" and blind:
+    def _check_attachment(self, attachment: Attachment, lacks_vision: bool) -> None:
+        if attachment.kind == "image" and lacks_vision:
             raise CantSee(f"{self.name} can't see images")
         if attachment.url and not attachment.url[:8].lower().startswith(URL_SCHEMES):
             raise BadRequest("only `data:` and `http` URLs are read; send the content, as base64")

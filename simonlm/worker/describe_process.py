@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from simonlm.capabilities import Capability
 from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.options import KvType
@@ -21,20 +22,17 @@ def describe(path: Path, template_file: Path | None, kv_type: KvType) -> Descrip
     info = read_model_info(path, kv_type)
     model = dry_run(path)
     source = read_text(template_file) if template_file else model.template
-    if info.is_encoder:
-        abilities = {"reranking" if info.reranks else "embeddings": True}
-    else:
+    found = {info.task: True}
+    if info.task is Capability.CHAT:
         template = Template(source or CHATML, model.bos, model.eos)
         with template_limit_errors():
             tools = ProcessSandbox()(detect_tool_support, template)
-        abilities = {
-            "chat": True,
-            "tools": tools.lists_tools,
-            "reasoning": detect_reasoning_format(template.source).trained,
-            "fill-in-the-middle": model.fills_in_the_middle,
+        found |= {
+            Capability.TOOLS: tools.lists_tools,
+            Capability.REASONING: detect_reasoning_format(template.source).trained,
+            Capability.FILL_IN_THE_MIDDLE: model.fills_in_the_middle,
         }
-    names = tuple(name for name, has in abilities.items() if has)
-    return Description(info, names, source)
+    return Description(info, tuple(filter(found.get, found)), source)
 
 
 def main() -> None:

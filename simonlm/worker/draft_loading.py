@@ -2,6 +2,7 @@
 
 import logging
 
+from simonlm.capabilities import Capability
 from simonlm.engine import machine
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.model import Model
@@ -27,7 +28,7 @@ def load_draft(load: LoadRequest, target: Model) -> Model | None:
         free = machine.free_memory() - growth
         if load.options.ram:
             free = min(free, load.options.ram - config.ram.at(config.n_ctx) + RESERVE_BYTES)
-        if info.is_encoder or info.state_bytes:
+        if info.task is not Capability.CHAT or info.state_bytes:
             problem = "it isn't a chat model that can be rewound"
         elif info.min_bytes(KV_TOKENS) > free:
             problem = "it doesn't fit in memory beside it"

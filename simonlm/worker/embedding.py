@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from simonlm.catalogue.prompts import Prompts
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.errors import BadRequest, SimonError
-from simonlm.queries import Answer, Detokenize, Embed, Embedded, Query, Ranked, Rerank, Tokenize
+from simonlm.queries import Answer, Detokenize, Embed, Embedded, Ranked, Rerank, Tokenize
 from simonlm.request import ChatRequest
 from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import Executors, client_error, executor_for
@@ -19,6 +19,7 @@ from simonlm.worker.messages import (
     HEARTBEAT_SECONDS,
     Heartbeat,
     LoadRequest,
+    Request,
     StepOutputs,
     ThreadShare,
 )
@@ -42,11 +43,11 @@ class EmbeddingRunner:
         self._ready_jobs: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._share = ThreadShare()
         self._executors = Executors()
-        self._jobs: dict[int, Iterator[Answer | None] | None] = {}
+        self._jobs: dict[int, Iterator[Answer[Any] | None] | None] = {}
         """Each job's `_run` generator, or None while its inputs are being tokenised."""
         self._lock = threading.Lock()
 
-    def submit(self, job: int, request: ChatRequest | Query) -> None:
+    def submit(self, job: int, request: Request) -> None:
         self._jobs[job] = None
         prepare = partial(self._prepare, job, request)
         self._executors.submit(executor_for(request), job, prepare, partial(self._finish, job))
@@ -74,7 +75,7 @@ class EmbeddingRunner:
             except queue.Empty:
                 continue
             if batches := self._jobs.get(job):
-                result: Answer | SimonError | None
+                result: Answer[Any] | SimonError | None
                 try:
                     result = next(batches)
                 except Exception as error:
@@ -84,11 +85,11 @@ class EmbeddingRunner:
                 else:
                     self._ready_jobs.put(job)
 
-    def _finish(self, job: int, result: Answer | SimonError) -> None:
+    def _finish(self, job: int, result: Answer[Any] | SimonError) -> None:
         self.cancel(job)
         self._send([(job, result)])
 
-    def _prepare(self, job: int, request: ChatRequest | Query) -> None:
+    def _prepare(self, job: int, request: Request) -> None:
         """Runs in an executor, so that tokenising a large request delays no other job."""
         if isinstance(request, Tokenize | Detokenize):
             result = answer_token_query(request, self._model.vocabulary)
@@ -100,7 +101,7 @@ class EmbeddingRunner:
                 self._jobs[job] = batches
                 self._ready_jobs.put(job)
 
-    def _batches_for(self, request: ChatRequest | Query) -> Iterator[Answer | None]:
+    def _batches_for(self, request: Request) -> Iterator[Answer[Any] | None]:
         model = self._model
         if isinstance(request, Embed) and isinstance(model, Embedder):
             inputs = EncoderInputs(model, self._name, request.options)
@@ -125,7 +126,7 @@ class EmbeddingRunner:
         lengths: list[int],
         collect: Callable[[list[Result], int], Embedded | Ranked],
         warnings: tuple[str, ...],
-    ) -> Iterator[Answer | None]:
+    ) -> Iterator[Answer[Any] | None]:
         """Yield None after each batch, and finally the answer."""
         model, results = self._model, list[Result]()
         budget = min(model.n_ctx, GPU_BATCH_TOKENS if model.config.gpu_layers else CPU_BATCH_TOKENS)

@@ -13,15 +13,15 @@ from typing import Literal
 from simonlm.attachments import attachments_in
 from simonlm.engine.cancellation import Cancelled, cancel_event
 from simonlm.errors import SimonError
-from simonlm.queries import Count, Detokenize, Embed, Query, Rerank, Tokenize
+from simonlm.queries import OVERHEAD_CHARS, Query
 from simonlm.request import ChatRequest
+from simonlm.worker.messages import Request
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["small", "schemas", "large", "validation", "idle"]
 THREADS: dict[Kind, int] = {"small": 2, "schemas": 3, "large": 2, "validation": 2, "idle": 1}
 MAX_SMALL_REQUEST_CHARS = 2**16  # A request with more goes to the "large" executor.
-OVERHEAD_CHARS = 100  # `_size` adds this for each message or embedding input.
 
 
 @dataclass(eq=False)
@@ -81,15 +81,16 @@ def client_error(error: BaseException, job: int) -> SimonError:
     return SimonError("the request failed in the model's process; the server's log says why")
 
 
-def executor_for(request: ChatRequest | Query) -> Kind:
-    if isinstance(request, Count):
+def executor_for(request: Request) -> Kind:
+    if isinstance(request, Query):
+        if not request.request:
+            return "large" if request.size > MAX_SMALL_REQUEST_CHARS else "small"
         request = request.request
     # A small file can take seconds to decode.
-    has_attachments = isinstance(request, ChatRequest) and attachments_in(request)
-    if has_attachments or _size(request) > MAX_SMALL_REQUEST_CHARS:
+    if attachments_in(request) or _size(request) > MAX_SMALL_REQUEST_CHARS:
         return "large"
     # A few bytes of schema or grammar can take seconds to compile, and `_size` skips nested JSON.
-    if isinstance(request, ChatRequest) and (
+    if (
         request.schema
         or request.constraint
         or request.tools
@@ -100,15 +101,7 @@ def executor_for(request: ChatRequest | Query) -> Kind:
     return "small"
 
 
-def _size(request: ChatRequest | Tokenize | Detokenize | Embed | Rerank) -> int:
-    if isinstance(request, Tokenize):
-        return len(request.text)
-    if isinstance(request, Detokenize):
-        return len(request.tokens)
-    if isinstance(request, Embed):
-        return sum(OVERHEAD_CHARS + len(given) for given in request.inputs)
-    if isinstance(request, Rerank):
-        return len(request.query) + sum(OVERHEAD_CHARS + len(text) for text in request.documents)
+def _size(request: ChatRequest) -> int:
     size = len(request.prediction) + len(request.sampling.logit_bias or ())
     size += sum(map(len, request.banned_words))
     size += sum(len(value) for value in request.template_kwargs.values() if isinstance(value, str))

@@ -8,9 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from simonlm.chat.sandbox import run_inline
-from simonlm.queries import Query
-from simonlm.request import ChatRequest
-from simonlm.worker.messages import FinalOutput, JobOutput, LoadRequest, StepOutputs
+from simonlm.worker.messages import FINAL_OUTPUTS, JobOutput, LoadRequest, Request, StepOutputs
 from simonlm.worker.model_process import load_runner
 
 
@@ -25,7 +23,7 @@ class InProcessModel:
         self._thread = threading.Thread(target=self._runner.run, daemon=True)
         self._thread.start()
 
-    def answer(self, request: ChatRequest | Query) -> Generator[JobOutput, None, None]:
+    def answer(self, request: Request) -> Generator[JobOutput, None, None]:
         """Run one request at a time. Errors are yielded, and closing the generator cancels."""
         self._runner.submit(job := next(self._job_ids), request)
         try:
@@ -34,7 +32,7 @@ class InProcessModel:
                     for output_job, output in self._steps.get(timeout=1):
                         if output_job == job:
                             yield output
-                            if isinstance(output, FinalOutput):
+                            if isinstance(output, FINAL_OUTPUTS):
                                 return
             raise RuntimeError(f"the engine of {self.name} failed")
         finally:

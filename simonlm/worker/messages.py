@@ -9,7 +9,9 @@ a `SimonError` if it fails, and exits when the server closes the connection.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
@@ -22,8 +24,9 @@ from simonlm.settings import EngineSettings, Settings
 
 HEARTBEAT_SECONDS = 1.0
 
-JobOutput = Event | Answer | SimonError
-FinalOutput = Done | Answer | SimonError
+Request = ChatRequest | Query[Any]
+JobOutput = Event | Answer[Any] | SimonError
+FINAL_OUTPUTS = Done, Answer, SimonError
 StepOutputs = list[tuple[int, JobOutput]]
 """The outputs of one or more engine steps, each with the id of its job."""
 
@@ -68,7 +71,7 @@ class Description:
     """The answer of a describe process."""
 
     info: ModelInfo
-    abilities: tuple[str, ...]
+    capabilities: tuple[Capability, ...]
     template: str | None
 
 
@@ -98,7 +101,7 @@ class LoadRequest:
 @dataclass(frozen=True)
 class Submit:
     job: int
-    request: ChatRequest | Query
+    request: Request
 
 
 @dataclass(frozen=True)

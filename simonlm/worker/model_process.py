@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import cast
 
 from simonlm import logs
+from simonlm.capabilities import Capability
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
 from simonlm.engine.llama.embedder import Embedder
@@ -40,8 +41,10 @@ def load_runner(
 ) -> tuple[AnyRunner, EngineConfig]:
     """Load a chat or embedding model here. Returns its runner, and the config as it was loaded."""
     info = read_model_info(load.path)
-    if info.is_encoder:
-        encoder = (Reranker if info.reranks else Embedder)(load.path, load.options)
+    if info.task is not Capability.CHAT:
+        encoder = (Reranker if info.task is Capability.RERANKING else Embedder)(
+            load.path, load.options
+        )
         log.info("Loaded %s on %s, n_ctx %d", load.name, encoder.placement, encoder.n_ctx)
         config = replace(encoder.config, n_ctx=encoder.n_ctx)
         return EmbeddingRunner(encoder, load, send), config

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from simonlm.errors import SimonError, Unavailable
 from simonlm.events import CallArguments, Event, Reasoning, Text
-from simonlm.queries import Answer
 from simonlm.worker.messages import JobOutput
 
 # Merged events stop growing at these sizes, since encoding a large one would block the event loop.
@@ -50,7 +49,7 @@ class OutputQueue:
             self._overflow()
         self._arrived.set()
 
-    async def take(self) -> Event | Answer:
+    async def take(self) -> JobOutput:
         while not self._queue:
             self._arrived.clear()
             await self._arrived.wait()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.chat.media.reader import MediaConfig
@@ -25,7 +26,17 @@ from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.prefix_folder import remove_expired
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
-from simonlm.queries import Answer, Count, CountPictures, Embed, Query, Render, Rerank
+from simonlm.queries import (
+    Answer,
+    Count,
+    CountPictures,
+    Detokenize,
+    Embed,
+    Query,
+    Render,
+    Rerank,
+    Tokenize,
+)
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.executors import Executors, executor_for
@@ -34,6 +45,7 @@ from simonlm.worker.messages import (
     Cancel,
     Heartbeat,
     LoadRequest,
+    Request,
     StepOutputs,
     ThreadShare,
 )
@@ -134,7 +146,7 @@ class Runner:
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
 
-    def submit(self, job: int, request: ChatRequest | Query) -> None:
+    def submit(self, job: int, request: Request) -> None:
         self._preparing.add(job)
         prepare = partial(self._prepare, job, request)
         self._executors.submit(executor_for(request), job, prepare, partial(self._fail, job))
@@ -208,7 +220,7 @@ class Runner:
             self._engine.submit(message.generations)
             self._outputs.submit([message.parser])
 
-    def _prepare(self, job: int, request: ChatRequest | Query) -> None:
+    def _prepare(self, job: int, request: Request) -> None:
         """This runs on an executor's thread, so that a large request stalls no stream."""
         if isinstance(request, ChatRequest):
             parser = self._inputs.prepare(job, request)
@@ -220,7 +232,7 @@ class Runner:
     def _fail(self, job: int, error: SimonError) -> None:
         self._inbox.put(JobFailure(job, error))
 
-    def _answer(self, query: Query) -> int | list[int] | str:
+    def _answer(self, query: Query[Any]) -> int | list[int] | str:
         if isinstance(query, Embed):
             raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
         if isinstance(query, Rerank):
@@ -231,6 +243,7 @@ class Runner:
             return self._inputs.media.count_pictures(query.request)
         if isinstance(query, Count):
             return self._inputs.count(query.request)
+        assert isinstance(query, Tokenize | Detokenize)
         return answer_token_query(query, self._model.vocabulary)
 
     def _prefill_next_turn(self, reply: OutputParser) -> None:

@@ -16,22 +16,23 @@ from simonlm.catalogue.progress import NO_CALLBACKS, Progress
 from simonlm.engine.memory_plan import EngineConfig, ModelInfo
 from simonlm.errors import CantFetch, ModelError, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
-from simonlm.queries import Answer, Query
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
 from simonlm.worker.loaded_files import LoadedFiles
 from simonlm.worker.messages import (
+    FINAL_OUTPUTS,
     HEARTBEAT_SECONDS,
     Cancel,
     Description,
     Fetch,
     FetchedModel,
-    FinalOutput,
     Heartbeat,
     Inspect,
     LoadRequest,
     PrefillHint,
+    Request,
     Submit,
     ThreadShare,
 )
@@ -201,9 +202,9 @@ class Worker:
                 yield event
             yield event
 
-    async def ask(self, query: Query) -> Answer:
+    async def ask(self, query: Query[Result]) -> Answer[Result]:
         with self._job(query) as outputs:
-            return cast(Answer, await outputs.take())
+            return cast(Answer[Result], await outputs.take())
 
     def set_thread_share(self, share: ThreadShare) -> None:
         self._shares.send(share)
@@ -218,7 +219,7 @@ class Worker:
         await self._child.close()
 
     @contextmanager
-    def _job(self, request: ChatRequest | Query) -> Iterator[OutputQueue]:
+    def _job(self, request: Request) -> Iterator[OutputQueue]:
         if not self.alive:
             raise Unavailable(f"{self.name} has just stopped; try again")
         job = next(self._job_ids)
@@ -243,7 +244,7 @@ class Worker:
             for job, output in message:
                 if outputs := self._jobs.get(job):
                     outputs.put(output)
-                    if isinstance(output, FinalOutput):
+                    if isinstance(output, FINAL_OUTPUTS):
                         self._forget(job)
         self._watch_task.cancel()
         if self._files.overwritten:

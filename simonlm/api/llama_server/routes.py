@@ -22,6 +22,7 @@ from simonlm.api.llama_server.completion import (
 from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import WireTool, to_tools, with_search_tool
 from simonlm.api.vectors import EmbeddingFields
+from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.queries import Render
 from simonlm.request import ChatRequest, Json
@@ -101,7 +102,7 @@ def llama_server_routes(service: Service, settings: Settings) -> APIRouter:
                 "chat_template_caps": dict.fromkeys(
                     ["supports_tools", "supports_tool_calls"], True
                 ),
-                "modalities": {"vision": status.vision, "audio": False},
+                "modalities": {"vision": Capability.VISION in status.capabilities, "audio": False},
                 "build_info": f"SimonLM {version('simonlm')}",
                 "is_sleeping": status.state != "loaded",
             }

@@ -4,6 +4,7 @@ import hashlib
 from datetime import UTC, datetime, timedelta
 
 from simonlm.api.ollama.reply import timestamp
+from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import LATEST
 from simonlm.catalogue.entries import ModelEntry, SamplingKeys
 from simonlm.request import Json
@@ -12,7 +13,14 @@ from simonlm.worker.messages import Description
 
 STARTED_AT = datetime.now(UTC)
 FOR_EVER = timedelta(days=100 * 365)
-CAPABILITIES = {"reasoning": "thinking", "fill-in-the-middle": "insert"}
+CAPABILITIES = {
+    "completion": Capability.CHAT,
+    "tools": Capability.CHAT,  # A model whose template has no tool format is given ours.
+    "embedding": Capability.EMBEDDINGS,
+    "thinking": Capability.REASONING,
+    "insert": Capability.FILL_IN_THE_MIDDLE,
+    "vision": Capability.VISION,
+}
 SUFFIX_MARK = "{# A request's .Suffix is supported. #}"
 """Continue offers fill-in-the-middle only if the template holds `.Suffix`."""
 
@@ -47,14 +55,8 @@ def running(status: ModelStatus) -> Json:
 
 
 def show(status: ModelStatus, entry: ModelEntry, description: Description | None) -> Json:
-    abilities = description.abilities if description else ()
-    # A model whose template has no tool format is given ours, so every chat model has tools.
-    capabilities = ["embedding"] if status.embeds else ["completion", "tools"]
-    if status.reranks:
-        capabilities = []  # Ollama's API has no reranking.
-    capabilities += [CAPABILITIES[name] for name in abilities if name in CAPABILITIES]
-    if status.vision:
-        capabilities.append("vision")
+    known = status.capabilities.union(description.capabilities if description else ())
+    capabilities = [name for name, capability in CAPABILITIES.items() if capability in known]
     template = (description and description.template) or "{{ .Prompt }}"
     architecture = _architecture(status)
     model_info = {

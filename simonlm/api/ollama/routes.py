@@ -24,10 +24,11 @@ from simonlm.api.ollama.request import (
     PullBody,
     RunBody,
 )
-from simonlm.catalogue.catalogue import DEFAULT, EMBEDDINGS
+from simonlm.capabilities import Capability
+from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.catalogue.progress import Progress
 from simonlm.errors import NotOffered, SimonError, UnknownModel
-from simonlm.queries import Embedded
+from simonlm.queries import Embed
 from simonlm.request import Json
 from simonlm.service.service import Service
 from simonlm.settings import Settings
@@ -69,10 +70,9 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
         began = time.monotonic()
         body, query = await read_body(http, kind, settings, lambda b: (b, b.to_query_or_load()))
         if not query:
-            name, _ = await load_or_unload(http, body, service.name_for(body.model, EMBEDDINGS))
+            name, _ = await load_or_unload(http, body, service.name_for(body.model, Embed.needs))
             return {"model": name, "embeddings": []}
         answer = await replies.ask(http, query, body.model, service)
-        assert isinstance(answer.value, Embedded)
         return {
             "model": answer.model,
             "embeddings": body.vectors(answer),
@@ -108,7 +108,7 @@ def ollama_routes(service: Service, settings: Settings) -> APIRouter:
         """The models and routes that can answer with no download."""
         await service.read_headers()
         statuses = (service.status_when_ready(card.name) for card in service.cards())
-        usable = [status for status in statuses if status.ready and not status.reranks]
+        usable = [s for s in statuses if s.ready and Capability.RERANKING not in s.capabilities]
         return JSONResponse({"models": [models.tag(status) for status in usable]})
 
     @router.get("/ps", **describe())

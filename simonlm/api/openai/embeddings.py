@@ -6,8 +6,7 @@ from simonlm.request import Json
 
 
 class EmbeddingsBody(EmbeddingFields):
-    def reply(self, answer: Answer) -> Json:
-        assert isinstance(answer.value, Embedded)
+    def reply(self, answer: Answer[Embedded]) -> Json:
         data = [
             {"object": "embedding", "index": index, "embedding": vector}
             for index, vector in enumerate(self.vectors(answer))

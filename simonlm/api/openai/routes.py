@@ -17,6 +17,7 @@ from simonlm.api.openai.completions import CompletionBody, CompletionWriter
 from simonlm.api.openai.embeddings import EmbeddingsBody
 from simonlm.api.openai.prompt_batch import MAX_RUNNING, batched
 from simonlm.api.openai.responses_routes import responses_routes
+from simonlm.capabilities import Capability
 from simonlm.request import ChatRequest, Raw
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.service import Service
@@ -100,9 +101,9 @@ def _model_object(status: ModelStatus) -> openapi.Model:
         "answering": status.answering or None,
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
-        "embeddings": status.embeds,
-        "reranks": status.reranks,
-        "vision": status.vision,
+        "embeddings": Capability.EMBEDDINGS in status.capabilities,
+        "reranks": Capability.RERANKING in status.capabilities,
+        "vision": Capability.VISION in status.capabilities,
         "branches": list(status.branches),
         "meta": _meta(status),
         "memory_bytes": status.memory_bytes,

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+from simonlm.capabilities import Capability
 from simonlm.engine.llama.library import c_function, last_error
 from simonlm.engine.memory_layout import Hyperparameters, read_layout
 from simonlm.engine.memory_plan import ModelInfo
@@ -84,17 +85,18 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
                 f"{path} has {layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
                 "use another GGUF"
             )
-        encoder = "bert" in architecture
+        encoder, pooling = "bert" in architecture, hparams.number("pooling_type")
+        task = Capability.EMBEDDINGS if encoder or pooling else Capability.CHAT
+        if pooling == POOLING_RANK or (encoder and "cls.output.weight" in tensors):
+            task = Capability.RERANKING
         layout = read_layout(hparams, tensors, kv_type, has_kv_cache=not encoder)
         return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
             n_ctx_train=hparams.number("context_length") or 4096,
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
-            is_encoder=bool(hparams.number("pooling_type")) or encoder,
+            task=task,
             measured_layout=layout if tensors else None,
-            reranks=hparams.number("pooling_type") == POOLING_RANK
-            or (encoder and "cls.output.weight" in tensors),
             architecture=architecture,
             parameters=weights_by_type.total(),
             width=hparams.number("embedding_length"),

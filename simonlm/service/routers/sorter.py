@@ -16,7 +16,7 @@ from simonlm.attachments import MARKER
 from simonlm.catalogue.fetch import digest
 from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import NotReady, SimonError, Unavailable
-from simonlm.queries import Embed, Embedded, EncoderOptions
+from simonlm.queries import Embed, EncoderOptions
 from simonlm.service.model_status import path_on_disk
 from simonlm.service.routers.classifier import Classifier, Vectors
 from simonlm.service.target import Target
@@ -137,7 +137,6 @@ class Sorter:
     async def _embed(self, texts: Sequence[str]) -> Vectors:
         query = Embed(tuple(text or " " for text in texts), EncoderOptions(truncate=True))
         answer = (await self.embedder.ask(query, ())).value
-        assert isinstance(answer, Embedded)
         return np.stack([np.frombuffer(vector, "<f4") for vector in answer.vectors])
 
 

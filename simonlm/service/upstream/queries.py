@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,6 @@ from simonlm.queries import (
     EncoderOptions,
     Query,
     Ranked,
-    Render,
     Rerank,
     Tokenize,
 )
@@ -43,43 +42,60 @@ class QueryRequest:
     path: str
     body: Json
     convert: Callable[[Any], Any]
+    """Turns the response into the query's result, or the result so far if more requests follow."""
     warnings: tuple[str, ...] = ()
+    unchecked_fields: tuple[str, ...] = ()
 
     def read(self, response: Any) -> tuple[Any, list[str]]:
         return self.convert(response), [*self.warnings, *_warnings_in(response)]
 
+    def unchecked_warnings(self, name: str, headers: Mapping[str, str]) -> list[str]:
+        """Another SimonLM, known by its header, says for itself what it has not honoured."""
+        sent = ", ".join(f"`{field}`" for field in self.unchecked_fields if field in self.body)
+        if not sent or "X-SimonLM-Model" in headers:
+            return []
+        return [f"{name} was sent {sent}, but its reply doesn't show whether it honoured that"]
 
-def http_requests(query: Query, model: str, prompts: Prompts) -> list[QueryRequest]:
-    if isinstance(query, Embed):
-        return _embedding_requests(query, model, prompts)
-    if isinstance(query, Rerank):
-        body: Json = {"model": model, "query": query.query, "documents": query.documents}
-        body |= _without_unset(
-            truncate=None if query.options.truncate else False,  # Cohere's shape cuts by default.
-            max_tokens_per_doc=query.max_document_tokens,
-            max_tokens_per_query=query.max_query_tokens,
-            instruction=query.instruction or None,
-            **_truncation(query.options),
-        )
-        return [QueryRequest("rerank", body, partial(_ranked, len(query.documents)))]
-    if isinstance(query, Render):
-        raise BadRequest(
-            f"{model} runs on another server, with its own template; ask there", "model"
-        )
-    if isinstance(query, Count):  # Not all servers count tokens, so generate one and read `usage`.
-        body = build_body(replace(query.request, max_tokens=1), model) | {"stream": False}
-        del body["stream_options"]
-        return [QueryRequest("chat/completions", body, _prompt_tokens)]
-    # llama-server says `content` where vLLM says `prompt`.
-    if isinstance(query, Tokenize):
-        body = {"model": model, **dict.fromkeys(["content", "prompt"], query.text)}
-        body |= dict.fromkeys(["add_special", "add_special_tokens"], query.add_special)
-        return [QueryRequest("../tokenize", body, _tokens)]
-    assert isinstance(query, Detokenize)
+
+def http_requests(query: Query[Any], model: str, prompts: Prompts) -> list[QueryRequest]:
+    if not (handler := HANDLERS.get(type(query))):
+        problem = f"{model} runs on another server, with its own template"
+        raise BadRequest(f"{problem}; ask there", "model")
+    return handler(query, model, prompts)
+
+
+def _count(query: Count, model: str, _: Prompts) -> list[QueryRequest]:
+    """Not all servers count tokens, so generate one and read `usage`."""
+    body = build_body(replace(query.request, max_tokens=1), model) | {"stream": False}
+    del body["stream_options"]
+    return [QueryRequest("chat/completions", body, _prompt_tokens)]
+
+
+def _tokenize(query: Tokenize, model: str, _: Prompts) -> list[QueryRequest]:
+    """llama-server says `content` where vLLM says `prompt`."""
+    body: Json = {"model": model, **dict.fromkeys(["content", "prompt"], query.text)}
+    body |= dict.fromkeys(["add_special", "add_special_tokens"], query.add_special)
+    return [QueryRequest("../tokenize", body, _tokens)]
+
+
+def _detokenize(query: Detokenize, model: str, _: Prompts) -> list[QueryRequest]:
     return [QueryRequest("../detokenize", {"model": model, "tokens": query.tokens}, _text)]
 
 
-def _embedding_requests(query: Embed, model: str, prompts: Prompts) -> list[QueryRequest]:
+def _rerank(query: Rerank, model: str, _: Prompts) -> list[QueryRequest]:
+    body: Json = {"model": model, "query": query.query, "documents": query.documents}
+    body |= _without_unset(
+        truncate=None if query.options.truncate else False,  # Cohere's shape cuts by default.
+        max_tokens_per_doc=query.max_document_tokens,
+        max_tokens_per_query=query.max_query_tokens,
+        instruction=query.instruction or None,
+        **_truncation(query.options),
+    )
+    convert = partial(_ranked, len(query.documents))
+    return [QueryRequest("rerank", body, convert, unchecked_fields=UNCHECKED_FIELDS)]
+
+
+def _embed(query: Embed, model: str, prompts: Prompts) -> list[QueryRequest]:
     fields = _without_unset(
         add_special_tokens=None if query.add_special else False, **_truncation(query.options)
     )
@@ -92,16 +108,25 @@ def _embedding_requests(query: Embed, model: str, prompts: Prompts) -> list[Quer
         query, prompts = replace(query, prompt_name=""), replace(prompts, default="")
     prompt, warnings = prompts.for_request(query)
     inputs = [prompt + given if isinstance(given, str) else given for given in query.inputs]
-    requests = []
+    requests, parts = [], list[Embedded]()
     for start in range(0, len(inputs), MAX_BATCH_INPUTS):
         batch = inputs[start : start + MAX_BATCH_INPUTS]
         body: Json = {"model": model, "input": batch, **fields}
         # A strict server refuses the field, so it is sent only if a text may need cutting.
         if query.options.truncate and max(map(len, batch)) > SHORT_TEXT_CHARACTERS:
             body["truncate"] = True
-        convert = partial(_embedded, len(batch), query.normalize)
-        requests.append(QueryRequest("embeddings", body, convert, warnings))
+        convert = partial(_embedded, parts, len(batch), query.normalize)
+        requests.append(QueryRequest("embeddings", body, convert, warnings, UNCHECKED_FIELDS))
     return requests
+
+
+HANDLERS: dict[type, Callable[[Any, str, Prompts], list[QueryRequest]]] = {
+    Count: _count,
+    Tokenize: _tokenize,
+    Detokenize: _detokenize,
+    Rerank: _rerank,
+    Embed: _embed,
+}
 
 
 def _truncation(options: EncoderOptions) -> Json:
@@ -114,23 +139,6 @@ def _truncation(options: EncoderOptions) -> Json:
 
 def _without_unset(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def unchecked_warnings(
-    name: str, query: Query, body: Json, headers: Mapping[str, str]
-) -> list[str]:
-    """Another SimonLM, known by its header, says for itself what it has not honoured."""
-    sent = ", ".join(f"`{field}`" for field in UNCHECKED_FIELDS if field in body)
-    if not (sent and isinstance(query, Embed | Rerank)) or "X-SimonLM-Model" in headers:
-        return []
-    return [f"{name} was sent {sent}, but its reply doesn't show whether it honoured that"]
-
-
-def join_embeddings(parts: Sequence[Embedded]) -> Embedded:
-    vectors = [vector for part in parts for vector in part.vectors]
-    if len(set(map(len, vectors))) > 1:
-        raise InvalidResponse("it sent vectors of different lengths")
-    return Embedded(vectors, sum(part.tokens for part in parts))
 
 
 def _warnings_in(response: Any) -> list[str]:
@@ -166,13 +174,18 @@ def _text(response: Any) -> str:
     return text
 
 
-def _embedded(inputs: int, normalize: bool, response: Any) -> Embedded:
+def _embedded(parts: list[Embedded], inputs: int, normalize: bool, response: Any) -> Embedded:
+    """Add a batch to the `parts` that the query's earlier requests gave, and join them."""
     rows = response["data"]
     if len(rows) != inputs or {row["index"] for row in rows} != set(range(inputs)):
         raise InvalidResponse(f"it didn't send one vector for each of {inputs} inputs")
     ordered = sorted(rows, key=lambda row: row["index"])
     vectors = [_vector(row["embedding"], normalize) for row in ordered]
-    return Embedded(vectors, _used_tokens(response))
+    parts.append(Embedded(vectors, _used_tokens(response)))
+    vectors = [vector for part in parts for vector in part.vectors]
+    if len(set(map(len, vectors))) > 1:
+        raise InvalidResponse("it sent vectors of different lengths")
+    return Embedded(vectors, sum(part.tokens for part in parts))
 
 
 def _ranked(documents: int, response: Any) -> Ranked:

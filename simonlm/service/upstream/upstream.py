@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
 
 import httpx2
 
 from simonlm.attachments import attachments_in, replace_attachments
+from simonlm.capabilities import Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.prompts import Prompts
 from simonlm.errors import (
@@ -29,14 +29,14 @@ from simonlm.errors import (
     UpstreamError,
 )
 from simonlm.events import Events, Started
-from simonlm.queries import Answer, Embed, Query
+from simonlm.queries import Answer, Query, Result
 from simonlm.request import VIA, Attachment, ChatRequest, Json
 from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.target import Backoff, Generate, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
 from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
 from simonlm.service.upstream.media import in_common_format, with_less_media
-from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse, join_embeddings
+from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
 from simonlm.settings import Settings
@@ -66,7 +66,6 @@ CANT_SEE = re.compile(
 )
 """How servers refuse an image to a text model. llama-server does so with a 500."""
 
-Result = TypeVar("Result")
 # asyncio's default threads may all be busy checking finished replies, so encoding has its own.
 _encoder_threads = ThreadPoolExecutor(3, "upstream-encoder")
 
@@ -110,9 +109,13 @@ class Upstream(Target):
         self._open_responses: set[httpx2.Response] = set()
         self._close_reason: SimonError | None = None
 
+    def supports(self, capability: Capability) -> bool | None:
+        return self.entry.vision if capability is Capability.VISION else None
+
     @property
-    def sees(self) -> bool:
-        return self.entry.vision is not False
+    def capabilities(self) -> set[Capability]:
+        """An upstream is listed with vision unless its entry denies it."""
+        return set() if self.lacks(Capability.VISION) else {Capability.VISION}
 
     @property
     def skip_reason(self) -> SimonError | None:
@@ -156,7 +159,7 @@ class Upstream(Target):
         self, request: ChatRequest, on_download: OnDownload
     ) -> ChatRequest:
         def check(attachment: Attachment) -> list[Attachment]:
-            self._check_attachment(attachment, blind=not self.sees)
+            self._check_attachment(attachment, self.lacks(Capability.VISION))
             return in_common_format(attachment, self._settings)
 
         return await _off_loop(replace_attachments, request, check)
@@ -203,24 +206,20 @@ class Upstream(Target):
         done = await asyncio.to_thread(parser.done, self._sandbox)
         yield replace(done, warnings=(*warnings, *done.warnings))
 
-    async def _answer(self, query: Query, via: tuple[str, ...]) -> Answer:
-        parts: list[Any] = []
+    async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         warnings: list[str] = []
         model, prompts = self.entry.model or self.name, Prompts.of(self.name, self.entry, {})
         for request in await _off_loop(queries.http_requests, query, model, prompts):
             url = str(self._client.base_url.join(request.path))
             async with self._post(url, request.body, via, warnings) as response:
                 async with _timeout(self._first_chunk_seconds):
-                    part, theirs = await http_client.read_json(
+                    result, theirs = await http_client.read_json(
                         response, MAX_REPLY_BYTES, request.read
                     )
                 warnings += map(self._redact_key, theirs)
-                warnings += queries.unchecked_warnings(
-                    self.name, query, request.body, response.headers
-                )
-                parts = [join_embeddings([*parts, part]) if isinstance(query, Embed) else part]
+                warnings += request.unchecked_warnings(self.name, response.headers)
         self._backoff.reset()
-        return Answer(self.name, parts[0], tuple(dict.fromkeys(warnings)))
+        return Answer(self.name, result, tuple(dict.fromkeys(warnings)))
 
     async def _events(self, response: httpx2.Response, parser: StreamParser) -> Events:
         """Yield one response's events. Output resets the timeout, but keep-alive chunks don't."""
