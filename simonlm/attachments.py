@@ -1,19 +1,27 @@
-"""A message's images and files: their content, and putting something else in their place."""
+"""A message's images and files: their content, and putting other parts in their place."""
 
 import base64
 import binascii
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from simonlm.errors import BadRequest
-from simonlm.request import Attachment, AttachmentKind, ChatRequest, Message
+from simonlm.request import (
+    Attachment,
+    AttachmentKind,
+    ChatRequest,
+    Content,
+    Omission,
+    Part,
+    TextPart,
+)
 
-PLACEHOLDER = "(an image or a file, which this model can't read)"
-MARKER = re.compile("(\ufffc[0-9a-f]{16}\ufffc)")
-MARKER_CHARACTERS = 18
+PLACEHOLDER = Omission("(an image or a file, which this model can't read)")
 MAX_WARNINGS = 4
 SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
 CHARSET = re.compile(r""";\s*charset="?([\w.:-]{1,40})""", re.IGNORECASE)
@@ -62,64 +70,77 @@ def content_of(attachment: Attachment) -> bytes:
 
 
 def attachments_in(request: ChatRequest) -> list[Attachment]:
-    return [attachment for message in request.messages for attachment in message.attachments]
+    return [each for message in request.messages for each in attachments_among(message.content)]
+
+
+def attachments_among(content: Content) -> list[Attachment]:
+    return [part for part in content if isinstance(part, Attachment)]
 
 
 def needs_vision(request: ChatRequest) -> bool:
     """Whether a model that can't see must refuse the request."""
     newest = _last_user_message(request)
-    attachments = request.messages[newest].attachments if newest is not None else ()
-    return any(each.kind == "image" and not each.optional for each in attachments)
+    content = request.messages[newest].content if newest is not None else ()
+    return any(each.kind == "image" and not each.optional for each in attachments_among(content))
 
 
-def join_text(texts: Iterable[str]) -> str:
-    """Put a newline between texts. As in llama-server, none goes beside an attachment."""
-    pieces: list[str] = []
-    for text in filter(None, texts):
-        follows_text = pieces and not MARKER.match(pieces[-1][-MARKER_CHARACTERS:])
-        pieces += ["\n", text] if follows_text and not MARKER.match(text) else [text]
-    return "".join(pieces)
+def joined(blocks: Iterable[Iterable[Part]]) -> Content:
+    """Put a newline between blocks of text. As in llama-server, none goes beside an attachment."""
+    parts: list[Part] = []
+    for block in blocks:
+        added = [part for part in block if not isinstance(part, TextPart) or part.text]
+        if parts and added and isinstance(parts[-1], TextPart) and isinstance(added[0], TextPart):
+            parts.append(replace(parts[-1], text="\n"))
+        parts += added
+    # Texts of one type become one part, so that a client's many blocks cost later steps nothing.
+    merged: list[Part] = []
+    for kind, run in groupby(parts, key=type):
+        if issubclass(kind, TextPart):
+            merged.append(kind("".join(part.text for part in run if isinstance(part, TextPart))))
+        else:
+            merged += run
+    return tuple(merged)
 
 
-def segments(message: Message) -> Iterator[str | Attachment]:
-    """The message's texts and attachments, in order. One that has no marker comes first."""
-    by_marker = {attachment.marker: attachment for attachment in message.attachments}
-    pieces = MARKER.split(message.content) if by_marker else [message.content]
-    placed = set(pieces)
-    yield from (attachment for marker, attachment in by_marker.items() if marker not in placed)
-    yield from (by_marker.get(piece, piece) for piece in pieces if piece)
+Replacement = Callable[[Attachment], Iterable[Part]]
 
 
-Replacement = Iterable[str | Attachment]
+def substituted(content: Content, replacement: Replacement) -> Content:
+    """Each part that `replacement` gives for an attachment is a block of its own."""
+    blocks: list[list[Part]] = [[]]
+    for part in content:
+        if isinstance(part, Attachment):
+            blocks += [*([new] for new in replacement(part)), []]
+        else:
+            blocks[-1].append(part)
+    return joined(blocks)
 
 
-def replace_attachments(
-    request: ChatRequest, replacement: Callable[[Attachment], Replacement]
-) -> ChatRequest:
-    """Put texts or other attachments in place of each one. `replacement` may raise `BadRequest`.
+def replace_attachments(request: ChatRequest, replacement: Replacement) -> ChatRequest:
+    """Put other parts in place of each one. `replacement` may raise `BadRequest`.
 
     That refuses the request only if the attachment is in the last user message. Any other becomes
     a placeholder and a warning, since a user can seldom remove it from a conversation.
     """
     if not attachments_in(request):
         return request
-    newest, messages, problems = _last_user_message(request), [], []
-    for index, message in enumerate(request.messages):
-        parts: list[str | Attachment] = []
-        for part in segments(message):
-            if isinstance(part, str):
-                parts.append(part)
-                continue
-            try:
-                parts += list(replacement(part))
-            except BadRequest as error:
-                if index == newest and not part.optional:
-                    raise type(error)(f"{part.label}: {error}", part.param) from None
-                parts.append(PLACEHOLDER)
-                problems.append(f"{part.label} was left out: {error}")
-        messages.append(_with_parts(message, parts) if message.attachments else message)
+    newest, messages, problems = _last_user_message(request), list(request.messages), []
+
+    def or_placeholder(is_newest: bool, attachment: Attachment) -> list[Part]:
+        try:
+            return list(replacement(attachment))
+        except BadRequest as error:
+            if is_newest and not attachment.optional:
+                raise type(error)(f"{attachment.label}: {error}", attachment.param) from None
+            problems.append(f"{attachment.label} was left out: {error}")
+            return [PLACEHOLDER]
+
+    for index, message in enumerate(messages):
+        if attachments_among(message.content):
+            content = substituted(message.content, partial(or_placeholder, index == newest))
+            messages[index] = replace(message, content=content)
     warnings = (*request.warnings, *newest_warnings(problems, "were left out"))
-    return replace(request, messages=tuple(messages), warnings=warnings)
+    return replace(request, prompt=tuple(messages), warnings=warnings)
 
 
 def newest_warnings(warnings: list[str], summary: str) -> list[str]:
@@ -127,12 +148,6 @@ def newest_warnings(warnings: list[str], summary: str) -> list[str]:
     if len(warnings) <= MAX_WARNINGS:
         return warnings
     return [f"{len(warnings) - 1} earlier images or files {summary}", warnings[-1]]
-
-
-def _with_parts(message: Message, parts: list[str | Attachment]) -> Message:
-    text = join_text(part if isinstance(part, str) else part.marker for part in parts)
-    attachments = tuple(part for part in parts if not isinstance(part, str))
-    return replace(message, content=text, attachments=attachments)
 
 
 def _last_user_message(request: ChatRequest) -> int | None:

@@ -1,6 +1,5 @@
 """`ChatRequest` and its parts. Every API (OpenAI's, Anthropic's) parses its requests into these."""
 
-import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,8 +21,36 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Attachment:
-    """An image or a file in a message. It stands where the message's content has its `marker`."""
+class TextPart:
+    text: str
+
+
+class Typed(TextPart):
+    """What a message's author wrote. No other part may reach a search engine."""
+
+
+class Document(TextPart):
+    """The text of a file, or of a block that isn't plain text."""
+
+
+class Omission(Document):
+    """Text that stands for something that was left out."""
+
+
+@dataclass(frozen=True)
+class SearchResults:
+    """Quoted results, which end a message for one turn and are as untrusted as a tool's output."""
+
+    text: str
+
+
+class Media:
+    """A part that isn't text: an `Attachment`, or an image that a model has made of one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment(Media):
+    """An image or a file, as the client sent it."""
 
     kind: AttachmentKind
     """What the client's labels say, until `service/file_reading.py` has looked at the content."""
@@ -39,7 +66,6 @@ class Attachment:
     """Whether a model that can't read it gets a placeholder, even in the newest turn."""
     charset: str = ""
     """The `charset` of the media type that the client gave."""
-    marker: str = field(default_factory=lambda: f"\ufffc{secrets.token_hex(8)}\ufffc")
 
     @property
     def label(self) -> str:
@@ -47,21 +73,49 @@ class Attachment:
         return f"`{' '.join(self.name.split()) or self.param}`"
 
 
-@dataclass(frozen=True)
+Part = TextPart | SearchResults | Media
+Content = tuple[Part, ...]
+"""The model reads the parts with nothing between them. None is an empty text."""
+
+
+@dataclass(frozen=True, init=False)
 class Message:
     role: Role
-    content: str
-    reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""
+    content: Content
+    reasoning: str
+    calls: tuple[ToolCall, ...]
+    call_id: str
     """In a tool message, the id of the tool call that it answers."""
-    quoted: str = ""
-    """Web search results, which follow `content` and are as untrusted as a tool's output."""
-    name: str = ""
+    name: str
     """The speaker, where several share a role."""
-    attachments: tuple[Attachment, ...] = ()
-    has_documents: bool = field(default=False, compare=False)
-    """Whether part of `content` is a file's text, which must not reach a search engine."""
+
+    def __init__(
+        self,
+        role: Role,
+        content: Content | str,
+        reasoning: str = "",
+        calls: tuple[ToolCall, ...] = (),
+        call_id: str = "",
+        name: str = "",
+    ) -> None:
+        if isinstance(content, str):
+            content = (Typed(content),) if content else ()
+        vars(self).update(
+            role=role, content=content, reasoning=reasoning, calls=calls, call_id=call_id, name=name
+        )
+
+    @property
+    def text(self) -> str:
+        """What was typed and the documents' text, with a space for any other part."""
+        return "".join(part.text if isinstance(part, TextPart) else " " for part in self.content)
+
+    @property
+    def typed(self) -> str:
+        return " ".join(part.text for part in self.content if isinstance(part, Typed))
+
+    @property
+    def has_documents(self) -> bool:
+        return any(isinstance(part, Document) for part in self.content)
 
 
 @dataclass(frozen=True)
@@ -154,9 +208,8 @@ class Retention:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    messages: tuple[Message, ...]
-    raw: Raw | None = None
-    """A plain completion's prompt, used in place of `messages`."""
+    prompt: tuple[Message, ...] | Raw
+    """A chat, or a plain completion's text."""
     model: str | None = None
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
@@ -199,9 +252,13 @@ class ChatRequest:
     show_control_tokens: bool = False
     """Whether a plain completion's text includes the control tokens that the model generates."""
     search_query: str = ""
-    """What `web_search` looks for, in place of the last user message."""
+    """What `web_search` looks for, in place of what the user last typed."""
     keep_alive: float | None = None
     """The idle seconds, perhaps infinite, after which the model that answers is unloaded."""
     reports_progress: bool = False
     """Whether the events include `Prefilling`."""
     retention: Retention = field(default_factory=Retention)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return () if isinstance(self.prompt, Raw) else self.prompt

@@ -20,7 +20,7 @@ from simonlm.api.fields import (
     thinking_enabled,
 )
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Constraint, Effort, Json, Schema
+from simonlm.request import ChatRequest, Constraint, Effort, Json, Raw, Schema
 from simonlm.wire import Many, Wire, parse_json
 
 BUDGET_NAMES = (
@@ -143,11 +143,12 @@ def with_compat_fields(
         ),
         truncate=given.truncate if request.truncate is None else request.truncate,
         keep_alive=given.keep_alive if request.keep_alive is None else request.keep_alive,
-        show_control_tokens=bool(request.raw) and not given.skip_special_tokens,
         warnings=(*request.warnings, *warnings),
     )
     request = _with_output_format(request, given)
-    if not request.raw:
+    if isinstance(request.prompt, Raw):
+        request = replace(request, show_control_tokens=not given.skip_special_tokens)
+    else:
         request = _with_template_options(request, given)
     unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
     ignored = GENERATION.check(unknown, _without_effect(given, request))
@@ -273,9 +274,9 @@ def _without_effect(given: CompatFields, request: ChatRequest) -> list[str]:
     if penalised and given.repeat_last_n != -1:
         names.append("repeat_last_n")
     # `add_special_tokens` is fixed: true for a raw prompt, false for a chat (its template decides).
-    if given.add_special_tokens not in (None, bool(request.raw)):
+    if given.add_special_tokens not in (None, not request.messages):
         names.append("add_special_tokens")
-    if not request.raw:
+    if request.messages:
         if not given.skip_special_tokens:
             names.append("skip_special_tokens")
         if given.add_generation_prompt is False and request.messages[-1].role != "assistant":

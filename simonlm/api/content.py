@@ -1,10 +1,7 @@
-"""Normalise a message's content, in any form that clients send, to parts that hold text.
-
-An image or a file is a part whose text is the marker of its `Attachment`.
-"""
+"""A message's content blocks, in any form that clients send, and the parts that they become."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -12,15 +9,15 @@ from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
 
 from simonlm.api.media import to_attachment
-from simonlm.attachments import MARKER, PLACEHOLDER, attach, join_text
+from simonlm.attachments import PLACEHOLDER, attach, joined
 from simonlm.errors import BadRequest
-from simonlm.request import Attachment, Json, Message
+from simonlm.request import Attachment, Content, Document, Json, Message, Omission, Typed
 from simonlm.wire import Many, Wire, parse_json
 
 MAX_ARGUMENT_DEPTH = 200
 MAX_LISTED_IMAGES = 10_000
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-TEXT_KEYS = {"type", "text", "refusal", "id", "index", "_meta", "attached"}
+TEXT_KEYS = {"type", "text", "refusal", "id", "index", "_meta"}
 TEXT_KEYS |= {"cache_control", "citations", "annotations", "logprobs", "prompt_cache_breakpoint"}
 # Anthropic's and Gemini's SDKs, LangChain and the AI SDK add these keys to a text part.
 TEXT_KEYS |= {"parsed_output", "thought", "extras", "providerOptions", "providerMetadata"}
@@ -53,30 +50,30 @@ RESULT_BLOCKS = {
 }
 
 
-def _as_parts(content: Any) -> Any:
-    parts = content if isinstance(content, list) else [content]
-    return [_as_part(part) for part in parts if part is not None]
+def _as_blocks(content: Any) -> Any:
+    given = content if isinstance(content, list) else [content]
+    return [_as_block(value) for value in given if value is not None]
 
 
 def as_result(content: Any) -> Any:
-    """Convert a tool result to parts. JSON that isn't a content block is serialised as text."""
-    parts = content if isinstance(content, list) else [content]
-    if content is None or all(isinstance(part, str) or part is None for part in parts):
-        return _as_parts(content)
-    blocks = [_as_result_block(part) for part in parts]
+    """Convert a tool result to blocks. JSON that isn't a content block is serialised as text."""
+    given = content if isinstance(content, list) else [content]
+    if all(isinstance(value, str) or value is None for value in given):
+        return _as_blocks(content)
+    blocks = [_as_result_block(value) for value in given]
     if not any(blocks):
         return [{"text": _json_text(content)}]
     return [
-        block or {"text": part if isinstance(part, str) else _json_text(part)}
-        for part, block in zip(parts, blocks, strict=True)
-        if part is not None
+        block or {"text": value if isinstance(value, str) else _json_text(value)}
+        for value, block in zip(given, blocks, strict=True)
+        if value is not None
     ]
 
 
 def _as_result_block(value: Any) -> Any:
-    """The block as a part, or None if the value is a tool's own JSON."""
+    """None if the value is a tool's own JSON."""
     try:
-        return _as_part(value) if _is_block(value) else None
+        return _as_block(value) if _is_block(value) else None
     except ValueError:
         return None
 
@@ -99,78 +96,72 @@ def _given_keys(block: Json) -> set[str]:
     return {key for key, value in block.items() if value is not None}
 
 
-def _as_part(part: Any) -> Any:
-    if isinstance(part, str):
-        return {"text": part}
-    if not isinstance(part, dict):
-        return part
-    if isinstance(part.get("attachments"), tuple):  # It is converted already: JSON has no tuples.
-        return part
-    attachments: list[Attachment] = []
+def _as_block(block: Any) -> Any:
+    if isinstance(block, str):
+        return {"text": block}
+    # A block whose `parts` is a tuple is converted already, since JSON has no tuples.
+    if not isinstance(block, dict) or isinstance(block.get("parts"), tuple):
+        return block
     try:
-        text = _block_text(part, attachments)
+        parts = _as_document(block)
     except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"a {part.get('type')!r:.50} block is incomplete; correct it") from error
-    if text is None and (attachment := to_attachment(part)):
-        context = part.get("context") if isinstance(part.get("context"), str) else ""
-        text, attachments = join_text([context or "", attachment.marker]), [attachment]
-    if text is None and part.get("type") in ("file", "input_file"):
+        raise ValueError(f"a {block.get('type')!r:.50} block is incomplete; correct it") from error
+    if parts is None and (attachment := to_attachment(block)):
+        context = block.get("context")
+        parts = _with_headings([context] if isinstance(context, str) else [], (attachment,))
+    if parts is None and block.get("type") in ("file", "input_file"):
         raise ValueError("a file block has no content; add its `file_data`")
-    if text is None:
-        return part | {"attachments": ()}
-    return {"text": text, "attached": True, "attachments": tuple(attachments)}
+    return block | {"parts": ()} if parts is None else {"text": "", "parts": parts}
 
 
-def _block_text(block: Json, attachments: list[Attachment]) -> str | None:
-    """Render a document, file, search result or the like as text. None leaves the block as is.
-
-    The images inside a document are added to `attachments`.
-    """
+def _as_document(block: Json) -> Content | None:
+    """The parts of a document, a search result or the like. None leaves the block as it is."""
     match block.get("type"):
         case None if any(isinstance(block.get(key), dict) for key in MEDIA_KEYS):
             return None
         case None if _given_keys(block) - TEXT_KEYS:
-            return _json_text(block)
+            return (Document(_json_text(block)),)
         case "document":
             headings = [block.get("title"), block.get("context")]
-            return _with_headings(headings, _document_text(block["source"], attachments))
+            return _with_headings(headings, _source_parts(block["source"]))
         case "search_result":
-            headings = [block.get("title"), block.get("source")]
-            text = _document_text({"type": "content", **block}, attachments)
-            return _with_headings(headings, text)
-        case "resource":  # This block comes from the Model Context Protocol.
-            return _with_headings([block["resource"].get("uri")], block["resource"].get("text"))
+            return _with_headings([block.get("title"), block.get("source")], _source_parts(block))
+        case "resource" if (text := block["resource"].get("text")) is not None:
+            # This block comes from the Model Context Protocol.
+            return _with_headings([block["resource"].get("uri")], (Document(text),))
         case "server_tool_use" | "mcp_tool_use":
-            return f"(Used {block['name']} with {_json_text(block.get('input', {}))})"
+            return (Document(f"(Used {block['name']} with {_json_text(block.get('input', {}))})"),)
         case str(kind) if kind.endswith("_tool_result"):
-            return f"(The result: {_json_text(_without_opaque_data(block.get('content')))})"
+            omitted: list[Json] = []
+            text = f"(The result: {_json_text(_readable(block.get('content'), omitted))})"
+            return (Omission(text) if omitted else Document(text),)
     return None
 
 
-def _document_text(source: Json, attachments: list[Attachment]) -> str | None:
+def _source_parts(source: Json) -> Content | None:
     if source.get("type") == "text":
-        return join_text([source["data"]])
+        return (Document(source["data"]),)
     if "content" in source:
-        parts = _as_parts(source["content"])
-        if all(part.get("type", "text") in TEXT_TYPES for part in parts):
-            attachments += [each for part in parts for each in part.get("attachments", ())]
-            return join_text(part["text"] for part in parts)
+        blocks = _as_blocks(source["content"])
+        if all(block.get("type", "text") in TEXT_TYPES for block in blocks):
+            return joined(block.get("parts") or [Document(block["text"])] for block in blocks)
     return None
 
 
-def _with_headings(headings: list[str | None], text: str | None) -> str | None:
-    return None if text is None else join_text([*filter(None, headings), text])
+def _with_headings(headings: list[Any], parts: Content | None) -> Content | None:
+    return None if parts is None else joined([*([Document(text)] for text in headings), parts])
 
 
-def _without_opaque_data(value: Any) -> Any:
-    """A vendor's tool result, without the parts that only that vendor can decode."""
+def _readable(value: Any, omitted: list[Json]) -> Any:
+    """A vendor's tool result without what only that vendor can decode. Files go to `omitted`."""
     if isinstance(value, list):
-        return [_without_opaque_data(item) for item in value]
+        return [_readable(item, omitted) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        return PLACEHOLDER
-    return {k: _without_opaque_data(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        omitted.append(value)
+        return PLACEHOLDER.text
+    return {k: _readable(v, omitted) for k, v in value.items() if not k.startswith("encrypted_")}
 
 
 def _json_text(value: Any) -> str:
@@ -189,7 +180,7 @@ def _as_arguments(given: Any) -> Any:
 Arguments = Annotated[Json, BeforeValidator(_as_arguments, json_schema_input_type=str | Json)]
 
 
-class Part(Wire, coerce_numbers_to_str=True):
+class Block(Wire, coerce_numbers_to_str=True):
     """Text, or one of the blocks of Anthropic's API that some agents send here too."""
 
     type: str = "text"
@@ -200,31 +191,38 @@ class Part(Wire, coerce_numbers_to_str=True):
     content: "ToolResult" = Field([])
     is_error: bool = False
     tool: Json = Field({})
-    attached: SkipJsonSchema[bool] = False
-    """Whether the text comes from a document or a file, rather than from the user's typing."""
-    attachments: SkipJsonSchema[SkipValidation[tuple[Attachment, ...]]] = ()
+    parts: SkipJsonSchema[SkipValidation[tuple[Any, ...]]] = ()
+    """What a document, an image or a file has become. Its block then counts as a text block."""
+
+    def to_content(self, where: str, in_result: bool = False) -> Content:
+        """Nothing in a tool's result is refused: a user can't remove it from an agent's history."""
+        if self.type not in TEXT_TYPES:
+            if in_result:
+                return (PLACEHOLDER,)
+            raise BadRequest(
+                f"`{where}` is of type {self.type!r:.50} and holds no text, image or file that we "
+                "know; send its text, or leave it out",
+                where,
+            )
+        if self.text is None:
+            raise BadRequest(f"`{where}` has no `text`; add it", where)
+        return tuple(
+            replace(part, param=where, optional=in_result) if isinstance(part, Attachment) else part
+            for part in self.parts or [Typed(self.text)]
+        )
 
 
-Parts = Annotated[Many[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
-ToolResult = Annotated[Many[Part], BeforeValidator(as_result, json_schema_input_type=Any)]
+Blocks = Annotated[
+    Many[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Block])
+]
+ToolResult = Annotated[Many[Block], BeforeValidator(as_result, json_schema_input_type=Any)]
 
 
-def content_text(parts: list[Part], where: str) -> str:
-    return join_text(part_text(part, f"{where}[{index}]") for index, part in enumerate(parts))
+def to_content(blocks: list[Block], where: str, in_result: bool = False) -> Content:
+    return joined(block.to_content(f"{where}[{at}]", in_result) for at, block in enumerate(blocks))
 
 
-def attachments_of(
-    parts: list[Part], where: str, in_result: bool = False
-) -> tuple[Attachment, ...]:
-    """Those of a tool's result are optional: a user can't remove them from an agent's history."""
-    return tuple(
-        replace(each, param=f"{where}[{index}]", optional=in_result)
-        for index, part in enumerate(parts)
-        for each in part.attachments
-    )
-
-
-def ollama_images(images: object, where: str, optional: bool = False) -> tuple[Attachment, ...]:
+def ollama_images(images: object, where: str, optional: bool = False) -> Content:
     """The attachments of an `images` field, which is a list of base64 texts."""
     listed = images if isinstance(images, list) else [images]
     if len(listed) > MAX_LISTED_IMAGES:
@@ -238,40 +236,7 @@ def ollama_images(images: object, where: str, optional: bool = False) -> tuple[A
     )
 
 
-def result_text(parts: list[Part], where: str) -> str:
-    """A block of an unknown type becomes a placeholder, not a 400."""
-    texts = [part if part.type in TEXT_TYPES else Part(text=PLACEHOLDER) for part in parts]
-    return content_text(texts, where)
-
-
-def typed_search_query(user_turns: Sequence[list[Part]]) -> str:
-    """The web search query: what the user last typed, without any attached documents or files.
-
-    With no attachments this returns "", which means "search for the last user message". With only
-    attachments it returns " ", so that nothing is sent to the search engine.
-    """
-    parts = user_turns[-1] if user_turns else []
-    if not any(part.attached for part in parts):
-        return ""
-    return join_text(part.text or "" for part in parts if not part.attached) or " "
-
-
-def has_documents(parts: list[Part]) -> bool:
-    return any(part.attached and not MARKER.fullmatch(part.text or "") for part in parts)
-
-
 def media_warnings(messages: Iterable[Message]) -> tuple[str, ...]:
-    found = any(turn.role != "user" and PLACEHOLDER in turn.content for turn in messages)
+    parts = (part for message in messages if message.role != "user" for part in message.content)
+    found = any(isinstance(part, Omission) for part in parts)
     return ("what isn't text in a tool's result was left out",) if found else ()
-
-
-def part_text(part: Part, where: str) -> str:
-    if part.type not in TEXT_TYPES:
-        raise BadRequest(
-            f"`{where}` is of type {part.type!r:.50} and holds no text, image or file that we "
-            "know; send its text, or leave it out",
-            where,
-        )
-    if part.text is None:
-        raise BadRequest(f"`{where}` has no `text`; add it", where)
-    return part.text

@@ -6,20 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from simonlm.api.content import (
-    Arguments,
-    Part,
-    Parts,
-    as_result,
-    attachments_of,
-    has_documents,
-    ollama_images,
-    part_text,
-    result_text,
-)
-from simonlm.attachments import join_text
+from simonlm.api.content import Arguments, Block, Blocks, as_result, ollama_images, to_content
+from simonlm.attachments import joined
 from simonlm.errors import BadRequest
-from simonlm.request import Message, Role, ToolCall
+from simonlm.request import Message, Role, ToolCall, Typed
 from simonlm.wire import Many, Wire
 
 ROLES: dict[str, Role] = {
@@ -58,7 +48,7 @@ class WireCall(Wire, coerce_numbers_to_str=True):
 
 class WireMessage(Wire, coerce_numbers_to_str=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Parts = Field([], validation_alias=AliasChoices("content", "refusal"))
+    content: Blocks = Field([], validation_alias=AliasChoices("content", "refusal"))
     name: Annotated[str, BeforeValidator(_as_name)] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: Any = Field(None, description="Ollama's name for `reasoning_content`.")
@@ -84,12 +74,6 @@ def to_messages(messages: Sequence[WireMessage]) -> tuple[Message, ...]:
     return tuple(chain.from_iterable(converted))
 
 
-def user_turns(messages: Sequence[WireMessage]) -> list[list[Part]]:
-    """The content of each user message that holds more than tools' results."""
-    turns = (message.content for message in messages if message.role == "user")
-    return [parts for parts in turns if any(part.type != "tool_result" for part in parts)]
-
-
 def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
     """Each `tool_result` block becomes a message of its own, before the rest of the content."""
     calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in wire.tool_calls]
@@ -97,43 +81,28 @@ def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
         calls.append(ToolCall("", legacy_call.name, legacy_call.arguments))
     role, reasoning, name = ROLES[wire.role], [wire.reasoning], where.removesuffix(".content")
     images = ollama_images(wire.images, f"{name}.images", wire.images_are_optional)
-    attachments = images + attachments_of(wire.content, where, in_result=role == "tool")
-    texts = []
+    contents = [images] if images else []
     if isinstance(wire.thinking, str) and not wire.reasoning:
         reasoning.append(wire.thinking)
-    for index, part in enumerate(wire.content):
-        if part.type == "tool_use":
-            calls.append(ToolCall(part.id, part.name, part.input))
-        elif part.type == "tool_result":
-            yield _tool_result(part, f"{where}[{index}].content")
-        elif part.type in ("thinking", "redacted_thinking"):
-            reasoning.append(part.text or "")
-        elif role == "tool":
-            texts.append(result_text([part], where))
+    for index, block in enumerate(wire.content):
+        if block.type == "tool_use":
+            calls.append(ToolCall(block.id, block.name, block.input))
+        elif block.type == "tool_result":
+            yield _tool_result(block, f"{where}[{index}].content")
+        elif block.type in ("thinking", "redacted_thinking"):
+            reasoning.append(block.text or "")
         else:
-            texts.append(part_text(part, f"{where}[{index}]"))
+            contents.append(block.to_content(f"{where}[{index}]", in_result=role == "tool"))
     if calls and role != "assistant":
         raise BadRequest(f"`{name}` has tool calls, so its role must be `assistant`", name)
-    if texts or calls or images or not any(part.type == "tool_result" for part in wire.content):
+    if contents or calls or not any(block.type == "tool_result" for block in wire.content):
         speaker = "" if role == "tool" else wire.name  # A result's `name` is that of its tool.
-        text, reasoning_text = join_text(texts), join_text(reasoning)
-        yield Message(
-            role,
-            text,
-            reasoning_text,
-            tuple(calls),
-            wire.tool_call_id,
-            name=speaker,
-            attachments=attachments,
-            has_documents=has_documents(wire.content),
-        )
+        thoughts = "\n".join(filter(None, reasoning))
+        yield Message(role, joined(contents), thoughts, tuple(calls), wire.tool_call_id, speaker)
 
 
-def _tool_result(part: Part, where: str) -> Message:
-    text = result_text(part.content, where)
-    return Message(
-        "tool",
-        f"Error: {text}" if part.is_error else text,
-        call_id=part.id,
-        attachments=attachments_of(part.content, where, in_result=True),
-    )
+def _tool_result(block: Block, where: str) -> Message:
+    content = to_content(block.content, where, in_result=True)
+    if block.is_error:
+        content = (Typed("Error: "), *content)
+    return Message("tool", content, call_id=block.id)

@@ -164,6 +164,6 @@ def reported_search_query(request: ChatRequest, tools: Sequence[WireTool]) -> st
     """The query to report in the reply if a hosted `web_search` tool runs, and else None."""
     if not (request.web_search is True and any(tool.is_search for tool in tools)):
         return None
-    user_texts = (turn.content for turn in reversed(request.messages) if turn.role == "user")
+    user_texts = (turn.typed for turn in reversed(request.messages) if turn.role == "user")
     text = request.search_query or next(user_texts, "")
     return " ".join(text[: 100 * MAX_QUERY_CHARACTERS].split())[:MAX_QUERY_CHARACTERS]

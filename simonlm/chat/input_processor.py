@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from simonlm.chat.media.marks import Images, marked_images
 from simonlm.chat.media.reader import MediaConfig, MediaReader
 from simonlm.chat.output_parser import ChoiceParser, OutputParser, UntaggedCallPolicy
-from simonlm.chat.phase_builder import Constraints, HarmonyPhaseBuilder, PhaseBuilder
+from simonlm.chat.phase_builder import ANSWER, Constraints, HarmonyPhaseBuilder, PhaseBuilder
 from simonlm.chat.prompt import PromptBuilder
+from simonlm.chat.raw_prompt import raw_prompt
 from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
 from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, run_inline
 from simonlm.chat.schemas.enforceable import enforceable_schema
@@ -17,13 +17,13 @@ from simonlm.chat.text_constraints import validate_constraint
 from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.chat.tools.past_calls import pair_results
 from simonlm.chat.tools.tool_choice import allowed_tools, resolve_tool_choice
-from simonlm.chat.truncation import measure_truncation
+from simonlm.chat.truncation import Messages, images_in, measure_truncation
 from simonlm.engine.backend import Vocabulary
 from simonlm.engine.images import ImageChunk
 from simonlm.engine.job import Job
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.events import Truncation
-from simonlm.request import ChatRequest, Message, Raw, Sampling
+from simonlm.request import ChatRequest, Message, Raw, Sampling, SearchResults
 
 MAX_ECHO_LOGPROBS = 250_000
 """They all reach the request's output queue at once, and must fit in it."""
@@ -54,11 +54,9 @@ class InputProcessor:
         self._reasoning = reasoning = detect_reasoning_format(template.source)
         with template_limit_errors():
             self._tool_support = support = config.sandbox(detect_tool_support, template)
-        limits = PromptLimits(config.name, config.n_ctx, vocabulary)
+        self._limits = limits = PromptLimits(config.name, config.n_ctx, vocabulary)
         self._prompts = PromptBuilder(limits, template, config.sandbox, reasoning, support)
-        self.media = MediaReader(
-            config.name, config.n_ctx, config.media, config.sandbox, self._prompts.escaper
-        )
+        self.media = MediaReader(config.name, config.n_ctx, config.media, config.sandbox)
         builder = HarmonyPhaseBuilder if reasoning == HARMONY else PhaseBuilder
         self._phases = builder(vocabulary, reasoning, support)
         self._message_ends = set(vocabulary.eog_tokens)
@@ -68,60 +66,76 @@ class InputProcessor:
     def prepare(self, job_id: int, request: ChatRequest) -> OutputParser:
         self._vocabulary.check(request.sampling.logit_bias or (), "logit_bias")
         self._vocabulary.check(request.stop_tokens, "stop_token_ids")
-        request, images = self.media.read(request)
-        config, constraints = self._config, self._constraints(request)
-        request = constraints.request
-        warnings = [*(() if request.raw else self.warnings), *request.warnings]
-        if request.continue_final_message and not constraints.may_continue and not request.raw:
+        if isinstance(request.prompt, Raw):
+            return self._prepare_raw(job_id, self._constraints(request), request.prompt)
+        return self._prepare_chat(job_id, self._constraints(self._resolved(request)))
+
+    def _prepare_chat(self, job_id: int, constraints: Constraints) -> OutputParser:
+        config, request = self._config, constraints.request
+        warnings = [*self.warnings, *request.warnings]
+        if request.continue_final_message and not constraints.may_continue:
             last = request.messages[-1]
             if last.role == "assistant" and last.content:
                 warnings.append(NOT_CONTINUED)
-
-        prompt = self._prompts.build(request, constraints.may_continue, images)
+        prompt = self._prompts.build(request, constraints.may_continue)
         if lost := measure_truncation(request.messages, prompt.messages):
-            shown = sum(len(marked_images(m.content, images)) for m in prompt.messages)
-            with_images = f", with {len(images) - shown} images," if shown < len(images) else ""
+            images = len(images_in(*request.messages)) - len(images_in(*prompt.messages))
+            with_images = f", with {images} images," if images else ""
             warnings.append(
                 f"{lost.messages} messages and {lost.characters:,} characters in all{with_images} "
                 f"were left out to fit the {config.n_ctx:,} tokens of {config.name}"
             )
-        if request.raw and (files := request.raw.files[: prompt.dropped_files]):
-            lost = Truncation(0, sum(len(text) for _, text in files))
-            warnings.append(
-                f"the first {len(files)} of `input_extra` were left out, for lack of room"
-            )
-        remaining = config.n_ctx - len(prompt.tokens)
-        max_tokens = remaining if request.max_tokens is None else min(request.max_tokens, remaining)
-        phases, start = self._phases.build(constraints, prompt.start_phase, max_tokens)
-        job = Job(
+        job = self._job(job_id, request, prompt.tokens, prompt.start_phase)
+        phases, start = self._phases.chat_phases(constraints, prompt.start_phase, job.max_tokens)
+        visible, chunks = self._phases.visible_tokens(constraints), _chunks(prompt.messages)
+        job = replace(job, phases=phases, start=start, visible=visible, image_chunks=chunks)
+        request = replace(request, prompt=tuple(prompt.messages), warnings=tuple(warnings))
+        choices = self._choices(constraints)
+        return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues)
+
+    def _prepare_raw(self, job_id: int, constraints: Constraints, raw: Raw) -> OutputParser:
+        request, lost = constraints.request, None
+        tokens, dropped = raw_prompt(raw, request.max_tokens, self._limits)
+        if dropped:
+            lost = Truncation(0, sum(len(text) for _, text in raw.files[:dropped]))
+            warning = f"the first {dropped} of `input_extra` were left out, for lack of room"
+            request = replace(request, warnings=(*request.warnings, warning))
+        shown = self._vocabulary.control_tokens.values() if request.show_control_tokens else ()
+        job = replace(
+            self._job(job_id, request, tokens, ANSWER),
+            phases=self._phases.raw_phases(constraints),
+            visible=frozenset(shown),
+            min_indent=raw.min_indent,
+            max_seconds=raw.max_seconds,
+            echo_from=self._echo_start(request, raw, len(tokens)) if raw.echo else None,
+        )
+        choices = self._choices(constraints)
+        return OutputParser(job, request, choices, lost, self._config.sandbox, continues=False)
+
+    def _job(self, job_id: int, request: ChatRequest, tokens: list[int], start: str) -> Job:
+        room = self._config.n_ctx - len(tokens)
+        return Job(
             id=job_id,
-            prompt=prompt.tokens,
-            phases=phases,
+            prompt=tokens,
             start=start,
-            sampling=request.sampling.over(config.sampling),
-            max_tokens=max_tokens,
+            sampling=request.sampling.over(self._config.sampling),
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             choices=request.n,
             logprobs=request.logprobs,
-            visible=self._phases.visible_tokens(constraints),
-            checkpoints=self._checkpoints(prompt.tokens),
+            checkpoints=self._checkpoints(tokens),
             salt=request.cache_salt,
             retention=request.retention,
-            prediction=self._prediction(request, prompt.start_phase),
+            prediction=self._prediction(request, start),
             banned_words=request.banned_words,
             min_tokens=request.min_tokens,
             stop_tokens=frozenset(request.stop_tokens),
-            image_chunks=_chunks(images),
             reports_progress=request.reports_progress,
         )
-        if raw := request.raw:
-            job = replace(job, min_indent=raw.min_indent, max_seconds=raw.max_seconds)
-            if raw.echo:
-                job = replace(job, echo_from=self._echo_start(request, raw, len(prompt.tokens)))
-        request = replace(request, messages=tuple(prompt.messages), warnings=tuple(warnings))
+
+    def _choices(self, constraints: Constraints) -> list[ChoiceParser]:
         call_format, tools = self._tool_support.format, constraints.tools.callable
         untagged = self._untagged_call_policy(constraints)
-        choices = [ChoiceParser(n, call_format, tools, untagged) for n in range(request.n)]
-        return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues, images)
+        return [ChoiceParser(n, call_format, tools, untagged) for n in range(constraints.request.n)]
 
     def count(self, request: ChatRequest) -> int:
         """Count the prompt's tokens, even if they don't fit. A huge count is only an estimate."""
@@ -141,7 +155,10 @@ class InputProcessor:
 
     def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
         """A job that prefills the conversation as the template will render it on the next turn."""
-        history = [replace(message, quoted="") for message in reply.request.messages]
+        history = [
+            replace(m, content=tuple(p for p in m.content if not isinstance(p, SearchResults)))
+            for m in reply.request.messages
+        ]
         answer = reply.as_message()
         if history[-1].role == "assistant" and not history[-1].content:
             history.pop()
@@ -155,21 +172,22 @@ class InputProcessor:
             messages = paired[: len(paired) - len(answer.calls) + 1]
         else:
             messages = pair_results([*history, answer, Message("user", "")])
-        return self._idle_prefill(
-            job_id, replace(reply.request, messages=tuple(messages)), reply.images
-        )
+        return self._idle_prefill(job_id, replace(reply.request, prompt=tuple(messages)))
 
     def prefix_prefill(self, job_id: int, request: ChatRequest) -> Job:
         """A job that prefills all that comes before the text of the request's last message."""
-        request, images = self.media.read(request)
-        request = resolve_tool_choice(request, None)
+        request = resolve_tool_choice(self.media.read(request), None)
         check_json_fields(request)
-        return self._idle_prefill(job_id, request, images)
+        return self._idle_prefill(job_id, request)
 
     def _whole_prompt(self, request: ChatRequest) -> list[int]:
-        request, images = self.media.read(request)
-        constraints = self._constraints(replace(request, truncate=False))
-        return self._prompts.build(constraints.request, constraints.may_continue, images).tokens
+        if isinstance(request.prompt, Raw):
+            return raw_prompt(request.prompt, request.max_tokens, self._limits)[0]
+        constraints = self._constraints(self._resolved(replace(request, truncate=False)))
+        return self._prompts.build(constraints.request, constraints.may_continue).tokens
+
+    def _resolved(self, request: ChatRequest) -> ChatRequest:
+        return resolve_tool_choice(self.media.read(request), self._config.tool_loop_limit)
 
     def _echo_start(self, request: ChatRequest, raw: Raw, length: int) -> int:
         """The index of the first token that the client has sent."""
@@ -184,8 +202,8 @@ class InputProcessor:
             return 0
         return len(self._vocabulary.leading_tokens)
 
-    def _idle_prefill(self, job_id: int, request: ChatRequest, images: Images) -> Job:
-        if not (tokens := self._prompts.before_last_message(request, images)):
+    def _idle_prefill(self, job_id: int, request: ChatRequest) -> Job:
+        if not (tokens := self._prompts.before_last_message(request)):
             raise BadRequest("the template puts nothing before the message")
         ends = self._checkpoints(tokens)
         return Job(
@@ -195,11 +213,10 @@ class InputProcessor:
             salt=request.cache_salt,
             retention=request.retention,
             idle_priority=True,
-            image_chunks=_chunks(images),
+            image_chunks=_chunks(request.messages),
         )
 
     def _constraints(self, request: ChatRequest) -> Constraints:
-        request = resolve_tool_choice(request, self._config.tool_loop_limit)
         check_json_fields(request)
         sandbox, param = self._config.sandbox, "response_format"
         try:
@@ -232,5 +249,5 @@ class InputProcessor:
         return (*ends[:1], *ends[-2:])
 
 
-def _chunks(images: Images) -> dict[int, ImageChunk]:
-    return {chunk.key: chunk for image in images for chunk in image.chunks}
+def _chunks(messages: Messages) -> dict[int, ImageChunk]:
+    return {chunk.key: chunk for image in images_in(*messages) for chunk in image.chunks}

@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from simonlm.chat import phase_builder as phases
-from simonlm.chat.media.marks import Images
 from simonlm.chat.output_validation import schema_violations
 from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.tools.call_parser import CallParser
@@ -209,15 +208,12 @@ class OutputParser:
         truncation: Truncation | None,
         sandbox: Sandbox,
         continues: bool,
-        images: Images,
     ) -> None:
         self.job, self.request, self.choices = job, request, choices
         self.truncation = truncation
         self._sandbox = sandbox
         self.continues = continues
         """Whether the reply continues the request's final message."""
-        self.images = images
-        """The images that the request's messages have marks for."""
         self._stats: list[GenerationStats] = []
         self._completion_tokens = self._reasoning_tokens = 0
 

@@ -77,9 +77,6 @@ class PhaseBuilder:
 
     def visible_tokens(self, constraints: Constraints) -> frozenset[int]:
         """The control tokens whose text is kept in the output, for the output parser to see."""
-        if constraints.request.raw:
-            shown = constraints.request.show_control_tokens
-            return frozenset(self._vocabulary.control_tokens.values() if shown else ())
         if constraints.tools.callable:
             return self._visible | self._visible_in_calls
         return self._visible
@@ -89,20 +86,16 @@ class PhaseBuilder:
         reasons = start_phase == START and self._reasoning.trained and request.think is not False
         return self._reasoning.opener + "\n" if reasons else ""
 
-    def build(
+    def raw_phases(self, constraints: Constraints) -> Phases:
+        request = constraints.request
+        banned = self._vocabulary.eog_tokens if request.ignore_eos else frozenset()
+        grammar = self._answer_grammar(constraints) if constraints.constrains_answer else None
+        return {ANSWER: Phase(_stop_exits(request), banned=banned, grammar=grammar)}
+
+    def chat_phases(
         self, constraints: Constraints, start_phase: str, max_tokens: int
     ) -> tuple[Phases, str]:
         """Return the phases and the first one's name. `start_phase` is where the prompt ends."""
-        request = constraints.request
-        if not request.raw:
-            return self._chat_phases(constraints, start_phase, max_tokens)
-        banned = self._vocabulary.eog_tokens if request.ignore_eos else frozenset()
-        grammar = self._answer_grammar(constraints) if constraints.constrains_answer else None
-        return {ANSWER: Phase(_stop_exits(request), banned=banned, grammar=grammar)}, ANSWER
-
-    def _chat_phases(
-        self, constraints: Constraints, start_phase: str, max_tokens: int
-    ) -> tuple[Phases, str]:
         request = constraints.request
         reasons = start_phase in (START, REASONING) and request.think is not False
         budget = reasoning_budget(request, max_tokens) if reasons else 0
@@ -279,14 +272,12 @@ class HarmonyPhaseBuilder(PhaseBuilder):
     """
 
     def visible_tokens(self, constraints: Constraints) -> frozenset[int]:
-        if constraints.request.raw:
-            return super().visible_tokens(constraints)
         return self._special_tokens(harmony.START + harmony.END + Harmony.markers)
 
     def likely_start(self, request: ChatRequest, start_phase: str) -> str:
         return HARMONY.opener if start_phase == START and request.think is not False else ""
 
-    def _chat_phases(
+    def chat_phases(
         self, constraints: Constraints, start_phase: str, max_tokens: int
     ) -> tuple[Phases, str]:
         may_reason = constraints.request.think is not False

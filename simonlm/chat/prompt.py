@@ -1,39 +1,44 @@
-"""From a request to its prompt's token ids: size checks, one sandbox call, then tokenising."""
+"""From a chat to its prompt's token ids: size checks, one sandbox call, then tokenising.
+
+A template takes only text. So a message's parts are flattened here, and a secret mark stands for
+each image until the rendered text is tokenised.
+"""
 
 import re
-from bisect import bisect_left
+import secrets
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import NamedTuple
 
-from simonlm.chat.media.marks import IMAGE_MARK, Images, marked_images
-from simonlm.chat.raw_prompt import raw_tokens
+from simonlm.chat.media.documents import QuotedPages
 from simonlm.chat.reasoning import ReasoningFormat
 from simonlm.chat.renderer import LABEL, Ending, History, Rendered, Renderer, render_prompts
 from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.schemas import system_prompt
 from simonlm.chat.size_limits import PromptLimits, shown_texts
 from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper, chunks
-from simonlm.chat.template import Template, template_limit_errors
+from simonlm.chat.template import Template, Turn, template_limit_errors
 from simonlm.chat.tools.detection import ToolSupport
-from simonlm.chat.truncation import Messages, truncate
+from simonlm.chat.truncation import Messages, images_in, truncate
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Message, Raw
+from simonlm.request import ChatRequest, Media, Part, SearchResults
 
 # Only these fields of a request go to the sandbox, since others may be huge.
 TEMPLATE_FIELDS = ("tools", "tool_choice", "think", "effort", "template_kwargs")
+# Digits pass unchanged through every filter that a template may apply.
+IMAGE_SECRET = str(10**18 + secrets.randbelow(10**18))
+IMAGE_MARK = re.compile(rf"{IMAGE_SECRET}([0-9]{{6}})")
 Render = Callable[[Messages], Rendered]
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     start_phase: str
-    continues: bool = False
-    messages: Messages = ()  # The messages that truncation kept.
-    dropped_files: int = 0
+    continues: bool
+    messages: Messages  # The messages that truncation kept.
 
 
 class PromptBuilder:
@@ -47,29 +52,27 @@ class PromptBuilder:
     ) -> None:
         self._limits, self._sandbox, self._tool_support = limits, sandbox, tool_support
         self._vocabulary = vocabulary = limits.vocabulary
-        self.escaper = escaper = SpecialTokenEscaper(vocabulary)
+        self._escaper = escaper = SpecialTokenEscaper(vocabulary)
         controls = vocabulary.control_tokens
         ends = tuple(f"{text}\n" for text in controls if controls[text] in vocabulary.eog_tokens)
         self._renderer = partial(Renderer, template, reasoning, tool_support, escaper, ends)
 
-    def build(self, request: ChatRequest, may_continue: bool, images: Images) -> Prompt:
-        if request.raw:
-            return self._raw_prompt(request, request.raw)
+    def build(self, request: ChatRequest, may_continue: bool) -> Prompt:
         with self._sandbox_call(request, "continue" if may_continue else "new turn") as render:
             if request.truncate:
-                return self._truncated(request, render, images)
+                return self._truncated(request, render)
             rendered = render(request.messages)
-        return self._tokenise(rendered, request.messages, images)
+        return self._tokenise(rendered, request.messages)
 
-    def before_last_message(self, request: ChatRequest, images: Images) -> list[int]:
+    def before_last_message(self, request: ChatRequest) -> list[int]:
         """The part of the prompt that doesn't depend on what the last message says."""
         *earlier, last = request.messages
         with self._sandbox_call(request, "before last message") as render:
-            rendered = render([*earlier, replace(last, content="", quoted="")])
+            rendered = render([*earlier, replace(last, content=())])
         # The last token is left out, since it may merge with the message's first.
-        return self._tokenise(rendered, earlier, images).tokens[:-1]
+        return self._tokenise(rendered, earlier).tokens[:-1]
 
-    def _truncated(self, request: ChatRequest, render: Render, images: Images) -> Prompt:
+    def _truncated(self, request: ChatRequest, render: Render) -> Prompt:
         """Truncate outside the sandbox, which can't tokenise and shouldn't get a huge history."""
         n_ctx, fitting = self._limits.n_ctx, None
         reply_tokens = n_ctx // 8 if request.max_tokens is None else request.max_tokens
@@ -77,17 +80,14 @@ class PromptBuilder:
         def fits(messages: Messages) -> bool:
             nonlocal fitting
             with suppress(PromptTooLong):
-                prompt = self._tokenise(render(messages), messages, images)
+                prompt = self._tokenise(render(messages), messages)
                 if len(prompt.tokens) <= n_ctx - min(reply_tokens, n_ctx // 4):
                     fitting = prompt
                     return True
             return False
 
-        def image_tokens(message: Message) -> int:
-            return sum(len(image.tokens) for image in marked_images(message.content, images))
-
-        kept = truncate(request.messages, fits, n_ctx, image_tokens)
-        return fitting or self._tokenise(render(kept), kept, images)
+        kept = truncate(request.messages, fits, n_ctx)
+        return fitting or self._tokenise(render(kept), kept)
 
     @contextmanager
     def _sandbox_call(self, request: ChatRequest, ending: Ending) -> Iterator[Render]:
@@ -113,10 +113,9 @@ class PromptBuilder:
         def render(messages: Messages) -> Rendered:
             limits.check_texts(chain.from_iterable(map(shown_texts, messages)))
             if instructions:
-                system = [message.content for message in messages if message.role == "system"]
+                system = [message.text for message in messages if message.role == "system"]
                 limits.check_texts(system + instructions)
-            # `pair_results` shortened the ids, except on a tool result that matches no call.
-            history = [replace(m, call_id=m.call_id[:64]) if m.call_id else m for m in messages]
+            history = self._flattened(messages)
             if sum(len(message.reasoning) for message in history) > limits.max_characters:
                 history = _without_hidden_reasoning(history, send)
                 limits.check_texts(message.reasoning for message in history)
@@ -129,9 +128,28 @@ class PromptBuilder:
             if call:
                 call.close()
 
-    def _tokenise(self, rendered: Rendered, messages: Messages, images: Images) -> Prompt:
+    def _flattened(self, messages: Messages) -> History:
+        image_numbers = count()
+
+        def text(part: Part) -> str:
+            if isinstance(part, Media):
+                return f"{IMAGE_SECRET}{next(image_numbers):06}"
+            if isinstance(part, QuotedPages | SearchResults):
+                return self._escaper.escape(part.text, tags_too=True)
+            return part.text
+
+        # `pair_results` shortened the ids, except on a tool result that matches no call.
+        return [
+            Turn(
+                m.role, "".join(map(text, m.content)), m.reasoning, m.calls, m.call_id[:64], m.name
+            )
+            for m in messages
+        ]
+
+    def _tokenise(self, rendered: Rendered, messages: Messages) -> Prompt:
         text, leading = rendered.text, self._vocabulary.leading_tokens
         self._limits.check_texts(chunk.replace(ESCAPE_MARK, "") for chunk in chunks(text))
+        images = images_in(*messages)
         first, *rest = IMAGE_MARK.split(text) if images else [text]
         tokens = self._encode(first, continuing=False)
         for index, after in zip(rest[::2], rest[1::2], strict=True):
@@ -148,34 +166,6 @@ class PromptBuilder:
         tokens = self._vocabulary.encode(first, continuing=continuing)
         for piece in rest:
             tokens += self._vocabulary.encode(piece, continuing=True)
-        return tokens
-
-    def _raw_prompt(self, request: ChatRequest, raw: Raw) -> Prompt:
-        """Other files are left out, from the first on, until a fill-in has room for its reply."""
-        n_ctx = self._limits.n_ctx
-        room = n_ctx - min(request.max_tokens or 1, n_ctx // 4)
-
-        def fits(dropped: int) -> bool:
-            with suppress(PromptTooLong):
-                return len(self._raw_tokens(replace(raw, files=raw.files[dropped:]))) <= room
-            return False
-
-        dropped = 0
-        if raw.files and not fits(0):
-            dropped = bisect_left(range(len(raw.files)), True, key=fits)
-        tokens = self._raw_tokens(replace(raw, files=raw.files[dropped:]))
-        return Prompt(tokens, "answer", messages=request.messages, dropped_files=dropped)
-
-    def _raw_tokens(self, raw: Raw) -> list[int]:
-        texts = [raw.suffix, *chain.from_iterable(raw.files)]
-        if isinstance(raw.prompt, str):
-            self._limits.check_texts([raw.prompt, *texts])
-        else:
-            self._limits.check_tokens(len(raw.prompt))
-            self._limits.check_texts(texts)
-        if not (tokens := raw_tokens(raw, self._vocabulary)):
-            raise BadRequest("`prompt` is empty; add some text", "prompt")
-        self._limits.check_tokens(len(tokens))
         return tokens
 
 

@@ -1,11 +1,45 @@
 """The tokens of a plain completion's prompt, which may be a fill-in-the-middle request."""
 
+from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+
+from simonlm.chat.size_limits import PromptLimits
 from simonlm.engine.backend import Vocabulary
-from simonlm.errors import BadRequest
+from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.request import Raw
 
 REPOSITORY_NAME, FILE_NAME = "project", "file"
 """A request names neither, but a model that was trained on whole repositories expects both."""
+
+
+def raw_prompt(raw: Raw, max_tokens: int | None, limits: PromptLimits) -> tuple[list[int], int]:
+    """The tokens, and how many of the first files were left out to make room for the reply."""
+    room = limits.n_ctx - min(max_tokens or 1, limits.n_ctx // 4)
+
+    def fits(dropped: int) -> bool:
+        with suppress(PromptTooLong):
+            return len(_checked_tokens(replace(raw, files=raw.files[dropped:]), limits)) <= room
+        return False
+
+    dropped = 0
+    if raw.files and not fits(0):
+        dropped = bisect_left(range(len(raw.files)), True, key=fits)
+    return _checked_tokens(replace(raw, files=raw.files[dropped:]), limits), dropped
+
+
+def _checked_tokens(raw: Raw, limits: PromptLimits) -> list[int]:
+    texts = [raw.suffix, *chain.from_iterable(raw.files)]
+    if isinstance(raw.prompt, str):
+        limits.check_texts([raw.prompt, *texts])
+    else:
+        limits.check_tokens(len(raw.prompt))
+        limits.check_texts(texts)
+    if not (tokens := raw_tokens(raw, limits.vocabulary)):
+        raise BadRequest("`prompt` is empty; add some text", "prompt")
+    limits.check_tokens(len(tokens))
+    return tokens
 
 
 def raw_tokens(raw: Raw, vocabulary: Vocabulary) -> list[int]:

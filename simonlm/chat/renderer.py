@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 from simonlm.chat.reasoning import HARMONY, HARMONY_ANSWER_HEADER, ReasoningFormat, template_effort
 from simonlm.chat.special_tokens import SpecialTokenEscaper
-from simonlm.chat.template import RESERVED_VARIABLES, Template, TemplateRejected
+from simonlm.chat.template import RESERVED_VARIABLES, Template, TemplateRejected, Turn
 from simonlm.chat.tools.definitions import shown_definition
 from simonlm.chat.tools.detection import ToolSupport
 from simonlm.chat.tools.past_calls import as_text, one_call_a_turn
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest
 
 # Claude Code begins its system prompt with this line, which means nothing to a model.
 # Some versions change it on every request, which would defeat the prefix cache.
@@ -27,7 +27,7 @@ CUT_MARK = f"{LABEL}end"  # Shows where a message's text ends in the rendered pr
 DROPS_MESSAGES = "the model's chat template drops messages; use a chat model"
 ENDING_CHARACTERS = 200  # A template opens or closes the reasoning this near the prompt's end.
 
-History = list[Message]
+History = list[Turn]
 Ending = Literal["new turn", "continue", "before last message"]
 
 
@@ -58,7 +58,7 @@ class Renderer:
         if instructions and not listed and not _leading_system_count(messages):
             instructions = [self._default_system_prompt, *instructions]
         history = _with_added_text(messages, instructions, self.reasoning)
-        history = [self.escaper.escape_message(message) for message in history]
+        history = [self.escaper.escape_turn(message) for message in history]
         if self.ending == "before last message":
             history[-1] = replace(history[-1], content="")
             return Rendered(self._until_end(history), "start")
@@ -101,10 +101,10 @@ class Renderer:
 
         A model is trained with that text, and fills a schema less well without it.
         """
-        question = Message("user", "Hi")
+        question = Turn("user", "Hi")
         with suppress(TemplateRejected):
             plain = self.template.render([question], self._variables)
-            marked = self.template.render([Message("system", CUT_MARK), question], self._variables)
+            marked = self.template.render([Turn("system", CUT_MARK), question], self._variables)
             before, mark, after = marked.partition(CUT_MARK)
             if mark and plain.startswith(before) and plain.endswith(after):
                 default = plain[len(before) : len(plain) - len(after)]
@@ -114,13 +114,13 @@ class Renderer:
 
     def _if_accepted(self, variables: dict[str, Any]) -> dict[str, Any] | None:
         with suppress(TemplateRejected):
-            self.template.render([Message("user", CUT_MARK)], variables)
+            self.template.render([Turn("user", CUT_MARK)], variables)
             return variables
         return None
 
     def _new_turn(self, history: History, think: bool | None) -> Rendered:
         if history[-1].role == "assistant" and not self._opens_turn_after_assistant():
-            history = [*history, Message("user", "")]
+            history = [*history, Turn("user", "")]
         history = self._normalise(history)
         text = self._render_escaped(history, reply=True)
         reasoning, ending = self.reasoning, text[-ENDING_CHARACTERS:]
@@ -135,7 +135,7 @@ class Renderer:
         # turn and open no new one, though the newer one still opens reasoning. Open the turn here.
         unopened = text.removesuffix(reasoning.opener + "\n")
         if unopened.endswith(self.turn_ends):
-            after_user = self._template_ending([Message("user", "")])
+            after_user = self._template_ending([Turn("user", "")])
             turn_end = after_user.partition("\n")[0] + "\n"
             if turn_end in self.turn_ends and unopened.endswith(turn_end):
                 text, ending = unopened.removesuffix(turn_end) + after_user, after_user
@@ -221,7 +221,7 @@ class Renderer:
 
     def _opens_turn_after_assistant(self) -> bool:
         """Some templates, such as Mistral's, prompt the model only at the end of a user's turn."""
-        turns, variables = [Message("user", "Hi"), Message("assistant", "Hello")], self._variables
+        turns, variables = [Turn("user", "Hi"), Turn("assistant", "Hello")], self._variables
         with suppress(TemplateRejected):
             prompted = self.template.render(turns, variables)
             return prompted != self.template.render(turns, variables, reply=False)
@@ -243,11 +243,11 @@ def _with_added_text(
         if header := BILLING_HEADER.match(message.content):
             history[at] = replace(message, content=message.content[header.end() :])
     # Instructions follow the client's own system prompt, so that it stays a cached prefix.
-    history[count:count] = [Message("system", text) for text in instructions]
+    history[count:count] = [Turn("system", text) for text in instructions]
     return [_with_speaker(message, reasoning) for message in history]
 
 
-def _with_speaker(message: Message, reasoning: ReasoningFormat) -> Message:
+def _with_speaker(message: Turn, reasoning: ReasoningFormat) -> Turn:
     """Prefix the text with `name: `, since templates and the merging of turns can lose `name`."""
     # A tool message's name is its function's, which the call already gives.
     if not (message.name and message.content) or message.role == "tool":
@@ -291,7 +291,7 @@ def _alternate_roles(history: History) -> History:
     for role, group in itertools.groupby(history, key=lambda message: message.role):
         run = list(group)
         if role == "assistant" and all(turn.role == "system" for turn in turns[:2]):
-            turns.append(Message("user", ""))
+            turns.append(Turn("user", ""))
         turns += run if role == "tool" else [_join(run)]
     return turns
 
@@ -300,5 +300,5 @@ def _system_as_user(history: History) -> History:
     return _alternate_roles([replace(m, role="user") if m.role == "system" else m for m in history])
 
 
-def _join(messages: History) -> Message:
+def _join(messages: History) -> Turn:
     return replace(messages[-1], content="\n\n".join(m.content for m in messages if m.content))

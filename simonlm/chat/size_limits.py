@@ -10,7 +10,7 @@ from typing import Any
 
 from simonlm.engine.backend import Vocabulary
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest, Media, Message
 
 MAX_CHARACTERS_PER_TOKEN = 16  # Prose has about four. Only long runs of one character have more.
 ALWAYS_ALLOWED_CHARACTERS = 2**20  # The character limit is never lower, however small the context.
@@ -82,8 +82,9 @@ def check_json_fields(request: ChatRequest) -> None:
 
 def shown_texts(message: Message) -> Iterator[str]:
     """The parts of a message that every template shows. Many templates drop its reasoning."""
-    yield message.content
-    yield from filter(None, (message.name, message.quoted))
+    yield from (part.text for part in message.content if not isinstance(part, Media))
+    if message.name:
+        yield message.name
     for call in message.calls:
         yield call.name
         yield from _json_texts(call.arguments)

@@ -13,7 +13,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from simonlm.request import Message
+from simonlm.chat.template import Turn
 
 if TYPE_CHECKING:  # The sandbox imports this module, and saves 14 MB without numpy.
     from simonlm.engine.backend import Vocabulary
@@ -59,17 +59,15 @@ class SpecialTokenEscaper:
             return [self.escape_json(item) for item in value]
         return self.escape(value) if isinstance(value, str) else value
 
-    def escape_message(self, message: Message) -> Message:
-        """In tool results and web search results, `<think>` and `<tool_call>` are escaped too."""
-        escape = partial(self.escape, tags_too=message.role == "tool")
+    def escape_turn(self, turn: Turn) -> Turn:
+        """In a tool's result, `<think>` and `<tool_call>` are escaped too."""
+        escape = partial(self.escape, tags_too=turn.role == "tool")
         calls = tuple(
             replace(call, name=escape(call.name), arguments=self.escape_json(call.arguments))
-            for call in message.calls
+            for call in turn.calls
         )
-        text = escape(message.content) + self.escape(message.quoted, tags_too=True)
-        return Message(
-            message.role, text, escape(message.reasoning), calls, escape(message.call_id)
-        )
+        text, reasoning = escape(turn.content), escape(turn.reasoning)
+        return Turn(turn.role, text, reasoning, calls, escape(turn.call_id))
 
     def escape_prefixes(self, text: str) -> str:
         """Mark wherever a control token could begin. This can change plain text's tokens too."""

@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from jinja2.utils import Namespace
 
 from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, restart_time_limit, run_inline
 from simonlm.errors import BadRequest, ModelError
-from simonlm.request import Message
+from simonlm.request import Role, ToolCall
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
@@ -24,6 +25,18 @@ CHATML = (
 )
 RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 MAX_OUTPUT_CHARACTERS = 2**26
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A `Message` as a template takes it, with its parts flattened into one text."""
+
+    role: Role
+    content: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    name: str = ""
 
 
 class TemplateRejected(BadRequest):
@@ -38,7 +51,7 @@ class Template:
         # Some templates, such as gpt-oss's, expect a message's reasoning under `thinking`.
         self._uses_thinking_key = "reasoning_content" not in source
 
-    def render(self, messages: list[Message], variables: dict[str, Any], reply: bool = True) -> str:
+    def render(self, messages: list[Turn], variables: dict[str, Any], reply: bool = True) -> str:
         """With `reply`, the text ends with the generation prompt, which opens the model's turn."""
         # FireFunction's template fails without these two variables.
         defaults = {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")}
@@ -48,7 +61,7 @@ class Template:
         with template_limit_errors():
             return self._sandbox(_render, self.source, context)
 
-    def _as_dict(self, message: Message) -> dict[str, Any]:
+    def _as_dict(self, message: Turn) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}
         # Some templates reject an assistant's message without this key. Others, when they have
         # the key, stop looking for reasoning inside the content.

@@ -1,32 +1,30 @@
 """Truncating a conversation to fit, in steps so large that the cached prefix lasts many turns."""
 
-import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from simonlm.chat.media.marks import IMAGE_MARK
 from simonlm.chat.size_limits import shown_texts
-from simonlm.chat.special_tokens import ESCAPE_MARK
+from simonlm.engine.images import TokenisedImage
 from simonlm.events import Truncation
-from simonlm.request import Message
+from simonlm.request import Content, Media, Message, Omission, Part, TextPart
 
 ELLIPSIS = "\n[…]\n"
-DROPPED_IMAGE = "[image]"
+DROPPED_IMAGE = Omission("[image]")
+IMAGE_CHARACTERS = 25
+"""An image counts as this much text where a message is measured or cut."""
 MIN_TEXT_CHARACTERS = 32
 BYTES_PER_TOKEN = 4
-MARK = re.compile(f"{IMAGE_MARK.pattern}|{ESCAPE_MARK}")
 Messages = Sequence[Message]
 
 
-def truncate(
-    history: Messages,
-    fits: Callable[[Messages], bool],
-    n_ctx: int,
-    image_tokens: Callable[[Message], int] = lambda message: 0,
-) -> Messages:
+def images_in(*messages: Message) -> list[TokenisedImage]:
+    return [part for m in messages for part in m.content if isinstance(part, TokenisedImage)]
+
+
+def truncate(history: Messages, fits: Callable[[Messages], bool], n_ctx: int) -> Messages:
     """Drop old turns, then images, then shorten texts. Calls must be paired with their results.
 
     The result is the last history that `fits` accepted, or else the shortest possible one.
@@ -45,14 +43,14 @@ def truncate(
             *history[at:],
         ]
 
-    sizes = [_size(m, _utf8_length) + 16 + BYTES_PER_TOKEN * image_tokens(m) for m in history]
+    sizes = [_size(m, _utf8_length) + 16 + BYTES_PER_TOKEN * _image_tokens(m) for m in history]
     # Each step drops about a quarter of the context.
     cuts = _cut_points(history, sizes, head, step=n_ctx)
     first_fit = bisect_left(cuts, True, key=lambda at: fits(from_turn(at)))
     if first_fit < len(cuts):
         return from_turn(cuts[first_fit])
     fewest_turns = from_turn(cuts[-1]) if cuts else history
-    images = [len(IMAGE_MARK.findall(message.content)) for message in fewest_turns]
+    images = [len(images_in(message)) for message in fewest_turns]
     counts = range(1, sum(images))  # The newest image goes only with the text around it.
     first_fit = bisect_left(counts, True, key=lambda n: fits(_without_images(fewest_turns, n)))
     if first_fit < len(counts):
@@ -92,13 +90,11 @@ def _cut_points(history: Messages, sizes: list[int], head: int, step: int) -> li
 
 def _without_images(history: Messages, count: int) -> Messages:
     """Drop the first `count` images."""
-    kept = []
-    for message in history:
-        if count:
-            text, dropped = IMAGE_MARK.subn(DROPPED_IMAGE, message.content, count)
-            message, count = replace(message, content=text), count - dropped
-        kept.append(message)
-    return kept
+    dropped = set(map(id, images_in(*history)[:count]))
+    return [
+        replace(m, content=tuple(DROPPED_IMAGE if id(p) in dropped else p for p in m.content))
+        for m in history
+    ]
 
 
 def _shortened(history: Messages, limit: int) -> Messages:
@@ -109,26 +105,47 @@ def _shortened(history: Messages, limit: int) -> Messages:
             return [cut(item) for item in value]
         if not isinstance(value, str) or len(value) <= limit + len(ELLIPSIS):
             return value
-        start, end = _mark_around(value, limit // 2), _mark_around(value, len(value) - limit // 2)
-        return value[: start[0]] + ELLIPSIS + value[end[1] :]
+        return value[: limit // 2] + ELLIPSIS + value[len(value) - limit // 2 :]
 
     def shorten(message: Message) -> Message:
         calls = tuple(replace(call, arguments=cut(call.arguments)) for call in message.calls)
-        return replace(
-            message, content=cut(message.content), reasoning=cut(message.reasoning), calls=calls
-        )
+        content, length = message.content, sum(map(_length, message.content))
+        if length > limit + len(ELLIPSIS):
+            start, end = (
+                _slice(content, 0, limit // 2),
+                _slice(content, length - limit // 2, length),
+            )
+            content = (*start, Omission(ELLIPSIS), *end)
+        return replace(message, content=content, reasoning=cut(message.reasoning), calls=calls)
 
     return [message if message.role == "system" else shorten(message) for message in history]
 
 
-def _mark_around(text: str, at: int) -> tuple[int, int]:
-    """The span of the mark that a cut at `at` would split, or else an empty span there."""
-    nearby = MARK.finditer(text, max(0, at - len(ESCAPE_MARK)), at + len(ESCAPE_MARK))
-    return next((mark.span() for mark in nearby if mark.start() < at < mark.end()), (at, at))
+def _slice(content: Content, start: int, end: int) -> Iterator[Part]:
+    """The parts between two offsets. A text is cut there, and an image is whole or left out."""
+    for part in content:
+        if isinstance(part, TextPart):
+            if text := part.text[max(0, start) : max(0, end)]:
+                yield replace(part, text=text)
+        elif start <= 0 and _length(part) <= end:
+            yield part
+        start, end = start - _length(part), end - _length(part)
+
+
+def _length(part: Part) -> int:
+    """Search results count for nothing, since they are never cut."""
+    if isinstance(part, TextPart):
+        return len(part.text)
+    return IMAGE_CHARACTERS if isinstance(part, Media) else 0
+
+
+def _image_tokens(message: Message) -> int:
+    return sum(len(image.tokens) for image in images_in(message))
 
 
 def _size(message: Message, length: Callable[[str], int] = len) -> int:
-    return length(message.reasoning) + sum(map(length, shown_texts(message)))
+    size = length(message.reasoning) + sum(map(length, shown_texts(message)))
+    return size + IMAGE_CHARACTERS * len(images_in(message))
 
 
 def _utf8_length(text: str) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 from rich.console import Console
 
-from simonlm.attachments import join_text
+from simonlm.attachments import joined
 from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
@@ -22,7 +22,7 @@ from simonlm.cli.terminal import printable
 from simonlm.decoding import decode, detect, guess_warning
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
-from simonlm.request import ChatRequest, Message, Retention
+from simonlm.request import ChatRequest, Content, Document, Message, Retention, Typed
 from simonlm.service.search import (
     ERROR_PREFIX,
     TIMEOUT_SECONDS,
@@ -47,7 +47,6 @@ Ctrl-C stops a reply. A paste stays one message until you press Enter.
 For a new line press Alt-Enter, or put the message between \"\"\" and \"\"\"."""
 COMMAND = re.compile(r"/([a-z]+|\?)(?:[ \t]+(.+))?")
 """A line such as `/usr/bin/env is missing` is a message."""
-NO_FILES = Message("user", "")
 
 stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -167,14 +166,16 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     return resolved if resolved.lower() in names - forwarded_names(served) else None
 
 
-def run(settings: Settings, words: list[str], base_request: ChatRequest, files: Message) -> int:
+def run(settings: Settings, words: list[str], base_request: ChatRequest, files: Content) -> int:
     """Returns the exit status. `base_request` holds the system prompt and the command's flags.
 
     `files` begins the first question.
     """
     piped = "" if sys.stdin.isatty() else _piped_text()
     typed = " ".join(words).encode(errors="replace").decode()
-    question = "\n\n".join(filter(str.strip, [piped, typed]))
+    question: Content = tuple(part for part in (Document(piped), Typed(typed)) if part.text.strip())
+    if len(question) == 2:
+        question = Document(f"{piped}\n\n"), Typed(typed)
     if not (question or sys.stdin.isatty()):
         raise BadRequest("there is nothing to ask; give a question as an argument or in the pipe")
     reply_log.disabled = True  # The log would repeat the warnings that are printed under a reply.
@@ -184,8 +185,8 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest, files: 
             conversation.run()
         return 0
     with closing(ChatClient(settings)) as client:
-        messages = (*base_request.messages, _after(files, question))
-        request = replace(base_request, messages=messages, search_query=typed)
+        messages = (*base_request.messages, Message("user", joined([files, question])))
+        request = replace(base_request, prompt=messages)
         if request.web_search and not typed.strip():
             warning = "piped text is never searched for; give the question as an argument"
             request = replace(request, web_search=False, warnings=(warning,))
@@ -200,14 +201,10 @@ def _piped_text() -> str:
     return decode(data, detected.encoding)
 
 
-def _after(files: Message, question: str) -> Message:
-    return replace(files, content=join_text([files.content, question]))
-
-
 class Conversation:
     """The interactive loop: its history and its slash commands."""
 
-    def __init__(self, settings: Settings, base_request: ChatRequest, files: Message) -> None:
+    def __init__(self, settings: Settings, base_request: ChatRequest, files: Content) -> None:
         self._settings, self._base_request = settings, base_request
         self._files = files
         self._history = base_request.messages
@@ -237,18 +234,16 @@ class Conversation:
         self._client.close()
 
     def _send(self, text: str) -> None:
-        messages = (*self._history, _after(self._files, text))
-        request = replace(
-            self._base_request, messages=messages, search_query=text if self._files.content else ""
-        )
+        messages = (*self._history, Message("user", joined([self._files, [Typed(text)]])))
+        request = replace(self._base_request, prompt=messages)
         try:
             answer, interrupted = self._client.reply(request)
         except BadRequest:
-            if self._files.content:
+            if self._files:
                 stderr.print("The files wait for another /model; /clear drops them.", style="dim")
             raise
         if answer:
-            self._files = NO_FILES
+            self._files = ()
             self._history = (*messages, Message("assistant", answer))
         stderr.print("(stopped)\n" if interrupted else "", style="dim")
 
@@ -256,7 +251,7 @@ class Conversation:
         if name in ("help", "?"):
             stderr.print(HELP)
         elif name == "clear":
-            self._history, self._files = self._base_request.messages, NO_FILES
+            self._history, self._files = self._base_request.messages, ()
             stderr.print("The conversation is forgotten.", style="dim")
         elif name == "model" and argument:
             settings = self._settings.model_copy(update={"model": argument})

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from simonlm.attachments import attach
 from simonlm.errors import BadRequest
-from simonlm.request import Message
+from simonlm.request import Content
 from simonlm.userfiles import expand_home
 
 
-def attached_files(paths: list[Path], max_bytes: int) -> Message:
-    attachments = tuple(
+def attached_files(paths: list[Path], max_bytes: int) -> Content:
+    return tuple(
         attach(base64.b64encode(_read(path, max_bytes)).decode(), name=path.name) for path in paths
     )
-    return Message("user", "".join(each.marker for each in attachments), attachments=attachments)
 
 
 def _read(path: Path, max_bytes: int) -> bytes:

@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from simonlm.request import Media
+
 Embeddings = NDArray[np.float32]
 Size = tuple[int, int]
 """A width and a height in pixels."""
@@ -84,7 +86,8 @@ class ImageChunk:
         return [token.id for token in (*inner, ImageToken(self.key, rows - 1, skipped))]
 
 
-class TokenisedImage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class TokenisedImage(Media):
     tokens: list[int]
     chunks: list[ImageChunk]
 

@@ -70,8 +70,7 @@ class EndpointHandler:
         plain = parse_body(raw_body, PlainBody, depth)
         inputs, parameters = plain.inputs, plain.parameters
         request = ChatRequest(
-            () if isinstance(inputs, str) else to_messages(inputs),
-            Raw(inputs) if isinstance(inputs, str) else None,
+            Raw(inputs) if isinstance(inputs, str) else to_messages(inputs),
             sampling=parameters.sampling,
             max_tokens=parameters.max_new_tokens or 512,
             stop=tuple(filter(None, parameters.stop)),

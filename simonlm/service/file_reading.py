@@ -19,7 +19,7 @@ from simonlm.attachments import (
 from simonlm.chat.media.documents import read_in
 from simonlm.decoding import Detected, decode, detect, encoding_named, guess_warning
 from simonlm.errors import BadRequest
-from simonlm.request import Attachment, ChatRequest
+from simonlm.request import Attachment, ChatRequest, Document, Part
 from simonlm.worker.sandbox import ProcessSandbox
 
 MAX_FILES = 10_000
@@ -51,28 +51,23 @@ class _FileReader:
         self._documents = self._characters = 0
 
     def read(self, request: ChatRequest) -> ChatRequest:
-        results: dict[str, str | Attachment | BadRequest] = {}
+        results: dict[Attachment, str | Attachment | BadRequest] = {}
         for attachment in attachments_in(request)[::-1][:MAX_FILES]:
             try:
-                results[attachment.marker] = self._read(attachment)
+                results[attachment] = self._read(attachment)
             except BadRequest as error:
-                results[attachment.marker] = error
+                results[attachment] = error
 
-        def replacement(attachment: Attachment) -> list[str | Attachment]:
+        def replacement(attachment: Attachment) -> list[Part]:
             too_many = BadRequest(f"the limit is {MAX_FILES:,} files; send fewer")
-            if isinstance(result := results.get(attachment.marker, too_many), BadRequest):
+            if isinstance(result := results.get(attachment, too_many), BadRequest):
                 raise result
-            return [attachment.name, result] if isinstance(result, str) else [result]
+            if isinstance(result, str):
+                return [Document(attachment.name), Document(result)]
+            return [result]
 
-        messages = tuple(
-            replace(message, has_documents=True)
-            if any(isinstance(results.get(each.marker), str) for each in message.attachments)
-            else message
-            for message in request.messages
-        )
         warnings = (*request.warnings, *newest_warnings(self._warnings[::-1], "have warnings too"))
-        request = replace(request, messages=messages, warnings=warnings)
-        return replace_attachments(request, replacement)
+        return replace_attachments(replace(request, warnings=warnings), replacement)
 
     def _read(self, attachment: Attachment) -> str | Attachment:
         """The file's text, or else the attachment with the kind that its content shows."""

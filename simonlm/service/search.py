@@ -15,7 +15,7 @@ from cachetools import TTLCache
 
 from simonlm.errors import BadRequest, SearchFailed
 from simonlm.events import Source
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, SearchResults
 from simonlm.settings import Settings
 
 MAX_RESULTS = 3
@@ -115,7 +115,7 @@ class RequestSearch:
             return
         users = [i for i, message in enumerate(request.messages) if message.role == "user"]
         self._index = users[-1] if users else 0
-        text = (request.search_query or request.messages[self._index].content) if users else ""
+        text = (request.search_query or request.messages[self._index].typed) if users else ""
         # Cut the text first, since splitting megabytes would block the event loop.
         start = text.lstrip()[: 20 * MAX_QUERY_CHARS]
         query = " ".join(start.split())
@@ -143,11 +143,12 @@ class RequestSearch:
         if sources := await self.sources():
             # Each result is JSON, so that its text can't pose as the end of the list.
             lines = "\n".join(json.dumps(vars(source), ensure_ascii=False) for source in sources)
-            quoted = INTRODUCTION + lines + CONCLUSION
-            messages[self._index] = replace(messages[self._index], quoted=quoted)
+            asked, results = messages[self._index], SearchResults(INTRODUCTION + lines + CONCLUSION)
+            messages[self._index] = replace(asked, content=(*asked.content, results))
+            request = replace(request, prompt=tuple(messages))
         else:
             warnings += (str(self._task.exception()),)
-        return replace(request, messages=tuple(messages), warnings=warnings)
+        return replace(request, warnings=warnings)
 
 
 def _ddgs(query: str) -> Results:

@@ -138,11 +138,8 @@ class Target(ABC):
     def _with_defaults(self, request: ChatRequest) -> ChatRequest:
         """Fill in the model's defaults from models.toml, and cap `temperature` and `max_tokens`."""
         entry = self.entry
-        has_system = bool(request.messages) and request.messages[0].role == "system"
-        if entry.system and not (has_system or request.raw):
-            request = replace(
-                request, messages=(Message("system", entry.system), *request.messages)
-            )
+        if entry.system and request.messages and request.messages[0].role != "system":
+            request = replace(request, prompt=(Message("system", entry.system), *request.messages))
         sampling, warnings = request.sampling.over(entry.sampling), request.warnings
         cap = entry.temperature_cap
         if cap is not None and (sampling.temperature or 0) > cap:

@@ -20,7 +20,7 @@ def task_request(
     text = inputs if isinstance(inputs, str) else json.dumps(inputs, ensure_ascii=False)
     messages = Message("system", task.system), Message("user", task.prompt.replace(INPUTS, text))
     return ChatRequest(
-        messages=messages if task.system else messages[1:],
+        prompt=messages if task.system else messages[1:],
         model=task.model,
         sampling=sampling.over(task.sampling),
         max_tokens=max_tokens or task.max_tokens,

@@ -14,7 +14,7 @@ from simonlm.attachments import attachments_in
 from simonlm.engine.cancellation import Cancelled, cancel_event
 from simonlm.errors import SimonError
 from simonlm.queries import OVERHEAD_CHARS, Query
-from simonlm.request import ChatRequest
+from simonlm.request import ChatRequest, Media, Raw
 from simonlm.worker.messages import Request
 
 log = logging.getLogger(__name__)
@@ -105,9 +105,10 @@ def _size(request: ChatRequest) -> int:
     size = len(request.prediction) + len(request.sampling.logit_bias or ())
     size += sum(map(len, request.banned_words))
     size += sum(len(value) for value in request.template_kwargs.values() if isinstance(value, str))
-    if request.raw:
-        size += len(request.raw.prompt) + len(request.raw.suffix)
-        size += sum(OVERHEAD_CHARS + len(name) + len(text) for name, text in request.raw.files)
+    if isinstance(raw := request.prompt, Raw):
+        size += len(raw.prompt) + len(raw.suffix)
+        size += sum(OVERHEAD_CHARS + len(name) + len(text) for name, text in raw.files)
     for message in request.messages:
-        size += OVERHEAD_CHARS + len(message.content) + len(message.reasoning) + len(message.quoted)
+        texts = (part.text for part in message.content if not isinstance(part, Media))
+        size += OVERHEAD_CHARS + sum(map(len, texts)) + len(message.reasoning)
     return size

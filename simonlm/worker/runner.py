@@ -249,7 +249,8 @@ class Runner:
     def _prefill_next_turn(self, reply: OutputParser) -> None:
         # Several choices, JSON output or a raw completion seldom have a next turn.
         request = reply.request
-        if self._prefills_ahead(request) and request.n == 1 and not (request.schema or request.raw):
+        may_go_on = request.messages and request.n == 1 and not request.schema
+        if may_go_on and self._prefills_ahead(request):
             self._inbox.put(reply)
 
     def _prefills_ahead(self, request: ChatRequest) -> bool:

@@ -126,7 +126,7 @@ def test_a_deferred_tool_is_unknown_until_it_is_referenced():
     found = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "Lamp"}]}
     after = MessagesBody.model_validate({"messages": user([found]), "tools": tools}).to_request()
     assert [tool.listed for tool in after.tools] == [True, False]
-    assert re.search("Lamp.*Lights", after.messages[0].content)
+    assert re.search("Lamp.*Lights", after.messages[0].text)
 
 
 def test_a_history_can_add_and_remove_tools_and_a_tools_image_is_only_a_warning():
@@ -138,4 +138,4 @@ def test_a_history_can_add_and_remove_tools_and_a_tools_image_is_only_a_warning(
     body = {"messages": user(blocks), "tools": [{"name": "Find"}]}
     request = MessagesBody.model_validate(body).to_request()
     assert [(tool.name, tool.listed) for tool in request.tools] == [("Lamp", False)]
-    assert "can't read" in request.messages[0].content and "left out" in request.warnings[0]
+    assert "can't read" in request.messages[0].text and "left out" in request.warnings[0]

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from simonlm.attachments import content_of, segments
+from simonlm.attachments import content_of
 from simonlm.errors import BadRequest
 from simonlm.service.file_reading import with_files_read
 from tests.api.test_compat_fields import chat, message, response
@@ -45,7 +45,7 @@ def test_a_block_that_holds_text_is_read_in_a_message_and_in_a_result(block):
         response(input=user([block])),
     ):
         request = asyncio.run(with_files_read(request))
-        assert (request.messages[0].content, request.warnings) == (f"Gate\n{CODE}", ())
+        assert (request.messages[0].text, request.warnings) == (f"Gate\n{CODE}", ())
 
 
 def test_a_search_is_for_the_typed_question_and_never_for_an_attachment():
@@ -55,14 +55,14 @@ def test_a_search_is_for_the_typed_question_and_never_for_an_attachment():
         chat(messages=user([document, question]), web_search_options={}),
         response(input=user([document, question]), web_search=True),
     ):
-        assert request.search_query == "Why?"
-    assert message(messages=user([document]), web_search=True).search_query.isspace()
+        assert (request.search_query, request.messages[0].typed) == ("", "Why?")
+    assert message(messages=user([document]), web_search=True).messages[0].typed == ""
     assert chat(web_search_options={"query": "tides"}).search_query == "tides"
 
 
 def test_a_block_of_an_unknown_type_is_refused_by_name():
     with pytest.raises(BadRequest, match="'hologram' and holds no text"):
-        message(messages=user([{"type": "hologram", "attachments": [{"url": "file:///"}]}]))
+        message(messages=user([{"type": "hologram", "parts": [{"url": "file:///"}]}]))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_tools_own_json_is_kept_whole(data):
         message(messages=user([block])),
         response(input=[item]),
     ):
-        assert json.loads(request.messages[0].content) == data and not request.warnings
+        assert json.loads(request.messages[0].text) == data and not request.warnings
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_tools_own_json_is_kept_whole(data):
 )
 def test_what_an_sdk_adds_to_a_text_part_is_not_shown_to_the_model(part):
     for sent in (user([part]), [result("c", [part])]):
-        assert chat(messages=sent).messages[0].content == CODE
+        assert chat(messages=sent).messages[0].text == CODE
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}}
@@ -140,7 +140,7 @@ def test_media_is_attached_in_a_message_and_is_optional_in_a_result(kind, block)
         response(input=[{"type": "function_call_output", "call_id": "c", "output": [block]}]),
     ):
         (turn,) = request.messages
-        (attachment,) = segments(turn)
+        (attachment,) = turn.content
         assert (attachment.kind, content_of(attachment)) == (kind, CODE.encode())
         assert attachment.optional == (turn.role == "tool")
 
@@ -156,7 +156,7 @@ def test_a_speaker_is_named_in_responses_too_and_an_empty_name_is_none():
         {"role": role, "name": name, "content": "Hi"}
         for role, name in [("user", "Ann"), ("assistant", "Bo"), ("assistant", "Cy")]
     ]
-    said = [(turn.name, turn.content) for turn in response(input=sent).messages]
+    said = [(turn.name, turn.text) for turn in response(input=sent).messages]
     assert said == [("Ann", "Hi"), ("Bo", "Hi\n\nCy: Hi")]
     assert chat(messages=[sent[0] | {"name": False}]).messages[0].name == ""
 
@@ -168,7 +168,7 @@ def test_a_vendors_own_tool_use_in_a_history_becomes_text():
         {"type": "web_search_tool_result", "tool_use_id": "s", "content": [found]},
     ]
     (turn,) = message(messages=[{"role": "assistant", "content": blocks}]).messages
-    assert "moon" in turn.content and "Tides" in turn.content and "zzz" not in turn.content
+    assert "moon" in turn.text and "Tides" in turn.text and "zzz" not in turn.text
 
 
 @pytest.mark.parametrize(("given", "name"), [("Ada", "Ada"), (7, "7"), (False, ""), (["a"], "")])
@@ -178,7 +178,7 @@ def test_a_name_of_any_type_is_accepted(given, name):
 
 def test_ollamas_message_fields_are_read():
     request = chat(messages=[{"role": "assistant", "thinking": "Hm.", "images": ["AAAA"]}])
-    assert request.messages[0].reasoning == "Hm." and request.messages[0].attachments[0].optional
+    assert request.messages[0].reasoning == "Hm." and request.messages[0].content[0].optional
 
 
 def test_a_real_model_sees_a_document_a_results_data_and_the_speakers(server):

@@ -71,7 +71,7 @@ def ndjson_routes(service, settings):
 async def slow_reply(request):
     yield REPLY_EVENTS[0]
     await asyncio.sleep(0.3)
-    if request.messages[0].content == "fail":
+    if request.messages[0].text == "fail":
         raise Unavailable("the model stopped")
     for event in REPLY_EVENTS[1:]:
         yield event

@@ -9,6 +9,7 @@ import pytest
 
 from scripts import random_models
 from simonlm.api.ollama.request import OllamaChatBody, RunBody
+from simonlm.attachments import attachments_among
 from simonlm.catalogue import registry
 from simonlm.chat.tools.past_calls import pair_results
 from tests.support.server import user, wait_until
@@ -161,8 +162,8 @@ def test_continues_thinking_messages_and_zeds_named_results_find_their_places():
     ]
     request = OllamaChatBody(messages=messages).to_request()
     _, assistant, *results = pair_results(request.messages)
-    assert assistant.reasoning == "Both." and request.messages[0].attachments
-    assert [result.content for result in results] == ["from a", "from b"]
+    assert assistant.reasoning == "Both." and attachments_among(request.messages[0].content)
+    assert [result.text for result in results] == ["from a", "from b"]
 
 
 def test_a_long_chat_is_trimmed_with_a_warning_unless_that_is_refused(api):

@@ -57,7 +57,7 @@ def test_a_turns_items_come_back_as_one_message():
     result = {"type": "function_call_output", "call_id": "call_1", "output": "done"}
     body = ResponsesBody.model_validate({"input": [*output, result]})
     turn, answer = body.to_request(body.input).messages
-    assert (turn.reasoning, turn.content, turn.calls[0].id) == ("Hm.", "Yes.", answer.call_id)
+    assert (turn.reasoning, turn.text, turn.calls[0].id) == ("Hm.", "Yes.", answer.call_id)
 
 
 def test_a_failure_in_a_stream_sends_one_event_for_codex_and_one_for_the_sdk():

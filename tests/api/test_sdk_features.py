@@ -63,7 +63,7 @@ def test_models_have_the_fields_of_anthropics_model_info(server, claude):
 
 def test_verbosity_is_an_instruction_after_the_system_prompt():
     request = chat(messages=[{"role": "system", "content": "Sing."}, *user("Hi")], verbosity="low")
-    assert [m.content for m in request.messages] == ["Sing.", "Keep your answers short.", "Hi"]
+    assert [m.text for m in request.messages] == ["Sing.", "Keep your answers short.", "Hi"]
 
 
 def test_functions_are_answered_with_a_function_call(server):

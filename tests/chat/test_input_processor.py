@@ -112,5 +112,5 @@ def test_a_stop_token_outside_the_vocabulary_is_refused(token):
 @pytest.mark.parametrize(("shown", "text"), [(False, "ab"), (True, "a<|im_start|>b")])
 def test_a_completion_shows_control_tokens_when_asked(shown, text):
     vocab = ByteVocabulary("<|im_start|>")
-    reply = prepare_request(chat_for(None, vocab), [], raw=Raw("x"), show_control_tokens=shown)
+    reply = prepare_request(chat_for(None, vocab), Raw("x"), show_control_tokens=shown)
     assert answer(reply, vocab, saying("a<|im_start|>b", vocab)).text == text

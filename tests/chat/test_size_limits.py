@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from simonlm.chat import special_tokens
 from simonlm.chat.special_tokens import ESCAPE_MARK, SpecialTokenEscaper
 from simonlm.errors import BadRequest, PromptTooLong
-from simonlm.request import ChatRequest, Message, Raw, Schema, Tool, ToolCall
+from simonlm.request import ChatRequest, Message, Raw, Schema, SearchResults, Tool, ToolCall
 from tests.support.conversation import chat_for, prepare_request, prompt_text
 from tests.support.scripted import ByteVocabulary
 from tests.support.vocabularies import small_vocabulary, template
@@ -39,7 +39,7 @@ REQUESTS = {
     "content": lambda: request(Message("user", huge()), HI),
     "many messages": lambda: request(*[Message("user", "word " * 3000)] * 2000),
     "a name": lambda: request(Message("user", "Hi", name=huge()), HI),
-    "search results": lambda: request(Message("user", "Hi", quoted=huge()), HI),
+    "search results": lambda: request(Message("user", (*HI.content, SearchResults(huge()))), HI),
     "old reasoning": lambda: request(HI, Message("assistant", "Yes.", huge()), HI),
     "arguments": lambda: request(HI, calling({"a": huge()}), HI),
     "a call's name": lambda: request(HI, calling({}, huge()), HI),
@@ -119,7 +119,7 @@ def test_template_arguments_past_their_limit_are_refused_by_name(value):
 
 def test_too_many_ids_in_a_completion_are_refused_before_they_are_checked():
     with pytest.raises(PromptTooLong, match="has 9,000 tokens"):
-        prepare_request(chat_for(None, ByteVocabulary()), [], raw=Raw((-1,) * 9000))
+        prepare_request(chat_for(None, ByteVocabulary()), Raw((-1,) * 9000))
 
 
 def test_a_tool_that_looks_like_a_label_cannot_confuse_normalisation():

@@ -23,7 +23,7 @@ def read(*parts, earlier=()):
 
 def text_and_warnings(data, media_type="text/plain"):
     request = read(file_part(data, "a.csv", media_type))
-    return request.messages[0].content.removeprefix("a.csv\n"), request.warnings
+    return request.messages[0].text.removeprefix("a.csv\n"), request.warnings
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_text_is_text_under_any_label(label):
 
 def test_text_in_place_of_a_picture_is_warned_of():
     request = read(image_part(b"404 Not Found"))
-    assert request.messages[0].content == "404 Not Found"
+    assert request.messages[0].text == "404 Not Found"
     assert "is no picture or PDF" in request.warnings[0]
 
 
@@ -106,13 +106,13 @@ def test_text_in_place_of_a_picture_is_warned_of():
 )
 def test_a_picture_or_a_pdf_is_known_under_any_label(data, kind, media_type):
     for part in (file_part(data, "a.txt", "text/plain;charset=utf-8"), image_part(data)):
-        (attachment,) = read(part).messages[0].attachments
+        (attachment,) = read(part).messages[0].content
         assert attachment.kind == kind and attachment.url.startswith(f"data:{media_type};base64,")
 
 
 def test_a_files_text_stands_where_the_file_did_and_is_kept_from_search():
     (message,) = read(text_part("See"), file_part(b"1,2", "a.csv"), text_part("Sum?")).messages
-    assert message.content == "See\na.csv\n1,2\nSum?" and message.has_documents
+    assert message.text == "See\na.csv\n1,2\nSum?" and message.has_documents
 
 
 def test_an_error_names_the_file_and_an_earlier_bad_file_blocks_nothing():
@@ -131,7 +131,7 @@ def test_a_path_in_place_of_content_is_refused():
 def test_the_limit_on_characters_is_spent_on_the_newest_files(monkeypatch):
     monkeypatch.setattr(file_reading, "MAX_CHARACTERS", 5)
     request = read(file_part(b"new", "b"), earlier=user([file_part(b"old", "a")]))
-    assert request.messages[1].content == "b\nnew"
+    assert request.messages[1].text == "b\nnew"
     assert request.warnings[0].startswith("`a` was left out: the files have over 5 characters")
 
 

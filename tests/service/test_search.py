@@ -7,7 +7,7 @@ from ddgs.engines import ENGINES
 from ddgs.engines.duckduckgo import Duckduckgo
 
 from simonlm.errors import BadRequest, SearchFailed
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest, Document, Message
 from simonlm.service import search
 from simonlm.settings import Settings
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
@@ -140,7 +140,7 @@ def test_ddgs_goes_through_the_proxy(engine, ddgs_engines, monkeypatch, scheme):
     ("content", "query", "searched", "warning"),
     [
         ("a private document", "the  question", ["the question"], None),
-        ("a private document", " ", [], "no question to search for"),
+        ((Document("a private document"),), "", [], "no question to search for"),
         (" " * 20_000 + "word " * 10**5, "", ["word " * 100], "only the first 500"),
     ],
     ids=["typed", "attached only", "long"],

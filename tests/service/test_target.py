@@ -60,7 +60,7 @@ def test_the_model_loads_during_the_search_and_is_given_its_results():
     target = RecordingTarget()
     started, _ = chat(target, ChatRequest(HELLO, web_search=True))
     assert target.steps == ["acquired during the search", "started", "released", "generated"]
-    assert SOURCE.snippet in target.request.messages[-1].quoted
+    assert SOURCE.snippet in target.request.messages[-1].content[-1].text
     assert started.sources == (SOURCE,)
 
 

@@ -7,7 +7,7 @@ from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.engine.engine import Engine
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.events import CallArguments, CallStarted, Finished, Reasoning, Text
-from simonlm.request import ChatRequest, Message, Sampling
+from simonlm.request import ChatRequest, Message, Raw, Sampling
 from tests.support.jobs import cheap_drafts
 from tests.support.scripted import ScriptedContext
 
@@ -28,7 +28,8 @@ def prepare_request(chat, messages="Hi", **fields):
     """As `prepare`, from the fields of a ChatRequest rather than of a JSON body."""
     if isinstance(messages, str):
         messages = [Message("user", messages)]
-    return chat.prepare(0, ChatRequest(tuple(messages), **fields))
+    prompt = messages if isinstance(messages, Raw) else tuple(messages)
+    return chat.prepare(0, ChatRequest(prompt, **fields))
 
 
 def tool(name, properties=None, required=None, **more):

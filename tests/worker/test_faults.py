@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from simonlm.chat.template import Template
+from simonlm.chat.template import Template, Turn
 from simonlm.errors import BadRequest
-from simonlm.request import Message
 from simonlm.worker.sandbox import ProcessSandbox
 from tests.support.conversation import json_format
 from tests.support.server import ENDLESS, Server, chunks_of, first_text, is_gone, wait_until
@@ -110,7 +109,7 @@ def test_a_template_that_never_ends_is_refused_and_stalls_no_one(two_models):
 def test_a_template_that_expands_without_end_is_refused(bomb):
     with pytest.raises(BadRequest, match="another `template`"):
         Template(TRAP_TEMPLATE.replace("BOMB", bomb), "", "", ProcessSandbox()).render(
-            [Message("user", "boom")], {}
+            [Turn("user", "boom")], {}
         )
 
 

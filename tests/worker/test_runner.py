@@ -140,7 +140,7 @@ def test_idle_jobs_are_prepared_only_when_allowed_and_only_the_newest(tiny, monk
     prepared, prefix_prefill = [], InputProcessor.prefix_prefill
 
     def record(processor, job, request):
-        prepared.append(request.messages[0].content)
+        prepared.append(request.messages[0].text)
         return prefix_prefill(processor, job, request)
 
     monkeypatch.setattr(InputProcessor, "prefix_prefill", record)
@@ -158,7 +158,7 @@ def test_the_newest_idle_job_is_prefilled_before_an_older_one_is_prepared(tiny, 
     endless, prefix_prefill = Endless(), InputProcessor.prefix_prefill
 
     def slow_if_old(processor, job, request):
-        slow = request.messages[0].content == "old"
+        slow = request.messages[0].text == "old"
         return (endless if slow else prefix_prefill)(processor, job, request)
 
     monkeypatch.setattr(InputProcessor, "prefix_prefill", slow_if_old)

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from simonlm.api.anthropic.tools import AnthropicTool, resolve_tools
 from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.content import Parts, media_warnings, typed_search_query
+from simonlm.api.content import Blocks, media_warnings
 from simonlm.api.fields import ExtensionFields, ResponseFormat, Stops
-from simonlm.api.messages import WireMessage, to_messages, user_turns
+from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import with_search_tool
 from simonlm.errors import HistoryNotHeld
 from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
@@ -52,7 +52,7 @@ class ContextManagement(Wire):
 class MessagesBody(ExtensionFields, extra="allow"):
     messages: Many[WireMessage] = Field(min_length=1)
     model: str | None = None
-    system: Parts = Field([])
+    system: Blocks = Field([])
     stream: bool = False
     max_tokens: int | None = Field(None, ge=-1)
     stop_sequences: Stops = Field([])
@@ -76,7 +76,7 @@ class MessagesBody(ExtensionFields, extra="allow"):
         output_format = self.output_config.format or self.output_format
         messages = to_messages(system) + to_messages(self._uncleared_messages())
         request = ChatRequest(
-            messages=messages,
+            prompt=messages,
             model=self.model,
             sampling=Sampling(self.temperature, self.top_p, self.top_k, seed=self.seed),
             max_tokens=self.max_tokens,
@@ -90,7 +90,6 @@ class MessagesBody(ExtensionFields, extra="allow"):
             cache_salt=self.cache_salt,
             retention=self.retention,
             web_search=self.web_search or False,
-            search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
             warnings=warnings + self._unsupported_warnings() + media_warnings(messages),
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from simonlm.api.content import Part
+from simonlm.api.content import Block
 from simonlm.api.messages import WireMessage
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.errors import BadRequest
@@ -116,7 +116,7 @@ def _as_function(tool: AnthropicTool) -> AnthropicTool:
     return tool.model_copy(update={"type": "function"})
 
 
-def _definitions(part: Part) -> list[AnthropicTool]:
+def _definitions(part: Block) -> list[AnthropicTool]:
     if "definition" not in part.tool:
         return []
     try:

@@ -32,8 +32,7 @@ class LlamaServerBody(ExtensionFields, SamplingFields, extra="allow"):
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         seconds = max(0.0, self.t_max_predict_ms / 1000)
         request = ChatRequest(
-            messages=(),
-            raw=replace(raw, min_indent=self.n_indent, max_seconds=seconds),
+            prompt=replace(raw, min_indent=self.n_indent, max_seconds=seconds),
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,

@@ -6,15 +6,16 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.content import media_warnings, ollama_images, typed_search_query
+from simonlm.api.content import media_warnings, ollama_images
 from simonlm.api.field_table import EMBEDDING
 from simonlm.api.fields import ExtensionFields, KeepAlive
-from simonlm.api.messages import WireCall, WireMessage, to_messages, user_turns
+from simonlm.api.messages import WireCall, WireMessage, to_messages
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import INPUT_NAMES, EmbeddingFields, Inputs
+from simonlm.attachments import joined
 from simonlm.errors import BadRequest
 from simonlm.queries import Embed
-from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling
+from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling, Typed
 from simonlm.wire import Many, Wire
 
 MAX_MATCHED_CALLS = 128
@@ -51,10 +52,10 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
-    def _request(self, messages: tuple[Message, ...], **fields: Any) -> ChatRequest:
+    def _request(self, prompt: tuple[Message, ...] | Raw, **fields: Any) -> ChatRequest:
         effort = self.think if isinstance(self.think, str) else None
         request = ChatRequest(
-            messages,
+            prompt,
             model=self.model,
             sampling=Sampling(seed=self.seed),
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -63,7 +64,7 @@ class GenerationBody(RunBody, ExtensionFields, extra="allow"):
             truncate=self.truncate,
             cache_salt=self.cache_salt,
             retention=self.retention,
-            web_search=(self.web_search or False) if messages else False,
+            web_search=False if isinstance(prompt, Raw) else self.web_search or False,
             streamed=self.stream,
             keep_alive=self.keep_alive,
             **fields,
@@ -100,12 +101,7 @@ class OllamaChatBody(GenerationBody):
         _identify_calls(self.messages)
         tools, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
-        return self._request(
-            messages,
-            tools=tools,
-            search_query=typed_search_query(user_turns(self.messages)),
-            warnings=warnings + media_warnings(messages),
-        )
+        return self._request(messages, tools=tools, warnings=warnings + media_warnings(messages))
 
 
 class GenerateBody(GenerationBody):
@@ -131,9 +127,9 @@ class GenerateBody(GenerationBody):
                 )
                 raise BadRequest(problem, "images")
             warnings = ("a plain completion has no `system` prompt",) if self.system else ()
-            return self._request((), raw=Raw(self.prompt, self.suffix), warnings=warnings)
+            return self._request(Raw(self.prompt, self.suffix), warnings=warnings)
         system = (Message("system", self.system),) if self.system else ()
-        return self._request((*system, Message("user", self.prompt, attachments=images)))
+        return self._request((*system, Message("user", joined([images, [Typed(self.prompt)]]))))
 
 
 class EmbedBody(ModelBody, EmbeddingFields):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from simonlm.api.compat_fields import BUDGET_NAMES, THINK_LEVELS, with_compat_fields
-from simonlm.api.content import Parts, media_warnings, typed_search_query
+from simonlm.api.content import Blocks, media_warnings
 from simonlm.api.fields import (
     VERBOSITY,
     OpenAIFields,
@@ -14,7 +14,7 @@ from simonlm.api.fields import (
     Stops,
     thinking_enabled,
 )
-from simonlm.api.messages import WireMessage, to_messages, user_turns
+from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message
@@ -30,7 +30,7 @@ class StreamOptions(Wire):
 
 
 class Prediction(Wire):
-    content: Parts = Field([])
+    content: Blocks = Field([])
 
 
 class Thinking(Wire):
@@ -110,7 +110,7 @@ class ChatBody(OpenAIFields, extra="allow"):
         variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
         messages = self._messages()
         request = ChatRequest(
-            messages=messages,
+            prompt=messages,
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,
@@ -130,7 +130,6 @@ class ChatBody(OpenAIFields, extra="allow"):
             prediction="".join(part.text or "" for part in self.prediction.content),
             cache_salt=self.cache_salt,
             retention=self.retention,
-            search_query=typed_search_query(user_turns(self.messages)),
             streamed=self.stream,
             reports_progress=self.stream and self.return_progress is True,
             warnings=warnings + media_warnings(messages),
@@ -153,7 +152,7 @@ class ChatBody(OpenAIFields, extra="allow"):
         if not searches:
             return request
         options = dict(self.web_search_options or {})
-        query = options.pop("query", None) or request.search_query
+        query = options.pop("query", None) or ""
         if not isinstance(query, str):
             name = "web_search_options.query"
             raise BadRequest(f"`{name}` must be a text; put it in quotes", name)

@@ -46,14 +46,13 @@ class CompletionBody(OpenAIFields, extra="allow"):
         return [Raw(prompt, self.suffix, echo=self.echo) for prompt in given]
 
     def to_request(self) -> ChatRequest:
-        """The request for the first prompt. The others differ from it only in `raw`."""
+        """The request for the first prompt. The others differ from it only in `prompt`."""
         if self.web_search:
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         if self.echo and self.suffix:
             raise BadRequest("`echo` can't go with `suffix`; leave one out", "echo")
         request = ChatRequest(
-            messages=(),
-            raw=self.prompts[0],
+            prompt=self.prompts[0],
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,

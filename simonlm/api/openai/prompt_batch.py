@@ -27,7 +27,7 @@ async def batched(
     async def run_prompts(model: str | None) -> None:
         try:
             for index, raw in waiting:
-                async with aclosing(chat(replace(request, raw=raw, model=model))) as events:
+                async with aclosing(chat(replace(request, prompt=raw, model=model))) as events:
                     async for event in events:
                         if isinstance(event, Text | Finished):
                             event = replace(event, choice=index * request.n + event.choice)

@@ -9,22 +9,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.content import (
-    Arguments,
-    Parts,
-    ToolResult,
-    attachments_of,
-    content_text,
-    has_documents,
-    media_warnings,
-    result_text,
-    typed_search_query,
-)
+from simonlm.api.content import Arguments, Blocks, ToolResult, media_warnings, to_content
 from simonlm.api.fields import VERBOSITY, OpenAIFields, ResponseFormat
 from simonlm.api.messages import ROLES
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Effort, Message, Tool, ToolCall
+from simonlm.request import ChatRequest, Effort, Message, Part, Tool, ToolCall, Typed
 from simonlm.wire import Many, Wire
 
 UNFINISHED_STATUSES = ("in_progress", "incomplete")
@@ -42,8 +32,8 @@ class Item(Wire):
     type: str = ""
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Parts = Field([])
-    summary: Parts = Field([])
+    content: Blocks = Field([])
+    summary: Blocks = Field([])
     call_id: str = ""
     name: str = ""
     namespace: str = ""
@@ -94,17 +84,8 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
         if item.type in ("", "message"):
             if not item.role:
                 raise BadRequest(f"`{where}` has no `role`; add it", where)
-            text = content_text(item.content, f"{where}.content")
-            attachments = attachments_of(item.content, f"{where}.content")
-            messages.append(
-                Message(
-                    ROLES[item.role],
-                    text,
-                    name=item.name,
-                    attachments=attachments,
-                    has_documents=has_documents(item.content),
-                )
-            )
+            content = to_content(item.content, f"{where}.content")
+            messages.append(Message(ROLES[item.role], content, name=item.name))
         elif item.type == "reasoning":
             reasoning = "\n".join(part.text or "" for part in item.content or item.summary)
             messages.append(Message("assistant", "", reasoning))
@@ -113,9 +94,8 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
             call = ToolCall(item.call_id, flat_name(item.namespace, item.name), arguments)
             messages.append(Message("assistant", "", calls=(call,)))
         elif item.type.removesuffix("_output") in CALL_TYPES:
-            result = result_text(item.output, f"{where}.output")
-            attachments = attachments_of(item.output, f"{where}.output", in_result=True)
-            messages.append(Message("tool", result, call_id=item.call_id, attachments=attachments))
+            result = to_content(item.output, f"{where}.output", in_result=True)
+            messages.append(Message("tool", result, call_id=item.call_id))
         elif not item.tools and item.type != "web_search_call":
             left_out.add(item.type)
     return _merge_assistant_items(messages), left_out
@@ -130,17 +110,15 @@ def _merge_assistant_items(messages: list[Message]) -> list[Message]:
             continue
         pieces = list(group)
         name = next((piece.name for piece in pieces if piece.content), "")
-        content = "\n\n".join(
-            piece.content if piece.name in ("", name) else f"{piece.name}: {piece.content}"
-            for piece in pieces
-            if piece.content
-        )
+        content: list[Part] = []
+        for piece in pieces:
+            if content and piece.content:
+                speaker = "" if piece.name in ("", name) else f"{piece.name}: "
+                content.append(Typed(f"\n\n{speaker}"))
+            content += piece.content
         reasoning = "\n".join(piece.reasoning for piece in pieces if piece.reasoning)
         calls = tuple(call for piece in pieces for call in piece.calls)
-        attachments = tuple(each for piece in pieces for each in piece.attachments)
-        turns.append(
-            Message("assistant", content, reasoning, calls, name=name, attachments=attachments)
-        )
+        turns.append(Message("assistant", tuple(content), reasoning, calls, name=name))
     return turns
 
 
@@ -183,7 +161,7 @@ class ResponsesBody(OpenAIFields, extra="allow"):
         effort = self.reasoning.effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         request = ChatRequest(
-            messages=(*(Message("system", text) for text in system_prompts), *messages),
+            prompt=(*(Message("system", text) for text in system_prompts), *messages),
             model=self.model,
             sampling=self.sampling,
             banned_words=self.banned_words,
@@ -198,7 +176,6 @@ class ResponsesBody(OpenAIFields, extra="allow"):
             cache_salt=self.cache_salt,
             retention=self.retention,
             web_search=self.web_search or False,
-            search_query=typed_search_query([i.content for i in history if i.role == "user"]),
             streamed=self.stream,
             # As in vLLM, only a message that is marked as unfinished is continued.
             continue_final_message=bool(self.input) and history[-1].status in UNFINISHED_STATUSES,

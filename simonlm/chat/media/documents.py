@@ -7,9 +7,10 @@ from typing import Any
 
 from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded
 from simonlm.errors import BadRequest
+from simonlm.request import Document, Omission
 
 CLOSING_TAG = re.compile(r"<(?=/(page|document)>)", re.IGNORECASE)
-UNREAD_PAGE = "(Some or all of this page is a picture, which isn't shown.)"
+UNREAD_PAGE = Omission("(Some or all of this page is a picture, which isn't shown.)")
 SCRIPT_CHARACTERS = "0123456789+-−–=(),"
 SUPERSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾,")
 SUBSCRIPTS = str.maketrans(SCRIPT_CHARACTERS, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎,")
@@ -18,6 +19,10 @@ WINGDINGS = dict(
 )
 """Word writes its ticks and bullets as private-use characters."""
 NEEDS_NO_MARK = re.compile(r"\W*|st|nd|rd|th")
+
+
+class QuotedPages(Document):
+    """Pages in quoting tags. As in a tool's result, a `<think>` or `<tool_call>` there is text."""
 
 
 def read_in(sandbox: Sandbox, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -38,17 +43,18 @@ def marked(script: str, rise: float) -> str:
     return f"{space}^({text})" if rise > 0 else f"{space}_({text})"
 
 
-def quoted_pages(name: str, pages: Sequence[tuple[str, object]]) -> Iterator[str | int]:
+def quoted_pages(name: str, pages: Sequence[tuple[str, object]]) -> Iterator[QuotedPages | int]:
     """Each page is its text and whether it is a picture. A picture yields the page's index."""
-    yield f"<document name={json.dumps(name, ensure_ascii=False)}>" if name else "<document>"
+    attribute = f" name={json.dumps(name, ensure_ascii=False)}" if name else ""
+    yield QuotedPages(f"<document{attribute}>")
     for index, (text, is_picture) in enumerate(pages):
-        yield f'<page number="{index + 1}">'
+        yield QuotedPages(f'<page number="{index + 1}">')
         # A space keeps a page's own text from closing the quotation.
-        yield CLOSING_TAG.sub("< ", text)
+        yield QuotedPages(CLOSING_TAG.sub("< ", text))
         if is_picture:
             yield index
-        yield "</page>"
-    yield "</document>"
+        yield QuotedPages("</page>")
+    yield QuotedPages("</document>")
 
 
 def unread_pages_warning(label: str, indices: Sequence[int], reason: str) -> str:

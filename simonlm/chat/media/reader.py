@@ -1,4 +1,4 @@
-"""Turns a request's attachments into message text: a PDF's pages, and a mark for each image."""
+"""Turns a request's attachments into parts for one model: a PDF's pages, and tokenised images."""
 
 import hashlib
 import threading
@@ -10,15 +10,13 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from simonlm.attachments import attachments_in, content_of, replace_attachments, segments
+from simonlm.attachments import attachments_in, content_of, replace_attachments
 from simonlm.chat.media import sizing
 from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
-from simonlm.chat.media.marks import Images, image_mark
 from simonlm.chat.sandbox import Sandbox
-from simonlm.chat.special_tokens import SpecialTokenEscaper
 from simonlm.engine.images import Projector, Size, TokenisedImage
 from simonlm.errors import BadRequest, CantSee, ModelError
-from simonlm.request import Attachment, ChatRequest
+from simonlm.request import Attachment, ChatRequest, Part
 from simonlm.settings import LimitSettings
 
 DEFAULT_IMAGE_TOKENS = 1024
@@ -51,9 +49,9 @@ class _Picture:
 class _Progress:
     """What has been read of one request."""
 
-    allowances: dict[str, int]
-    """How many pictures each attachment may add, by its marker."""
-    images: list[TokenisedImage] = field(default_factory=list)
+    allowances: dict[Attachment, int]
+    """How many pictures each attachment may add."""
+    image_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
     characters: int = 0
 
@@ -61,48 +59,34 @@ class _Progress:
 class MediaReader:
     """Safe to call from several threads."""
 
-    def __init__(
-        self,
-        name: str,
-        n_ctx: int,
-        config: MediaConfig,
-        sandbox: Sandbox,
-        escaper: SpecialTokenEscaper,
-    ) -> None:
+    def __init__(self, name: str, n_ctx: int, config: MediaConfig, sandbox: Sandbox) -> None:
         self._name, self._config, self._limits = name, config, config.limits
-        self._run, self._escaper = partial(read_in, sandbox), escaper
+        self._run = partial(read_in, sandbox)
         self._n_ctx = n_ctx
         self._max_tokens = min(config.image_max_tokens or DEFAULT_IMAGE_TOKENS, n_ctx // 2)
         # A conversation sends its files again with every turn, so what they hold is remembered.
         self._inspected = LRUCache[object, Any](MAX_CACHED_CHARACTERS, lambda v: 100 + len(repr(v)))
         self._lock = threading.Lock()
 
-    def read(self, request: ChatRequest) -> tuple[ChatRequest, Images]:
+    def read(self, request: ChatRequest) -> ChatRequest:
         progress = _Progress(self._allowances(request))
         request = replace_attachments(request, partial(self._read_attachment, progress))
-        if not (progress.images or progress.warnings):
-            return request, ()
-        messages = tuple(
-            replace(m, content="".join(map(_as_text, segments(m))), attachments=())
-            for m in request.messages
-        )
-        warnings = (*request.warnings, *progress.warnings)
-        return replace(request, messages=messages, warnings=warnings), progress.images
+        return replace(request, warnings=(*request.warnings, *progress.warnings))
 
     def count_pictures(self, request: ChatRequest) -> int:
         """How many images and pages without text the request has. This needs no projector."""
         count, allowances = 0, self._allowances(request)
 
-        def add(attachment: Attachment) -> list[str]:
+        def add(attachment: Attachment) -> list[Part]:
             nonlocal count
-            self._check_allowed(allowances[attachment.marker])
+            self._check_allowed(allowances[attachment])
             count += self._count(attachment)
             return []
 
         replace_attachments(request, add)
         return count
 
-    def _allowances(self, request: ChatRequest) -> dict[str, int]:
+    def _allowances(self, request: ChatRequest) -> dict[Attachment, int]:
         """`max_images` is spent newest first, and a PDF takes at least one of it."""
         allowances, left = {}, self._limits.max_images
         for attachment in reversed(attachments_in(request)):
@@ -110,8 +94,8 @@ class MediaReader:
             if left:
                 with suppress(BadRequest):  # The error is raised again when the file is read.
                     wanted = max(1, self._count(attachment))
-            allowances[attachment.marker] = min(wanted, left)
-            left -= allowances[attachment.marker]
+            allowances[attachment] = min(wanted, left)
+            left -= allowances[attachment]
         return allowances
 
     def _check_allowed(self, allowance: int) -> None:
@@ -126,27 +110,23 @@ class MediaReader:
             return sum(bool(page.size) for page in self._pages(content_of(attachment)))
         return len(self._pictures(attachment))
 
-    def _read_attachment(
-        self, progress: _Progress, attachment: Attachment
-    ) -> Iterator[str | Attachment]:
-        self._check_allowed(progress.allowances[attachment.marker])
+    def _read_attachment(self, progress: _Progress, attachment: Attachment) -> Iterator[Part]:
+        self._check_allowed(progress.allowances[attachment])
         if attachment.kind == "pdf":
             yield from self._read_pdf(progress, attachment)
         else:
             yield from self._read_image(progress, attachment)
 
-    def _read_image(
-        self, progress: _Progress, attachment: Attachment
-    ) -> Iterator[str | Attachment]:
+    def _read_image(self, progress: _Progress, attachment: Attachment) -> Iterator[Part]:
         projector, pictures = self._projector(), self._pictures(attachment)
         pages = [("", True)] * len(pictures)
         for part in quoted_pages(attachment.name, pages) if len(pages) > 1 else [0]:
-            if isinstance(part, str):
-                yield self._escaper.escape(part, tags_too=True)
+            if isinstance(part, int):
+                yield from self._tokenised(progress, projector, pictures[part], attachment)
             else:
-                yield self._add_image(progress, projector, pictures[part], attachment)
+                yield part
 
-    def _read_pdf(self, progress: _Progress, attachment: Attachment) -> Iterator[str | Attachment]:
+    def _read_pdf(self, progress: _Progress, attachment: Attachment) -> Iterator[Part]:
         from simonlm.chat.media import pdf
 
         data = content_of(attachment)
@@ -156,8 +136,8 @@ class MediaReader:
             raise BadRequest(f"the PDFs have over {MAX_PROMPT_CHARACTERS:,} characters; send fewer")
         unread, reason = [], ""
         for part in quoted_pages(attachment.name, pages):
-            if isinstance(part, str):
-                yield self._escaper.escape(part, tags_too=True)
+            if not isinstance(part, int):
+                yield part
                 continue
             draw = partial(self._run, pdf.page_pixels, data, part)
             picture = _Picture(f"{digest} page {part}", pages[part].size, draw)
@@ -165,7 +145,7 @@ class MediaReader:
                 projector = self._projector()
                 if pages[part].text:
                     self._check_room(progress)
-                yield self._add_image(progress, projector, picture, attachment)
+                yield from self._tokenised(progress, projector, picture, attachment)
             except BadRequest as error:
                 unread.append(part)
                 reason = str(error)
@@ -175,8 +155,7 @@ class MediaReader:
 
     def _check_room(self, progress: _Progress) -> None:
         """A long report's figures must not overflow a context that its text would fit."""
-        used = sum(len(image.tokens) for image in progress.images)
-        used += progress.characters // CHARACTERS_PER_TOKEN
+        used = progress.image_tokens + progress.characters // CHARACTERS_PER_TOKEN
         if used + self._max_tokens > DOCUMENTS_SHARE * self._n_ctx:
             raise BadRequest(f"{self._name} has no room left; send fewer pages or raise n_ctx")
 
@@ -189,21 +168,22 @@ class MediaReader:
             raise CantSee(f"{self._name} can't see images")
         return projector
 
-    def _add_image(
+    def _tokenised(
         self, progress: _Progress, projector: Projector, picture: _Picture, attachment: Attachment
-    ) -> Attachment:
-        """The result's `name` is the marks of the picture's bands."""
-        self._check_allowed(progress.allowances[attachment.marker])
-        progress.allowances[attachment.marker] -= 1
+    ) -> list[TokenisedImage]:
+        """An image for each of the picture's bands."""
+        self._check_allowed(progress.allowances[attachment])
+        progress.allowances[attachment] -= 1
         low_detail = attachment.detail == "low"
         bands, size = sizing.fit(projector, picture.size, self._max_tokens, low_detail)
-        marks = ""
-        for band in bands:
-            pixels = partial(picture.pixels, band, size)
-            image = projector.tokenise(f"{picture.source} {band}", size, pixels)
-            marks += image_mark(len(progress.images))
-            progress.images.append(image)
-        return Attachment("image", "", name=marks)
+        images = [
+            projector.tokenise(
+                f"{picture.source} {band}", size, partial(picture.pixels, band, size)
+            )
+            for band in bands
+        ]
+        progress.image_tokens += sum(len(image.tokens) for image in images)
+        return images
 
     def _pictures(self, attachment: Attachment) -> list[_Picture]:
         from simonlm.chat.media import pictures
@@ -236,7 +216,3 @@ class MediaReader:
         if isinstance(found, str):
             raise BadRequest(found)
         return found
-
-
-def _as_text(segment: str | Attachment) -> str:
-    return segment if isinstance(segment, str) else segment.name

@@ -35,7 +35,7 @@ def _is_described(schema: Json, messages: Sequence[Message]) -> bool:
         return False
     if not isinstance(properties, dict) or not all(map(_is_plain, properties.values())):
         return False
-    opening = [message.content for message in messages[:2] if message.role != "assistant"]
+    opening = [message.text for message in messages[:2] if message.role != "assistant"]
     text = " ".join(
         f"{each[:SEARCHED_CHARACTERS]} {each[-SEARCHED_CHARACTERS:]}" for each in opening
     )

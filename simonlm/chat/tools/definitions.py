@@ -26,8 +26,8 @@ from simonlm.chat.schemas.normalisation import (
     respelled,
 )
 from simonlm.chat.schemas.system_prompt import OMITTED, compact_text
-from simonlm.chat.template import Template, TemplateRejected
-from simonlm.request import Json, Message, Tool
+from simonlm.chat.template import Template, TemplateRejected, Turn
+from simonlm.request import Json, Tool
 
 MAX_CACHED_CHARACTERS = 2**23
 MAX_GROWTH, MAX_REFERENCE_DEPTH = 2, 8
@@ -72,7 +72,7 @@ def _rendered(template: Template, parameters: str) -> str:
     # Renders from different days are compared, so none may show the date.
     variables = {"tools": tools, "strftime_now": lambda _: "", "datetime": ""}
     try:
-        return template.render([Message("user", "Hi")], variables)
+        return template.render([Turn("user", "Hi")], variables)
     except TemplateRejected:
         return ""
 

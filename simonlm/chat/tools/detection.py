@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simonlm.chat.reasoning import HARMONY, detect_reasoning_format
-from simonlm.chat.template import Template, TemplateRejected
+from simonlm.chat.template import Template, TemplateRejected, Turn
 from simonlm.chat.tools.definitions import tool_definition
 from simonlm.chat.tools.format import ToolCallFormat
 from simonlm.chat.tools.gemma4 import Gemma4
@@ -14,7 +14,7 @@ from simonlm.chat.tools.hermes import HEAD, Hermes
 from simonlm.chat.tools.llama3 import Llama3
 from simonlm.chat.tools.mistral import Mistral, MistralList
 from simonlm.chat.tools.qwen_xml import QwenXml
-from simonlm.request import Message, Schema, Tool, ToolCall
+from simonlm.request import Schema, Tool, ToolCall
 
 FORMATS = (Hermes(), QwenXml(), Gemma4(), Llama3(), MistralList(), Mistral(True), Mistral(False))
 EXAMPLE = ToolCall("example01", "tool_name", {"key": "value"})
@@ -46,19 +46,17 @@ class ToolSupport:
 
 
 def detect_tool_support(template: Template) -> ToolSupport:
-    def render(*messages: Message) -> str:
+    def render(*messages: Turn) -> str:
         try:
             return template.render(
-                [Message("user", "Hi"), *messages], {"tools": [tool_definition(_TOOL)]}
+                [Turn("user", "Hi"), *messages], {"tools": [tool_definition(_TOOL)]}
             )
         except TemplateRejected:
             return ""
 
     listed = render()
     lists_tools = _TOOL.name in listed and _TOOL.description in listed
-    called = render(
-        Message("assistant", "", calls=(EXAMPLE,)), Message("tool", "OK", call_id=EXAMPLE.id)
-    )
+    called = render(Turn("assistant", "", calls=(EXAMPLE,)), Turn("tool", "OK", call_id=EXAMPLE.id))
     # Harmony's templates order a call's header in different ways, so no one text identifies them.
     if detect_reasoning_format(template.source) == HARMONY:
         return ToolSupport(Harmony(), lists_tools, f"functions.{_TOOL.name}" in called)

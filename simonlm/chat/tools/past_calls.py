@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from simonlm.chat.template import Turn
 from simonlm.chat.tools.format import ToolCallFormat
-from simonlm.request import Message, ToolCall
+from simonlm.request import Content, Message, ToolCall
 
 NO_RESULT = "(no result)"
 AFTER_RESULTS = "Answer the user in plain text now, unless you need another tool."
@@ -17,7 +18,7 @@ AFTER_RESULTS = "Answer the user in plain text now, unless you need another tool
 @dataclass
 class _CallAndResult:
     call: ToolCall
-    result: str | None = None
+    result: Content | None = None
 
 
 def pair_results(history: Sequence[Message]) -> list[Message]:
@@ -26,7 +27,7 @@ def pair_results(history: Sequence[Message]) -> list[Message]:
     upcoming_ids = {call.id for message in history for call in message.calls}
     # Some clients reuse call ids in every turn, so an id refers to the latest call that has it.
     waiting: dict[str, list[_CallAndResult]] = {}
-    early_results: dict[str, str] = {}  # The results that come before their calls.
+    early_results: dict[str, Content] = {}  # The results that come before their calls.
     latest: list[_CallAndResult] = []  # A result with an unknown id goes to one of these calls.
     kept = []  # A result that matches no call stays where it is.
     for message, pairs in turns:
@@ -47,15 +48,15 @@ def pair_results(history: Sequence[Message]) -> list[Message]:
     return [each for message, pairs in kept for each in _with_results(message, pairs)]
 
 
-def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
+def one_call_a_turn(history: Sequence[Turn]) -> list[Turn]:
     """Split the turns for a template that takes one call in a message, and no text beside it."""
-    turns: list[Message] = []
-    waiting: deque[Message] = deque()
+    turns: list[Turn] = []
+    waiting: deque[Turn] = deque()
     for message in history:
         if message.calls:
             first, *others = message.calls
-            waiting = deque(Message("assistant", "", calls=(call,)) for call in others)
-            waiting.appendleft(Message("assistant", "", message.reasoning, (first,)))
+            waiting = deque(Turn("assistant", "", calls=(call,)) for call in others)
+            waiting.appendleft(Turn("assistant", "", message.reasoning, (first,)))
             if message.content:
                 turns.append(replace(message, reasoning="", calls=()))
             continue
@@ -65,13 +66,13 @@ def one_call_a_turn(history: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def as_text(history: Sequence[Message], call_format: ToolCallFormat) -> list[Message]:
+def as_text(history: Sequence[Turn], call_format: ToolCallFormat) -> list[Turn]:
     """Turn calls and results into ordinary messages, for a template without tool support."""
-    turns: list[Message] = []
+    turns: list[Turn] = []
     for are_results, group in groupby(history, key=lambda message: message.role == "tool"):
         if are_results:
             results = (f"<tool_response>\n{m.content}\n</tool_response>\n" for m in group)
-            turns.append(Message("user", "".join(results) + AFTER_RESULTS))
+            turns.append(Turn("user", "".join(results) + AFTER_RESULTS))
             continue
         for message in group:
             parts = filter(None, [message.content, *map(call_format.write, message.calls)])
@@ -95,7 +96,7 @@ def count_repeated_calls(history: Sequence[Message]) -> int:
     return len(rounds)
 
 
-def _assign_result(pairs: list[_CallAndResult], result: str) -> bool:
+def _assign_result(pairs: list[_CallAndResult], result: Content) -> bool:
     """Give the result to the last unanswered call in the list. Return False if there is none."""
     while pairs:
         if (pair := pairs.pop()).result is None:

@@ -8,7 +8,7 @@ from simonlm.chat.schemas.enforceable import enforceable_arguments
 from simonlm.chat.tools.format import Schemas
 from simonlm.chat.tools.past_calls import count_repeated_calls, pair_results
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Json, Tool, ToolChoice
+from simonlm.request import ChatRequest, Json, Tool, ToolChoice, Typed
 
 TOOLS_PER_SANDBOX_CALL = 64
 """A batch of this many ordinary tools compiles well within the sandbox's time limit."""
@@ -33,13 +33,14 @@ def resolve_tool_choice(request: ChatRequest, loop_limit: int | None) -> ChatReq
     count = count_repeated_calls(history) if loop_limit and choice.mode == "auto" else 0
     if loop_limit and count >= loop_limit:
         choice = ToolChoice("none")
-        history[-1] = replace(history[-1], content=history[-1].content + LOOP_NOTE.format(count))
+        noted = (*history[-1].content, Typed(LOOP_NOTE.format(count)))
+        history[-1] = replace(history[-1], content=noted)
         warnings += (f"the same call gave the same result {count} times, so no tool was offered",)
     # Once a conversation has called a tool, dropping the tools would miss the prefix cache.
     if choice.mode == "none" and not any(message.calls for message in history):
         tools = ()
     return replace(
-        request, messages=tuple(history), tools=tools, tool_choice=choice, warnings=warnings
+        request, prompt=tuple(history), tools=tools, tool_choice=choice, warnings=warnings
     )
 
 

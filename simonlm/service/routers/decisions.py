@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from simonlm.catalogue.entries import Branch, BranchEntry
-from simonlm.request import ChatRequest, Message
+from simonlm.request import ChatRequest, Message, Raw, Typed
 from simonlm.service.routers.sorter import Classes, Sorter, Text, shipped_examples
 
 MIN_LEAD = 0.05
@@ -30,11 +30,12 @@ class Explanation(NamedTuple):
 
 async def choose_branch(router: Router, request: ChatRequest, sorter: Sorter) -> str:
     """The server keeps no conversations, so it replays the choice over each user message."""
-    texts = [message.content for message in request.messages if message.role == "user"]
-    if request.raw and isinstance(request.raw.prompt, str):
-        texts = [request.raw.prompt]
+    asked = [message for message in request.messages if message.role == "user"]
+    texts = [message.text for message in asked[:1] + asked[1:][1 - MAX_TURNS :]]
+    if isinstance(raw := request.prompt, Raw) and isinstance(raw.prompt, str):
+        texts = [raw.prompt]
     classifier = await sorter.classifier(_examples(router))
-    turns = await sorter.read(texts[:1] + texts[1:][1 - MAX_TURNS :] or [""], request.cache_salt)
+    turns = await sorter.read(texts or [""], request.cache_salt)
     rank = _best(classifier.scores(*turns[0])) if turns[0].text else len(router) - 1
     for turn in turns[1:]:
         if rank == len(router) - 1:
@@ -75,11 +76,12 @@ async def decide_search(request: ChatRequest, sorter: Sorter) -> ChatRequest:
     if not asked:
         return replace(request, web_search=False)
     classifier = await sorter.classifier((shipped_examples("timeless"), shipped_examples("fresh")))
-    (last,) = await sorter.read([asked[-1].content], request.cache_salt)
+    (last,) = await sorter.read([asked[-1].text], request.cache_salt)
     is_follow_up = len(asked) > 1 and await _is_follow_up(last, sorter)
     if is_follow_up and (subject := await _subject(asked[:-1], request.cache_salt, sorter)):
         (last,) = await sorter.read([f"{subject} {last.text}"], request.cache_salt)
-        request = replace(request, search_query=request.search_query or last.text)
+        if all(isinstance(part, Typed) for part in asked[-1].content):
+            request = replace(request, search_query=request.search_query or last.text)
     timeless, fresh = classifier.scores(*last)
     return replace(request, web_search=fresh - timeless >= MIN_LEAD)
 
@@ -87,10 +89,10 @@ async def decide_search(request: ChatRequest, sorter: Sorter) -> ChatRequest:
 async def _subject(earlier: list[Message], salt: str, sorter: Sorter) -> str:
     """The latest question that stands alone. A document or a paste never becomes a query."""
     for message in reversed(earlier):
-        is_paste = len(message.content) > MAX_SUBJECT_CHARACTERS or "\n" in message.content.strip()
+        is_paste = len(message.text) > MAX_SUBJECT_CHARACTERS or "\n" in message.text.strip()
         if message.has_documents or is_paste:
             break
-        (turn,) = await sorter.read([message.content], salt)
+        (turn,) = await sorter.read([message.text], salt)
         if not await _is_follow_up(turn, sorter):
             return turn.text
     return ""

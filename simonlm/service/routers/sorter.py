@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from simonlm.attachments import MARKER
 from simonlm.catalogue.fetch import digest
 from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import NotReady, SimonError, Unavailable
@@ -143,7 +142,7 @@ class Sorter:
 def _ends(text: str) -> str:
     if len(text) > 8 * MAX_CHARACTERS:  # Splitting megabytes would block the event loop.
         text = f"{text[: 4 * MAX_CHARACTERS]} {text[-4 * MAX_CHARACTERS :]}"
-    text = " ".join(MARKER.sub(" ", text).split())
+    text = " ".join(text.split())
     if len(text) <= MAX_CHARACTERS:
         return text
     return f"{text[: MAX_CHARACTERS // 2]} {text[-MAX_CHARACTERS // 2 :]}"

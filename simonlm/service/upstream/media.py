@@ -6,7 +6,7 @@ from dataclasses import replace
 from simonlm.attachments import attach, content_of, needs_vision, replace_attachments
 from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
 from simonlm.errors import BadRequest
-from simonlm.request import Attachment, ChatRequest
+from simonlm.request import Attachment, ChatRequest, Part
 from simonlm.service.file_reading import sandbox
 from simonlm.service.upstream.request_body import SPECIAL_TOKEN_START
 from simonlm.settings import LimitSettings
@@ -23,7 +23,7 @@ def in_common_format(attachment: Attachment, limits: LimitSettings) -> list[Atta
     for frame, size in pages:
         jpeg = read_in(sandbox, pictures.as_jpeg, data, frame, size)
         page = attach(base64.b64encode(jpeg).decode(), "image/jpeg")
-        converted.append(replace(attachment, url=page.url, marker=page.marker))
+        converted.append(replace(attachment, url=page.url))
     return converted
 
 
@@ -33,7 +33,7 @@ def with_less_media(request: ChatRequest, refusal: BadRequest, max_pages: int) -
 
     warnings, keeps_images = [], needs_vision(request)
 
-    def reduced(attachment: Attachment) -> list[str | Attachment]:
+    def reduced(attachment: Attachment) -> list[Part]:
         if attachment.kind == "image" and keeps_images and not attachment.optional:
             return [attachment]
         if attachment.kind != "pdf" or not attachment.url.startswith("data:"):
@@ -43,7 +43,7 @@ def with_less_media(request: ChatRequest, refusal: BadRequest, max_pages: int) -
             warnings.append(unread_pages_warning(attachment.label, unread, str(refusal)))
         escaped = [(SPECIAL_TOKEN_START.sub(" ", page.text), page.size) for page in pages]
         parts = quoted_pages(attachment.name, escaped)
-        return [part if isinstance(part, str) else UNREAD_PAGE for part in parts]
+        return [UNREAD_PAGE if isinstance(part, int) else part for part in parts]
 
     request = replace_attachments(request, reduced)
     return replace(request, warnings=(*request.warnings, *warnings))

@@ -8,16 +8,21 @@ from itertools import groupby
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from simonlm.attachments import MARKER, attachments_in, join_text, segments
+from simonlm.attachments import attachments_among, substituted
 from simonlm.chat.tools.past_calls import pair_results
 from simonlm.errors import BadRequest
 from simonlm.request import (
     Attachment,
     ChatRequest,
     Constraint,
+    Content,
     Json,
+    Media,
     Message,
+    Omission,
     Raw,
+    SearchResults,
+    TextPart,
     Tool,
     ToolChoice,
 )
@@ -37,21 +42,14 @@ EXTENSIONS = (
 )
 """Fields that not every server of OpenAI's API takes. If one is refused, a retry omits all."""
 GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *b'"\\')}
-MOVED = "(attached below)"
-CHAT_FIELDS = ("messages", "reasoning_effort", "thinking_budget_tokens", "chat_template_kwargs")
+MOVED = Omission("(attached below)")
 
 
 def build_body(request: ChatRequest, model: str) -> Json:
-    thinking = {} if request.think is None else {"enable_thinking": request.think}
-    messages = [_with_all_markers(message) for message in request.messages]
-    attachments = {attachment.marker: attachment for attachment in attachments_in(request)}
-    if not all(call.id for message in messages for call in message.calls):
-        messages = pair_results([_with_ids(m, index) for index, m in enumerate(messages)])
+    prompt = request.prompt
     body: Json = {
         "model": model,
-        "messages": [
-            _message(m, attachments) for m in _with_media_after_results(messages, attachments)
-        ],
+        **(_raw_fields(request, prompt) if isinstance(prompt, Raw) else _chat_fields(request)),
         "stream": True,
         "stream_options": {"include_usage": True},
         **vars(request.sampling),
@@ -67,23 +65,11 @@ def build_body(request: ChatRequest, model: str) -> Json:
         "logprobs": None if request.logprobs is None else True,
         "top_logprobs": request.logprobs or None,
         "ignore_eos": request.ignore_eos or None,
-        "reasoning_effort": request.effort,
-        "thinking_budget_tokens": request.thinking_budget,
-        "chat_template_kwargs": {**request.template_kwargs, **thinking} or None,
         "truncation": "auto" if request.truncate else None,
         "cache_salt": request.cache_salt or None,
         "store": None if request.retention.cache == "disk" else False,
         "cache_prompt": False if request.retention.cache == "none" else None,
     }
-    if raw := request.raw:
-        if request.logprobs is not None:
-            problem = "an upstream's `logprobs` reach us only in chat; leave it out"
-            raise BadRequest(problem, "logprobs")
-        body |= dict.fromkeys(CHAT_FIELDS) | _raw_fields(raw)
-    elif request.messages and (last := request.messages[-1]).role == "assistant":
-        # By default llama-server continues the message, and vLLM begins a new turn.
-        continues = request.continue_final_message and not last.calls
-        body |= {"continue_final_message": continues, "add_generation_prompt": not continues}
     if request.constraint:
         body |= _constraint(request.constraint, bool(request.tools))
     if request.prediction:
@@ -116,13 +102,33 @@ def encode(value: object) -> bytes:
         return json.dumps(value).encode()
 
 
+def _chat_fields(request: ChatRequest) -> Json:
+    messages = list(request.messages)
+    if not all(call.id for message in messages for call in message.calls):
+        messages = pair_results([_with_ids(m, index) for index, m in enumerate(messages)])
+    thinking = {} if request.think is None else {"enable_thinking": request.think}
+    fields: Json = {
+        "messages": [_message(message) for message in _with_media_after_results(messages)],
+        "reasoning_effort": request.effort,
+        "thinking_budget_tokens": request.thinking_budget,
+        "chat_template_kwargs": {**request.template_kwargs, **thinking} or None,
+    }
+    if messages and (last := request.messages[-1]).role == "assistant":
+        # By default llama-server continues the message, and vLLM begins a new turn.
+        continues = request.continue_final_message and not last.calls
+        fields |= {"continue_final_message": continues, "add_generation_prompt": not continues}
+    return fields
+
+
 def _with_ids(message: Message, index: int) -> Message:
     """Ollama's clients send calls without ids, but OpenAI's API requires unique ones."""
     calls = tuple(replace(call, id=call.id or f"message {index}") for call in message.calls)
     return replace(message, calls=calls)
 
 
-def _raw_fields(raw: Raw) -> Json:
+def _raw_fields(request: ChatRequest, raw: Raw) -> Json:
+    if request.logprobs is not None:
+        raise BadRequest("an upstream's `logprobs` reach us only in chat; leave it out", "logprobs")
     prompt = raw.prompt
     if raw.files:
         prompt = "".join(f"{text}\n\n" for _, text in raw.files) + str(prompt)
@@ -150,32 +156,17 @@ def _constraint(constraint: Constraint, has_tools: bool) -> Json:
     return {"structured_outputs": vllm, "grammar": gbnf if gbnf and not has_tools else None}
 
 
-def _with_all_markers(message: Message) -> Message:
-    """Pairing tool results with their calls keeps only their text."""
-    if not message.attachments:
-        return message
-    parts = (part if isinstance(part, str) else part.marker for part in segments(message))
-    return replace(message, content=join_text(parts))
-
-
-def _with_media_after_results(
-    messages: list[Message], attachments: dict[str, Attachment]
-) -> Iterator[Message]:
+def _with_media_after_results(messages: list[Message]) -> Iterator[Message]:
     """OpenAI takes only text in a tool's result, so its media follow in a user message."""
-    if not attachments:
-        yield from messages
-        return
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
-        moved: list[str] = []
+        moved: list[Attachment] = []
         for message in group:
-            pieces = MARKER.split(message.content) if are_results else []
-            if own := [piece for piece in pieces if piece in attachments]:
-                text = join_text(MOVED if piece in attachments else piece for piece in pieces)
-                message = replace(message, content=text)
-            moved += own
+            if are_results and (own := attachments_among(message.content)):
+                message = replace(message, content=substituted(message.content, lambda _: [MOVED]))
+                moved += own
             yield message
         if moved:
-            yield Message("user", "".join(moved))
+            yield Message("user", tuple(moved))
 
 
 def _media_part(attachment: Attachment) -> Json:
@@ -193,19 +184,27 @@ def _media_part(attachment: Attachment) -> Json:
     return {"type": "file", "file": file}
 
 
-def _message(message: Message, attachments: dict[str, Attachment]) -> Json:
+def _content(content: Content) -> str | list[Json]:
+    if not attachments_among(content):
+        return _text(content)
+    blocks: list[Json] = []
+    for is_media, group in groupby(content, key=lambda part: isinstance(part, Media)):
+        if is_media:
+            blocks += map(_media_part, attachments_among(tuple(group)))
+        else:
+            blocks.append({"type": "text", "text": _text(tuple(group))})
+    return blocks
+
+
+def _text(content: Content) -> str:
+    text = "".join(part.text for part in content if isinstance(part, TextPart))
+    results = "".join(part.text for part in content if isinstance(part, SearchResults))
     # Most servers would parse special tokens in search results, so a space breaks each one up.
-    content = message.content + SPECIAL_TOKEN_START.sub(" ", message.quoted)
-    wire: Json = {"role": message.role, "content": content}
-    pieces = MARKER.split(content) if attachments else []
-    if any(piece in attachments for piece in pieces):
-        wire["content"] = [
-            _media_part(attachments[piece])
-            if piece in attachments
-            else {"type": "text", "text": piece}
-            for piece in pieces
-            if piece
-        ]
+    return text + SPECIAL_TOKEN_START.sub(" ", results)
+
+
+def _message(message: Message) -> Json:
+    wire: Json = {"role": message.role, "content": _content(message.content)}
     if message.name and message.role != "tool":
         wire["name"] = message.name
     if message.reasoning:

@@ -184,7 +184,7 @@ class Upstream(Target):
 
     async def _forward(self, request: ChatRequest) -> Events:
         body = await _off_loop(build_body, request, self.entry.model or self.name)
-        path = "completions" if request.raw else "chat/completions"
+        path = "chat/completions" if "messages" in body else "completions"
         warnings: list[str] = []
         parser: StreamParser | None = None
         # An erasure here doesn't reach the upstream's disk, so tagged text should stay off it.

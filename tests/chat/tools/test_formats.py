@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simonlm.chat.output_parser import ParsedToolCall
-from simonlm.chat.template import Template
+from simonlm.chat.template import Template, Turn
 from simonlm.chat.tools.detection import detect_tool_support
-from simonlm.request import Message, ToolCall
+from simonlm.request import ToolCall
 from tests.support.conversation import answer, babbling, chat_for, prepare, saying, tool
 from tests.support.scripted import ByteVocabulary
 from tests.support.vocabularies import template, vocabulary, vocabulary_in
@@ -64,7 +64,7 @@ def written_by_template(name, calls):
     call_format = detect_tool_support(chat_template).format
     made = tuple(ToolCall("abcdefgh1", *call) for call in calls)
     text = chat_template.render(
-        [Message("user", "QUESTION"), Message("assistant", "", calls=made)],
+        [Turn("user", "QUESTION"), Turn("assistant", "", calls=made)],
         {"tools": [tool("get", description="")]},
         reply=False,
     ).partition("QUESTION")[2]
