@@ -1,4 +1,4 @@
-"""`make bench`: races SimonLM against llama-server. docs/performance.md describes the method."""
+"""`make bench`: races SimonLM against llama-server. docs/reference/performance.md says how."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The bar chart of `docs/performance.md`: our speed as a multiple of the fastest llama-server's."""
+"""The chart of docs/reference/performance.md: our speed over the fastest llama-server's."""
 
 import math
 from collections.abc import Mapping

@@ -126,7 +126,7 @@ def _only_wheel(folder: Path, pattern: str) -> Path:
     if len(found) != 1:
         raise RuntimeError(
             f"{folder} has {len(found)} files named {pattern}; put exactly one beside the model, "
-            "built as docs/deploy.md says"
+            "built as docs/guide/deploy.md says"
         )
     return found[0]
 

@@ -1,6 +1,6 @@
 """Install SimonLM into .venv, with a llama.cpp for this machine. Returns at once if that is done.
 
-docs/install.md describes the steps, and the variables that change them.
+docs/reference/install.md describes the steps, and the variables that change them.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// Conversations in IndexedDB, kept in step between tabs. docs/page.md describes the format.
+// Conversations in IndexedDB, kept in step between tabs. docs/reference/page.md has the format.
 //
 // Chats and messages are all held in memory, and changes are written behind. So what can't be
 // written, as when the storage is full, stays usable and is written once there is room.
