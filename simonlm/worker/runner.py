@@ -1,14 +1,12 @@
-"""A loaded model's main loop: executors prepare requests, and one thread steps the engine."""
+"""A chat model's main loop: executors prepare requests, and one thread steps the engine."""
 
 import itertools
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.chat.media.reader import MediaConfig
@@ -25,32 +23,14 @@ from simonlm.engine.llama.model import Model
 from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.prefix_folder import remove_expired
 from simonlm.engine.scheduler import MAX_IDLE_JOBS
-from simonlm.errors import BadRequest, SimonError
-from simonlm.queries import (
-    Answer,
-    Count,
-    CountPictures,
-    Detokenize,
-    Embed,
-    Query,
-    Render,
-    Rerank,
-    Tokenize,
-)
+from simonlm.errors import SimonError
+from simonlm.queries import Count, CountPictures, Detokenize, Render, Tokenize
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
-from simonlm.worker.executors import Executors, executor_for
-from simonlm.worker.messages import (
-    HEARTBEAT_SECONDS,
-    Cancel,
-    Heartbeat,
-    LoadRequest,
-    Request,
-    StepOutputs,
-    ThreadShare,
-)
+from simonlm.worker.base_runner import BaseRunner, Send
+from simonlm.worker.messages import HEARTBEAT_SECONDS, Cancel, Heartbeat, LoadRequest, ThreadShare
 from simonlm.worker.output_processor import OutputProcessor
-from simonlm.worker.token_queries import answer_token_query
+from simonlm.worker.token_queries import detokenize, tokenize
 
 log = logging.getLogger(__name__)
 
@@ -74,16 +54,16 @@ is expected soon, or from the parser of a finished reply, whose next turn is exp
 Inbound = Prepared | JobFailure | Cancel | ThreadShare | IdleSource
 
 
-class Runner:
+class Runner(BaseRunner):
     def __init__(
         self,
         model: Model,
         load: LoadRequest,
-        send: Callable[[StepOutputs | Heartbeat], None],
+        send: Send,
         sandbox: Sandbox,
         draft: Model | None = None,
     ) -> None:
-        self._name, self._send = load.name, send
+        super().__init__(load.name, model.info.task, send)
         self._model, self._draft = model, draft  # Weights are freed when nothing refers to them.
         entry, settings = load.entry, load.settings
         # The entry's own defaults come with each request, so that they can change without a load.
@@ -96,9 +76,15 @@ class Runner:
         config = ChatConfig(
             load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox, media
         )
-        self._inputs = InputProcessor(config, model.vocabulary)
+        self._inputs = inputs = InputProcessor(config, model.vocabulary)
         for warning in self._inputs.warnings:
             log.warning("%s", warning)
+        self._handlers[ChatRequest] = self._prepare
+        self._serve(Count, lambda query: inputs.count(query.request))
+        self._serve(Render, lambda query: inputs.render(query.request))
+        self._serve(CountPictures, lambda query: inputs.media.count_pictures(query.request))
+        self._serve(Tokenize, partial(tokenize, model.vocabulary))
+        self._serve(Detokenize, partial(detokenize, model.vocabulary))
         options = load.options
         files, gguf = None, str(load.path.resolve())
         if settings.disk_cache_bytes and options.prefix_caching:
@@ -130,13 +116,10 @@ class Runner:
             self._engine.kv_cache.prepare_growth = partial(
                 model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
             )
-        self._executors = Executors()
         self._outputs = OutputProcessor(
             load.name, send, self._executors, self.cancel, self._prefill_next_turn
         )
         self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
-        self._preparing: set[int] = set()
-        self._share = ThreadShare()
         self._idle_prefill = options.idle_prefill and options.prefix_caching
         self._idle_ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
         self._idle_sources: dict[int, IdleSource] = {}
@@ -146,11 +129,6 @@ class Runner:
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
 
-    def submit(self, job: int, request: Request) -> None:
-        self._preparing.add(job)
-        prepare = partial(self._prepare, job, request)
-        self._executors.submit(executor_for(request), job, prepare, partial(self._fail, job))
-
     def prefill_when_idle(self, request: ChatRequest) -> None:
         if self._prefills_ahead(request):
             self._inbox.put(request)
@@ -159,8 +137,7 @@ class Runner:
         self._inbox.put(share)
 
     def cancel(self, job: int) -> None:
-        self._preparing.discard(job)
-        self._executors.cancel(job)
+        super().cancel(job)
         self._inbox.put(Cancel(job))
 
     def stop(self) -> None:
@@ -209,42 +186,23 @@ class Runner:
         elif message.job < 0:
             self._submit_idle(message)
         elif not isinstance(message, Prepared):
-            self._preparing.discard(message.job)
+            self._pending.discard(message.job)
             self._engine.cancel(message.job)
             self._outputs.submit([message])
-        elif message.parser and message.job in self._preparing:
-            self._preparing.discard(message.job)
+        elif message.parser and message.job in self._pending:
+            self._pending.discard(message.job)
             if self._preparing_idle is not None:  # It is prepared again when the engine is idle.
                 self._executors.cancel(self._preparing_idle)
                 self._preparing_idle = None
             self._engine.submit(message.generations)
             self._outputs.submit([message.parser])
 
-    def _prepare(self, job: int, request: Request) -> None:
-        """This runs on an executor's thread, so that a large request stalls no stream."""
-        if isinstance(request, ChatRequest):
-            parser = self._inputs.prepare(job, request)
-            self._inbox.put(Prepared(job, self._engine.prepare(parser.job), parser))
-        else:
-            self._send([(job, Answer(self._name, self._answer(request)))])
-            self.cancel(job)
+    def _prepare(self, job: int, request: ChatRequest) -> None:
+        parser = self._inputs.prepare(job, request)
+        self._inbox.put(Prepared(job, self._engine.prepare(parser.job), parser))
 
     def _fail(self, job: int, error: SimonError) -> None:
         self._inbox.put(JobFailure(job, error))
-
-    def _answer(self, query: Query[Any]) -> int | list[int] | str:
-        if isinstance(query, Embed):
-            raise BadRequest(f"{self._name} makes no embeddings; name all-minilm-l6-v2", "model")
-        if isinstance(query, Rerank):
-            raise BadRequest(f"{self._name} is no reranker; name ms-marco-minilm-l6-v2", "model")
-        if isinstance(query, Render):
-            return self._inputs.render(query.request)
-        if isinstance(query, CountPictures):
-            return self._inputs.media.count_pictures(query.request)
-        if isinstance(query, Count):
-            return self._inputs.count(query.request)
-        assert isinstance(query, Tokenize | Detokenize)
-        return answer_token_query(query, self._model.vocabulary)
 
     def _prefill_next_turn(self, reply: OutputParser) -> None:
         # Several choices, JSON output or a raw completion seldom have a next turn.
@@ -258,7 +216,7 @@ class Runner:
 
     @property
     def _can_work_idle(self) -> bool:
-        if self._preparing or self._preparing_idle or not self._share.may_prefill_when_idle:
+        if self._pending or self._preparing_idle or not self._share.may_prefill_when_idle:
             return False
         return bool(self._idle_sources) or self._engine.has_idle_work
 

@@ -183,7 +183,7 @@ def test_heavy_requests_hold_up_no_short_chat_and_stop_when_their_clients_go(
     tiny, monkeypatch, heavy
 ):
     endless, prepare = Endless(), InputProcessor.prepare
-    monkeypatch.setattr("simonlm.worker.runner.answer_token_query", endless)
+    monkeypatch.setitem(tiny.runner._handlers, Tokenize, endless)
     monkeypatch.setattr(
         InputProcessor,
         "prepare",
@@ -204,7 +204,7 @@ def test_an_embedding_model_outlives_a_failure_and_a_long_lookup(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Embedder, "embed", raising(RuntimeError))
         assert type(running.result(0, Embed(("a",)))) is SimonError
-    monkeypatch.setattr("simonlm.worker.embedding.answer_token_query", endless := Endless())
+    monkeypatch.setitem(running.runner._handlers, Tokenize, endless := Endless())
     running.runner.submit(1, Tokenize("a" * 10**6))
     assert isinstance(running.result(2, Embed(("a",))), Answer)
     running.runner.cancel(1)
@@ -222,6 +222,6 @@ def test_a_lookup_whose_answer_would_be_huge_is_refused():
     words = vocabulary("qwen2")
     (wide,) = words.encode(" " * 128)
     with pytest.raises(BadRequest, match="8,388,608 bytes"):
-        token_queries.answer_token_query(Detokenize((wide,) * 70_000), words)
+        token_queries.detokenize(words, Detokenize((wide,) * 70_000))
     with pytest.raises(BadRequest, match="2,097,152 bytes"):
-        token_queries.answer_token_query(Tokenize("😀" * 600_000), words)
+        token_queries.tokenize(words, Tokenize("😀" * 600_000))
