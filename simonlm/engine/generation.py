@@ -1,27 +1,21 @@
-"""The generation of one choice of a job: sampling, grammars, phases and stop conditions."""
+"""The generation of one choice of a job: sampling under its rules and grammars, and phases."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 from simonlm.engine.backend import Logits, LogitsRow, Mask, TopCandidates, Vocabulary
-from simonlm.engine.banned_words import BannedWords
 from simonlm.engine.constrained_decoding import ConstrainedDecoder, decoder_for
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, Output, TokenOutput
-from simonlm.engine.line_limits import LineLimits
 from simonlm.engine.logprobs import LogprobBuffer, PromptScorer, logprob_of
 from simonlm.engine.ngram_lookup import NgramLookup
 from simonlm.engine.options import EngineOptions
-from simonlm.engine.phases import END, Phase, PhaseScanner, Piece
-from simonlm.engine.sampling import CANDIDATES_FOR_BANS, Sampler
+from simonlm.engine.phases import END, PhaseScanner, Piece
+from simonlm.engine.rules import rules_for
+from simonlm.engine.sampling import Sampler
 from simonlm.events import Logprob
 
 MIN_DRAFT_ACCEPTANCE = 0.1
-LOOP_NGRAM_TOKENS = 8
-MIN_LOOP_REPEATS = 3
-MIN_LOOP_TOKENS = 64
-"""Legitimate repetition, such as a rule of dashes or a row of zeros, is shorter than this."""
 
 
 class Generation:
@@ -35,27 +29,15 @@ class Generation:
         self._choice = choice
         self._vocabulary = vocabulary
         self._hidden_tokens = set(vocabulary.control_tokens.values()) - job.visible
-        self._end_tokens = vocabulary.eog_tokens | job.stop_tokens
-        phases = job.phases
-        if job.min_tokens:
-            phases = {
-                name: _without_stops(phase, self._end_tokens) for name, phase in phases.items()
-            }
-        self._scanner = PhaseScanner(phases, job.start)
+        self._scanner = PhaseScanner(job.phases, job.start)
+        self._rules = rules_for(job, vocabulary, self._scanner) if job.phases else []
+        self._must_close_phase = False
         self.prompt_scorer = (
             PromptScorer(job, choice, vocabulary) if job.echo_from is not None else None
         )
         # After an echo, a client finds tokens by counting, so every sampled one keeps its logprob.
         drops_logprobs = job.logprobs is not None and not self.prompt_scorer
         self._logprob_buffer = LogprobBuffer(self._scanner) if drops_logprobs else None
-        self._end_logprob: Logprob | None = None
-        has_line_limits = job.min_indent or job.max_seconds
-        self._line_limits = LineLimits(job.min_indent, job.max_seconds) if has_line_limits else None
-        self._reached_line_limit = False
-        self._banned_words = BannedWords(job.banned_words) if job.banned_words else None
-        self._generated_text = bytearray()
-        self._token_starts: set[int] = set()
-        """Each token's offset in `_generated_text`. Both are kept only for banned words."""
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._lookup = NgramLookup(job.prompt, job.prediction) if options.speculative else None
         self._outputs: list[Output] = []
@@ -63,20 +45,16 @@ class Generation:
         self._decoder: ConstrainedDecoder | None = None
         self._uncommitted: list[tuple[int, Logprob | None]] = []
         """The last of `tokens`, which have no output yet because the decoder may roll them back."""
-        self._phase_tokens: Counter[str] = Counter()
-        """The reply's total tokens in each part that has a token budget, such as the reasoning."""
-        many_end_tokens = len(self._end_tokens) > CANDIDATES_FOR_BANS // 2
-        bans_many = job.banned_words or (job.min_tokens and many_end_tokens)
-        plain = not self._constrained and job.logprobs is None and not bans_many
+        self._needs_all_logits = any(rule.needs_all_logits for rule in self._rules)
+        plain = not self._constrained and job.logprobs is None and not self._needs_all_logits
         self.candidates_only = plain and self._sampler.can_use_top_candidates()
         """Whether backend sampling's top candidates are enough, in place of all the logits."""
         if not job.phases:
-            self.finish("stop")
-        elif not job.max_tokens:
-            self.finish("length")
-        else:
-            self._enter_phase()
-            self._close_spent_phases()
+            self._finish("stop")
+            return
+        self._enter_phase()
+        self._check_limits()
+        self._close_spent_phases()
 
     @property
     def n_generated(self) -> int:
@@ -96,23 +74,20 @@ class Generation:
 
     def sample(self, row: LogitsRow) -> None:
         """Append the next token, or finish. Under a grammar this may remove tokens instead."""
+        banned: frozenset[int] = frozenset()
+        for rule in self._rules:
+            if rule.banned:
+                banned = banned | rule.banned if banned else rule.banned
         if self._decoder and not isinstance(row, TopCandidates):
-            token = self._sample_under_grammar(row, self._decoder)
+            token = self._sample_under_grammar(row, banned, self._decoder)
         else:
-            token = self._sample(row, self._banned)
+            token = self._sample(row, banned)
         if token is None:
             del self.tokens[-len(self._uncommitted) :]
             self._uncommitted = []
-        elif token not in self._end_tokens or (token in self._ignored_ends and not self._decoder):
-            self._append_sampled(token, self._logprob(token, row))
-        elif token in self._vocabulary.eog_tokens and self._phase.closing:
-            self._close_phase()
+            self._check_limits()
         else:
-            self._end_logprob = self._logprob(token, row) if self.prompt_scorer else None
-            self._flush_uncommitted()
-            is_hidden = token in self._hidden_tokens
-            last = self._scanner.feed_hidden(self._vocabulary.piece(token)) if is_hidden else ()
-            self.finish("stop", last)
+            self._take(token, row)
         self._close_spent_phases()
 
     @property
@@ -140,98 +115,80 @@ class Generation:
         tokens = tokens[: self.room_for_draft]
         return self._decoder.count_allowed(tokens) if self._decoder and tokens else len(tokens)
 
-    def finish(self, reason: Literal["stop", "length"], last: Sequence[Piece] = ()) -> None:
-        self.finished = True
-        pieces = (*last, *self._scanner.flush())
-        if self._logprob_buffer:
-            self._outputs += self._logprob_buffer.release(final=True)
-            pieces = (*self._logprob_buffer.pieces, *pieces)
-        if self._banned_words:
-            text = bytes(self._generated_text)
-            self.stats.wrote_banned_word = self._banned_words.completed_by(b"", text)
-        marker = self._scanner.marker if self._scanner.phase == END else b""
-        output = FinishOutput(
-            self.job.id, self._choice, reason, pieces, self.stats, marker, self._end_logprob
-        )
-        self._outputs.append(output)
-
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         if self.prompt_scorer and (echo := self.prompt_scorer.take_output()):
             outputs.insert(0, echo)
         return outputs
 
-    def _enter_phase(self) -> None:
-        phase = self._load_phase()
-        self._entered_at = self.n_generated
-        self._loop = _LoopDetector()
-        if phase.grammar:
-            self._decoder = decoder_for(phase.grammar, self._vocabulary, self._scanner.opener)
-        elif not phase.inherits:
-            self._decoder = None
+    def _finish(
+        self,
+        reason: Literal["stop", "length"],
+        last: Sequence[Piece] = (),
+        logprob: Logprob | None = None,
+    ) -> None:
+        self.finished = True
+        pieces = (*last, *self._scanner.flush())
+        if self._logprob_buffer:
+            self._outputs += self._logprob_buffer.release(final=True)
+            pieces = (*self._logprob_buffer.pieces, *pieces)
+        for rule in self._rules:
+            rule.finish(self.stats)
+        marker = self._scanner.marker if self._scanner.phase == END else b""
+        self._outputs.append(
+            FinishOutput(self.job.id, self._choice, reason, pieces, self.stats, marker, logprob)
+        )
 
-    def _load_phase(self) -> Phase:
-        self._phase = phase = self._scanner.phases[self._scanner.phase]
-        self._banned = phase.banned
-        self._ignored_ends: set[int] = set()
-        """Banned EOG tokens that a stop string contains. They may be sampled, to match it."""
-        # `ignore_eos` bans the EOG tokens, but the request can still name one as a stop.
-        text_phase = self._scanner.text_phase
-        banned_ends = self._vocabulary.eog_tokens & text_phase.banned
-        if banned_ends and self.n_generated >= self.job.min_tokens:
-            for token in banned_ends - self.job.stop_tokens:
-                if any(self._vocabulary.piece(token) in stop for stop in text_phase.stops):
-                    self._ignored_ends.add(token)
-            self._banned = phase.banned - self._ignored_ends - (banned_ends & self.job.stop_tokens)
-        return phase
+    def _enter_phase(self, decoder: ConstrainedDecoder | None = None) -> None:
+        """`decoder` is given if it has already followed the phase's first bytes."""
+        self._phase = phase = self.job.phases[self._scanner.phase]
+        if phase.grammar and not decoder:
+            decoder = decoder_for(phase.grammar, self._vocabulary, self._scanner.opener)
+        if decoder or not phase.inherits:
+            self._decoder = decoder
+        for rule in self._rules:
+            rule.enter_phase(self._scanner.phase, self.n_generated, self.under_grammar)
 
-    def _sample(self, row: LogitsRow, banned: Collection[int], allowed: Mask | None = None) -> int:
-        if self._banned_words and not isinstance(row, TopCandidates):
-            return self._sampler.sample_unless(self._spells_banned, row, banned, allowed)
-        return self._sampler.sample(row, banned, allowed)
+    def _sample(self, row: LogitsRow, banned: frozenset[int], allowed: Mask | None = None) -> int:
+        rejects = self._is_rejected if self._needs_all_logits else None
+        return self._sampler.sample(row, banned, allowed, rejects)
 
-    def _sample_under_grammar(self, logits: Logits, decoder: ConstrainedDecoder) -> int | None:
+    def _is_rejected(self, token: int) -> bool:
+        return any(rule.rejects(token, self._text(token), self._decoder) for rule in self._rules)
+
+    def _sample_under_grammar(
+        self, logits: Logits, banned: frozenset[int], decoder: ConstrainedDecoder
+    ) -> int | None:
         """Sample freely, and again under a mask if need be. None means a rollback."""
-        too_early = self._end_tokens if self.n_generated < self.job.min_tokens else frozenset()
-        token = self._sample(logits, too_early)
+        token = self._sample(logits, banned)
         if decoder.allows(token) or self._grammar_entry(token):
             return token
         if (allowed := decoder.overrule(logits)) is None:
             return None
-        without_ends = allowed.copy()
-        without_ends[list(too_early)] = False
-        return self._sample(logits, (), without_ends if without_ends.any() else allowed)
+        return self._sample(logits, banned, allowed)
 
-    def _spells_banned(self, token: int) -> bool:
-        words, text = self._banned_words, self._text(token)
-        if not words or token in self._end_tokens:
-            return False
-        name, vocabulary = text.decode(errors="replace"), self._vocabulary
-        if token in (vocabulary.control_tokens.get(name), vocabulary.user_defined_tokens.get(name)):
-            return name in words.words  # Banning "think" must not ban the token `</think>`.
-        if words.completed_by(self._generated_text, text, self._token_starts):
-            return True
-        # The token may commit the reply to an enum value or a JSON string whose rest is forced.
-        bound_to = self._decoder.text_implied_by(token) if self._decoder else b""
-        return words.completed_by(self._generated_text, bound_to)
+    def _take(self, token: int, row: LogitsRow) -> None:
+        """Append a sampled token, unless a rule takes it for the end of its phase or the reply."""
+        for rule in self._rules:
+            if verdict := rule.before_token(token):
+                break
+        if verdict is None:
+            self._append_sampled(token, self._logprob(token, row))
+        elif verdict == "close_phase":
+            self._close_phase()
+        else:
+            self._flush_uncommitted()
+            is_hidden = token in self._hidden_tokens
+            last = self._scanner.feed_hidden(self._vocabulary.piece(token)) if is_hidden else ()
+            self._finish(verdict, last, self._logprob(token, row) if self.prompt_scorer else None)
 
     def _close_spent_phases(self) -> None:
-        while not self.finished and self._phase_must_close():
+        while self._must_close_phase and not self.finished:
             self._close_phase()
-
-    def _phase_must_close(self) -> bool:
-        budget = self._phase.budget
-        if budget is None:
-            return False
-        if self._phase.closing:
-            spent = self._phase_tokens[self._scanner.phase]
-        else:
-            spent = self.n_generated - self._entered_at
-        return spent >= budget or self._loop.found
 
     def _close_phase(self) -> None:
         if not self._phase.closing:
-            self.finish("stop")
+            self._finish("stop")
         for token in self._phase.closing:
             if not self.finished:
                 self.stats.forced += 1
@@ -244,7 +201,7 @@ class Generation:
         part, return only the first, with no decoder.
         """
         text = self._text(token)
-        if not (self._constrained and (crossing := self._scanner.grammar_within(text))):
+        if not (crossing := self._scanner.grammar_within(text)):
             return None
         offset, grammar, opener = crossing
         decoder = decoder_for(grammar, self._vocabulary, opener)
@@ -252,7 +209,7 @@ class Generation:
         return (text[:offset], None) if rest is None else (text[:offset] + rest, decoder)
 
     def _append_sampled(self, token: int, logprob: Logprob | None) -> None:
-        if not (entry := self._grammar_entry(token)):
+        if not (self._constrained and (entry := self._grammar_entry(token))):
             self._append(token, logprob)
             return
         text, decoder = entry
@@ -281,9 +238,8 @@ class Generation:
         self._sampler.accept(token)
         if self._lookup:
             self._lookup.add(token, chosen=sampled)
-        if self._phase.budget is not None:
-            self._loop.add(token)
-            self._phase_tokens[self._scanner.phase] += 1
+        for rule in self._rules:
+            rule.accept(token)
 
     def _flush_uncommitted(self) -> None:
         if self._decoder and self._uncommitted:
@@ -310,15 +266,11 @@ class Generation:
         else:
             if logprob:
                 logprob = replace(logprob, token=text)
-            if text and self._line_limits and (kept := self._line_limits.cut(text)) is not None:
-                text, self._reached_line_limit = text[:kept], True
+            for rule in self._rules:
+                text = rule.filter_text(text)
             pieces = self._scanner.feed(text)
-        if self._banned_words:
-            self._token_starts.add(len(self._generated_text))
-            self._generated_text += text
         if self._scanner.phase not in (start_phase, END):
-            self._enter_phase()
-            self._decoder = entered or self._decoder
+            self._enter_phase(entered)
         if is_latest and self._scanner.phase != END and self._decoder and self._decoder.complete:
             pieces += self._scanner.complete()
             if self._scanner.phase != END:
@@ -332,13 +284,17 @@ class Generation:
 
     def _check_limits(self) -> None:
         if self._scanner.phase == END:
-            self.finish("stop")
-        elif self.n_generated >= self.job.max_tokens or self._reached_line_limit:
+            self._finish("stop")
+            return
+        n_generated = self.n_generated
+        for rule in self._rules:
+            if verdict := rule.after_token(n_generated):
+                break
+        # A phase is closed later, since more tokens of a tag or of its closing may be due.
+        self._must_close_phase = verdict == "close_phase"
+        if verdict and verdict != "close_phase":
             self._flush_uncommitted()
-            self.finish("length")
-        elif self.n_generated == self.job.min_tokens:
-            self._scanner.phases = self.job.phases
-            self._load_phase()
+            self._finish(verdict)
 
     def _text(self, token: int) -> bytes:
         return b"" if token in self._hidden_tokens else self._vocabulary.piece(token)
@@ -348,32 +304,3 @@ class Generation:
         if self.job.logprobs is None or isinstance(row, TopCandidates):
             return None
         return logprob_of(token, row, self.job.logprobs, self._vocabulary)
-
-
-def _without_stops(phase: Phase, ends: frozenset[int]) -> Phase:
-    """A copy of `phase` with no stop strings and with `ends` banned, for use until `min_tokens`."""
-    exits = {marker: target for marker, target in phase.exits.items() if target != END}
-    return replace(phase, exits=exits, banned=phase.banned | ends)
-
-
-class _LoopDetector:
-    """Detects that the generated tokens end in the same span, several times in a row."""
-
-    def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._last_seen: dict[tuple[int, ...], int] = {}
-        self._period = self._repeated = 0
-
-    @property
-    def found(self) -> bool:
-        return self._repeated >= max(MIN_LOOP_TOKENS, (MIN_LOOP_REPEATS - 1) * self._period)
-
-    def add(self, token: int) -> None:
-        tokens = self._tokens
-        tokens.append(token)
-        ngram = tuple(tokens[-LOOP_NGRAM_TOKENS:])
-        if self._period and token == tokens[-1 - self._period]:
-            self._repeated += 1
-        else:
-            self._period, self._repeated = len(tokens) - self._last_seen.get(ngram, len(tokens)), 0
-        self._last_seen[ngram] = len(tokens)

@@ -44,7 +44,7 @@ class Job:
     """The index of the first prompt token to send back. It skips a BOS that we have added."""
     min_indent: int = 0
     max_seconds: float = 0
-    """line_limits.py describes these two."""
+    """`LineLimits` in rules.py describes these two."""
     image_chunks: Mapping[int, ImageChunk] = field(default_factory=dict)
     """The chunks that the prompt's negative tokens stand for, by their keys."""
     reports_progress: bool = False

@@ -6,7 +6,7 @@ bias and penalties, temperature, top-k, top-p, min-p.
 
 import random
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,47 +23,101 @@ MAX_RESAMPLE_CANDIDATES = 1024
 _GRID_ROWS = 128
 
 
+class LogitsProcessor:
+    def apply(self, scores: Logits) -> None:
+        """Change the scores in place."""
+
+    def accept(self, token: int) -> None:
+        """A token has joined the reply."""
+
+
+class LogitBias(LogitsProcessor):
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        self._ids, self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+
+    def apply(self, scores: Logits) -> None:
+        scores[self._ids] += self._bias
+
+
+class RepetitionPenalty(LogitsProcessor):
+    def __init__(self, penalty: float, prompt: list[int]) -> None:
+        self._penalty = penalty
+        self._seen = {token for token in prompt if token >= 0}
+
+    def apply(self, scores: Logits) -> None:
+        ids = np.fromiter(self._seen, np.intp)
+        seen = scores[ids]
+        scores[ids] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
+
+    def accept(self, token: int) -> None:
+        self._seen.add(token)
+
+
+class PresenceAndFrequencyPenalty(LogitsProcessor):
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence, self._frequency = presence, frequency
+        self._counts: Counter[int] = Counter()
+
+    def apply(self, scores: Logits) -> None:
+        counts = np.fromiter(self._counts.values(), np.float32)
+        scores[np.fromiter(self._counts, np.intp)] -= self._presence + self._frequency * counts
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+
+
+def processors_for(settings: Sampling, prompt: list[int]) -> list[LogitsProcessor]:
+    processors: list[LogitsProcessor] = []
+    if settings.logit_bias:
+        processors.append(LogitBias(settings.logit_bias))
+    if settings.repetition_penalty and settings.repetition_penalty != 1:
+        processors.append(RepetitionPenalty(settings.repetition_penalty, prompt))
+    presence, frequency = settings.presence_penalty or 0.0, settings.frequency_penalty or 0.0
+    if presence or frequency:
+        processors.append(PresenceAndFrequencyPenalty(presence, frequency))
+    return processors
+
+
 class Sampler:
     def __init__(self, settings: Sampling, prompt: list[int], choice: int) -> None:
         self._settings = settings
         self._random = random.Random(None if settings.seed is None else f"{settings.seed}/{choice}")
-        bias = settings.logit_bias or {}
-        self._bias_ids = np.fromiter(bias, np.intp)
-        self._bias = np.fromiter(bias.values(), np.float32)
-        self._repetition = settings.repetition_penalty or 1.0
-        self._seen = {token for token in prompt if token >= 0} if self._repetition != 1 else set()
-        self._output_counts: Counter[int] = Counter()
-        penalised = self._repetition != 1 or settings.presence_penalty or settings.frequency_penalty
-        self._has_bias_or_penalty = bool(penalised or bias)
+        self._processors = processors_for(settings, prompt)
         self._greedy = settings.temperature is not None and settings.temperature < 1e-4
 
     def can_use_top_candidates(self) -> bool:
         needed = 1 if self._greedy else self._settings.top_k or 0
-        return not self._has_bias_or_penalty and 0 < needed <= TOP_CANDIDATES - CANDIDATES_FOR_BANS
+        return not self._processors and 0 < needed <= TOP_CANDIDATES - CANDIDATES_FOR_BANS
 
     def sample(
-        self, row: LogitsRow, banned: Collection[int] = (), allowed: Mask | None = None
+        self,
+        row: LogitsRow,
+        banned: Collection[int] = (),
+        allowed: Mask | None = None,
+        rejects: Callable[[int], bool] | None = None,
     ) -> int:
-        """With a grammar mask (`allowed`), ignore `banned`: both together might leave no token."""
+        """`allowed` is a grammar's mask. It overrules bans that would leave no token."""
         if isinstance(row, TopCandidates):
             ids, scores = row
             if banned:
                 scores = np.where([token in banned for token in ids.tolist()], NEG_INF, scores)
             return int(ids[self._sample_index(scores)])
-        return self._sample_index(self._process_logits(row, banned, allowed))
+        scores = row.copy() if self._processors or banned else row
+        for processor in self._processors:
+            processor.apply(scores)
+        if banned and (allowed is None or np.count_nonzero(allowed) > allowed[list(banned)].sum()):
+            scores[list(banned)] = NEG_INF
+        if allowed is not None:
+            scores = np.where(allowed, scores, NEG_INF)
+        token = self._sample_index(scores)
+        return self._resample(scores, token, rejects) if rejects and rejects(token) else token
 
-    def sample_unless(
-        self,
-        rejects: Callable[[int], bool],
-        logits: Logits,
-        banned: Collection[int],
-        allowed: Mask | None,
-    ) -> int:
-        """Resample while `rejects(token)` is true. If all are rejected, return the first sample."""
-        scores = self._process_logits(logits, banned, allowed)
-        first = self._sample_index(scores)
-        if not rejects(first):
-            return first
+    def accept(self, token: int) -> None:
+        for processor in self._processors:
+            processor.accept(token)
+
+    def _resample(self, scores: Logits, first: int, rejects: Callable[[int], bool]) -> int:
+        """Sample until a token isn't rejected. If all are, return the `first` that was."""
         ids = top_tokens(scores, min(MAX_RESAMPLE_CANDIDATES, scores.size))
         ids = ids[(scores[ids] > NEG_INF) & (ids != first)]
         while ids.size:
@@ -73,17 +127,6 @@ class Sampler:
             ids = np.delete(ids, at)
         return first
 
-    def accept(self, token: int) -> None:
-        self._seen.add(token)
-        self._output_counts[token] += 1
-
-    def _process_logits(
-        self, logits: Logits, banned: Collection[int], allowed: Mask | None
-    ) -> Logits:
-        if allowed is None:
-            return self._bias_and_penalise(logits, banned)
-        return np.where(allowed, self._bias_and_penalise(logits, ()), NEG_INF)
-
     def _sample_index(self, scores: Logits) -> int:
         if self._greedy:
             return int(scores.argmax())
@@ -91,23 +134,6 @@ class Sampler:
         cumulative = weights.cumsum(dtype=np.float64)
         at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
-
-    def _bias_and_penalise(self, logits: Logits, banned: Collection[int]) -> Logits:
-        presence = self._settings.presence_penalty or 0.0
-        frequency = self._settings.frequency_penalty or 0.0
-        if not (banned or self._has_bias_or_penalty):
-            return logits
-        scores = logits.copy()
-        scores[self._bias_ids] += self._bias
-        if self._repetition != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            seen = scores[ids]
-            scores[ids] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
-        if presence or frequency:
-            counts = np.fromiter(self._output_counts.values(), np.float32)
-            scores[np.fromiter(self._output_counts, np.intp)] -= presence + frequency * counts
-        scores[list(banned)] = NEG_INF
-        return scores
 
     def _truncate(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:
         """Apply top-k, top-p and min-p. Return the ids kept (None for all) and their weights."""

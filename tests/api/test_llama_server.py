@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from simonlm.engine.line_limits import LineLimits
+from simonlm.engine.rules import LineLimits
 from tests.support.server import Server, chunks_of, user
 
 CODE = "def area(width, height):\n    result = width"
