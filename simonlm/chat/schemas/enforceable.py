@@ -18,7 +18,11 @@ from simonlm.chat.lark_rules import compile_error, compiles, json_expression
 from simonlm.chat.schemas.graph import STRING_KEYWORDS, GraphTooLarge, SchemaGraph
 from simonlm.chat.schemas.json_grammar import IN_ORDER, schema_expression
 from simonlm.chat.schemas.normalisation import NUMBER_KEYWORDS, normalised, resolve_ref
-from simonlm.chat.schemas.string_keywords import FORMAT_CHECKS, FORMAT_PATTERNS, WITHOUT_LOOKAHEAD
+from simonlm.chat.schemas.string_keywords import (
+    ENFORCED_FORMATS,
+    FORMAT_PATTERNS,
+    WITHOUT_LOOKAHEAD,
+)
 from simonlm.chat.schemas.validation import InvalidSchema, check_schema
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Schema
@@ -289,7 +293,7 @@ def _pattern_and_format(node: Json, name: str) -> Json:
     pattern = node.get("pattern")
     if isinstance(pattern, str) and pattern in WITHOUT_LOOKAHEAD:
         return {"pattern": WITHOUT_LOOKAHEAD[pattern]}
-    if name not in FORMAT_CHECKS:
+    if name not in ENFORCED_FORMATS:
         return {}
     if pattern is None:
         return {"pattern": FORMAT_PATTERNS[name]} if name in FORMAT_PATTERNS else {"format": name}

@@ -1,11 +1,8 @@
 """JSON Schema's `pattern` and `format` keywords, for both the grammar and validation."""
 
 import functools
-import ipaddress
 import re
-from collections.abc import Callable
 
-import idna
 import regex
 from llguidance import regex_to_lark
 
@@ -34,6 +31,17 @@ FORMAT_PATTERNS = {
     },
 }
 """The patterns that a grammar uses in place of formats."""
+ENFORCED_FORMATS = {
+    *FORMAT_PATTERNS,
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+}
+"""Any other format is only an annotation."""
 WITHOUT_LOOKAHEAD = {
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?[0-9]+(\.[0-9]+)?$",
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
@@ -42,19 +50,6 @@ WITHOUT_LOOKAHEAD = {
     ),
 }
 """Narrower patterns for Pydantic's Decimal and Zod's email, since llguidance has no lookahead."""
-
-_DURATION_TIME = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_DURATION = rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_DURATION_TIME})?|{_DURATION_TIME}|\d+W)"
-_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]++"
-_EMAIL = rf'({_ATOM}(\.{_ATOM})*|"([ !#-\[\]-~]|\\[ -~])*+")@(?P<domain>.*)'
-_URI_CHARACTER = r"[\w.~!$&'()*+,;=-]|%[0-9a-f]{2}"
-_URI = (
-    r"[a-z][a-z0-9+.-]*:"
-    rf"(//(({_URI_CHARACTER}|:)*+@)?(\[(?P<address>[^\]]*)\]|({_URI_CHARACTER})*+)(:\d*)?(?=[/?#]|\Z)"
-    rf"|(?!//))({_URI_CHARACTER}|[:@/?])*+(#({_URI_CHARACTER}|[:@/?])*+)?"
-)
 
 
 def matches(pattern: str, text: str) -> bool:
@@ -106,65 +101,15 @@ def search_regex(pattern: str) -> str:
     return f"/{regex_to_lark('|'.join(map(''.join, branches)), 'dw')}/"
 
 
-def _fullmatch(pattern: str, text: str) -> re.Match[str] | None:
-    return re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE)
-
-
-def _is_time(text: str) -> bool:
-    if text[5:8] != ":60":
-        return bool(_fullmatch(_TIME, text))
-    if not _fullmatch(_TIME, f"{text[:6]}59{text[8:]}"):
+def has_format(name: str, text: str) -> bool:
+    """Whether `text` has one of the `ENFORCED_FORMATS`, all of which are written in ASCII."""
+    if not text.isascii():
         return False
-    # A leap second can only end the last minute of a day in UTC.
-    minutes = int(text[:2]) * 60 + int(text[3:5])
-    if text[-1] not in "zZ":
-        minutes -= int(text[-6:-3]) * 60 + int(text[-6] + text[-2:])
-    return minutes % (24 * 60) == 24 * 60 - 1
-
-
-def _is_ip_address(text: str, version: int) -> bool:
-    try:
-        return "%" not in text and ipaddress.ip_address(text).version == version
-    except ValueError:
+    # `jsonschema_rs` lets punctuation pass for a date's digits, and doesn't know `uuid4`.
+    without_leap_second = text.lower().replace(":60", ":59")
+    if name in FORMAT_PATTERNS and not matches(FORMAT_PATTERNS[name], without_leap_second):
         return False
+    # Python's `jsonschema` takes any text with an @ for an email, and refuses a leap second.
+    import jsonschema_rs  # It takes 8 MB, in a process that may never check a format.
 
-
-def _is_hostname(text: str) -> bool:
-    labels = text.split(".")
-    if len(text) > 253 or not all(_fullmatch(_LABEL, label) for label in labels):
-        return False
-    try:
-        return all(idna.decode(label) for label in labels if label.lower().startswith("xn--"))
-    except UnicodeError:
-        return False
-
-
-def _is_email(text: str) -> bool:
-    if not (match := _fullmatch(_EMAIL, text)):
-        return False
-    if address := _fullmatch(r"\[(IPv6:)?(.*)\]", match["domain"]):
-        return _is_ip_address(address[2], 6 if address[1] else 4)
-    return _is_hostname(match["domain"])
-
-
-def _is_uri(text: str) -> bool:
-    if not (match := _fullmatch(_URI, text)):
-        return False
-    address = match["address"]
-    future = r"v[0-9a-f]+\.[\w.~!$&'()*+,;=:-]+"
-    return address is None or _is_ip_address(address, 6) or bool(_fullmatch(future, address))
-
-
-FORMAT_CHECKS: dict[str, Callable[[str], object]] = {
-    **{name: functools.partial(_fullmatch, pattern) for name, pattern in FORMAT_PATTERNS.items()},
-    "time": _is_time,
-    "date-time": lambda text: _fullmatch(_DATE + "T", text[:11]) and _is_time(text[11:]),
-    "duration": functools.partial(_fullmatch, _DURATION),
-    "email": _is_email,
-    "hostname": _is_hostname,
-    "ipv4": lambda text: _is_ip_address(text, 4),
-    "ipv6": lambda text: _is_ip_address(text, 6),
-    "uri": _is_uri,
-    "uuid": functools.partial(_fullmatch, _UUID),
-}
-"""The check for each enforced format. Any other format is only an annotation."""
+    return jsonschema_rs.is_valid({"format": name}, text, validate_formats=True)

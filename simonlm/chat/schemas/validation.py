@@ -10,7 +10,7 @@ from jsonschema.exceptions import SchemaError, ValidationError, best_match
 from referencing import Registry
 
 from simonlm.chat.schemas.normalisation import normalised
-from simonlm.chat.schemas.string_keywords import FORMAT_CHECKS, matches
+from simonlm.chat.schemas.string_keywords import ENFORCED_FORMATS, has_format, matches
 from simonlm.request import Json
 from simonlm.wire import refuse_constant
 
@@ -61,7 +61,7 @@ def _pattern(_: Any, pattern: str, value: Any, __: Json) -> Errors:
 
 
 def _format(_: Any, name: Any, value: Any, __: Json) -> Errors:
-    if isinstance(value, str) and str(name) in FORMAT_CHECKS and not FORMAT_CHECKS[name](value):
+    if isinstance(value, str) and str(name) in ENFORCED_FORMATS and not has_format(name, value):
         yield ValidationError("doesn't have the format")
 
 
