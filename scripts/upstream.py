@@ -12,8 +12,8 @@ import sysconfig
 from pathlib import Path
 
 from scripts.install import CACHE, prebuilt
-from scripts.install.source import BACKEND_FLAGS, LLAMA_CPP, VERSION, VERSION_FLAGS, fetch
-from simonlm.engine.llama import devices
+from scripts.install.source import BACKEND_FLAGS, LLAMA_CPP, VERSION_FLAGS, fetch
+from simonlm.engine.llama import devices, pin
 
 GPU_BACKENDS = {"CUDA": "cuda", "MTL": "metal", "Metal": "metal", "Vulkan": "vulkan"}
 """The installer's name for each of ggml's."""
@@ -78,7 +78,7 @@ def dynamic_backends() -> Path:
 
 def convert(folder: Path, out: Path, *options: str) -> None:
     """Run the reference converter. It needs torch, so it gets an environment of its own."""
-    environment = CACHE / f"converter-{VERSION}"
+    environment = CACHE / f"converter-{pin.BINDING_VERSION}"
     python, ready = environment / "bin" / "python", environment / "ready"
     if not ready.exists():
         _run(sys.executable, "-m", "venv", "--clear", environment)

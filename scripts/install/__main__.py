@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -28,6 +27,7 @@ from scripts.install import (
     say,
     source,
 )
+from simonlm.engine.llama import pin
 
 VENV = ROOT / ".venv"
 PYTHON, SIMONLM = VENV / "bin" / "python", VENV / "bin" / "simonlm"
@@ -96,18 +96,9 @@ class Installation:
 
     def _install_packages(self, dev: bool) -> None:
         self._source.result()
-        if not _has_stamp("binding", source.VERSION):
-            # pip would remove an earlier binding's libraries, which a running server may need.
-            with tempfile.TemporaryDirectory(dir=VENV) as scratch:
-                kept = {
-                    old: old.rename(Path(scratch, "lib")) for old in VENV.glob(f"{BINDING}/lib")
-                }
-                try:
-                    source.install_binding(PYTHON)
-                finally:
-                    for old, moved in kept.items():
-                        moved.rename(old)
-            _write_stamp("binding", source.VERSION)
+        if not _has_stamp("binding", pin.BINDING_VERSION):
+            source.install_binding(PYTHON)
+            _write_stamp("binding", pin.BINDING_VERSION)
         if _has_packages(dev):
             return
         kernels = " and building the CPU kernels" if hardware.cxx_compiler() else ""
@@ -122,7 +113,7 @@ class Installation:
 def install(dev: bool, serve_arguments: list[str] | None) -> None:
     # The GPUs are left out, so that a driver's passing fault doesn't replace their libraries.
     variables = [os.environ.get(name, "") for name in VARIABLES]
-    version = digest(prebuilt.RELEASE, source.folder_for("cpu"), variables)
+    version = digest(pin.RELEASE, source.folder_for("cpu"), variables)
     if not (VENV / "bin" / "pip").exists() or not PYTHON.exists():
         create_venv()
     if not (_has_stamp("llama", version) and _has_packages(dev)):
@@ -201,8 +192,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         if arguments.forget_builds:
-            for folder in (LIBRARIES, CACHE / "wheels"):  # An older install has left wheels.
-                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(LIBRARIES, ignore_errors=True)
             return
         install(arguments.dev, arguments.prefetch)
         if arguments.link:

@@ -10,8 +10,8 @@ import urllib.request
 from pathlib import Path
 
 from scripts.install import LIBRARIES, InstallError, Progress, say, unpack
+from simonlm.engine.llama import pin
 
-RELEASE = "b12651"
 RELEASES_URL = "https://github.com/ggml-org/llama.cpp/releases/download"
 ARCHIVES = {
     ("linux", "x86_64", "cpu"): "ubuntu-x64",
@@ -21,14 +21,6 @@ ARCHIVES = {
     ("darwin", "arm64", "metal"): "macos-arm64",
     ("darwin", "x86_64", "cpu"): "macos-x64",
 }
-SHA256 = {
-    "ubuntu-x64": "17b242259181d5b1b1f7719aba27929700a8b0dab39bfaef1b971a992b397b38",
-    "ubuntu-cuda-12.8-x64": "cb099350c6a025e67eefaa13f2b67b2dcce53e38a0da22476e070d166ef367ea",
-    "ubuntu-vulkan-x64": "0bbcf2093f15c64c8a9bf54b809c9b2c812b982992dc2fbc9b36720c1d32cf13",
-    "ubuntu-arm64": "b4a8d17e16a1b42f6a1395dc5cd6967ec0d98005eb3be85b7eb893b082306ed4",
-    "macos-arm64": "264fd872de61679c45ad57e1e21c2a2a54e29b35734ecf3d50f24166447ab8d2",
-    "macos-x64": "34c19771545479a783d3b68c446383ab703033890c052d3ff0b860a5c9f59e56",
-}
 CUDA_RUNTIME = ("nvidia-cuda-runtime-cu12>=12.8", "nvidia-cublas-cu12>=12.8")
 """NVIDIA's wheels of the libraries that the CUDA archive links to."""
 SILENCE_SECONDS = 15
@@ -37,7 +29,7 @@ MAX_ARCHIVE_BYTES = 2**30
 
 def downloaded(backend: str) -> Path | None:
     name = ARCHIVES.get((sys.platform, platform.machine(), backend))
-    folder = LIBRARIES / f"{RELEASE}-{name}"
+    folder = LIBRARIES / f"{pin.RELEASE}-{name}"
     return folder if folder.exists() else None
 
 
@@ -48,7 +40,7 @@ def download(backend: str) -> Path:
     if not (name := ARCHIVES.get((sys.platform, platform.machine(), backend))):
         raise InstallError(f"there is none for {sys.platform} on {platform.machine()}")
     base = (os.environ.get("LLAMA_RELEASES_URL") or RELEASES_URL).rstrip("/")
-    url = f"{base}/{RELEASE}/llama-{RELEASE}-bin-{name}.tar.gz"
+    url = f"{base}/{pin.RELEASE}/llama-{pin.RELEASE}-bin-{name}.tar.gz"
     LIBRARIES.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=LIBRARIES) as scratch:
         archive = Path(scratch, "archive")
@@ -56,10 +48,10 @@ def download(backend: str) -> Path:
             sha256 = _save(url, archive)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise InstallError(f"the download failed ({error})") from None
-        if sha256 != SHA256[name]:
+        if sha256 != pin.RELEASE_SHA256[name]:
             raise InstallError(f"the download's SHA-256 is {sha256}, and not the pinned one")
         unpack(archive, Path(scratch))
-        return Path(scratch, f"llama-{RELEASE}").rename(LIBRARIES / f"{RELEASE}-{name}")
+        return Path(scratch, f"llama-{pin.RELEASE}").rename(LIBRARIES / f"{pin.RELEASE}-{name}")
 
 
 def _save(url: str, path: Path) -> str:
@@ -67,7 +59,8 @@ def _save(url: str, path: Path) -> str:
     sha256, progress = hashlib.sha256(), Progress("llama.cpp download")
     with urllib.request.urlopen(url, timeout=SILENCE_SECONDS) as response, path.open("wb") as file:
         total = int(response.headers.get("Content-Length", 0))
-        say(f"Downloading llama.cpp {RELEASE}" + (f" ({total / 1e6:.0f} MB)." if total else "."))
+        size = f" ({total / 1e6:.0f} MB)" if total else ""
+        say(f"Downloading llama.cpp {pin.RELEASE}{size}.")
         while chunk := response.read(2**20):
             file.write(chunk)
             sha256.update(chunk)

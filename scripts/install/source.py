@@ -22,12 +22,9 @@ from scripts.install import (
     say,
     unpack,
 )
+from simonlm.engine.llama import pin
 
-VERSION = "0.3.38"
-SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-COMMIT = "f5e6915"
-"""The commit of the archive's llama.cpp."""
-TREE = CACHE / f"llama-cpp-python-{VERSION}"
+TREE = CACHE / f"llama-cpp-python-{pin.BINDING_VERSION}"
 LLAMA_CPP = TREE / "vendor" / "llama.cpp"
 PROJECT = Path(__file__).with_name("CMakeLists.txt")
 BACKEND_FLAGS = {
@@ -37,7 +34,7 @@ BACKEND_FLAGS = {
     "vulkan": ["-DGGML_VULKAN=ON"],
 }
 # The unpacked source has no .git, so the commit is given, and ggml must not ask git for it.
-VERSION_FLAGS = [f"-DLLAMA_BUILD_COMMIT={COMMIT}", "-DGIT_EXE=OFF"]
+VERSION_FLAGS = [f"-DLLAMA_BUILD_COMMIT={pin.COMMIT}", "-DGIT_EXE=OFF"]
 PYTHON_ONLY = {"SKBUILD_WHEEL_CMAKE": "false"}
 """Makes the binding's build backend, scikit-build-core, compile nothing."""
 
@@ -50,9 +47,9 @@ def fetch(python: Path) -> None:
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
         failure = "can't download llama-cpp-python; check the network"
-        pip(python, [*download, f"llama-cpp-python=={VERSION}"], failure, PYTHON_ONLY)
+        pip(python, [*download, pin.REQUIREMENT], failure, PYTHON_ONLY)
         (archive,) = Path(scratch).glob("*.tar.gz")
-        if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != pin.BINDING_SHA256:
             raise InstallError(f"{archive.name} has another hash than the pinned one; check pip")
         unpack(archive, Path(scratch))
         if not TREE.exists():  # Another process may have fetched it meanwhile.
@@ -66,7 +63,9 @@ def install_binding(python: Path) -> None:
 
 
 def folder_for(backend: str) -> Path:
-    key = digest(VERSION, _flags(backend), hardware.cpu_features(), PROJECT.read_bytes())
+    key = digest(
+        pin.BINDING_VERSION, _flags(backend), hardware.cpu_features(), PROJECT.read_bytes()
+    )
     return LIBRARIES / f"{backend}-{key}"
 
 

@@ -15,6 +15,7 @@ import pytest
 
 from scripts.install import ROOT, InstallError, hardware, libraries, prebuilt
 from scripts.install.libraries import Candidate
+from simonlm.engine.llama import pin
 from simonlm.engine.llama.library import binding
 
 PYTHON = Path(sys.executable)
@@ -42,13 +43,13 @@ def machine(tmp_path, monkeypatch):
 def release(tmp_path, monkeypatch):
     """Serves this environment's libraries in an archive that is laid out like a release's."""
     name = prebuilt.ARCHIVES.get((sys.platform, platform.machine(), "cpu")) or pytest.skip()
-    archive = tmp_path / prebuilt.RELEASE / f"llama-{prebuilt.RELEASE}-bin-{name}.tar.gz"
+    archive = tmp_path / pin.RELEASE / f"llama-{pin.RELEASE}-bin-{name}.tar.gz"
     archive.parent.mkdir()
     with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-        tar.add(Path(binding().llama_cpp._lib._name).parent, f"llama-{prebuilt.RELEASE}")
+        tar.add(Path(binding().llama_cpp._lib._name).parent, f"llama-{pin.RELEASE}")
         for unwanted in ("llama-server", "libllama-common.so"):
-            tar.add(__file__, f"llama-{prebuilt.RELEASE}/{unwanted}")
-    monkeypatch.setitem(prebuilt.SHA256, name, hashlib.sha256(archive.read_bytes()).hexdigest())
+            tar.add(__file__, f"llama-{pin.RELEASE}/{unwanted}")
+    monkeypatch.setitem(pin.RELEASE_SHA256, name, hashlib.sha256(archive.read_bytes()).hexdigest())
     monkeypatch.setattr(prebuilt, "LIBRARIES", tmp_path / "libraries")
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -154,3 +155,19 @@ def test_a_new_enough_python_is_found_beside_an_old_one(tmp_path):
 
     assert find("").stdout == f"{tmp_path / 'python3.13'}\n"
     assert find("python3").returncode == 1 and "Python 3.11 or newer" in find("python3").stderr
+
+
+def test_the_pin_is_named_in_one_file_and_has_a_hash_for_each_archive():
+    assert pin.RELEASE_SHA256.keys() == set(prebuilt.ARCHIVES.values())
+    assert pin.REQUIREMENT in (ROOT / "constraints.txt").read_text().splitlines()
+    folders = ("simonlm", "scripts", "kernels", "deploy")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.*")]
+    for file in files:
+        if file.suffix in (".py", ".sh", ".txt", ".h"):
+            text = file.read_text()
+            assert not any(n in text for n in (pin.BINDING_VERSION, pin.COMMIT, pin.RELEASE)), file
+
+
+def test_the_installer_starts_with_only_the_standard_library():
+    command = [PYTHON, "-S", "-m", "scripts.install", "--help"]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)

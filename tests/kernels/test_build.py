@@ -10,8 +10,8 @@ import pytest
 
 from kernels import build
 from scripts import upstream
-from scripts.install import ROOT, source
-from simonlm.engine.llama import kernels
+from scripts.install import ROOT
+from simonlm.engine.llama import kernels, pin
 from simonlm.engine.llama.library import binding
 
 HERE = Path(__file__).parent
@@ -42,8 +42,7 @@ def test_our_declarations_agree_with_the_pinned_headers(archive, tmp_path):
     program = tmp_path / "check"
     subprocess.run(["c++", "-std=c++17", "-O1", *includes, HERE / "abi_check.cpp", "-o", program])
     assert subprocess.run([program]).returncode == 0
-    assert kernels.PINNED_COMMIT == source.COMMIT
-    assert kernels.PINNED_BINDING == upstream.VERSION == binding().__version__
+    assert binding().__version__ == pin.BINDING_VERSION
     assert kernels.LIBRARY.samefile(ROOT / build.IN_PACKAGE)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 
+from simonlm.engine.llama import pin
 from simonlm.engine.llama.library import binding, c_function
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
@@ -21,8 +22,6 @@ from simonlm.errors import ConfigError
 log = logging.getLogger(__name__)
 
 LIBRARY = Path(__file__).with_name("libsimonlm-kernels.so")
-PINNED_BINDING, PINNED_COMMIT = "0.3.38", "f5e6915"
-"""The llama.cpp whose structures `kernels/ggml_abi.h` declares."""
 CPU_DEVICE = 0  # ggml_backend_dev_type
 
 
@@ -48,8 +47,8 @@ def attach() -> Kernels | NoKernels:
     if b"AMX_INT8 = 1" in binding().llama_print_system_info():
         return NoKernels("they use this CPU's AMX")
     if not _is_pinned():
-        fix = f"install llama-cpp-python=={PINNED_BINDING}, and unset LLAMA_CPP_LIB_PATH"
-        return NoKernels(f"ours need llama.cpp at commit {PINNED_COMMIT}", fix)
+        fix = f"install {pin.REQUIREMENT}, and unset LLAMA_CPP_LIB_PATH"
+        return NoKernels(f"ours need llama.cpp at commit {pin.COMMIT}", fix)
     fix = "install GCC 11 or clang 12 or newer, and install SimonLM again"
     if not LIBRARY.exists():
         return NoKernels("ours were not built", fix)
@@ -111,8 +110,9 @@ def release_mapped_pages(files: Collection[str]) -> None:
 
 
 def _is_pinned() -> bool:
+    """Whether this is the llama.cpp whose structures `kernels/ggml_abi.h` declares."""
     commit: str = c_function("ggml_commit", c_char_p)().decode()
     if not commit.startswith("unknown"):
-        return commit.startswith(PINNED_COMMIT)
+        return commit.startswith(pin.COMMIT)
     # A build made without git doesn't know its commit, but the binding's own build is the pin.
-    return binding().__version__ == PINNED_BINDING and "LLAMA_CPP_LIB_PATH" not in os.environ
+    return binding().__version__ == pin.BINDING_VERSION and "LLAMA_CPP_LIB_PATH" not in os.environ

@@ -128,8 +128,8 @@ def test_without_our_kernels_a_model_runs_and_the_log_and_doctor_say_why(
     if fault == "damaged":
         kernels.LIBRARY.write_text("not a library")
     elif fault == "unpinned":
-        monkeypatch.setattr(kernels, "PINNED_COMMIT", "1234567")
-        monkeypatch.setattr(kernels, "PINNED_BINDING", "0.0.1")
+        monkeypatch.setattr(kernels.pin, "COMMIT", "1234567")
+        monkeypatch.setattr(kernels.pin, "BINDING_VERSION", "0.0.1")
     assert logits(load(path)).tobytes() == stock.tobytes()
     assert reason in caplog.text
     doctor.run(as_json=True)
