@@ -56,9 +56,9 @@ def prefetch(entry: ModelEntry, settings: Settings) -> None:
         return
     repository = Repository(entry.repo, settings.hf_token)
     try:
-        files = [] if entry.file else repository.files()
-        if file := entry.file or choose_gguf(files, entry.quant):
-            repository.download(split_files(file))
+        gguf, files = _choose_files(repository, entry)
+        if gguf:
+            repository.download(files)
         else:
             download_safetensors(repository, files)
     except ModelError:
@@ -71,12 +71,8 @@ def plan_download(entry: ModelEntry, settings: Settings) -> tuple[str | None, in
     """The GGUF that `fetch` would download, or None if it would convert one, and the bytes."""
     repository = Repository(str(entry.repo), settings.hf_token)
     try:
-        files = [] if entry.file else repository.files()
-        file = entry.file or choose_gguf(files, entry.quant)
-        if not (file or _safetensors(files)):
-            raise _no_model_error(repository.name, entry.quant, files)
-        wanted = split_files(file) if file else _metadata(files) + _safetensors(files)
-        return file, repository.size(wanted)
+        gguf, files = _choose_files(repository, entry)
+        return gguf, repository.size(files)
     except ModelError:
         if not entry.convert_from:
             raise
@@ -218,15 +214,21 @@ def _repair(path: Path, entry: ModelEntry, settings: Settings, callbacks: FetchC
     return path
 
 
+def _choose_files(repository: Repository, entry: ModelEntry) -> tuple[str | None, list[str]]:
+    """The entry's GGUF, or None if it has to be converted, and all the files to download."""
+    files = [] if entry.file else repository.files()
+    if gguf := entry.file or choose_gguf(files, entry.quant):
+        return gguf, split_files(gguf)
+    if not _safetensors(files):
+        raise _no_model_error(repository.name, entry.quant, files)
+    return None, _metadata(files) + _safetensors(files)
+
+
 def _from_hub(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path:
     repository = Repository(str(entry.repo), settings.hf_token, callbacks)
-    if entry.file:
-        return download_gguf(repository, entry.file)
-    files = repository.files()
-    if file := choose_gguf(files, entry.quant):
-        return download_gguf(repository, file)
-    if not any(name.endswith(".safetensors") for name in files):
-        raise _no_model_error(repository.name, entry.quant, files)
+    gguf, files = _choose_files(repository, entry)
+    if gguf:
+        return download_gguf(repository, gguf)
     source = partial(download_safetensors, repository, files, _quant(entry))
     return _convert_once(source, entry, settings, callbacks)
 
