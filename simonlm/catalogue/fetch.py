@@ -81,6 +81,13 @@ def plan_download(entry: ModelEntry, settings: Settings) -> tuple[str | None, in
 
 def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
     """The entry's GGUF, if it needs neither a download nor a conversion."""
+    try:
+        return _find(entry, settings)
+    except (ModelError, OSError):  # A fetch reports a bad name or a forbidden folder.
+        return None
+
+
+def _find(entry: ModelEntry, settings: Settings) -> Path | None:
     if entry.path and not entry.path.is_dir():
         return entry.path if entry.path.exists() else None
     if entry.path:

@@ -10,7 +10,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.gguf_selection import choose_mmproj, converted_mmproj, is_model
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.progress import FetchCallbacks, Part
-from simonlm.errors import ModelError, SimonError
+from simonlm.errors import ModelError
 from simonlm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
         return entry.mmproj  # If it is missing, the first image's error says so.
     if entry.vision is False and not entry.mmproj:
         return None
-    if not (model := _model(entry, settings)):
+    if not (model := models.on_disk(entry, settings)):
         return None
     if _is_converted(model, settings):
         return converted_mmproj(model) if converted_mmproj(model).exists() else None
@@ -42,7 +42,7 @@ def has_vision(entry: ModelEntry, settings: Settings) -> bool | None:
         return True
     if entry.vision is False:
         return False
-    if not (model := _model(entry, settings)):
+    if not (model := models.on_disk(entry, settings)):
         return entry.vision
     if entry.path or _is_converted(model, settings):
         return False
@@ -65,7 +65,7 @@ def download_sizes(entry: ModelEntry, settings: Settings) -> dict[Part, int]:
     if not entry.repo:
         return sizes
     repository, gguf = Repository(entry.repo, settings.hf_token), None
-    if not _model(entry, settings):
+    if not models.on_disk(entry, settings):
         gguf, sizes["weights"] = models.plan_download(entry, settings)
         if not gguf:  # A conversion writes the mmproj itself.
             return sizes
@@ -78,11 +78,11 @@ def download_sizes(entry: ModelEntry, settings: Settings) -> dict[Part, int]:
     return sizes
 
 
-def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> Path | None:
-    """Download the mmproj of a repository's model that is on disk. None if it has none."""
+def fetch(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> None:
+    """Download the mmproj of a repository's model that is on disk, if it has one."""
     repository = Repository(str(entry.repo), settings.hf_token, callbacks)
-    name = str(entry.mmproj or _look_up(entry, settings))
-    return models.download_gguf(repository, name) if name else None
+    if name := entry.mmproj or _look_up(entry, settings):
+        models.download_gguf(repository, str(name))
 
 
 def look_up_quietly(entry: ModelEntry, settings: Settings) -> None:
@@ -96,7 +96,7 @@ def look_up_quietly(entry: ModelEntry, settings: Settings) -> None:
 
 def unshared(entry: ModelEntry, settings: Settings) -> Path | None:
     """The mmproj that we have fetched for the model, unless another of its GGUFs uses it too."""
-    model, path = _model(entry, settings), on_disk(entry, settings)
+    model, path = models.on_disk(entry, settings), on_disk(entry, settings)
     if not (model and path) or path == entry.mmproj:
         return None
     if _is_converted(model, settings):
@@ -106,7 +106,7 @@ def unshared(entry: ModelEntry, settings: Settings) -> Path | None:
 
 
 def _look_up(entry: ModelEntry, settings: Settings) -> str:
-    if not (model := _model(entry, settings)):
+    if not (model := models.on_disk(entry, settings)):
         return ""
     name = choose_mmproj(Repository(str(entry.repo), settings.hf_token).files(), model.name) or ""
     with suppress(OSError):  # Without the note, the listing is only read again.
@@ -127,13 +127,6 @@ def _noted(model: Path, settings: Settings) -> str | None:
 
 def _note(model: Path, settings: Settings) -> Path:
     return settings.cache_dir / "mmproj-names" / models.digest(str(model))
-
-
-def _model(entry: ModelEntry, settings: Settings) -> Path | None:
-    try:
-        return models.on_disk(entry, settings)
-    except (SimonError, OSError):
-        return None
 
 
 def _is_converted(model: Path, settings: Settings) -> bool:

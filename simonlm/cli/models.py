@@ -21,9 +21,10 @@ from simonlm.cli.terminal import print_table, printable, require_yes
 from simonlm.engine import machine
 from simonlm.engine.memory_plan import INITIAL_CELLS, RESERVE_BYTES
 from simonlm.errors import ModelError, SimonError
+from simonlm.service.model_status import MISSING_FILE, state_at_rest
 from simonlm.settings import Settings
+from simonlm.worker.children import describe_model
 from simonlm.worker.inspection import dedicated_gpus
-from simonlm.worker.worker import describe_model
 
 KV_SHARE = 0.15
 """A search can't read a GGUF's header, so it allows this share of the weights for a KV cache."""
@@ -45,11 +46,10 @@ def show_all(settings: Settings, with_hidden: bool, as_json: bool) -> None:
     paths |= {name: path for name, path in stored.items() if path not in paths.values()}
     rows = []
     for name, path in paths.items():
-        entry = catalogue.models.get(name, ModelEntry())
+        entry = catalogue.models.get(name, ModelEntry(path=path))
         if entry.hidden and not with_hidden:
             continue
-        state = "remote" if entry.url else "not_downloaded"
-        row = {"name": name, "state": "on_disk" if path else state, "aliases": entry.aliases}
+        row = {"name": name, "state": state_at_rest(entry, settings), "aliases": entry.aliases}
         rows.append({**row, "bytes": path and fetch.size_of(path), "path": path and str(path)})
     print_table(rows, ["name", "state", "bytes", "aliases"], as_json)
 
@@ -65,12 +65,14 @@ def show(settings: Settings, as_json: bool) -> None:
         "fallbacks": fallbacks,
         "source": str(entry.url or entry.path or f"huggingface.co/{in_repo}"),
         "downloaded_by": record and record.owner,
-        "state": "remote" if entry.url else "not_downloaded",
+        "state": state_at_rest(entry, settings),
         "context_length": entry.n_ctx,
         "system": entry.system,
         "lora": [str(adapter.path) for adapter in entry.lora],
     }
-    if path := fetch.on_disk(entry, settings):
+    if facts["state"] == "failed":
+        facts["problem"] = MISSING_FILE
+    elif path := fetch.on_disk(entry, settings):
         facts |= _facts_on_disk(path, entry, settings)
     if as_json:
         typer.echo(json.dumps(facts))
@@ -130,7 +132,6 @@ def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[st
     info = description.info
     n_ctx = entry.n_ctx_under(settings) or info.default_n_ctx(settings.kv_tokens)
     return {
-        "state": "on_disk",
         "path": str(path),
         "size_bytes": info.weight_bytes,
         "parameters": info.parameters,

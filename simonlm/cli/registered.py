@@ -19,8 +19,9 @@ from simonlm.cli.terminal import confirm, print_table, printable
 from simonlm.errors import CantFetch, ConfigError, ModelError, SimonError
 from simonlm.settings import Settings
 from simonlm.userfiles import exists, is_same_file
-from simonlm.worker.fetch_process import fetch_and_inspect
-from simonlm.worker.worker import describe_model
+from simonlm.worker.children import describe_model
+from simonlm.worker.fetch_process import fetch_weights
+from simonlm.worker.inspection import inspect
 
 VALID_NAME = re.compile(r"\w[\w.:/@+-]{0,199}")
 
@@ -60,7 +61,7 @@ def offer_draft(name: str, settings: Settings) -> None:
     benefit = printable(f"{name} writes faster with the small model {draft} as its draft")
     answer = confirm(lambda: f"{benefit}. Pull that too?")
     if answer:
-        fetch_and_inspect(catalogue.models[draft], settings, lambda _: None)
+        _fetch_first((draft,), catalogue, settings)
     elif answer is None:
         typer.echo(f"note: {benefit}; `simonlm pull {printable(draft)}` gets it", err=True)
 
@@ -112,7 +113,7 @@ def _fetch_first(
     for name in names:
         entry = catalogue.models[name]
         try:
-            return name, entry, fetch_and_inspect(entry, settings, lambda _: None).path
+            return name, entry, inspect(fetch_weights(entry, settings), entry, settings).path
         except CantFetch as error:
             if name == names[-1]:
                 raise

@@ -22,12 +22,13 @@ from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
 from simonlm.events import Events
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
+from simonlm.service.downloads import Downloads
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.target import Generate, Target
 from simonlm.settings import Settings
+from simonlm.worker.children import inspect_model
 from simonlm.worker.in_process import InProcessModel
 from simonlm.worker.messages import FINAL_OUTPUTS, FetchedModel, JobOutput, LoadRequest, Request
-from simonlm.worker.worker import fetch_mmproj, fetch_model
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class ZeroGpuTarget(Target):
     ) -> None:
         super().__init__(name, entry, settings)
         self._gpu_lock = gpu_lock
+        self._downloads = Downloads(name, entry, settings, lambda: None)
         self._fetched: FetchedModel | None = None
         self._jobs = 0
 
@@ -84,10 +86,11 @@ class ZeroGpuTarget(Target):
     ) -> None:
         """Only fetch the model. A download inside a GPU call would spend a visitor's quota."""
         if not self._fetched:
-            self._fetched = await fetch_model(self.entry, self._settings, lambda _: None)
+            path = await self._downloads.fetch("weights")
+            self._fetched = await inspect_model(path, self.entry, self._settings)
             if self.supports(Capability.VISION) and not self._fetched.mmproj:
                 with suppress(SimonError):  # Without its mmproj the model still answers text.
-                    await fetch_mmproj(self.entry, self._settings, lambda _: None)
+                    await self._downloads.fetch("mmproj")
 
     def _acquire(self, *_: object) -> nullcontext[Generate]:
         return nullcontext(self._generate)

@@ -3,17 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import aclosing
 from pathlib import Path
 
 from cachetools import LRUCache, TTLCache
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.llama.header import file_stamps
+from simonlm.engine.llama.header import file_stamps, read_model_info
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.errors import SimonError
 from simonlm.settings import Settings
+from simonlm.worker.children import Inspector, describe_model
 from simonlm.worker.messages import Description
-from simonlm.worker.worker import describe_model, read_headers
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +68,12 @@ class Descriptions:
             await asyncio.wait([self._reading])
 
     async def _read(self, paths: dict[object, Path]) -> None:
-        headers = await read_headers(list(paths.values()), self._settings)
-        for key, header in zip(paths, headers, strict=True):
-            if header:
-                self._headers[key] = header
-            else:
-                self._failed[key] = True
+        async with aclosing(Inspector(self._settings)) as inspector:
+            for key, path in paths.items():
+                try:
+                    self._headers[key] = await inspector.call(read_model_info, path)
+                except SimonError:
+                    self._failed[key] = True
 
 
 def _key(path: Path) -> object:

@@ -9,17 +9,18 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import CantFetch, LoadCancelled, ModelError, NotReady, SimonError, Unavailable
-from simonlm.service.model_status import path_on_disk
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
-from simonlm.worker.worker import ThreadShareSender, fetch_mmproj, fetch_model
+from simonlm.worker.children import ThreadShareSender, fetch_part
 
 POLL_SECONDS = 0.25
 MAX_SIZE_SECONDS = 10
@@ -57,7 +58,7 @@ class Downloads:
         self.progress: dict[Part, Progress] = {}
         self.failures: dict[Part, Failure] = {}
         self._settings, self._on_change = settings, on_change
-        self._tasks: dict[Part, asyncio.Task[Any]] = {}
+        self._tasks: dict[Part, asyncio.Task[Path]] = {}
         self._sizes: dict[Part, int] = {}
         self._measuring: asyncio.Task[dict[Part, int]] | None = None
 
@@ -65,7 +66,7 @@ class Downloads:
     def needs(self) -> dict[Part, int | None]:
         """The parts that the Hub has yet to supply, with their bytes if those were measured."""
         parts: list[Part] = []
-        if self.entry.repo and not path_on_disk(self.entry, self._settings):
+        if self.entry.repo and not on_disk(self.entry, self._settings):
             parts.append("weights")
         if mmproj.may_need_download(self.entry, self._settings):
             parts.append("mmproj")
@@ -95,12 +96,17 @@ class Downloads:
             raise Unavailable(f"the Hub gave no size in {MAX_SIZE_SECONDS} s; check the network")
         self._sizes = measuring.result()
 
-    def start(self, part: Part) -> "asyncio.Task[Any]":
-        """The task's result is a `FetchedModel` for the weights, and a path for the mmproj."""
+    def start(self, part: Part) -> "asyncio.Task[Path]":
+        """The task's result is the model's GGUF."""
         if part not in self._tasks or self._tasks[part].done():
             self.failures.pop(part, None)
             self._tasks[part] = background(asyncio.create_task(self._download(part)))
         return self._tasks[part]
+
+    async def fetch(self, part: Part) -> Path:
+        download = self.start(part)
+        await asyncio.wait([download])  # Unlike `await download`, this never cancels it.
+        return download.result()
 
     async def follow(
         self, part: Part, until: "asyncio.Task[Any] | None" = None
@@ -142,18 +148,17 @@ class Downloads:
 
     @property
     def stamps(self) -> tuple[object, ...]:
-        path = path_on_disk(self.entry, self._settings)
+        path = on_disk(self.entry, self._settings)
         return file_stamps(path) if path else ()
 
-    async def _download(self, part: Part) -> object:
+    async def _download(self, part: Part) -> Path:
         def report(progress: Progress) -> None:
             self.progress[part] = progress
             self._on_change()
 
         try:
-            if part == "mmproj":
-                return await fetch_mmproj(self.entry, self._settings, report)
-            return await fetch_model(self.entry, self._settings, report, self.thread_share)
+            shares = self.thread_share if part == "weights" else None
+            return await fetch_part(part, self.entry, self._settings, report, shares)
         except SimonError as error:
             no_mmproj = Failure(CantFetch(f"{self.name} has no mmproj to see with: {error}"), ())
             self.failures[part] = no_mmproj if part == "mmproj" else self.as_failure(error)

@@ -1,41 +1,70 @@
-"""The state of one local model, which pool.py changes."""
+"""One local model: the states of its life, the steps between them, and the requests that use it.
+
+pool.py decides when a model may load and when it must unload.
+"""
 
 import asyncio
 import math
 import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.llama.header import file_stamps
-from simonlm.errors import CantFetch, SimonError
-from simonlm.service.downloads import Downloads, Failure
+from simonlm.catalogue.fetch import on_disk
+from simonlm.catalogue.progress import Progress
+from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError
+from simonlm.service.downloads import Downloads, Failure, background
 from simonlm.service.memory_budget import Reservation
-from simonlm.service.model_status import ModelState, path_on_disk
+from simonlm.service.model_status import MISSING_FILE, ModelState, is_missing, state_at_rest
 from simonlm.service.target import Backoff
 from simonlm.settings import Settings
-from simonlm.worker.ipc import ChildProcess
+from simonlm.worker.children import Inspector, ThreadShareSender, inspect_model
 from simonlm.worker.loaded_files import LoadedFiles
-from simonlm.worker.messages import FetchedModel
-from simonlm.worker.worker import ThreadShareSender, Worker
+from simonlm.worker.messages import FetchedModel, LoadRequest
+from simonlm.worker.worker import Worker
+
+MIN_HEALTHY_SECONDS = 300
+"""A process that ran this long before it died is not in a crash loop, so its backoff is reset."""
 
 
-class Stage(Enum):
-    """The steps of a load, in order. Its success, failure or cancellation leads back to `IDLE`."""
-
-    IDLE = auto()
+class State(Enum):
+    UNLOADED = auto()
+    """A load that fails or is cancelled ends here too, from whichever state it had reached."""
     INSPECTING = auto()
     FETCHING = auto()
-    """The GGUF is missing or can't be read, so `Downloads` fetches it or says why it can't."""
+    """The GGUF is missing or can't be read, so the load waits for `Downloads`."""
     WAITING_FOR_MEMORY = auto()
     STARTING = auto()
+    LOADED = auto()
+    DRAINING = auto()
+    """Another model needs the memory. Replies finish, and new requests wait for another load."""
+
+
+TRANSITIONS = {
+    State.UNLOADED: {State.INSPECTING},
+    State.INSPECTING: {State.FETCHING, State.WAITING_FOR_MEMORY, State.UNLOADED},
+    State.FETCHING: {State.INSPECTING, State.UNLOADED},
+    State.WAITING_FOR_MEMORY: {State.STARTING, State.INSPECTING, State.UNLOADED},
+    State.STARTING: {State.LOADED, State.UNLOADED},
+    State.LOADED: {State.DRAINING, State.WAITING_FOR_MEMORY, State.UNLOADED},
+    State.DRAINING: {State.LOADED, State.WAITING_FOR_MEMORY, State.UNLOADED},
+}
 
 
 @dataclass(eq=False)
 class LocalModel:
     downloads: Downloads
-    stage: Stage = Stage.IDLE
+    settings: Settings
+    on_change: Callable[[], None]
+    """Called when the state changes, and when a request begins or ends."""
+    state: State = State.UNLOADED
+    worker: Worker | None = None
+    """The model has a worker in the states `LOADED` and `DRAINING`, and in no other."""
+    loading: asyncio.Task[Worker | None] | None = None
+    """The last task that set out to take the model to `LOADED`."""
     fetched: FetchedModel | None = None
     files: LoadedFiles | None = None
     """The files of the last load, even if it failed."""
@@ -45,19 +74,11 @@ class LocalModel:
     """The bytes of VRAM that the model could use if no other model were loaded."""
     n_ctx: int | None = None
     """The context length of the model's last load."""
-    worker: Worker | None = None
-    loading: asyncio.Task[Worker | None] | None = None
-    """The task that fetches the model, waits for memory and starts the worker."""
-    inspector: ChildProcess | None = None
-    """The process that has inspected the GGUF, until it is given the model to load."""
     thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
     """Tells the process that is loading the model what share of the cores to use."""
-    load_failure: Failure | None = None
     queued: set[object] = field(default_factory=set)
     admitted: set[object] = field(default_factory=set)
     """The requests that may use the worker now. Those that wait for a load are in `queued`."""
-    draining: bool = False
-    """Whether new requests are held back, so that the model can unload when its replies end."""
     stop_reason: str = ""
     """If set, the model unloads as soon as it is idle, and the log gives this reason."""
     keep_alive: float | None = None
@@ -65,7 +86,129 @@ class LocalModel:
     last_used: float = 0.0
     loads: int = 0
     restarts: int = 0
-    restart_backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
+    _has_died: bool = False
+    _load_failure: Failure | None = None
+    _backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
+
+    def enter(self, state: State) -> None:
+        if state is not self.state:
+            assert state in TRANSITIONS[self.state], f"{self.state} can't lead to {state}"
+            self.state = state
+            self.on_change()
+
+    def begin_load(
+        self, load: Coroutine[None, None, Worker | None]
+    ) -> "asyncio.Task[Worker | None]":
+        def on_end(_: object) -> None:
+            if not self.loaded:
+                self.enter(State.UNLOADED)
+
+        self._load_failure = None
+        self.downloads.failures.pop("weights", None)
+        self.loading = background(asyncio.create_task(load))
+        self.loading.add_done_callback(on_end)  # This runs even if the task never starts.
+        return self.loading
+
+    async def inspect(self, inspector: Inspector) -> FetchedModel:
+        """Read the GGUF's header. Fetch the GGUF if it is missing, or if the Hub may repair it."""
+        if path := on_disk(self.entry, self.settings):
+            try:
+                return await inspector.inspect(path, self.entry)
+            except ModelError as error:
+                if isinstance(error, CantFetch) or not self.entry.repo:
+                    raise
+            await inspector.aclose()
+        self.enter(State.FETCHING)
+        path = await self.downloads.fetch("weights")
+        self.enter(State.INSPECTING)
+        return await inspector.inspect(path, self.entry)
+
+    async def start(self, load: LoadRequest, inspector: Inspector) -> None:
+        self.files = LoadedFiles(load)
+        self.enter(State.STARTING)
+        try:
+            child, config = await inspector.load(load, self.thread_share)
+        except SimonError as error:
+            self._backoff.record_failure(str(error))
+            raise
+        worker, loaded_at = Worker(load, self.files, child, config), time.monotonic()
+
+        def on_idle_or_death() -> None:
+            if worker.died_at:
+                if worker.died_at > loaded_at + MIN_HEALTHY_SECONDS:
+                    self._backoff.reset()
+                self._backoff.record_failure("its engine keeps dying; the server's log says how")
+            if self.worker is worker and not worker.alive:
+                self._has_died = True
+                self.release_worker()
+            self.mark_used()
+
+        worker.on_idle = on_idle_or_death
+        self.worker, self.n_ctx, self.last_used = worker, config.n_ctx, loaded_at
+        self.loads += 1
+        if self._has_died:
+            self.restarts, self._has_died = self.restarts + 1, False
+        self.enter(State.LOADED)
+
+    def release_worker(self) -> Worker:
+        """Give up the worker. A request that came while the model drained has a load waiting."""
+        worker, self.worker = self.worker, None
+        assert worker
+        has_load = self.loading and not self.loading.done()
+        self.enter(State.WAITING_FOR_MEMORY if has_load else State.UNLOADED)
+        return worker
+
+    def record_failure(self, error: SimonError) -> SimonError:
+        """Keep the error of a load, and return it as clients see it."""
+        self.fetched = None
+        if self.state is State.FETCHING:  # `Downloads` keeps its own failures.
+            return error
+        self._load_failure = self.downloads.as_failure(error)
+        return self._load_failure.error
+
+    async def pull(self) -> AsyncGenerator[Progress, None]:
+        """Download the weights, and check that they can be read and can fit, without a load."""
+        download = self.downloads.start("weights")
+        async for progress in self.downloads.follow("weights"):
+            yield progress
+        try:
+            await inspect_model(download.result(), self.entry, self.settings)
+        except SimonError as error:
+            self._load_failure = self.downloads.as_failure(error)
+            raise self._load_failure.error from None
+
+    async def cancel(self) -> None:
+        """Cancel any download or load. A model that is loaded stays so."""
+        tasks = self.downloads.cancel()
+        if self.loading and (self.stop_reason or not self.loaded) and self.loading.cancel():
+            tasks.append(self.loading)
+        if tasks:
+            await asyncio.wait(tasks)
+
+    def allow_retry(self) -> None:
+        """No earlier failure will delay the next download or load."""
+        self._load_failure = None
+        self.downloads.failures.clear()
+        self._backoff.reset()
+
+    def mark_used(self) -> None:
+        self.last_used = time.monotonic()
+        self.on_change()
+
+    def refuse_if_full_or_failing(self) -> None:
+        if self.worker and self.state is State.LOADED:
+            waiting = max(len(self.admitted), self.worker.jobs) - self.worker.config.parallel
+        else:
+            waiting = len(self.queued) - 1  # The request that started the load is not counted.
+        if waiting >= (limit := self.settings.max_waiting):
+            raise Overloaded(f"{limit} requests wait for {self.name}; try again in a moment")
+        # A client that retries after `NotReady` must see the failure, and not restart the fetch.
+        if failure := self.recent_fetch_failure(1.5 * NotReady.retry_after):
+            raise type(failure)(str(failure))
+        if not self.loaded and (seconds := math.ceil(self._backoff.seconds_left)):
+            error = ModelError(f"{self.name} rests for {seconds} s: {self._backoff.reason}")
+            error.retry_after = seconds
+            raise error
 
     @property
     def name(self) -> str:
@@ -76,39 +219,39 @@ class LocalModel:
         return self.downloads.entry
 
     @property
-    def state(self) -> ModelState:
+    def loaded(self) -> bool:
+        return self.state in (State.LOADED, State.DRAINING)
+
+    @property
+    def reported_state(self) -> ModelState:
+        """The state that clients see, which also tells of a download that no load waits for."""
         if self.loaded:
             return "loaded"
         if self.downloads.running == "weights":
             return progress.stage if (progress := self.downloads.running_progress) else "loading"
-        if self.stage is not Stage.IDLE:
+        if self.state is not State.UNLOADED:
             return "loading"
-        if self.problem:
-            return "failed"
-        return "on_disk" if self.downloads.stamps else "not_downloaded"
+        return "failed" if self.failure else state_at_rest(self.entry, self.settings)
 
     @property
     def failure(self) -> Failure | None:
         """Why the last download or load failed, unless the GGUF has come or changed since."""
-        failures = filter(None, (self.downloads.failures.get("weights"), self.load_failure))
+        failures = filter(None, (self.downloads.failures.get("weights"), self._load_failure))
         return next((each for each in failures if each.stamps == self.downloads.stamps), None)
+
+    def recent_fetch_failure(self, seconds: float) -> SimonError | None:
+        if not (failure := self.failure) or not failure.is_within(seconds):
+            return None
+        return failure.error if isinstance(failure.error, CantFetch) else None
 
     @property
     def problem(self) -> str:
         if failure := self.failure:
             return str(failure.error)
-        if not self.loaded and (path := self.entry.path) and not file_stamps(path):
-            return f"{self.name} is unavailable: its file is missing; restore it or correct `path`"
-        return ""
-
-    @property
-    def mmproj_problem(self) -> str:
+        if not self.loaded and is_missing(self.entry):
+            return f"{self.name} is unavailable: {MISSING_FILE}"
         failure = self.downloads.failures.get("mmproj")
         return str(failure.error) if failure and "mmproj" in self.downloads.needs else ""
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.worker and self.worker.alive)
 
     @property
     def busy(self) -> bool:
@@ -118,7 +261,7 @@ class LocalModel:
     def preparing(self) -> bool:
         """Whether the model is being converted or loaded, both of which use CPU cores."""
         stages = [progress.stage for progress in self.downloads.progress.values()]
-        return self.stage is Stage.STARTING or "converting" in stages
+        return self.state is State.STARTING or "converting" in stages
 
     @property
     def reservation(self) -> Reservation:
@@ -128,7 +271,15 @@ class LocalModel:
         ram, vram = config.ram.at(tokens), config.vram.at(tokens)
         return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
 
-    def changed_files(self, settings: Settings) -> list[Path]:
+    @property
+    def mmproj_changed(self) -> bool:
+        """Whether an mmproj has come or gone since the model was inspected."""
+        if not self.fetched:
+            return False
+        return self.fetched.mmproj != mmproj.on_disk(self.entry, self.settings)
+
+    @property
+    def changed_files(self) -> list[Path]:
         """All of the model's files, if any has changed since they were loaded."""
         folder, fetched = self.entry.path, self.fetched
         # A folder may now hold another GGUF, or new safetensors to convert.
@@ -136,27 +287,24 @@ class LocalModel:
             fetched
             and folder
             and folder.is_dir()
-            and path_on_disk(self.entry, settings) != fetched.path
+            and on_disk(self.entry, self.settings) != fetched.path
         ):
             return list(folder.glob("*"))
         return self.files.paths if self.files and self.files.changed else []
 
-    def idle_seconds(self, settings: Settings) -> float:
+    @property
+    def idle_seconds(self) -> float:
         if self.keep_alive is not None:
             return self.keep_alive
-        return self.entry.idle_seconds_under(settings) or math.inf
+        return self.entry.idle_seconds_under(self.settings) or math.inf
 
-    def seconds_to_unload(self, settings: Settings) -> float | None:
+    @property
+    def seconds_to_unload(self) -> float | None:
         """None while the model is busy or not loaded, and if it never unloads."""
         if self.busy or not self.loaded:
             return None
         if self.stop_reason:
             return 0.0
-        if (seconds := self.idle_seconds(settings)) == math.inf:
+        if self.idle_seconds == math.inf:
             return None
-        return max(0.0, self.last_used + seconds - time.monotonic())
-
-    def recent_fetch_failure(self, seconds: float) -> SimonError | None:
-        if not (failure := self.failure) or not failure.is_within(seconds):
-            return None
-        return failure.error if isinstance(failure.error, CantFetch) else None
+        return max(0.0, self.last_used + self.idle_seconds - time.monotonic())

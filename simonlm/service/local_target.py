@@ -46,26 +46,26 @@ class LocalTarget(Target):
 
     @property
     def status(self) -> ModelStatus:
-        model, worker = self._model, self._model.worker if self._model.loaded else None
+        model, worker = self._model, self._model.worker
         n_ctx = model.n_ctx or self.entry.n_ctx_under(self._settings)
         caps = n_ctx and n_ctx - 1, self._max_tokens_cap
         return ModelStatus(
             self.name,
-            model.state,
+            model.reported_state,
             n_ctx,
             min(filter(None, caps), default=None),
             self.entry.aliases,
             needs=model.downloads.needs,
             progress=model.downloads.running_progress,
             progress_of=model.downloads.running or "weights",
-            problem=model.problem or model.mmproj_problem,
+            problem=model.problem,
             jobs=len(model.queued) + (worker.jobs if worker else 0),
             info=model.fetched.info if model.fetched else None,
-            idle_seconds=model.idle_seconds(self._settings),
+            idle_seconds=model.idle_seconds,
             parallel=worker.config.parallel if worker else None,
             on_gpu=worker.config.on_gpu if worker else None,
             memory_bytes=worker.memory_bytes if worker else None,
-            seconds_to_unload=model.seconds_to_unload(self._settings),
+            seconds_to_unload=model.seconds_to_unload,
         )
 
     async def load(

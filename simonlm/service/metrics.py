@@ -81,7 +81,7 @@ class Metrics:
             CounterMetricFamily("simonlm_restarts", HELP["restarts"], labels=["model"]),
         ]
         for model in self._models:
-            beat = model.worker.heartbeat if model.worker and model.loaded else Heartbeat()
+            beat = model.worker.heartbeat if model.worker else Heartbeat()
             waiting = len(model.queued) + beat.waiting
             values = model.loaded, waiting, beat.kv_used, beat.kv_cells, model.loads, model.restarts
             for family, value in zip(families, values, strict=True):

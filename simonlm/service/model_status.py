@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from simonlm.capabilities import Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
+from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.errors import SimonError
 from simonlm.settings import Settings
 
 ModelState = Literal[
@@ -24,6 +23,7 @@ ModelState = Literal[
     "remote",
     "unreachable",
 ]
+MISSING_FILE = "its file is missing; restore it or correct `path`"
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,14 @@ class ModelStatus:
     """A router's branches."""
 
 
-def path_on_disk(entry: ModelEntry, settings: Settings) -> Path | None:
-    try:
-        return on_disk(entry, settings)
-    except (SimonError, OSError):
-        return None
+def is_missing(entry: ModelEntry) -> bool:
+    return bool(entry.path and not file_stamps(entry.path))
+
+
+def state_at_rest(entry: ModelEntry, settings: Settings) -> ModelState:
+    """The state that the entry and the disk show, before anything has been tried."""
+    if entry.url:
+        return "remote"
+    if is_missing(entry):
+        return "failed"
+    return "on_disk" if on_disk(entry, settings) else "not_downloaded"

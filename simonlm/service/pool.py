@@ -1,4 +1,4 @@
-"""The pool of local models, which waits for memory, loads, leases and unloads them.
+"""The pool of local models, which decides when each loads and unloads.
 
 A model loads on first use, once, however many requests ask for it. If its process dies, the next
 request loads it again. Loads run one at a time, oldest first. A load that needs memory unloads idle
@@ -7,36 +7,24 @@ models first. Next it drains a busy one: that model finishes its replies, but ta
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
-from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import on_disk
 from simonlm.engine.memory_plan import projector_bytes
-from simonlm.errors import (
-    LoadCancelled,
-    ModelError,
-    NotReady,
-    Overloaded,
-    SimonError,
-    Unavailable,
-)
-from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience, background
-from simonlm.service.local_model import LocalModel, Stage
+from simonlm.errors import LoadCancelled, SimonError, Unavailable
+from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience
+from simonlm.service.local_model import LocalModel, State
 from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unreserved_ram
-from simonlm.service.model_status import path_on_disk
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
-from simonlm.worker.loaded_files import LoadedFiles, wait_until_still
+from simonlm.worker.children import Inspector
+from simonlm.worker.loaded_files import wait_until_still
 from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
-from simonlm.worker.worker import Worker, inspect_model
+from simonlm.worker.worker import Worker
 
 log = logging.getLogger(__name__)
-
-MIN_HEALTHY_SECONDS = 300
-"""A process that ran this long before it died is not in a crash loop, so its backoff is reset."""
 
 
 class ModelPool:
@@ -60,13 +48,12 @@ class ModelPool:
         previous = dict(self.models)
         self.models.clear()
         for name, entry in entries.items():
-            model = LocalModel(Downloads(name, entry, self._settings, self._divide_cores))
-            if old := previous.get(name):
-                model.loads, model.restarts = old.loads, old.restarts
-                if old.entry.loads_like(entry):
-                    model = previous.pop(name)
-                    model.downloads.entry = entry
-            self.models[name] = model
+            if name in previous and previous[name].entry.loads_like(entry):
+                self.models[name] = previous.pop(name)
+                self.models[name].downloads.entry = entry
+            else:
+                downloads = Downloads(name, entry, self._settings, self._divide_cores)
+                self._add(downloads, previous.get(name))
         for model in previous.values():
             model.downloads.cancel()
             self._retire(model, "since its entry has changed or gone")
@@ -79,8 +66,7 @@ class ModelPool:
 
     def load_again_if_mmproj_changed(self, name: str) -> None:
         """A new process plans its memory with the mmproj. The old one finishes its replies."""
-        model = self.models.get(name)
-        if model and model.fetched and not self._has_current_mmproj(model.entry, model.fetched):
+        if (model := self.models.get(name)) and model.mmproj_changed:
             self._replace(model, "to load it with its mmproj")
 
     @asynccontextmanager
@@ -97,12 +83,11 @@ class ModelPool:
         """
         while True:
             model = self.model(name)
-            if changed := model.changed_files(self._settings):
+            if changed := model.changed_files:
                 model = self._replace(model, "since one of its files has changed")
                 model.changing = changed
             model.stop_reason, ticket = "", object()
-            self._refuse_if_full(model)
-            self._refuse_if_failing(model)
+            model.refuse_if_full_or_failing()
             try:
                 # If the model's entry changes during the wait, the request follows the new one.
                 if worker := await self._wait_for_worker(model, ticket, on_download, patience):
@@ -112,28 +97,19 @@ class ModelPool:
             finally:
                 model.queued.discard(ticket)
                 model.admitted.discard(ticket)
-                self._mark_used(model)
+                model.mark_used()
 
     def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
         """Fetch the model in the background, and load it if a request is waiting by then."""
-        if not model.loading or model.loading.done():
-            model.loading = background(asyncio.create_task(self._load(model)))
-        return model.loading
-
-    async def cancel(self, name: str) -> None:
-        """Cancel any download or load. A model that is loaded stays so."""
-        model = self.models[name]
-        tasks = model.downloads.cancel()
-        if model.loading and (model.stop_reason or not model.loaded) and model.loading.cancel():
-            tasks.append(model.loading)
-        if tasks:
-            await asyncio.wait(tasks)
+        if model.loading and not model.loading.done():
+            return model.loading
+        return model.begin_load(self._load(model))
 
     async def unload(self, name: str) -> None:
         """Cancel any download or load. A busy model is unloaded later, when its replies end."""
         model = self.models[name]
         model.stop_reason = "as asked"
-        await self.cancel(name)
+        await model.cancel()
         if model.loaded and not model.busy:
             await self._unload(model, "as asked")
 
@@ -145,9 +121,15 @@ class ModelPool:
         closing = [model.worker.close(reason) for model in self._all() if model.worker]
         await asyncio.gather(*tasks, *closing, *self._exiting, return_exceptions=True)
 
+    def _add(self, downloads: Downloads, old: LocalModel | None) -> LocalModel:
+        new = self.models[downloads.name] = LocalModel(downloads, self._settings, self._on_change)
+        if old:
+            new.loads, new.restarts = old.loads, old.restarts
+        return new
+
     def _replace(self, old: LocalModel, why: str) -> LocalModel:
-        new = self.models[old.name] = LocalModel(old.downloads)
-        new.loads, new.restarts, new.keep_alive = old.loads, old.restarts, old.keep_alive
+        new = self._add(old.downloads, old)
+        new.keep_alive = old.keep_alive
         self._retire(old, why)
         self._usage_changed.set()
         return new
@@ -158,32 +140,11 @@ class ModelPool:
             model.loading.cancel()
         self._retired.append(model)
 
-    def _has_current_mmproj(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
-        return fetched.mmproj == mmproj.on_disk(entry, self._settings)
-
-    def _refuse_if_full(self, model: LocalModel) -> None:
-        if model.worker and model.loaded and not model.draining:
-            waiting = max(len(model.admitted), model.worker.jobs) - model.worker.config.parallel
-        else:
-            waiting = len(model.queued) - 1  # The request that started the load is not counted.
-        if waiting >= (limit := self._settings.max_waiting):
-            raise Overloaded(f"{limit} requests wait for {model.name}; try again in a moment")
-
-    def _refuse_if_failing(self, model: LocalModel) -> None:
-        # A client that retries after `NotReady` must see the failure, and not restart the fetch.
-        if failure := model.recent_fetch_failure(1.5 * NotReady.retry_after):
-            raise type(failure)(str(failure))
-        backoff = model.restart_backoff
-        if not model.loaded and (seconds := math.ceil(backoff.seconds_left)):
-            error = ModelError(f"{model.name} rests for {seconds} s: {backoff.reason}")
-            error.retry_after = seconds
-            raise error
-
     async def _wait_for_worker(
         self, model: LocalModel, ticket: object, on_download: OnDownload, patience: Patience
     ) -> Worker | None:
         """Returns None if the catalogue has replaced or dropped the model meanwhile."""
-        worker = model.worker if model.loaded and not model.draining else None
+        worker = model.worker if model.state is State.LOADED else None
         while not (worker or self._close_reason):
             model.queued.add(ticket)
             loading = self.start_loading(model)
@@ -197,63 +158,41 @@ class ModelPool:
             worker = loading.result()
         if self._close_reason:
             raise self._close_reason
-        assert worker
         model.admitted.add(ticket)
-        self._mark_used(model)
+        model.mark_used()
         return worker
 
     async def _load(self, model: LocalModel) -> Worker | None:
         """Returns None if every waiting request has left before the model could load."""
-        model.stage, model.load_failure = Stage.INSPECTING, None
-        model.downloads.failures.pop("weights", None)
         try:
-            await wait_until_still(model.changing)
-            model.changing = []
-            while True:
-                fetched = await self._inspect(model)
-                model.stage = Stage.WAITING_FOR_MEMORY
-                async with self._load_lock:
-                    if not model.loaded and await self._wait_for_memory(model, fetched):
-                        if fetched.outdated:  # The file was replaced while this load waited.
-                            continue
-                        await self._start_worker(model, fetched)
-                    # Mark the model busy before releasing the lock, or the next load may unload it.
-                    model.admitted |= model.queued
-                    model.queued.clear()
-                    return model.worker if model.loaded else None
+            async with aclosing(Inspector(self._settings)) as inspector:
+                while True:
+                    fetched = await self._inspect(model, inspector)
+                    async with self._load_lock:
+                        if not model.loaded and await self._wait_for_memory(model, fetched):
+                            if fetched.outdated:  # The file was replaced while this load waited.
+                                continue
+                            await self._start(model, fetched, inspector)
+                        # Mark the model busy under the lock, or the next load may unload it.
+                        model.admitted |= model.queued
+                        model.queued.clear()
+                        return model.worker
         except SimonError as error:
-            model.fetched = None
-            if model.stage is Stage.FETCHING:  # `Downloads` has recorded the failure.
-                raise
-            model.load_failure = model.downloads.as_failure(error)
-            raise model.load_failure.error from None
-        finally:
-            try:
-                await _close_inspector(model)
-            finally:
-                model.stage = Stage.IDLE
-                self._divide_cores()
+            raise model.record_failure(error) from None
 
-    async def _inspect(self, model: LocalModel) -> FetchedModel:
-        if model.fetched and (model.loaded or self._is_current(model.entry, model.fetched)):
+    async def _inspect(self, model: LocalModel, inspector: Inspector) -> FetchedModel:
+        if model.fetched and model.loaded:  # The model is draining, and may yet stay.
             return model.fetched
-        model.stage = Stage.INSPECTING
-        await _close_inspector(model)
-        await self._wait_for_exits()
-        path = path_on_disk(model.entry, self._settings)
-        if path and (inspected := await inspect_model(path, model.entry, self._settings)):
-            model.inspector, fetched = inspected
-        else:
-            model.stage, download = Stage.FETCHING, model.downloads.start("weights")
-            await asyncio.wait([download])  # Unlike `await download`, this never cancels it.
-            fetched = download.result()
-        reserved = reserved_vram(self._reservations())
-        model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
-        model.fetched = fetched
-        return fetched
-
-    def _is_current(self, entry: ModelEntry, fetched: FetchedModel) -> bool:
-        return not fetched.outdated and self._has_current_mmproj(entry, fetched)
+        model.enter(State.INSPECTING)
+        await wait_until_still(model.changing)
+        model.changing = []
+        if not model.fetched or model.fetched.outdated or model.mmproj_changed:
+            await self._wait_for_exits()
+            fetched = model.fetched = await model.inspect(inspector)
+            reserved = reserved_vram(self._reservations())
+            model.max_vram = min(fetched.total_vram, fetched.free_vram + reserved)
+        model.enter(State.WAITING_FOR_MEMORY)
+        return model.fetched
 
     async def _wait_for_memory(self, model: LocalModel, fetched: FetchedModel) -> bool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
@@ -271,15 +210,15 @@ class ModelPool:
                     victims = self._loaded()
                 victim = min(victims, key=_eviction_order)
                 if victim.busy:
-                    victim.draining = True
+                    victim.enter(State.DRAINING)
                     self._usage_changed.clear()
                     await self._usage_changed.wait()
                 else:
                     await self._unload(victim, f"to free memory for {model.name}")
             return False
         finally:
-            for other in self._all():
-                other.draining = False
+            for other in self._loaded():
+                other.enter(State.LOADED)
 
     def _too_many_with(self, model: LocalModel) -> list[LocalModel]:
         """The loaded models that count towards `max_loaded`, if it leaves no place for this one."""
@@ -288,45 +227,21 @@ class ModelPool:
         is_full = limit and len(counted) >= limit and model.name not in self.uncounted
         return counted if is_full else []
 
-    async def _start_worker(self, model: LocalModel, fetched: FetchedModel) -> None:
+    async def _start(self, model: LocalModel, fetched: FetchedModel, inspector: Inspector) -> None:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))
         draft = self.models.get(model.entry.draft)
-        draft_path = path_on_disk(draft.entry, self._settings) if draft else None
+        draft_path = on_disk(draft.entry, self._settings) if draft else None
         load = LoadRequest(
             model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj, draft_path
         )
-        model.files, model.stage = LoadedFiles(load), Stage.STARTING
-        self._divide_cores()
-        inspector, model.inspector = model.inspector, None
-        try:
-            worker = await Worker.start(load, model.files, model.thread_share, inspector)
-        except SimonError as error:
-            model.restart_backoff.record_failure(str(error))
-            raise
-        model.stage = Stage.IDLE
-        model.loads += 1
-        if model.worker:  # `_unload` clears `model.worker`, so this one must have died.
-            model.restarts += 1
-        model.worker, model.n_ctx, loaded_at = worker, worker.config.n_ctx, time.monotonic()
-
-        def on_idle_or_death() -> None:
-            if worker.died_at:
-                backoff = model.restart_backoff
-                if worker.died_at > loaded_at + MIN_HEALTHY_SECONDS:
-                    backoff.reset()
-                backoff.record_failure("its engine keeps dying; the server's log says how")
-            self._mark_used(model)
-
-        worker.on_idle = on_idle_or_death
-        self._mark_used(model)
+        await model.start(load, inspector)
         if not self._idle_unloader:
             self._idle_unloader = asyncio.create_task(self._unload_idle_models())
 
     async def _unload(self, model: LocalModel, why: str) -> None:
-        worker, model.worker, model.keep_alive = model.worker, None, None
-        assert worker
+        model.keep_alive = None
         reason = Unavailable(f"{model.name} has been unloaded; try again")
-        exiting = asyncio.create_task(worker.close(reason))
+        exiting = asyncio.create_task(model.release_worker().close(reason))
         self._exiting.add(exiting)
         exiting.add_done_callback(self._exiting.discard)
         await asyncio.shield(exiting)
@@ -339,14 +254,13 @@ class ModelPool:
 
     async def _unload_idle_models(self) -> None:
         while True:
-            self._retired = [m for m in self._retired if m.loaded or m.stage is not Stage.IDLE]
-            waits = [model.seconds_to_unload(self._settings) for model in self._loaded()]
+            self._retired = [model for model in self._retired if model.state is not State.UNLOADED]
+            waits = [model.seconds_to_unload for model in self._loaded()]
             if 0 in waits:
                 async with self._load_lock:
                     for model in self._loaded():
-                        if model.seconds_to_unload(self._settings) == 0:
-                            seconds = model.idle_seconds(self._settings)
-                            why = model.stop_reason or f"after {seconds:g} idle seconds"
+                        if model.seconds_to_unload == 0:
+                            why = model.stop_reason or f"after {model.idle_seconds:g} idle seconds"
                             await self._unload(model, why)
                 continue
             self._usage_changed.clear()
@@ -363,8 +277,7 @@ class ModelPool:
     def _reservations(self) -> list[Reservation]:
         return [model.reservation for model in self._loaded()]
 
-    def _mark_used(self, model: LocalModel) -> None:
-        model.last_used = time.monotonic()
+    def _on_change(self) -> None:
         self._usage_changed.set()
         self._divide_cores()
 
@@ -386,10 +299,5 @@ class ModelPool:
 
 def _eviction_order(model: LocalModel) -> tuple[bool, bool, float]:
     """Prefer an idle model, then one that is on its way out, then the least recently used."""
-    return model.busy, not (model.draining or model.stop_reason), model.last_used
-
-
-async def _close_inspector(model: LocalModel) -> None:
-    inspector, model.inspector = model.inspector, None
-    if inspector:
-        await inspector.close()
+    is_leaving = model.state is State.DRAINING or model.stop_reason
+    return model.busy, not is_leaving, model.last_used

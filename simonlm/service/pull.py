@@ -2,8 +2,8 @@
 
 from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.catalogue import LATEST
+from simonlm.catalogue.fetch import on_disk
 from simonlm.errors import BadRequest, ConfigError, UnknownModel
-from simonlm.service.model_status import path_on_disk
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 
@@ -13,9 +13,7 @@ MAX_NAME_CHARACTERS = 200
 async def download_and_load(pool: ModelPool, name: str) -> None:
     """Fetch all that the model needs, its mmproj included. Earlier failures delay nothing."""
     model = pool.model(name)
-    model.load_failure = None
-    model.downloads.failures.clear()
-    model.restart_backoff.reset()
+    model.allow_retry()
     for part in ("weights", "mmproj"):
         if part in model.downloads.needs:
             await model.downloads.wait(part, lambda: None)
@@ -40,7 +38,7 @@ def record_unlisted(name: str, settings: Settings) -> str:
         problem = f"{name!r:.200} is not on Hugging Face, and Ollama's library isn't offered"
         raise UnknownModel(f"{problem}; write hf.co/OWNER/REPO:QUANT", "model")
     name, entry = on_hub
-    owner = registry.UNKNOWN_OWNER if path_on_disk(entry, settings) else None
+    owner = registry.UNKNOWN_OWNER if on_disk(entry, settings) else None
     with registry.editing() as records:
         records.setdefault(name, registry.Record(entry=entry, owner=owner))
     return name

@@ -13,6 +13,7 @@ from simonlm.attachments import needs_vision
 from simonlm.capabilities import TASKS, Capability
 from simonlm.catalogue.catalogue import DEFAULT, LATEST, ROUTING, Catalogue
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Progress
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
@@ -35,7 +36,7 @@ from simonlm.service.descriptions import Descriptions
 from simonlm.service.file_reading import with_files_read
 from simonlm.service.local_target import LocalTarget
 from simonlm.service.metrics import Metrics
-from simonlm.service.model_status import ModelStatus, path_on_disk
+from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
 from simonlm.service.routing import RoutedChat, route_query
 from simonlm.service.search import RequestSearch, WebSearch
@@ -133,7 +134,7 @@ class Service:
         self._in_background(pull.download_and_load(self._pool, self._local_name(name)))
 
     async def cancel_download(self, name: str) -> None:
-        await self._pool.cancel(self._local_name(name))
+        await self._pool.model(self._local_name(name)).cancel()
 
     async def close(self, reason: SimonError) -> None:
         if self._expiry:
@@ -213,13 +214,13 @@ class Service:
     async def read_headers(self) -> None:
         """Fill in each status's `info`, and with it the context length before a load."""
         targets = (target for target in self._targets.values() if not target.status.info)
-        paths = (path_on_disk(target.entry, self._settings) for target in targets)
+        paths = (on_disk(target.entry, self._settings) for target in targets)
         await self._descriptions.read_headers(filter(None, paths))
 
     async def describe(self, name: str) -> tuple[ModelStatus, ModelEntry, Description | None]:
         """This neither loads nor downloads. Only a readable, local GGUF has a description."""
         target = self._first_ready(name)
-        path = path_on_disk(target.entry, self._settings)
+        path = on_disk(target.entry, self._settings)
         description = await self._descriptions.describe(path, target.entry) if path else None
         return (
             self._status(name, target, description.info if description else None),
@@ -239,7 +240,7 @@ class Service:
             return
         for target in route:
             try:
-                async for progress in self._pool.model(target.name).downloads.follow("weights"):
+                async for progress in self._pool.model(target.name).pull():
                     yield progress
                 return
             except ModelError:
@@ -273,7 +274,7 @@ class Service:
         return self._started_dispatcher
 
     def _status(self, name: str, target: Target, info: ModelInfo | None = None) -> ModelStatus:
-        status, path = target.status, path_on_disk(target.entry, self._settings)
+        status, path = target.status, on_disk(target.entry, self._settings)
         info = info or status.info or (self._descriptions.header(path) if path else None)
         task = info.task if info else self._catalogue.presumed_task(target.name)
         members = self._catalogue.routes.get(name, ())

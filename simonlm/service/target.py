@@ -11,11 +11,12 @@ from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.fetch import on_disk
 from simonlm.errors import BadRequest, CantSee, Overloaded, SimonError
 from simonlm.events import Events, Started
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import Attachment, ChatRequest, Message
-from simonlm.service.model_status import ModelState, ModelStatus, path_on_disk
+from simonlm.service.model_status import ModelStatus, state_at_rest
 from simonlm.service.search import RequestSearch
 from simonlm.service.url_fetching import with_urls_fetched
 from simonlm.settings import Settings
@@ -38,7 +39,7 @@ class Target(ABC):
     @property
     def ready(self) -> bool:
         """Whether the target can answer without a download."""
-        return path_on_disk(self.entry, self._settings) is not None
+        return on_disk(self.entry, self._settings) is not None
 
     def supports(self, capability: Capability) -> bool | None:
         """None if only a request can tell."""
@@ -61,7 +62,7 @@ class Target(ABC):
 
     @property
     def status(self) -> ModelStatus:
-        state: ModelState = "on_disk" if self.ready else "not_downloaded"
+        state = state_at_rest(self.entry, self._settings)
         n_ctx = self.entry.n_ctx_under(self._settings)
         return ModelStatus(self.name, state, n_ctx, self._max_tokens_cap, self.entry.aliases)
 

@@ -1,4 +1,4 @@
-"""The child process that downloads or converts a model, and inspects its GGUF header.
+"""The child process that downloads or converts a model.
 
 In a child, the work can be stopped at any moment, and its memory is freed when it ends.
 """
@@ -15,24 +15,25 @@ from simonlm import logs
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import fetch, on_disk
-from simonlm.catalogue.progress import FetchCallbacks, Progress
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
 from simonlm.engine import machine
 from simonlm.engine.llama.library import binding
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.errors import CantFetch, ModelError, SimonError
 from simonlm.settings import Settings
-from simonlm.worker.inspection import check_fits, inspect
+from simonlm.worker.inspection import check_fits
 from simonlm.worker.ipc import ParentConnection
-from simonlm.worker.messages import FetchedModel
 
 PROGRESS_INTERVAL_SECONDS = 0.25
 CONVERSION_NICENESS = 10
 
 
-def fetch_and_inspect(
-    entry: ModelEntry, settings: Settings, report: Callable[[Progress], None]
-) -> FetchedModel:
-    """Raises `TooLarge`, before the download if possible, when the model can never fit here."""
+def fetch_weights(
+    entry: ModelEntry,
+    settings: Settings,
+    report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
+) -> Path:
+    """Raises `TooLarge` before the download if the weights alone can never fit here."""
     binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
     def check_weights_fit(size: int) -> None:
@@ -48,7 +49,7 @@ def fetch_and_inspect(
         raise CantFetch(str(error)) from None
     if is_new:
         mmproj.look_up_quietly(entry, settings)
-    return inspect(path, entry, settings)
+    return path
 
 
 class _ProgressSender:
@@ -90,10 +91,10 @@ def main() -> None:
     threading.Thread(target=_listen, args=(parent,), daemon=True).start()
     report = _ProgressSender(parent).report
     try:
-        if task.mmproj:
-            parent.send([mmproj.fetch(entry, settings, FetchCallbacks(report))])
-        else:
-            parent.send(fetch_and_inspect(entry, settings, report))
+        path = fetch_weights(entry, settings, report)
+        if task.part == "mmproj":
+            mmproj.fetch(entry, settings, FetchCallbacks(report))
+        parent.send(path)
     except SimonError as error:
         parent.send(error)
 

@@ -1,17 +1,20 @@
-"""Reading a GGUF's header and the GPUs' memory, to learn whether the model can ever fit here."""
+"""What a model process learns before it loads a GGUF: whether it can fit, and what it can do."""
 
 from pathlib import Path
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import format_size
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
+from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.header import file_stamps, read_model_info
 from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
 from simonlm.errors import CantFetch, ModelError, TooLarge
 from simonlm.settings import Settings
-from simonlm.worker.messages import FetchedModel
+from simonlm.userfiles import read_text
+from simonlm.worker.messages import Description, FetchedModel
 
 
 def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
@@ -24,6 +27,29 @@ def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
     gpus = dedicated_gpus(entry, settings)
     free_vram, vram = sum(gpu.free_bytes for gpu in gpus), sum(gpu.total_bytes for gpu in gpus)
     return FetchedModel(path, info, free_vram, vram, stamps, mmproj.on_disk(entry, settings))
+
+
+def describe(path: Path, entry: ModelEntry) -> Description:
+    # The server imports this module, and needs none of these.
+    from simonlm.chat.reasoning import detect_reasoning_format
+    from simonlm.chat.template import CHATML, Template, template_limit_errors
+    from simonlm.chat.tools.detection import detect_tool_support
+    from simonlm.worker.sandbox import ProcessSandbox
+
+    info = read_model_info(path, entry.kv_type)
+    model = dry_run(path)
+    source = read_text(entry.template) if entry.template else model.template
+    found = {info.task: True}
+    if info.task is Capability.CHAT:
+        template = Template(source or CHATML, model.bos, model.eos)
+        with template_limit_errors():
+            tools = ProcessSandbox()(detect_tool_support, template)
+        found |= {
+            Capability.TOOLS: tools.lists_tools,
+            Capability.REASONING: detect_reasoning_format(template.source).trained,
+            Capability.FILL_IN_THE_MIDDLE: model.fills_in_the_middle,
+        }
+    return Description(info, tuple(filter(found.get, found)), source)
 
 
 def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:

@@ -1,18 +1,20 @@
 """The messages between the server and its child processes. ipc.py carries them.
 
-A fetch process gets `Fetch`, reports `Progress` and answers with `FetchedModel` or an mmproj.
-A model process may first get `Inspect`, which it also answers with `FetchedModel`. It gets
+A fetch process gets `Fetch`, reports `Progress` and answers with the path of the model's GGUF.
+A model process may first get any number of `Inspect`, and answers each with its result. It gets
 `LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel` and `PrefillHint`,
 and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any time, answers with
 a `SimonError` if it fails, and exits when the server closes the connection.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from simonlm.capabilities import Capability
 from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.progress import Part
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.engine.options import EngineOptions
@@ -53,23 +55,20 @@ class FetchedModel:
 
 @dataclass(frozen=True)
 class Fetch:
+    part: Part
     entry: ModelEntry
     settings: Settings
-    mmproj: bool = False
-    """Whether to fetch the mmproj of a model that is on disk, in place of the model."""
 
 
 @dataclass(frozen=True)
 class Inspect:
-    path: Path
-    entry: ModelEntry
+    read: Callable[[], object]
+    """A function that reads a GGUF without loading it, such as those of inspection.py."""
     settings: Settings
 
 
 @dataclass(frozen=True)
 class Description:
-    """The answer of a describe process."""
-
     info: ModelInfo
     capabilities: tuple[Capability, ...]
     template: str | None

@@ -1,4 +1,4 @@
-"""The child process that loads one model and passes the server's messages to its runner."""
+"""The child process that inspects GGUFs, and may then load one and pass messages to its runner."""
 
 import gc
 import logging
@@ -25,7 +25,6 @@ from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig
 from simonlm.errors import ModelError, SimonError
 from simonlm.worker.draft_loading import load_draft
 from simonlm.worker.embedding import EmbeddingRunner
-from simonlm.worker.inspection import inspect
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
 from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit, ThreadShare
 from simonlm.worker.runner import Runner
@@ -91,7 +90,7 @@ def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
     while isinstance(task := parent.receive(), Inspect):
         logs.configure(task.settings.log_level, task.settings.log_json)
         try:
-            parent.send(inspect(task.path, task.entry, task.settings))
+            parent.send(task.read())
         except SimonError as error:
             parent.send(error)
     return cast(LoadRequest | None, task)

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+FETCH_PROCESS = "simonlm.worker.fetch_process"
 MODEL_PROCESS = "simonlm.worker.model_process"
 VARIABLES = {"OPENBLAS_NUM_THREADS": "1"}
 """No child multiplies matrices in numpy, whose threads would spin on every core at its import."""

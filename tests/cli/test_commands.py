@@ -129,6 +129,14 @@ def test_a_model_is_pulled_listed_and_removed(simonlm, hub, smollm2, catalogue, 
     assert "your own file" in simonlm("rm", "mine", status=1) and smollm2.exists()
 
 
+def test_a_missing_file_is_failed_as_it_is_on_the_server(simonlm, catalogue):
+    catalogue('[models.gone]\npath = "gone.gguf"')
+    states = {row["name"]: row["state"] for row in json.loads(simonlm("list", "--json"))}
+    assert (states["gone"], states["qwen3-4b"]) == ("failed", "not_downloaded")
+    facts = json.loads(simonlm("show", "gone", "--json"))
+    assert facts["state"] == "failed" and "correct `path`" in facts["problem"]
+
+
 def test_doctor_gives_the_fix_for_each_problem_and_shows_no_key(simonlm, catalogue, tmp_path):
     assert "llama-cpp-python 0.3" in simonlm("doctor")
     catalogue('[models.a]\npath = "gone.gguf"\n[models.b]\nurl = "http://a"\napi_key_env = "B_KEY"')

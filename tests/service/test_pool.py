@@ -16,6 +16,7 @@ from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import quantize
 from simonlm.errors import CantFetch, ModelError, Unavailable
 from simonlm.request import ChatRequest, Message
+from simonlm.service.local_model import State
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
@@ -201,7 +202,7 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, ti
     async def scenario(pool):
         async with pool.lease("other", None):
             waiting = asyncio.create_task(use(pool, "a"))
-            while not pool.models["other"].draining:
+            while pool.models["other"].state is not State.DRAINING:
                 await asyncio.sleep(0.02)
             random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
         await waiting

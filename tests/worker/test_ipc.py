@@ -9,9 +9,10 @@ import pytest
 from scripts import random_models
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.settings import Settings
-from simonlm.worker.fetch_process import fetch_and_inspect
+from simonlm.worker.children import fetch_part, inspect_model
+from simonlm.worker.fetch_process import fetch_weights
+from simonlm.worker.inspection import inspect
 from simonlm.worker.ipc import LARGE_MESSAGE_BYTES, Connection
-from simonlm.worker.worker import fetch_model
 
 
 @pytest.mark.parametrize("size", [0, 2 * LARGE_MESSAGE_BYTES])
@@ -29,5 +30,6 @@ def test_messages_arrive_in_order_and_a_closed_connection_gives_none(size):
 def test_a_fetch_gives_the_same_result_in_a_child_as_in_this_process(tmp_path):
     entry = ModelEntry(path=random_models.tiny("qwen3", tmp_path / "tiny.gguf"))
     settings = Settings(cache_dir=tmp_path / "cache", n_gpu_layers=0)
-    in_child = asyncio.run(fetch_model(entry, settings, lambda progress: None))
-    assert in_child == fetch_and_inspect(entry, settings, lambda progress: None)
+    path = asyncio.run(fetch_part("weights", entry, settings))
+    in_child = asyncio.run(inspect_model(path, entry, settings))
+    assert in_child == inspect(fetch_weights(entry, settings), entry, settings)

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from simonlm.catalogue.fetch import digest
+from simonlm.catalogue.fetch import digest, on_disk
 from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import NotReady, SimonError, Unavailable
 from simonlm.queries import Embed, EncoderOptions
-from simonlm.service.model_status import path_on_disk
 from simonlm.service.routers.classifier import Classifier, Vectors
 from simonlm.service.target import Target
 from simonlm.settings import Settings
@@ -103,7 +102,7 @@ class Sorter:
             if reason := self.embedder.skip_reason:
                 return reason
             await self.embedder.load()
-            if not self._gguf and (path := path_on_disk(self.embedder.entry, self._settings)):
+            if not self._gguf and (path := on_disk(self.embedder.entry, self._settings)):
                 self._gguf = path, file_stamps(path)
             vectors = [await self._example_vectors(examples) for examples in classes]
         except SimonError as error:
@@ -128,7 +127,7 @@ class Sorter:
 
     def _file_for(self, examples: Examples) -> Path | None:
         """An upstream's vectors aren't kept, since its model can change unseen."""
-        if not (path := path_on_disk(self.embedder.entry, self._settings)):
+        if not (path := on_disk(self.embedder.entry, self._settings)):
             return None
         name = digest((file_stamps(path), examples))
         return self._settings.cache_dir / "router-examples" / f"{name}.npy"
