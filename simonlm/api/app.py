@@ -1,34 +1,48 @@
-"""The FastAPI application: the list of dialects, the other routes, and the middleware."""
+"""The FastAPI application: the lists of routes and of dialects, and the middleware."""
 
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import Response
 
-from simonlm.api import openapi, replies
+from simonlm.api import cache, model_control, replies, rerank, server_routes, tasks, tokens
 from simonlm.api.access_control import MAX_ORIGIN_CHARACTERS, AccessControl, origin_pattern
-from simonlm.api.anthropic.routes import ANTHROPIC
-from simonlm.api.cache import cache_routes
+from simonlm.api.anthropic import routes as anthropic
 from simonlm.api.dialect import error_response
-from simonlm.api.llama_server.routes import LLAMA_SERVER
-from simonlm.api.model_control import model_control_routes
-from simonlm.api.ollama.routes import OLLAMA
-from simonlm.api.openai.routes import OPENAI
-from simonlm.api.page.routes import page_routes
+from simonlm.api.llama_server import routes as llama_server
+from simonlm.api.ollama import routes as ollama
+from simonlm.api.openai import responses_routes
+from simonlm.api.openai import routes as openai
+from simonlm.api.openai.responses_store import ResponseStore
+from simonlm.api.openapi import add_schemas
+from simonlm.api.page import routes as page
 from simonlm.api.request_log import REQUEST_ID_HEADER, RequestLog
-from simonlm.api.rerank import rerank_routes
-from simonlm.api.tasks import task_routes
-from simonlm.api.tokens import token_routes
 from simonlm.errors import NotFound, SimonError
+from simonlm.request import Json
 from simonlm.service.service import Service
 from simonlm.settings import Settings
 
-DIALECTS = (OPENAI, ANTHROPIC, OLLAMA, LLAMA_SERVER)
+ROUTES = (
+    openai.routes,
+    responses_routes.routes,
+    anthropic.routes,
+    ollama.routes,
+    ollama.refusals,
+    llama_server.routes,
+    tasks.routes,
+    tokens.routes,
+    rerank.routes,
+    model_control.routes,
+    cache.routes,
+    page.routes,
+    page.helpers,
+    server_routes.routes,
+)
+DIALECTS = (openai.DIALECT, anthropic.DIALECT, ollama.DIALECT, llama_server.DIALECT)
 
 
 class _Cors(CORSMiddleware):
@@ -40,35 +54,9 @@ class _Cors(CORSMiddleware):
 def create_app(service: Service, settings: Settings) -> FastAPI:
     # Serve Swagger UI ourselves: a CDN's script could read the chat page's history.
     app = FastAPIOffline(title="SimonLM", version=version("simonlm"), docs_url=None, redoc_url=None)
-    for dialect in DIALECTS:
-        app.include_router(dialect.routes(service, settings))
-    app.include_router(task_routes(service, settings))
-    app.include_router(token_routes(service, settings))
-    app.include_router(rerank_routes(service, settings))
-    app.include_router(model_control_routes(service, settings))
-    app.include_router(cache_routes(settings))
-    app.include_router(page_routes(service, settings))
-
-    @app.get("/web-search", tags=["Search"], **openapi.describe(openapi.SearchResults))
-    async def web_search(q: str = "") -> Response:
-        """The top results for `q`, which has 1 to 500 characters."""
-        results = await service.search.results(q)
-        return JSONResponse({"query": q, "results": [vars(source) for source in results]})
-
-    @app.get("/health", responses={code: {"model": openapi.Health} for code in (200, 503)})
-    async def health() -> Response:
-        """503 until the start-up model can answer."""
-        if service.ready_with is None:
-            return JSONResponse({"status": "loading"}, 503, {"Retry-After": "1"})
-        return JSONResponse({"status": "ok", "model": service.ready_with})
-
-    @app.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
-        """Metrics in Prometheus's text format."""
-        text = generate_latest(service.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    openapi.add_request_bodies(app)
+    app.state.service, app.state.settings = service, settings
+    app.state.responses = ResponseStore(settings.response_store_bytes)
+    _add_routes(app)
     for kind in (SimonError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle_error)
     app.add_middleware(AccessControl, settings=settings, dialects=DIALECTS)
@@ -84,6 +72,31 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         )
     app.add_middleware(RequestLog)
     return app
+
+
+def _add_routes(app: FastAPI) -> None:
+    for routes in ROUTES:
+        for route in routes.added:
+            for index, address in enumerate(route.addresses):
+                method, path = address.split()
+                app.add_api_route(
+                    path,
+                    route.endpoint(),
+                    methods=[method],
+                    tags=[routes.tag or ""],
+                    include_in_schema=bool(routes.tag) and index == 0,
+                    response_model=None,
+                )
+    describe = app.openapi
+
+    def openapi() -> Json:
+        description = describe()
+        if "security" not in description:  # FastAPI returns the same object each time.
+            listed = [route for routes in ROUTES if routes.tag for route in routes.added]
+            add_schemas(description, listed, DIALECTS)
+        return description
+
+    app.openapi = openapi  # type: ignore[method-assign]
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from simonlm.api.fields import describe_error
-from simonlm.api.replies import while_connected
 from simonlm.errors import BadRequest, BodyTooLarge, Overloaded, RequestTimeout
+from simonlm.events import Events
 from simonlm.settings import Settings
 from simonlm.wire import budgeted, parse_json
 
@@ -73,9 +73,32 @@ async def run_in_parser_thread(http: Request, size: int, work: Callable[[], Resu
     return await while_connected(http, asyncio.wrap_future(parser.submit(work)))
 
 
+async def while_connected(
+    http: Request, work: Awaitable[Result], stream: Events | None = None
+) -> Result:
+    """Await `work`. If the client disconnects first, cancel it and close `stream`."""
+    # The body has been read, so the only message left to receive is the disconnect.
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        disconnect.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+            if stream:
+                await stream.aclose()
+    if task.cancelled():
+        raise ClientDisconnect
+    return task.result()
+
+
 def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Body:
     try:
-        value = parse_json(_decode(data), max_depth)
+        value = parse_json(data.decode(json.detect_encoding(data), "surrogatepass"), max_depth)
+    except UnicodeDecodeError as error:
+        raise BadRequest(
+            f"the body is not valid UTF-8 (at byte {error.start:,}); send it in that encoding"
+        ) from None
     except RecursionError:
         raise BadRequest(f"the JSON is nested over {max_depth} levels deep; flatten it") from None
     except ValueError as error:
@@ -139,11 +162,3 @@ def _evict_stalled_uploads(growing: _Upload, limit: int) -> None:
 
 def _too_many_bodies() -> Overloaded:
     return Overloaded("too many large requests are arriving at once; try again in a moment")
-
-
-def _decode(data: bytes | bytearray) -> str:
-    """Unlike `userfiles.decode`, this accepts lone surrogates, and UTF-16 without a BOM."""
-    try:
-        return data.decode(json.detect_encoding(data), "surrogatepass")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")  # Windows PowerShell sends this encoding.

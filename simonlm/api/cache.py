@@ -1,28 +1,26 @@
 """`POST /cache/erase`, which takes requests' text out of the prefix cache by their `cache_tag`."""
 
-from fastapi import APIRouter, Request
 from pydantic import Field
-from starlette.responses import JSONResponse, Response
+from typing_extensions import TypedDict
 
-from simonlm.api import openapi
-from simonlm.api.body import read_body
 from simonlm.api.fields import CacheTag
+from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.service.cache_erasure import erase_tags
-from simonlm.settings import Settings
 from simonlm.wire import Many, Wire
+
+routes = Routes("Cache")
 
 
 class EraseBody(Wire):
     tags: Many[CacheTag] = Field(min_length=1, max_length=1000)
 
 
-def cache_routes(settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/cache", tags=["Cache"])
+class Erased(TypedDict):
+    files: int
 
-    @router.post("/erase", **openapi.describe(openapi.Erased, EraseBody))
-    async def erase(http: Request) -> Response:
-        """Erase from memory and disk what was sent with any of these values of `cache_tag`."""
-        tags = await read_body(http, EraseBody, settings, lambda body: body.tags)
-        return JSONResponse({"files": await erase_tags(tags, settings)})
 
-    return router
+@routes.add("POST /cache/erase")
+async def erase(http: ApiRequest[EraseBody]) -> Erased:
+    """Erase from memory and disk what was sent with any of these values of `cache_tag`."""
+    body = await http.parse()
+    return {"files": await erase_tags(body.tags, http.settings)}

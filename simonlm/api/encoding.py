@@ -3,17 +3,25 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import TypeAlias, TypeVar
 
+from pydantic.json_schema import SkipJsonSchema
 from starlette.responses import Response, StreamingResponse
 
 SSE = "text/event-stream"
 CHUNK_CHARACTERS = 2**16
 LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
 
-Lazy = Callable[[], object]
-"""A value that is built only when it is encoded, and freed straight after."""
+Value = TypeVar("Value")
+Lazy: TypeAlias = Value | SkipJsonSchema[Callable[[], Value]]
+"""A value, or a function that builds it only when it is encoded, to be freed straight after."""
 
-_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=lambda lazy: lazy())
+_encoder = json.JSONEncoder(
+    ensure_ascii=False,
+    separators=(",", ":"),
+    default=lambda value: vars(value) if is_dataclass(value) else value(),
+)
 
 
 def to_json(value: object) -> bytes:

@@ -11,7 +11,7 @@ MIN_LOGPROB = -9999.0
 """JSON has no -Infinity, and OpenAI writes this instead."""
 
 
-def lazy_logprobs(logprobs: Sequence[events.Logprob]) -> list[Lazy]:
+def lazy_logprobs(logprobs: Sequence[events.Logprob]) -> list[Lazy[Json]]:
     """Build each token's logprob dict only as it is encoded: all at once could fill the memory."""
     return [partial(_with_alternatives, logprob) for logprob in logprobs]
 

@@ -1,44 +1,41 @@
 """`POST /models/load` and `/models/unload`, with llama-server's body and `success` field."""
 
-from fastapi import APIRouter, Request
-from pydantic import Field
-from starlette.responses import JSONResponse, Response
+from typing import Literal
 
-from simonlm.api import openapi
-from simonlm.api.body import read_body
-from simonlm.service.model_status import ModelStatus
-from simonlm.service.service import Service
-from simonlm.settings import Settings
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from simonlm.api.handlers import ApiRequest, Routes
+from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.wire import Wire
+
+routes = Routes("Models")
 
 
 class ModelChangeBody(Wire):
     model: str = Field(min_length=1)
 
 
-def model_control_routes(service: Service, settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/models", tags=["Models"])
-
-    @router.post("/load", **openapi.describe(openapi.ModelChange, ModelChangeBody))
-    async def load(http: Request) -> Response:
-        """Answers when the model has loaded, or as soon as it has begun to download."""
-        body = await read_body(http, ModelChangeBody, settings, lambda body: body)
-        return _reply(await service.load(body.model))
-
-    @router.post("/unload", **openapi.describe(openapi.ModelChange, ModelChangeBody))
-    async def unload(http: Request) -> Response:
-        """Cancels a download or a load. A busy model unloads when its replies have ended."""
-        body = await read_body(http, ModelChangeBody, settings, lambda body: body)
-        return _reply(await service.unload(body.model))
-
-    return router
+class ModelChange(TypedDict):
+    success: Literal[True]
+    model: str
+    state: ModelState
+    requests: int
 
 
-def _reply(status: ModelStatus) -> Response:
-    reply: openapi.ModelChange = {
-        "success": True,
-        "model": status.name,
-        "state": status.state,
-        "requests": status.jobs,
-    }
-    return JSONResponse(reply)
+@routes.add("POST /models/load")
+async def load(http: ApiRequest[ModelChangeBody]) -> ModelChange:
+    """Answers when the model has loaded, or as soon as it has begun to download."""
+    body = await http.parse()
+    return _reply(await http.service.load(body.model))
+
+
+@routes.add("POST /models/unload")
+async def unload(http: ApiRequest[ModelChangeBody]) -> ModelChange:
+    """Cancels a download or a load. A busy model unloads when its replies have ended."""
+    body = await http.parse()
+    return _reply(await http.service.unload(body.model))
+
+
+def _reply(status: ModelStatus) -> ModelChange:
+    return {"success": True, "model": status.name, "state": status.state, "requests": status.jobs}

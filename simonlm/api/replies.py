@@ -5,24 +5,24 @@ import logging
 import re
 import string
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, cast
+from typing import Any, NotRequired, Protocol, TypeVar, cast
 from urllib.parse import quote
 
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from simonlm import events
-from simonlm.api.encoding import json_response
+from simonlm.api.body import while_connected
+from simonlm.api.handlers import ApiRequest
 from simonlm.errors import OutputTooLong, SimonError
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import VIA, ChatRequest
-from simonlm.service.service import Service
-from simonlm.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
 """The most logprobs in a non-streamed reply, `top_logprobs` included. Each takes ~300 bytes."""
+Reply = TypeVar("Reply", covariant=True)
 
 
 @dataclass
@@ -65,7 +66,35 @@ class CollectedReply:
     events: list[events.Event]
 
 
-class ReplyWriter(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class ReplyTimings(events.Timings):
+    """Ours, and the same figures under llama-server's names."""
+
+    cache_n: int
+    draft_n: int
+    draft_n_accepted: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+
+
+class WithWarnings(TypedDict):
+    warnings: NotRequired[list[str]]
+
+
+class ExtraFields(WithWarnings):
+    """The fields that SimonLM adds to the generated reply of every dialect."""
+
+    timings: ReplyTimings
+    branch: NotRequired[str]
+
+
+class ReplyWriter(Protocol[Reply]):
     """Formats one reply in an API's wire format. Chunks include their framing, such as `data: `."""
 
     media_type: str
@@ -73,7 +102,7 @@ class ReplyWriter(Protocol):
     has_large_final_chunks: bool
     """Whether the final chunks repeat the whole reply, and so must be built in a thread."""
 
-    def full_body(self, reply: CollectedReply) -> object: ...
+    def full_body(self, reply: CollectedReply) -> Reply: ...
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes: ...
 
@@ -87,24 +116,21 @@ class ReplyWriter(Protocol):
 
 
 async def respond(
-    http: Request,
+    http: ApiRequest[Any],
     request: ChatRequest,
-    writer: ReplyWriter,
-    service: Service,
-    settings: Settings,
+    writer: ReplyWriter[Reply],
     chat: Callable[[ChatRequest], events.Events] | None = None,
-) -> Response:
+) -> Reply | Response:
     """`chat` runs the request in place of `service.chat`."""
     if request.retention.cache == "disk" and "no-store" in http.headers.get("Cache-Control", ""):
         request = replace(request, retention=replace(request.retention, cache="memory"))
-    stream = (chat or service.chat)(replace(request, via=_via_ids(http)))
+    stream = (chat or http.service.chat)(replace(request, via=_via_ids(http)))
     if not request.streamed:
         reply = await gather_while_connected(http, stream)
+        http.reply_headers = headers(reply.started)
         if writer.has_large_final_chunks or len(reply.events) > MAX_EVENTS_ON_LOOP:
-            body = await asyncio.to_thread(writer.full_body, reply)
-        else:
-            body = writer.full_body(reply)
-        return json_response(body, headers(reply.started))
+            return await asyncio.to_thread(writer.full_body, reply)
+        return writer.full_body(reply)
     # Wait for the first event before the stream opens, so that an error can be an HTTP status.
     first = await while_connected(http, anext(stream), stream)
     assert isinstance(first, events.Waiting | events.Started)
@@ -117,18 +143,16 @@ async def respond(
         _chunks(writer, first, stream),
         media_type=writer.media_type,
         headers=headers(first),
-        ping=settings.heartbeat_seconds,
+        ping=http.settings.heartbeat_seconds,
         ping_message_factory=cast(Any, writer.heartbeat),  # Its annotation omits bytes.
         # On shutdown the service ends each reply after `grace_seconds`; this is only a backstop.
-        shutdown_grace_period=settings.grace_seconds + 1,
+        shutdown_grace_period=http.settings.grace_seconds + 1,
         background=BackgroundTask(stop_job),
     )
 
 
-async def ask(
-    http: Request, query: Query[Result], model: str | None, service: Service
-) -> Answer[Result]:
-    return await while_connected(http, service.ask(query, model, _via_ids(http)))
+async def ask(http: ApiRequest[Any], query: Query[Result], model: str | None) -> Answer[Result]:
+    return await while_connected(http, http.service.ask(query, model, _via_ids(http)))
 
 
 def _via_ids(http: Request) -> tuple[str, ...]:
@@ -149,16 +173,16 @@ def _header_text(text: str) -> str:
     return quote(text.strip(), string.punctuation + " ")
 
 
-def extra_fields(done: events.Done) -> dict[str, object]:
-    """The fields that SimonLM adds to the reply of every dialect."""
-    timings = vars(done.timings) | _llama_server_timings(done)
-    branch = {"branch": done.branch} if done.branch else {}
-    return {"timings": timings, **branch, **warnings_field(done)}
+def extra_fields(done: events.Done) -> ExtraFields:
+    fields = ExtraFields(timings=_timings(done), branch=done.branch, **warnings_field(done))
+    if not done.branch:
+        del fields["branch"]
+    return fields
 
 
-def _llama_server_timings(done: events.Done) -> dict[str, float]:
+def _timings(done: events.Done) -> ReplyTimings:
     timings = done.timings
-    fields: dict[str, float] = {
+    fields = vars(timings) | {
         "cache_n": timings.cached_tokens,
         "draft_n": timings.guessed_tokens,
         "draft_n_accepted": timings.accepted_tokens,
@@ -172,7 +196,7 @@ def _llama_server_timings(done: events.Done) -> dict[str, float]:
         fields[f"{phase}_per_second"] = (
             round(1000 * tokens / milliseconds, 2) if milliseconds > 0 else 0.0
         )
-    return fields
+    return ReplyTimings(**fields)
 
 
 def answer_headers(answer: Answer[Any]) -> dict[str, str]:
@@ -181,12 +205,12 @@ def answer_headers(answer: Answer[Any]) -> dict[str, str]:
     return {name: _header_text(text) for name, text in found.items() if text}
 
 
-def warnings_field(result: events.Done | Answer[Any]) -> dict[str, Any]:
+def warnings_field(result: events.Done | Answer[Any]) -> WithWarnings:
     return {"warnings": list(result.warnings)} if result.warnings else {}
 
 
 async def _chunks(
-    writer: ReplyWriter, first: events.Waiting | events.Started, stream: events.Events
+    writer: ReplyWriter[object], first: events.Waiting | events.Started, stream: events.Events
 ) -> AsyncIterator[bytes]:
     async with aclosing(stream):
         yield writer.first_chunk(first)
@@ -241,22 +265,3 @@ async def gather(stream: events.Events) -> CollectedReply:
                     ordered = [choices[index] for index in sorted(choices)]
                     return CollectedReply(started, ordered, event, all_events)
     raise AssertionError("events end with Done or an error")
-
-
-async def while_connected(
-    http: Request, work: Awaitable[Result], stream: events.Events | None = None
-) -> Result:
-    """Await `work`. If the client disconnects first, cancel it and close `stream`."""
-    # The body has been read, so the only message left to receive is the disconnect.
-    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        disconnect.cancel()
-        if task.cancel():
-            await asyncio.wait([task])
-            if stream:
-                await stream.aclose()
-    if task.cancelled():
-        raise ClientDisconnect
-    return task.result()

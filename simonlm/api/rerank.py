@@ -1,25 +1,23 @@
 """`POST /v1/rerank`, in Cohere's shape (`documents`) and in TEI's (`texts`)."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal, NotRequired
 
-from fastapi import APIRouter, Request
 from pydantic import AliasChoices, BeforeValidator, Field
-from starlette.responses import Response
+from typing_extensions import TypedDict
 
-from simonlm.api import openapi, replies
-from simonlm.api.body import read_body
-from simonlm.api.encoding import json_response
+from simonlm.api import replies
 from simonlm.api.field_table import RERANKING
+from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.api.vectors import MAX_INPUTS, EncoderFields, as_text
 from simonlm.errors import BadRequest
 from simonlm.queries import Answer, Ranked, Rerank
 from simonlm.request import Json
-from simonlm.service.service import Service
-from simonlm.settings import Settings
 from simonlm.wire import Many
 
 MIN_PROBABILITY = 1e-15
+
+routes = Routes("Retrieval")
 
 
 def _as_list(given: object) -> object:
@@ -29,6 +27,19 @@ def _as_list(given: object) -> object:
 
 Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=str | dict[str, str])]
 Texts = Annotated[Many[Text], Field(max_length=MAX_INPUTS), BeforeValidator(_as_list)]
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[str, str]]
+
+
+class Ranking(replies.WithWarnings):
+    object: Literal["list"]
+    model: str
+    results: list[RankedDocument]
+    usage: dict[str, int]
 
 
 class RerankBody(EncoderFields):
@@ -66,41 +77,39 @@ class RerankBody(EncoderFields):
             warnings=warnings,
         )
 
-    def reply(self, query: Rerank, answer: Answer[Ranked]) -> Json | list[Json]:
-        ranked = answer.value
-        order = sorted(range(len(ranked.scores)), key=lambda index: -ranked.scores[index])
-        results, is_raw = [], self.raw_scores or not self.use_activation
+    def reply(self, query: Rerank, answer: Answer[Ranked]) -> Ranking | list[Json]:
+        scores = answer.value.scores
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])
+        is_raw = self.raw_scores or not self.use_activation
+        results: list[RankedDocument] = []
         for index in order[: self.top_n or None]:
-            score = _logit(ranked.scores[index]) if is_raw else ranked.scores[index]
+            score = _logit(scores[index]) if is_raw else scores[index]
             if self.score_threshold is not None and score < self.score_threshold:
                 break
-            result: Json = {"index": index, "relevance_score" if self.documents else "score": score}
+            results.append({"index": index, "relevance_score": score})
             if self.return_documents:
-                text = query.documents[index]
-                result |= {"document": {"text": text}} if self.documents else {"text": text}
-            results.append(result)
+                results[-1]["document"] = {"text": query.documents[index]}
         if not self.documents:
-            return results
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], ranked.tokens)
-        body = {"object": "list", "model": answer.model, "results": results, "usage": usage}
-        return body | replies.warnings_field(answer)
+            return [_in_tei_shape(result) for result in results]
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], answer.value.tokens)
+        body = Ranking(object="list", model=answer.model, results=results, usage=usage)
+        return {**body, **replies.warnings_field(answer)}
 
 
-def rerank_routes(service: Service, settings: Settings) -> APIRouter:
-    router = APIRouter(tags=["Retrieval"])
+@routes.add(
+    "POST /v1/rerank", "POST /v2/rerank", "POST /v1/reranking", "POST /reranking", "POST /rerank"
+)
+async def rerank(http: ApiRequest[RerankBody]) -> Ranking | list[Json]:
+    """The documents by their relevance to the query, best first."""
+    body, query = await http.parse_and(RerankBody.to_query)
+    answer = await replies.ask(http, query, body.model)
+    http.reply_headers = replies.answer_headers(answer)
+    return body.reply(query, answer)
 
-    @router.post("/rerank", include_in_schema=False)
-    @router.post("/reranking", include_in_schema=False)
-    @router.post("/v1/reranking", include_in_schema=False)
-    @router.post("/v2/rerank", include_in_schema=False)
-    @router.post("/v1/rerank", **openapi.describe(openapi.Ranking | list[Json], RerankBody))
-    async def rerank(http: Request) -> Response:
-        """The documents by their relevance to the query, best first."""
-        body, query = await read_body(http, RerankBody, settings, lambda b: (b, b.to_query()))
-        answer = await replies.ask(http, query, body.model, service)
-        return json_response(body.reply(query, answer), replies.answer_headers(answer))
 
-    return router
+def _in_tei_shape(result: RankedDocument) -> Json:
+    text = result.get("document", {})
+    return {"index": result["index"], "score": result["relevance_score"], **text}
 
 
 def _logit(probability: float) -> float:

@@ -4,21 +4,19 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, model_validator
-from starlette.responses import JSONResponse, Response
 
-from simonlm.api import openapi, replies
-from simonlm.api.body import read_body
+from simonlm.api import replies
 from simonlm.api.compat_fields import CompatFields
 from simonlm.api.field_table import GENERATION
 from simonlm.api.fields import RetentionFields, Seed, spellings
+from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.catalogue.entries import TaskEntry
 from simonlm.errors import OutputTooLong
 from simonlm.request import ChatRequest, Sampling
-from simonlm.service.service import Service
 from simonlm.service.tasks import task_named, task_request
-from simonlm.settings import Settings
+
+routes = Routes("Tasks")
 
 
 class Parameters(RetentionFields, extra="allow"):
@@ -62,7 +60,11 @@ class TaskBody(BaseModel):
         return replace(request, retention=given.retention, warnings=given.warnings)
 
 
-def task_result(reply: replies.CollectedReply) -> dict[str, Any]:
+class TaskResult(replies.WithWarnings):
+    generated_text: list[str]
+
+
+def task_result(reply: replies.CollectedReply) -> TaskResult:
     (choice,) = reply.choices
     if choice.reason == "length":
         raise OutputTooLong(
@@ -73,18 +75,13 @@ def task_result(reply: replies.CollectedReply) -> dict[str, Any]:
     return {"generated_text": ["".join(choice.text)], **replies.warnings_field(reply.done)}
 
 
-def task_routes(service: Service, settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["Tasks"])
-
-    @router.post("/tasks/{name}", **openapi.describe(openapi.TaskResult, TaskBody))
-    async def run_task(name: str, http: Request) -> Response:
-        """Run a prompt defined in models.toml. Without `inputs`, the body itself is the input."""
-        task = task_named(name, service.tasks)
-        request = await read_body(http, TaskBody, settings, lambda body: body.to_request(task))
-        reply = await replies.gather_while_connected(http, service.chat(request))
-        headers = replies.headers(reply.started)
-        # Timings go in a header, since an Endpoint's clients expect one key in the body.
-        headers["X-SimonLM-Timings"] = json.dumps(vars(reply.done.timings))
-        return JSONResponse(task_result(reply), headers=headers)
-
-    return router
+@routes.add("POST /v1/tasks/{name}")
+async def run_task(http: ApiRequest[TaskBody], name: str) -> TaskResult:
+    """Run a prompt defined in models.toml. Without `inputs`, the body itself is the input."""
+    task = task_named(name, http.service.tasks)
+    _, request = await http.parse_and(lambda body: body.to_request(task))
+    reply = await replies.gather_while_connected(http, http.service.chat(request))
+    http.reply_headers = replies.headers(reply.started)
+    # Timings go in a header, since an Endpoint's clients expect one key in the body.
+    http.reply_headers["X-SimonLM-Timings"] = json.dumps(vars(reply.done.timings))
+    return task_result(reply)

@@ -55,6 +55,7 @@ def _as_inputs(given: Any) -> Any:
     return [given] if is_ids or (given != "" and not isinstance(given, list)) else given or []
 
 
+Vector = Sequence[float] | str
 Side = Literal["left", "right"]
 Input = Annotated[str | Many[StrictInt], BeforeValidator(as_text)]
 Inputs = Annotated[
@@ -160,7 +161,7 @@ class EmbeddingFields(EncoderFields):
             warnings=warnings,
         )
 
-    def vectors(self, answer: Answer[Embedded]) -> list[Lazy]:
+    def vectors(self, answer: Answer[Embedded]) -> list[Lazy[Vector]]:
         """Each vector as the request asks for it. It is built only as the reply is encoded."""
         vectors = answer.value.vectors
         if self.dimensions > (width := len(vectors[0]) // 4):
@@ -168,7 +169,7 @@ class EmbeddingFields(EncoderFields):
             raise BadRequest(problem, "dimensions")
         return [partial(self._encoded, vector) for vector in vectors]
 
-    def _encoded(self, vector: bytes) -> str | tuple[float, ...]:
+    def _encoded(self, vector: bytes) -> Vector:
         width = self.dimensions or len(vector) // 4
         layout = struct.Struct(f"<{width}f")
         if len(vector) > layout.size or self._norm not in (NO_NORM, EUCLIDEAN_NORM):

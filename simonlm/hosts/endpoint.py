@@ -19,7 +19,7 @@ from simonlm.api.body import parse_body
 from simonlm.api.fields import Stops
 from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.replies import gather
-from simonlm.api.tasks import Parameters, TaskBody, task_result
+from simonlm.api.tasks import Parameters, TaskBody, TaskResult, task_result
 from simonlm.catalogue.entries import read_models_file
 from simonlm.errors import ConfigError, SimonError, Unavailable
 from simonlm.request import ChatRequest, Raw
@@ -61,7 +61,7 @@ class EndpointHandler:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._run(self._service.start())
 
-    def __call__(self, data: dict[str, Any]) -> dict[str, Any] | list[dict[str, str]]:
+    def __call__(self, data: dict[str, Any]) -> TaskResult | list[dict[str, str]]:
         """Answer one request. Hugging Face's server turns an exception into a 400 response."""
         raw_body, depth = json.dumps(data).encode(), self._settings.max_json_depth
         if self._task:

@@ -2,7 +2,6 @@
 
 import asyncio
 import html
-import re
 import secrets
 import threading
 from collections.abc import AsyncGenerator
@@ -11,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import gradio
+from fastapi import FastAPI
 from gradio.context import LocalContext
 from starlette.middleware import Middleware
 from starlette.requests import Request
+from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from simonlm import logs
@@ -27,25 +28,26 @@ from simonlm.settings import Settings
 
 History = list[dict[str, Any]]
 REASONING_METADATA: Any = {"title": "Reasoning", "status": "done"}
-API_PATHS = re.compile(
-    r"/+(v1/.*|health|metrics|web-search|(de)?tokenize|docs|openapi\.json|static-offline-docs/.*"
-    r"|page/[\w-]+\.\w+"  # /docs loads the chat page's scripts.
-    r"|api/(chat|generate|embed|embeddings|tags|show|ps|version)"
-    r"|(v2/)?rerank|reranking|embeddings?|completion|infill|cache/erase|apply-template|props)/*"
-)
 
 
 class _ApiMiddleware:
     """Serves our API from inside Gradio's app, since ZeroGPU starts only through `launch`."""
 
-    def __init__(self, app: ASGIApp, api: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, api: FastAPI) -> None:
         self._gradio, self._api = app, api
+        # We take all of a folder such as `/v1`, so that a wrong path in it gets our advice.
+        paths = (route.path for route in api.routes if isinstance(route, Route | Mount))
+        self._folders = set(map(_top_folder, paths)) - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not API_PATHS.fullmatch(scope["path"]):
+        if scope["type"] != "http" or _top_folder(scope["path"]) not in self._folders:
             return await self._gradio(scope, receive, send)
         LocalContext.request.set(gradio.Request(Request(scope)))  # ZeroGPU finds the caller here.
         return await self._api(scope, receive, send)
+
+
+def _top_folder(path: str) -> str:
+    return path.lstrip("/").partition("/")[0]
 
 
 def launch() -> None:

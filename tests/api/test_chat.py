@@ -118,7 +118,7 @@ def test_an_unknown_model_is_a_404_with_the_known_names(server, name):
     assert server.http.get(f"/v1/models/{name}").status_code == 404
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/x-www-form-urlencoded"}])
 def test_a_body_is_accepted_in_any_common_encoding_and_content_type(server, encoding, headers):
     nulls = dict.fromkeys(["model", "stop", "stream", "n", "tools", "seed", "stream_options"])
@@ -126,6 +126,12 @@ def test_a_body_is_accepted_in_any_common_encoding_and_content_type(server, enco
     body = json.dumps(server.body("Café?", nulls | harmless), ensure_ascii=False)
     sent = server.http.post(f"{PATH}/", content=body.encode(encoding), headers=headers).json()
     assert sent["usage"]["prompt_tokens"] == server.chat("Café?")["usage"]["prompt_tokens"]
+
+
+def test_a_body_in_a_legacy_encoding_is_refused_with_the_one_to_use(server):
+    body = json.dumps(server.body("Café?", {}), ensure_ascii=False).encode("cp1252")
+    refused = server.http.post(PATH, content=body)
+    assert refused.status_code == 400 and "UTF-8" in refused.json()["error"]["message"]
 
 
 def test_a_lone_surrogate_is_a_replacement_character(server):

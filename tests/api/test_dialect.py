@@ -1,17 +1,17 @@
-"""A new API with its own stream and error formats needs only an entry in `app.DIALECTS`."""
+"""A new API with its own stream and error formats needs only to be listed in `app.py`."""
 
 import asyncio
 import json
 
 import pytest
-from fastapi import APIRouter, Request
+from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from simonlm import events
-from simonlm.api import app, openapi, replies
-from simonlm.api.body import read_body
+from simonlm.api import app, replies
 from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import json_line
+from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.errors import Unavailable
 from simonlm.request import ChatRequest, Message
 from simonlm.service.service import Service
@@ -27,7 +27,7 @@ def line(value):
     return f"{json_line(value)}\n".encode()
 
 
-def error_body(error):
+def error_body(error) -> dict:
     return {"error": str(error)}
 
 
@@ -54,18 +54,13 @@ class NdjsonWriter:
         return line(HEARTBEAT)
 
 
-def ndjson_routes(service, settings):
-    router = APIRouter(prefix="/lines")
+routes = Routes("Lines")
 
-    def prepare(body):
-        return ChatRequest((Message("user", body.prompt),), streamed=True)
 
-    @router.post("/chat", **openapi.describe(dict, NdjsonBody, NDJSON, error=dict))
-    async def chat(http: Request):
-        request = await read_body(http, NdjsonBody, settings, prepare)
-        return await replies.respond(http, request, NdjsonWriter(), service, settings)
-
-    return router
+@routes.add("POST /lines/chat", media_type=NDJSON)
+async def chat(http: ApiRequest[NdjsonBody]) -> dict | Response:
+    request = ChatRequest((Message("user", (await http.parse()).prompt),), streamed=True)
+    return await replies.respond(http, request, NdjsonWriter())
 
 
 async def slow_reply(request):
@@ -79,9 +74,9 @@ async def slow_reply(request):
 
 @pytest.fixture
 def http(monkeypatch):
-    dialect = Dialect(ndjson_routes, error_body, path_prefixes=("/lines/",))
+    dialect = Dialect(error_body, path_prefixes=("/lines/",))
     monkeypatch.setattr(app, "DIALECTS", (*app.DIALECTS, dialect))
-    monkeypatch.setattr(openapi, "_request_bodies", set())
+    monkeypatch.setattr(app, "ROUTES", (*app.ROUTES, routes))
     settings = Settings(cache_dir="cache", heartbeat_seconds=0.05)
     service = Service(settings)
     monkeypatch.setattr(service, "chat", slow_reply)

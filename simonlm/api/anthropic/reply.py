@@ -1,17 +1,19 @@
 """Anthropic's replies: a `message`, its stream of events, and errors."""
 
 import secrets
-from typing import Any
+from typing import Any, Literal, NotRequired
 
 from pydantic_core import from_json
+from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import SSE, sse
-from simonlm.api.replies import CollectedReply, extra_fields
+from simonlm.api.replies import CollectedReply, ExtraFields, extra_fields
 from simonlm.errors import HistoryNotHeld, PromptTooLong, SimonError
 from simonlm.request import ChatRequest, Json
 
-STOP_REASONS = {
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "refusal"]
+STOP_REASONS: dict[events.FinishReason, StopReason] = {
     "stop": "end_turn",
     "length": "max_tokens",
     "tool_calls": "tool_use",
@@ -28,6 +30,50 @@ SIGNATURE = "simonlm"
 """A dummy `signature` for thinking blocks, since clients drop a block that has none."""
 
 
+class Block(TypedDict, total=False):
+    type: Literal["thinking", "text", "tool_use", "server_tool_use", "web_search_tool_result"]
+    tool_use_id: str
+    content: list[Json] | Json
+    thinking: str
+    signature: str
+    text: str
+    id: str
+    name: str
+    input: Json
+
+
+class MessageStart(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+
+
+class Ending(TypedDict):
+    stop_reason: StopReason
+    stop_sequence: str | None
+
+
+class Totals(ExtraFields):
+    usage: dict[str, int]
+    sources: NotRequired[list[events.Source]]
+
+
+class Message(MessageStart, Ending, Totals):
+    content: list[Block]
+
+
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+    details: NotRequired[dict[str, str]]
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
 class MessageWriter:
     media_type = SSE
     has_large_final_chunks = False
@@ -35,20 +81,14 @@ class MessageWriter:
     def __init__(self, request: ChatRequest, shows_reasoning: bool, query: str | None = None):
         self._search_query = query  # None unless a hosted `web_search` tool runs.
         self._stop_strings, self._shows_reasoning = request.stop, shows_reasoning
-        self._message: Json = {
-            "id": f"msg_{secrets.token_hex(12)}",
-            "type": "message",
-            "role": "assistant",
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-        }
+        message_id = f"msg_{secrets.token_hex(12)}"
+        self._message = MessageStart(id=message_id, type="message", role="assistant", model="")
         self._block_types: list[str] = []
         self._call_blocks: list[int] = []  # The block index of each tool call.
-        self._stop_fields: Json = {}
-        self._sources_field: Json = {}
+        self._ending: Ending | None = None
+        self._sources: list[events.Source] = []
 
-    def full_body(self, reply: CollectedReply) -> Json:
+    def full_body(self, reply: CollectedReply) -> Message:
         (choice,) = reply.choices
         self._remember_start(reply.started)
         content = self._search_blocks(reply.started)
@@ -60,15 +100,15 @@ class MessageWriter:
         for call in choice.calls:
             content.append(_tool_use(call.id, call.name, _parse_arguments("".join(call.arguments))))
         finished = next(event for event in reply.events if isinstance(event, events.Finished))
-        body = self._message | {"content": content, "usage": _usage(reply.done)}
-        return body | self._stop_reason(finished) | self._sources_field | extra_fields(reply.done)
+        ending, totals = self._stop_reason(finished), self._totals(reply.done)
+        return {**self._message, "content": content, **ending, **totals}
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
         self._remember_start(first)
         count = first.prompt_tokens if isinstance(first, events.Started) else 0
         usage = {"input_tokens": count, "output_tokens": 0}
-        start = _event("message_start", message=self._message | {"usage": usage})
-        return start + self.chunk(first)
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return _event("message_start", message={**self._message, **empty}) + self.chunk(first)
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
@@ -88,11 +128,10 @@ class MessageWriter:
                 index = self._call_blocks[event.index]
                 return self._delta("input_json_delta", index, partial_json=event.text)
             case events.Finished():
-                self._stop_fields = self._stop_reason(event)
+                self._ending = self._stop_reason(event)
                 return self._close_block()
             case events.Done():
-                more = {"usage": _usage(event), **self._sources_field, **extra_fields(event)}
-                delta = _event("message_delta", delta=self._stop_fields, **more)
+                delta = _event("message_delta", delta=self._ending, **self._totals(event))
                 return delta + _event("message_stop")
         return b""
 
@@ -104,15 +143,20 @@ class MessageWriter:
 
     def _remember_start(self, first: events.Waiting | events.Started) -> None:
         self._message["model"] = first.model
-        if isinstance(first, events.Started) and first.sources:
-            self._sources_field = {"sources": [vars(source) for source in first.sources]}
+        self._sources = list(first.sources) if isinstance(first, events.Started) else []
 
-    def _search_blocks(self, started: events.Started) -> list[Json]:
+    def _totals(self, done: events.Done) -> Totals:
+        totals = Totals(usage=_usage(done), sources=self._sources, **extra_fields(done))
+        if not self._sources:
+            del totals["sources"]
+        return totals
+
+    def _search_blocks(self, started: events.Started) -> list[Block]:
         if self._search_query is None:
             return []
         use_id = f"srvtoolu_{secrets.token_hex(12)}"
-        use = {"id": use_id, "name": "web_search", "input": {"query": self._search_query}}
-        results: object = [
+        use = Block(id=use_id, name="web_search", input={"query": self._search_query})
+        results: list[Json] | Json = [
             {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
             for s in started.sources
         ] or {"type": "web_search_tool_result_error", "error_code": "unavailable"}
@@ -121,15 +165,15 @@ class MessageWriter:
             {"type": "web_search_tool_result", "tool_use_id": use_id, "content": results},
         ]
 
-    def _stop_reason(self, finished: events.Finished) -> Json:
+    def _stop_reason(self, finished: events.Finished) -> Ending:
         if finished.reason == "stop" and finished.stop in self._stop_strings:
             return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop}
         return {"stop_reason": STOP_REASONS[finished.reason], "stop_sequence": None}
 
-    def _ensure_block(self, block: Json) -> bytes:
+    def _ensure_block(self, block: Block) -> bytes:
         return b"" if self._block_types[-1:] == [block["type"]] else self._open_block(block)
 
-    def _open_block(self, block: Json) -> bytes:
+    def _open_block(self, block: Block) -> bytes:
         closed = self._close_block()
         self._block_types.append(block["type"])
         index = len(self._block_types) - 1
@@ -152,7 +196,7 @@ def _event(kind: str, **fields: Any) -> bytes:
     return sse({"type": kind, **fields}, kind)
 
 
-def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
+def _tool_use(call_id: str, name: str, arguments: Json) -> Block:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
 
 
@@ -165,7 +209,7 @@ def _parse_arguments(arguments: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _usage(done: events.Done) -> Json:
+def _usage(done: events.Done) -> dict[str, int]:
     """Unlike OpenAI's `prompt_tokens`, Anthropic's `input_tokens` excludes cached tokens."""
     usage = done.usage
     return {
@@ -176,9 +220,9 @@ def _usage(done: events.Done) -> Json:
     }
 
 
-def error_body(error: SimonError) -> dict[str, object]:
+def error_body(error: SimonError) -> AnthropicError:
     other = "api_error" if error.status >= 500 else "invalid_request_error"
-    detail: Json = {"type": ERROR_TYPES.get(error.status, other), "message": str(error)}
+    detail = AnthropicErrorDetail(type=ERROR_TYPES.get(error.status, other), message=str(error))
     if isinstance(error, PromptTooLong):  # Claude Code compacts its history on this exact wording.
         numbers = ": {} tokens > {} maximum".format(*error.numbers) if error.numbers else ""
         detail["message"] = f"prompt is too long{numbers} ({error})"

@@ -140,7 +140,7 @@ class LlamaServerWriter:
         """Keep the `response_fields`, where `timings/prompt_n` names a nested one, and warnings."""
         if not self._fields:
             return result
-        nested = {f"timings/{key}": value for key, value in result["timings"].items()}
+        nested = {f"timings/{key}": value for key, value in vars(result["timings"]).items()}
         found = result | nested
         return {name: found[name] for name in (*self._fields, "warnings") if name in found}
 

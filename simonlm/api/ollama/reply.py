@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from typing_extensions import TypedDict
+
 from simonlm import events
 from simonlm.api.encoding import json_line
 from simonlm.api.logprobs import lazy_logprobs
@@ -14,6 +16,10 @@ from simonlm.request import Json
 
 NDJSON = "application/x-ndjson"
 CUT_CALL_WARNING = "the reply reached its token limit inside a tool call, which was left out"
+
+
+class OllamaError(TypedDict):
+    error: str
 
 
 class OllamaWriter:
@@ -115,7 +121,7 @@ def line(value: object) -> bytes:
     return f"{json_line(value)}\n".encode()
 
 
-def error_body(error: SimonError) -> dict[str, str]:
+def error_body(error: SimonError) -> OllamaError:
     return {"error": str(error)}
 
 

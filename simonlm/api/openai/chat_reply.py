@@ -2,52 +2,115 @@
 
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import SSE, sse
 from simonlm.api.logprobs import lazy_logprobs
-from simonlm.api.replies import CollectedCall, CollectedChoice, CollectedReply, extra_fields
+from simonlm.api.replies import (
+    CollectedCall,
+    CollectedChoice,
+    CollectedReply,
+    ExtraFields,
+    extra_fields,
+)
 from simonlm.api.tools import custom_input
 from simonlm.errors import SimonError
 from simonlm.request import ChatRequest, Json
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+FinishReason = events.FinishReason | Literal["function_call"]
 
 
-class ChatWriter:
-    full_object, chunk_object = "chat.completion", "chat.completion.chunk"
-    id_prefix = "chatcmpl"
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(TypedDict):
+    error: ErrorDetail
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+    completion_tokens: NotRequired[int]
+    prompt_tokens_details: NotRequired[dict[Literal["cached_tokens"], int]]
+    completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
+
+
+class FunctionCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: dict[Literal["name", "arguments"], str]
+
+
+class CustomCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: dict[Literal["name", "input"], str]
+
+
+class CallFields(TypedDict, total=False):
+    tool_calls: list[FunctionCall | CustomCall]
+    function_call: dict[Literal["name", "arguments"], str]
+
+
+class ChatMessage(CallFields):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    annotations: NotRequired[list[Json]]
+
+
+class ChoiceFields(TypedDict):
+    index: int
+    logprobs: Json | None
+    finish_reason: FinishReason
+
+
+class ChatChoice(ChoiceFields):
+    message: ChatMessage
+
+
+class CommonFields(TypedDict):
+    id: str
+    created: int
+    model: str
+
+
+class ReplyFields(CommonFields, ExtraFields):
+    usage: Usage
+
+
+class ChatCompletion(ReplyFields):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ChoicesWriter(ABC):
+    """What chat completions and plain completions share: all but the content of a choice."""
+
+    chunk_object: str
+    id_prefix: str
     media_type = SSE
     has_large_final_chunks = False
 
-    def __init__(
-        self,
-        request: ChatRequest,
-        include_usage: bool,
-        custom_tools: Collection[str] = (),
-        as_function_call: bool = False,
-    ) -> None:
+    def __init__(self, request: ChatRequest, include_usage: bool) -> None:
         self._request, self._include_usage = request, include_usage
-        self._custom_tools, self._as_function_call = custom_tools, as_function_call
-        # For each call of a free-text `custom` tool, by (choice, call index): its JSON arguments
-        # so far, and how many characters of their `input` have been streamed.
-        self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
-        self._common_fields: Json = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-        }
+        reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._common_fields = CommonFields(id=reply_id, created=int(time.time()), model="")
         self._sources: Sequence[events.Source] = ()
         self._text_lengths = Counter[int]()
         self._unfinished = request.n
         self._last_chunk: Json = {}
-
-    def full_body(self, reply: CollectedReply) -> Json:
-        self._remember_start(reply.started)
-        choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
-        body = {**self._common_fields, "object": self.full_object, "choices": choices}
-        return body | {"usage": _usage(reply.done)} | extra_fields(reply.done)
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
         self._remember_start(first)
@@ -84,7 +147,7 @@ class ChatWriter:
             return b""
         fields: Json = {}
         if isinstance(event, events.Started):
-            fields = {"sources": [vars(source) for source in event.sources]}
+            fields = {"sources": event.sources}
             event = events.Prefilling(event.prompt_tokens, 0, 0)
         if not isinstance(event, events.Prefilling):
             return b""
@@ -100,10 +163,45 @@ class ChatWriter:
         chunks[-1] = chunks[-1] | extra_fields(done)
         return b"".join(map(sse, chunks)) + b"data: [DONE]\n\n"
 
-    def _annotations(self, length: int) -> Json:
+    def _chunk(self, index: int, delta: object, **more: object) -> Json:
+        choice = {"index": index, **self._choice_in_chunk(delta), "finish_reason": None, **more}
+        return {**self._common_fields, "object": self.chunk_object, "choices": [choice]}
+
+    def _reply_fields(self, reply: CollectedReply) -> ReplyFields:
+        self._remember_start(reply.started)
+        return {**self._common_fields, "usage": _usage(reply.done), **extra_fields(reply.done)}
+
+    @abstractmethod
+    def _chunk_for(self, event: events.Event) -> Json: ...
+
+    @abstractmethod
+    def _choice_in_chunk(self, delta: object) -> Json: ...
+
+
+class ChatWriter(ChoicesWriter):
+    chunk_object, id_prefix = "chat.completion.chunk", "chatcmpl"
+
+    def __init__(
+        self,
+        request: ChatRequest,
+        include_usage: bool,
+        custom_tools: Collection[str] = (),
+        as_function_call: bool = False,
+    ) -> None:
+        super().__init__(request, include_usage)
+        self._custom_tools, self._as_function_call = custom_tools, as_function_call
+        # For each call of a free-text `custom` tool, by (choice, call index): its JSON arguments
+        # so far, and how many characters of their `input` have been streamed.
+        self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
+
+    def full_body(self, reply: CollectedReply) -> ChatCompletion:
+        fields = self._reply_fields(reply)
+        choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
+        return {"object": "chat.completion", "choices": choices, **fields}
+
+    def _annotations(self, length: int) -> list[Json]:
         cited = citations(self._sources, length)
-        notes = [{"type": "url_citation", "url_citation": citation} for citation in cited]
-        return {"annotations": notes} if notes else {}
+        return [{"type": "url_citation", "url_citation": citation} for citation in cited]
 
     def _chunk_for(self, event: events.Event) -> Json:
         match event:
@@ -124,16 +222,16 @@ class ChatWriter:
             case events.Finished():
                 reason = self._finish_reason(event.reason)
                 annotations = self._annotations(self._text_lengths[event.choice])
-                return self._chunk(event.choice, annotations, finish_reason=reason)
+                delta = {"annotations": annotations} if annotations else {}
+                return self._chunk(event.choice, delta, finish_reason=reason)
         raise AssertionError(event)
 
-    def _call(self, call: CollectedCall) -> Json:
-        arguments = "".join(call.arguments)
-        if call.name in self._custom_tools:
-            custom = {"name": call.name, "input": custom_input(arguments)}
-            return {"id": call.id, "type": "custom", "custom": custom}
-        function = {"name": call.name, "arguments": arguments}
-        return {"id": call.id, "type": "function", "function": function}
+    def _call(self, call: CollectedCall) -> FunctionCall | CustomCall:
+        name, text = call.name, "".join(call.arguments)
+        if name in self._custom_tools:
+            text = custom_input(text)
+            return CustomCall(id=call.id, type="custom", custom={"name": name, "input": text})
+        return FunctionCall(id=call.id, type="function", function={"name": name, "arguments": text})
 
     def _arguments_delta(self, event: events.CallArguments) -> Json:
         key = event.choice, event.index
@@ -145,27 +243,24 @@ class ChatWriter:
         self._custom_calls[key] = arguments, max(sent, len(text))
         return {"custom": {"input": text[sent:]}}
 
-    def _calls_field(self, calls: list[Json]) -> Json:
+    def _calls_field(self, calls: list[Any]) -> CallFields:
         if self._as_function_call:
             return {"function_call": calls[0]["function"]}
         return {"tool_calls": calls}
 
-    def _finish_reason(self, reason: str) -> str:
+    def _finish_reason(self, reason: events.FinishReason) -> FinishReason:
         return "function_call" if self._as_function_call and reason == "tool_calls" else reason
 
-    def _chunk(self, index: int, delta: Json, **more: object) -> Json:
-        choice = {"index": index, **self._choice_in_chunk(delta), "finish_reason": None, **more}
-        return {**self._common_fields, "object": self.chunk_object, "choices": [choice]}
-
-    def _choice_in_chunk(self, delta: Json) -> Json:
+    def _choice_in_chunk(self, delta: object) -> Json:
         return {"delta": delta}
 
-    def _full_choice(self, index: int, choice: CollectedChoice) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(choice.text)}
-        message |= self._annotations(sum(map(len, choice.text)))
+    def _full_choice(self, index: int, choice: CollectedChoice) -> ChatChoice:
+        message: ChatMessage = {"role": "assistant", "content": "".join(choice.text)}
+        if annotations := self._annotations(sum(map(len, choice.text))):
+            message["annotations"] = annotations
         if choice.calls:
-            message["content"] = message["content"] or None
-            message |= self._calls_field([self._call(call) for call in choice.calls])
+            calls = self._calls_field([self._call(call) for call in choice.calls])
+            message = {**message, "content": message["content"] or None, **calls}
         if choice.reasoning:
             message["reasoning_content"] = "".join(choice.reasoning)
         return {
@@ -179,7 +274,7 @@ class ChatWriter:
         return None if self._request.logprobs is None else {"content": lazy_logprobs(logprobs)}
 
 
-def _usage(done: events.Done) -> Json:
+def _usage(done: events.Done) -> Usage:
     usage = done.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -190,13 +285,13 @@ def _usage(done: events.Done) -> Json:
     }
 
 
-def error_detail(error: SimonError) -> dict[str, object]:
+def error_detail(error: SimonError) -> ErrorDetail:
     other = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = ERROR_TYPES.get(error.status, other)
     return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
 
 
-def error_body(error: SimonError) -> dict[str, object]:
+def error_body(error: SimonError) -> Error:
     return {"error": error_detail(error)}
 
 

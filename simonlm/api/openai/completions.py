@@ -5,15 +5,16 @@ import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import Literal
 
 from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.fields import OpenAIFields, Stops
 from simonlm.api.logprobs import MIN_LOGPROB
-from simonlm.api.openai.chat_reply import ChatWriter
+from simonlm.api.openai.chat_reply import ChoiceFields, ChoicesWriter, ReplyFields
 from simonlm.api.openai.chat_request import StreamOptions
-from simonlm.api.replies import CollectedChoice
+from simonlm.api.replies import CollectedChoice, CollectedReply
 from simonlm.errors import BadRequest
 from simonlm.events import Event, Finished, Logprob, Text
 from simonlm.request import ChatRequest, Json, Raw
@@ -76,11 +77,23 @@ def prompts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:
     return prompts or [tuple(token for token in given if isinstance(token, int))]
 
 
-class CompletionWriter(ChatWriter):
-    full_object = chunk_object = "text_completion"
-    id_prefix = "cmpl"
+class TextChoice(ChoiceFields):
+    text: str
 
-    def _full_choice(self, index: int, choice: CollectedChoice) -> Json:
+
+class Completion(ReplyFields):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class CompletionWriter(ChoicesWriter):
+    chunk_object, id_prefix = "text_completion", "cmpl"
+
+    def full_body(self, reply: CollectedReply) -> Completion:
+        choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
+        return {"object": "text_completion", "choices": choices, **self._reply_fields(reply)}
+
+    def _full_choice(self, index: int, choice: CollectedChoice) -> TextChoice:
         logprobs = self._legacy_logprobs(choice.logprobs, 0)
         text = "".join(choice.text)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": choice.reason}
@@ -93,7 +106,7 @@ class CompletionWriter(ChatWriter):
         self._text_lengths[event.choice] += len(event.text)
         return self._chunk(event.choice, {}, text=event.text, logprobs=logprobs)
 
-    def _choice_in_chunk(self, delta: Json) -> Json:
+    def _choice_in_chunk(self, delta: object) -> Json:
         return {"text": "", "logprobs": None}
 
     def _legacy_logprobs(self, logprobs: Sequence[Logprob], offset: int) -> Json | None:

@@ -3,21 +3,23 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import SSE, Lazy, sse, to_json
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.openai.chat_reply import citations, error_detail
 from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
-from simonlm.api.replies import CollectedReply, extra_fields
+from simonlm.api.replies import CollectedReply, ExtraFields, extra_fields
 from simonlm.api.tools import custom_input
 from simonlm.errors import BodyTooLarge, SimonError
 from simonlm.request import Json
 
 # For each type of content part: the output item's key that holds it, the name X in its
 # `response.X.added` event, and the name Y in its `response.Y.delta` events.
-PARTS = {
+PARTS: dict[str, tuple[Literal["content", "summary"], str, str]] = {
     "output_text": ("content", "content_part", "output_text"),
     "reasoning_text": ("content", "content_part", "reasoning_text"),
     "summary_text": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
@@ -26,6 +28,48 @@ MAX_ECHOED_BYTES = 2**23
 """The limit for request fields that a response echoes, such as `tools`. Every heartbeat encodes
 them again, on the event loop."""
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+IN_PROGRESS = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
+
+
+class OutputItem(TypedDict, total=False):
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "web_search_call"]
+    id: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    action: Json
+    role: Literal["assistant"]
+    content: list[Json]
+    summary: list[Json]
+    call_id: str
+    name: str
+    namespace: str
+    arguments: str
+    input: str
+
+
+class KnownAtStart(TypedDict):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    output: list[OutputItem]
+    instructions: str | None
+    previous_response_id: str | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    store: bool
+    metadata: Json
+    text: Json
+    tools: list[Json]
+    tool_choice: str
+    parallel_tool_calls: bool
+
+
+class Response(KnownAtStart, ExtraFields):
+    status: Literal["completed", "incomplete"]
+    usage: dict[str, int | dict[str, int]]
+    error: None
+    incomplete_details: dict[Literal["reason"], str] | None
 
 
 class ResponseWriter:
@@ -35,7 +79,7 @@ class ResponseWriter:
     def __init__(
         self,
         body: ResponsesBody,
-        on_done: Callable[[Json], None],
+        on_done: Callable[[Response], None],
         history: Sequence[Item] = (),
         search_query: str | None = None,
         response_id: str = "",
@@ -57,21 +101,21 @@ class ResponseWriter:
                 "bytes together; send less"
             )
         self._sequence_numbers = itertools.count()
-        self._output: list[Json] = []
+        self._output: list[OutputItem] = []
         self._call_items: list[int] = []  # The index in `_output` of each tool call.
         self._part: Json = {}
         self._sources: Sequence[events.Source] = ()
         self._incomplete_reason = ""
 
-    def full_body(self, reply: CollectedReply) -> Json:
+    def full_body(self, reply: CollectedReply) -> Response:
         self._streams = False
-        for event in reply.events:
+        for event in reply.events[:-1]:
             self.chunk(event)
-        return self._response
+        return self._finish(reply.done)
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
         self._remember_start(first)
-        created = self._event("created", response=self._response)
+        created = self._event("created", response=self._response | IN_PROGRESS)
         return created + self.heartbeat() + self.chunk(first)
 
     def chunk(self, event: events.Event) -> bytes:
@@ -97,25 +141,26 @@ class ResponseWriter:
                 self._incomplete_reason = INCOMPLETE_REASONS.get(event.reason, "")
                 return self._close_item()
             case events.Done():
-                return self._finish(event)
+                response = self._finish(event)
+                return self._event(response["status"], response=response)
         return b""
 
     def error_chunk(self, error: SimonError) -> bytes:
         """Send two events: Codex reads `response.failed`, and the SDK raises on `error`."""
         detail = error_detail(error)
-        failed = self._response | {"status": "failed", "output": self._output, "error": detail}
-        first = self._event("failed", response=failed)
+        failed = {"status": "failed", "output": self._output, "error": detail}
+        first = self._event("failed", response=self._response | IN_PROGRESS | failed)
         more = {"type": "error", "error": detail, "sequence_number": next(self._sequence_numbers)}
         return first + sse(detail | more, "error")
 
     def heartbeat(self) -> bytes:
-        return self._event("in_progress", response=self._response)
+        return self._event("in_progress", response=self._response | IN_PROGRESS)
 
     def _remember_start(self, first: events.Waiting | events.Started) -> None:
         self._response["model"] = first.model
         self._sources = first.sources if isinstance(first, events.Started) else ()
 
-    def _append_text(self, kind: str, text: str, logprobs: list[Lazy] | None = None) -> bytes:
+    def _append_text(self, kind: str, text: str, logprobs: list[Lazy[Json]] | None = None) -> bytes:
         list_key, part_event, text_event = PARTS[kind]
         position, chunks = {f"{list_key}_index": 0}, b""
         if self._part.get("type") != kind:
@@ -130,18 +175,18 @@ class ResponseWriter:
         self._part.get("logprobs", []).extend(logprobs or ())
         return chunks + self._event(f"{text_event}.delta", -1, **position, delta=text, **more)
 
-    def _call(self, event: events.CallStarted) -> Json:
+    def _call(self, event: events.CallStarted) -> OutputItem:
         namespace, tool = self._tools.get(event.name, ("", None))
-        kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
-        item = {
-            "type": kind,
-            "id": new_id("fc"),
-            "call_id": event.id,
-            "name": tool.name if tool else event.name,
-        }
-        return item | {_arguments_key(item): ""} | ({"namespace": namespace} if namespace else {})
+        item = OutputItem(
+            type="custom_tool_call" if tool and tool.type == "custom" else "function_call",
+            id=new_id("fc"),
+            call_id=event.id,
+            name=tool.name if tool else event.name,
+        )
+        item[_arguments_key(item)] = ""
+        return item | {"namespace": namespace} if namespace else item
 
-    def _open_item(self, item: Json) -> bytes:
+    def _open_item(self, item: OutputItem) -> bytes:
         closed = self._close_item()
         item["status"] = "in_progress"
         self._output.append(item)
@@ -180,14 +225,19 @@ class ResponseWriter:
         done = self._event(f"{text_event}.done", -1, **position, text=part["text"], **more)
         return done + self._event(f"{part_event}.done", -1, **position, part=part)
 
-    def _finish(self, done: events.Done) -> bytes:
-        status = "incomplete" if self._incomplete_reason else "completed"
-        self._response |= {"status": status, "output": self._output, "usage": _usage(done)}
-        if self._incomplete_reason:
-            self._response["incomplete_details"] = {"reason": self._incomplete_reason}
-        self._response |= extra_fields(done)
-        self._on_done(self._response)
-        return self._event(status, response=self._response)
+    def _finish(self, done: events.Done) -> Response:
+        reason = self._incomplete_reason
+        response: Response = {
+            **self._response,
+            "status": "incomplete" if reason else "completed",
+            "output": self._output,
+            "usage": _usage(done),
+            "error": None,
+            "incomplete_details": {"reason": reason} if reason else None,
+            **extra_fields(done),
+        }
+        self._on_done(response)
+        return response
 
     def _event(self, name: str, item_index: int | None = None, /, **fields: Any) -> bytes:
         """A stream event about the output item at `item_index`, where -1 is the current one."""
@@ -200,16 +250,20 @@ class ResponseWriter:
         return sse({"type": kind, "sequence_number": next(self._sequence_numbers), **fields}, kind)
 
 
-def _initial_response(body: ResponsesBody, response_id: str) -> Json:
-    echoed = {"metadata", "parallel_tool_calls", "previous_response_id", "store"}
+def _initial_response(body: ResponsesBody, response_id: str) -> KnownAtStart:
     return {
         "id": response_id,
         "object": "response",
         "created_at": int(time.time()),
-        "status": "in_progress",
+        "model": "",
         "output": [],
-        **dict.fromkeys(["error", "incomplete_details", "usage"]),
-        **body.model_dump(include={*echoed, "max_output_tokens", "temperature", "top_p"}),
+        "previous_response_id": body.previous_response_id,
+        "max_output_tokens": body.max_output_tokens,
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "store": body.store,
+        "metadata": body.metadata,
+        "parallel_tool_calls": body.parallel_tool_calls,
         "instructions": body.instructions or None,
         "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
         "tool_choice": body.tool_choice.to_choice(True).mode,
@@ -217,25 +271,25 @@ def _initial_response(body: ResponsesBody, response_id: str) -> Json:
     }
 
 
-def _message() -> Json:
+def _message() -> OutputItem:
     return {"type": "message", "id": new_id("msg"), "role": "assistant", "content": []}
 
 
-def _reasoning() -> Json:
+def _reasoning() -> OutputItem:
     return {"type": "reasoning", "id": new_id("rs"), "summary": [], "content": []}
 
 
-def _search_call(query: str, sources: Sequence[events.Source]) -> Json:
+def _search_call(query: str, sources: Sequence[events.Source]) -> OutputItem:
     urls = [{"type": "url", "url": source.url} for source in sources]
     action = {"type": "search", "query": query, "queries": [query], "sources": urls}
     return {"type": "web_search_call", "id": new_id("ws"), "action": action}
 
 
-def _arguments_key(call: Json) -> str:
+def _arguments_key(call: OutputItem) -> Literal["arguments", "input"]:
     return "arguments" if call["type"] == "function_call" else "input"
 
 
-def _usage(done: events.Done) -> Json:
+def _usage(done: events.Done) -> dict[str, int | dict[str, int]]:
     usage = done.usage
     return {
         "input_tokens": usage.prompt_tokens,

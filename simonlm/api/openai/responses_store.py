@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from simonlm.api.encoding import to_json
+from simonlm.api.openai.responses_reply import Response
 from simonlm.api.openai.responses_request import Item, ResponsesBody, new_id
 from simonlm.errors import BadRequest, HistoryNotHeld
 from simonlm.request import Json, Retention
@@ -95,7 +96,7 @@ class ResponseStore:
             )
         return stored
 
-    def put(self, history: Sequence[StoredItem], response: Json) -> None:
+    def put(self, history: Sequence[StoredItem], response: Response) -> None:
         origin = Origin(tag_of(response["id"]))
         inputs = tuple(item if item.origin else replace(item, origin=origin) for item in history)
         outputs = tuple(

@@ -3,85 +3,122 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from typing import Literal
 
-from fastapi import APIRouter, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
+from typing_extensions import TypedDict
 
-from simonlm.api import openapi, replies
-from simonlm.api.body import read_body
+from simonlm.api import replies
 from simonlm.api.dialect import Dialect
-from simonlm.api.encoding import SSE, json_response
-from simonlm.api.openai.chat_reply import ChatWriter, error_body
+from simonlm.api.encoding import SSE
+from simonlm.api.handlers import ApiRequest, Routes
+from simonlm.api.openai.chat_reply import ChatCompletion, ChatWriter, error_body
 from simonlm.api.openai.chat_request import ChatBody
-from simonlm.api.openai.completions import CompletionBody, CompletionWriter
-from simonlm.api.openai.embeddings import EmbeddingsBody
+from simonlm.api.openai.completions import Completion, CompletionBody, CompletionWriter
+from simonlm.api.openai.embeddings import Embeddings, EmbeddingsBody
 from simonlm.api.openai.prompt_batch import MAX_RUNNING, batched
-from simonlm.api.openai.responses_routes import responses_routes
 from simonlm.capabilities import Capability
-from simonlm.request import ChatRequest, Raw
-from simonlm.service.model_status import ModelStatus
-from simonlm.service.service import Service
-from simonlm.settings import Settings
+from simonlm.catalogue.progress import Part
+from simonlm.service.model_status import ModelState, ModelStatus
 
 STARTED_AT = datetime.now(UTC).replace(microsecond=0)
+# The empty prefix makes this the error format of every path that no other dialect has.
+DIALECT = Dialect(error_body, path_prefixes=("",))
+routes = Routes("OpenAI")
 
 
-def openai_routes(service: Service, settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["OpenAI"])
-
-    def prepare_chat(body: ChatBody) -> tuple[ChatRequest, ChatWriter]:
-        request, usage = body.to_request(settings.web_search), body.stream_options.include_usage
-        return request, ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
-
-    def prepare_completion(body: CompletionBody) -> tuple[ChatRequest, list[Raw], CompletionWriter]:
-        request, prompts = body.to_request(), body.prompts
-        whole = replace(request, n=request.n * len(prompts))
-        return request, prompts, CompletionWriter(whole, body.stream_options.include_usage)
-
-    @router.post("/chat/completions", **openapi.describe(openapi.ChatCompletion, ChatBody, SSE))
-    async def chat_completions(http: Request) -> Response:
-        """A chat completion, whole or streamed."""
-        request, writer = await read_body(http, ChatBody, settings, prepare_chat)
-        return await replies.respond(http, request, writer, service, settings)
-
-    @router.post("/completions", **openapi.describe(openapi.Completion, CompletionBody, SSE))
-    async def completions(http: Request) -> Response:
-        """The continuation of each prompt, or what goes between it and `suffix`."""
-        request, prompts, writer = await read_body(
-            http, CompletionBody, settings, prepare_completion
-        )
-        at_once = min(MAX_RUNNING, settings.max_waiting + 1)
-        chat = partial(batched, service.chat, prompts, at_once) if len(prompts) > 1 else None
-        return await replies.respond(http, request, writer, service, settings, chat)
-
-    @router.post("/embeddings", **openapi.describe(openapi.Embeddings, EmbeddingsBody))
-    async def embeddings(http: Request) -> Response:
-        """A vector of unit length for each text."""
-        body, query = await read_body(http, EmbeddingsBody, settings, lambda b: (b, b.to_query()))
-        answer = await replies.ask(http, query, body.model, service)
-        reply = body.reply(answer) | replies.warnings_field(answer)
-        return json_response(reply, replies.answer_headers(answer))
-
-    @router.get("/models", **openapi.describe(openapi.Models))
-    async def list_models(hidden: str = "") -> Response:
-        """Every model and fallback route, with its state. `hidden=true` adds the hidden models."""
-        await service.read_headers()
-        models = [_model_object(status) for status in service.cards(hidden == "true")]
-        one_page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
-        return JSONResponse({"object": "list", "data": models, **one_page})
-
-    @router.get("/models/{name:path}", **openapi.describe(openapi.Model))
-    async def get_model(name: str) -> Response:
-        """One model or fallback route."""
-        await service.read_headers()
-        return JSONResponse(_model_object(service.card(name)))
-
-    router.include_router(responses_routes(service, settings))
-    return router
+class DownloadProgress(TypedDict):
+    done: int
+    total: int
+    part: Part
 
 
-def _model_object(status: ModelStatus) -> openapi.Model:
-    progress: openapi.DownloadProgress | None = None
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    context_length: int | None
+    max_input_tokens: int | None
+    max_output_tokens: int | None
+    state: ModelState
+    needs: dict[Part, int | None]
+    progress: DownloadProgress | None
+    problem: str | None
+    aliases: list[str]
+    route: list[str]
+    answering: str | None
+    requests: int
+    on_gpu: float | None
+    embeddings: bool
+    reranks: bool
+    vision: bool
+    branches: list[str]
+    meta: dict[str, int]
+    memory_bytes: int | None
+    seconds_to_unload: float | None
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_tokens: int | None
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+    has_more: bool
+    first_id: str
+    last_id: str
+
+
+@routes.add("POST /v1/chat/completions", media_type=SSE)
+async def chat_completions(http: ApiRequest[ChatBody]) -> ChatCompletion | Response:
+    """A chat completion, whole or streamed."""
+    body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
+    usage = body.stream_options.include_usage
+    writer = ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
+    return await replies.respond(http, request, writer)
+
+
+@routes.add("POST /v1/completions", media_type=SSE)
+async def completions(http: ApiRequest[CompletionBody]) -> Completion | Response:
+    """The continuation of each prompt, or what goes between it and `suffix`."""
+    body, request = await http.parse_and(CompletionBody.to_request)
+    prompts, at_once = body.prompts, min(MAX_RUNNING, http.settings.max_waiting + 1)
+    whole = replace(request, n=request.n * len(prompts))
+    writer = CompletionWriter(whole, body.stream_options.include_usage)
+    chat = partial(batched, http.service.chat, prompts, at_once) if len(prompts) > 1 else None
+    return await replies.respond(http, request, writer, chat)
+
+
+@routes.add("POST /v1/embeddings")
+async def embeddings(http: ApiRequest[EmbeddingsBody]) -> Embeddings:
+    """A vector of unit length for each text."""
+    body, query = await http.parse_and(EmbeddingsBody.to_query)
+    answer = await replies.ask(http, query, body.model)
+    http.reply_headers = replies.answer_headers(answer)
+    return body.reply(answer)
+
+
+@routes.add("GET /v1/models")
+async def list_models(http: ApiRequest[None], hidden: str = "") -> Models:
+    """Every model and fallback route, with its state. `hidden=true` adds the hidden models."""
+    await http.service.read_headers()
+    models = [_model_object(status) for status in http.service.cards(hidden == "true")]
+    first, last = models[0]["id"], models[-1]["id"]
+    return {"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last}
+
+
+@routes.add("GET /v1/models/{name:path}")
+async def get_model(http: ApiRequest[None], name: str) -> Model:
+    """One model or fallback route."""
+    await http.service.read_headers()
+    return _model_object(http.service.card(name))
+
+
+def _model_object(status: ModelStatus) -> Model:
+    progress: DownloadProgress | None = None
     if report := status.progress:
         progress = {"done": report.done, "total": report.total, "part": status.progress_of}
     return {
@@ -124,7 +161,3 @@ def _meta(status: ModelStatus) -> dict[str, int]:
         meta |= {"n_ctx_train": info.n_ctx_train, "n_embd": info.width}
         meta |= {"n_params": info.parameters, "size": info.weight_bytes}
     return meta
-
-
-# The empty prefix makes this the error format of every path that no other dialect has.
-OPENAI = Dialect(openai_routes, error_body, path_prefixes=("",))
