@@ -225,8 +225,7 @@ class HubClient:
 
 
 def _new_client() -> httpx2.Client:
-    return httpx2.Client(
-        transport=proxies.Transport(),
+    return proxies.Client(
         headers={"User-Agent": f"simonlm; hf_hub/{hf.__version__}"},
         follow_redirects=True,
         max_redirects=MAX_REDIRECTS,

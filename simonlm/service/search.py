@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import random
 import threading
 from collections.abc import Iterable, Mapping
@@ -152,21 +151,23 @@ class RequestSearch:
 
 
 def _ddgs(query: str) -> Results:
+    from urllib.request import getproxies, getproxies_environment
+
     import httpx2
     from ddgs import DDGS
     from ddgs.engines import ENGINES
     from ddgs.exceptions import TimeoutException
 
-    from simonlm.proxies import proxy_for
+    from simonlm.proxies import prepare_variables
 
     engines = [name for name in ENGINES["text"] if name not in ENCYCLOPEDIAS]
     random.shuffle(engines)  # Spread queries over the engines, to avoid their rate limits.
     try:
-        # ddgs takes one proxy for all engines, and DDGS_PROXY overrides the usual variables.
-        first_url = ENGINES["text"][engines[0]].search_url
-        proxy = None if os.environ.get("DDGS_PROXY") else proxy_for(first_url)
+        prepare_variables()
+        # ddgs reads the proxy variables itself, but must be told of the system's setting.
+        proxy = None if getproxies_environment() else getproxies().get("https")
         # The timeout is below our deadline, so that a slow engine leaves time for the next.
-        client = DDGS(proxy=proxy.url if proxy else None, timeout=3)
+        client = DDGS(proxy=proxy, timeout=3)
         found = client.text(query, max_results=MAX_RESULTS, backend=",".join(engines))
         return to_sources(found, "href", "body")
     except httpx2.ProxyError as error:

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
 
+from simonlm import proxies
 from simonlm.errors import BodyTooLarge
-from simonlm.proxies import AsyncTransport
 from simonlm.wire import budgeted, parse_json
 
 MALFORMED = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
@@ -32,12 +33,12 @@ class LimitExceeded(Exception):
 
 def client(base_url: httpx2.URL | str = "", direct: bool = False) -> httpx2.AsyncClient:
     """A client with no read timeout, since each caller sets its own. `direct` ignores proxies."""
-    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
-    return httpx2.AsyncClient(
+    new_client = partial(httpx2.AsyncClient, trust_env=False) if direct else proxies.AsyncClient
+    return new_client(
         base_url=base_url,
         headers={"Accept-Encoding": "gzip"},
         timeout=httpx2.Timeout(None, connect=3),
-        transport=httpx2.AsyncHTTPTransport(limits=limits) if direct else AsyncTransport(limits),
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
     )
 
 
