@@ -143,12 +143,9 @@ def _without_unset(**fields: object) -> Json:
 
 def _warnings_in(response: Any) -> list[str]:
     """Another SimonLM says so if it has cut a text."""
-    warnings = response.get("warnings")
-    return (
-        [w[:1000] for w in warnings[:10] if isinstance(w, str)]
-        if isinstance(warnings, list)
-        else []
-    )
+    if not isinstance(warnings := response.get("warnings"), list):
+        return []
+    return [warning[:1000] for warning in warnings[:10] if isinstance(warning, str)]
 
 
 def model_ids(response: Any) -> list[str]:
@@ -174,13 +171,16 @@ def _text(response: Any) -> str:
     return text
 
 
+def _in_order(rows: Any, count: int, expected: str) -> list[Any]:
+    if len(rows) != count or {row["index"] for row in rows} != set(range(count)):
+        raise InvalidResponse(f"it didn't send {expected}")
+    return sorted(rows, key=lambda row: row["index"])
+
+
 def _embedded(parts: list[Embedded], inputs: int, normalize: bool, response: Any) -> Embedded:
     """Add a batch to the `parts` that the query's earlier requests gave, and join them."""
-    rows = response["data"]
-    if len(rows) != inputs or {row["index"] for row in rows} != set(range(inputs)):
-        raise InvalidResponse(f"it didn't send one vector for each of {inputs} inputs")
-    ordered = sorted(rows, key=lambda row: row["index"])
-    vectors = [_vector(row["embedding"], normalize) for row in ordered]
+    rows = _in_order(response["data"], inputs, f"one vector for each of {inputs} inputs")
+    vectors = [_vector(row["embedding"], normalize) for row in rows]
     parts.append(Embedded(vectors, _used_tokens(response)))
     vectors = [vector for part in parts for vector in part.vectors]
     if len(set(map(len, vectors))) > 1:
@@ -189,10 +189,8 @@ def _embedded(parts: list[Embedded], inputs: int, normalize: bool, response: Any
 
 
 def _ranked(documents: int, response: Any) -> Ranked:
-    rows = response["results"]
-    if len(rows) != documents or {row["index"] for row in rows} != set(range(documents)):
-        raise InvalidResponse(f"it didn't send one score for each of {documents} documents")
-    scores = [row["relevance_score"] for row in sorted(rows, key=lambda row: row["index"])]
+    rows = _in_order(response["results"], documents, f"one score for each of {documents} documents")
+    scores = [row["relevance_score"] for row in rows]
     if not all(type(score) in (int, float) for score in scores):
         raise InvalidResponse("it sent a score that isn't a number")
     if not all(0 <= score <= 1 for score in scores):  # llama-server sends a BERT's logits.
