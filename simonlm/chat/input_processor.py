@@ -70,6 +70,49 @@ class InputProcessor:
             return self._prepare_raw(job_id, self._constraints(request), request.prompt)
         return self._prepare_chat(job_id, self._constraints(self._resolved(request)))
 
+    def count(self, request: ChatRequest) -> int:
+        """Count the prompt's tokens, even if they don't fit. A huge count is only an estimate."""
+        try:
+            return len(self._whole_prompt(request))
+        except PromptTooLong as error:
+            assert error.numbers
+            return error.numbers[0]
+
+    def render(self, request: ChatRequest) -> str:
+        """The prompt's text, without the BOS that a plain completion of it would add again."""
+        tokens = self._whole_prompt(request)[len(self._vocabulary.leading_tokens) :]
+        return "".join(
+            IMAGE_TEXT if is_image else self._vocabulary.decode(list(run))
+            for is_image, run in groupby(tokens, key=lambda token: token < 0)
+        )
+
+    def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
+        """A job that prefills the conversation as the template will render it on the next turn."""
+        history = [
+            replace(m, content=tuple(p for p in m.content if not isinstance(p, SearchResults)))
+            for m in reply.request.messages
+        ]
+        answer = reply.as_message()
+        if history[-1].role == "assistant" and not history[-1].content:
+            history.pop()
+        if reply.continues:
+            begun = history.pop()
+            answer = replace(answer, content=begun.content + answer.content, name=begun.name)
+        # `pair_results` adds a placeholder result for each call. The prefill ends where the first
+        # result's text would begin.
+        if answer.calls:
+            paired = pair_results([*history, answer])
+            messages = paired[: len(paired) - len(answer.calls) + 1]
+        else:
+            messages = pair_results([*history, answer, Message("user", "")])
+        return self._idle_prefill(job_id, replace(reply.request, prompt=tuple(messages)))
+
+    def prefix_prefill(self, job_id: int, request: ChatRequest) -> Job:
+        """A job that prefills all that comes before the text of the request's last message."""
+        request = resolve_tool_choice(self.media.read(request), None)
+        check_json_fields(request)
+        return self._idle_prefill(job_id, request)
+
     def _prepare_chat(self, job_id: int, constraints: Constraints) -> OutputParser:
         config, request = self._config, constraints.request
         warnings = [*self.warnings, *request.warnings]
@@ -133,52 +176,13 @@ class InputProcessor:
         )
 
     def _choices(self, constraints: Constraints) -> list[ChoiceParser]:
-        call_format, tools = self._tool_support.format, constraints.tools.callable
-        untagged = self._untagged_call_policy(constraints)
-        return [ChoiceParser(n, call_format, tools, untagged) for n in range(constraints.request.n)]
-
-    def count(self, request: ChatRequest) -> int:
-        """Count the prompt's tokens, even if they don't fit. A huge count is only an estimate."""
-        try:
-            return len(self._whole_prompt(request))
-        except PromptTooLong as error:
-            assert error.numbers
-            return error.numbers[0]
-
-    def render(self, request: ChatRequest) -> str:
-        """The prompt's text, without the BOS that a plain completion of it would add again."""
-        tokens = self._whole_prompt(request)[len(self._vocabulary.leading_tokens) :]
-        return "".join(
-            IMAGE_TEXT if is_image else self._vocabulary.decode(list(run))
-            for is_image, run in groupby(tokens, key=lambda token: token < 0)
-        )
-
-    def next_turn_prefill(self, job_id: int, reply: OutputParser) -> Job:
-        """A job that prefills the conversation as the template will render it on the next turn."""
-        history = [
-            replace(m, content=tuple(p for p in m.content if not isinstance(p, SearchResults)))
-            for m in reply.request.messages
-        ]
-        answer = reply.as_message()
-        if history[-1].role == "assistant" and not history[-1].content:
-            history.pop()
-        if reply.continues:
-            begun = history.pop()
-            answer = replace(answer, content=begun.content + answer.content, name=begun.name)
-        # `pair_results` adds a placeholder result for each call. The prefill ends where the first
-        # result's text would begin.
-        if answer.calls:
-            paired = pair_results([*history, answer])
-            messages = paired[: len(paired) - len(answer.calls) + 1]
-        else:
-            messages = pair_results([*history, answer, Message("user", "")])
-        return self._idle_prefill(job_id, replace(reply.request, prompt=tuple(messages)))
-
-    def prefix_prefill(self, job_id: int, request: ChatRequest) -> Job:
-        """A job that prefills all that comes before the text of the request's last message."""
-        request = resolve_tool_choice(self.media.read(request), None)
-        check_json_fields(request)
-        return self._idle_prefill(job_id, request)
+        support, tools, policy = self._tool_support, constraints.tools, None
+        # Look for calls without `<tool_call>`, except from reasoning models, which know that tag.
+        may_be_untagged = support.format.often_untagged and not self._reasoning.trained
+        if may_be_untagged and tools.callable and not constraints.needs_grammar:
+            policy = UntaggedCallPolicy(tools.parallel, support.allows_text_after)
+        indices = range(constraints.request.n)
+        return [ChoiceParser(index, support.format, tools.callable, policy) for index in indices]
 
     def _whole_prompt(self, request: ChatRequest) -> list[int]:
         if isinstance(request.prompt, Raw):
@@ -187,6 +191,7 @@ class InputProcessor:
         return self._prompts.build(constraints.request, constraints.may_continue).tokens
 
     def _resolved(self, request: ChatRequest) -> ChatRequest:
+        """The chat with its attachments read, and its calls paired with their results."""
         return resolve_tool_choice(self.media.read(request), self._config.tool_loop_limit)
 
     def _echo_start(self, request: ChatRequest, raw: Raw, length: int) -> int:
@@ -228,15 +233,6 @@ class InputProcessor:
             return Constraints(request, allowed_tools(request, sandbox), schema, constraint)
         except SandboxLimitExceeded as error:
             raise BadRequest(f"`{param}` {error} to compile; simplify it", param) from None
-
-    def _untagged_call_policy(self, constraints: Constraints) -> UntaggedCallPolicy | None:
-        """Look for calls without `<tool_call>`, except from reasoning models, which know it."""
-        expected = self._tool_support.format.often_untagged and not self._reasoning.trained
-        if expected and constraints.tools.callable and not constraints.needs_grammar:
-            return UntaggedCallPolicy(
-                constraints.tools.parallel, self._tool_support.allows_text_after
-            )
-        return None
 
     def _prediction(self, request: ChatRequest, start_phase: str) -> tuple[int, ...]:
         given = request.prediction[: 8 * self._config.n_ctx]

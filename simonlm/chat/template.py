@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from simonlm.chat.sandbox import Sandbox, SandboxLimitExceeded, restart_time_limit, run_inline
+from simonlm.chat.sandbox import SandboxLimitExceeded, restart_time_limit
 from simonlm.errors import BadRequest, ModelError
 from simonlm.request import Role, ToolCall
 
@@ -44,10 +44,11 @@ class TemplateRejected(BadRequest):
 
 
 class Template:
-    def __init__(self, source: str, bos: str, eos: str, sandbox: Sandbox = run_inline) -> None:
+    """A template is an untrusted program, so the sandbox is where it must be rendered."""
+
+    def __init__(self, source: str, bos: str, eos: str) -> None:
         self.source = source
         self._special_tokens = {"bos_token": bos, "eos_token": eos}
-        self._sandbox = sandbox
         # Some templates, such as gpt-oss's, expect a message's reasoning under `thinking`.
         self._uses_thinking_key = "reasoning_content" not in source
 
@@ -58,8 +59,7 @@ class Template:
         context = defaults | variables | self._special_tokens
         context["add_generation_prompt"] = reply
         context["messages"] = [self._as_dict(message) for message in messages]
-        with template_limit_errors():
-            return self._sandbox(_render, self.source, context)
+        return _render(self.source, context)
 
     def _as_dict(self, message: Turn) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from simonlm.attachments import content_of
+from simonlm.attachments import PLACEHOLDER, content_of
 from simonlm.errors import BadRequest
 from simonlm.service.file_reading import with_files_read
 from tests.api.test_compat_fields import chat, message, response
@@ -58,6 +58,16 @@ def test_a_search_is_for_the_typed_question_and_never_for_an_attachment():
         assert (request.search_query, request.messages[0].typed) == ("", "Why?")
     assert message(messages=user([document]), web_search=True).messages[0].typed == ""
     assert chat(web_search_options={"query": "tides"}).search_query == "tides"
+
+
+def test_an_images_field_adds_nothing_to_what_was_typed():
+    for image in ("AAAA", "not base64!"):
+        request = chat(messages=[{"role": "user", "content": "Why?", "images": [image]}])
+        assert asyncio.run(with_files_read(request)).messages[0].typed == "Why?"
+
+
+def test_typing_the_placeholders_words_is_no_omission():
+    assert not chat(messages=[result("c", PLACEHOLDER.text)]).warnings
 
 
 def test_a_block_of_an_unknown_type_is_refused_by_name():

@@ -27,7 +27,7 @@ SCENARIOS = {
     "reasoning skipped": (QWEN3, {}, ""),
     "after reasoning": (QWEN3, {}, REASONING),
     "opened by the template": ("Qwen3.5-4B", {}, "Hm.</think>\n\n"),
-    "completion": (None, {"messages": [], "raw": Raw("x")}, ""),
+    "completion": (None, {"messages": Raw("x")}, ""),
 }
 ANSWERS = [
     ({"choices": ("yes", "no")}, "no"),
@@ -98,8 +98,8 @@ def test_with_tools_the_reply_is_a_call_or_the_constrained_answer(before):
 
 
 def test_a_completion_follows_a_schema_and_its_prompt_stays_as_it_is():
-    fields = {"raw": Raw("x"), "schema": Schema({"const": [1, 2]})}
-    reply = prepare_request(chat_for(None, BYTES), [], **fields)
+    fields = {"schema": Schema({"const": [1, 2]})}
+    reply = prepare_request(chat_for(None, BYTES), Raw("x"), **fields)
     assert bytes(reply.job.prompt) == b"x"
     assert answer(reply, BYTES, saying("Hello.", BYTES)).text == "[1, 2]"
 

@@ -4,7 +4,10 @@ from itertools import pairwise
 
 import pytest
 
+from simonlm.chat.media.documents import QuotedPages
+from simonlm.chat.truncation import ELLIPSIS, truncate
 from simonlm.errors import PromptTooLong
+from simonlm.request import Message, Omission, SearchResults, Typed
 from tests.support.conversation import called, chat_for, prepare, prompt_text, result
 from tests.support.server import user
 from tests.support.vocabularies import vocabulary_in
@@ -74,3 +77,11 @@ def test_a_single_turn_that_is_too_long_loses_its_middle(ask):
 def test_a_system_prompt_that_is_too_long_is_still_refused(ask):
     with pytest.raises(PromptTooLong):
         ask([{"role": "system", "content": FILLER * 100}, *user("Hi")])
+
+
+def test_a_shortened_message_keeps_its_parts_types_and_all_of_its_search_results():
+    results = SearchResults("r" * 500)
+    asked = Message("user", (QuotedPages("p" * 500), Typed("Why?"), results))
+    (kept,) = truncate([asked], lambda _: False, n_ctx=100)
+    start, end = QuotedPages("p" * 16), QuotedPages("p" * 12)
+    assert kept.content == (start, Omission(ELLIPSIS), end, Typed("Why?"), results)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from simonlm.chat.template import Template, Turn
+from simonlm.chat.template import Template, Turn, template_limit_errors
 from simonlm.errors import BadRequest
 from simonlm.worker.sandbox import ProcessSandbox
 from tests.support.conversation import json_format
@@ -107,10 +107,9 @@ def test_a_template_that_never_ends_is_refused_and_stalls_no_one(two_models):
     ],
 )
 def test_a_template_that_expands_without_end_is_refused(bomb):
-    with pytest.raises(BadRequest, match="another `template`"):
-        Template(TRAP_TEMPLATE.replace("BOMB", bomb), "", "", ProcessSandbox()).render(
-            [Turn("user", "boom")], {}
-        )
+    template = Template(TRAP_TEMPLATE.replace("BOMB", bomb), "", "")
+    with pytest.raises(BadRequest, match="another `template`"), template_limit_errors():
+        ProcessSandbox()(Template.render, template, [Turn("user", "boom")], {})
 
 
 def ref_chain(link, length, order=1):

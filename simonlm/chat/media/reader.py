@@ -70,7 +70,13 @@ class MediaReader:
 
     def read(self, request: ChatRequest) -> ChatRequest:
         progress = _Progress(self._allowances(request))
-        request = replace_attachments(request, partial(self._read_attachment, progress))
+
+        def parts(attachment: Attachment) -> Iterator[Part]:
+            self._check_allowed(progress.allowances[attachment])
+            read = self._read_pdf if attachment.kind == "pdf" else self._read_image
+            return read(progress, attachment)
+
+        request = replace_attachments(request, parts)
         return replace(request, warnings=(*request.warnings, *progress.warnings))
 
     def count_pictures(self, request: ChatRequest) -> int:
@@ -109,13 +115,6 @@ class MediaReader:
         if attachment.kind == "pdf":
             return sum(bool(page.size) for page in self._pages(content_of(attachment)))
         return len(self._pictures(attachment))
-
-    def _read_attachment(self, progress: _Progress, attachment: Attachment) -> Iterator[Part]:
-        self._check_allowed(progress.allowances[attachment])
-        if attachment.kind == "pdf":
-            yield from self._read_pdf(progress, attachment)
-        else:
-            yield from self._read_image(progress, attachment)
 
     def _read_image(self, progress: _Progress, attachment: Attachment) -> Iterator[Part]:
         projector, pictures = self._projector(), self._pictures(attachment)
