@@ -30,11 +30,13 @@ from simonlm.engine.job import Job, JobFailure, Output, ProgressOutput
 from simonlm.engine.kv_cache_manager import KVCacheManager
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.engine.options import EngineOptions
-from simonlm.engine.scheduler import MAX_IDLE_JOBS, Scheduler
+from simonlm.engine.scheduler import Scheduler
 from simonlm.engine.sequence import Sequence
+from simonlm.engine.sequence_manager import SequenceManager
 from simonlm.engine.step_costs import StepCosts
 from simonlm.errors import NOT_A_NUMBER, ModelError, SimonError, Unavailable
 from simonlm.events import Prefilling
+from simonlm.request import Retention
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,6 @@ class Engine:
         config: EngineConfig,
         options: EngineOptions = DEFAULT_OPTIONS,
         prefix_files: PrefixFiles | None = None,
-        max_idle_jobs: int = MAX_IDLE_JOBS,
         cores: FairLock | None = None,
         drafter: speculative.Drafter | None = None,
         erasures: ErasureLog | None = None,
@@ -74,7 +75,8 @@ class Engine:
         if prefix_files:
             self._disk_cache = DiskCache(prefix_files, kv_cache, context, costs)
             kv_cache.before_eviction = self._disk_cache.save_evicted
-        self._scheduler = Scheduler(kv_cache, self._disk_cache, config.parallel, max_idle_jobs)
+        self._sequences = SequenceManager(kv_cache, self._disk_cache, config.parallel)
+        self._scheduler = Scheduler(self._sequences, config.parallel)
         self._image_encoder = ImageEncoder(prefix_files.for_images() if prefix_files else None)
         self._cores = cores or FairLock()
         self._image_ran_alone = False
@@ -89,18 +91,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has work. Idle jobs don't count."""
-        has_tickets = bool(self._scheduler.running or self._scheduler.waiting)
-        return (has_tickets and not self._scheduler.idle_ticket) or self.kv_cache.growing
+        return self._scheduler.has_requests or self.kv_cache.growing
 
     @property
-    def idle_job_ids(self) -> list[int]:
-        """The idle jobs that have been submitted and have not finished."""
-        ids = [generation.job.id for generation in self._scheduler.idle_jobs]
-        return [*ids, ticket.job] if (ticket := self._scheduler.idle_ticket) else ids
-
-    @property
-    def has_idle_work(self) -> bool:
-        return bool(self.idle_job_ids or (self._disk_cache and self._disk_cache.changed))
+    def has_unsaved_prefixes(self) -> bool:
+        return bool(self._disk_cache and self._disk_cache.changed)
 
     @property
     def gauges(self) -> tuple[int, int, int]:
@@ -125,22 +120,27 @@ class Engine:
         self._scheduler.add(generations)
         self.drop_erased()
 
+    def is_erased(self, retention: Retention) -> bool:
+        """Whether a request's text has expired, or had been erased by the last `drop_erased`."""
+        return self._erasures is not None and self._erasures.forbids(retention)
+
     def drop_erased(self) -> None:
         """Drop what has been erased or has expired. A running reply is dropped after its end."""
-        if not (erasures := self._erasures):
-            return
-        erasures.refresh()
-        idle_jobs = self._scheduler.idle_jobs
-        for generation in [each for each in idle_jobs if erasures.forbids(each.job.retention)]:
-            idle_jobs.remove(generation)
+        if self._erasures:
+            self._erasures.refresh()
         for slot in self.kv_cache.idle_slots():
-            if erasures.forbids(slot.retention):
+            if self.is_erased(slot.retention):
                 self.kv_cache.rewind(slot, 0)
-        self._image_encoder.drop(erasures.forbids)
+        self._image_encoder.drop(self.is_erased)
+
+    def withdraw(self, job: int) -> None:
+        """Stop the job. Its tokens stay cached, and its images are still encoded for later."""
+        if self._disk_cache:
+            self._disk_cache.forget(job)
+        self._scheduler.remove(job)
 
     def cancel(self, job: int) -> None:
-        """Stop the job. The tokens that it has evaluated stay cached."""
-        self._scheduler.remove(job)
+        self.withdraw(job)
         self._image_encoder.cancel(job)
 
     def step(self) -> list[Output]:
@@ -152,18 +152,13 @@ class Engine:
             return [] if fits else self._out_of_memory()
         return self._update(batch, rows)
 
-    def step_idle(self) -> None:
-        """Prefill one chunk of an idle job or, when none is left, save one prefix to disk."""
-        if self._scheduler.select_idle_job():
-            for output in self.step():
-                if isinstance(output, JobFailure):
-                    log.info("An idle prefill failed: %s", output.error)
-        elif self._disk_cache:
+    def save_next_prefix(self) -> None:
+        if self._disk_cache:
             self._disk_cache.save_next()
 
     def close(self) -> None:
         self._image_encoder.close()
-        for sequence in list(self._scheduler.running):
+        for sequence in list(self._sequences.running):
             self._scheduler.retire(sequence)
         self.drop_erased()
         if self._disk_cache:
@@ -172,7 +167,7 @@ class Engine:
     def _collect_images(self) -> list[Output]:
         """Ask for the chunks that sequences have reached, and take those that are encoded."""
         errors: dict[int, BaseException] = {}
-        for sequence in self._scheduler.running:
+        for sequence in self._sequences.running:
             job = sequence.generation.job
             if not job.image_chunks or sequence.encoded or not (chunk := sequence.next_chunk):
                 continue
@@ -194,28 +189,29 @@ class Engine:
     def _schedule(self) -> tuple[Batch, bool]:
         """Return the next batch, and whether the running sequences fit in the KV cache."""
         scheduler, kv_cache, context = self._scheduler, self.kv_cache, self._context
+        running = self._sequences.running
         if self._disk_cache:
-            self._disk_cache.begin_step(scheduler.streaming)
-        kv_cache.finish_growth(0.0 if scheduler.running else WAIT_SECONDS)
+            self._disk_cache.begin_step(self._sequences.streaming)
+        kv_cache.finish_growth(0.0 if running else WAIT_SECONDS)
         scheduler.admit()
-        if not scheduler.running:
+        if not running:
             if self._disk_cache:
                 self._disk_cache.wait_for_read(WAIT_SECONDS)
             return {}, True
         # If this fails, only one sequence is left. Evictions may have made `kv_cache.uncounted` an
         # overestimate, so try to decode anyway unless `kv_cache.used` alone rules that out.
         fits = scheduler.preempt_until_fits()
-        if not fits and scheduler.running[0].pending > context.cells - kv_cache.used:
+        if not fits and running[0].pending > context.cells - kv_cache.used:
             return {}, False
         sequences = scheduler.next_batch()
         if alone := self._image_to_run_alone(sequences):
             return {alone: alone.next_input(min(alone.demand().tokens, context.max_batch))}, fits
         if not (sequences := [sequence for sequence in sequences if _shares_batch(sequence)]):
-            encodings = [sequence.encoding for sequence in scheduler.running if sequence.encoding]
+            encodings = [sequence.encoding for sequence in running if sequence.encoding]
             wait(encodings, WAIT_SECONDS, "FIRST_COMPLETED")
             return {}, True
         counts, max_tokens = schedule_tokens(
-            sequences, scheduler.running, self.costs, context.max_batch, self.prefill_step_seconds
+            sequences, running, self.costs, context.max_batch, self.prefill_step_seconds
         )
         if scoring := [i for i, sequence in enumerate(sequences) if sequence.generation.unscored]:
             # Each scored token needs a row of logits, of which a batch has few. Drafts get none.
@@ -295,7 +291,7 @@ class Engine:
 
     def _out_of_memory(self) -> list[Output]:
         """The only running sequence doesn't fit: try a minimal growth, or else fail its job."""
-        (sequence,) = self._scheduler.running
+        (sequence,) = self._sequences.running
         if self.kv_cache.grow_just_enough(sequence.pending):
             return []
         error = Unavailable(

@@ -1,32 +1,25 @@
-"""The scheduler: admission, priority and preemption. `chunked_prefill` sizes each step.
+"""The scheduler's policy: who is admitted, preempted and given tokens.
 
-Requests are admitted in order of arrival, but every request's first choice (of its `n`) goes before
-any request's second. A step decodes at most `parallel` sequences. More than that can be running:
-they keep their KV cells and take turns, so sharing the batch recomputes nothing.
+Requests are admitted in order of arrival, and every request's first choice (of its `n`) before any
+request's second. A short prompt may overtake a blocked queue, and if it doesn't fit, it preempts a
+sequence that has much more left to do. The head of the queue in turn preempts those that overtook
+it, so it is never starved. When running sequences outgrow the KV cache, extra choices are preempted
+first, and then the newest of the long replies. A step serves at most `parallel` sequences. If more
+are running, requests take turns and keep their cells meanwhile.
 
-A request with a short prompt may overtake: start before earlier ones that wait. If it doesn't fit
-in the KV cache, it preempts a sequence that has much more left to do. The request at the head of
-the queue in turn preempts those that overtook it, so it is never starved.
-
-Idle jobs have the lowest priority. They run one at a time, newest first, while no request waits or
-runs, and any request preempts them at once.
+chunked_prefill.py divides a step's tokens among those served. Slots and cells, the mechanism, are
+in sequence_manager.py.
 """
 
 import itertools
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from simonlm.engine.disk_cache import DiskCache
 from simonlm.engine.generation import Generation
-from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
 from simonlm.engine.sequence import Sequence
+from simonlm.engine.sequence_manager import Prefix, SequenceManager
 
-MIN_SHARED_PREFIX_TOKENS = 16
-"""A shared prefix of fewer tokens is quicker to evaluate twice than to wait for."""
-HEADROOM_CELLS = 32
-"""Cells for each running reply to grow into, so that a newcomer isn't preempted at once."""
 SHORT_PROMPT_TOKENS = 512
 """A request with at most this many tokens to prefill may start before earlier ones that wait."""
 SHORT_REPLY_TOKENS = 256
@@ -39,11 +32,8 @@ MAX_OVERTAKERS = 8
 MAX_PREEMPTORS = 2
 """While this many still-short replies run in cells taken by preemption, a request with a large
 `max_tokens` may not preempt. Under overload, each would make another reply recompute its tokens."""
-GROWTH_LEAD_CELLS = 512
-"""Start growing the KV cache when fewer cells are free, so replies can go on while it allocates."""
 RETRY_STEPS = 8
 """Steps between retries of a blocked queue, unless a job comes or goes. Counting cells is slow."""
-MAX_IDLE_JOBS = 8
 
 
 @dataclass(eq=False)
@@ -53,6 +43,7 @@ class Ticket:
     generation: Generation
     arrival: int
     never_overtakes: bool
+    prefix: Prefix = field(default_factory=list)
     uncached: int | None = None
     """The number of tokens to prefill, as of the last look-up in the prefix cache."""
     short_prompt: bool = False
@@ -93,101 +84,77 @@ class Ticket:
 
 
 class Scheduler:
-    def __init__(
-        self, kv_cache: KVCacheManager, disk_cache: DiskCache | None, parallel: int, max_idle: int
-    ) -> None:
-        self.waiting: list[Ticket] = []
-        self.running: list[Sequence] = []
-        """Both `waiting` and `running` are in order of arrival."""
-        self.idle_jobs: deque[Generation] = deque(maxlen=max_idle)
-        self._tickets: dict[Sequence, Ticket] = {}
-        self._kv_cache = kv_cache
-        self._disk_cache = disk_cache
-        self._parallel = parallel
-        # The spare slot lets a preempted sequence keep its cells while a newcomer runs.
-        self._max_running = max(min(parallel, len(kv_cache.slots)), len(kv_cache.slots) - 1)
+    def __init__(self, sequences: SequenceManager, parallel: int) -> None:
+        self._sequences, self._parallel = sequences, parallel
+        self._waiting: list[Ticket] = []
+        """Both this and `sequences.running` are kept in order of arrival."""
+        self._running: dict[Sequence, Ticket] = {}
         self._arrivals = itertools.count()
         self._step = self._retry_at = self._rotate_at = 0
         self._batch: list[Sequence] = []
 
     @property
-    def idle_ticket(self) -> Ticket | None:
-        """The idle-priority job now in `waiting` or `running`, if any. It is always alone there."""
-        return next((t for t in self._all_tickets() if t.generation.job.idle_priority), None)
+    def has_requests(self) -> bool:
+        tickets = itertools.chain(self._running.values(), self._waiting)
+        return any(not ticket.generation.job.idle_priority for ticket in tickets)
 
     @property
     def queue_depth(self) -> int:
         """How many choices wait for admission or a place in the batch. Idle jobs don't count."""
-        waiting = 0 if self.idle_ticket else len(self.waiting)
-        return waiting + max(0, len(self.running) - self._parallel)
-
-    @property
-    def streaming(self) -> bool:
-        """Whether any sequence is decoding, so that its client would notice a long step."""
-        return not all(sequence.prefilling for sequence in self.running)
+        waiting = sum(not ticket.generation.job.idle_priority for ticket in self._waiting)
+        return waiting + max(0, len(self._running) - self._parallel)
 
     def add(self, generations: list[Generation]) -> None:
-        if generations[0].job.idle_priority:
-            self.idle_jobs += generations
-            return
-        if idle := self.idle_ticket:
-            self.remove(idle.job)  # Its cells stay cached, so it resumes where it was preempted.
-            self.idle_jobs.append(idle.generation)
         for generation in generations:
             # `parallel=1` asks for one reply at a time, so only a low `max_tokens` jumps the queue.
             never_overtakes = self._parallel == 1 and generation.job.max_tokens > SHORT_REPLY_TOKENS
-            self.waiting.append(Ticket(generation, next(self._arrivals), never_overtakes))
+            self._waiting.append(Ticket(generation, next(self._arrivals), never_overtakes))
         self._retry_at = 0
-
-    def select_idle_job(self) -> bool:
-        """Queue the newest idle job if nothing waits or runs. True if one is queued or running."""
-        if self.idle_jobs and not self._all_tickets():
-            self.waiting.append(Ticket(self.idle_jobs.pop(), next(self._arrivals), False))
-        return self.idle_ticket is not None
 
     def admit(self) -> None:
         self._step += 1
-        if not self.waiting or (self.running and self._step < self._retry_at):
+        if not self._waiting or (self._running and self._step < self._retry_at):
             return
         queue = self._queue()
-        share = self._parallel // len({ticket.job for ticket in self._all_tickets()})
+        jobs = {ticket.job for ticket in (*self._running.values(), *self._waiting)}
+        share = self._parallel // len(jobs)
         left_waiting: set[int] = set()
         for index, (siblings, ticket) in enumerate(queue):
             if ticket.job in left_waiting:
                 continue
-            if siblings >= max(1, share) and len(self.running) >= self._parallel:
+            if siblings >= max(1, share) and len(self._running) >= self._parallel:
                 return
-            if (prefix := self._cached_cells(ticket)) is None:
+            if not self._look_up(ticket):
                 left_waiting.add(ticket.job)
                 continue
-            victims = self._victims_for(ticket, prefix, first=not siblings)
+            victims = self._victims_for(ticket, first=not siblings)
             if victims is None:
-                self._overtake(ticket, prefix, [t for n, t in queue[index + 1 :] if not n])
+                self._overtake(ticket, [t for n, t in queue[index + 1 :] if not n])
                 self._retry_at = self._step + RETRY_STEPS
                 return
-            if not self._start(ticket, prefix, victims):
+            if not self._start(ticket, victims):
                 left_waiting.add(ticket.job)
 
     def preempt_until_fits(self) -> bool:
         """Free the cells that the running sequences need. False if even one alone won't fit."""
-        if self._step % MIN_RUN_STEPS == 0 and self.streaming:
-            self._kv_cache.grow_in_background(GROWTH_LEAD_CELLS)
-        while not self._kv_cache.ensure_free(sum(sequence.pending for sequence in self.running)):
-            if len(self.running) < 2:
+        if self._step % MIN_RUN_STEPS == 0:
+            self._sequences.grow_ahead()
+        while not self._sequences.make_room():
+            if len(self._running) < 2:
                 return False
-            self._preempt(max(self.running, key=self._preemption_order))
+            self._preempt(max(self._running, key=self._preemption_order))
         return True
 
     def next_batch(self) -> list[Sequence]:
         """The sequences of this step, oldest first. Requests take turns, whatever their `n`."""
-        if len(self.running) <= self._parallel:
-            self._batch = self.running
+        if len(self._running) <= self._parallel:
+            self._batch = list(self._sequences.running)
         elif self._step >= self._rotate_at:
             self._batch = self._round_robin()
             # Rotate a wide batch less often: a GPU rebuilds its graph when the sequences change.
             self._rotate_at = self._step + self._parallel // 8
         for sequence in self._batch:
-            ticket = self._tickets[sequence]
+            ticket = self._running[sequence]
             ticket.last_step = self._step
             if len(sequence.slot.tokens) > ticket.max_length:
                 ticket.max_length = len(sequence.slot.tokens)
@@ -196,54 +163,47 @@ class Scheduler:
 
     def retire(self, sequence: Sequence) -> None:
         """End the sequence. That may unblock the queue, so reset every retry delay."""
-        self._release(sequence)
-        self._kv_cache.uncounted = 0
-        self._retry_at = 0
-        for ticket in self.waiting:
+        self._sequences.end(sequence)
+        del self._running[sequence]
+        self._retry_at = self._rotate_at = 0
+        for ticket in self._waiting:
             ticket.not_before = 0
 
     def remove(self, job: int) -> None:
-        self.waiting = [ticket for ticket in self.waiting if ticket.job != job]
+        self._waiting = [ticket for ticket in self._waiting if ticket.job != job]
         self._retry_at = 0
-        if self._disk_cache:
-            self._disk_cache.forget(job)
-        for sequence in [s for s in self.running if s.generation.job.id == job]:
+        for sequence in [s for s in self._sequences.running if s.generation.job.id == job]:
             self.retire(sequence)
-
-    def _all_tickets(self) -> list[Ticket]:
-        return [*self._tickets.values(), *self.waiting]
 
     def _queue(self) -> list[tuple[int, Ticket]]:
         """Waiting choices in admission order, each with how many of its request's are ahead."""
-        siblings = Counter(ticket.job for ticket in self._tickets.values())
+        siblings = Counter(ticket.job for ticket in self._running.values())
         queue = []
-        for ticket in self.waiting:
+        for ticket in self._waiting:
             queue.append((siblings[ticket.job], ticket))
             siblings[ticket.job] += 1
         return sorted(queue, key=lambda pair: pair[0])
 
-    def _cached_cells(self, ticket: Ticket) -> list[int] | None:
-        """The longest cached prefix's cells. None while another sequence prefills a longer one."""
-        reusable, salt = ticket.generation.reusable, ticket.generation.job.salt
-        source, cached = self._kv_cache.match(reusable, salt)
-        if self._wait_for_shared_prefix(reusable, salt, cached):
-            return None
-        ticket.uncached = len(ticket.generation.tokens) - cached
-        return source.cells[:cached] if source else []
+    def _look_up(self, ticket: Ticket) -> bool:
+        """Find the choice's cached prefix. False if it should wait for a longer one."""
+        if (prefix := self._sequences.find_prefix(ticket.generation)) is None:
+            return False
+        ticket.prefix, ticket.uncached = prefix, len(ticket.generation.tokens) - len(prefix)
+        return True
 
-    def _victims_for(self, ticket: Ticket, prefix: list[int], first: bool) -> list[Sequence] | None:
+    def _victims_for(self, ticket: Ticket, first: bool) -> list[Sequence] | None:
         """The sequences that the head of the queue may preempt to start. None if it must wait."""
         if not self._is_due(ticket):
             return None
-        if self._fits(ticket, prefix):
+        if self._fits(ticket):
             return []
         if not first:
             return None
-        if ticket.may_overtake and (victims := self._victims_of_short(ticket, prefix)):
+        if ticket.may_overtake and (victims := self._victims_of_short(ticket)):
             return victims
         overtakers = self._overtakers_of(ticket).items()
         victims = [s for s, t in overtakers if not t.still_short and t.steps_run >= MIN_RUN_STEPS]
-        return victims if victims and self._fits(ticket, prefix, victims) else None
+        return victims if victims and self._fits(ticket, victims) else None
 
     def _is_due(self, ticket: Ticket) -> bool:
         """Whether the choice may start now, if it fits. A preempted one waits for `not_before`.
@@ -251,54 +211,55 @@ class Scheduler:
         A long prompt waits while `parallel` earlier replies are still short, as they may end soon.
         """
         if ticket.preempted:
-            return not self.running or self._step >= ticket.not_before
+            return not self._running or self._step >= ticket.not_before
         earlier = sum(
             other.arrival < ticket.arrival and other.generation.n_generated < SHORT_REPLY_TOKENS
-            for other in self._tickets.values()
+            for other in self._running.values()
         )
         return ticket.may_overtake or earlier < self._parallel
 
-    def _overtake(self, head: Ticket, head_prefix: list[int], behind: list[Ticket]) -> None:
+    def _overtake(self, head: Ticket, behind: list[Ticket]) -> None:
         """Start the short requests behind the blocked `head`, the shortest first."""
         for ticket in behind:
             if ticket.uncached is None:
-                self._cached_cells(ticket)
+                self._look_up(ticket)
         short = [ticket for ticket in behind if ticket.may_overtake]
         for ticket in sorted(short, key=lambda ticket: ticket.expected_tokens):
             overtakers = self._overtakers_of(head)
-            delays_head = self._is_due(head) and self._fits(head, head_prefix, overtakers)
+            delays_head = self._is_due(head) and self._fits(head, overtakers)
             if delays_head and head.overtakers >= MAX_OVERTAKERS:
                 return
             if head.preempted and not self._may_preempt(ticket):
                 return
-            if (prefix := self._cached_cells(ticket)) is None or not ticket.may_overtake:
+            if not self._look_up(ticket) or not ticket.may_overtake:
                 continue
-            victims = [] if self._fits(ticket, prefix) else self._victims_of_short(ticket, prefix)
+            victims = [] if self._fits(ticket) else self._victims_of_short(ticket)
             if victims is None:
                 return
-            if self._start(ticket, prefix, victims):
+            if self._start(ticket, victims):
                 ticket.preemptor |= head.preempted
                 if delays_head:
                     head.overtakers += 1
 
     def _overtakers_of(self, ticket: Ticket) -> dict[Sequence, Ticket]:
-        return {s: other for s, other in self._tickets.items() if other.arrival > ticket.arrival}
+        return {s: other for s, other in self._running.items() if other.arrival > ticket.arrival}
 
     def _may_preempt(self, ticket: Ticket) -> bool:
-        preemptors = sum(other.preemptor and other.still_short for other in self._tickets.values())
+        preemptors = sum(other.preemptor and other.still_short for other in self._running.values())
         return ticket.tokens_left <= SHORT_REPLY_TOKENS or preemptors < MAX_PREEMPTORS
 
-    def _victims_of_short(self, ticket: Ticket, prefix: list[int]) -> list[Sequence] | None:
+    def _victims_of_short(self, ticket: Ticket) -> list[Sequence] | None:
         """The sequences that a short request may preempt: only those with more work left."""
         if not self._may_preempt(ticket):
             return None
         bounded = ticket.tokens_left <= SHORT_REPLY_TOKENS
         # A reply with a large `max_tokens` may prove as long as its victim's, so the victim first
         # runs for a while: longer if no slot is spare, as it would then lose all its cached cells.
-        min_steps = SHORT_REPLY_TOKENS if len(self.running) >= self._max_running else MIN_RUN_STEPS
+        no_spare_slot = len(self._running) >= self._sequences.max_running
+        min_steps = SHORT_REPLY_TOKENS if no_spare_slot else MIN_RUN_STEPS
         min_work = ticket.expected_tokens + MIN_RUN_STEPS
         victims = []
-        for sequence, other in self._tickets.items():
+        for sequence, other in self._running.items():
             has_more_work = sequence.pending + other.tokens_left > min_work
             known_longer = bounded or sequence.pending > SHORT_PROMPT_TOKENS
             if other.preempted:
@@ -307,49 +268,31 @@ class Scheduler:
                 ran_enough = known_longer or other.steps_run >= min_steps
             if has_more_work and (ran_enough or self._has_running_sibling(other)):
                 victims.append(sequence)
-        return victims if victims and self._fits(ticket, prefix, victims) else None
+        return victims if victims and self._fits(ticket, victims) else None
 
-    def _fits(self, ticket: Ticket, prefix: list[int], without: Collection[Sequence] = ()) -> bool:
-        staying = [sequence for sequence in self.running if sequence not in without]
-        if not staying:
-            return True
-        needed = len(ticket.generation.tokens) - len(prefix)
-        needed += sum(sequence.pending + HEADROOM_CELLS for sequence in staying)
-        freed = [sequence.slot for sequence in without]
-        return len(staying) < self._max_running and self._kv_cache.could_hold(needed, prefix, freed)
+    def _fits(self, ticket: Ticket, without: Collection[Sequence] = ()) -> bool:
+        return self._sequences.fits(ticket.generation, ticket.prefix, without)
 
-    def _start(self, ticket: Ticket, prefix: list[int], victims: list[Sequence]) -> bool:
-        """Admit the choice, or return False while it waits for KV cache growth or a disk read."""
-        generation, stats = ticket.generation, ticket.generation.stats
-        reusable, salt = generation.reusable, generation.job.salt
-        stats.admitted_at = stats.admitted_at or time.monotonic()
-        needed = len(generation.tokens) - len(prefix) + sum(s.pending for s in self.running)
-        if self.streaming and self._kv_cache.grow_in_background(needed):
+    def _start(self, ticket: Ticket, victims: list[Sequence]) -> bool:
+        """Admit the choice, preempting as few victims as it takes. False if it isn't ready yet."""
+        if not self._sequences.prepare(ticket.generation, ticket.prefix):
             return False
-        if self._disk_cache and not self._disk_cache.fetch(ticket.job, reusable, salt, len(prefix)):
-            return False
-        while victims and not self._fits(ticket, prefix):
+        while victims and not self._fits(ticket):
             victims.remove(victim := max(victims, key=self._preemption_order))
             self._preempt(victim)
             ticket.preemptor = True
-        if self._disk_cache:
-            self._disk_cache.restore(ticket.job, salt, generation.job.retention)
-        slot = self._kv_cache.acquire(reusable, salt)
-        slot.prompt_length, slot.retention = len(generation.job.prompt), generation.job.retention
-        if not stats.first_token_at and not stats.evaluated:
-            stats.cached = min(len(slot.tokens), slot.prompt_length)
         if not ticket.preempted:
             ticket.short_prompt = ticket.may_overtake
         ticket.steps_run = ticket.overtakers = 0
-        self.waiting.remove(ticket)
-        self._tickets[Sequence(generation, slot, self._kv_cache.needs_checkpoints)] = ticket
-        self.running = sorted(self._tickets, key=lambda sequence: self._tickets[sequence].arrival)
+        self._waiting.remove(ticket)
+        earlier = sum(other.arrival < ticket.arrival for other in self._running.values())
+        self._running[self._sequences.start(ticket.generation, earlier)] = ticket
         self._rotate_at = 0
         return True
 
     def _preemption_order(self, sequence: Sequence) -> tuple[bool, bool, bool, int]:
         """A sort key: the sequence with the greatest key is preempted first."""
-        ticket = self._tickets[sequence]
+        ticket = self._running[sequence]
         just_begun = ticket.short_prompt and ticket.generation.n_generated < SHORT_REPLY_TOKENS // 2
         return (
             self._has_running_sibling(ticket),
@@ -360,41 +303,25 @@ class Scheduler:
 
     def _has_running_sibling(self, ticket: Ticket) -> bool:
         """Whether an earlier choice of the same request is running."""
-        running = self._tickets.values()
+        running = self._running.values()
         return any(other.job == ticket.job and other.arrival < ticket.arrival for other in running)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """The sequence's cells stay cached, so it recomputes only those that get evicted."""
-        ticket = self._release(sequence)
+        self._sequences.release(sequence)
+        ticket = self._running.pop(sequence)
         ticket.preempted, ticket.not_before = True, self._step + MIN_RUN_STEPS
-        self.waiting = sorted([*self.waiting, ticket], key=lambda ticket: ticket.arrival)
-
-    def _release(self, sequence: Sequence) -> Ticket:
-        self.running = [other for other in self.running if other is not sequence]
-        self._kv_cache.release(sequence.slot)
+        self._waiting = sorted([*self._waiting, ticket], key=lambda ticket: ticket.arrival)
         self._rotate_at = 0
-        return self._tickets.pop(sequence)
 
     def _round_robin(self) -> list[Sequence]:
         job_steps: dict[int, int] = {}
-        for ticket in self._tickets.values():
+        for ticket in self._running.values():
             job_steps[ticket.job] = max(ticket.last_step, job_steps.get(ticket.job, -1))
         taken: Counter[int] = Counter()
         order = {}
-        for sequence in sorted(self.running, key=lambda s: self._tickets[s].last_step):
-            ticket = self._tickets[sequence]
+        for sequence in sorted(self._sequences.running, key=lambda s: self._running[s].last_step):
+            ticket = self._running[sequence]
             order[sequence] = taken[ticket.job], job_steps[ticket.job], ticket.steps_run
             taken[ticket.job] += 1
         chosen = set(sorted(order, key=order.__getitem__)[: self._parallel])
-        return [sequence for sequence in self.running if sequence in chosen]
-
-    def _wait_for_shared_prefix(self, tokens: list[int], salt: str, cached: int) -> bool:
-        """Whether a running sequence is about to prefill much of `tokens`, to be shared then."""
-        for leader in self.running:
-            if leader.prefilling and leader.generation.job.salt == salt:
-                shared = common_length(leader.generation.tokens, tokens)
-                if shared >= cached + MIN_SHARED_PREFIX_TOKENS and shared > len(leader.slot.tokens):
-                    if self._kv_cache.needs_checkpoints:
-                        leader.checkpoints.add(shared)
-                    return True
-        return False
+        return [sequence for sequence in self._sequences.running if sequence in chosen]

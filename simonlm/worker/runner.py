@@ -1,11 +1,11 @@
 """A chat model's main loop: executors prepare requests, and one thread steps the engine."""
 
-import itertools
 import logging
 import queue
 import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
@@ -18,16 +18,15 @@ from simonlm.engine.draft_model import DraftModel
 from simonlm.engine.engine import Engine
 from simonlm.engine.erasure_log import ErasureLog
 from simonlm.engine.generation import Generation
-from simonlm.engine.job import JobFailure
+from simonlm.engine.job import Job
 from simonlm.engine.llama.model import Model
 from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.prefix_folder import remove_expired
-from simonlm.engine.scheduler import MAX_IDLE_JOBS
-from simonlm.errors import SimonError
 from simonlm.queries import Count, CountPictures, Detokenize, Render, Tokenize
 from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.base_runner import BaseRunner, Send
+from simonlm.worker.idle_queue import MAX_IDLE_JOBS, Call, IdleQueue
 from simonlm.worker.messages import HEARTBEAT_SECONDS, Cancel, Heartbeat, LoadRequest, ThreadShare
 from simonlm.worker.output_processor import OutputProcessor
 from simonlm.worker.token_queries import detokenize, tokenize
@@ -37,21 +36,6 @@ log = logging.getLogger(__name__)
 FALLBACK_SAMPLING = Sampling(temperature=0.7, top_p=0.95, top_k=40)
 QUIET_SECONDS = 0.2
 """Idle work waits this long after a step, since a program often sends its next request sooner."""
-
-
-@dataclass(frozen=True)
-class Prepared:
-    job: int
-    generations: list[Generation]
-    parser: OutputParser | None = None
-    """An idle job has no parser."""
-
-
-IdleSource = ChatRequest | OutputParser
-"""An idle job prefills a likely next prompt while no request runs. It is built from a request that
-is expected soon, or from the parser of a finished reply, whose next turn is expected.
-"""
-Inbound = Prepared | JobFailure | Cancel | ThreadShare | IdleSource
 
 
 class Runner(BaseRunner):
@@ -93,7 +77,6 @@ class Runner(BaseRunner):
             files = PrefixFiles(
                 settings.cache_dir, settings.disk_cache_bytes, load.name, identity, gguf
             )
-        self._max_idle_jobs = MAX_IDLE_JOBS + len(entry.warm)
         drafter = None
         if draft:
             drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, model.vocabulary))
@@ -103,7 +86,6 @@ class Runner(BaseRunner):
             model.config,
             options,
             files,
-            self._max_idle_jobs,
             model.cores,
             drafter,
             ErasureLog(settings.cache_dir, load.name, gguf),
@@ -119,26 +101,25 @@ class Runner(BaseRunner):
         self._outputs = OutputProcessor(
             load.name, send, self._executors, self.cancel, self._prefill_next_turn
         )
-        self._inbox: queue.SimpleQueue[Inbound | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        """What other threads want done on the engine's thread, between its steps."""
         self._idle_prefill = options.idle_prefill and options.prefix_caching
-        self._idle_ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
-        self._idle_sources: dict[int, IdleSource] = {}
-        """Idle jobs yet to be rendered and tokenised, which waits until no request is running."""
-        self._preparing_idle: int | None = None
+        self._idle_queue = IdleQueue(
+            self._engine, self._executors, self._inbox.put, MAX_IDLE_JOBS + len(entry.warm)
+        )
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
 
     def prefill_when_idle(self, request: ChatRequest) -> None:
-        if self._prefills_ahead(request):
-            self._inbox.put(request)
+        self._add_idle_job(request, lambda job: self._inputs.prefix_prefill(job, request))
 
     def set_thread_share(self, share: ThreadShare) -> None:
-        self._inbox.put(share)
+        self._inbox.put(partial(self._apply_thread_share, share))
 
     def cancel(self, job: int) -> None:
         super().cancel(job)
-        self._inbox.put(Cancel(job))
+        self._inbox.put(partial(self._stop_job, job))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -153,6 +134,7 @@ class Runner(BaseRunner):
                 if not output_thread.is_alive():  # Ending the process gives each client an error.
                     raise RuntimeError("the thread that sends the replies has died")
                 self._engine.drop_erased()
+                self._idle_queue.drop_erased()
                 self._send(Heartbeat(*self._engine.gauges))
                 next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS / 2
             busy, timeout = self._engine.busy, HEARTBEAT_SECONDS
@@ -161,90 +143,49 @@ class Runner(BaseRunner):
             elif self._can_work_idle:
                 timeout = max(0.0, quiet_at - time.monotonic())
             try:
-                message = self._inbox.get(timeout=timeout)
+                call = self._inbox.get(timeout=timeout)
             except queue.Empty:
                 if busy:
                     began = time.monotonic()
                     self._outputs.submit_step(self._engine.step(), time.monotonic() - began)
                     quiet_at = time.monotonic() + QUIET_SECONDS
                 elif self._can_work_idle:
-                    self._work_idle()
+                    self._idle_queue.step()
                 continue
-            if message is None:
+            if call is None:
                 return self._engine.close()
-            self._handle(message)
+            call()
 
-    def _handle(self, message: Inbound) -> None:
-        if isinstance(message, ThreadShare):
-            self._share = message
-            for model in filter(None, (self._model, self._draft)):
-                model.context.set_threads(message.of(model.threads))
-        elif isinstance(message, IdleSource):
-            self._idle_sources[next(self._idle_ids)] = message
-            if len(self._idle_sources) > self._max_idle_jobs:
-                del self._idle_sources[next(iter(self._idle_sources))]
-        elif message.job < 0:
-            self._submit_idle(message)
-        elif not isinstance(message, Prepared):
-            self._pending.discard(message.job)
-            self._engine.cancel(message.job)
-            self._outputs.submit([message])
-        elif message.parser and message.job in self._pending:
-            self._pending.discard(message.job)
-            if self._preparing_idle is not None:  # It is prepared again when the engine is idle.
-                self._executors.cancel(self._preparing_idle)
-                self._preparing_idle = None
-            self._engine.submit(message.generations)
-            self._outputs.submit([message.parser])
+    def _apply_thread_share(self, share: ThreadShare) -> None:
+        self._share = share
+        for model in filter(None, (self._model, self._draft)):
+            model.context.set_threads(share.of(model.threads))
 
     def _prepare(self, job: int, request: ChatRequest) -> None:
         parser = self._inputs.prepare(job, request)
-        self._inbox.put(Prepared(job, self._engine.prepare(parser.job), parser))
+        self._inbox.put(partial(self._start, parser, self._engine.prepare(parser.job)))
 
-    def _fail(self, job: int, error: SimonError) -> None:
-        self._inbox.put(JobFailure(job, error))
+    def _start(self, parser: OutputParser, generations: list[Generation]) -> None:
+        if parser.job.id in self._pending:
+            self._pending.discard(parser.job.id)
+            self._idle_queue.interrupt()
+            self._engine.submit(generations)
+            self._outputs.submit([parser])
+
+    def _stop_job(self, job: int) -> None:
+        self._engine.cancel(job)
+        self._outputs.submit([Cancel(job)])
 
     def _prefill_next_turn(self, reply: OutputParser) -> None:
         # Several choices, JSON output or a raw completion seldom have a next turn.
         request = reply.request
-        may_go_on = request.messages and request.n == 1 and not request.schema
-        if may_go_on and self._prefills_ahead(request):
-            self._inbox.put(reply)
+        if request.messages and request.n == 1 and not request.schema:
+            self._add_idle_job(request, lambda job: self._inputs.next_turn_prefill(job, reply))
 
-    def _prefills_ahead(self, request: ChatRequest) -> bool:
-        return self._idle_prefill and request.retention.cache != "none"
+    def _add_idle_job(self, request: ChatRequest, build: Callable[[int], Job]) -> None:
+        if self._idle_prefill and request.retention.cache != "none":
+            self._inbox.put(partial(self._idle_queue.add, build, request.retention))
 
     @property
     def _can_work_idle(self) -> bool:
-        if self._pending or self._preparing_idle or not self._share.may_prefill_when_idle:
-            return False
-        return bool(self._idle_sources) or self._engine.has_idle_work
-
-    def _work_idle(self) -> None:
-        """Advance the newest idle job, whose id is the lowest: prepare it, or prefill a chunk."""
-        job = min([*self._idle_sources, *self._engine.idle_job_ids], default=0)
-        if job not in self._idle_sources:
-            self._engine.step_idle()
-            return
-        self._preparing_idle = job
-        prepare = partial(self._prepare_idle, job, self._idle_sources[job])
-        self._executors.submit("idle", job, prepare, partial(self._fail, job))
-
-    def _prepare_idle(self, job: int, source: IdleSource) -> None:
-        try:
-            if isinstance(source, ChatRequest):
-                idle_job = self._inputs.prefix_prefill(job, source)
-            else:
-                idle_job = self._inputs.next_turn_prefill(job, source)
-            self._inbox.put(Prepared(job, self._engine.prepare(idle_job)))
-        except (ValueError, RecursionError) as error:  # A tool call's arguments may not parse.
-            raise SimonError(str(error)) from None
-
-    def _submit_idle(self, result: Prepared | JobFailure | Cancel) -> None:
-        if result.job == self._preparing_idle:
-            self._preparing_idle = None
-        source = self._idle_sources.pop(result.job, None)
-        if isinstance(result, JobFailure):
-            log.info("An idle prefill failed: %s", result.error)
-        elif source and isinstance(result, Prepared):
-            self._engine.submit(result.generations)
+        return not self._pending and self._share.may_prefill_when_idle and self._idle_queue.has_work

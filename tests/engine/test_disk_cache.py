@@ -70,8 +70,8 @@ def test_nothing_is_shared_across_salts_or_identities(start, files):
 
 def test_an_idle_engine_saves_its_long_prefixes(start, files):
     run(engine := start(), job(0, [7] * 300), job(1, [8] * 300), job(2, [9] * 20))
-    while engine.has_idle_work:
-        engine.step_idle()
+    while engine.has_unsaved_prefixes:
+        engine.save_next_prefix()
     wait_until(lambda: [file.suffix for file in files()] == [".kv"] * 2, 10)
 
 
@@ -95,8 +95,8 @@ def test_prefixes_that_are_evicted_together_are_all_saved(start, monkeypatch):
 def test_an_eviction_saves_a_gain_that_is_too_small_for_an_idle_save(start):
     cached(start(), [7] * 2000)
     run(engine := start(), job(0, [7] * 2200))
-    while engine.has_idle_work:
-        engine.step_idle()
+    while engine.has_unsaved_prefixes:
+        engine.save_next_prefix()
     run(engine, job(1, [8] * 4000))
     engine.close()
     assert cached(start(), [7] * 2200) == 2199
@@ -195,14 +195,6 @@ def test_an_erasure_stops_a_write_in_flight(files, tmp_path, monkeypatch, step):
     monkeypatch.setattr(ErasureLog, step, then_erase)
     prefix_files = PrefixFiles(tmp_path, 10**6, "name", "model")
     assert not prefix_files.write("", Retention(), [7], 1, bytearray(9), {}) and not files()
-
-
-def test_an_erased_idle_prefill_is_dropped(start, tmp_path):
-    engine = start()
-    engine.submit(job(-1, [7] * 300, 0, idle_priority=True))
-    prefix_folder.erase(tmp_path, {EVERYTHING})
-    engine.drop_erased()
-    assert not engine.has_idle_work
 
 
 def test_an_engine_follows_a_log_that_is_damaged_or_made_anew(start, tmp_path):

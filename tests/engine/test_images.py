@@ -128,7 +128,8 @@ def test_a_prompt_that_was_left_inside_an_image_is_no_trap_for_the_next(model):
     engine.costs.tokens_in = lambda seconds: 24
     engine.submit(replace(asked, phases={}, max_tokens=0, idle_priority=True))
     while not any(token < 0 for slot in engine.kv_cache.slots for token in slot.tokens):
-        engine.step_idle()
+        engine.step()
+    engine.withdraw(asked.id)
     assert_as_cold(engine, asked, run(engine, asked))
 
 
@@ -194,7 +195,7 @@ def test_the_real_encoder_lets_steps_run_within_one_tile_and_stops_when_cancelle
     before = len(results.tokens[1])
     while len(results.tokens[1]) < before + 3:
         results.add(engine.step())
-    encoding = engine._scheduler.running[0].encoding
+    encoding = engine._sequences.running[0].encoding
     engine.cancel(0)
     assert isinstance(encoding.exception(), Cancelled)
 

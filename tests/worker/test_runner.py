@@ -15,13 +15,13 @@ from simonlm.chat.sandbox import run_inline
 from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
-from simonlm.engine.scheduler import MAX_IDLE_JOBS
 from simonlm.errors import BadRequest, SimonError
 from simonlm.events import Done
 from simonlm.queries import Answer, Detokenize, Embed, Tokenize
 from simonlm.request import ChatRequest, Message, Schema
 from simonlm.settings import Settings
 from simonlm.worker import token_queries
+from simonlm.worker.idle_queue import MAX_IDLE_JOBS
 from simonlm.worker.ipc import frame
 from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
 from simonlm.worker.model_process import load_runner
