@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from simonlm.capabilities import Capability, wrong_task
+from simonlm.engine.memory_plan import EngineConfig
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.worker.executors import Executors, executor_for
@@ -17,6 +18,8 @@ Handler = Callable[[int, Any], None]
 
 
 class BaseRunner(ABC):
+    uses_sandbox = True
+
     def __init__(self, name: str, task: Capability, send: Send) -> None:
         self._name, self._task, self._send = name, task, send
         self._handlers: dict[type, Handler] = {}
@@ -62,3 +65,7 @@ class BaseRunner(ABC):
     def _finish(self, job: int, output: JobOutput) -> None:
         self.cancel(job)
         self._send([(job, output)])
+
+
+Loaded = tuple[BaseRunner, EngineConfig]
+"""A model's runner, and its config as it was loaded."""

@@ -1,17 +1,20 @@
 """Runs an embedding model or a reranker. Jobs take turns by batch, so none delays another."""
 
+import logging
 import queue
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from simonlm.catalogue.prompts import Prompts
+from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Ranked, Rerank, Result, Tokenize
-from simonlm.worker.base_runner import BaseRunner, Send
+from simonlm.worker.base_runner import BaseRunner, Loaded, Send
 from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import client_error
 from simonlm.worker.messages import (
@@ -21,6 +24,8 @@ from simonlm.worker.messages import (
 )
 from simonlm.worker.token_queries import detokenize, tokenize
 
+log = logging.getLogger(__name__)
+
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 """Attention costs the square of a batch's tokens, although each input attends only to itself."""
 Input = TypeVar("Input")
@@ -28,7 +33,17 @@ Batches = Iterator[Answer[Any] | None]
 """Yields None after each batch, and finally the answer."""
 
 
+def load_encoder(
+    kind: type[Embedder | Reranker], load: LoadRequest, send: Send, _: Sandbox
+) -> Loaded:
+    model = kind(load.path, load.options)
+    log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, model.n_ctx)
+    return EmbeddingRunner(model, load, send), replace(model.config, n_ctx=model.n_ctx)
+
+
 class EmbeddingRunner(BaseRunner):
+    uses_sandbox = False
+
     def __init__(self, model: Embedder | Reranker, load: LoadRequest, send: Send) -> None:
         super().__init__(load.name, model.info.task, send)
         self._model = model

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from simonlm import logs
@@ -19,44 +19,26 @@ from simonlm.engine import machine
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.library import import_binding
-from simonlm.engine.llama.model import Model
 from simonlm.engine.llama.reranker import Reranker
-from simonlm.engine.memory_plan import RESERVE_BYTES, EngineConfig
 from simonlm.errors import ModelError, SimonError
-from simonlm.worker.draft_loading import load_draft
-from simonlm.worker.embedding import EmbeddingRunner
+from simonlm.worker.base_runner import BaseRunner, Loaded, Send
+from simonlm.worker.chat_loading import load_chat_model
+from simonlm.worker.embedding import load_encoder
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
 from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit, ThreadShare
-from simonlm.worker.runner import Runner
 from simonlm.worker.sandbox import ProcessSandbox
 
 log = logging.getLogger("simonlm.worker")
 
-AnyRunner = Runner | EmbeddingRunner
+LOADERS: dict[Capability, Callable[[LoadRequest, Send, Sandbox], Loaded]] = {
+    Capability.CHAT: load_chat_model,
+    Capability.EMBEDDINGS: partial(load_encoder, Embedder),
+    Capability.RERANKING: partial(load_encoder, Reranker),
+}
 
 
-def load_runner(
-    load: LoadRequest, send: Callable[[object], None], sandbox: Sandbox
-) -> tuple[AnyRunner, EngineConfig]:
-    """Load a chat or embedding model here. Returns its runner, and the config as it was loaded."""
-    info = read_model_info(load.path)
-    if info.task is not Capability.CHAT:
-        encoder = (Reranker if info.task is Capability.RERANKING else Embedder)(
-            load.path, load.options
-        )
-        log.info("Loaded %s on %s, n_ctx %d", load.name, encoder.placement, encoder.n_ctx)
-        config = replace(encoder.config, n_ctx=encoder.n_ctx)
-        return EmbeddingRunner(encoder, load, send), config
-    model = Model(load.path, load.options)
-    config, draft = model.config, load_draft(load, model)
-    runner = Runner(model, load, send, sandbox, draft)
-    with_draft = f", with the draft {load.entry.draft}" if draft else ""
-    log.info("Loaded %s on %s, n_ctx %d%s", load.name, model.placement, config.n_ctx, with_draft)
-    if draft:
-        cells = draft.config.kv_tokens
-        ram = config.ram.plus(draft.config.ram.at(cells) - RESERVE_BYTES)
-        config = replace(config, ram=ram, vram=config.vram.plus(draft.config.vram.at(cells)))
-    return runner, config
+def load_runner(load: LoadRequest, send: Send, sandbox: Sandbox) -> Loaded:
+    return LOADERS[read_model_info(load.path).task](load, send, sandbox)
 
 
 def main() -> None:
@@ -69,14 +51,14 @@ def main() -> None:
     if (load := _wait_for_load(parent)) is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
-    loaded: Future[AnyRunner] = Future()
+    loaded: Future[BaseRunner] = Future()
     threading.Thread(target=_listen, args=(parent, loaded), daemon=True).start()
     try:
         runner, config = load_runner(load, parent.send, sandbox)
     except SimonError as error:
         parent.send(error)
         return
-    if isinstance(runner, EmbeddingRunner):
+    if not runner.uses_sandbox:
         sandbox.close()
     loaded.set_result(runner)
     parent.send(config)
@@ -96,7 +78,7 @@ def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
     return cast(LoadRequest | None, task)
 
 
-def _listen(parent: ParentConnection, loaded: Future[AnyRunner]) -> None:
+def _listen(parent: ParentConnection, loaded: Future[BaseRunner]) -> None:
     # Until the model is loaded, the server sends only `ThreadShare`.
     while (message := parent.receive()) is not None and not loaded.done():
         machine.core_share.parts = message.parts

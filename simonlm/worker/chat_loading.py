@@ -1,14 +1,18 @@
-"""Loading a model's draft model into its process, if the memory has room for it."""
+"""Loading a chat model, with its draft model if the memory has room for that."""
 
 import logging
+from dataclasses import replace
 
 from simonlm.capabilities import Capability
+from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.model import Model
 from simonlm.engine.memory_plan import RESERVE_BYTES
 from simonlm.errors import SimonError
+from simonlm.worker.base_runner import Loaded, Send
 from simonlm.worker.messages import LoadRequest
+from simonlm.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +20,20 @@ KV_TOKENS = 2048
 """The draft model sees only the end of each reply, so its KV cache is small and never grows."""
 
 
-def load_draft(load: LoadRequest, target: Model) -> Model | None:
+def load_chat_model(load: LoadRequest, send: Send, sandbox: Sandbox) -> Loaded:
+    model = Model(load.path, load.options)
+    config, draft = model.config, _load_draft(load, model)
+    runner = Runner(model, load, send, sandbox, draft)
+    with_draft = f", with the draft {load.entry.draft}" if draft else ""
+    log.info("Loaded %s on %s, n_ctx %d%s", load.name, model.placement, config.n_ctx, with_draft)
+    if draft:
+        cells = draft.config.kv_tokens
+        ram = config.ram.plus(draft.config.ram.at(cells) - RESERVE_BYTES)
+        config = replace(config, ram=ram, vram=config.vram.plus(draft.config.vram.at(cells)))
+    return runner, config
+
+
+def _load_draft(load: LoadRequest, target: Model) -> Model | None:
     """A draft model only adds speed, so a problem with it is a warning."""
     if not (load.draft and load.options.speculative):
         return None
