@@ -3,7 +3,6 @@
 The current folder's `.env` overrides the one in the user's config folder.
 """
 
-import copy
 import difflib
 import io
 import logging
@@ -19,8 +18,6 @@ from dotenv.parser import parse_stream
 from platformdirs import user_cache_path, user_config_path
 from pydantic import (
     AfterValidator,
-    AliasChoices,
-    AliasGenerator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -28,7 +25,6 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
 )
-from pydantic_settings import BaseSettings
 
 from simonlm.errors import ConfigError
 from simonlm.userfiles import check_url, exists, expand_home, read_text
@@ -190,50 +186,18 @@ class LimitSettings(BaseModel, title="Limits and timeouts"):
 TOPICS = (ServerSettings, ModelSettings, EngineSettings, LimitSettings)
 
 
-def _variables_of(name: str) -> list[str]:
-    """The variables that set a setting, in order of precedence."""
-    bare = name.upper()
-    return [PREFIX + bare, bare] if bare in BARE else [PREFIX + bare]
-
-
 class Settings(
     LimitSettings,
     EngineSettings,
     ModelSettings,
     ServerSettings,
-    BaseSettings,
-    alias_generator=AliasGenerator(validation_alias=lambda n: AliasChoices(*_variables_of(n))),
-    validate_by_name=True,
-    loc_by_alias=False,
-    case_sensitive=True,
-    enable_decoding=False,
-    dotenv_filtering="only_existing",
+    extra="forbid",
+    validate_default=True,
 ):
     """`Settings(...)` takes its arguments alone. `load` also reads the environment and `.env`."""
 
     _folder: FolderFiles | None = PrivateAttr(None)
     _dotenvs: DotenvFiles = PrivateAttr(default_factory=dict)
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: Any,
-        env_settings: Any,
-        dotenv_settings: Any,
-        file_secret_settings: Any,
-    ) -> tuple[Any, ...]:
-        # `with_folder` passes this extra argument, since the hook has no other per-call input.
-        dotenvs: DotenvFiles | None = init_settings.init_kwargs.pop("dotenvs", None)
-        if dotenvs is None:
-            return (init_settings,)
-        env_settings.env_vars = _setting_variables(_environment())
-        sources = [init_settings, env_settings]
-        # The caller has read the files, after checking whether they can be trusted.
-        for variables in dotenvs.values():
-            sources.append(copy.copy(dotenv_settings))
-            sources[-1].env_vars = _setting_variables(variables)
-        return tuple(sources)
 
     @classmethod
     def load(cls, **flags: object) -> Self:
@@ -250,13 +214,12 @@ class Settings(
             if unknown := _unknown(variables):
                 key = unknown[0]
                 raise ConfigError(f"{key} in {path} is not a setting; {_advice_on(key)}")
-        given = {name: value for name, value in flags.items() if value is not None}
-        arguments: dict[str, Any] = {**given, "dotenvs": dotenvs}
+        given = _given(flags, dotenvs)
         try:
-            settings = cls(**arguments)
+            settings = cls(**{name: value for name, (value, _) in given.items()})
         except ValidationError as error:
             first = error.errors()[0]
-            value, origin = _origins(given, dotenvs)[str(first["loc"][0])]
+            value, origin = given[str(first["loc"][0])]
             reason = first["msg"].removeprefix("Value error, ")
             raise ConfigError(f"{origin} is {value!r}: {reason.lower()}") from None
         settings._folder, settings._dotenvs = folder, dotenvs
@@ -285,18 +248,20 @@ class Settings(
                 log.warning("`%s` has no effect, since the model is given as %s", name, self.model)
 
 
-Found = dict[str, tuple[Any, str]]
-
-
-def _origins(flags: Mapping[str, object], dotenvs: DotenvFiles) -> Found:
-    """For an error message: the value of each setting that was given, and where it was given."""
-    found: Found = {name: (value, "--" + name.replace("_", "-")) for name, value in flags.items()}
-    for where, variables in (("the environment", _environment()), *dotenvs.items()):
+def _given(flags: Mapping[str, object], dotenvs: DotenvFiles) -> dict[str, tuple[Any, str]]:
+    """The strongest value of each setting that was given, and where it was given."""
+    given = {
+        name: (value, "--" + name.replace("_", "-"))
+        for name, value in flags.items()
+        if value is not None
+    }
+    for where, all_variables in (("the environment", _environment()), *dotenvs.items()):
+        variables = _setting_variables(all_variables)
         for name in Settings.model_fields:
-            for key in _variables_of(name):
-                if value := variables.get(key, "").strip():
-                    found.setdefault(name, (value, f"{key} in {where}"))
-    return found
+            for key in (PREFIX + name.upper(), name.upper()):
+                if key in variables:
+                    given.setdefault(name, (variables[key], f"{key} in {where}"))
+    return given
 
 
 def _setting_variables(variables: Mapping[str, str]) -> dict[str, str]:
