@@ -33,7 +33,7 @@ class Job:
     prediction: tuple[int, ...] = ()
     """What the client expects the reply to be."""
     idle_priority: bool = False
-    """Whether this is an idle prefill, which runs in short steps while nothing else does."""
+    """Whether this is an idle prefill, which takes short steps. The idle queue runs it alone."""
     banned_words: tuple[str, ...] = ()
     """Whole words that the reply avoids, unless a grammar allows nothing else."""
     min_tokens: int = 0

@@ -37,7 +37,7 @@ class Rule:
         """The reply has begun, or has moved to another of its job's phases."""
 
     def rejects(self, token: int, text: bytes, decoder: ConstrainedDecoder | None) -> bool:
-        """Whether to sample again. This suits a ban that is too slow to test on every token."""
+        """Whether to sample again. A rule that may say so must set `needs_all_logits`."""
         return False
 
     def before_token(self, token: int) -> Verdict:
