@@ -11,6 +11,8 @@ class SimonError(Exception):
     code = "server_error"
     retry_after: int | None = None
     """Seconds after which the same request may succeed."""
+    model = ""
+    """The model of a route that raised this."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -132,3 +134,7 @@ class RoutingLoop(Unavailable):
 class SearchFailed(SimonError):
     status = 502
     code = "search_failed"
+    PREFIX = "the web search failed: "
+
+    def __str__(self) -> str:
+        return self.PREFIX + super().__str__()

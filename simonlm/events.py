@@ -1,11 +1,15 @@
 """The events of a reply: `Started`, then each choice's output and its `Finished`, then `Done`.
 
+A tool that the server runs is a `ToolStarted` and then its `ToolFinished`. If it ran before the
+model, they come just before `Started`, so that no event precedes a refusal but `Waiting`.
+
 A failure is a `SimonError` raised in place of the next event.
 """
 
+import secrets
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
@@ -52,8 +56,6 @@ class Started:
     truncation: Truncation | None = None
     skipped: tuple[str, ...] = ()
     """If `model` is a fallback, why each model that was tried before it didn't answer."""
-    sources: tuple[Source, ...] = ()
-    """The search results that the model was given."""
     branch: str = ""
     """The branch that a router chose."""
 
@@ -99,6 +101,22 @@ class CallArguments:
 
 
 @dataclass(frozen=True)
+class ToolStarted:
+    """A call of a tool that the server runs. `CallStarted` is for one that the client must run."""
+
+    name: str
+    input: dict[str, Any]
+    id: str = field(default_factory=lambda: secrets.token_hex(12), compare=False)
+
+
+@dataclass(frozen=True)
+class ToolFinished:
+    call: ToolStarted
+    sources: tuple[Source, ...] = ()
+    """The pages that the model was given, which the reply cites."""
+
+
+@dataclass(frozen=True)
 class Finished:
     choice: int
     reason: FinishReason
@@ -141,6 +159,7 @@ class Done:
     branch: str = ""
 
 
+ToolEvent = ToolStarted | ToolFinished
 Event = (
     Waiting
     | Started
@@ -149,6 +168,7 @@ Event = (
     | Text
     | CallStarted
     | CallArguments
+    | ToolEvent
     | Finished
     | Done
 )

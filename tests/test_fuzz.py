@@ -129,7 +129,7 @@ def test_any_models_file_loads_or_gives_a_clear_error(table, name, keys):
     ]
     Path("models.toml").write_text("\n".join(lines))
     with suppress(SimonError):
-        assert Service(Settings(cache_dir=Path("cache"))).cards()
+        assert Service(Settings(cache_dir=Path("cache"))).cards.all()
 
 
 @pytest.mark.heavy

@@ -35,6 +35,7 @@ HEADERS = (
     "X-SimonLM-Branch",
 )
 MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER, WARNINGS_HEADER, BRANCH_HEADER = HEADERS
+First = events.Waiting | events.Started
 MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
@@ -63,6 +64,7 @@ class CollectedReply:
     started: events.Started
     choices: list[CollectedChoice]
     done: events.Done
+    sources: list[events.Source]
     events: list[events.Event]
 
 
@@ -104,10 +106,10 @@ class ReplyWriter(Protocol[Reply]):
 
     def full_body(self, reply: CollectedReply) -> Reply: ...
 
-    def first_chunk(self, first: events.Waiting | events.Started) -> bytes: ...
+    def first_chunk(self, first: First) -> bytes: ...
 
     def chunk(self, event: events.Event) -> bytes:
-        """Format each event after the first, which `first_chunk` gets. b"" sends nothing."""
+        """Format each event, the one that `first_chunk` got included. b"" sends nothing."""
 
     def error_chunk(self, error: SimonError) -> bytes: ...
 
@@ -131,16 +133,15 @@ async def respond(
         if writer.has_large_final_chunks or len(reply.events) > MAX_EVENTS_ON_LOOP:
             return await asyncio.to_thread(writer.full_body, reply)
         return writer.full_body(reply)
-    # Wait for the first event before the stream opens, so that an error can be an HTTP status.
-    first = await while_connected(http, anext(stream), stream)
-    assert isinstance(first, events.Waiting | events.Started)
+    # Wait for the model before the stream opens, so that an error can be an HTTP status.
+    first, tool_events = await while_connected(http, _opening(stream), stream)
 
     async def stop_job() -> None:
         await stream.aclose()  # `_chunks` never starts if the client disconnects early enough.
 
     # EventSourceResponse sends bytes unchanged, so it can also stream formats other than SSE.
     return EventSourceResponse(
-        _chunks(writer, first, stream),
+        _chunks(writer, first, tool_events, stream),
         media_type=writer.media_type,
         headers=headers(first),
         ping=http.settings.heartbeat_seconds,
@@ -160,7 +161,7 @@ def _via_ids(http: Request) -> tuple[str, ...]:
     return tuple(re.findall(r"[0-9a-f]{16}", http.headers.get(VIA, "")))
 
 
-def headers(first: events.Waiting | events.Started) -> dict[str, str]:
+def headers(first: First) -> dict[str, str]:
     found = {BRANCH_HEADER: first.branch}
     if isinstance(first, events.Started):
         found |= {MODEL_HEADER: first.model, SKIPPED_HEADER: " | ".join(first.skipped)[:2000]}
@@ -209,11 +210,22 @@ def warnings_field(result: events.Done | Answer[Any]) -> WithWarnings:
     return {"warnings": list(result.warnings)} if result.warnings else {}
 
 
+async def _opening(stream: events.Events) -> tuple[First, list[events.Event]]:
+    """The first event that names a model, and the events of the tools that ran before it."""
+    tool_events: list[events.Event] = []
+    while not isinstance(event := await anext(stream), First):
+        tool_events.append(event)
+    return event, tool_events
+
+
 async def _chunks(
-    writer: ReplyWriter[object], first: events.Waiting | events.Started, stream: events.Events
+    writer: ReplyWriter[object],
+    first: First,
+    tool_events: list[events.Event],
+    stream: events.Events,
 ) -> AsyncIterator[bytes]:
     async with aclosing(stream):
-        yield writer.first_chunk(first)
+        yield writer.first_chunk(first) + b"".join(map(writer.chunk, [*tool_events, first]))
         try:
             async for event in stream:
                 is_final = isinstance(event, events.Finished | events.Done)
@@ -236,6 +248,7 @@ async def gather_while_connected(http: Request, stream: events.Events) -> Collec
 
 async def gather(stream: events.Events) -> CollectedReply:
     choices: dict[int, CollectedChoice] = defaultdict(CollectedChoice)
+    sources: list[events.Source] = []
     all_events, logprobs = [], 0
     async with aclosing(stream):
         async for event in stream:
@@ -243,6 +256,8 @@ async def gather(stream: events.Events) -> CollectedReply:
             match event:
                 case events.Started():
                     started = event
+                case events.ToolFinished():
+                    sources += event.sources
                 case events.Reasoning():
                     choices[event.choice].reasoning.append(event.text)
                 case events.Text():
@@ -263,5 +278,5 @@ async def gather(stream: events.Events) -> CollectedReply:
                     choices[event.choice].reason = event.reason
                 case events.Done():
                     ordered = [choices[index] for index in sorted(choices)]
-                    return CollectedReply(started, ordered, event, all_events)
+                    return CollectedReply(started, ordered, event, sources, all_events)
     raise AssertionError("events end with Done or an error")

@@ -70,7 +70,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._starting = asyncio.create_task(self._announce_first_model())
-        self._reloading = asyncio.create_task(self._service.reload_on_change())
+        self._reloading = asyncio.create_task(self._service.models.reload_on_change())
         if threading.current_thread() is threading.main_thread():
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
 
@@ -104,7 +104,7 @@ class _Server(uvicorn.Server):
         if self._stops_with_terminal and not _has_terminal():
             self.should_exit = True
         else:
-            self._service.reload()
+            self._service.models.reload()
 
 
 def _has_terminal() -> bool:

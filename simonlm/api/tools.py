@@ -14,7 +14,6 @@ from simonlm.wire import Many, Wire
 
 SEARCH_TOOL = "web_search"
 ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-MAX_QUERY_CHARACTERS = 500
 SEARCH_NOT_RUN = (
     f"the hosted tool `{SEARCH_TOOL}` was left out: it runs only as the sole tool or the "
     "`tool_choice`, with web access, on a server that allows searching"
@@ -158,12 +157,3 @@ def with_search_tool(
         warnings += ("the search takes no domains or location, so they had no effect",)
     is_auto = request.web_search == "auto" and not forced
     return replace(request, web_search="auto" if is_auto else True, warnings=warnings)
-
-
-def reported_search_query(request: ChatRequest, tools: Sequence[WireTool]) -> str | None:
-    """The query to report in the reply if a hosted `web_search` tool runs, and else None."""
-    if not (request.web_search is True and any(tool.is_search for tool in tools)):
-        return None
-    user_texts = (turn.typed for turn in reversed(request.messages) if turn.role == "user")
-    text = request.search_query or next(user_texts, "")
-    return " ".join(text[: 100 * MAX_QUERY_CHARACTERS].split())[:MAX_QUERY_CHARACTERS]

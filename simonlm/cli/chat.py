@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -21,17 +22,12 @@ from simonlm.cli.server_client import auth_headers, base_url, forwarded_names, s
 from simonlm.cli.terminal import printable
 from simonlm.decoding import decode, detect, guess_warning
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
-from simonlm.events import Done, Events, Finished, Reasoning, Source, Started, Text
+from simonlm.events import Done, Events, Finished, Reasoning, Source, Text, ToolFinished
 from simonlm.request import ChatRequest, Content, Document, Message, Retention, Typed
-from simonlm.service.search import (
-    ERROR_PREFIX,
-    TIMEOUT_SECONDS,
-    RequestSearch,
-    Results,
-    WebSearch,
-    to_sources,
-)
+from simonlm.service.routing import Route
+from simonlm.service.search import TIMEOUT_SECONDS, Results, WebSearch, to_sources
 from simonlm.service.service import Service, reply_log
+from simonlm.service.stages import through
 from simonlm.service.upstream import http_client
 from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
@@ -54,16 +50,16 @@ stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_w
 class ServerSearch(WebSearch):
     """Searches the web through the running server, which is sent only the query."""
 
-    timeout_seconds = TIMEOUT_SECONDS + 5
-
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.model_copy(update={"web_search": True}))
 
-    async def ask(self, query: str) -> Results:
+    async def _find(self, query: str) -> Results:
         url, headers = f"{base_url(self._settings)}/web-search", auth_headers(self._settings)
         try:
             async with http_client.client(direct=True) as client:
-                response = await client.get(url, params={"q": query}, headers=headers)
+                response = await client.get(
+                    url, params={"q": query}, headers=headers, timeout=2 * TIMEOUT_SECONDS
+                )
             if response.is_success:
                 return to_sources(response.json()["results"], "url", "snippet")
             reason = str(response.json()["error"]["message"])
@@ -71,7 +67,7 @@ class ServerSearch(WebSearch):
             raise SearchFailed("the server didn't answer; check that it still runs") from None
         if response.status_code == 400:
             raise BadRequest(reason)
-        raise SearchFailed(reason.removeprefix(ERROR_PREFIX))
+        raise SearchFailed(reason.removeprefix(SearchFailed.PREFIX))
 
 
 class ChatClient:
@@ -86,14 +82,13 @@ class ChatClient:
         # A running server's settings decide whether and where a search goes.
         search = WebSearch(settings) if served is None else ServerSearch(settings)
         if not (name := _name_on_server(settings, served or [])):
-            self._backend = service = Service(settings)
-            service.search = search
+            self._backend = service = Service(settings, search=search)
             self._chat = service.chat
         else:
             entry = ModelEntry(url=base_url(settings), model=name)
             key = settings.api_key or ""
             self._backend = server = Upstream("the server", entry, settings, key, own_server=True)
-            self._chat = lambda request: server.chat(request, RequestSearch(search, request), None)
+            self._chat = partial(through, [search.stage], route=Route(name, [server]))
 
     def reply(self, request: ChatRequest) -> tuple[str, bool]:
         """Print one reply. Returns its text, and whether Ctrl-C cut it short."""
@@ -112,7 +107,7 @@ class ChatClient:
         if isinstance(self._backend, Service):
             models = [
                 (c.name, c.state)
-                for c in self._backend.cards()
+                for c in self._backend.cards.all()
                 if Capability.CHAT in c.capabilities
             ]
         else:
@@ -135,8 +130,8 @@ class ChatClient:
                     in_reasoning = False
                     stderr.print("\n")
                 match event:
-                    case Started():
-                        sources = event.sources
+                    case ToolFinished():
+                        sources += event.sources
                     case Reasoning() if sys.stdout.isatty():
                         in_reasoning = True
                         stderr.print(printable(event.text), style="dim", end="")

@@ -34,7 +34,7 @@ async def _explain(
     try:
         while True:
             try:
-                return await service.explain_route(router, text.encode(errors="replace").decode())
+                return await service.routers.explain(router, text.encode(errors="replace").decode())
             except NotReady:
                 await asyncio.sleep(1)
     finally:

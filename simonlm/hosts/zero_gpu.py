@@ -7,7 +7,7 @@ import math
 import re
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing, closing, nullcontext, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import replace
 from typing import cast
 
@@ -19,12 +19,12 @@ from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
-from simonlm.events import Events
+from simonlm.events import Event, Events
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.service.downloads import Downloads
 from simonlm.service.model_status import ModelStatus
-from simonlm.service.target import Generate, Target
+from simonlm.service.target import OnDownload, Target
 from simonlm.settings import Settings
 from simonlm.worker.children import inspect_model
 from simonlm.worker.in_process import InProcessModel
@@ -92,13 +92,11 @@ class ZeroGpuTarget(Target):
                 with suppress(SimonError):  # Without its mmproj the model still answers text.
                     await self._downloads.fetch("mmproj")
 
-    def _acquire(self, *_: object) -> nullcontext[Generate]:
-        return nullcontext(self._generate)
-
-    def _generate(self, request: ChatRequest) -> Events:
+    async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
         if request.max_tokens is None:
             request = replace(request, max_tokens=DEFAULT_MAX_TOKENS)
-        return cast(Events, self._call(request))
+        events = cast(Events, self._call(request))
+        return await anext(events), events
 
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         async with aclosing(self._call(query)) as items:

@@ -1,20 +1,20 @@
 """The `Target` for a local model. It borrows the model from pool.py, which loads and unloads it."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Callable
 
 from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.errors import BadRequest, CantFetch, SimonError, TooLarge, Unavailable
+from simonlm.events import Event, Events
 from simonlm.queries import Answer, CountPictures, Query, Result
 from simonlm.request import Attachment, ChatRequest
 from simonlm.service.downloads import NO_PATIENCE, Patience
 from simonlm.service.local_model import LocalModel
 from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
-from simonlm.service.search import RequestSearch
-from simonlm.service.target import Generate, OnDownload, Target
+from simonlm.service.target import OnDownload, Target
 from simonlm.settings import Settings
 
 FETCH_RETRY_SECONDS = 600
@@ -74,15 +74,20 @@ class LocalTarget(Target):
         async with self._pool.lease(self.name, on_download, keep_alive):
             pass
 
-    @asynccontextmanager
-    async def _acquire(
-        self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
-    ) -> AsyncIterator[Generate]:
-        async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
-            # Prefill the earlier messages during the web search, which changes only the last one.
-            if search.pending and request.messages[-1].role == "user":
+    async def warm_up(self, request: ChatRequest) -> None:
+        """Load the model, prefill the earlier messages, and keep it from being unloaded."""
+        if not all(each.url.startswith("data:") for each in attachments_in(request)):
+            return  # A URL must be fetched only once.
+        request = await self._prepared(request, None)
+        async with self._pool.lease(self.name, None) as worker:
+            if request.messages[-1].role == "user":
                 worker.prefill_when_idle(request)
-            yield worker.chat
+            await asyncio.Future()
+
+    async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
+        async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
+            events = worker.chat(request)
+            return await anext(events), events
 
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         patience = FOR_ENCODER if query.waits_for_download else NO_PATIENCE

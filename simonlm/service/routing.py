@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from simonlm.attachments import attachments_in, needs_vision
@@ -21,25 +22,80 @@ from simonlm.errors import (
 from simonlm.events import Done, Event, Events, Prefilling, Started, Waiting
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
-from simonlm.service.search import TIMEOUT_SECONDS, RequestSearch
 from simonlm.service.target import Target
 
 log = logging.getLogger(__name__)
 
 MAX_SILENCE_SECONDS = 30.0
 """After this long with no output, a streamed request gets `Waiting`, so that its headers go out."""
-UPSTREAM_FIRST_TOKEN_SECONDS = 20.0
-"""An upstream's default for `first_token_seconds`. A local model has no default."""
 
 
-class RoutedChat:
+@dataclass(frozen=True)
+class Route:
+    """The targets that may answer to a name, in fallback order. A model is a route of one."""
+
+    name: str
+    targets: Sequence[Target]
+
+    @property
+    def answering(self) -> Target:
+        """The target that would answer now: a route passes over failures, and then downloads."""
+
+        def rank(target: Target) -> tuple[bool, bool]:
+            return target.status.state in ("failed", "unreachable"), not target.ready
+
+        return min(self.targets, key=rank) if len(self.targets) > 1 else self.targets[0]
+
+    @property
+    def first_ready(self) -> Target:
+        return next((target for target in self.targets if target.ready), None) or self.answering
+
+    def chat(self, request: ChatRequest) -> Events:
+        return _Attempts(_in_order_for(request, self.targets), request).events()
+
+    async def warm_up(self, request: ChatRequest, during: "asyncio.Future[Any]") -> None:
+        """Wait for a stage's own work on `request`, and meanwhile ready the likely target."""
+
+        async def first_that_can() -> None:
+            for target in _in_order_for(request, self.targets):
+                if target.ready and not target.skip_reason:
+                    with suppress(SimonError):  # `chat` meets the same failure, and reports it.
+                        await target.warm_up(request)
+                        return
+
+        if during.done():
+            return
+        warming = asyncio.create_task(first_that_can())
+        try:
+            await asyncio.wait([during])
+        finally:
+            warming.cancel()
+
+    async def ask(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
+        """Fall back only from a target that is down, since token ids and vectors differ."""
+        targets = _in_order_for(query.request, self.targets) if query.request else self.targets
+        failures: list[SimonError] = []
+        any_usable = not all(target.skip_reason for target in targets)
+        for target in targets:
+            if any_usable and (skip_reason := target.skip_reason):
+                failures.append(skip_reason)
+                continue
+            try:
+                answer = await target.ask(query, via)
+                return replace(answer, warnings=(*map(str, failures), *answer.warnings))
+            except SimonError as error:
+                error.model = target.name
+                if not _is_down(error):
+                    raise
+                failures.append(error)
+        raise _route_error(failures)
+
+
+class _Attempts:
     """One chat request's attempts at its route's targets."""
 
-    def __init__(
-        self, targets: Sequence[Target], request: ChatRequest, search: RequestSearch
-    ) -> None:
-        self._targets = targets = _in_order_for(request, targets)
-        self._request, self._search = request, search
+    def __init__(self, targets: Sequence[Target], request: ChatRequest) -> None:
+        self._targets, self._request = targets, request
         self._failures: list[SimonError] = []
         self._current_name = targets[0].name
         self._download_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -77,15 +133,14 @@ class RoutedChat:
                 self._failures.append(skip_reason)
                 continue
             self._current_name = target.name
-            # The last usable target has no timeout. An upstream that is backing off counts as
-            # usable, since its delay may end while we wait for this target.
-            timeout = None
-            if fallbacks or any(other.entry.url for other in remaining):
-                default = UPSTREAM_FIRST_TOKEN_SECONDS if target.entry.url else None
-                timeout = target.entry.first_token_seconds or default
+            # The last usable target has no timeout. One that waits for the network to come back
+            # counts as usable, since its delay may end while we wait for this target.
+            is_last = not (fallbacks or any(other.needs_network for other in remaining))
+            timeout = None if is_last else target.first_token_seconds
             try:
                 return await self._try(target, any(other.ready for other in fallbacks), timeout)
             except (Unavailable, Overloaded, PromptTooLong, CantSee) as error:
+                error.model = target.name
                 self._failures.append(error)
                 if fallbacks:
                     log.warning("%s. Trying %s.", error, fallbacks[0].name)
@@ -96,12 +151,10 @@ class RoutedChat:
     ) -> tuple[list[Event], Events]:
         # A stream waits for a download only if no fallback can answer in the meantime.
         may_wait = self._request.streamed and not has_ready_fallback
-        events = target.chat(self._request, self._search, self._on_download if may_wait else None)
-        # The time that the search takes doesn't count against the target's timeout.
-        search_seconds = TIMEOUT_SECONDS if self._search.pending else 0
+        events = target.chat(self._request, self._on_download if may_wait else None)
         first_events: list[Event] = []
         try:
-            async with asyncio.timeout(timeout and timeout + search_seconds):
+            async with asyncio.timeout(timeout):
                 async for event in events:
                     first_events.append(event)
                     if not (timeout and isinstance(event, Started | Prefilling)):
@@ -121,28 +174,6 @@ class RoutedChat:
         if isinstance(event, Done):
             return replace(event, warnings=(*map(str, self._failures), *event.warnings))
         return event
-
-
-async def route_query(
-    targets: Sequence[Target], query: Query[Result], via: tuple[str, ...]
-) -> Answer[Result]:
-    """Fall back only from a target that is down, since token ids and embeddings differ by model."""
-    if query.request:
-        targets = _in_order_for(query.request, targets)
-    failures: list[SimonError] = []
-    any_usable = not all(target.skip_reason for target in targets)
-    for target in targets:
-        if any_usable and (skip_reason := target.skip_reason):
-            failures.append(skip_reason)
-            continue
-        try:
-            answer = await target.ask(query, via)
-            return replace(answer, warnings=(*map(str, failures), *answer.warnings))
-        except Unavailable as error:
-            if not _is_down(error):
-                raise
-            failures.append(error)
-    raise _route_error(failures)
 
 
 def _in_order_for(request: ChatRequest, targets: Sequence[Target]) -> Sequence[Target]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import aclosing
 from dataclasses import replace
 
 from simonlm.attachments import attachments_in, replace_attachments
@@ -13,17 +13,15 @@ from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.errors import BadRequest, CantSee, Overloaded, SimonError
-from simonlm.events import Events, Started
+from simonlm.events import Event, Events
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import Attachment, ChatRequest, Message
 from simonlm.service.model_status import ModelStatus, state_at_rest
-from simonlm.service.search import RequestSearch
 from simonlm.service.url_fetching import with_urls_fetched
 from simonlm.settings import Settings
 
 OnDownload = Callable[[], None] | None
 """Called when a request starts to wait for a download. Pass None to raise `NotReady` instead."""
-Generate = Callable[[ChatRequest], Events]
 URL_SCHEMES = ("data:", "http://", "https://")
 MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 2.0, 60.0
 
@@ -31,8 +29,12 @@ MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 2.0, 60.0
 class Target(ABC):
     """A model that a route can try: a `LocalTarget`, an `Upstream` or a `ZeroGpuTarget`."""
 
+    needs_network = False
+    """Whether its answers come from another server."""
+
     def __init__(self, name: str, entry: ModelEntry, settings: Settings) -> None:
         self.name, self.entry, self._settings = name, entry, settings
+        self.first_token_seconds = entry.first_token_seconds
         caps = entry.max_tokens_cap, settings.max_tokens
         self._max_tokens_cap = min(filter(None, caps), default=None)
 
@@ -66,48 +68,42 @@ class Target(ABC):
         n_ctx = self.entry.n_ctx_under(self._settings)
         return ModelStatus(self.name, state, n_ctx, self._max_tokens_cap, self.entry.aliases)
 
-    @abstractmethod
-    async def load(
+    async def load(  # noqa: B027
         self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
     ) -> None:
-        """Prepare the target before any request."""
+        """Prepare the target before any request. An upstream is not contacted until then."""
+
+    async def warm_up(self, request: ChatRequest) -> None:  # noqa: B027
+        """Get ready for a request whose last message may still change. The caller cancels this."""
 
     def too_slow(self, reason: str) -> SimonError:
         """The error for a late first token. A local model is merely busy; `Upstream` backs off."""
         return Overloaded(reason)
 
-    async def chat(
-        self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
-    ) -> Events:
-        request = self._with_defaults(request)
-        if attachments_in(request):
-            request = await self._with_attachments_ready(request, on_download)
-        # The search is awaited only after `_acquire`, so that it runs while the model loads.
-        async with self._acquire(request, search, on_download) as generate:
-            events = generate(await search.added_to(request))
-            started = await anext(events)
-        async with aclosing(events):
-            assert isinstance(started, Started)
-            yield replace(started, sources=await search.sources())
-            async for event in events:
+    async def chat(self, request: ChatRequest, on_download: OnDownload) -> Events:
+        first, rest = await self._start(await self._prepared(request, on_download), on_download)
+        async with aclosing(rest):
+            yield first
+            async for event in rest:
                 yield event
 
     async def ask(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         if query.request:
-            request = self._with_defaults(query.request)
-            if attachments_in(request):
-                request = await self._with_attachments_ready(request, None)
-            query = replace(query, request=request)
+            query = replace(query, request=await self._prepared(query.request, None))
         return await self._answer(query, via)
 
     @abstractmethod
-    def _acquire(
-        self, request: ChatRequest, search: RequestSearch, on_download: OnDownload
-    ) -> AbstractAsyncContextManager[Generate]:
-        """Ready the model and yield its `Generate`. `chat` exits the block at the first event."""
+    async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
+        """Returns the reply's `Started`, and its other events."""
 
     @abstractmethod
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]: ...
+
+    async def _prepared(self, request: ChatRequest, on_download: OnDownload) -> ChatRequest:
+        request = self._with_defaults(request)
+        if attachments_in(request):
+            return await self._with_attachments_ready(request, on_download)
+        return request
 
     async def _with_attachments_ready(
         self, request: ChatRequest, on_download: OnDownload

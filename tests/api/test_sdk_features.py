@@ -14,7 +14,6 @@ from simonlm.api.anthropic.request import MessagesBody
 from simonlm.api.openai.chat_reply import ChatWriter
 from simonlm.api.openai.responses_reply import ResponseWriter
 from simonlm.api.openai.responses_request import ResponsesBody
-from simonlm.api.tools import reported_search_query
 from tests.api.test_compat_fields import chat, message, response
 from tests.support.conversation import tool
 from tests.support.events import REPLY_EVENTS, parse_sse
@@ -22,7 +21,8 @@ from tests.support.server import user
 
 BRIEF = {"model": "default", "temperature": 0}
 SEARCH, LAMP = {"type": "web_search"}, {"type": "function", "name": "lamp"}
-FOUND = events.Started("m", 9, sources=(events.Source("Tides", "https://example.org", "High."),))
+CALL = events.ToolStarted("web_search", {"query": "Hi"})
+FOUND = events.ToolFinished(CALL, (events.Source("Tides", "https://example.org", "High."),))
 
 
 @pytest.fixture
@@ -143,18 +143,18 @@ def test_the_search_tool_is_only_a_warning_on_a_server_that_does_not_search():
 
 def test_a_search_is_reported_in_each_dialects_own_items():
     def stream(writer, kind):
-        found = parse_sse(writer.first_chunk(FOUND) + b"".join(map(writer.chunk, REPLY_EVENTS[1:])))
+        first = writer.first_chunk(REPLY_EVENTS[0])
+        found = parse_sse(first + b"".join(map(writer.chunk, [CALL, FOUND, *REPLY_EVENTS])))
         return [TypeAdapter(kind).validate_python(event) for event in found]
 
-    writer = ResponseWriter(ResponsesBody(), lambda _: None, search_query="tides")
+    writer = ResponseWriter(ResponsesBody(tools=[SEARCH]), lambda _: None)
     call = stream(writer, ResponseStreamEvent)[-1].response.output[0]
     assert (call.status, call.action.sources[0].url) == ("completed", "https://example.org")
     body = MessagesBody(
         messages=user("Hi"), tools=[{"type": "web_search_20250305", "name": "web_search"}]
     )
     request = body.to_request()
-    query = reported_search_query(request, body.tools)
-    found = stream(MessageWriter(request, True, query), RawMessageStreamEvent)
+    found = stream(MessageWriter(request, True, lists_search=True), RawMessageStreamEvent)
     use, results = found[1].content_block, found[3].content_block
     assert (use.input, results.content[0].title) == ({"query": "Hi"}, "Tides")
 

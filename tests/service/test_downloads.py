@@ -123,7 +123,7 @@ def test_a_route_is_described_by_its_fallback_however_long_ago_its_first_model_f
         service = Service(Settings(cache_dir=tmp_path / "cache"))
         try:
             await service.start()
-            return service.card("far"), service.card("default"), service.cards()[0]
+            return service.cards.of("far"), service.cards.of("default"), service.cards.all()[0]
         finally:
             await service.close(Unavailable("closed"))
 

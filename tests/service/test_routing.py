@@ -4,19 +4,17 @@ import asyncio
 
 import pytest
 
-from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import CantFetch, Overloaded, UpstreamError
 from simonlm.events import Done, Started, Text, Waiting
 from simonlm.request import ChatRequest, Message
 from simonlm.service import routing
-from simonlm.service.search import RequestSearch
 
 
 class ScriptedTarget:
-    skip_reason = None
+    skip_reason = first_token_seconds = None
 
     def __init__(self, name, error=None, ready=True, delay=0):
-        self.name, self.ready, self.entry, self.asked = name, ready, ModelEntry(), False
+        self.name, self.ready, self.asked = name, ready, False
         self._error, self._delay = error, delay
 
     async def chat(self, *_):
@@ -31,8 +29,7 @@ class ScriptedTarget:
 def events_of(*targets, streamed=False):
     async def gather():
         request = ChatRequest((Message("user", "hi"),), streamed=streamed)
-        chat = routing.RoutedChat(targets, request, RequestSearch(None, request))
-        return [event async for event in chat.events()]
+        return [event async for event in routing.Route("route", targets).chat(request)]
 
     return asyncio.run(gather())
 

@@ -9,6 +9,7 @@ from ddgs.engines.duckduckgo import Duckduckgo
 from simonlm.errors import BadRequest, SearchFailed
 from simonlm.request import ChatRequest, Document, Message
 from simonlm.service import search
+from simonlm.service.routing import Route
 from simonlm.settings import Settings
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.search_engine import FACT, SearchEngine
@@ -151,7 +152,11 @@ def test_a_request_searches_for_its_search_query_or_else_its_last_message(
     async def warnings():
         request = ChatRequest((Message("user", content),), web_search=True, search_query=query)
         web_search = search.WebSearch(Settings(searxng_url=engine.url))
-        return "".join((await search.RequestSearch(web_search, request).added_to(request)).warnings)
+        (passed_on,) = [each async for each in web_search.stage(request, Route("none", []), inner)]
+        return "".join(passed_on.warnings)
+
+    async def inner(request, route):
+        yield request
 
     before = len(engine.queries)
     warned = asyncio.run(warnings())

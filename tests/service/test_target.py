@@ -1,13 +1,14 @@
 """What `Target` does for all of its subclasses, and the backoff."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.events import Source, Started, Text
+from simonlm.events import Source, Started, Text, ToolFinished, ToolStarted
 from simonlm.queries import Answer, Count
 from simonlm.request import ChatRequest, Message, Sampling
-from simonlm.service.search import RequestSearch, WebSearch
+from simonlm.service.routing import Route
+from simonlm.service.search import WebSearch
+from simonlm.service.stages import through
 from simonlm.service.target import Backoff, Target
 from simonlm.settings import Settings
 
@@ -16,25 +17,27 @@ SOURCE = Source("Title", "https://a.example", "A fact.")
 
 
 class RecordingTarget(Target):
+    ready = True
+
     def __init__(self, **entry):
         super().__init__("m", ModelEntry(**entry), Settings(max_tokens=7))
-        self.acquired = asyncio.Event()
+        self.warm = asyncio.Event()
         self.steps = []
 
-    async def load(self):
-        pass
+    async def warm_up(self, request):
+        self.steps.append("warmed up during the search")
+        self.warm.set()
+        try:
+            await asyncio.Future()
+        finally:
+            self.steps.append("released")
 
-    @asynccontextmanager
-    async def _acquire(self, request, search, on_download):
-        self.steps.append("acquired during the search" if search.pending else "acquired")
-        self.acquired.set()
-        yield self._generate
-        self.steps.append("released")
-
-    async def _generate(self, request):
+    async def _start(self, request, on_download):
         self.request = request
         self.steps.append("started")
-        yield Started(self.name, 1)
+        return Started(self.name, 1), self._generate()
+
+    async def _generate(self):
         self.steps.append("generated")
         yield Text(0, "hi")
 
@@ -43,25 +46,39 @@ class RecordingTarget(Target):
         return Answer(self.name, 1)
 
 
-def chat(target, request):
-    class SearchThatOutlastsTheLoad(WebSearch):
-        async def ask(self, query):
-            await target.acquired.wait()
-            return (SOURCE,)
+class SearchThatOutlastsTheLoad(WebSearch):
+    def __init__(self, target, seconds=0):
+        super().__init__(Settings())
+        self._target, self._seconds = target, seconds
 
+    async def _find(self, query):
+        await self._target.warm.wait()
+        await asyncio.sleep(self._seconds)
+        return (SOURCE,)
+
+
+def chat(target, request, *fallbacks, search_seconds=0):
     async def gather():
-        search = RequestSearch(SearchThatOutlastsTheLoad(Settings()), request)
-        return [event async for event in target.chat(request, search, None)]
+        stages = [SearchThatOutlastsTheLoad(target, search_seconds).stage]
+        route = Route("route", [target, *fallbacks])
+        return [event async for event in through(stages, request, route)]
 
     return asyncio.run(gather())
 
 
 def test_the_model_loads_during_the_search_and_is_given_its_results():
     target = RecordingTarget()
-    started, _ = chat(target, ChatRequest(HELLO, web_search=True))
-    assert target.steps == ["acquired during the search", "started", "released", "generated"]
+    *tool_events, started, _ = chat(target, ChatRequest(HELLO, web_search=True))
+    assert target.steps == ["warmed up during the search", "released", "started", "generated"]
     assert SOURCE.snippet in target.request.messages[-1].content[-1].text
-    assert started.sources == (SOURCE,)
+    call = ToolStarted("web_search", {"query": "hi"})
+    assert (tool_events, started) == ([call, ToolFinished(call, (SOURCE,))], Started("m", 1))
+
+
+def test_the_search_does_not_count_against_first_token_seconds():
+    target, fallback = RecordingTarget(first_token_seconds=0.1), RecordingTarget()
+    chat(target, ChatRequest(HELLO, web_search=True), fallback, search_seconds=0.2)
+    assert "generated" in target.steps and not fallback.steps
 
 
 def test_a_chat_and_a_token_count_get_the_same_defaults_and_caps():

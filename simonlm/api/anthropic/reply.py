@@ -78,8 +78,8 @@ class MessageWriter:
     media_type = SSE
     has_large_final_chunks = False
 
-    def __init__(self, request: ChatRequest, shows_reasoning: bool, query: str | None = None):
-        self._search_query = query  # None unless a hosted `web_search` tool runs.
+    def __init__(self, request: ChatRequest, shows_reasoning: bool, lists_search: bool = False):
+        self._lists_search = lists_search
         self._stop_strings, self._shows_reasoning = request.stop, shows_reasoning
         message_id = f"msg_{secrets.token_hex(12)}"
         self._message = MessageStart(id=message_id, type="message", role="assistant", model="")
@@ -90,8 +90,9 @@ class MessageWriter:
 
     def full_body(self, reply: CollectedReply) -> Message:
         (choice,) = reply.choices
-        self._remember_start(reply.started)
-        content = self._search_blocks(reply.started)
+        self._message["model"] = reply.started.model
+        tool_events = (event for event in reply.events if isinstance(event, events.ToolEvent))
+        content = [block for event in tool_events for block in self._tool_blocks(event)]
         if choice.reasoning and self._shows_reasoning:
             thinking = "".join(choice.reasoning)
             content.append({"type": "thinking", "thinking": thinking, "signature": SIGNATURE})
@@ -104,17 +105,16 @@ class MessageWriter:
         return {**self._message, "content": content, **ending, **totals}
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._remember_start(first)
+        self._message["model"] = first.model
         count = first.prompt_tokens if isinstance(first, events.Started) else 0
         usage = {"input_tokens": count, "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return _event("message_start", message={**self._message, **empty}) + self.chunk(first)
+        return _event("message_start", message={**self._message, **empty})
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
-            case events.Started():
-                self._remember_start(event)
-                return b"".join(map(self._open_block, self._search_blocks(event)))
+            case events.ToolStarted() | events.ToolFinished():
+                return b"".join(map(self._open_block, self._tool_blocks(event)))
             case events.Reasoning() if self._shows_reasoning:
                 opened = self._ensure_block({"type": "thinking", "thinking": "", "signature": ""})
                 return opened + self._delta("thinking_delta", thinking=event.text)
@@ -141,29 +141,22 @@ class MessageWriter:
     def heartbeat(self) -> bytes:
         return _event("ping")
 
-    def _remember_start(self, first: events.Waiting | events.Started) -> None:
-        self._message["model"] = first.model
-        self._sources = list(first.sources) if isinstance(first, events.Started) else []
-
     def _totals(self, done: events.Done) -> Totals:
         totals = Totals(usage=_usage(done), sources=self._sources, **extra_fields(done))
         if not self._sources:
             del totals["sources"]
         return totals
 
-    def _search_blocks(self, started: events.Started) -> list[Block]:
-        if self._search_query is None:
-            return []
-        use_id = f"srvtoolu_{secrets.token_hex(12)}"
-        use = Block(id=use_id, name="web_search", input={"query": self._search_query})
-        results: list[Json] | Json = [
-            {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
-            for s in started.sources
-        ] or {"type": "web_search_tool_result_error", "error_code": "unavailable"}
-        return [
-            {"type": "server_tool_use", **use},
-            {"type": "web_search_tool_result", "tool_use_id": use_id, "content": results},
-        ]
+    def _tool_blocks(self, event: events.ToolEvent) -> list[Block]:
+        """A search that the request didn't list as a tool shows only in `sources`."""
+        if isinstance(event, events.ToolStarted):
+            use_id = f"srvtoolu_{event.id}"
+            block = Block(type="server_tool_use", id=use_id, name=event.name, input=event.input)
+        else:
+            self._sources += event.sources
+            use_id, results = f"srvtoolu_{event.call.id}", _search_results(event.sources)
+            block = Block(type="web_search_tool_result", tool_use_id=use_id, content=results)
+        return [block] if self._lists_search else []
 
     def _stop_reason(self, finished: events.Finished) -> Ending:
         if finished.reason == "stop" and finished.stop in self._stop_strings:
@@ -198,6 +191,13 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 def _tool_use(call_id: str, name: str, arguments: Json) -> Block:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def _search_results(sources: tuple[events.Source, ...]) -> list[Json] | Json:
+    return [
+        {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
+        for s in sources
+    ] or {"type": "web_search_tool_result_error", "error_code": "unavailable"}
 
 
 def _parse_arguments(arguments: str) -> Json:

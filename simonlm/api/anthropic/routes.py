@@ -8,7 +8,6 @@ from simonlm.api.anthropic.request import MessagesBody
 from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import SSE
 from simonlm.api.handlers import ApiRequest, Routes
-from simonlm.api.tools import reported_search_query
 from simonlm.queries import Count
 from simonlm.request import ChatRequest
 
@@ -26,8 +25,8 @@ async def messages(http: ApiRequest[MessagesBody]) -> Message | Response:
 
     def prepare(body: MessagesBody) -> tuple[ChatRequest, MessageWriter]:
         request = body.to_request(http.settings.web_search)
-        query = reported_search_query(request, body.tools)
-        return request, MessageWriter(request, body.thinking.display != "omitted", query)
+        lists_search = any(tool.is_search for tool in body.tools)
+        return request, MessageWriter(request, body.thinking.display != "omitted", lists_search)
 
     _, (request, writer) = await http.parse_and(prepare)
     return await replies.respond(http, request, writer)

@@ -78,7 +78,7 @@ async def apply_template(http: ApiRequest[TemplateBody]) -> Json:
 @routes.add("GET /props")
 async def props(http: ApiRequest[None], model: str = DEFAULT) -> Json:
     """A model's context length, template and defaults. Nothing is loaded or downloaded."""
-    status, entry, description = await http.service.describe(model)
+    status, entry, description = await http.service.cards.describe(model)
     sampling = {k: v for k, v in vars(entry.sampling).items() if v is not None}
     parameters = {"n_predict": entry.max_tokens or -1, **sampling}
     return {

@@ -61,7 +61,7 @@ async def embed(http: ApiRequest[EmbedBody]) -> Json:
     began = time.monotonic()
     body, query = await http.parse_and(lambda body: body.to_query_or_load())
     if not query:
-        name = http.service.name_for(body.model, Embed.needs)
+        name = http.service.cards.name_for(body.model, Embed.needs)
         name, _ = await _load_or_unload(http, name, body.keep_alive)
         return {"model": name, "embeddings": []}
     answer = await replies.ask(http, query, body.model)
@@ -84,8 +84,8 @@ async def embed_one(http: ApiRequest[OneEmbeddingBody]) -> Json:
 @routes.add("GET /api/tags", "HEAD /api/tags")
 async def tags(http: ApiRequest[None]) -> Json:
     """The models and routes that can answer with no download."""
-    await http.service.read_headers()
-    statuses = (http.service.status_when_ready(card.name) for card in http.service.cards())
+    await http.service.cards.read_headers()
+    statuses = (http.service.cards.when_ready(card.name) for card in http.service.cards.all())
     usable = [s for s in statuses if s.ready and Capability.RERANKING not in s.capabilities]
     return {"models": [models.tag(status) for status in usable]}
 
@@ -93,7 +93,7 @@ async def tags(http: ApiRequest[None]) -> Json:
 @routes.add("GET /api/ps")
 async def ps(http: ApiRequest[None]) -> Json:
     """The loaded models."""
-    loaded = [s for s in http.service.cards(True) if s.state == "loaded" and not s.route]
+    loaded = [s for s in http.service.cards.all(True) if s.state == "loaded" and not s.route]
     return {"models": [models.running(status) for status in loaded]}
 
 
@@ -101,7 +101,7 @@ async def ps(http: ApiRequest[None]) -> Json:
 async def show(http: ApiRequest[ModelBody]) -> Json:
     """A model's capabilities and context length. Nothing is loaded or downloaded."""
     name = (await http.parse()).model or DEFAULT
-    status, entry, description = await while_connected(http, http.service.describe(name))
+    status, entry, description = await while_connected(http, http.service.cards.describe(name))
     if not status.ready:  # Ollama's clients pull a model when they get a 404.
         raise UnknownModel(f"{status.name} is not downloaded; pull it first", "model")
     return models.show(status, entry, description)

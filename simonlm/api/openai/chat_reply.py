@@ -107,22 +107,25 @@ class ChoicesWriter(ABC):
         self._request, self._include_usage = request, include_usage
         reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._common_fields = CommonFields(id=reply_id, created=int(time.time()), model="")
-        self._sources: Sequence[events.Source] = ()
+        self._sources: list[events.Source] = []
         self._text_lengths = Counter[int]()
         self._unfinished = request.n
         self._last_chunk: Json = {}
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._remember_start(first)
+        self._common_fields["model"] = first.model
         role: Json = {"role": "assistant", "content": ""}
-        roles = b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
-        return roles + self._progress(first)
+        return b"".join(sse(self._chunk(index, role)) for index in range(self._request.n))
 
     def chunk(self, event: events.Event) -> bytes:
         if isinstance(event, events.Started):
-            self._remember_start(event)
+            self._common_fields["model"] = event.model
+        if isinstance(event, events.ToolFinished):
+            self._sources += event.sources
         if isinstance(event, events.Started | events.Prefilling):
             return self._progress(event)
+        if isinstance(event, events.Waiting | events.ToolEvent):
+            return b""
         if isinstance(event, events.Done):
             return self._final_chunks(event)
         self._last_chunk = self._chunk_for(event)
@@ -137,20 +140,14 @@ class ChoicesWriter(ABC):
     def heartbeat(self) -> bytes:
         return sse(self._chunk(0, {}))
 
-    def _remember_start(self, first: events.Waiting | events.Started) -> None:
-        self._common_fields["model"] = first.model
-        self._sources = first.sources if isinstance(first, events.Started) else ()
-
-    def _progress(self, event: events.Event) -> bytes:
+    def _progress(self, event: events.Started | events.Prefilling) -> bytes:
         """`prompt_progress` has llama-server's keys. The first also has the search's sources."""
         if not self._request.reports_progress:
             return b""
         fields: Json = {}
         if isinstance(event, events.Started):
-            fields = {"sources": event.sources}
+            fields = {"sources": self._sources}
             event = events.Prefilling(event.prompt_tokens, 0, 0)
-        if not isinstance(event, events.Prefilling):
-            return b""
         elapsed_ms = round(1000 * (time.monotonic() - self._request.received_at))
         progress = {"total": event.total, "cache": event.cached, "processed": event.processed}
         fields["prompt_progress"] = progress | {"time_ms": elapsed_ms}
@@ -168,7 +165,7 @@ class ChoicesWriter(ABC):
         return {**self._common_fields, "object": self.chunk_object, "choices": [choice]}
 
     def _reply_fields(self, reply: CollectedReply) -> ReplyFields:
-        self._remember_start(reply.started)
+        self._common_fields["model"], self._sources = reply.started.model, reply.sources
         return {**self._common_fields, "usage": _usage(reply.done), **extra_fields(reply.done)}
 
     @abstractmethod

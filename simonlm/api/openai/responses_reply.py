@@ -81,11 +81,10 @@ class ResponseWriter:
         body: ResponsesBody,
         on_done: Callable[[Response], None],
         history: Sequence[Item] = (),
-        search_query: str | None = None,
         response_id: str = "",
     ) -> None:
-        """Give `search_query` if the request's `web_search` tool runs, to report it as an item."""
-        self._on_done, self._search_query = on_done, search_query
+        self._on_done = on_done
+        self._lists_search = any(tool.is_search for tool in body.tools)
         self._streams = True
         self._tools = {
             flat_name(namespace, tool.name): (namespace, tool)
@@ -104,7 +103,7 @@ class ResponseWriter:
         self._output: list[OutputItem] = []
         self._call_items: list[int] = []  # The index in `_output` of each tool call.
         self._part: Json = {}
-        self._sources: Sequence[events.Source] = ()
+        self._sources: list[events.Source] = []
         self._incomplete_reason = ""
 
     def full_body(self, reply: CollectedReply) -> Response:
@@ -114,16 +113,18 @@ class ResponseWriter:
         return self._finish(reply.done)
 
     def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._remember_start(first)
+        self._response["model"] = first.model
         created = self._event("created", response=self._response | IN_PROGRESS)
-        return created + self.heartbeat() + self.chunk(first)
+        return created + self.heartbeat()
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
             case events.Started():
-                self._remember_start(event)
-                if self._search_query is not None:
-                    return self._open_item(_search_call(self._search_query, event.sources))
+                self._response["model"] = event.model
+            case events.ToolFinished():
+                self._sources += event.sources
+                if self._lists_search:
+                    return self._open_item(_search_call(event.call.input["query"], event.sources))
             case events.Reasoning():
                 return self._append_text(self._reasoning_part_type, event.text)
             case events.Text():
@@ -155,10 +156,6 @@ class ResponseWriter:
 
     def heartbeat(self) -> bytes:
         return self._event("in_progress", response=self._response | IN_PROGRESS)
-
-    def _remember_start(self, first: events.Waiting | events.Started) -> None:
-        self._response["model"] = first.model
-        self._sources = first.sources if isinstance(first, events.Started) else ()
 
     def _append_text(self, kind: str, text: str, logprobs: list[Lazy[Json]] | None = None) -> bytes:
         list_key, part_event, text_event = PARTS[kind]

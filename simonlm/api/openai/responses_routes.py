@@ -24,7 +24,6 @@ from simonlm.api.openai.responses_store import (
     tag_of,
     with_response_tags,
 )
-from simonlm.api.tools import reported_search_query
 from simonlm.errors import BadRequest, BodyTooLarge, HistoryNotHeld, NotFound
 from simonlm.queries import Count
 from simonlm.request import ChatRequest, Json
@@ -68,8 +67,7 @@ async def responses(http: ApiRequest[ResponsesBody]) -> Response | HttpResponse:
         response_id = new_response_id(body, history)
         retention = with_response_tags(request.retention, response_id, history)
         on_done = partial(_store(http).put, history) if body.store else lambda _: None
-        query = reported_search_query(request, body.tools)
-        writer = ResponseWriter(body, on_done, items, query, response_id)
+        writer = ResponseWriter(body, on_done, items, response_id)
         return replace(request, retention=retention), writer
 
     request, writer = await _parse_with_history(http, prepare)

@@ -104,8 +104,8 @@ async def embeddings(http: ApiRequest[EmbeddingsBody]) -> Embeddings:
 @routes.add("GET /v1/models")
 async def list_models(http: ApiRequest[None], hidden: str = "") -> Models:
     """Every model and fallback route, with its state. `hidden=true` adds the hidden models."""
-    await http.service.read_headers()
-    models = [_model_object(status) for status in http.service.cards(hidden == "true")]
+    await http.service.cards.read_headers()
+    models = [_model_object(status) for status in http.service.cards.all(hidden == "true")]
     first, last = models[0]["id"], models[-1]["id"]
     return {"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last}
 
@@ -113,8 +113,8 @@ async def list_models(http: ApiRequest[None], hidden: str = "") -> Models:
 @routes.add("GET /v1/models/{name:path}")
 async def get_model(http: ApiRequest[None], name: str) -> Model:
     """One model or fallback route."""
-    await http.service.read_headers()
-    return _model_object(http.service.card(name))
+    await http.service.cards.read_headers()
+    return _model_object(http.service.cards.of(name))
 
 
 def _model_object(status: ModelStatus) -> Model:

@@ -1,11 +1,17 @@
 """What is decided from a conversation's text: its branch, and whether and for what to search."""
 
+from __future__ import annotations
+
+import functools
 from dataclasses import replace
-from typing import NamedTuple
+from importlib.resources import files
+from typing import TYPE_CHECKING, NamedTuple
 
 from simonlm.catalogue.entries import Branch, BranchEntry
 from simonlm.request import ChatRequest, Message, Raw, Typed
-from simonlm.service.routers.sorter import Classes, Sorter, Text, shipped_examples
+
+if TYPE_CHECKING:
+    from simonlm.service.routers.sorter import Classes, Examples, Sorter, Text
 
 MIN_LEAD = 0.05
 """A branch that leads the next by less is an unsure choice."""
@@ -26,6 +32,12 @@ class Explanation(NamedTuple):
     scores: dict[str, float]
     nearest: list[tuple[str, str]]
     """The most similar examples, each after the name of its branch."""
+
+
+@functools.cache
+def shipped_examples(name: str) -> Examples:
+    """The examples are model-labelled, in English, French, Spanish and Portuguese."""
+    return tuple((files(__package__) / "examples" / f"{name}.txt").read_text("utf-8").splitlines())
 
 
 async def choose_branch(router: Router, request: ChatRequest, sorter: Sorter) -> str:

@@ -1,13 +1,11 @@
 """Embedding examples and users' texts with the routers' model, and the classifiers built on it."""
 
 import asyncio
-import functools
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from importlib.resources import files
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from cachetools import LRUCache
@@ -16,6 +14,7 @@ from simonlm.catalogue.fetch import digest, on_disk
 from simonlm.engine.llama.header import file_stamps
 from simonlm.errors import NotReady, SimonError, Unavailable
 from simonlm.queries import Embed, EncoderOptions
+from simonlm.request import ChatRequest
 from simonlm.service.routers.classifier import Classifier, Vectors
 from simonlm.service.target import Target
 from simonlm.settings import Settings
@@ -24,6 +23,7 @@ MAX_CHARACTERS = 320
 """Only the two ends of a longer text are read, which is where people say what they want."""
 MAX_WAIT_SECONDS = 50
 """Requests wait for the embedder and the examples until this long after the first of them came."""
+MIN_WAIT_SECONDS = 2
 RETRY_SECONDS = 30
 EXAMPLES_A_BATCH = 256
 
@@ -41,12 +41,6 @@ class _Training(NamedTuple):
     began: float
 
 
-@functools.cache
-def shipped_examples(name: str) -> Examples:
-    """The examples are model-labelled, in English, French, Spanish and Portuguese."""
-    return tuple((files(__package__) / "examples" / f"{name}.txt").read_text("utf-8").splitlines())
-
-
 class Sorter:
     """Its methods raise a `SimonError` if the embedder can't be had."""
 
@@ -60,6 +54,16 @@ class Sorter:
     @property
     def outdated(self) -> bool:
         return bool(self._gguf and file_stamps(self._gguf[0]) not in ((), self._gguf[1]))
+
+    @asynccontextmanager
+    async def in_time_for(self, request: ChatRequest) -> AsyncIterator[Self]:
+        """No header or heartbeat goes out meanwhile, so a request's waits share one deadline."""
+        left = request.received_at + MAX_WAIT_SECONDS - time.monotonic()
+        try:
+            async with asyncio.timeout(max(left, MIN_WAIT_SECONDS)):
+                yield self
+        except TimeoutError:
+            raise NotReady("the embedding model is not ready yet") from None
 
     async def classifier(self, classes: Classes) -> Classifier:
         training = self._trainings.get(classes)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -28,11 +28,11 @@ from simonlm.errors import (
     Unavailable,
     UpstreamError,
 )
-from simonlm.events import Events, Started
+from simonlm.events import Event, Events, Started
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import VIA, Attachment, ChatRequest, Json
 from simonlm.service.model_status import ModelState, ModelStatus
-from simonlm.service.target import Backoff, Generate, OnDownload, Target
+from simonlm.service.target import Backoff, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
 from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
 from simonlm.service.upstream.media import in_common_format, with_less_media
@@ -45,6 +45,8 @@ from simonlm.worker.sandbox import ProcessSandbox
 
 SERVER_ID = secrets.token_hex(8)
 """This process's id in the X-SimonLM-Via header. A request that arrives with it has looped."""
+FIRST_TOKEN_SECONDS = 20.0
+"""An upstream's default for `first_token_seconds`. A local model has no default."""
 PREFILL_FACTOR = 5
 """The first output may take this many times `upstream_silence_seconds`, to allow for prefill."""
 USAGE_TIMEOUT_SECONDS = 2.0
@@ -81,7 +83,7 @@ FAILURES = (
 
 
 class Upstream(Target):
-    ready = True
+    ready = needs_network = True
 
     def __init__(
         self,
@@ -93,6 +95,7 @@ class Upstream(Target):
     ) -> None:
         """`own_server` is for `simonlm chat` on a running server: no proxy, no silence timeout."""
         super().__init__(name, entry, settings)
+        self.first_token_seconds = entry.first_token_seconds or FIRST_TOKEN_SECONDS
         self._own_server = own_server
         self._key = settings.variable(entry.api_key_env) if entry.api_key_env else key
         try:
@@ -130,11 +133,6 @@ class Upstream(Target):
         n_ctx = self.entry.n_ctx  # The `n_ctx` setting applies only to local models.
         return replace(super().status, state=state, n_ctx=n_ctx, problem=problem, jobs=jobs)
 
-    async def load(
-        self, on_download: Callable[[], None] = lambda: None, keep_alive: float | None = None
-    ) -> None:
-        """An upstream is not contacted until a request needs it."""
-
     async def close(self, reason: SimonError) -> None:
         self._close_reason = reason
         await self._client.aclose()
@@ -152,9 +150,6 @@ class Upstream(Target):
         ):
             return await http_client.read_json(response, MAX_REPLY_BYTES, queries.model_ids)
 
-    def _acquire(self, *_: object) -> nullcontext[Generate]:
-        return nullcontext(self._generate)
-
     async def _with_attachments_ready(
         self, request: ChatRequest, on_download: OnDownload
     ) -> ChatRequest:
@@ -164,10 +159,10 @@ class Upstream(Target):
 
         return await _off_loop(replace_attachments, request, check)
 
-    async def _generate(self, request: ChatRequest) -> Events:
+    async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
         events = self._forward(request)
         try:
-            started = await anext(events)
+            return await anext(events), events
         except BadRequest as error:
             if self._own_server or isinstance(error, PromptTooLong) or not attachments_in(request):
                 raise
@@ -175,12 +170,8 @@ class Upstream(Target):
             reduced = await asyncio.to_thread(with_less_media, *arguments)
             if attachments_in(reduced) == attachments_in(request):
                 raise
-            events = self._forward(reduced)
-            started = await anext(events)
-        async with aclosing(events):
-            yield started
-            async for event in events:
-                yield event
+        events = self._forward(reduced)
+        return await anext(events), events
 
     async def _forward(self, request: ChatRequest) -> Events:
         body = await _off_loop(build_body, request, self.entry.model or self.name)
