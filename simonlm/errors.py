@@ -38,7 +38,7 @@ class PromptTooLong(BadRequest):
         return f"the request exceeds the available context size: {super().__str__()}"
 
 
-class CantSee(BadRequest):
+class NoVision(BadRequest):
     """The model takes no images. A route goes on to one that does."""
 
 

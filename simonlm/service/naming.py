@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT
-from simonlm.errors import BadRequest, CantSee
+from simonlm.errors import BadRequest, NoVision
 from simonlm.service.live_catalogue import LiveCatalogue
 from simonlm.service.routing import Route
 from simonlm.settings import Settings
@@ -43,12 +43,12 @@ class Naming:
     def suggesting_a_vision_model(self) -> Iterator[None]:
         try:
             yield
-        except CantSee as error:
+        except NoVision as error:
             listed = (target for target in self._models.targets.values() if not target.entry.hidden)
             seeing = [t for t in listed if t.supports(Capability.VISION) and t.name != error.model]
             best = max(seeing, key=lambda target: target.ready, default=None)
             advice = f"name {best.name}, which can" if best else "name a vision model"
-            raise CantSee(f"{error}; {advice}", error.param) from None
+            raise NoVision(f"{error}; {advice}", error.param) from None
 
     def _knows(self, name: str) -> bool:
         return self._models.catalogue.knows(name)

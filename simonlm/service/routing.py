@@ -10,9 +10,9 @@ from typing import Any
 from simonlm.attachments import attachments_in, needs_vision
 from simonlm.capabilities import Capability
 from simonlm.errors import (
-    CantSee,
     LoadCancelled,
     NotReady,
+    NoVision,
     Overloaded,
     PromptTooLong,
     RoutingLoop,
@@ -126,7 +126,7 @@ class _Attempts:
             fallbacks = [other for other in remaining if not other.skip_reason]
             # Download a fallback only if the earlier targets are down, not just busy or too small.
             if not target.ready and not all(
-                _is_down(e) or isinstance(e, CantSee) for e in self._failures
+                _is_down(e) or isinstance(e, NoVision) for e in self._failures
             ):
                 continue
             if fallbacks and (skip_reason := target.skip_reason):
@@ -139,7 +139,7 @@ class _Attempts:
             timeout = None if is_last else target.first_token_seconds
             try:
                 return await self._try(target, any(other.ready for other in fallbacks), timeout)
-            except (Unavailable, Overloaded, PromptTooLong, CantSee) as error:
+            except (Unavailable, Overloaded, PromptTooLong, NoVision) as error:
                 error.model = target.name
                 self._failures.append(error)
                 if fallbacks:
@@ -192,7 +192,7 @@ def _in_order_for(request: ChatRequest, targets: Sequence[Target]) -> Sequence[T
 
 def _route_error(failures: list[SimonError]) -> SimonError:
     """Pick a failure that the client can act on, or else combine all of them."""
-    failures = [error for error in failures if not isinstance(error, CantSee)] or failures[:1]
+    failures = [error for error in failures if not isinstance(error, NoVision)] or failures[:1]
     for kind in (Overloaded, PromptTooLong, RoutingLoop):
         if found := [error for error in failures if isinstance(error, kind)]:
             return found[0]

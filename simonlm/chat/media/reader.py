@@ -15,7 +15,7 @@ from simonlm.chat.media import sizing
 from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.images import Projector, Size, TokenisedImage
-from simonlm.errors import BadRequest, CantSee, ModelError
+from simonlm.errors import BadRequest, ModelError, NoVision
 from simonlm.request import Attachment, ChatRequest, Part
 from simonlm.settings import LimitSettings
 
@@ -162,9 +162,9 @@ class MediaReader:
         try:
             projector = self._config.projector()
         except ModelError as error:
-            raise CantSee(f"{self._name} can't see, since {error}") from None
+            raise NoVision(f"{self._name} can't see, since {error}") from None
         if not projector:
-            raise CantSee(f"{self._name} can't see images")
+            raise NoVision(f"{self._name} can't see images")
         return projector
 
     def _tokenised(

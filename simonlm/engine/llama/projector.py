@@ -23,7 +23,7 @@ from simonlm.engine.images import ChunkLayout, Embeddings, ImageChunk, Size, Tok
 from simonlm.engine.llama.header import read_projector_type
 from simonlm.engine.llama.library import binding, last_error, mtmd_binding
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS
-from simonlm.errors import BadRequest, CantSee, ModelError
+from simonlm.errors import BadRequest, ModelError, NoVision
 
 TEXT_CHUNK = 0  # mtmd_input_chunk_type
 DEFAULT_MAX_EDGE = 4096
@@ -88,7 +88,7 @@ class MtmdProjector:
 
     def tokenise(self, source: str, size: Size, pixels: Callable[[], bytes]) -> TokenisedImage:
         if not self.can_decode(size):  # llama.cpp would abort.
-            raise CantSee(f"this model needs over {MAX_BATCH_TOKENS} image tokens in one step")
+            raise NoVision(f"this model needs over {MAX_BATCH_TOKENS} image tokens in one step")
         image, name = TokenisedImage([], []), ascii((self._identity, source, size))
         for index, part in enumerate(self._layout(size)):
             if isinstance(part, list):

@@ -17,8 +17,8 @@ from simonlm.queries import (
     Embed,
     Embedded,
     EncoderOptions,
-    Query,
     Ranked,
+    Render,
     Rerank,
     Tokenize,
 )
@@ -57,11 +57,8 @@ class QueryRequest:
         return [f"{name} was sent {sent}, but its reply doesn't show whether it honoured that"]
 
 
-def http_requests(query: Query[Any], model: str, prompts: Prompts) -> list[QueryRequest]:
-    if not (handler := HANDLERS.get(type(query))):
-        problem = f"{model} runs on another server, with its own template"
-        raise BadRequest(f"{problem}; ask there", "model")
-    return handler(query, model, prompts)
+def _render(query: Render, model: str, _: Prompts) -> list[QueryRequest]:
+    raise BadRequest(f"{model} runs on another server, with its own template; ask there", "model")
 
 
 def _count(query: Count, model: str, _: Prompts) -> list[QueryRequest]:
@@ -121,12 +118,14 @@ def _embed(query: Embed, model: str, prompts: Prompts) -> list[QueryRequest]:
 
 
 HANDLERS: dict[type, Callable[[Any, str, Prompts], list[QueryRequest]]] = {
+    Render: _render,
     Count: _count,
     Tokenize: _tokenize,
     Detokenize: _detokenize,
     Rerank: _rerank,
     Embed: _embed,
 }
+"""For each kind of query, what to ask of an upstream."""
 
 
 def _truncation(options: EncoderOptions) -> Json:

@@ -19,8 +19,8 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.prompts import Prompts
 from simonlm.errors import (
     BadRequest,
-    CantSee,
     ConfigError,
+    NoVision,
     Overloaded,
     PromptTooLong,
     RoutingLoop,
@@ -60,7 +60,7 @@ SEND_PIECE_BYTES = 2**20
 LOOP_MESSAGE = "{} leads round a circle of servers; check the `url`s in the models.toml of each"
 MAX_ERROR_BYTES = 2**16
 PROMPT_TOO_LONG = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
-CANT_SEE = re.compile(
+NO_VISION = re.compile(
     r"(image|audio) input is not supported|not a multimodal model|can't see images"
     r"|image_url is only supported|does not support (image|vision|multimodal)"
     r"|that support image input|required for image input",
@@ -200,7 +200,7 @@ class Upstream(Target):
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         warnings: list[str] = []
         model, prompts = self.entry.model or self.name, Prompts.of(self.name, self.entry, {})
-        for request in await _off_loop(queries.http_requests, query, model, prompts):
+        for request in await _off_loop(queries.HANDLERS[type(query)], query, model, prompts):
             url = str(self._client.base_url.join(request.path))
             async with self._post(url, request.body, via, warnings) as response:
                 async with _timeout(self._first_chunk_seconds):
@@ -337,8 +337,8 @@ class Upstream(Target):
             sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", detail)]
             too_long.numbers = (max(sizes[:2]), min(sizes[:2])) if len(sizes) > 1 else None
             return too_long
-        if status in (400, 404, 422, 500) and CANT_SEE.search(detail):
-            return CantSee(message)
+        if status in (400, 404, 422, 500) and NO_VISION.search(detail):
+            return NoVision(message)
         if status in (400, 422):
             return BadRequest(message)
         if status == 508:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from scripts.pictures import drawn, saved
 from simonlm.api.replies import gather
-from simonlm.errors import BadRequest, CantSee
+from simonlm.errors import BadRequest, NoVision
 from tests.api.test_compat_fields import chat, message
 from tests.service.upstream.test_upstream import with_service
 from tests.support.conversation import called, result
@@ -85,7 +85,7 @@ def test_a_route_passes_over_upstreams_that_cant_see(far):
     far.reply = lambda body: LLAMA_SERVERS_REFUSAL if body["model"] == "far" else saying()
     send(chat(model="all", messages=user([IMAGE])))
     assert [body["model"] for body in far.bodies] == ["far", "other"]
-    with pytest.raises(CantSee, match="name smolvlm-256m"):
+    with pytest.raises(NoVision, match="name smolvlm-256m"):
         send(chat(model="far", messages=user([IMAGE])))
 
 
