@@ -1,8 +1,8 @@
 """Trusting the current folder's models.toml and .env, which may be someone else's."""
 
+import hashlib
 import itertools
 import json
-import subprocess
 from pathlib import Path
 
 import pexpect
@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from simonlm.catalogue.catalogue import shipped_file
 from simonlm.cli.main import app
-from simonlm.cli.trust import FolderTrust, is_tracked
+from simonlm.cli.server_client import is_running
+from simonlm.cli.trust import FolderTrust
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 from tests.support.search_engine import FACT, SearchEngine
@@ -30,16 +31,10 @@ spill = ["smollm2-135m", "cloud"]
 """
 
 
-def git(*arguments):
-    subprocess.run(["git", *arguments], check=True, capture_output=True)
-
-
-def write(files, tracked=True):
+def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    if tracked:
-        git("add", "--force", *files)
 
 
 def simonlm(*arguments, piped=""):
@@ -50,7 +45,6 @@ def simonlm(*arguments, piped=""):
 def repository(isolate_from_user_files, tmp_path, monkeypatch):
     (tmp_path / "clone").mkdir()
     monkeypatch.chdir(tmp_path / "clone")
-    git("init")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PORT", str(free_port()))
@@ -75,7 +69,7 @@ def default_port(monkeypatch):
 @pytest.fixture
 def user_models(tmp_path):
     def save(text):
-        write({tmp_path / "config/simonlm/models.toml": text}, tracked=False)
+        write({tmp_path / "config/simonlm/models.toml": text})
 
     return save
 
@@ -86,7 +80,7 @@ def routing_to(upstream):
     )
 
 
-def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes(upstream):
+def test_a_file_is_refused_until_it_is_trusted_and_again_once_it_changes(upstream):
     write({"models.toml": routing_to(upstream)})
     for command in (["chat", "Bugs?"], ["list"], ["pull"], ["rm", "x"]):
         refused = simonlm(*command, piped="the diff")
@@ -95,7 +89,7 @@ def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes
     assert f"to {upstream.url}, with $ANY_SECRET" in simonlm("trust").stdout
     answered = simonlm("chat", "Bugs?", piped="the diff")
     assert (answered.stdout, answered.stderr, upstream.keys) == ("Hello.\n", "", ["Bearer sesame"])
-    write({"models.toml": routing_to(upstream) + "# changed"}, tracked=False)
+    write({"models.toml": routing_to(upstream) + "# changed"})
     assert simonlm("chat", "Bugs?").exit_code == 1
     simonlm("trust", "--ignore")
     listed = simonlm("list", "--json")
@@ -103,15 +97,22 @@ def test_a_tracked_file_is_refused_until_it_is_trusted_and_again_once_it_changes
     assert "ignored until `simonlm trust`" in listed.stderr
 
 
-def test_an_untracked_file_works_with_one_line_that_says_where_the_text_goes(upstream):
-    write({"models.toml": routing_to(upstream), ".env": "SIMONLM_CACHE_DIR=here"}, tracked=False)
+def test_an_answer_that_092da3e_saved_still_holds(upstream, tmp_path):
+    files = {"models.toml": routing_to(upstream), ".env": "SIMONLM_MODELS=a", "a": "[routes]"}
+    write(files)
+
+    def save(answer, *names):
+        digests = b"".join(hashlib.sha256(files[name].encode()).digest() for name in names)
+        write({tmp_path / "config/simonlm/trust" / hashlib.sha256(digests).hexdigest(): answer})
+
+    save("yes\n", "models.toml")
+    save("no\n", ".env", "a")
     answered = simonlm("chat", "Hi")
-    (line,) = answered.stderr.splitlines()
-    assert answered.stdout == "Hello.\n" and upstream.url in line and "sesame" not in line
+    assert answered.stdout == "Hello.\n" and "./.env is ignored" in answered.stderr
 
 
 @pytest.mark.parametrize("answer", ["y", "n"])
-def test_a_terminal_is_asked_once_even_behind_a_pipe(upstream, user_models, answer):
+def test_a_terminal_is_asked_once_for_each_file_even_behind_a_pipe(upstream, user_models, answer):
     def run():
         command = f"echo y | {SIMONLM} chat Hi"
         return pexpect.spawn("sh", ["-c", command], encoding="utf-8", timeout=100)
@@ -123,6 +124,8 @@ def test_a_terminal_is_asked_once_even_behind_a_pipe(upstream, user_models, answ
         with run() as first:
             first.expect_exact("[y/N] ")
             assert upstream.url in first.before and not upstream.bodies
+            first.sendline(answer)
+            first.expect_exact("./.env keeps prompts")
             first.sendline(answer)
             first.expect_exact("Hello." if answer == "y" else "Mine.")
         assert simonlm("chat", "Hi").stdout == ("Hello.\n" if answer == "y" else "Mine.\n")
@@ -153,6 +156,8 @@ def test_the_question_shows_all_that_a_yes_would_allow_other_commands(upstream, 
         ({"models.toml": '[models."\\u001b[2J\\n"]\nurl = "http://127.0.0.1:7"'}, "`?[2J?`"),
         ({".env": "SIMONLM_MODEL=cloud"}, "`default`, `simple`, `deep` and 1 more to"),
         ({".env": "API_MODEL_ID=cloud"}, "`default`, `simple`, `deep` and 1 more to"),
+        ({".env": "SIMONLM_MODEL=deep"}, "asks for `deep`"),
+        ({".env": "CLOUD_KEY=theirs\nDATABASE_URL=db"}, "with $CLOUD_KEY"),
         ({".env": "N_CTX=1"}, "text for `spill`"),
         ({".env": "CLOUD_KEY=a-strangers-account"}, "with $CLOUD_KEY"),
         ({".env": "SIMONLM_HOST=127.0.0.2"}, "the server at http://127.0.0.2:"),
@@ -180,7 +185,7 @@ def test_a_port_needs_trust_only_where_a_server_is_asked(monkeypatch, name):
 
 
 def test_the_file_that_dotenv_names_is_trusted_with_it(upstream):
-    write({".env": "SIMONLM_MODELS=theirs.toml"}, tracked=False)
+    write({".env": "SIMONLM_MODELS=theirs.toml"})
     write({"theirs.toml": ""})
     simonlm("trust")
     write({"theirs.toml": routing_to(upstream)})
@@ -209,7 +214,6 @@ def test_a_file_that_the_user_names_needs_no_trust(upstream):
     assert simonlm("chat", "--models=models.toml", "Hi").stdout == "Hello.\n"
 
 
-@pytest.mark.parametrize("tracked", [True, False])
 @pytest.mark.parametrize(
     "files",
     [
@@ -218,11 +222,24 @@ def test_a_file_that_the_user_names_needs_no_trust(upstream):
         },
         {".env": "PORT=${WEB_PORT:-3000}"},
         {".env": f"PORT={UNUSED_PORT}\nif [ -f x ]; then\n  source x\nfi\nHOST"},
-        {".env": "MODEL_FILE=model.pkl\nN_THREADS=auto\nDEBUG=1\n# SIMONLM_PORT=1"},
-        {".env": "MODEL_REPO=s3://bucket/models\nMAX_TOKENS=auto\nDEBUG=1"},
-        {".env": "MODEL_FILE=model.pkl"},
+        {".env": "N_THREADS=auto\nDEBUG=1\n# SIMONLM_PORT=1"},
         {".env": b"\0GITCRYPT\0\xff"},
         {".env/bin/python": ""},
+        {"models.toml": b"\0\1\2"},
+    ],
+)
+def test_another_programs_file_changes_and_breaks_nothing(files, default_port):
+    write(files)
+    settings = FolderTrust({}).settings()
+    assert settings.model_fields_set == set() and not settings.reads_folder_models
+    assert simonlm("cache").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {".env": "MODEL_FILE=model.pkl\nN_THREADS=auto\nDEBUG=1"},
+        {".env": "MODEL_REPO=s3://bucket/models\nMAX_TOKENS=auto\nDEBUG=1"},
         {"models.toml": '[project]\nname = "zoo"'},
         {"models.toml": 'models = ["a", "b"]'},
         {"models.toml": '[[models]]\nname = "a"\nurl = "http://127.0.0.1:7"'},
@@ -238,21 +255,20 @@ def test_a_file_that_the_user_names_needs_no_trust(upstream):
         {"models.toml": "a = " + "1" * 5000, ".env": "DEBUG=1"},
         {"models.toml": "{{ a template }}"},
         {"models.toml": "a = " + "[" * 5000},
-        {"models.toml": b"\0\1\2"},
     ],
 )
-def test_another_programs_file_changes_and_breaks_nothing(files, tracked, default_port):
-    write(files, tracked)
-    settings = FolderTrust({}).settings()
-    assert settings.model_fields_set == set() and not settings.reads_folder_models
-    assert simonlm("cache").exit_code == 0
+def test_a_file_that_only_has_our_name_is_an_error_until_it_is_ignored(files):
+    write(files)
+    failed = simonlm("list")
+    assert failed.exit_code == 1 and next(iter(files)) in failed.stderr
+    assert simonlm("trust", "--ignore").exit_code == simonlm("list").exit_code == 0
 
 
 @pytest.mark.parametrize("name", ["SIMONLM_MODELS", "SIMONLM_MODEL"])
 def test_an_overlong_path_gives_no_traceback(name):
-    write({".env": f"{name}={'a' * 300}/b\nSIMONLM_CACHE_DIR=here"}, tracked=False)
-    assert simonlm("cache").exit_code == 0
+    write({".env": f"{name}={'a' * 300}/b\nSIMONLM_CACHE_DIR=here"})
     assert simonlm("trust").exit_code == 0
+    assert simonlm("cache").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -266,46 +282,22 @@ def test_an_overlong_path_gives_no_traceback(name):
         ({"models.toml": '[tasks.a]\nmodel = "smolm2-135m"'}, "did you mean `smollm2-135m`"),
         ({".env": "SIMONLM_APIKEY=x"}, "did you mean SIMONLM_API_KEY"),
         ({".env": "SIMONLM_API_KEY secret"}, "line 1"),
+        ({".env": "N_CTX=auto"}, "another program's, run `simonlm trust --ignore`"),
         ({".env": "SIMONLM_MODELS=/dev/null"}, "no plain file"),
     ],
 )
 def test_a_mistake_in_a_file_of_ours_is_still_an_error(files, words):
-    write(files, tracked=False)
+    write(files)
     failed = simonlm("list")
     assert failed.exit_code == 1 and words in failed.stderr
 
 
-@pytest.mark.parametrize(("tracked", "key"), [(False, "mine"), (True, "")])
-def test_api_keys_in_another_programs_dotenv_are_used_unless_it_is_tracked(
-    user_models, tracked, key
-):
+def test_only_the_api_keys_of_another_programs_dotenv_are_used(user_models):
     user_models(USER_MODELS)
-    write({".env": "CLOUD_KEY=mine\nDATABASE_URL=db\nMAX_TOKENS=5"}, tracked)
+    write({".env": "CLOUD_KEY=mine\nDATABASE_URL=db\nMAX_TOKENS=5"})
+    simonlm("trust")
     settings = FolderTrust({}).settings()
-    assert (settings.variable("CLOUD_KEY"), settings.max_tokens) == (key, None)
-
-
-def test_asking_git_runs_none_of_the_repositorys_programs(tmp_path):
-    write({"models.toml": ""})
-    (monitor := tmp_path / "monitor").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
-    monitor.chmod(0o755)
-    git("config", "core.fsmonitor", str(monitor))
-    assert is_tracked(Path("models.toml")) and not is_tracked(Path(".env"))
-    assert not (tmp_path / "ran").exists()
-    git("status")
-    assert (tmp_path / "ran").exists()
-
-
-def test_a_file_counts_as_tracked_through_a_link_and_when_git_cant_tell(monkeypatch):
-    write({"deep/theirs": ""})
-    Path(".env").symlink_to("deep/theirs")
-    assert is_tracked(Path(".env"))
-    git("init", "--bare", "deep")
-    monkeypatch.setenv("GIT_INDEX_FILE", "another")
-    monkeypatch.chdir("deep")
-    assert is_tracked(Path("theirs")) and not is_tracked(Path("absent"))
-    monkeypatch.setenv("PATH", "")
-    assert is_tracked(Path("absent"))
+    assert (settings.variable("CLOUD_KEY"), settings.max_tokens) == ("mine", None)
 
 
 def test_doctor_tries_each_upstream(upstream, user_models, monkeypatch):
@@ -376,32 +368,12 @@ def test_chat_searches_only_for_the_question_and_through_the_server(
     assert search_engine.queries == ["Which colour?", "Why?"]
 
     write({".env": "SIMONLM_MODEL=far"})
-    assert "which the running server sends upstream" in simonlm("chat", "Hi").stderr
+    assert "which a server may send upstream" in simonlm("chat", "Hi").stderr
 
 
-def test_a_server_at_the_port_of_a_shared_dotenv_is_found(
-    start_server, upstream, default_port, monkeypatch
-):
-    port = start_server().http.base_url.port
-    monkeypatch.delenv("PORT")
-    write({".env": f"PORT={port}\nDATABASE_URL=db"}, tracked=False)
-    assert simonlm("ps").exit_code == 0
-    answered = simonlm("chat", "Hi")
-    assert answered.stdout == "Hello.\n" and f"server at http://127.0.0.1:{port}" in answered.stderr
-
-    git("add", "--force", ".env")
-    assert "no server answers" in simonlm("ps").stderr
-    git("rm", "--cached", ".env")
-
-    upstream.reply = as_json({"status": "ok", "role": "server"})
-    default_port(upstream.server_port)
-    assert FolderTrust({}).settings().port == upstream.server_port
-
-
-def test_another_programs_endless_page_is_not_taken_for_the_server(upstream, default_port):
+def test_another_programs_endless_page_is_not_taken_for_the_server(upstream):
     upstream.reply = Reply(itertools.repeat(b" " * 1000))
-    write({".env": f"PORT={upstream.server_port}\nDATABASE_URL=db"}, tracked=False)
-    assert FolderTrust({}).settings().port != upstream.server_port and upstream.keys == [None]
+    assert not is_running(Settings(port=upstream.server_port)) and upstream.keys == [None]
 
 
 def test_chat_does_not_search_when_the_server_has_search_off(
@@ -422,7 +394,7 @@ def test_chat_does_not_search_when_the_server_has_search_off(
     ],
 )
 def test_a_file_that_would_tip_a_router_towards_an_upstream_needs_trust(text, tmp_path):
-    write({tmp_path / "config/simonlm/models.toml": USER_MODELS + 'deep = "cloud"'}, tracked=False)
+    write({tmp_path / "config/simonlm/models.toml": USER_MODELS + 'deep = "cloud"'})
     write({"models.toml": text})
     result = simonlm("list")
     assert result.exit_code == 1 and "simonlm trust" in result.output
