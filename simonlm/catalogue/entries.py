@@ -28,32 +28,14 @@ from simonlm.userfiles import exists, expand_home, nearest, read_text
 INPUTS = "{inputs}"
 MAX_BRANCHES, MAX_EXAMPLES = 8, 2000
 UPSTREAM_KEYS = ("model", "api_key_env")
-LOCAL_KEYS = (
-    *("quant", "convert_from", "n_gpu_layers", "kv_type"),
-    *(
-        "template",
-        "warm",
-        "tool_loop_limit",
-        "lora",
-        "idle_seconds",
-        "mmproj",
-        "image_max_tokens",
-        "draft",
-    ),
+_LOCAL_LOAD_KEYS = (
+    *("quant", "convert_from", "n_gpu_layers", "kv_type", "template", "warm", "tool_loop_limit"),
+    *("lora", "mmproj", "image_max_tokens", "draft"),
 )
+LOCAL_KEYS = (*_LOCAL_LOAD_KEYS, "idle_seconds")
 LOAD_KEYS = (
-    *("repo", "file", "quant", "path", "convert_from", "lora", "n_ctx", "n_gpu_layers", "kv_type"),
-    *(
-        "template",
-        "warm",
-        "tool_loop_limit",
-        "temperature_cap",
-        "prompts",
-        "input_type",
-        "mmproj",
-        "image_max_tokens",
-        "draft",
-    ),
+    *_LOCAL_LOAD_KEYS,
+    *("repo", "file", "path", "n_ctx", "temperature_cap", "prompts", "input_type"),
 )
 """The keys that a model's process is loaded with. The rest can change while it runs."""
 FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")

@@ -142,9 +142,12 @@ class Downloads:
         """Returns the tasks that it has cancelled, each of which ends when its process has."""
         return [task for task in self._tasks.values() if task.cancel()]
 
-    def as_failure(self, error: SimonError) -> Failure:
+    def record_failure(self, error: SimonError) -> SimonError:
+        """Keep the reason why the weights are of no use, and return it as clients see it."""
         kind = type(error) if isinstance(error, CantFetch) else ModelError
-        return Failure(kind(f"{self.name} is unavailable: {error}"), self.stamps)
+        unavailable = kind(f"{self.name} is unavailable: {error}")
+        self.failures["weights"] = Failure(unavailable, self.stamps)
+        return unavailable
 
     @property
     def stamps(self) -> tuple[object, ...]:
@@ -160,9 +163,11 @@ class Downloads:
             shares = self.thread_share if part == "weights" else None
             return await fetch_part(part, self.entry, self._settings, report, shares)
         except SimonError as error:
-            no_mmproj = Failure(CantFetch(f"{self.name} has no mmproj to see with: {error}"), ())
-            self.failures[part] = no_mmproj if part == "mmproj" else self.as_failure(error)
-            raise self.failures[part].error from None
+            if part == "weights":
+                raise self.record_failure(error) from None
+            no_mmproj = CantFetch(f"{self.name} has no mmproj to see with: {error}")
+            self.failures[part] = Failure(no_mmproj, ())
+            raise no_mmproj from None
         finally:
             self.progress.pop(part, None)
             self._on_change()

@@ -87,7 +87,6 @@ class LocalModel:
     loads: int = 0
     restarts: int = 0
     _has_died: bool = False
-    _load_failure: Failure | None = None
     _backoff: Backoff = field(default_factory=lambda: Backoff(failures_without_delay=2))
 
     def enter(self, state: State) -> None:
@@ -103,7 +102,6 @@ class LocalModel:
             if not self.loaded:
                 self.enter(State.UNLOADED)
 
-        self._load_failure = None
         self.downloads.failures.pop("weights", None)
         self.loading = background(asyncio.create_task(load))
         self.loading.add_done_callback(on_end)  # This runs even if the task never starts.
@@ -158,14 +156,6 @@ class LocalModel:
         self.enter(State.WAITING_FOR_MEMORY if has_load else State.UNLOADED)
         return worker
 
-    def record_failure(self, error: SimonError) -> SimonError:
-        """Keep the error of a load, and return it as clients see it."""
-        self.fetched = None
-        if self.state is State.FETCHING:  # `Downloads` keeps its own failures.
-            return error
-        self._load_failure = self.downloads.as_failure(error)
-        return self._load_failure.error
-
     async def pull(self) -> AsyncGenerator[Progress, None]:
         """Download the weights, and check that they can be read and can fit, without a load."""
         download = self.downloads.start("weights")
@@ -174,8 +164,7 @@ class LocalModel:
         try:
             await inspect_model(download.result(), self.entry, self.settings)
         except SimonError as error:
-            self._load_failure = self.downloads.as_failure(error)
-            raise self._load_failure.error from None
+            raise self.downloads.record_failure(error) from None
 
     async def cancel(self) -> None:
         """Cancel any download or load. A model that is loaded stays so."""
@@ -187,7 +176,6 @@ class LocalModel:
 
     def allow_retry(self) -> None:
         """No earlier failure will delay the next download or load."""
-        self._load_failure = None
         self.downloads.failures.clear()
         self._backoff.reset()
 
@@ -236,8 +224,8 @@ class LocalModel:
     @property
     def failure(self) -> Failure | None:
         """Why the last download or load failed, unless the GGUF has come or changed since."""
-        failures = filter(None, (self.downloads.failures.get("weights"), self._load_failure))
-        return next((each for each in failures if each.stamps == self.downloads.stamps), None)
+        failure = self.downloads.failures.get("weights")
+        return failure if failure and failure.stamps == self.downloads.stamps else None
 
     def recent_fetch_failure(self, seconds: float) -> SimonError | None:
         if not (failure := self.failure) or not failure.is_within(seconds):

@@ -178,7 +178,10 @@ class ModelPool:
                         model.queued.clear()
                         return model.worker
         except SimonError as error:
-            raise model.record_failure(error) from None
+            model.fetched = None
+            if model.state is State.FETCHING:  # The download has recorded its own failure.
+                raise
+            raise model.downloads.record_failure(error) from None
 
     async def _inspect(self, model: LocalModel, inspector: Inspector) -> FetchedModel:
         if model.fetched and model.loaded:  # The model is draining, and may yet stay.

@@ -92,7 +92,11 @@ class Inspector:
         self, load: LoadRequest, shares: ThreadShareSender
     ) -> tuple[ChildProcess, EngineConfig]:
         """Load a model in the process, which from then on is the caller's to close."""
-        config = await self._ask(load, shares)
+        try:
+            config = await self._ask(load, shares)
+        except BaseException:
+            await self.aclose()  # The next load must find its memory free.
+            raise
         child, self._child = self._child, None
         assert child
         return child, config

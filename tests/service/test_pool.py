@@ -4,6 +4,7 @@ import asyncio
 import re
 import socketserver
 import time
+from collections import defaultdict
 
 import psutil
 import pytest
@@ -14,9 +15,9 @@ from simonlm.engine import machine
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import quantize
-from simonlm.errors import CantFetch, ModelError, Unavailable
+from simonlm.errors import CantFetch, ModelError, TooLarge, Unavailable
 from simonlm.request import ChatRequest, Message
-from simonlm.service.local_model import State
+from simonlm.service.local_model import LocalModel, State
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
@@ -105,9 +106,7 @@ def test_a_load_has_a_deadline(run, tiny, suspend_next, module, error, message):
     run(scenario, {"a": needing(module, tiny)}, load_seconds=1.5)
 
 
-def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
-    run, tiny, hub, monkeypatch, tmp_path
-):
+def test_a_slow_download_outlasts_the_deadline_while_it_progresses(run, tiny, on_hub, monkeypatch):
     def trickle(writer, data):
         for start in range(0, len(data), 2**14):
             write(writer, data[start : start + 2**14])
@@ -115,17 +114,13 @@ def test_a_slow_download_outlasts_the_deadline_while_it_progresses(
 
     write = socketserver._SocketWriter.write
     monkeypatch.setattr(socketserver._SocketWriter, "write", trickle)
-    hub.repositories = {"own/slow": {"m.gguf": tiny.path.read_bytes()}}
     assert tiny.path.stat().st_size / 2**14 * 0.15 > 5
-    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
-    for name, value in (variables | {"HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}).items():
-        monkeypatch.setenv(name, str(value))
 
     async def scenario(pool):
-        await pool.start_loading(model := pool.models["a"])
-        assert model.fetched.path.read_bytes() == tiny.path.read_bytes()
+        path = await pool.models["a"].downloads.fetch("weights")
+        assert path.read_bytes() == tiny.path.read_bytes()
 
-    run(scenario, {"a": ModelEntry(repo="own/slow", file="m.gguf")}, load_seconds=2)
+    run(scenario, {"a": on_hub}, load_seconds=2)
 
 
 def test_a_load_and_a_busy_model_divide_the_cores(run, tiny, suspend_next, monkeypatch, capfd):
@@ -209,6 +204,80 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, ti
         assert pool.models["a"].fetched.info.layers == 8
 
     run(scenario, {"a": tiny, "other": other}, max_loaded=1)
+
+
+@pytest.fixture
+def states(monkeypatch):
+    """The names of the states that each model has entered, in lower case."""
+    enter, entered = LocalModel.enter, defaultdict(list)
+
+    def spy(model, state):
+        if state is not model.state:
+            entered[model.name].append(state.name.lower())
+        enter(model, state)
+
+    monkeypatch.setattr(LocalModel, "enter", spy)
+    return entered
+
+
+@pytest.fixture
+def on_hub(hub, tiny, monkeypatch, tmp_path):
+    hub.repositories = {"own/m": {"m.gguf": tiny.path.read_bytes()}}
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_HOME": tmp_path}
+    for name, value in (variables | {"HF_HUB_OFFLINE": 0, "HF_TOKEN": ""}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path / "hub")
+    return ModelEntry(repo="own/m", file="m.gguf")
+
+
+def test_a_missing_gguf_is_fetched_and_a_damaged_one_is_repaired(run, on_hub, hub, states):
+    async def scenario(pool):
+        await pool.start_loading(model := pool.models["a"])
+        model.fetched.path.write_text("damaged")
+        assert await use(pool, "a")
+        fetch = ["inspecting", "fetching", "inspecting", "waiting_for_memory"]
+        assert states["a"] == [*fetch, "unloaded", *fetch, "starting", "loaded"]
+        assert hub.downloads == ["m.gguf", "m.gguf"]
+
+    run(scenario, {"a": on_hub})
+
+
+def test_a_pull_fails_if_the_model_could_never_load(run, on_hub):
+    async def scenario(pool):
+        with pytest.raises(TooLarge, match=r"a is unavailable: .* tokens of context"):
+            [progress async for progress in pool.models["a"].pull()]
+        assert pool.models["a"].reported_state == "failed"
+
+    run(scenario, {"a": on_hub.model_copy(update={"n_ctx": 10**11})})
+
+
+def test_a_request_for_a_draining_model_loads_it_again_in_its_turn(run, tiny, states):
+    async def scenario(pool):
+        async with pool.lease("a", None):
+            other = asyncio.create_task(use(pool, "b"))
+            while pool.models["a"].state is not State.DRAINING:
+                await asyncio.sleep(0.02)
+            again = asyncio.create_task(use(pool, "a"))
+            await asyncio.sleep(0.02)
+        await asyncio.gather(other, again)
+        load = ["waiting_for_memory", "starting", "loaded"]
+        assert states["a"] == ["inspecting", *load, "draining", *load]
+        assert states["b"] == ["inspecting", *load, "draining", "unloaded"]
+
+    run(scenario, {"a": tiny, "b": tiny}, max_loaded=1)
+
+
+def test_a_dead_process_leaves_its_model_unloaded_until_the_next_request(run, tiny):
+    async def scenario(pool):
+        worker, model = await use(pool, "a"), pool.models["a"]
+        psutil.Process(worker._child.pid).kill()
+        while worker.alive:
+            await asyncio.sleep(0.02)
+        assert (model.state, model.worker, model.restarts) == (State.UNLOADED, None, 0)
+        await use(pool, "a")
+        assert (model.state, model.loads, model.restarts) == (State.LOADED, 2, 1)
+
+    run(scenario, {"a": tiny})
 
 
 def test_a_load_waits_until_an_unloaded_models_process_has_exited(run, tiny):
