@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from simonlm.chat.sandbox import run_inline
+from simonlm.worker.loaders import load_runner
 from simonlm.worker.messages import FINAL_OUTPUTS, JobOutput, LoadRequest, Request, StepOutputs
-from simonlm.worker.model_process import load_runner
 
 
 class InProcessModel:

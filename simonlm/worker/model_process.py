@@ -9,50 +9,33 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from simonlm import logs
-from simonlm.capabilities import Capability
-from simonlm.chat.sandbox import Sandbox
 from simonlm.engine import machine
-from simonlm.engine.llama.embedder import Embedder
-from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.library import import_binding
-from simonlm.engine.llama.reranker import Reranker
 from simonlm.errors import ModelError, SimonError
-from simonlm.worker.base_runner import BaseRunner, Loaded, Send
-from simonlm.worker.chat_loading import load_chat_model
-from simonlm.worker.embedding import load_encoder
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
 from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit, ThreadShare
 from simonlm.worker.sandbox import ProcessSandbox
 
+if TYPE_CHECKING:
+    from simonlm.worker.base_runner import BaseRunner, Loaded
+
 log = logging.getLogger("simonlm.worker")
-
-LOADERS: dict[Capability, Callable[[LoadRequest, Send, Sandbox], Loaded]] = {
-    Capability.CHAT: load_chat_model,
-    Capability.EMBEDDINGS: partial(load_encoder, Embedder),
-    Capability.RERANKING: partial(load_encoder, Reranker),
-}
-
-
-def load_runner(load: LoadRequest, send: Send, sandbox: Sandbox) -> Loaded:
-    return LOADERS[read_model_info(load.path).task](load, send, sandbox)
 
 
 def main() -> None:
     parent = ParentConnection()
-    # This process may be a spare, so it does all that it can before it is given a model.
     sandbox = ProcessSandbox()
-    sandbox.start_spare()
-    with suppress(ModelError):  # The load meets the same error, and reports it.
-        import_binding()
+    if not parent.poll(0):  # A spare has no task yet, so it gets ready for a load.
+        _prepare_to_load(sandbox)
     if (load := _wait_for_load(parent)) is None:
         return
     logs.configure(load.settings.log_level, load.settings.log_json)
     loaded: Future[BaseRunner] = Future()
     threading.Thread(target=_listen, args=(parent, loaded), daemon=True).start()
+    load_runner = _prepare_to_load(sandbox)
     try:
         runner, config = load_runner(load, parent.send, sandbox)
     except SimonError as error:
@@ -68,6 +51,16 @@ def main() -> None:
     runner.run()
 
 
+def _prepare_to_load(sandbox: ProcessSandbox) -> Callable[..., "Loaded"]:
+    """Start what a load needs, and return `load_runner`. Reading headers needs none of this."""
+    sandbox.start_spare()
+    from simonlm.worker.loaders import load_runner
+
+    with suppress(ModelError):  # The load meets the same error, and reports it.
+        import_binding()
+    return load_runner
+
+
 def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
     while isinstance(task := parent.receive(), Inspect):
         logs.configure(task.settings.log_level, task.settings.log_json)
@@ -78,7 +71,7 @@ def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
     return cast(LoadRequest | None, task)
 
 
-def _listen(parent: ParentConnection, loaded: Future[BaseRunner]) -> None:
+def _listen(parent: ParentConnection, loaded: "Future[BaseRunner]") -> None:
     # Until the model is loaded, the server sends only `ThreadShare`.
     while (message := parent.receive()) is not None and not loaded.done():
         machine.core_share.parts = message.parts

@@ -23,8 +23,8 @@ from simonlm.settings import Settings
 from simonlm.worker import token_queries
 from simonlm.worker.idle_queue import MAX_IDLE_JOBS
 from simonlm.worker.ipc import frame
+from simonlm.worker.loaders import load_runner
 from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
-from simonlm.worker.model_process import load_runner
 from simonlm.worker.runner import QUIET_SECONDS
 from tests.support.server import wait_until
 from tests.support.vocabularies import vocabulary
