@@ -1,6 +1,6 @@
 """httpx2's clients, which read the proxy variables, with loopback exempt.
 
-A proxy that is misspelt, down or refusing raises `httpx2.ProxyError`, whose message names the
+A proxy that is misspelt, down or refusing raises `ProxyFailure`, whose message names the
 variable and the next step. It never quotes the variable's value, which may hold a password.
 """
 
@@ -19,8 +19,10 @@ LOOPBACK = (
 HANDSHAKE_SECONDS = 15.0
 
 
-class InvalidProxy(httpx2.ProxyError):
-    """A variable holds something that httpx2 can't use."""
+class ProxyFailure(httpx2.ProxyError):
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause}; {advice}")
+        self.cause, self.advice = cause, advice
 
 
 class Client(httpx2.Client):
@@ -59,9 +61,9 @@ def prepare_variables() -> None:
         with suppress(ValueError, httpx2.InvalidURL):
             if httpx2.Proxy(url if "://" in url else f"http://{url}").url.host or not url:
                 continue
-        raise InvalidProxy(
-            f"{name} is not a proxy that we can use; write it as http://HOST:PORT, "
-            "https://HOST:PORT or socks5://HOST:PORT, or unset it"
+        raise ProxyFailure(
+            f"{name} is not a proxy that we can use",
+            "write it as http://HOST:PORT, https://HOST:PORT or socks5://HOST:PORT, or unset it",
         )
 
 
@@ -70,11 +72,11 @@ def _routing() -> dict[str, Any]:
     direct = dict.fromkeys(f"all://{host}" for host in LOOPBACK)
     try:
         prepare_variables()
-    except InvalidProxy as error:
-        message = str(error)
+    except ProxyFailure as error:
+        cause, advice = error.cause, error.advice
 
         def refuse(request: httpx2.Request) -> httpx2.Response:
-            raise InvalidProxy(message)
+            raise ProxyFailure(cause, advice)
 
         return {"mounts": direct | {"all://": httpx2.MockTransport(refuse)}, "trust_env": False}
     return {"mounts": direct}
@@ -96,7 +98,7 @@ async def _limit_handshake(request: httpx2.Request) -> None:
 def _naming_the_proxy(client: httpx2.Client | httpx2.AsyncClient) -> Iterator[None]:
     try:
         yield
-    except InvalidProxy:
+    except ProxyFailure:
         raise
     except (httpx2.ProxyError, httpx2.ConnectError, httpx2.TimeoutException) as error:
         url = error.request.url
@@ -104,11 +106,10 @@ def _naming_the_proxy(client: httpx2.Client | httpx2.AsyncClient) -> Iterator[No
             raise
         variable = _variable(url.scheme) or _variable("all") or "the system's proxy setting"
         detail = str(error).rstrip(".") or "no answer in time"
-        raise httpx2.ProxyError(
-            f"the connection through the proxy failed ({detail:.200}); "
-            f"check {variable}, or name the host in NO_PROXY",
-            request=error.request,
-        ) from None
+        cause = f"the connection through the proxy failed ({detail:.200})"
+        failure = ProxyFailure(cause, f"check {variable}, or name the host in NO_PROXY")
+        failure.request = error.request
+        raise failure from None
 
 
 def _variable(scheme: str) -> str | None:

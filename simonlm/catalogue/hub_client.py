@@ -203,9 +203,8 @@ class HubClient:
     def _explain(self, error: httpx2.HTTPStatusError | httpx2.RequestError) -> tuple[str, str]:
         """The cause and the next step. Neither shows a URL's query, which may be a signature."""
         host = error.request.url.netloc.decode()
-        if isinstance(error, httpx2.ProxyError):
-            cause, _, advice = str(error).rpartition("; ")
-            return cause, advice
+        if isinstance(error, proxies.ProxyFailure):
+            return error.cause, error.advice
         if isinstance(error, httpx2.RequestError):
             detail = (str(error) or type(error).__name__).splitlines()[0]
             return f"the connection to {host} failed ({detail})", "check the network"

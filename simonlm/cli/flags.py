@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from simonlm import logs
 from simonlm.cli.terminal import printable
@@ -19,9 +19,8 @@ Command = Callable[..., None]
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Pass a command its `settings`, and add a flag for each setting in `names` (default: all).
 
-    An argument of the command that is named after a setting sets it. A `SimonError` becomes one
-    line and exit status 1. Only `serve` and `prefetch`, which have every flag, read the current
-    folder's files without a check of whether they can be trusted.
+    An argument of the command that is named after a setting sets it. Only `serve` and `prefetch`,
+    which have every flag, read the current folder's files without a check of their trust.
     """
 
     def decorate(command: Command) -> Command:
@@ -32,17 +31,16 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(**given: object) -> None:
-            with reporting_errors():
-                logs.configure("info")
-                values = {name: given[name] for name in Settings.model_fields & given.keys()}
-                if names:
-                    from simonlm.cli.trust import FolderTrust
+            logs.configure("info")
+            values = {name: given[name] for name in Settings.model_fields & given.keys()}
+            if names:
+                from simonlm.cli.trust import FolderTrust
 
-                    settings = FolderTrust(values, names).settings()
-                else:
-                    settings = Settings.load(**values)
-                logs.configure(settings.log_level, settings.log_json)
-                command(settings=settings, **{name: given[name] for name in own})
+                settings = FolderTrust(values, names).settings()
+            else:
+                settings = Settings.load(**values)
+            logs.configure(settings.log_level, settings.log_json)
+            command(settings=settings, **{name: given[name] for name in own})
 
         parameters = [*own.values(), *flags]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -52,13 +50,15 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-@contextmanager
-def reporting_errors() -> Iterator[None]:
-    try:
-        yield
-    except SimonError as error:
-        typer.echo(f"error: {printable(str(error))}", err=True)
-        raise typer.Exit(1) from None
+class ReportingErrors(TyperGroup):
+    """Turns any command's `SimonError` into one line and exit status 1."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SimonError as error:
+            typer.echo(f"error: {printable(str(error))}", err=True)
+            raise typer.Exit(1) from None
 
 
 def _flag(name: str, grouped: bool) -> inspect.Parameter:

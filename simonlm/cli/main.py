@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from simonlm import logs
-from simonlm.cli.flags import reporting_errors, with_settings
+from simonlm.cli.flags import ReportingErrors, with_settings
 from simonlm.errors import ModelError
 from simonlm.request import ChatRequest, Message
 from simonlm.settings import Settings
 
 app = typer.Typer(
+    cls=ReportingErrors,
     help="Serve GGUF models over the OpenAI chat API.",
     no_args_is_help=True,
     add_completion=False,
@@ -216,8 +217,7 @@ def install_service(yes: Yes = False) -> None:
     """Install and start a systemd user unit, or on a Mac a launchd agent."""
     from simonlm.cli import autostart
 
-    with reporting_errors():
-        autostart.install(yes)
+    autostart.install(yes)
 
 
 @service.command("status")
@@ -225,8 +225,7 @@ def service_status() -> None:
     """Say whether the service is installed and answers. Exits with 1 if not."""
     from simonlm.cli import autostart
 
-    with reporting_errors():
-        raise typer.Exit(autostart.status())
+    raise typer.Exit(autostart.status())
 
 
 @service.command("restart")
@@ -236,8 +235,7 @@ def restart_service(
     """Restart the service, so that it takes new settings or a new version."""
     from simonlm.cli import autostart
 
-    with reporting_errors():
-        autostart.restart(if_running)
+    autostart.restart(if_running)
 
 
 @service.command("uninstall")
@@ -245,8 +243,7 @@ def uninstall_service(yes: Yes = False) -> None:
     """Stop and remove the service."""
     from simonlm.cli import autostart
 
-    with reporting_errors():
-        autostart.uninstall(yes)
+    autostart.uninstall(yes)
 
 
 @app.command()
@@ -256,9 +253,8 @@ def trust(
     """Let commands use this folder's models.toml and .env, until those files change."""
     from simonlm.cli.trust import FolderTrust
 
-    with reporting_errors():
-        for line in FolderTrust({}).save_decisions(trusted=not ignore):
-            typer.echo(line)
+    for line in FolderTrust({}).save_decisions(trusted=not ignore):
+        typer.echo(line)
 
 
 @app.command()

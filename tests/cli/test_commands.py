@@ -141,6 +141,7 @@ def test_doctor_gives_the_fix_for_each_problem_and_shows_no_key(simonlm, catalog
     assert "llama-cpp-python 0.3" in simonlm("doctor")
     catalogue('[models.a]\npath = "gone.gguf"\n[models.b]\nurl = "http://a"\napi_key_env = "B_KEY"')
     (tmp_path / ".env").write_text("HF_TOKEN=hf_secret\nSIMONLM_HOST=0.0.0.0")
+    simonlm("trust")
     report = simonlm("doctor", "--json", status=1)
     fixes = [row["fix"] for row in json.loads(report) if row["status"] == "problem"]
     assert fixes[0].startswith("set SIMONLM_API_KEY") and fixes[1:] == [
