@@ -1,8 +1,7 @@
-"""Request fields that several dialects share: sampling, stops, `response_format`, our own."""
+"""The types of request fields that several bodies have, each with its bounds and other forms."""
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,8 +15,8 @@ from pydantic import (
 )
 
 from simonlm.errors import BadRequest
-from simonlm.request import Effort, Json, Retention, Sampling, Schema
-from simonlm.wire import Many, Wire, parse_json
+from simonlm.request import Json, Retention, Schema
+from simonlm.wire import Many, Wire
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """vLLM and Ollama take -1 for no seed, and llama.cpp takes it signed or unsigned."""
@@ -37,6 +36,10 @@ Stops = Annotated[
         lambda s: [s] if isinstance(s, str) else s, json_schema_input_type=Stop | list[Stop]
     ),
 ]
+MaxTokens = Annotated[int | None, Field(ge=-1, description="-1 is no limit.")]
+Choices = Annotated[int, Field(ge=1, validation_alias=AliasChoices("n", "n_cmpl"))]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+Verbosity = Literal["low", "medium", "high"]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -151,71 +154,6 @@ class RetentionFields(Wire):
         if not self.cache_prompt:
             return Retention("none", tags)
         return Retention("disk" if self.store else "memory", tags)
-
-
-class ExtensionFields(RetentionFields):
-    """SimonLM's own request fields, which every dialect accepts."""
-
-    seed: Seed = None
-    cache_salt: str = ""
-    web_search: bool | Literal["auto"] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unpack_metadata(cls, given: Any) -> Any:
-        """Merge the JSON in `metadata.simonlm` into the body: proxies may drop unknown fields."""
-        metadata = given.get("metadata") if isinstance(given, dict) else None
-        if not (isinstance(metadata, dict) and (packed := metadata.get("simonlm"))):
-            return given
-        try:
-            return given | (parse_json(packed, 32) if isinstance(packed, str) else packed)
-        except (ValueError, TypeError, RecursionError):
-            raise BadRequest("`metadata.simonlm` must hold a JSON object", "metadata") from None
-
-
-class SamplingFields(Wire):
-    seed: Seed = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
-    logit_bias: Biases | None = None
-
-    @property
-    def sampling(self) -> Sampling:
-        values = {name: getattr(self, name) for name in vars(Sampling())}
-        biases = (self.logit_bias or {}).items()
-        values["logit_bias"] = {t: bias for t, bias in biases if isinstance(t, int)} or None
-        return Sampling(**values)
-
-    @property
-    def banned_words(self) -> tuple[str, ...]:
-        return tuple(t for t in self.logit_bias or () if isinstance(t, str) and t.strip())
-
-
-class OpenAIFields(ExtensionFields, SamplingFields):
-    """The base of the Chat, Completions and Responses bodies."""
-
-
-def thinking_enabled(
-    switches: Iterable[bool | None], variables: Json, effort: Effort | None, budget: int | None
-) -> bool | None:
-    """False if any field turns thinking off, and None if no field mentions thinking."""
-    in_template = variables.get("enable_thinking")
-    if not isinstance(in_template, bool | None):
-        name = "chat_template_kwargs.enable_thinking"
-        raise BadRequest(f"`{name}` must be true or false, without quotes", name)
-    votes = [switch for switch in (*switches, in_template) if switch is not None]
-    if effort:
-        votes.append(effort != "none")
-    if budget is not None:
-        votes.append(budget > 0)
-    return all(votes) if votes else None
 
 
 def spellings(body: type[BaseModel]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from starlette.responses import Response
 
 from simonlm.api.dialect import Dialect, dialect_of
+from simonlm.api.generation import GenerationBody, GenerationFields
 from simonlm.api.handlers import Route
 from simonlm.request import Json
 
@@ -44,11 +45,18 @@ def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[D
         successes = {str(status): success for status in route.statuses}
         operation["responses"] = successes | {"4XX": failure, "5XX": failure}
 
+    content(GenerationFields)
     adapters = [(index, "validation", TypeAdapter(kind)) for index, (_, kind) in enumerate(typed)]
     schemas, shared = TypeAdapter.json_schemas(adapters, ref_template=REF)  # type: ignore[arg-type]
     for index, (place, _) in enumerate(typed):
         place["schema"] = schemas[index, "validation"]
-    description["components"] = {"schemas": shared["$defs"], "securitySchemes": {"key": KEY_SCHEME}}
+    components = shared["$defs"]
+    fields = components.pop(GenerationFields.__name__)["properties"]
+    for body in (route.body_type for route in routes if route.body_type):
+        if issubclass(body, GenerationBody):
+            schema = components[body.__name__]
+            schema["properties"] = fields | schema["properties"]
+    description["components"] = {"schemas": components, "securitySchemes": {"key": KEY_SCHEME}}
     description["security"] = [{}, {"key": []}]
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import BaseModel, Field, model_validator
 
 from simonlm.api import replies
-from simonlm.api.compat_fields import CompatFields
 from simonlm.api.field_table import GENERATION
 from simonlm.api.fields import RetentionFields, Seed, spellings
+from simonlm.api.generation import GenerationFields
 from simonlm.api.handlers import ApiRequest, Routes
-from simonlm.catalogue.entries import TaskEntry
+from simonlm.catalogue.entries import Probability, RepetitionPenalty, TaskEntry, TopK
 from simonlm.errors import OutputTooLong
 from simonlm.request import ChatRequest, Sampling
 from simonlm.service.tasks import task_named, task_request
@@ -23,9 +23,9 @@ class Parameters(RetentionFields, extra="allow"):
     max_new_tokens: int | None = Field(None, ge=1)
     do_sample: bool = True
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    top_p: Probability = None
+    top_k: TopK = None
+    repetition_penalty: RepetitionPenalty = None
     seed: Seed = None
 
     @property
@@ -37,7 +37,7 @@ class Parameters(RetentionFields, extra="allow"):
     def warnings(self) -> tuple[str, ...]:
         """A task fixes its own prompt and format, so it takes none of the other routes' fields."""
         extra = self.model_extra or {}
-        return GENERATION.check(extra, filter(extra.get, spellings(CompatFields)))
+        return GENERATION.check(extra, filter(extra.get, spellings(GenerationFields)))
 
 
 class TaskBody(BaseModel):

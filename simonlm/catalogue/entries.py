@@ -41,6 +41,9 @@ LOAD_KEYS = (
 FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
 """Matches the URL of a file to download, which is never an upstream's base URL."""
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Probability = Annotated[float | None, Field(ge=0, le=1)]
+TopK = Annotated[int | None, Field(ge=-1, description="0 and -1 keep every token.")]
+RepetitionPenalty = Annotated[float | None, Field(ge=0.01, le=100)]
 
 
 class _Table(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -48,13 +51,15 @@ class _Table(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
 
 class SamplingKeys(_Table, frozen=True):
+    """The fields of `Sampling` that have a default in models.toml. Requests inherit them."""
+
     temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0)
-    min_p: float | None = Field(None, ge=0, le=1)
+    top_p: Probability = None
+    top_k: TopK = None
+    min_p: Probability = None
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: RepetitionPenalty = None
 
     @property
     def sampling(self) -> Sampling:

@@ -15,7 +15,7 @@ from simonlm import events, wire
 from simonlm.api import replies
 from simonlm.api.anthropic.request import MessagesBody
 from simonlm.api.body import parse_body
-from simonlm.api.compat_fields import CompatFields
+from simonlm.api.generation import GenerationFields
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.api.openai.completions import CompletionBody
 from simonlm.api.openai.embeddings import EmbeddingsBody
@@ -62,7 +62,7 @@ def test_a_text_is_counted_as_it_would_parse_wherever_it_is_sliced(value):
         MessagesBody,
         EmbeddingsBody,
         DetokenizeBody,
-        CompatFields,
+        GenerationFields,
     ],
 )
 def test_every_list_stops_at_its_first_invalid_element(body):

@@ -6,13 +6,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from simonlm.api.anthropic.tools import AnthropicTool, resolve_tools
-from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import Blocks, media_warnings
-from simonlm.api.fields import ExtensionFields, ResponseFormat, Stops
+from simonlm.api.fields import (
+    MaxTokens,
+    ResponseFormat,
+    Stops,
+)
+from simonlm.api.generation import GenerationBody
 from simonlm.api.messages import WireMessage, to_messages
-from simonlm.api.tools import with_search_tool
 from simonlm.errors import HistoryNotHeld
-from simonlm.request import ChatRequest, Effort, Sampling, ToolChoice
+from simonlm.request import ChatRequest, Effort, ToolChoice
 from simonlm.wire import Many, Wire
 
 
@@ -49,16 +52,11 @@ class ContextManagement(Wire):
     edits: Many[Edit] = Field([])
 
 
-class MessagesBody(ExtensionFields, extra="allow"):
+class MessagesBody(GenerationBody):
     messages: Many[WireMessage] = Field(min_length=1)
-    model: str | None = None
     system: Blocks = Field([])
-    stream: bool = False
-    max_tokens: int | None = Field(None, ge=-1)
+    max_tokens: MaxTokens = None
     stop_sequences: Stops = Field([])
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
     tools: Many[AnthropicTool] = Field([])
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: AnthropicThinking = AnthropicThinking()
@@ -77,8 +75,6 @@ class MessagesBody(ExtensionFields, extra="allow"):
         messages = to_messages(system) + to_messages(self._uncleared_messages())
         request = ChatRequest(
             prompt=messages,
-            model=self.model,
-            sampling=Sampling(self.temperature, self.top_p, self.top_k, seed=self.seed),
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, self.stop_sequences)),
             think=self._think(),
@@ -87,14 +83,9 @@ class MessagesBody(ExtensionFields, extra="allow"):
             tools=tools,
             tool_choice=self.tool_choice.to_choice(),
             schema=output_format.to_schema() if output_format else None,
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            web_search=self.web_search or False,
-            streamed=self.stream,
             warnings=warnings + self._unsupported_warnings() + media_warnings(messages),
         )
-        request = with_search_tool(request, self.tools, may_search)
-        request = with_compat_fields(request, self.model_extra)
+        request = self.with_shared_fields(request, self.tools, may_search)
         if request.think is None and self.thinking.type == "disabled":
             return replace(request, think=False)  # Anthropic's models think only when asked to.
         return request

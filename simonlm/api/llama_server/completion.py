@@ -6,43 +6,31 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm import events
-from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.encoding import SSE, sse
-from simonlm.api.fields import ExtensionFields, SamplingFields
+from simonlm.api.fields import (
+    TopLogprobs,
+)
+from simonlm.api.generation import GenerationBody
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import CollectedReply, extra_fields
-from simonlm.errors import BadRequest, SimonError
+from simonlm.errors import SimonError
 from simonlm.request import ChatRequest, Json, Raw
 from simonlm.wire import Many, Wire
 
 MAX_EXTRA_FILES = 1024
 
 
-class LlamaServerBody(ExtensionFields, SamplingFields, extra="allow"):
-    model: str | None = None
-    stream: bool = False
+class LlamaServerBody(GenerationBody):
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
-    n_probs: int = Field(0, ge=0, le=20)
+    n_probs: TopLogprobs = 0
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: float = 0
     response_fields: Many[str] = Field([], max_length=100)
 
     def _request(self, raw: Raw) -> ChatRequest:
-        if self.web_search:
-            raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         seconds = max(0.0, self.t_max_predict_ms / 1000)
-        request = ChatRequest(
-            prompt=replace(raw, min_indent=self.n_indent, max_seconds=seconds),
-            model=self.model,
-            sampling=self.sampling,
-            banned_words=self.banned_words,
-            n=self.n,
-            logprobs=self.n_probs or None,
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            streamed=self.stream,
-        )
-        return with_compat_fields(request, self.model_extra)
+        raw = replace(raw, min_indent=self.n_indent, max_seconds=seconds)
+        return self.with_shared_fields(ChatRequest(raw, n=self.n, logprobs=self.n_probs or None))
 
 
 class LlamaCompletionBody(LlamaServerBody):

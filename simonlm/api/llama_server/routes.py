@@ -7,9 +7,9 @@ from pydantic import Field
 from starlette.responses import Response
 
 from simonlm.api import replies
-from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import SSE
+from simonlm.api.generation import GenerationBody
 from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.api.llama_server.completion import (
     InfillBody,
@@ -18,29 +18,27 @@ from simonlm.api.llama_server.completion import (
     error_body,
 )
 from simonlm.api.messages import WireMessage, to_messages
-from simonlm.api.tools import WireTool, to_tools, with_search_tool
+from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import EmbeddingFields
 from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.queries import Render
 from simonlm.request import ChatRequest, Json
-from simonlm.wire import Many, Wire
+from simonlm.wire import Many
 
 PATHS = ("/completion", "/infill", "/embedding", "/apply-template", "/props")
 DIALECT = Dialect(error_body, path_prefixes=PATHS)
 routes = Routes("llama-server")
 
 
-class TemplateBody(Wire, extra="allow"):
+class TemplateBody(GenerationBody):
     messages: Many[WireMessage] = Field(min_length=1)
     tools: Many[WireTool] = Field([])
-    model: str | None = None
 
     def to_query(self) -> Render:
         tools, warnings = to_tools(self.tools)
         request = ChatRequest(to_messages(self.messages), tools=tools, warnings=warnings)
-        request = with_search_tool(request, self.tools, may_search=False)
-        return Render(with_compat_fields(request, self.model_extra))
+        return Render(self.with_shared_fields(request, self.tools))
 
 
 @routes.add("POST /completion", media_type=SSE)

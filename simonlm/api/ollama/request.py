@@ -1,21 +1,24 @@
 """The bodies of Ollama's routes, and their conversion to a `ChatRequest` or an `Embed`."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
-from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import media_warnings, ollama_images
 from simonlm.api.field_table import EMBEDDING
-from simonlm.api.fields import ExtensionFields, KeepAlive
+from simonlm.api.fields import (
+    KeepAlive,
+    TopLogprobs,
+)
+from simonlm.api.generation import STRICT_NAMES, GenerationBody, thinking_enabled
 from simonlm.api.messages import WireCall, WireMessage, to_messages
 from simonlm.api.tools import WireTool, to_tools
 from simonlm.api.vectors import INPUT_NAMES, EmbeddingFields, Inputs
 from simonlm.attachments import joined
 from simonlm.errors import BadRequest
 from simonlm.queries import Embed
-from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Sampling, Typed
+from simonlm.request import ChatRequest, Effort, Json, Message, Raw, Typed
 from simonlm.wire import Many, Wire
 
 MAX_MATCHED_CALLS = 128
@@ -39,40 +42,31 @@ class PullBody(ModelBody):
     stream: bool = True
 
 
-class RunBody(ModelBody):
+def _without_num_ctx(options: Json) -> Json:
+    """Nearly every client sends `num_ctx`. The model keeps its own, and any cut is reported."""
+    return {key: value for key, value in options.items() if key != "num_ctx"}
+
+
+class RunBody(ModelBody, GenerationBody):
+    stream: bool = True
     keep_alive: KeepAlive = None
     truncate: bool = True
-    options: Json = Field({})
-
-
-class GenerationBody(RunBody, ExtensionFields, extra="allow"):
-    stream: bool = True
-    format: Literal["", "json"] | Json = ""
+    options: Annotated[Json, AfterValidator(_without_num_ctx)] = Field({})
     think: bool | Effort | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: TopLogprobs = 0
+    strict_names = STRICT_NAMES | {"format"}
 
-    def _request(self, prompt: tuple[Message, ...] | Raw, **fields: Any) -> ChatRequest:
-        effort = self.think if isinstance(self.think, str) else None
-        request = ChatRequest(
-            prompt,
-            model=self.model,
-            sampling=Sampling(seed=self.seed),
+    def _completed(self, request: ChatRequest) -> ChatRequest:
+        own = replace(
+            request,
             logprobs=self.top_logprobs if self.logprobs else None,
-            think=effort != "none" if isinstance(self.think, str) else self.think,
-            effort=effort,
+            think=thinking_enabled(self.think),
+            effort=self.think if isinstance(self.think, str) else None,
             truncate=self.truncate,
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            web_search=False if isinstance(prompt, Raw) else self.web_search or False,
-            streamed=self.stream,
             keep_alive=self.keep_alive,
-            **fields,
         )
-        # Nearly every client sends `num_ctx`. The model keeps its own, and any cut is reported.
-        options = {key: value for key, value in self.options.items() if key != "num_ctx"}
-        extra = {**(self.model_extra or {}), "options": options, "format": self.format}
-        return with_compat_fields(request, extra)
+        return self.with_shared_fields(own)
 
 
 class OllamaMessage(WireMessage):
@@ -90,7 +84,7 @@ class OllamaMessage(WireMessage):
         return given | {"role": role[:20].lower()}
 
 
-class OllamaChatBody(GenerationBody):
+class OllamaChatBody(RunBody):
     messages: Many[OllamaMessage] = Field([])
     tools: Many[WireTool] = Field([])
 
@@ -101,10 +95,11 @@ class OllamaChatBody(GenerationBody):
         _identify_calls(self.messages)
         tools, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
-        return self._request(messages, tools=tools, warnings=warnings + media_warnings(messages))
+        warnings += media_warnings(messages)
+        return self._completed(ChatRequest(messages, tools=tools, warnings=warnings))
 
 
-class GenerateBody(GenerationBody):
+class GenerateBody(RunBody):
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -127,9 +122,12 @@ class GenerateBody(GenerationBody):
                 )
                 raise BadRequest(problem, "images")
             warnings = ("a plain completion has no `system` prompt",) if self.system else ()
-            return self._request(Raw(self.prompt, self.suffix), warnings=warnings)
+            self.web_search = None  # It has no question to search for.
+            return self._completed(ChatRequest(Raw(self.prompt, self.suffix), warnings=warnings))
         system = (Message("system", self.system),) if self.system else ()
-        return self._request((*system, Message("user", joined([images, [Typed(self.prompt)]]))))
+        return self._completed(
+            ChatRequest((*system, Message("user", joined([images, [Typed(self.prompt)]]))))
+        )
 
 
 class EmbedBody(ModelBody, EmbeddingFields):

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from simonlm.api.compat_fields import BUDGET_NAMES, THINK_LEVELS, with_compat_fields
 from simonlm.api.content import Blocks, media_warnings
 from simonlm.api.fields import (
     VERBOSITY,
-    OpenAIFields,
-    ResponseFormat,
-    Stops,
-    thinking_enabled,
+    Choices,
+    MaxTokens,
+    TopLogprobs,
+    Verbosity,
 )
+from simonlm.api.generation import STRICT_NAMES, GenerationBody, thinking_enabled
 from simonlm.api.messages import WireMessage, to_messages
-from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
+from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message
 from simonlm.wire import Many, Wire
@@ -48,43 +48,28 @@ class Thinking(Wire):
         return {"enabled": True, "disabled": False}.get(self.type, self.enabled)
 
 
-class ChatBody(OpenAIFields, extra="allow"):
+class ChatBody(GenerationBody):
     messages: Many[WireMessage] = Field(min_length=1)
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=-1)
-    max_completion_tokens: int | None = Field(None, ge=-1)
-    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: Stops = Field([])
-    ignore_eos: bool = False
+    max_tokens: MaxTokens = None
+    max_completion_tokens: MaxTokens = None
+    n: Choices = 1
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    reasoning_effort: Effort | None = None
-    think: bool | None = None
-    thinking_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
+    top_logprobs: TopLogprobs = 0
     thinking: Annotated[
         Thinking, BeforeValidator(_as_thinking, json_schema_input_type=bool | Thinking)
     ] = Field(Thinking(), validation_alias=AliasChoices("thinking", "reasoning"))
     tools: Many[WireTool] = Field([])
     tool_choice: AnyToolChoice = WireChoice(type="auto")
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat()
     truncation: Literal["auto", "disabled"] | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
     prediction: Prediction = Prediction()
     web_search_options: dict[str, Any] | None = None
     return_progress: Any = Field(False, description="True adds progress chunks to a stream.")
-    verbosity: Literal["low", "medium", "high"] = "medium"
+    verbosity: Verbosity = "medium"
     functions: Many[WireTool] = Field([], description="OpenAI's older form of `tools`.")
     function_call: AnyToolChoice | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_ollama_think_level(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("think") in THINK_LEVELS:
-            return {"reasoning_effort": given["think"], **given, "think": True}
-        return given
+    strict_names = STRICT_NAMES | {"think"}
 
     @property
     def wants_function_call(self) -> bool:
@@ -103,39 +88,27 @@ class ChatBody(OpenAIFields, extra="allow"):
             choice = (self.function_call or self.tool_choice).to_choice(parallel=False)
         elif self.function_call and "tool_choice" not in self.model_fields_set:
             choice = self.function_call.to_choice(self.parallel_tool_calls)
-        budget = self.thinking_budget
-        if budget in (None, -1):
-            budget = self.thinking.budget
-        effort = self.reasoning_effort or self.thinking.effort
-        variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        shared = self.shared
+        budget = self.thinking.budget if shared.thinking_budget < 0 else shared.thinking_budget
+        effort = shared.reasoning_effort or self.thinking.effort
         messages = self._messages()
         request = ChatRequest(
             prompt=messages,
-            model=self.model,
-            sampling=self.sampling,
-            banned_words=self.banned_words,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             n=self.n,
-            stop=tuple(filter(None, self.stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
-            ignore_eos=self.ignore_eos,
-            think=thinking_enabled([self.think, self.thinking.switch], variables, effort, budget),
+            think=thinking_enabled(self.thinking.switch, effort, budget),
             effort=effort,
             thinking_budget=budget,
             tools=tools,
             tool_choice=choice,
-            schema=self.response_format.to_schema(),
+            schema=shared.response_format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
-            template_kwargs=variables,
             prediction="".join(part.text or "" for part in self.prediction.content),
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            streamed=self.stream,
             reports_progress=self.stream and self.return_progress is True,
             warnings=warnings + media_warnings(messages),
         )
-        request = with_search_tool(self._with_search(request), self.tools, may_search)
-        return with_compat_fields(request, self.model_extra)
+        return self.with_shared_fields(self._with_search(request), self.tools, may_search)
 
     def _messages(self) -> tuple[Message, ...]:
         messages = to_messages(self.messages)

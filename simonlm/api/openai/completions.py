@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Literal
 
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import StrictInt
 
-from simonlm.api.compat_fields import with_compat_fields
-from simonlm.api.fields import OpenAIFields, Stops
+from simonlm.api.fields import Choices, MaxTokens, TopLogprobs
+from simonlm.api.generation import GenerationBody
 from simonlm.api.logprobs import MIN_LOGPROB
 from simonlm.api.openai.chat_reply import ChoiceFields, ChoicesWriter, ReplyFields
 from simonlm.api.openai.chat_request import StreamOptions
@@ -25,17 +25,13 @@ MAX_LIST_CHOICES = 256
 Prompt = str | Many[StrictInt]
 
 
-class CompletionBody(OpenAIFields, extra="allow"):
+class CompletionBody(GenerationBody):
     prompt: Prompt | Many[Prompt]
     suffix: str = ""
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=-1)
-    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: Stops = Field([])
-    ignore_eos: bool = False
-    logprobs: int | None = Field(None, ge=0, le=20)
+    max_tokens: MaxTokens = None
+    n: Choices = 1
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
     @cached_property
@@ -48,25 +44,13 @@ class CompletionBody(OpenAIFields, extra="allow"):
 
     def to_request(self) -> ChatRequest:
         """The request for the first prompt. The others differ from it only in `prompt`."""
-        if self.web_search:
-            raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
         if self.echo and self.suffix:
             raise BadRequest("`echo` can't go with `suffix`; leave one out", "echo")
-        request = ChatRequest(
-            prompt=self.prompts[0],
-            model=self.model,
-            sampling=self.sampling,
-            banned_words=self.banned_words,
-            max_tokens=self.max_tokens,
-            n=self.n,
-            stop=tuple(filter(None, self.stop)),
-            logprobs=self.logprobs,
-            ignore_eos=self.ignore_eos,
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            streamed=self.stream,
-        )
-        return with_compat_fields(request, self.model_extra, DEFAULT_MAX_TOKENS)
+        limit = self.max_tokens
+        if limit is None and self.shared.max_tokens is None:
+            limit = DEFAULT_MAX_TOKENS
+        request = ChatRequest(self.prompts[0], max_tokens=limit, n=self.n, logprobs=self.logprobs)
+        return self.with_shared_fields(request)
 
 
 def prompts_in(given: Prompt | list[Prompt]) -> list[str | tuple[int, ...]]:

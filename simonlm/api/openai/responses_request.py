@@ -8,11 +8,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from simonlm.api.compat_fields import with_compat_fields
 from simonlm.api.content import Arguments, Blocks, ToolResult, media_warnings, to_content
-from simonlm.api.fields import VERBOSITY, OpenAIFields, ResponseFormat
+from simonlm.api.fields import (
+    VERBOSITY,
+    MaxTokens,
+    ResponseFormat,
+    TopLogprobs,
+    Verbosity,
+)
+from simonlm.api.generation import GenerationBody, thinking_enabled
 from simonlm.api.messages import ROLES
-from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools, with_search_tool
+from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message, Part, Tool, ToolCall, Typed
 from simonlm.wire import Many, Wire
@@ -129,17 +135,15 @@ class ReasoningOptions(Wire):
 
 class TextOptions(Wire):
     format: ResponseFormat = ResponseFormat()
-    verbosity: Literal["low", "medium", "high"] = "medium"
+    verbosity: Verbosity = "medium"
 
 
-class ResponsesBody(OpenAIFields, extra="allow"):
+class ResponsesBody(GenerationBody):
     input: Items = Field([])
-    model: str | None = None
     instructions: str = ""
     previous_response_id: str | None = None
-    stream: bool = False
-    max_output_tokens: int | None = Field(None, ge=-1)
-    top_logprobs: int = Field(0, ge=0, le=20)
+    max_output_tokens: MaxTokens = None
+    top_logprobs: TopLogprobs = 0
     include: Many[str] = Field([])
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
@@ -158,25 +162,17 @@ class ResponsesBody(OpenAIFields, extra="allow"):
         if not (messages or self.instructions):
             raise BadRequest("`input` is empty; send a text or a list of items", "input")
         tools, warnings = self._tools(history)
-        effort = self.reasoning.effort
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         request = ChatRequest(
             prompt=(*(Message("system", text) for text in system_prompts), *messages),
-            model=self.model,
-            sampling=self.sampling,
-            banned_words=self.banned_words,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if wants_logprobs else None,
-            think=effort and effort != "none",
-            effort=effort,
+            think=thinking_enabled(self.reasoning.effort),
+            effort=self.reasoning.effort,
             tools=tools,
             tool_choice=self.tool_choice.to_choice(self.parallel_tool_calls),
             schema=self.text.format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
-            cache_salt=self.cache_salt,
-            retention=self.retention,
-            web_search=self.web_search or False,
-            streamed=self.stream,
             # As in vLLM, only a message that is marked as unfinished is continued.
             continue_final_message=bool(self.input) and history[-1].status in UNFINISHED_STATUSES,
             warnings=(
@@ -185,8 +181,7 @@ class ResponsesBody(OpenAIFields, extra="allow"):
                 *(f"items of type {t!r:.50} were left out" for t in sorted(left_out)[:16]),
             ),
         )
-        request = with_search_tool(request, self.tools, may_search)
-        return with_compat_fields(request, self.model_extra)
+        return self.with_shared_fields(request, self.tools, may_search)
 
     def flat_tools(self, history: Sequence[Item]) -> Iterator[tuple[str, WireTool]]:
         """Each tool with the name of its namespace, including the tools that `history` adds."""

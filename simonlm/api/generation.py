@@ -1,24 +1,36 @@
-"""Compatibility with the request fields of llama-server, vLLM, Ollama and our other dialects.
+"""The request fields that every generating route takes, under every server's names for them.
 
-A field that maps onto a feature of ours is honoured, unless the dialect's own field overrides it. A
-field that would change the reply in a way that we don't support is in field_table.py.
+A dialect's body declares only what is its own, and that overrides a field here. A field that would
+change the reply in a way that we don't support is in field_table.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from simonlm.api.field_table import GENERATION
 from simonlm.api.fields import (
+    Biases,
     KeepAlive,
     ResponseFormat,
-    SamplingFields,
+    RetentionFields,
+    Seed,
     Stops,
     describe_error,
-    thinking_enabled,
+    spellings,
 )
+from simonlm.api.tools import WireTool, with_search_tool
+from simonlm.catalogue.entries import RepetitionPenalty, SamplingKeys
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Effort, Json, Raw, Schema
 from simonlm.wire import Many, Wire, parse_json
@@ -34,15 +46,6 @@ MAX_TOKENS_NAMES = (
     *("max_completion_tokens", "max_output_tokens", "max_tokens"),
     *("max_new_tokens", "n_predict", "num_predict"),
 )
-REFUSED_IF_INVALID = frozenset(
-    {*SamplingFields.model_fields, "repeat_penalty", *MAX_TOKENS_NAMES, *BUDGET_NAMES}
-    | {"stop", "stop_sequences", "ignore_eos", "min_tokens", "stop_token_ids", "keep_alive"}
-    | {"response_format", "reasoning_effort", "chat_template_kwargs"}
-    | {"grammar", "json_schema", "guided_json", "guided_regex", "guided_choice"}
-)
-"""An invalid value here is a 400, as it is in a dialect that declares the field. Other fields only
-warn, since servers differ on their types.
-"""
 THINK_LEVELS = ("low", "medium", "high", "max")  # Ollama's
 MAX_SCHEMA_DEPTH = 200
 WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
@@ -84,105 +87,156 @@ class StructuredOutputs(Wire, extra="allow", coerce_numbers_to_str=True):
     grammar: str = ""
 
 
-class CompatFields(SamplingFields, extra="allow", coerce_numbers_to_str=True):
+class StrictFields(SamplingKeys, Wire, extra="allow", frozen=True, coerce_numbers_to_str=True):
+    """The fields whose invalid value is a 400. Most sampling fields are also models.toml's."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    repetition_penalty: RepetitionPenalty = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    seed: Seed = None
+    logit_bias: Biases = Field({})
     max_tokens: int | None = Field(None, ge=-2, validation_alias=AliasChoices(*MAX_TOKENS_NAMES))
     min_tokens: int = Field(0, ge=-1, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     stop_token_ids: Many[StrictInt] = Field([], max_length=1024)
     ignore_eos: bool = False
+    keep_alive: KeepAlive = None
+
+    response_format: ResponseFormat = ResponseFormat()
+    guided_json: SchemaOrText = None
+    guided_choice: GuidedChoices | None = None
+    guided_regex: str = ""
+    json_schema: SchemaOrText = None
+    grammar: str = ""
+
+    chat_template_kwargs: Json = Field({})
+    reasoning_effort: Effort | None = None
+    thinking_budget: int = Field(-1, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
+
+
+class GenerationFields(StrictFields, frozen=True):
+    """An invalid value of these further fields only warns, since servers differ on their types."""
+
     bad_words: Many[Word] = Field(
         [], max_length=1024, validation_alias=AliasChoices("bad_words", "banned_strings")
     )
     repeat_last_n: int = -1
-    keep_alive: KeepAlive = None
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: SchemaOrText = None
-    guided_choice: GuidedChoices | None = None
-    guided_regex: str = ""
     guided_grammar: str = ""
-    json_schema: SchemaOrText = None
-    grammar: str = ""
     grammar_lazy: bool = False
     regex: str = ""
     ebnf: str = ""
     format: Annotated[Literal["", "text", "json"] | Json | None, BeforeValidator(_bare_schema)] = ""
-    response_format: ResponseFormat = ResponseFormat()
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool | Literal["content"] | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     truncate: bool | None = None
-    chat_template_kwargs: Json = Field({})
-    think: bool | None = Field(None, validation_alias=AliasChoices("think", "enable_thinking"))
-    reasoning_effort: Effort | None = None
-    thinking_budget: int = Field(-1, ge=-1, validation_alias=AliasChoices(*BUDGET_NAMES))
+    think: bool | None = None
+    enable_thinking: bool | None = None
 
 
-def with_compat_fields(
-    request: ChatRequest, extra: Mapping[str, Any] | None, max_tokens: int | None = None
-) -> ChatRequest:
-    """Apply `extra`, the fields that the route doesn't declare. `max_tokens` is a default."""
-    if not extra:
-        return _with_max_tokens(request, max_tokens)
-    given, warnings = _validated(extra)
-    if given.max_tokens is not None:
-        max_tokens = given.max_tokens
-    request = replace(
-        _with_max_tokens(request, max_tokens),
-        sampling=request.sampling.over(given.sampling),
+STRICT_NAMES = frozenset(spellings(StrictFields))
+
+
+class GenerationBody(RetentionFields, extra="allow"):
+    """The base of each dialect's body. What it leaves undeclared is read as `GenerationFields`."""
+
+    model: str | None = None
+    stream: bool = False
+    cache_salt: str = ""
+    web_search: bool | Literal["auto"] | None = None
+    options: Any = Field(None, description="Where Ollama nests its sampling fields.")
+    strict_names: ClassVar[frozenset[str]] = STRICT_NAMES
+    """A dialect adds the lenient fields whose type its own API defines."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpack_metadata(cls, given: Any) -> Any:
+        """Merge the JSON in `metadata.simonlm` into the body: proxies may drop unknown fields."""
+        metadata = given.get("metadata") if isinstance(given, dict) else None
+        if not (isinstance(metadata, dict) and (packed := metadata.get("simonlm"))):
+            return given
+        try:
+            return given | (parse_json(packed, 32) if isinstance(packed, str) else packed)
+        except (ValueError, TypeError, RecursionError):
+            raise BadRequest("`metadata.simonlm` must hold a JSON object", "metadata") from None
+
+    @property
+    def shared(self) -> GenerationFields:
+        return self._shared_and_warnings[0]
+
+    @cached_property
+    def _shared_and_warnings(self) -> tuple[GenerationFields, list[str]]:
+        options = self.options if isinstance(self.options, dict) else {}
+        fields = options | (self.model_extra or {})
+        for name in ("num_predict", "repeat_penalty"):
+            if fields.get(name) == 0:  # Ollama's clients send 0 for a value that is unset.
+                del fields[name]
+        if fields.get("think") in THINK_LEVELS:
+            fields = {"reasoning_effort": fields["think"], **fields, "think": True}
+        warnings: list[str] = []
+        while True:
+            try:
+                return GenerationFields.model_validate(fields), warnings
+            except ValidationError as error:
+                problem, param = describe_error(error)
+                name = param.partition(".")[0].partition("[")[0]
+                if name in self.strict_names or name not in fields:
+                    raise BadRequest(problem, param) from None
+                warnings.append(f"{problem}, so `{name}` was ignored")
+                del fields[name]
+
+    def with_shared_fields(
+        self, request: ChatRequest, tools: Sequence[WireTool] = (), may_search: bool = False
+    ) -> ChatRequest:
+        """Complete `request`, which holds what the dialect's own fields say."""
+        if self.web_search and isinstance(request.prompt, Raw):
+            raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
+        request = replace(
+            request,
+            model=self.model,
+            streamed=self.stream,
+            cache_salt=self.cache_salt,
+            retention=self.retention,
+            web_search=request.web_search or self.web_search or False,
+        )
+        request = with_search_tool(request, tools, may_search)
+        given, warnings = self._shared_and_warnings
+        request = replace(request, warnings=(*request.warnings, *warnings))
+        request = _with_output_format(_with_decoding_options(request, given), given)
+        if isinstance(request.prompt, Raw):
+            request = replace(request, show_control_tokens=not given.skip_special_tokens)
+        else:
+            request = _with_template_options(request, given)
+        unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
+        ignored = GENERATION.check(unknown, _without_effect(given, request))
+        return replace(request, warnings=request.warnings + ignored)
+
+
+def _with_decoding_options(request: ChatRequest, given: GenerationFields) -> ChatRequest:
+    limit = given.max_tokens if request.max_tokens is None else request.max_tokens
+    biases = {token: bias for token, bias in given.logit_bias.items() if isinstance(token, int)}
+    words = [word for word in (*given.logit_bias, *given.bad_words) if isinstance(word, str)]
+    return replace(
+        request,
+        sampling=replace(given.sampling, seed=given.seed, logit_bias=biases or None),
+        # In llama.cpp and Ollama, a negative `max_tokens` means no limit.
+        max_tokens=None if limit is None or limit < 0 else limit,
         stop=request.stop or tuple(filter(None, given.stop)),
         stop_tokens=tuple(given.stop_token_ids),
         min_tokens=max(0, given.min_tokens),
-        ignore_eos=request.ignore_eos or given.ignore_eos,
-        banned_words=(
-            *request.banned_words,
-            *given.banned_words,
-            *filter(str.strip, given.bad_words),
-        ),
+        ignore_eos=given.ignore_eos,
+        banned_words=tuple(filter(str.strip, words)),
         truncate=given.truncate if request.truncate is None else request.truncate,
         keep_alive=given.keep_alive if request.keep_alive is None else request.keep_alive,
-        warnings=(*request.warnings, *warnings),
     )
-    request = _with_output_format(request, given)
-    if isinstance(request.prompt, Raw):
-        request = replace(request, show_control_tokens=not given.skip_special_tokens)
-    else:
-        request = _with_template_options(request, given)
-    unknown = {**(given.structured_outputs.model_extra or {}), **(given.model_extra or {})}
-    ignored = GENERATION.check(unknown, _without_effect(given, request))
-    return replace(request, warnings=request.warnings + ignored)
 
 
-def _validated(extra: Mapping[str, Any]) -> tuple[CompatFields, list[str]]:
-    options = extra.get("options")  # Ollama nests its sampling fields in `options`.
-    fields = {**options, **extra} if isinstance(options, dict) else dict(extra)
-    for name in ("num_predict", "repeat_penalty"):
-        if fields.get(name) == 0:  # Ollama's clients send 0 for a value that is unset.
-            del fields[name]
-    if fields.get("think") in THINK_LEVELS:
-        fields = {"reasoning_effort": fields["think"], **fields, "think": True}
-    warnings: list[str] = []
-    while True:
-        try:
-            return CompatFields.model_validate(fields), warnings
-        except ValidationError as error:
-            problem, param = describe_error(error)
-            name = param.partition(".")[0].partition("[")[0]
-            if name in REFUSED_IF_INVALID or name not in fields:
-                raise BadRequest(problem, param) from None
-            warnings.append(f"{problem}, so `{name}` was ignored")
-            del fields[name]
-
-
-def _with_max_tokens(request: ChatRequest, default: int | None) -> ChatRequest:
-    """In llama.cpp and Ollama, a negative `max_tokens` means no limit."""
-    limit = default if request.max_tokens is None else request.max_tokens
-    return replace(request, max_tokens=None if limit is None or limit < 0 else limit)
-
-
-def _with_output_format(request: ChatRequest, given: CompatFields) -> ChatRequest:
+def _with_output_format(request: ChatRequest, given: GenerationFields) -> ChatRequest:
     if given.grammar and given.grammar_lazy:
         raise BadRequest("`grammar_lazy` is not supported; use `tools`", "grammar_lazy")
     formats = _output_formats(given)
@@ -209,7 +263,7 @@ def _with_output_format(request: ChatRequest, given: CompatFields) -> ChatReques
     return replace(request, schema=chosen)
 
 
-def _output_formats(given: CompatFields) -> dict[str, Schema | Constraint]:
+def _output_formats(given: GenerationFields) -> dict[str, Schema | Constraint]:
     """Every output format that the request asks for, by field name."""
     outputs, any_object = given.structured_outputs, {"type": "object"}
     schemas = {
@@ -241,7 +295,7 @@ def _output_formats(given: CompatFields) -> dict[str, Schema | Constraint]:
     return formats
 
 
-def _with_template_options(request: ChatRequest, given: CompatFields) -> ChatRequest:
+def _with_template_options(request: ChatRequest, given: GenerationFields) -> ChatRequest:
     if given.continue_final_message:
         request = replace(request, continue_final_message=True)
     elif given.add_generation_prompt is not None:
@@ -251,23 +305,32 @@ def _with_template_options(request: ChatRequest, given: CompatFields) -> ChatReq
 
     variables = {k: v for k, v in given.chat_template_kwargs.items() if v is not None}
     budget = None if given.thinking_budget < 0 else given.thinking_budget
-    switches = request.think, given.think
-    think = thinking_enabled(switches, variables, given.reasoning_effort, budget)
+    in_template = variables.get("enable_thinking")
+    if not isinstance(in_template, bool | None):
+        name = "chat_template_kwargs.enable_thinking"
+        raise BadRequest(f"`{name}` must be true or false, without quotes", name)
+    switches = (request.think, given.think, given.enable_thinking, in_template)
     return replace(
         request,
-        template_kwargs=request.template_kwargs or variables,
-        think=think,
+        template_kwargs=variables,
+        think=thinking_enabled(*switches, given.reasoning_effort, budget),
         effort=request.effort or given.reasoning_effort,
         thinking_budget=budget if request.thinking_budget is None else request.thinking_budget,
     )
 
 
-def _came_through_sglang_router(given: CompatFields) -> bool:
+def thinking_enabled(*switches: bool | Effort | int | None) -> bool | None:
+    """False if any switch, effort or budget turns thinking off, and None if none is given."""
+    votes = [switch not in (False, "none") for switch in switches if switch is not None]
+    return all(votes) if votes else None
+
+
+def _came_through_sglang_router(given: GenerationFields) -> bool:
     """sglang-router adds `separate_reasoning` and `continue_final_message: false` by itself."""
     return "separate_reasoning" in (given.model_extra or {})
 
 
-def _without_effect(given: CompatFields, request: ChatRequest) -> list[str]:
+def _without_effect(given: GenerationFields, request: ChatRequest) -> list[str]:
     """The fields that we honour at other values, or in other requests."""
     names = []
     penalised = request.sampling.repetition_penalty not in (None, 1)
