@@ -59,7 +59,7 @@ def offer_draft(name: str, settings: Settings) -> None:
     if not draft or catalogue.models[draft].url or fetch.on_disk(catalogue.models[draft], settings):
         return
     benefit = printable(f"{name} writes faster with the small model {draft} as its draft")
-    answer = confirm(lambda: f"{benefit}. Pull that too?")
+    answer = confirm(f"{benefit}. Pull that too?")
     if answer:
         _fetch_first((draft,), catalogue, settings)
     elif answer is None:

@@ -131,7 +131,7 @@ class _Removal:
             doubts.append(f"{verb} downloaded by {owner}, which may use it")
         size = format_size(fetch.size_of(path))
         question = printable(f"{path} ({size}) {' and '.join(doubts)}. Delete it?")
-        if not doubts or self.assume_yes or confirm(lambda: question):
+        if not doubts or self.assume_yes or confirm(question):
             return ""
         if users:
             return f"{', '.join(users)} uses it too; --yes deletes it"

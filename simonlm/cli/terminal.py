@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def _format_cell(column: str, value: Any) -> str:
     return ", ".join(value) if isinstance(value, list | tuple) else str(value)
 
 
-def confirm(question: Callable[[], str]) -> bool | None:
+def confirm(question: str) -> bool | None:
     """Ask the user for a yes or a no. Returns None if there is no terminal to ask at.
 
     The answer is read from the terminal itself, since standard input may be a pipe.
@@ -57,7 +57,7 @@ def confirm(question: Callable[[], str]) -> bool | None:
         with suppress(OSError):
             if os.tcgetpgrp(terminal) != os.getpgrp():
                 return None  # SIGTTIN would stop a background job that read from its terminal.
-        prompt = f"{question()} [y/N] "
+        prompt = f"{question} [y/N] "
         while True:
             stream.write(prompt.encode(errors="replace"))
             if not (line := stream.readline()):
@@ -70,7 +70,7 @@ def confirm(question: Callable[[], str]) -> bool | None:
 def require_yes(path: Path, problem: str, action: str, assume_yes: bool) -> None:
     """Raise unless the user agrees to lose the file. `action` is a verb, such as "replace"."""
     question = printable(f"{path} {problem}. {action.capitalize()} it?")
-    if not (assume_yes or confirm(lambda: question)):
+    if not (assume_yes or confirm(question)):
         raise ConfigError(f"{path} {problem}; pass --yes to {action} it")
 
 

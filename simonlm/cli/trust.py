@@ -170,7 +170,7 @@ class FolderTrust:
         with suppress(ConfigError):  # The file may be valid only with this command's flags.
             effects += config.effects({}, Settings.model_fields)
         description = config.describe(list(dict.fromkeys(effects)))
-        if (answer := confirm(lambda: f"{description}.\nDo you trust it?")) is None:
+        if (answer := confirm(f"{description}.\nDo you trust it?")) is None:
             raise ConfigError(
                 f"{description}. It may be someone else's; "
                 "read it and run `simonlm trust`, or `simonlm trust --ignore`"
