@@ -122,7 +122,7 @@ def convert(settings: Settings, source: str, out: Path, quant: str, assume_yes: 
         repository = Repository(source, settings.hf_token)
         folder = fetch.download_safetensors(repository, repository.files())
     architecture, *_ = converter.read_metadata(folder)
-    if architecture.sees and os.path.lexists(converted_mmproj(out)):
+    if architecture.vision_encoder and os.path.lexists(converted_mmproj(out)):
         require_yes(converted_mmproj(out), "exists", "replace", assume_yes)
     converter.convert(folder, out, quant)
 

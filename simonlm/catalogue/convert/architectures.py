@@ -22,8 +22,8 @@ class Architecture:
     """Whether llama.cpp's RoPE rotates adjacent pairs, so Q's and K's rows must be permuted."""
     encoder: bool = False
     """Whether the model has bidirectional attention and learned position embeddings, like BERT."""
-    reranks: bool = False
-    sees: bool = False
+    reranker_head: bool = False
+    vision_encoder: bool = False
     """Whether the checkpoint also holds an Idefics3 vision encoder, which becomes an mmproj."""
 
 
@@ -35,11 +35,11 @@ ARCHITECTURES = {
     "GraniteForCausalLM": Architecture(gguf.MODEL_ARCH.GRANITE, interleaved_rope=True),
     "GraniteMoeForCausalLM": Architecture(gguf.MODEL_ARCH.GRANITE_MOE, interleaved_rope=True),
     "Idefics3ForConditionalGeneration": Architecture(
-        gguf.MODEL_ARCH.LLAMA, interleaved_rope=True, sees=True
+        gguf.MODEL_ARCH.LLAMA, interleaved_rope=True, vision_encoder=True
     ),
     "BertModel": Architecture(gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True),
     "BertForSequenceClassification": Architecture(
-        gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True, reranks=True
+        gguf.MODEL_ARCH.BERT, interleaved_rope=False, encoder=True, reranker_head=True
     ),
 }
 GRANITE_4 = "GraniteMoeHybridForCausalLM"
@@ -116,9 +116,11 @@ def read_config(config: dict[str, Any]) -> tuple[Architecture, Config]:
     if quantised := config.get("quantization_config"):
         method = quantised.get("quant_method", "quantised")
         raise ModelError(f"can't convert {method} weights; use the original model or a GGUF")
-    if ARCHITECTURES[name].reranks and len(config.get("id2label") or ()) != 1:
+    if ARCHITECTURES[name].reranker_head and len(config.get("id2label") or ()) != 1:
         raise unsupported("a classifier with several labels, only a reranker with one score")
-    parsed = Config.model_validate(config["text_config"] if ARCHITECTURES[name].sees else config)
+    parsed = Config.model_validate(
+        config["text_config"] if ARCHITECTURES[name].vision_encoder else config
+    )
     if parsed.rope.kind not in ("default", "linear", "yarn", "llama3"):
         raise unsupported(f"{parsed.rope.kind} RoPE scaling")
     if ARCHITECTURES[name].encoder and (kind := parsed.position_embedding_type) != "absolute":
@@ -196,7 +198,7 @@ def rope_divisors(config: Config) -> NDArray[np.float32] | None:
 
 def read_pooling(folder: Path, architecture: Architecture) -> gguf.PoolingType | None:
     """How a sentence-transformers model pools its token embeddings. None for a generative model."""
-    if architecture.reranks:
+    if architecture.reranker_head:
         return gguf.PoolingType.RANK
     if not (folder / "modules.json").exists():
         # Mean pooling is sentence-transformers' default.

@@ -38,7 +38,7 @@ def read_metadata(folder: Path) -> tuple[Architecture, Config, Tokenizer, gguf.P
     try:
         architecture, config = read_config(json.loads(read_text(folder / "config.json")))
         tokenizer = read_tokenizer(folder, config.vocab_size)
-        if architecture.sees:
+        if architecture.vision_encoder:
             read_vision_config(folder)
         return architecture, config, tokenizer, read_pooling(folder, architecture)
     except (ValueError, KeyError) as error:
@@ -73,7 +73,7 @@ def convert(folder: Path, target: Path, quant: str) -> None:
             result = scratch / f"{quant}.gguf"
             quantize(scratch / "F16.gguf", result, quant)
         check_gguf(result)
-        if architecture.sees:
+        if architecture.vision_encoder:
             _write_mmproj(folder, scratch / "mmproj.gguf").replace(converted_mmproj(target))
         result.replace(target)
     except OSError as error:

@@ -64,7 +64,7 @@ def list_tensors(folder: Path, architecture: Architecture, config: Config) -> li
         if split := _granite_feed_forward(source, stored, config):
             tensors += split
             continue
-        if architecture.reranks and module in RERANKER_HEAD:
+        if architecture.reranker_head and module in RERANKER_HEAD:
             name: str | None = f"{RERANKER_HEAD[module]}.{suffix}"
         elif source.endswith(SKIPPED_TENSORS):
             continue
