@@ -1,10 +1,8 @@
-"""The format of `models.toml`: its entries, their validation, and recognising a file as ours."""
+"""The format of `models.toml`: its entries, and their validation."""
 
-import difflib
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -38,8 +36,6 @@ LOAD_KEYS = (
     *("repo", "file", "path", "n_ctx", "temperature_cap", "prompts", "input_type"),
 )
 """The keys that a model's process is loaded with. The rest can change while it runs."""
-FILE_URL = re.compile(r"\.(gguf|safetensors|onnx|bin|pth?|ckpt|tflite|zip|tar|t?gz)(\?|$)")
-"""Matches the URL of a file to download, which is never an upstream's base URL."""
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Probability = Annotated[float | None, Field(ge=0, le=1)]
 TopK = Annotated[int | None, Field(ge=-1, description="0 and -1 keep every token.")]
@@ -254,76 +250,8 @@ def _with_absolute_paths(entry: ModelEntry, folder: Path) -> ModelEntry:
     return entry.model_copy(update=changes)
 
 
-def looks_like_models_file(text: str, known: Collection[str], routes: Collection[str]) -> bool:
-    """Whether `text` was written for SimonLM, even with mistakes, and not for another program.
-
-    It is ours if it names a `known` model, or if it has our tables and each key is ours or a near
-    miss. The names of our `routes` prove nothing, since other programs have a `default` too.
-    """
-    try:
-        parsed = _parse(text)
-    except (ValueError, RecursionError):
-        # The TOML is invalid. Accept it if it has one of our tables and most of its keys are ours.
-        keys = re.findall(r"(?m)^[ \t]*([\w-]+)[ \t]*=", text)
-        valid = [*ModelEntry.model_fields, *TaskEntry.model_fields, "schema", *known, *routes]
-        has_table = re.search(r"(?m)^[ \t]*\[(models\.|tasks\.|routes\])", text)
-        return bool(has_table) and 2 * sum(key in valid for key in keys) > len(keys)
-    tables: dict[str, dict[str, Any]] = {name: {} for name in ModelsFile.model_fields}
-    for key, table in parsed.items():
-        if (name := _match(key, tables)) and isinstance(table, dict):
-            tables[name] |= table
-    models = _subtables(tables["models"])
-    members = [
-        member
-        for route in tables["routes"].values()
-        for member in (route if isinstance(route, list) else [route])
-        if isinstance(member, str)
-    ]
-    if any(name in known for name in members):
-        return True
-    branches = [b for router in _subtables(tables["routers"]).values() for b in router.values()]
-    if any(isinstance(b, dict) and b and _keys_fit(b, BranchEntry) for b in branches):
-        return True
-    if any(name in known and _keys_fit(entry, ModelEntry) for name, entry in models.items()):
-        return True
-    if not all(_match(key, tables) for key in parsed):
-        return False
-    if any(FILE_URL.search(str(entry.get("url"))) for entry in models.values()):
-        return False
-    if models:
-        sources = (_match(key, ("repo", "path", "url")) for e in models.values() for key in e)
-        return any(sources) and all(_keys_fit(entry, ModelEntry) for entry in models.values())
-    if tasks := _subtables(tables["tasks"]):
-        named = [str(entry["model"]) for entry in tasks.values() if "model" in entry]
-        if named and not any(_match(name, [*known, *routes]) for name in named):
-            return False
-        return all(_keys_fit(entry, TaskEntry) for entry in tasks.values())
-    return any(_match(name, known) for name in members)
-
-
-def _subtables(table: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A table's subtables by name. TOML reads an unquoted `qwen2.5` as one table inside another."""
-    entries: dict[str, dict[str, Any]] = {}
-    for name, entry in table.items():
-        if isinstance(entry, dict):
-            if entry and all(key[:1].isdigit() for key in entry):
-                entries |= {f"{name}.{rest}": inner for rest, inner in _subtables(entry).items()}
-            else:
-                entries[name] = entry
-    return entries
-
-
 def _valid_keys(table: type[BaseModel]) -> list[str]:
     return [field.alias or name for name, field in table.model_fields.items()]
-
-
-def _keys_fit(entry: dict[str, Any], table: type[BaseModel]) -> bool:
-    return all(_match(key, _valid_keys(table)) for key in entry)
-
-
-def _match(word: str, valid: Iterable[str]) -> str | None:
-    """The valid word that `word` equals or is probably a typo of."""
-    return next(iter(difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.75)), None)
 
 
 def _parse(text: str) -> dict[str, Any]:
