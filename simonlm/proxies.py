@@ -58,6 +58,8 @@ def prepare_variables() -> None:
     for name in filter(None, map(_variable, ("http", "https", "all"))):
         # GNOME writes socks://, which httpx2 refuses. Under socks5://, ddgs resolves names itself.
         os.environ[name] = url = re.sub("(?i)^socks5?:", "socks5h:", os.environ[name].strip())
+        if name.upper() in os.environ:  # ddgs prefers upper case, and httpx2 lower.
+            os.environ[name.upper()] = url
         with suppress(ValueError, httpx2.InvalidURL):
             if httpx2.Proxy(url if "://" in url else f"http://{url}").url.host or not url:
                 continue

@@ -1,6 +1,7 @@
 """Proxy variables, through real connections to a proxy on loopback."""
 
 import asyncio
+import os
 import socket
 import threading
 import time
@@ -9,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx2
 import pytest
 
-from simonlm.proxies import AsyncClient, Client
+from simonlm.proxies import AsyncClient, Client, prepare_variables
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.server import free_port
 
@@ -128,6 +129,13 @@ def test_the_schemes_own_variable_is_named_and_lower_case_before_upper(get, monk
         monkeypatch.setenv(name, f"127.0.0.1:{free_port()}")
         with pytest.raises(httpx2.ProxyError, match=f"check {name},"):
             get("https://far.invalid")
+
+
+def test_both_spellings_of_a_variable_are_made_to_agree_for_ddgs(monkeypatch):
+    monkeypatch.setenv("https_proxy", "socks://a.invalid:1")
+    monkeypatch.setenv("HTTPS_PROXY", "b.invalid:2")
+    prepare_variables()
+    assert os.environ["HTTPS_PROXY"] == os.environ["https_proxy"] == "socks5h://a.invalid:1"
 
 
 def test_a_direct_connections_failure_is_not_blamed_on_the_proxy(get, monkeypatch):
