@@ -19,6 +19,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.body import while_connected
+from simonlm.api.encoding import SSE
 from simonlm.api.handlers import ApiRequest
 from simonlm.errors import OutputTooLong, SimonError
 from simonlm.queries import Answer, Query, Result
@@ -99,14 +100,15 @@ class ExtraFields(WithWarnings):
 class ReplyWriter(Protocol[Reply]):
     """Formats one reply in an API's wire format. Chunks include their framing, such as `data: `."""
 
-    media_type: str
+    media_type: str = SSE
     """The Content-Type of a streamed reply."""
-    has_large_final_chunks: bool
+    has_large_final_chunks: bool = False
     """Whether the final chunks repeat the whole reply, and so must be built in a thread."""
 
     def full_body(self, reply: CollectedReply) -> Reply: ...
 
-    def first_chunk(self, first: First) -> bytes: ...
+    def first_chunk(self, first: First) -> bytes:
+        return b""
 
     def chunk(self, event: events.Event) -> bytes:
         """Format each event, the one that `first_chunk` got included. b"" sends nothing."""

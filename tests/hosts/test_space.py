@@ -54,8 +54,10 @@ def test_the_api_streams_beside_a_chat_with_a_history_for_each_visitor(smollm2, 
         expect(second.get_by_test_id("user")).to_have_count(1)
 
 
-def test_the_api_reference_opens(smollm2, tmp_path, browser):
+def test_the_apps_own_routes_are_served_and_their_reference_opens(smollm2, tmp_path, browser):
     with space(tmp_path, smollm2) as server:
+        assert server.http.post("/models/load", json={"model": "tiny"}).json()["success"]
+        assert server.http.get("/v1/wrong").json()["error"]["code"] == "unknown_route"
         page = browser.new_page()
         page.goto(f"{server.url}/docs")
         expect(page.get_by_text("/v1/chat/completions").first).to_be_visible(timeout=60_000)

@@ -7,8 +7,8 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from simonlm import events
-from simonlm.api.encoding import SSE, sse
-from simonlm.api.replies import CollectedReply, ExtraFields, extra_fields
+from simonlm.api.encoding import sse
+from simonlm.api.replies import CollectedReply, ExtraFields, ReplyWriter, extra_fields
 from simonlm.errors import HistoryNotHeld, PromptTooLong, SimonError
 from simonlm.request import ChatRequest, Json
 
@@ -74,10 +74,7 @@ class AnthropicError(TypedDict):
     error: AnthropicErrorDetail
 
 
-class MessageWriter:
-    media_type = SSE
-    has_large_final_chunks = False
-
+class MessageWriter(ReplyWriter[Message]):
     def __init__(self, request: ChatRequest, shows_reasoning: bool, lists_search: bool = False):
         self._lists_search = lists_search
         self._stop_strings, self._shows_reasoning = request.stop, shows_reasoning

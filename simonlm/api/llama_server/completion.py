@@ -6,13 +6,13 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm import events
-from simonlm.api.encoding import SSE, sse
+from simonlm.api.encoding import sse
 from simonlm.api.fields import (
     TopLogprobs,
 )
 from simonlm.api.generation import GenerationBody
 from simonlm.api.logprobs import lazy_logprobs
-from simonlm.api.replies import CollectedReply, extra_fields
+from simonlm.api.replies import CollectedReply, ReplyWriter, extra_fields
 from simonlm.errors import SimonError
 from simonlm.request import ChatRequest, Json, Raw
 from simonlm.wire import Many, Wire
@@ -59,9 +59,8 @@ class InfillBody(LlamaServerBody):
         return self._request(Raw(prefix, self.input_suffix, fills_in=True, files=files))
 
 
-class LlamaServerWriter:
-    media_type = SSE
-    has_large_final_chunks = False
+class LlamaServerWriter(ReplyWriter[Json | list[Json]]):
+    """A reply has no fixed keys, since the request's `response_fields` choose them."""
 
     def __init__(self, request: ChatRequest, fields: Sequence[str]) -> None:
         self._request, self._fields = request, fields
@@ -76,10 +75,6 @@ class LlamaServerWriter:
             result = self._piece(index, "".join(choice.text), choice.logprobs)
             results.append(self._selected(result | self._ending(ends[index], reply.done)))
         return results if self._request.n > 1 else results[0]
-
-    def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._start(first)
-        return b""
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
@@ -100,9 +95,9 @@ class LlamaServerWriter:
     def heartbeat(self) -> bytes:
         return sse(self._piece(0))
 
-    def _start(self, first: events.Waiting | events.Started) -> None:
+    def _start(self, first: events.Started) -> None:
         self._model = first.model
-        self._truncated = isinstance(first, events.Started) and bool(first.truncation)
+        self._truncated = bool(first.truncation)
 
     def _piece(self, index: int, text: str = "", logprobs: Sequence[events.Logprob] = ()) -> Json:
         piece: Json = {"index": index, "content": text, "tokens": [], "stop": False}

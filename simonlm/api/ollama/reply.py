@@ -4,13 +4,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import NotRequired
 
 from typing_extensions import TypedDict
 
 from simonlm import events
-from simonlm.api.encoding import json_line
+from simonlm.api.encoding import Lazy, json_line
 from simonlm.api.logprobs import lazy_logprobs
-from simonlm.api.replies import CollectedCall, CollectedChoice, CollectedReply, extra_fields
+from simonlm.api.replies import (
+    CollectedCall,
+    CollectedChoice,
+    CollectedReply,
+    ExtraFields,
+    ReplyWriter,
+    extra_fields,
+)
 from simonlm.errors import SimonError
 from simonlm.request import Json
 
@@ -22,30 +30,46 @@ class OllamaError(TypedDict):
     error: str
 
 
-class OllamaWriter:
+class OllamaLine(TypedDict):
+    model: str
+    created_at: str
+    message: NotRequired[Json]
+    response: NotRequired[str]
+    thinking: NotRequired[str]
+    logprobs: NotRequired[list[Lazy[Json]]]
+    done: bool
+    done_reason: NotRequired[str]
+
+
+class OllamaReply(OllamaLine, ExtraFields):
+    total_duration: int
+    load_duration: int
+    prompt_eval_count: int
+    prompt_eval_cached_count: int
+    prompt_eval_duration: int
+    eval_count: int
+    eval_duration: int
+
+
+class OllamaWriter(ReplyWriter[OllamaReply]):
     """Every line has all the keys of a reply, since some clients' types require them."""
 
     media_type = NDJSON
-    has_large_final_chunks = False
 
     def __init__(self, is_chat: bool, model: str = "") -> None:
         self._is_chat, self._model = is_chat, model
         self._choice = CollectedChoice()
 
-    def full_body(self, reply: CollectedReply) -> Json:
+    def full_body(self, reply: CollectedReply) -> OllamaReply:
         self._model, (self._choice,) = reply.started.model, reply.choices
         choice = self._choice
         calls, warnings = self._whole_calls()
         body = self.body("".join(choice.text), "".join(choice.reasoning), calls, choice.logprobs)
-        return body | self._ending(reply.done, warnings)
-
-    def first_chunk(self, first: events.Waiting | events.Started) -> bytes:
-        self._model = first.model
-        return b""
+        return self._ended(body, reply.done, warnings)
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
-            case events.Started():
+            case events.Waiting() | events.Started():
                 self._model = event.model
             case events.Text():
                 return line(self.body(event.text, logprobs=event.logprobs))
@@ -60,7 +84,7 @@ class OllamaWriter:
             case events.Done():
                 calls, warnings = self._whole_calls()
                 calls_line = line(self.body(calls=calls)) if calls else b""
-                return calls_line + line(self.body() | self._ending(event, warnings))
+                return calls_line + line(self._ended(self.body(), event, warnings))
         return b""
 
     def error_chunk(self, error: SimonError) -> bytes:
@@ -75,18 +99,19 @@ class OllamaWriter:
         thinking: str = "",
         calls: Sequence[Json] = (),
         logprobs: Sequence[events.Logprob] = (),
-    ) -> Json:
-        more = {
-            key: value for key, value in [("thinking", thinking), ("tool_calls", calls)] if value
-        }
-        body: Json = {"model": self._model, "created_at": timestamp(datetime.now(UTC))}
+    ) -> OllamaLine:
+        body = OllamaLine(model=self._model, created_at=timestamp(datetime.now(UTC)), done=False)
         if self._is_chat:
+            pairs = [("thinking", thinking), ("tool_calls", calls)]
+            more = {key: value for key, value in pairs if value}
             body["message"] = {"role": "assistant", "content": text, **more}
         else:
-            body |= {"response": text, **more}
+            body["response"] = text
+            if thinking:
+                body["thinking"] = thinking
         if logprobs:
             body["logprobs"] = lazy_logprobs(logprobs)
-        return body | {"done": False}
+        return body
 
     def _whole_calls(self) -> tuple[list[Json], list[str]]:
         """Ollama's `arguments` is an object, so a call that was cut short can't be sent."""
@@ -101,9 +126,10 @@ class OllamaWriter:
             calls.append({"id": call.id, "function": function})
         return calls, warnings
 
-    def _ending(self, done: events.Done, warnings: list[str]) -> Json:
+    def _ended(self, body: OllamaLine, done: events.Done, warnings: list[str]) -> OllamaReply:
         timings = done.timings
         return {
+            **body,
             "done": True,
             "done_reason": "length" if self._choice.reason == "length" else "stop",
             "total_duration": nanoseconds(timings.total_ms),

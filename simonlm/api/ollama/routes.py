@@ -14,7 +14,15 @@ from simonlm.api.body import while_connected
 from simonlm.api.dialect import Dialect
 from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.api.ollama import models
-from simonlm.api.ollama.reply import NDJSON, OllamaWriter, error_body, line, nanoseconds
+from simonlm.api.ollama.reply import (
+    NDJSON,
+    OllamaLine,
+    OllamaReply,
+    OllamaWriter,
+    error_body,
+    line,
+    nanoseconds,
+)
 from simonlm.api.ollama.request import (
     EmbedBody,
     GenerateBody,
@@ -44,13 +52,13 @@ routes, refusals = Routes("Ollama"), Routes(None)
 
 
 @routes.add("POST /api/chat", media_type=NDJSON)
-async def chat(http: ApiRequest[OllamaChatBody]) -> Json | Response:
+async def chat(http: ApiRequest[OllamaChatBody]) -> OllamaReply | OllamaLine | Response:
     """A chat's next message. With no messages, the model is loaded or unloaded."""
     return await _generate(http, is_chat=True)
 
 
 @routes.add("POST /api/generate", media_type=NDJSON)
-async def complete(http: ApiRequest[GenerateBody]) -> Json | Response:
+async def complete(http: ApiRequest[GenerateBody]) -> OllamaReply | OllamaLine | Response:
     """The answer to one prompt. With no prompt, the model is loaded or unloaded."""
     return await _generate(http, is_chat=False)
 
@@ -151,7 +159,7 @@ async def refuse(http: ApiRequest[None]) -> Response:
 
 async def _generate(
     http: ApiRequest[OllamaChatBody | GenerateBody], is_chat: bool
-) -> Json | Response:
+) -> OllamaReply | OllamaLine | Response:
     body, request = await http.parse_and(lambda body: body.to_request())
     if request:
         return await replies.respond(http, request, OllamaWriter(is_chat))

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NotRequired
@@ -10,13 +10,15 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from simonlm import events
-from simonlm.api.encoding import SSE, sse
+from simonlm.api.encoding import sse
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import (
     CollectedCall,
     CollectedChoice,
     CollectedReply,
     ExtraFields,
+    Reply,
+    ReplyWriter,
     extra_fields,
 )
 from simonlm.api.tools import custom_input
@@ -95,13 +97,11 @@ class ChatCompletion(ReplyFields):
     choices: list[ChatChoice]
 
 
-class ChoicesWriter(ABC):
+class ChoicesWriter(ReplyWriter[Reply]):
     """What chat completions and plain completions share: all but the content of a choice."""
 
     chunk_object: str
     id_prefix: str
-    media_type = SSE
-    has_large_final_chunks = False
 
     def __init__(self, request: ChatRequest, include_usage: bool) -> None:
         self._request, self._include_usage = request, include_usage
@@ -175,7 +175,7 @@ class ChoicesWriter(ABC):
     def _choice_in_chunk(self, delta: object) -> Json: ...
 
 
-class ChatWriter(ChoicesWriter):
+class ChatWriter(ChoicesWriter[ChatCompletion]):
     chunk_object, id_prefix = "chat.completion.chunk", "chatcmpl"
 
     def __init__(

@@ -70,7 +70,7 @@ class Completion(ReplyFields):
     choices: list[TextChoice]
 
 
-class CompletionWriter(ChoicesWriter):
+class CompletionWriter(ChoicesWriter[Completion]):
     chunk_object, id_prefix = "text_completion", "cmpl"
 
     def full_body(self, reply: CollectedReply) -> Completion:

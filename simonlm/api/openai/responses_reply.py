@@ -8,11 +8,11 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from simonlm import events
-from simonlm.api.encoding import SSE, Lazy, sse, to_json
+from simonlm.api.encoding import Lazy, sse, to_json
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.openai.chat_reply import citations, error_detail
 from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
-from simonlm.api.replies import CollectedReply, ExtraFields, extra_fields
+from simonlm.api.replies import CollectedReply, ExtraFields, ReplyWriter, extra_fields
 from simonlm.api.tools import custom_input
 from simonlm.errors import BodyTooLarge, SimonError
 from simonlm.request import Json
@@ -72,8 +72,7 @@ class Response(KnownAtStart, ExtraFields):
     incomplete_details: dict[Literal["reason"], str] | None
 
 
-class ResponseWriter:
-    media_type = SSE
+class ResponseWriter(ReplyWriter[Response]):
     has_large_final_chunks = True
 
     def __init__(
