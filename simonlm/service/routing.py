@@ -98,13 +98,15 @@ class _Attempts:
         self._targets, self._request = targets, request
         self._failures: list[SimonError] = []
         self._current_name = targets[0].name
-        self._download_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._chosen_or_downloading = asyncio.Event()
 
     async def events(self) -> Events:
         choosing = asyncio.create_task(self._choose())
+        choosing.add_done_callback(lambda _: self._chosen_or_downloading.set())
         try:
-            either: list[asyncio.Future[Any]] = [choosing, self._download_started]
-            await asyncio.wait(either, timeout=MAX_SILENCE_SECONDS, return_when="FIRST_COMPLETED")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(MAX_SILENCE_SECONDS):
+                    await self._chosen_or_downloading.wait()
             if self._request.streamed and not choosing.done():
                 yield Waiting(self._current_name)
             await asyncio.wait([choosing])
@@ -151,7 +153,7 @@ class _Attempts:
     ) -> tuple[list[Event], Events]:
         # A stream waits for a download only if no fallback can answer in the meantime.
         may_wait = self._request.streamed and not has_ready_fallback
-        events = target.chat(self._request, self._on_download if may_wait else None)
+        events = target.chat(self._request, self._chosen_or_downloading.set if may_wait else None)
         first_events: list[Event] = []
         try:
             async with asyncio.timeout(timeout):
@@ -163,10 +165,6 @@ class _Attempts:
             reason = f"{target.name} gave no first token in {timeout:g} s, its first_token_seconds"
             raise target.too_slow(reason) from None
         return first_events, events
-
-    def _on_download(self) -> None:
-        if not self._download_started.done():
-            self._download_started.set_result(None)
 
     def _with_failures(self, event: Event) -> Event:
         if isinstance(event, Started):

@@ -105,13 +105,10 @@ class Service:
         """Load a model, or a route's first usable one. A download goes on in the background."""
         targets = self._naming.exact_route(name).targets
         target = next((target for target in targets if not target.skip_reason), targets[0])
-        downloading = asyncio.Event()
-        loading = self._in_background(target.load(downloading.set, keep_alive))
-        download_started = asyncio.create_task(downloading.wait())
-        try:
-            await asyncio.wait([loading, download_started], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            download_started.cancel()
+        ended_or_downloading = asyncio.Event()
+        loading = self._in_background(target.load(ended_or_downloading.set, keep_alive))
+        loading.add_done_callback(lambda _: ended_or_downloading.set())
+        await ended_or_downloading.wait()
         if loading.done():
             loading.result()
         return self.cards.of_target(target.name, target)

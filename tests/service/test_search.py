@@ -1,6 +1,7 @@
 """Web search, with the real ddgs and with SearXNG's API, against a stand-in search engine."""
 
 import asyncio
+import socket
 
 import pytest
 from ddgs.engines import ENGINES
@@ -124,6 +125,16 @@ def test_the_encyclopedias_exist_in_ddgs_and_are_not_asked(request):
     assert set(search.ENCYCLOPEDIAS) < set(ENGINES["text"])
     asked = request.getfixturevalue("ddgs_engines")
     assert len(find("faro")) == 3 and not asked
+
+
+def test_ddgs_finding_nothing_is_told_from_an_engine_that_is_down(ddgs_engines, monkeypatch):
+    with pytest.raises(SearchFailed, match="found nothing, or"):
+        find("limited")
+    with socket.socket() as not_listening, pytest.raises(SearchFailed, match="could be reached"):
+        not_listening.bind(("127.0.0.1", 0))
+        port = not_listening.getsockname()[1]
+        monkeypatch.setattr(Duckduckgo, "search_url", f"http://127.0.0.1:{port}/html/")
+        find("faro")
 
 
 @pytest.mark.parametrize("scheme", ["http://", "", "socks://", "socks5://"])

@@ -89,6 +89,13 @@ def test_a_route_passes_over_upstreams_that_cant_see(far):
         send(chat(model="far", messages=user([IMAGE])))
 
 
+def test_a_model_that_has_refused_an_image_is_not_the_one_suggested(far):
+    Path("models.toml").write_text(f'[models.far]\nurl = "{far.url}"\nvision = true')
+    far.reply = LLAMA_SERVERS_REFUSAL
+    with pytest.raises(NoVision, match="name smolvlm-256m"):
+        send(chat(model="far", messages=user([IMAGE])))
+
+
 def test_an_upstream_that_refuses_media_gets_a_pdfs_text_and_placeholders(far):
     far.reply = text_only
     asked = [*user([pdf_part(pdf("The code is 5521."))]), called(("c", "look", "{}"))]
