@@ -90,7 +90,7 @@ def joined(blocks: Iterable[Iterable[Part]]) -> Content:
     for block in blocks:
         added = [part for part in block if not isinstance(part, TextPart) or part.text]
         if parts and added and isinstance(parts[-1], TextPart) and isinstance(added[0], TextPart):
-            parts.append(replace(parts[-1], text="\n"))
+            parts.append(type(parts[-1])("\n"))
         parts += added
     # Texts of one type become one part, so that a client's many blocks cost later steps nothing.
     merged: list[Part] = []
