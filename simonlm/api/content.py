@@ -183,6 +183,8 @@ Arguments = Annotated[Json, BeforeValidator(_as_arguments, json_schema_input_typ
 class Block(Wire, coerce_numbers_to_str=True):
     """Text, or one of the blocks of Anthropic's API that some agents send here too."""
 
+    __qualname__ = "Part"  # Its published name in the OpenAPI description.
+
     type: str = "text"
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal", "thinking"))
     id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))

@@ -53,6 +53,11 @@ def test_a_real_exchange_is_as_described(server, description, path, body):
     check(response.json(), operation["responses"]["200" if response.is_success else "4XX"])
 
 
+def test_no_two_types_share_a_name_which_would_rename_both(description):
+    names = description["components"]["schemas"]
+    assert not [name for name in names if "simonlm" in name]
+
+
 def test_the_docs_page_loads_nothing_from_other_hosts(server):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', server.http.get("/docs").text)
     assert addresses and all("//" not in a and server.http.get(a).is_success for a in addresses)
