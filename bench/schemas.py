@@ -21,6 +21,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.enforceable import enforceable_schema
+from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.schemas.validation import violation
 from simonlm.engine.grammar import LIMITS
 from simonlm.errors import BadRequest
@@ -48,11 +49,6 @@ class Group:
     name: str
     schema: Any
     tests: list[Json]
-
-
-class NoControlTokens:
-    def __init__(self) -> None:
-        self.control_tokens: dict[str, int] = {}
 
 
 def suite_groups(files: list[Path]) -> Iterator[Group]:
@@ -194,10 +190,9 @@ def outcomes(group: Group, shuffle: random.Random | None) -> Iterator[tuple[str,
         for test in group.tests:
             yield f"{'valid' if test['valid'] else 'invalid'}, its schema is refused", str(error)
         return
-    lark = Lark(NoControlTokens())
-    matcher = LLMatcher(
-        BYTE_TOKENIZER, lark.grammar(lark.json(enforced)), log_level=0, limits=LIMITS
-    )
+    lark = Lark({})
+    grammar = lark.grammar(lark.rule(schema_expression(enforced)))
+    matcher = LLMatcher(BYTE_TOKENIZER, grammar, log_level=0, limits=LIMITS)
     for test in group.tests:
         instance = shuffled(test["data"], shuffle) if shuffle else test["data"]
         text = to_json(instance)

@@ -11,8 +11,9 @@ A tool call that begins inside the reasoning has its own pair of phases.
 
 from dataclasses import dataclass, replace
 
-from simonlm.chat.lark import SPACE, Lark
+from simonlm.chat.lark import Lark, literal
 from simonlm.chat.reasoning import HARMONY, HARMONY_ANSWER_HEADER, ReasoningFormat, reasoning_budget
+from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.text_constraints import constraint_expression
 from simonlm.chat.tools import harmony
 from simonlm.chat.tools.detection import ToolSupport
@@ -27,6 +28,7 @@ START, REASONING, AFTER_REASONING, ANSWER = "start", "reasoning", "after reasoni
 REOPENED_REASONING, CALL, AFTER_CALL = "reopened reasoning", "call", "after call"
 REASONING_CALL, AFTER_REASONING_CALL = "reasoning call", "after reasoning call"
 GAP = "gap"  # The whitespace between the reasoning and the answer.
+SPACE = r"/[ \n]{1,4}/"
 MAX_TOKENS_BETWEEN_CALLS = 24  # Enough for whitespace and the next call's opener.
 
 # Harmony only. A private header leads to reasoning or a call; the last follows cut-off reasoning.
@@ -187,7 +189,7 @@ class PhaseBuilder:
         Its grammar allows the whole answer, or just the opener of a call or of reasoning. No other
         marker is recognised, since the answer may itself begin with a tag such as `</think>`.
         """
-        lark = Lark(self._vocabulary)
+        lark = Lark(self._vocabulary.control_tokens)
         exits = dict.fromkeys(self._openers(constraints), CALL)
         if may_reason:
             exits[self._reasoning.opener] = REASONING
@@ -217,8 +219,7 @@ class PhaseBuilder:
         keeps_space = answer and any(answer.count_allowed(list(space)) for space in spaces)
         phases[AFTER_REASONING] = self._grammar_fork(constraints, spaced=not keeps_space)
         if keeps_space and self._reasoning.gap:
-            lark = Lark(self._vocabulary)
-            gap = self._compile(lark, lark.text(self._reasoning.gap))
+            gap = self._compile(Lark({}), literal(self._reasoning.gap))
             phases[GAP] = Phase(grammar=gap, then=AFTER_REASONING)
             _add_exits(phases, REASONING, [self._reasoning.closer], GAP)
 
@@ -230,17 +231,17 @@ class PhaseBuilder:
         """
         first = self._tokens(marker)[0]
         if first not in self._special_tokens(marker):
-            return " ".join(map(lark.text, marker))
+            return " ".join(map(literal, marker))
         rest = marker.removeprefix(self._vocabulary.piece(first).decode())
         return f"<[{first}]> {lark.marker(rest)}"
 
     def _answer_grammar(self, constraints: Constraints) -> Grammar:
-        lark = Lark(self._vocabulary)
+        lark = Lark(self._vocabulary.control_tokens)
         start = _answer_expression(lark, constraints)
         return self._compile(lark, start, is_json=not constraints.constraint)
 
     def _call_grammar(self, constraints: Constraints) -> Grammar:
-        lark = Lark(self._vocabulary)
+        lark = Lark(self._vocabulary.control_tokens)
         start = self._format.grammar(lark, constraints.tools.callable)
         return self._compile(lark, start, is_json=True)
 
@@ -347,7 +348,7 @@ class HarmonyPhaseBuilder(PhaseBuilder):
             headers += [f"{CHANNEL}final{kind}{MESSAGE}" for kind in CONTENT_TYPES]
         if constraints.tools.callable:
             headers += [f"{channel} {Harmony.opener}" for channel in harmony.CHANNELS]
-        lark = Lark(self._vocabulary)
+        lark = Lark(self._vocabulary.control_tokens)
         grammar = self._compile(lark, lark.either(lark.marker(prefix + each) for each in headers))
         exits = {HARMONY.opener: REASONING, MESSAGE: ANSWER, Harmony.opener: CALL}
         return Phase(_encoded(exits), grammar=grammar)
@@ -361,7 +362,7 @@ def _answer_expression(lark: Lark, constraints: Constraints) -> str:
     if constraints.constraint:
         return constraint_expression(lark, constraints.constraint)
     assert constraints.schema is not None
-    return lark.json(constraints.schema)
+    return lark.rule(schema_expression(constraints.schema))
 
 
 def _stop_exits(request: ChatRequest) -> dict[bytes, str]:

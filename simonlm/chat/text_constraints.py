@@ -8,8 +8,7 @@ from itertools import pairwise
 
 from llguidance import regex_to_lark
 
-from simonlm.chat.lark import Lark
-from simonlm.chat.lark_rules import literal
+from simonlm.chat.lark import Lark, literal
 from simonlm.engine.grammar import grammar_problem
 from simonlm.errors import BadRequest
 from simonlm.request import Constraint

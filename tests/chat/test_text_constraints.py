@@ -15,7 +15,7 @@ from tests.support.grammars import BYTES, COMPILER, accepts
 
 
 def compiled(**fields):
-    lark = Lark(BYTES)
+    lark = Lark(BYTES.control_tokens)
     expression = constraint_expression(lark, validate_constraint(Constraint("field", **fields)))
     return COMPILER.compile(lark.grammar(expression))
 

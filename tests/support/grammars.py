@@ -6,6 +6,7 @@ import numpy as np
 
 from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.enforceable import enforceable_schema
+from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.engine.grammar import GrammarCompiler
 from simonlm.request import Schema
 from tests.support.scripted import ByteVocabulary
@@ -16,10 +17,9 @@ COMPILER = GrammarCompiler(BYTES)
 
 
 def grammar_of(schema, strict=False):
-    lark = Lark(BYTES)
-    return COMPILER.compile(
-        lark.grammar(lark.json(enforceable_schema(Schema(schema, strict), "schema")))
-    )
+    lark = Lark(BYTES.control_tokens)
+    expression = schema_expression(enforceable_schema(Schema(schema, strict), "schema"))
+    return COMPILER.compile(lark.grammar(lark.rule(expression)))
 
 
 def advance(grammar, text):

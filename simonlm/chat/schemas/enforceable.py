@@ -14,7 +14,7 @@ from typing import Any
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from simonlm.chat.lark_rules import compile_error, compiles, json_expression
+from simonlm.chat.lark import compile_error, compiles, json_expression
 from simonlm.chat.schemas.graph import STRING_KEYWORDS, GraphTooLarge, SchemaGraph
 from simonlm.chat.schemas.json_grammar import IN_ORDER, schema_expression
 from simonlm.chat.schemas.normalisation import NUMBER_KEYWORDS, normalised, resolve_ref

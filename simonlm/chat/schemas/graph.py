@@ -14,7 +14,7 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from simonlm.chat.lark_rules import KEY_BITS, compiles, json_expression
+from simonlm.chat.lark import KEY_BITS, compiles, json_expression
 from simonlm.chat.schemas.normalisation import NUMBER_KEYWORDS
 from simonlm.chat.schemas.string_keywords import matches
 from simonlm.request import Json

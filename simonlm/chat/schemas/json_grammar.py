@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from cachetools import LRUCache, cached
 
-from simonlm.chat.lark_rules import Members, Rules, compiles, json_expression, literal
+from simonlm.chat.lark import Lark, Members, compiles, json_expression, literal
 from simonlm.chat.schemas.graph import ANYTHING, NOTHING, SchemaGraph, Variant
 from simonlm.chat.schemas.string_keywords import matches, search_regex
 from simonlm.request import Json
@@ -34,8 +34,8 @@ def _expression_and_size(text: str) -> tuple[str, int]:
     schema = json.loads(text)
     graph = None if IN_ORDER in schema else SchemaGraph(schema)
     if graph and (graph.any_order or graph.pruned):
-        rules = Rules()
-        expression = f"%lark {{\n{rules.grammar(JsonRules(rules, graph).value(graph.root))}\n}}"
+        lark = Lark({})
+        expression = f"%lark {{\n{lark.grammar(JsonRules(lark, graph).value(graph.root))}\n}}"
     else:
         expression = json_expression(schema)
     return expression, len(expression) + len(text)
@@ -46,8 +46,8 @@ class JsonRules:
 
     comma = '", "'
 
-    def __init__(self, rules: Rules, graph: SchemaGraph) -> None:
-        self._rules = rules
+    def __init__(self, lark: Lark, graph: SchemaGraph) -> None:
+        self._lark = lark
         self._graph = graph
 
     def value(self, node: int) -> str:
@@ -56,27 +56,27 @@ class JsonRules:
             return ""
         # `ANYTHING` means the same in every graph, so all the tools in a grammar share its rule.
         graph = None if node == ANYTHING else self._graph
-        name, is_new = self._rules.name((type(self), graph, node))
+        name, is_new = self._lark.name((type(self), graph, node))
         if is_new:
-            self._rules.define(name, " | ".join(map(self.variant, self._graph[node])))
+            self._lark.define(name, " | ".join(map(self.variant, self._graph[node])))
         return name
 
     def variant(self, variant: Variant) -> str:
         sizes = variant.min_size, variant.max_size
         if variant.type == "array":
             items = [self.value(node) for node in (*variant.prefix_items, variant.additional)]
-            return self._rules.array(items, self.comma, *sizes)
+            return self._lark.array(items, self.comma, *sizes)
         if variant.type == "object":
             named = [
                 (f"{text} {self.value(variant.properties[key])}", key in variant.required)
                 for key, text in self._named_keys(variant).items()
             ]
             members = Members(named, self._additional_member(variant), self.comma, '"}"', *sizes)
-            return f'"{{" {self._rules.members(members, variant.any_order)}'
+            return f'"{{" {self._lark.members(members, variant.any_order)}'
         return self._scalar(variant)
 
     def _scalar(self, variant: Variant) -> str:
-        return self._rules.rule(json_expression(variant.scalar_schema()))
+        return self._lark.rule(json_expression(variant.scalar_schema()))
 
     def _named_keys(self, variant: Variant) -> dict[str, str]:
         """Map each key, in writing order, to an expression for the key and its colon."""
@@ -85,7 +85,7 @@ class JsonRules:
 
     def _additional_member(self, variant: Variant) -> str:
         members = [f"{key} {COLON} {self.value(node)}" for key, node in self._other_keys(variant)]
-        return self._rules.either(members) if members else ""
+        return self._lark.either(members) if members else ""
 
     def _other_keys(self, variant: Variant) -> Iterator[tuple[str, int]]:
         """Yield each lexeme for keys outside `properties`, with the node of those keys' values."""
@@ -96,7 +96,7 @@ class JsonRules:
                 named = [_escaped(key) for key in variant.properties if matches(pattern, key)]
                 key = self._key_lexeme(f"{KEY_TEXT} & {regex}", named)
             else:  # This also matches keys in `properties`, whose values only validation checks.
-                key = self._rules.rule(json_expression({"type": "string", "pattern": pattern}))
+                key = self._lark.rule(json_expression({"type": "string", "pattern": pattern}))
             if node != NOTHING:
                 yield key, node
         if variant.additional != NOTHING:
@@ -106,7 +106,7 @@ class JsonRules:
     def _key_lexeme(self, text: str, excluded: list[str]) -> str:
         if excluded:
             text += f" & ~({' | '.join(excluded)})"
-        return self._rules.terminal(f"{QUOTE} ({text}) {QUOTE}")
+        return self._lark.terminal(f"{QUOTE} ({text}) {QUOTE}")
 
 
 def _escaped(key: str) -> str:

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from decimal import Decimal
 
-from simonlm.chat.lark import Lark
+from simonlm.chat.lark import Lark, literal
+from simonlm.chat.schemas.json_grammar import schema_expression
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.request import Json, ToolCall
 
@@ -55,5 +56,6 @@ def constant_text(value: object) -> str:
 def name_and_arguments(lark: Lark, tools: Schemas, between: str) -> str:
     """Return a Lark expression for a tool's name, then `between`, then its arguments as JSON."""
     return lark.either(
-        f"{lark.text(name)} {between} {lark.json(schema)}" for name, schema in tools.items()
+        f"{literal(name)} {between} {lark.rule(schema_expression(schema))}"
+        for name, schema in tools.items()
     )

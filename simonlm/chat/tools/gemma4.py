@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from simonlm.chat.lark import Lark
+from simonlm.chat.lark import Lark, literal
 from simonlm.chat.schemas.graph import Variant, graph_of
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
@@ -30,7 +30,7 @@ class Gemma4(ToolCallFormat):
         calls = []
         for name, schema in tools.items():
             graph = graph_of(schema)
-            calls.append(f"{lark.text(name)} {_GemmaRules(lark, graph).value(graph.root)}")
+            calls.append(f"{literal(name)} {_GemmaRules(lark, graph).value(graph.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
@@ -49,28 +49,27 @@ def _write(value: Any) -> str:
 
 class _GemmaRules(JsonRules):
     comma = '","'
-    _rules: Lark
 
     def _scalar(self, variant: Variant) -> str:
         if variant.enum and variant.type != "null":
             return " | ".join(map(self._constant, variant.enum))
         if variant.type == "string":
-            return f"{self._rules.marker(QUOTE)} {self._rules.text_through(QUOTE)}"
+            return f"{self._lark.marker(QUOTE)} {self._lark.text_through(QUOTE)}"
         return SCALARS[variant.type]
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):  # A client's text must never match a control token.
-            quote = self._rules.marker(QUOTE)
-            return f"{quote} {self._rules.text(value)} {quote}"
-        return self._rules.text(constant_text(value))
+            quote = self._lark.marker(QUOTE)
+            return f"{quote} {literal(value)} {quote}"
+        return literal(constant_text(value))
 
     def _named_keys(self, variant: Variant) -> dict[str, str]:
-        return {key: self._rules.text(f"{key}:") for key in sorted(variant.keys, key=str.lower)}
+        return {key: literal(f"{key}:") for key in sorted(variant.keys, key=str.lower)}
 
     def _additional_member(self, variant: Variant) -> str:
         value = self.value(variant.additional_ignoring_patterns)
         named = [f"{key}:" for key in variant.properties]
-        return f"{self._rules.other_than(ANY_KEY, named)} {value}" if value else ""
+        return f"{self._lark.other_than(ANY_KEY, named)} {value}" if value else ""
 
 
 def _parse_value(parser: CallParser) -> Steps[None]:

@@ -1,6 +1,6 @@
 """The Hermes format, JSON in `<tool_call>`: Qwen2.5, Qwen3, SmolLM3 and models with no format."""
 
-from simonlm.chat.lark import Lark
+from simonlm.chat.lark import Lark, literal
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
@@ -20,8 +20,8 @@ class Hermes(ToolCallFormat):
         return f"{self.opener}{HEAD}{call.name}{MIDDLE}{dumps(call.arguments)}{TAIL}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        call = name_and_arguments(lark, tools, lark.text(MIDDLE))
-        return f"{lark.text(HEAD)} {call} {lark.marker(TAIL)}"
+        call = name_and_arguments(lark, tools, literal(MIDDLE))
+        return f"{literal(HEAD)} {call} {lark.marker(TAIL)}"
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(HEAD)

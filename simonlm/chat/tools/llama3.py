@@ -1,6 +1,6 @@
 """Llama 3's format: the whole reply is one JSON object, optionally after `<|python_tag|>`."""
 
-from simonlm.chat.lark import Lark
+from simonlm.chat.lark import Lark, literal
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
@@ -17,7 +17,7 @@ class Llama3(ToolCallFormat):
         return f"{HEAD}{call.name}{MIDDLE}{dumps(call.arguments)}}}"
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        return f'{lark.text(HEAD)}? {name_and_arguments(lark, tools, lark.text(MIDDLE))} "}}"'
+        return f'{literal(HEAD)}? {name_and_arguments(lark, tools, literal(MIDDLE))} "}}"'
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.skip(HEAD)

@@ -1,6 +1,6 @@
 """Mistral's formats, which all begin with `[TOOL_CALLS]`. A model's own call ids are ignored."""
 
-from simonlm.chat.lark import Lark
+from simonlm.chat.lark import Lark, literal
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
@@ -23,9 +23,9 @@ class MistralList(ToolCallFormat):
         return f'{self.opener}[{{{HEAD}{call.name}{MIDDLE}{arguments}{BEFORE_ID}{call.id}"}}]'
 
     def grammar(self, lark: Lark, tools: Schemas) -> str:
-        call = name_and_arguments(lark, tools, lark.text(MIDDLE))
-        call_id = f'({lark.text(BEFORE_ID)} {ID} "\\"")?'
-        return f'"[{{"? {lark.text(HEAD)} {call} {call_id} "}}" ("," | "]")'
+        call = name_and_arguments(lark, tools, literal(MIDDLE))
+        call_id = f'({literal(BEFORE_ID)} {ID} "\\"")?'
+        return f'"[{{"? {literal(HEAD)} {call} {call_id} "}}" ("," | "]")'
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(HEAD)

@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from simonlm.chat.lark import Lark
-from simonlm.chat.lark_rules import Members
+from simonlm.chat.lark import Lark, Members, literal
 from simonlm.chat.schemas.graph import JSON_TYPE_OF, SchemaGraph, Variant, graph_of
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
@@ -34,9 +33,9 @@ class QwenXml(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         calls = []
         for name, schema in tools.items():
-            graph, head = graph_of(schema), lark.text(f"{name}>\n")
+            graph, head = graph_of(schema), literal(f"{name}>\n")
             calls += [f"{head} {_parameters(lark, graph, root)}" for root in graph[graph.root]]
-        return f"{lark.text(FUNCTION)} {lark.either(calls)}"
+        return f"{literal(FUNCTION)} {lark.either(calls)}"
 
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         yield from parser.take_through(FUNCTION)
@@ -57,7 +56,7 @@ def _parameters(lark: Lark, graph: SchemaGraph, variant: Variant) -> str:
     """Return a Lark expression for the parameters and the closing tags of the call."""
     tags = {key: f"{PARAMETER}{key}>\n" for key in variant.properties}
     values = {key: _value(lark, graph, variant.properties[key]) for key in variant.keys}
-    named = [(f"{lark.text(tags[key])} {values[key]}", key in variant.required) for key in values]
+    named = [(f"{literal(tags[key])} {values[key]}", key in variant.required) for key in values]
     additional = ""
     if value := _value(lark, graph, variant.additional_ignoring_patterns):
         additional = f"{lark.other_than(ANY_TAG, tags.values())} {value}"
@@ -67,16 +66,16 @@ def _parameters(lark: Lark, graph: SchemaGraph, variant: Variant) -> str:
 
 def _value(lark: Lark, graph: SchemaGraph, node: int) -> str:
     if any(variant.type == "string" and not variant.enum for variant in graph[node]):
-        return lark.rule(rf"/((?s:.*)\n)?/ {lark.text(CLOSER)}", "[lazy]")
+        return lark.rule(rf"/((?s:.*)\n)?/ {literal(CLOSER)}", "[lazy]")
     options = []
     for variant in graph[node]:
         values = variant.enum or FINITE_TYPES.get(variant.type, [])
         for value in values:
             spellings = [value] if isinstance(value, str) else [constant_text(value)]
             spellings += [word for word, meant in PYTHON_LITERALS.items() if meant is value]
-            options += [lark.text(spelling + VALUE_END) for spelling in spellings]
+            options += [literal(spelling + VALUE_END) for spelling in spellings]
         if not values:
-            options.append(f"{JsonRules(lark, graph).variant(variant)} {lark.text(VALUE_END)}")
+            options.append(f"{JsonRules(lark, graph).variant(variant)} {literal(VALUE_END)}")
     return lark.either(options) if options else ""
 
 

@@ -8,8 +8,7 @@ import jsonschema
 import pytest
 
 from bench.material import ORDER
-from simonlm.chat.lark import Lark
-from simonlm.chat.lark_rules import json_expression
+from simonlm.chat.lark import Lark, json_expression
 from simonlm.chat.output_parser import ParsedToolCall
 from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
@@ -172,7 +171,7 @@ def test_random_grammars_agree_with_jsonschema_and_have_no_dead_end():
 
 
 def call_grammar(call_format, schema):
-    tools, lark = {"f": enforceable_arguments(Schema(schema), "tools")}, Lark(BYTES)
+    tools, lark = {"f": enforceable_arguments(Schema(schema), "tools")}, Lark(BYTES.control_tokens)
     return COMPILER.compile(lark.grammar(call_format.grammar(lark, tools))), tools
 
 
