@@ -23,6 +23,10 @@ class ToolCallFormat(ABC):
     """The text that begins each call after the first, if that is not the opener."""
     markers = ""
     """The call's other markup, concatenated. Any part of it may be a control token."""
+    before_name: tuple[str, ...] = ()
+    """The texts that may come between the opener and the tool's name, in their order."""
+    after_name: tuple[str, ...]
+    """The name ends at the first of these texts."""
     parallel = True
     allows_text_after = False
     """Whether text after a call belongs to the answer. If not, such text ends the reply."""
@@ -39,9 +43,17 @@ class ToolCallFormat(ABC):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         """Return a Lark expression for one call, from after its opener to its end."""
 
-    @abstractmethod
     def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
         """Parse a call that the grammar has allowed: set `parser.name` and emit the arguments."""
+        for text in self.before_name:
+            yield from parser.skip(text)
+        parser.name = yield from parser.take_until(*self.after_name)
+        yield from self.parse_arguments(parser, tools[parser.name])
+
+    def parse_arguments(self, parser: CallParser, schema: Json) -> Steps[None]:
+        """Parse what follows the name. In most formats, the arguments are the next JSON object."""
+        yield from parser.take_until("{")
+        yield from parser.emit_object()
 
 
 def dumps(value: object) -> str:

@@ -7,7 +7,7 @@ from simonlm.chat.schemas.graph import Variant, graph_of
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, constant_text, dumps
-from simonlm.request import ToolCall
+from simonlm.request import Json, ToolCall
 
 QUOTE, TAIL = '<|"|>', "<tool_call|>"
 SCALARS = {
@@ -22,6 +22,7 @@ ANY_KEY = r"/[^:,{}\[\]<>\s][^:,{}\[\]<>\n]*:/"
 class Gemma4(ToolCallFormat):
     opener = "<|tool_call>"
     markers = QUOTE + TAIL
+    before_name, after_name = ("call:",), ("{",)
 
     def write(self, call: ToolCall) -> str:
         return f"{self.opener}call:{call.name}{_write(call.arguments)}{TAIL}"
@@ -33,9 +34,7 @@ class Gemma4(ToolCallFormat):
             calls.append(f"{literal(name)} {_GemmaRules(lark, graph).value(graph.root)}")
         return f'"call:" {lark.either(calls)} {lark.marker(TAIL)}'
 
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        yield from parser.take_through("call:")
-        parser.name = yield from parser.take_until("{")
+    def parse_arguments(self, parser: CallParser, schema: Json) -> Steps[None]:
         yield from _parse_value(parser)
 
 

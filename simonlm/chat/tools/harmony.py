@@ -4,7 +4,6 @@ The recipient may come before or after the channel. `chat/phase_builder.py` hand
 """
 
 from simonlm.chat.lark import Lark
-from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
@@ -18,6 +17,7 @@ class Harmony(ToolCallFormat):
     # The opener omits the dot of `functions.get_time`, since `.get` is usually a single token.
     opener = "to=functions"
     markers = CHANNEL + CONSTRAIN + MESSAGE
+    before_name, after_name = (".",), (" ", "<")
     parallel = False
 
     def write(self, call: ToolCall) -> str:
@@ -30,9 +30,3 @@ class Harmony(ToolCallFormat):
             for content_type in CONTENT_TYPES
         )
         return f'"." {name_and_arguments(lark, tools, header)}'
-
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        yield from parser.take_through(".")
-        parser.name = yield from parser.take_until(" ", "<")
-        yield from parser.take_through(MESSAGE)
-        yield from parser.emit_object()

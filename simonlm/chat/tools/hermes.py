@@ -1,7 +1,6 @@
 """The Hermes format, JSON in `<tool_call>`: Qwen2.5, Qwen3, SmolLM3 and models with no format."""
 
 from simonlm.chat.lark import Lark, literal
-from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
@@ -11,6 +10,7 @@ HEAD, MIDDLE, TAIL = '\n{"name": "', '", "arguments": ', "}\n</tool_call>"
 class Hermes(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
+    before_name, after_name = (HEAD,), (MIDDLE,)
     allows_text_after = True
     # Qwen3 and SmolLM3 draft a call in their reasoning, and make the real one afterwards.
     opens_in_reasoning = False
@@ -22,8 +22,3 @@ class Hermes(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         call = name_and_arguments(lark, tools, literal(MIDDLE))
         return f"{literal(HEAD)} {call} {lark.marker(TAIL)}"
-
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        yield from parser.take_through(HEAD)
-        parser.name = yield from parser.take_through(MIDDLE)
-        yield from parser.emit_object()

@@ -1,7 +1,6 @@
 """Mistral's formats, which all begin with `[TOOL_CALLS]`. A model's own call ids are ignored."""
 
 from simonlm.chat.lark import Lark, literal
-from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, dumps, name_and_arguments
 from simonlm.request import ToolCall
 
@@ -17,6 +16,7 @@ class MistralList(ToolCallFormat):
 
     opener = "[TOOL_CALLS]"
     separator = "{"
+    before_name, after_name = ("[{", HEAD), (MIDDLE,)
 
     def write(self, call: ToolCall) -> str:
         arguments = dumps(call.arguments)
@@ -27,16 +27,12 @@ class MistralList(ToolCallFormat):
         call_id = f'({literal(BEFORE_ID)} {ID} "\\"")?'
         return f'"[{{"? {literal(HEAD)} {call} {call_id} "}}" ("," | "]")'
 
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        yield from parser.take_through(HEAD)
-        parser.name = yield from parser.take_through(MIDDLE)
-        yield from parser.emit_object()
-
 
 class Mistral(ToolCallFormat):
     """Ministral and Devstral write `name[ARGS]{...}`. Small 3.2 adds a call id after the name."""
 
     opener = "[TOOL_CALLS]"
+    after_name = ("[",)
 
     def __init__(self, with_id: bool) -> None:
         self._with_id = with_id
@@ -49,8 +45,3 @@ class Mistral(ToolCallFormat):
     def grammar(self, lark: Lark, tools: Schemas) -> str:
         call_id = f"({lark.marker('[CALL_ID]')} {ID})? " if self._with_id else ""
         return name_and_arguments(lark, tools, call_id + lark.marker("[ARGS]"))
-
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        parser.name = yield from parser.take_until("[")
-        yield from parser.take_through("[ARGS]")
-        yield from parser.emit_object()

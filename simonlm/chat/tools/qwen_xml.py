@@ -8,7 +8,7 @@ from simonlm.chat.schemas.graph import JSON_TYPE_OF, SchemaGraph, Variant, graph
 from simonlm.chat.schemas.json_grammar import JsonRules
 from simonlm.chat.tools.call_parser import CallParser, Steps
 from simonlm.chat.tools.format import Schemas, ToolCallFormat, constant_text, dumps
-from simonlm.request import ToolCall
+from simonlm.request import Json, ToolCall
 
 FUNCTION, PARAMETER, VALUE_END = "\n<function=", "<parameter=", "\n</parameter>\n"
 CLOSER = VALUE_END.removeprefix("\n")
@@ -23,6 +23,7 @@ FINITE_TYPES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 class QwenXml(ToolCallFormat):
     opener = "<tool_call>"
     markers = TAIL
+    before_name, after_name = (FUNCTION,), (">\n",)
     allows_text_after = True
 
     def write(self, call: ToolCall) -> str:
@@ -37,10 +38,9 @@ class QwenXml(ToolCallFormat):
             calls += [f"{head} {_parameters(lark, graph, root)}" for root in graph[graph.root]]
         return f"{literal(FUNCTION)} {lark.either(calls)}"
 
-    def parse(self, parser: CallParser, tools: Schemas) -> Steps[None]:
-        yield from parser.take_through(FUNCTION)
-        parser.name = name = yield from parser.take_through(">\n")
-        graph, comma = graph_of(tools[name]), ""
+    def parse_arguments(self, parser: CallParser, schema: Json) -> Steps[None]:
+        yield from parser.take_through(">\n")
+        graph, comma = graph_of(schema), ""
         parser.emit("{")
         while (yield from parser.skip(PARAMETER)):
             key = yield from parser.take_through(">\n")
