@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from simonlm.chat.media.reader import MediaConfig, MediaReader
-from simonlm.chat.output_parser import ChoiceParser, OutputParser, UntaggedCallPolicy
+from simonlm.chat.output_parser import ChoiceParser, OutputParser
 from simonlm.chat.phase_builder import ANSWER, Constraints, HarmonyPhaseBuilder, PhaseBuilder
 from simonlm.chat.prompt import PromptBuilder
 from simonlm.chat.raw_prompt import raw_prompt
@@ -134,7 +134,7 @@ class InputProcessor:
         job = replace(job, phases=phases, start=start, visible=visible, image_chunks=chunks)
         request = replace(request, prompt=tuple(prompt.messages), warnings=tuple(warnings))
         choices = self._choices(constraints)
-        return OutputParser(job, request, choices, lost, config.sandbox, prompt.continues)
+        return OutputParser(job, request, choices, config.sandbox, lost, prompt.continues)
 
     def _prepare_raw(self, job_id: int, constraints: Constraints, raw: Raw) -> OutputParser:
         request, lost = constraints.request, None
@@ -153,7 +153,7 @@ class InputProcessor:
             echo_from=self._echo_start(request, raw, len(tokens)) if raw.echo else None,
         )
         choices = self._choices(constraints)
-        return OutputParser(job, request, choices, lost, self._config.sandbox, continues=False)
+        return OutputParser(job, request, choices, self._config.sandbox, lost)
 
     def _job(self, job_id: int, request: ChatRequest, tokens: list[int], start: str) -> Job:
         room = self._config.n_ctx - len(tokens)
@@ -176,13 +176,12 @@ class InputProcessor:
         )
 
     def _choices(self, constraints: Constraints) -> list[ChoiceParser]:
-        support, tools, policy = self._tool_support, constraints.tools, None
+        support, tools = self._tool_support, constraints.tools
         # Look for calls without `<tool_call>`, except from reasoning models, which know that tag.
         may_be_untagged = support.format.often_untagged and not self._reasoning.trained
-        if may_be_untagged and tools.callable and not constraints.needs_grammar:
-            policy = UntaggedCallPolicy(tools.parallel, support.allows_text_after)
+        finds_untagged = may_be_untagged and bool(tools.callable) and not constraints.needs_grammar
         indices = range(constraints.request.n)
-        return [ChoiceParser(index, support.format, tools.callable, policy) for index in indices]
+        return [ChoiceParser(index, support, tools, finds_untagged) for index in indices]
 
     def _whole_prompt(self, request: ChatRequest) -> list[int]:
         if isinstance(request.prompt, Raw):

@@ -1,39 +1,25 @@
 """Turns the engine's tokens into events: reasoning, text, tool calls, and the final usage.
 
 The engine has already labelled each token's bytes with a phase (see phase_builder.py). A request
-has one `OutputParser`, with a `ChoiceParser` for each choice and a `ParsedToolCall` for each tool
-call.
+has one `OutputParser`, with a `ChoiceParser` for each choice and a `CallParser` for each tool call.
 """
 
-import codecs
 import json
-import secrets
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from simonlm.chat import phase_builder as phases
-from simonlm.chat.output_validation import schema_violations
+from simonlm.chat.choice import Call, Choice, Utf8Decoder, schema_violations
 from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.tools.call_parser import CallParser
-from simonlm.chat.tools.format import Schemas, ToolCallFormat
+from simonlm.chat.tools.detection import ToolSupport
+from simonlm.chat.tools.tool_choice import AllowedTools
 from simonlm.chat.tools.untagged import UntaggedCall, UntaggedCalls
 from simonlm.engine.job import FinishOutput, GenerationStats, Job, PromptOutput, TokenOutput
 from simonlm.engine.phases import Piece
-from simonlm.events import (
-    CallArguments,
-    CallStarted,
-    Done,
-    Event,
-    Finished,
-    FinishReason,
-    Logprob,
-    Reasoning,
-    Text,
-    Timings,
-    Truncation,
-    Usage,
-)
+from simonlm.events import Done, Event, Finished, Text, Timings, Truncation, Usage
 from simonlm.request import ChatRequest, Message, ToolCall
 
 ECHO_EVENT_TOKENS = 64
@@ -47,95 +33,36 @@ BANNED_WORD_WARNING = (
 )
 
 
-class Utf8Decoder:
-    """Decodes whole characters only. `trimmed` strips whitespace from both ends of the stream."""
-
-    def __init__(self, trimmed: bool) -> None:
-        self._trimmed = trimmed
-        self._begun = False
-        # Only reasoning is trimmed. Its budget can cut a character in half, so drop invalid bytes.
-        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore" if trimmed else "replace")
-        self._trailing_space = ""
-
-    def add(self, data: bytes) -> str:
-        text = self._trailing_space + self._decoder.decode(data)
-        if not self._trimmed:
-            return text
-        text = text if self._begun else text.lstrip()
-        kept = text.rstrip()
-        self._trailing_space = text[len(kept) :]
-        self._begun = self._begun or bool(kept)
-        return kept
-
-
-class ParsedToolCall:
-    """A tool call that is parsed incrementally, as the model generates it."""
-
-    def __init__(self, choice: int, index: int, syntax: ToolCallFormat, tools: Schemas) -> None:
-        self.id = f"call_{secrets.token_hex(12)}"
-        self.name = self.arguments = ""
-        self.complete = False
-        self._choice, self._index = choice, index
-        self._decoder = Utf8Decoder(trimmed=False)
-        self._parser = CallParser()
-        self._parse_steps = syntax.parse(self._parser, tools)
-
-    def add(self, data: bytes) -> Iterator[Event]:
-        self.complete = not data  # An empty piece means that the grammar is complete.
-        self._parser.buffer += self._decoder.add(data)
-        next(self._parse_steps, None)
-        if self._parser.name and not self.name:
-            self.name = self._parser.name
-            yield CallStarted(self._choice, self._index, self.id, self.name)
-        if text := self._parser.take_arguments():
-            self.arguments += text
-            yield CallArguments(self._choice, self._index, text)
-
-
-@dataclass(frozen=True)
-class UntaggedCallPolicy:
-    """What may follow a tool call that the model wrote as plain JSON, without the format's tags.
-
-    The engine sees such a call as text and doesn't stop after it, so the parser drops the excess.
-    """
-
-    more_calls: bool
-    more_text: bool
-
-
-class ChoiceParser:
+class ChoiceParser(Choice):
     """Sorts one choice's pieces into reasoning, answer text and tool calls."""
 
+    _call_parser: CallParser  # The parser of the latest call.
+
     def __init__(
-        self, index: int, syntax: ToolCallFormat, tools: Schemas, policy: UntaggedCallPolicy | None
+        self, index: int, support: ToolSupport, tools: AllowedTools, finds_untagged: bool
     ) -> None:
-        self.text = ""
-        self.calls: list[ParsedToolCall] = []
-        self.reason: FinishReason | None = None
+        super().__init__(index)
         self.ended_empty = False
         """Whether the model itself ended the choice, with no text and no call."""
-        self._index, self._syntax, self._tools = index, syntax, tools
-        self._reasoning_decoder = Utf8Decoder(trimmed=True)
-        self._answer_decoder = Utf8Decoder(trimmed=False)
-        self._logprobs: list[Logprob] = []
+        self._support, self._tools = support, tools
+        self._answer_decoder = Utf8Decoder("replace")
         self._echoed = False
-        self._untagged_policy = policy
-        self._untagged_parser = UntaggedCalls(tools) if policy else None
+        self._untagged_parser = UntaggedCalls(tools.callable) if finds_untagged else None
         self._allows_calls = self._allows_text = True
 
     def echo(self, prompt: PromptOutput) -> list[Event]:
         self._echoed = True
         events: list[Event] = []
-        decoder, text = Utf8Decoder(trimmed=False), prompt.text
+        decoder, text = Utf8Decoder("replace"), prompt.text
         logprobs = prompt.logprobs
         for start in range(0, len(logprobs) - ECHO_EVENT_TOKENS, ECHO_EVENT_TOKENS):
             part = logprobs[start : start + ECHO_EVENT_TOKENS]
-            spelled = decoder.add(b"".join(logprob.token for logprob in part))
+            spelled = decoder.decode(b"".join(logprob.token for logprob in part))
             # The text lacks the space that SentencePiece puts before the first token.
             size = len(spelled) if text.startswith(spelled) else len(spelled) - 1
-            events.append(Text(self._index, text[:size], part))
+            events.append(Text(self.index, text[:size], part))
             text = text[size:]
-        return [*events, Text(self._index, text, logprobs[len(events) * ECHO_EVENT_TOKENS :])]
+        return [*events, Text(self.index, text, logprobs[len(events) * ECHO_EVENT_TOKENS :])]
 
     def add(self, token: TokenOutput) -> list[Event]:
         is_answer = token.phase in (phases.START, phases.ANSWER)
@@ -148,72 +75,70 @@ class ChoiceParser:
     def finish(self, end: FinishOutput) -> list[Event]:
         events = [*self._events(end.pieces), *self._answer_events("", final=True)]
         if self._echoed and (left := (*self._logprobs, *filter(None, [end.logprob]))):
-            events.append(Text(self._index, "", left))
+            events.append(Text(self.index, "", left))
         # One of the request's `stop_token_ids` can end the reply inside a call.
         stopped = end.reason == "stop" and all(call.complete for call in self.calls)
         calls_complete = stopped or not self._allows_calls
         self.reason = "tool_calls" if self.calls and calls_complete else end.reason
         self.ended_empty = self.reason == "stop" and not (self.text.strip() or end.marker)
-        return [*events, Finished(self._index, self.reason, end.marker.decode())]
+        return [*events, Finished(self.index, self.reason, end.marker.decode())]
 
     def _events(self, pieces: Iterable[Piece]) -> Iterator[Event]:
         for phase, data in pieces:
-            if phase == phases.REASONING and (text := self._reasoning_decoder.add(data)):
-                yield Reasoning(self._index, text)
-            elif phase == phases.ANSWER and (text := self._answer_decoder.add(data)):
+            if phase == phases.REASONING:
+                yield from self._add_reasoning(data)
+            elif phase == phases.ANSWER and (text := self._answer_decoder.decode(data)):
                 yield from self._answer_events(text)
             elif phase in (phases.CALL, phases.REASONING_CALL):
                 yield from self._answer_events("", final=True)
-                if not self._allows_calls:
-                    continue
-                if not self.calls or self.calls[-1].complete:
-                    self.calls.append(self._new_call())
-                yield from self.calls[-1].add(data)
+                if self._allows_calls:
+                    yield from self._call_events(data)
+
+    def _call_events(self, data: bytes) -> Iterator[Event]:
+        if not self.calls or self.calls[-1].complete:
+            self.calls.append(Call())
+            parse = partial(self._support.format.parse, tools=self._tools.callable)
+            self._call_parser = CallParser(parse)
+        call, arguments = self.calls[-1], self._call_parser.feed(data)
+        call.complete = not data  # An empty piece means that the grammar is complete.
+        if self._call_parser.name and not call.name:
+            call.name = self._call_parser.name
+            yield self._last_call_started()
+        if arguments:
+            yield self._add_arguments(len(self.calls) - 1, arguments)
 
     def _answer_events(self, text: str, final: bool = False) -> Iterator[Event]:
         for part in self._untagged_parser.add(text, final) if self._untagged_parser else [text]:
             if isinstance(part, UntaggedCall):
                 yield from self._untagged_call(part)
             elif part and self._allows_text:
-                self.text += part
-                yield Text(self._index, part, tuple(self._logprobs))
-                self._logprobs.clear()
+                yield self._add_text(part)
             elif part:
                 self._allows_calls = False
 
     def _untagged_call(self, found: UntaggedCall) -> Iterator[Event]:
-        policy = self._untagged_policy
-        assert policy
+        """The engine takes this call for text and doesn't stop, so the excess is dropped here."""
         self._logprobs.clear()
         if not self._allows_calls:
             return
-        call = self._new_call()
-        call.name, call.arguments, call.complete = found.name, found.arguments, True
-        self.calls.append(call)
-        self._allows_calls = policy.more_calls
-        self._allows_text = policy.more_calls and policy.more_text
-        yield CallStarted(self._index, len(self.calls) - 1, call.id, call.name)
-        yield CallArguments(self._index, len(self.calls) - 1, call.arguments)
-
-    def _new_call(self) -> ParsedToolCall:
-        return ParsedToolCall(self._index, len(self.calls), self._syntax, self._tools)
+        self.calls.append(Call(name=found.name, complete=True))
+        self._allows_calls = self._tools.parallel
+        self._allows_text = self._tools.parallel and self._support.allows_text_after
+        yield self._last_call_started()
+        yield self._add_arguments(len(self.calls) - 1, found.arguments)
 
 
+@dataclass(eq=False)
 class OutputParser:
-    def __init__(
-        self,
-        job: Job,
-        request: ChatRequest,
-        choices: list[ChoiceParser],
-        truncation: Truncation | None,
-        sandbox: Sandbox,
-        continues: bool,
-    ) -> None:
-        self.job, self.request, self.choices = job, request, choices
-        self.truncation = truncation
-        self._sandbox = sandbox
-        self.continues = continues
-        """Whether the reply continues the request's final message."""
+    job: Job
+    request: ChatRequest
+    choices: list[ChoiceParser]
+    sandbox: Sandbox
+    truncation: Truncation | None
+    continues: bool = False
+    """Whether the reply continues the request's final message."""
+
+    def __post_init__(self) -> None:
         self._stats: list[GenerationStats] = []
         self._completion_tokens = self._reasoning_tokens = 0
 
@@ -244,7 +169,7 @@ class OutputParser:
         """Build the last event. This is slow when the reply must be validated against a schema."""
         cached = min(stats.cached for stats in self._stats)
         usage = Usage(len(self.job.prompt), cached, self._completion_tokens, self._reasoning_tokens)
-        violations = schema_violations(self.request, self.choices, self._sandbox)
+        violations = schema_violations(self.request, self.choices, self.sandbox)
         warnings = (*self.request.warnings, *violations)
         if self.continues and all(choice.ended_empty for choice in self.choices):
             warnings += (EMPTY_CONTINUATION_WARNING,)

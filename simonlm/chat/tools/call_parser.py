@@ -4,9 +4,10 @@ Each format's parser is a generator, written as if the whole text were already t
 runs out, the `CallParser` method in progress yields, and it resumes once more text has been added.
 """
 
+import codecs
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,17 +18,21 @@ _ESCAPE_QUOTE_OR_BRACE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class CallParser:
-    def __init__(self) -> None:
-        self.name: str | None = None
-        self.buffer = ""
+    def __init__(self, parse: Callable[["CallParser"], Steps[None]]) -> None:
+        self.name = self.buffer = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._arguments: list[str] = []
+        self._steps = parse(self)
+
+    def feed(self, data: bytes) -> str:
+        """Parse more of the call, and return the JSON that this adds to its arguments."""
+        self.buffer += self._decoder.decode(data)
+        next(self._steps, None)
+        text, self._arguments = "".join(self._arguments), []
+        return text
 
     def emit(self, json_text: str) -> None:
         self._arguments.append(json_text)
-
-    def take_arguments(self) -> str:
-        text, self._arguments = "".join(self._arguments), []
-        return text
 
     def skip(self, text: str) -> Steps[bool]:
         """Consume `text` if it comes next, and return whether it did."""

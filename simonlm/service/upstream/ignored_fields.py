@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import regex
 from llguidance import LLMatcher, LLTokenizer
 
-from simonlm.chat.output_validation import FinishedChoice
+from simonlm.chat.choice import Choice
 from simonlm.chat.sandbox import Sandbox
 from simonlm.chat.text_constraints import validate_constraint
 from simonlm.errors import BadRequest
@@ -14,24 +14,25 @@ from simonlm.request import ChatRequest, Constraint
 
 
 def ignored_field_warnings(
-    request: ChatRequest, choices: Sequence[FinishedChoice], usage: Usage, sandbox: Sandbox
+    request: ChatRequest, choices: Sequence[Choice], usage: Usage, sandbox: Sandbox
 ) -> Iterator[str]:
     if request.tool_choice.mode == "required" and not all(choice.calls for choice in choices):
         yield "`tool_choice` asks for a call, but the upstream made none"
     if not request.tool_choice.parallel and any(len(choice.calls) > 1 for choice in choices):
         yield "`parallel_tool_calls` is off, but the upstream made several calls"
     for choice in choices:
-        if any(stop in choice.text for stop in request.stop):
+        text = choice.text
+        if any(stop in text for stop in request.stop):
             yield "the answer holds a `stop` string, which the upstream ignored"
         try:
             banned = request.banned_words
-            if len(banned) > 0 and sandbox(_has_word, choice.text, banned):
+            if len(banned) > 0 and sandbox(_has_word, text, banned):
                 yield "the answer holds a banned word, so the upstream ignored `bad_words`"
             # `schema_violations` already checks a constraint that is a list of choices.
             if (constraint := request.constraint) and not (constraint.choices or choice.calls):
                 # A stop string or a stop token may end the text before the constraint does.
                 whole = choice.reason == "stop" and not (request.stop or request.stop_tokens)
-                if not sandbox(_matches, choice.text, constraint, whole):
+                if not sandbox(_matches, text, constraint, whole):
                     yield f"the answer doesn't match `{constraint.param}`: the upstream ignored it"
         except BadRequest:
             yield "the answer could not be checked against the request's constraint or banned words"

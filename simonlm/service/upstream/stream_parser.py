@@ -1,28 +1,22 @@
 """Parses an upstream's streamed chunks into the same events that a local model produces."""
 
 import re
-import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
-from simonlm.chat.output_parser import Utf8Decoder
-from simonlm.chat.output_validation import schema_violations
+from simonlm.chat.choice import Call, Choice, new_call_id, schema_violations
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.phases import Phase, PhaseScanner, Piece
 from simonlm.events import (
-    CallArguments,
-    CallStarted,
     Done,
     Event,
     Finished,
     FinishReason,
     Logprob,
-    Reasoning,
-    Text,
     Timings,
     Usage,
 )
@@ -159,29 +153,13 @@ class Chunk(Wire):
     error: object = None
 
 
-@dataclass
-class StreamedToolCall:
-    name: str
-    arguments: str = ""
-    """This is joined from `pieces` when the choice finishes."""
-    complete: bool = False
-    pieces: list[str] = field(default_factory=list)
-
-
-@dataclass
-class StreamedChoice:
-    index: int
-    text: str = ""
-    """This is joined from `_pieces` when the choice finishes."""
-    reason: FinishReason | None = None
-    calls: list[StreamedToolCall] = field(default_factory=list)
-    started: bool = False
-    answer_chars: int = 0
-    _pieces: list[str] = field(default_factory=list)
-    _call_indexes: dict[object, int] = field(default_factory=dict)
-    _logprobs: list[Logprob] = field(default_factory=list)
-    _scanner: PhaseScanner = field(default_factory=lambda: PhaseScanner(PHASES, "start"))
-    _reasoning: Utf8Decoder = field(default_factory=lambda: Utf8Decoder(trimmed=True))
+class StreamedChoice(Choice):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.started = False
+        self.answer_chars = 0
+        self._call_indexes: dict[object, int] = {}
+        self._scanner = PhaseScanner(PHASES, "start")
 
     def feed(self, wire: WireChoice) -> Iterator[Event]:
         self._logprobs += [logprob.to_logprob() for logprob in wire.logprobs or ()]
@@ -196,23 +174,19 @@ class StreamedChoice:
     def finish(self, reason: FinishReason, stop: str) -> Iterator[Event]:
         yield from self._events(self._scanner.flush())
         cut_off = reason != "stop"
-        self.text = "".join(self._pieces)
         self.reason = "tool_calls" if self.calls and not cut_off else reason
         for call in self.calls:
-            call.arguments = "".join(call.pieces)
             call.complete = not (cut_off and call is self.calls[-1])
         yield Finished(self.index, self.reason, stop)
 
     def _events(self, pieces: list[Piece]) -> Iterator[Event]:
         for phase, data in pieces:
             if phase == "answer":
-                self._pieces.append(text := data.decode())
-                self.answer_chars += len(text)
-                yield Text(self.index, text, tuple(self._logprobs))
-            elif text := self._reasoning.add(data):
-                yield Reasoning(self.index, text)
-            if data:
+                self.answer_chars += len(text := data.decode())
+                yield self._add_text(text)
+            elif data:
                 self._logprobs.clear()
+                yield from self._add_reasoning(data)
 
     def _tool_call(self, wire: WireToolCall) -> Iterator[Event]:
         """Tell calls apart by id, since some servers omit `index` or repeat it for every call."""
@@ -221,14 +195,11 @@ class StreamedChoice:
                 raise LimitExceeded(f"it made over {MAX_TOOL_CALLS:,} calls")
             index = len(self.calls)
             self._call_indexes[wire.index] = self._call_indexes[wire.id or wire.index] = index
-            call_id = wire.id or f"call_{secrets.token_hex(12)}"
-            yield CallStarted(self.index, index, call_id, wire.function.name)
-            self.calls.append(StreamedToolCall(wire.function.name))
+            self.calls.append(Call(wire.id or new_call_id(), wire.function.name))
+            yield self._last_call_started()
         if text := wire.function.arguments:
-            index = self._call_indexes[wire.index]
-            self.calls[index].pieces.append(text)
             self.answer_chars += len(text)
-            yield CallArguments(self.index, index, text)
+            yield self._add_arguments(self._call_indexes[wire.index], text)
 
 
 class StreamParser:

@@ -21,10 +21,8 @@ def test_a_property_that_no_value_satisfies_is_pruned():
 
 
 def test_two_syntaxes_in_one_grammar_do_not_share_rules():
-    tools, lark = (
-        {"f": {"type": "object", "properties": {"a": {"type": "array"}}}},
-        Lark(BYTES.control_tokens),
-    )
+    tools = {"f": {"type": "object", "properties": {"a": {"type": "array"}}}}
+    lark = Lark(BYTES.control_tokens)
     QwenXml().grammar(lark, tools)
     grammar = COMPILER.compile(lark.grammar(Gemma4().grammar(lark, tools)))
     assert accepts(grammar, "call:f{a:[{b:1}]}<tool_call|>")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from itertools import permutations
 
 import jsonschema
@@ -9,9 +10,9 @@ import pytest
 
 from bench.material import ORDER
 from simonlm.chat.lark import Lark, json_expression
-from simonlm.chat.output_parser import ParsedToolCall
 from simonlm.chat.schemas.enforceable import enforceable_arguments, enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
+from simonlm.chat.tools.call_parser import CallParser
 from simonlm.chat.tools.gemma4 import Gemma4
 from simonlm.chat.tools.hermes import Hermes
 from simonlm.chat.tools.qwen_xml import QwenXml
@@ -195,9 +196,8 @@ def test_a_calls_arguments_may_come_in_any_order(call_format):
         arguments = ones(keys) | {"c": [ones("yx")]}
         text = call_text(call_format, arguments)
         assert accepts(grammar, text)
-        call = ParsedToolCall(0, 0, call_format, tools)
-        list(call.add(text.encode()))
-        assert call.arguments == json.dumps(arguments)
+        call = CallParser(partial(call_format.parse, tools=tools))
+        assert call.feed(text.encode()) == json.dumps(arguments)
     assert not accepts(grammar, call_text(call_format, ones("a")))
     assert not accepts(grammar, call_text(call_format, ones("bz")).replace("z", "b"))
 

@@ -1,6 +1,7 @@
 """Each tool-call format accepts and parses the calls that its real chat template renders."""
 
 import json
+from functools import partial
 from itertools import pairwise
 
 import jsonschema
@@ -8,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simonlm.chat.output_parser import ParsedToolCall
 from simonlm.chat.template import Template, Turn
+from simonlm.chat.tools.call_parser import CallParser
 from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.request import ToolCall
 from tests.support.conversation import answer, babbling, chat_for, prepare, saying, tool
@@ -145,11 +146,10 @@ def test_a_call_parses_the_same_however_it_is_chunked(name, text, cuts):
         .removeprefix(call_format.opener)
         .encode()
     )
-    call = ParsedToolCall(0, 0, call_format, {"get": TOOLS[0]["function"]["parameters"]})
+    call = CallParser(partial(call_format.parse, tools={"get": TOOLS[0]["function"]["parameters"]}))
     cuts = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
-    for start, end in pairwise(cuts):
-        list(call.add(data[start:end]))
-    assert (call.name, json.loads(call.arguments)) == ("get", arguments)
+    parsed = "".join(call.feed(data[start:end]) for start, end in pairwise(cuts))
+    assert (call.name, json.loads(parsed)) == ("get", arguments)
 
 
 @pytest.mark.parametrize("name", {kind: name for name, kind in FORMATS.items()}.values())
