@@ -192,7 +192,7 @@ async def _searxng(url: str, query: str) -> Results:
             return await http_client.read_json(
                 reply, MAX_REPLY_BYTES, lambda body: to_sources(body["results"], "url", "content")
             )
-    except (httpx2.ProxyError, http_client.LimitExceeded) as error:
+    except (httpx2.ProxyError, http_client.InvalidResponse) as error:
         raise SearchFailed(f"SearXNG failed: {error}") from None
     except (httpx2.HTTPError, httpx2.InvalidURL):
         raise SearchFailed("SearXNG can't be reached; check SIMONLM_SEARXNG_URL") from None

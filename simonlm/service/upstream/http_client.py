@@ -27,8 +27,8 @@ Result = TypeVar("Result")
 _parser_threads = ThreadPoolExecutor(2, "upstream-parser")
 
 
-class LimitExceeded(Exception):
-    """The other server sent too much. The message is a clause such as "it sent over 9 bytes"."""
+class InvalidResponse(Exception):
+    """A response is too large or can't be right. The message is a clause: "it sent over..."."""
 
 
 def client(base_url: httpx2.URL | str = "", direct: bool = False) -> httpx2.AsyncClient:
@@ -52,7 +52,7 @@ async def read_slices(response: httpx2.Response, max_bytes: int) -> AsyncGenerat
         for start in range(0, len(data), SLICE_BYTES):
             piece = data[start : start + SLICE_BYTES]
             if (size := size + len(piece)) > max_bytes:
-                raise LimitExceeded(f"it sent over {max_bytes:,} bytes")
+                raise InvalidResponse(f"it sent over {max_bytes:,} bytes")
             yield piece
             await asyncio.sleep(0)
 
@@ -76,7 +76,7 @@ async def parse(text: str, convert: Callable[[Any], Result]) -> Result:
             with budgeted(MAX_JSON_VALUES):
                 return convert(parse_json(text, MAX_JSON_DEPTH))
         except BodyTooLarge:
-            raise LimitExceeded("it sent too many JSON values at once") from None
+            raise InvalidResponse("it sent too many JSON values at once") from None
 
     return await asyncio.get_running_loop().run_in_executor(_parser_threads, parse_within_budget)
 
@@ -93,4 +93,4 @@ async def read_sse(response: httpx2.Response, max_bytes: int) -> AsyncGenerator[
             async for event in httpx2.EventSource(bounded, MAX_EVENT_BYTES):
                 yield event.data
         except httpx2.SSEError:
-            raise LimitExceeded(f"it sent an event of over {MAX_EVENT_BYTES:,} bytes") from None
+            raise InvalidResponse(f"it sent an event of over {MAX_EVENT_BYTES:,} bytes") from None

@@ -23,6 +23,7 @@ from simonlm.queries import (
     Tokenize,
 )
 from simonlm.request import Json
+from simonlm.service.upstream.http_client import InvalidResponse
 from simonlm.service.upstream.request_body import UNCHECKED_FIELDS, build_body
 from simonlm.service.upstream.stream_parser import is_count
 
@@ -31,10 +32,6 @@ MAX_BATCH_INPUTS = 64
 SHORT_TEXT_CHARACTERS = 250
 MAX_DIMENSIONS = 16_384
 MAX_REPLY_BYTES = 32 * 2**20
-
-
-class InvalidResponse(Exception):
-    """A response that parses but can't be right. The message is a clause: "it sent a vector..."."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from simonlm.events import (
     Usage,
 )
 from simonlm.request import ChatRequest
-from simonlm.service.upstream.http_client import LimitExceeded
+from simonlm.service.upstream.http_client import InvalidResponse
 from simonlm.service.upstream.ignored_fields import ignored_field_warnings
 from simonlm.wire import Many, Wire
 
@@ -192,7 +192,7 @@ class StreamedChoice(Choice):
         """Tell calls apart by id, since some servers omit `index` or repeat it for every call."""
         if wire.function.name and (wire.id or wire.index) not in self._call_indexes:
             if len(self.calls) == MAX_TOOL_CALLS:
-                raise LimitExceeded(f"it made over {MAX_TOOL_CALLS:,} calls")
+                raise InvalidResponse(f"it made over {MAX_TOOL_CALLS:,} calls")
             index = len(self.calls)
             self._call_indexes[wire.index] = self._call_indexes[wire.id or wire.index] = index
             self.calls.append(Call(wire.id or new_call_id(), wire.function.name))
@@ -214,8 +214,7 @@ class StreamParser:
         self._expected = self._choices
         """The choices that the current response is for."""
         self._usages, self._timings = [WireUsage()], WireTimings()
-        self._warnings = list(request.warnings)
-        self._added_warnings: set[str] = set()
+        self._warnings: dict[str, None] = {}  # This is an ordered set.
         self._chunks = self._characters = self._logprobs = 0
         per_choice = max(MAX_CHUNKS_PER_CHOICE, 2 * (request.max_tokens or 0))
         self._max_chunks = min(per_choice * request.n, MAX_CHUNKS)
@@ -244,7 +243,7 @@ class StreamParser:
         self._usages[-1] = chunk.usage or self._usages[-1]
         self._timings = chunk.timings or self._timings
         for warning in chunk.warnings[:MAX_WARNINGS]:
-            if isinstance(warning, str) and len(self._added_warnings) < MAX_WARNINGS:
+            if isinstance(warning, str) and len(self._warnings) < MAX_WARNINGS:
                 self._warn(warning[:MAX_WARNING_CHARS])
         for wire in chunk.choices:
             choice = self._expected[wire.index]
@@ -267,7 +266,8 @@ class StreamParser:
             first_token_ms=self._first_token_ms or self._accepted_ms,
             total_ms=self._elapsed_ms(),
         )
-        warnings = [*self._warnings, *schema_violations(self._request, self._choices, sandbox)]
+        violations = schema_violations(self._request, self._choices, sandbox)
+        warnings = [*self._request.warnings, *self._warnings, *violations]
         if self._request.max_tokens != 0:
             warnings += ignored_field_warnings(self._request, self._choices, usage, sandbox)
         has_text = any(choice.text for choice in self._choices)
@@ -280,7 +280,7 @@ class StreamParser:
         if max_tokens != 0:
             yield from choice.feed(wire)
         if max_tokens and choice.answer_chars > max_tokens * MAX_CHARS_PER_TOKEN + SLACK_CHARS:
-            raise LimitExceeded("it went on far past `max_tokens`")
+            raise InvalidResponse("it went on far past `max_tokens`")
         if wire.delta.refusal:
             self._warn("the upstream's model refused the request, and the answer is its refusal")
         if not (finish_reason := wire.finish_reason.lower()):
@@ -313,7 +313,7 @@ class StreamParser:
             (self._logprobs, MAX_LOGPROBS, "log probabilities"),
         ):
             if count > limit:
-                raise LimitExceeded(f"it sent over {limit:,} {what}")
+                raise InvalidResponse(f"it sent over {limit:,} {what}")
 
     def _usage(self) -> Usage:
         """The prompt counts once, however many responses the reply took."""
@@ -328,9 +328,7 @@ class StreamParser:
         return Usage(prompt, cached, completion, reasoning)
 
     def _warn(self, warning: str) -> None:
-        if warning not in self._added_warnings:
-            self._added_warnings.add(warning)
-            self._warnings.append(warning)
+        self._warnings[warning] = None
 
     def _elapsed_ms(self) -> float:
         return round(1000 * (time.monotonic() - self._request.received_at), 1)

@@ -34,9 +34,9 @@ from simonlm.request import VIA, Attachment, ChatRequest, Json
 from simonlm.service.model_status import ModelState, ModelStatus
 from simonlm.service.target import Backoff, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
-from simonlm.service.upstream.http_client import MALFORMED, LimitExceeded
+from simonlm.service.upstream.http_client import MALFORMED, InvalidResponse
 from simonlm.service.upstream.media import in_common_format, with_less_media
-from simonlm.service.upstream.queries import MAX_REPLY_BYTES, InvalidResponse
+from simonlm.service.upstream.queries import MAX_REPLY_BYTES
 from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
 from simonlm.settings import Settings
@@ -77,7 +77,7 @@ class NoOutput(Exception):
 
 
 FAILURES = (
-    *(Unavailable, NoOutput, LimitExceeded, InvalidResponse),
+    *(Unavailable, NoOutput, InvalidResponse),
     *(httpx2.HTTPError, OSError, RuntimeError, *MALFORMED),
 )
 
@@ -358,7 +358,7 @@ class Upstream(Target):
         if isinstance(error, NoOutput):
             advice = "try again, or raise upstream_silence_seconds"
             return f"{self.name} gave no output for {error} s; {advice}"
-        if isinstance(error, LimitExceeded | InvalidResponse):
+        if isinstance(error, InvalidResponse):
             return f"{self.name} failed: {error}; check that server"
         if isinstance(error, httpx2.ProxyError):
             return f"{self.name} can't be reached: {error}"
@@ -395,7 +395,7 @@ async def _timeout(seconds: float, spent: float = 0) -> AsyncIterator[None]:
 async def _error_body(response: httpx2.Response) -> object:
     """Read what arrives quickly of an error's body. The status matters more than the rest."""
     data = bytearray()
-    with suppress(NoOutput, LimitExceeded, httpx2.HTTPError, ValueError):
+    with suppress(NoOutput, InvalidResponse, httpx2.HTTPError, ValueError):
         async with _timeout(SHORT_TIMEOUT_SECONDS):
             async for piece in http_client.read_slices(response, MAX_ERROR_BYTES):
                 data += piece
