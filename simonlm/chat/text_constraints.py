@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from llguidance import regex_to_lark
@@ -116,7 +117,7 @@ def _from_gbnf(grammar: str) -> str:
     terminal is one character.
     """
     rules = _gbnf_rules(grammar)
-    is_regular = "root" in _without_recursion(rules)
+    is_regular = _is_regular(rules)
     names = {name: f"T{n}" if is_regular else f"r{n}" for n, name in enumerate(rules)}
     lines = [f"start: {names['root']}"]
     for name, body in rules.items():
@@ -143,20 +144,14 @@ def _gbnf_rules(grammar: str) -> dict[str, list[str]]:
     return rules
 
 
-def _without_recursion(rules: dict[str, list[str]]) -> set[str]:
-    """Return the rules from which no recursive rule can be reached."""
-    unchecked = {name: {token for token in body if token in rules} for name, body in rules.items()}
-    users = defaultdict(list)
-    for name, used in unchecked.items():
-        for other in used:
-            users[other].append(name)
-    found = [name for name, used in unchecked.items() if not used]
-    for name in found:  # The list grows while it is walked.
-        for user in users[name]:
-            unchecked[user].remove(name)
-            if not unchecked[user]:
-                found.append(user)
-    return set(found)
+def _is_regular(rules: dict[str, list[str]]) -> bool:
+    """Return whether no recursive rule can be reached from `root`."""
+    sorter = TopologicalSorter({name: rules.keys() & body for name, body in rules.items()})
+    with suppress(CycleError):  # The sorter still gives each rule that leads to no cycle.
+        sorter.prepare()
+    while (ready := sorter.get_ready()) and "root" not in ready:
+        sorter.done(*ready)
+    return "root" in ready
 
 
 def _gbnf_atom(token: str, is_regular: bool) -> str:
