@@ -49,13 +49,6 @@ def _fence(_: Any, tokens: Sequence[Token], index: int, __: Any, environment: An
     return f'<pre data-label="{escape(fence.info.strip())}"><code>{code}</code></pre>\n'
 
 
-def _aligned_cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """The page's security policy allows no `style` attribute."""
-    cell = tokens[index]
-    alignment = str(cell.attrs.get("style", "")).removeprefix("text-align:")
-    return f'<{cell.tag} class="{alignment}">' if alignment else f"<{cell.tag}>"
-
-
 def _check_limits(state: Any, *_: Any) -> bool:
     """A parser rule that never matches. It runs first at each step, so it can abort the parse."""
     is_late = time.thread_time() > state.env["deadline"]
@@ -70,8 +63,6 @@ _markdown.core.ruler.disable("linkify")
 _markdown.add_render_rule("link_open", _link_open)
 _markdown.add_render_rule("image", _image_as_link)
 _markdown.add_render_rule("fence", _fence)
-_markdown.add_render_rule("th_open", _aligned_cell)
-_markdown.add_render_rule("td_open", _aligned_cell)
 _markdown.use(maths_plugin).use(literal_plugin)
 _markdown.block.ruler.before("maths", "limits", _check_limits)
 _markdown.inline.ruler.before("text", "limits", _check_limits)
@@ -91,8 +82,11 @@ _cleaner = nh3.Cleaner(
 def to_html(text: str) -> str:
     environment = {"deadline": time.thread_time() + MAX_CPU_SECONDS, "check_limits": _check_limits}
     tokens = _markdown.parse(text, environment)
-    # A browser passes over children with a `dir` when it looks for their parent's first letter.
     for token in tokens:
+        # A cell's alignment becomes a class, since the page's security policy allows no `style`.
+        if style := token.attrs.pop("style", None):
+            token.attrs["class"] = str(style).removeprefix("text-align:")
+        # A browser passes over children with a `dir` when it seeks their parent's first letter.
         if token.level == 0 and token.nesting == 1:
             token.attrs["dir"] = "auto"
     return _cleaner.clean(_markdown.renderer.render(tokens, _markdown.options, environment))

@@ -53,17 +53,14 @@ function statusOf({ id }) {
 }
 
 // If a file can't be attached, the message stays in the box. So does what is typed during the wait.
-async function sendWhenRead({ id, draft: entered }) {
+async function send({ id, draft: entered }) {
   waiting.add(id);
   store.announce();
   const areAttached = await whenRead(id);
   waiting.delete(id);
   const chat = store.chats.get(id);
-  if (areAttached && chat && !chat.deleted && canSend(chat)) send(chat, chat.draft.startsWith(entered) ? entered : chat.draft);
-}
-
-// `content` is the start of the draft.
-function send(chat, content) {
+  if (!areAttached || !chat || chat.deleted || !canSend(chat)) return;
+  const content = chat.draft.startsWith(entered) ? entered : chat.draft;
   const parent = conversation.path(chat).at(-1)?.message.id ?? "";
   const question = conversation.add(chat.id, parent, { role: "user", content, files: chat.draftFiles });
   conversation.change({ draft: chat.draft.slice(content.length), draftFiles: [] }, chat.id);
@@ -105,8 +102,7 @@ $("composer").onsubmit = (event) => {
     if (chat.draft.trim() || chat.draftFiles.length) blockingReplyId = replies.inProgress(chat.id).id;
     store.announce();
   } else if (!waiting.has(chat.id)) {
-    if (namesBeingRead(chat.id).length) sendWhenRead(chat);
-    else send(chat, chat.draft);
+    send(chat);
   }
 };
 $("input").onkeydown = (event) => {

@@ -29,12 +29,8 @@ export function open(id) {
   else history.replaceState(null, "", address);
   if (id !== currentId) clearNotice();
   currentId = id;
-  try {
-    localStorage.setItem(LAST_OPENED, id);
-  } catch {
-    // A new tab then opens the latest conversation.
-  }
-  store.changes.dispatchEvent(new Event("change"));
+  store.setLocal(LAST_OPENED, id); // Without it, a new tab opens the latest conversation.
+  store.announce();
 }
 
 export function openFromAddress() {
@@ -81,13 +77,8 @@ export function path(chat) {
   return steps;
 }
 
-export function select(message) {
-  const { selected } = store.chats.get(message.chat);
-  change({ selected: { ...selected, [message.parent]: message.id } }, message.chat);
-}
-
 // Switches to the versions that lead to a message.
-export function selectPathTo(message) {
+export function select(message) {
   const choices = {};
   // An imported message may be its own ancestor.
   for (let step = message; step && !Object.hasOwn(choices, step.parent); step = store.messages.get(step.parent)) {

@@ -12,6 +12,10 @@ export function button(text, onclick, properties = {}) {
   return element("button", { type: "button", textContent: text, onclick, ...properties });
 }
 
+export function banner(text, ...controls) {
+  return element("div", { className: "banner" }, element("span", { textContent: text }), ...controls);
+}
+
 export function fromTemplate(id) {
   return $(id).content.firstElementChild.cloneNode(true);
 }
@@ -31,6 +35,17 @@ export function rebuild(node, data, build) {
   const focused = node.contains(document.activeElement) ? document.activeElement.name : "";
   node.replaceChildren(...build().filter(Boolean));
   if (focused) [...node.querySelectorAll("[name]")].find(({ name }) => name === focused)?.focus();
+}
+
+// Makes `nodes` the children of `parent`, and moves none that is already in its place.
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) {
+    if (!wanted.has(child)) child.remove();
+  }
+  nodes.forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
 }
 
 export function copyButton(getText) {
@@ -77,13 +92,8 @@ export function notify(text, action) {
   };
   clearNotice();
   noticeAction = action;
-  $("notice").append(element(
-    "div",
-    { className: "banner" },
-    element("span", { textContent: text }),
-    action && button(action.label, () => { dismiss(); action.run(); }),
-    button("Dismiss", dismiss),
-  ));
+  const control = action && button(action.label, () => { dismiss(); action.run(); });
+  $("notice").append(banner(text, control, button("Dismiss", dismiss)));
   noticeTimer = setInterval(() => {
     if (!document.hidden && !$("notice").matches(":hover, :focus-within")) clearNotice();
   }, NOTICE_MS);

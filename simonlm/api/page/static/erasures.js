@@ -2,6 +2,7 @@
 // Each is noted in localStorage until the server has answered, since it may be down.
 
 import { call } from "./server.js";
+import { setLocal } from "./store.js";
 
 const PREFIX = "simonlm.erase.";
 const MAX_TAG_LENGTH = 200;
@@ -16,11 +17,7 @@ export function tagOf(chatId) {
 
 export function add(chatId) {
   pending.add(tagOf(chatId));
-  try {
-    localStorage.setItem(PREFIX + tagOf(chatId), "");
-  } catch {
-    // The storage is full, so only this tab remembers.
-  }
+  setLocal(PREFIX + tagOf(chatId), "");
 }
 
 export async function send() {

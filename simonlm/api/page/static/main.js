@@ -3,7 +3,7 @@
 import { exportAll } from "./backups.js";
 import * as composer from "./composer.js";
 import * as conversation from "./conversation.js";
-import { $, button, clearOutdatedNotice, element, rebuild, setText } from "./dom.js";
+import { $, banner, button, clearOutdatedNotice, rebuild, setText } from "./dom.js";
 import * as erasures from "./erasures.js";
 import * as models from "./models.js";
 import { inProgress } from "./replies.js";
@@ -53,10 +53,6 @@ function requestRender() {
   renderRequested = true;
 }
 
-function banner(text, control) {
-  return element("div", { className: "banner warning" }, element("span", { textContent: text }), control);
-}
-
 async function poll(options = { quiet: true }) {
   serverProblem = await models.refresh(options).then(erasures.send).then(() => "", (error) => error.message);
   requestRender();
@@ -80,7 +76,6 @@ await store.open();
 await conversation.eraseExpired();
 conversation.openFromAddress();
 store.changes.addEventListener("change", requestRender);
-models.changes.addEventListener("change", requestRender);
 addEventListener("hashchange", () => {
   for (const id of ["drawer", "settings", "options"]) $(id).close();
   conversation.openFromAddress();

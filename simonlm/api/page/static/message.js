@@ -24,7 +24,7 @@ export class MessageView {
       actions.append(button("Edit", () => this.#startEditing(), { name: "edit" }));
       this.#setUpEditor(message.id);
     } else {
-      actions.append(button("Regenerate", () => this.#regenerate(), { name: "regenerate" }));
+      actions.append(button("Regenerate", () => answer(store.messages.get(message.parent)), { name: "regenerate" }));
       this.#part("[name=without]").onclick = () => this.#sendWithoutFiles();
     }
     this.#part("[name=previous]").onclick = () => this.#step(-1);
@@ -116,11 +116,6 @@ export class MessageView {
   #step(direction) {
     const other = this.#versions[this.#versions.indexOf(this.#message) + direction];
     if (other) conversation.select(other);
-  }
-
-  #regenerate() {
-    const steps = conversation.path(conversation.current());
-    answer(steps.find(({ message }) => message.id === this.#message.parent).message);
   }
 
   // With no `fields`, the edit is dropped.

@@ -2,9 +2,10 @@
 // Every state, size and byte count that is shown comes from the last `GET /v1/models`.
 
 import * as conversation from "./conversation.js";
-import { $, button, element, formatSize, notify, rebuild, setText } from "./dom.js";
+import { $, arrange, banner, button, element, formatSize, notify, rebuild, setText } from "./dom.js";
 import { isPicture } from "./files.js";
 import { json } from "./server.js";
+import { announce } from "./store.js";
 
 const ROUTER_EMBEDDER = "router-embeddings";
 const STATES = {
@@ -22,7 +23,6 @@ const sizeChecks = new Map();
 const abilities = new Map();
 // Rows and banners are updated in place, since a click misses a button that is replaced under it.
 const views = new Map();
-export const changes = new EventTarget();
 
 export async function refresh(options) {
   const poll = ++pollsSent;
@@ -31,7 +31,7 @@ export async function refresh(options) {
     listed = (await json("v1/models?poll", options)).data;
   } finally {
     if (poll > pollShown) [models, pollShown] = [listed, poll];
-    changes.dispatchEvent(new Event("change"));
+    announce();
   }
 }
 
@@ -102,7 +102,7 @@ function renderBanners(chat, chosen) {
 
 function modelBanner(model, subject) {
   if (lacksSize(model) && !isBusy(model) && !sizeChecks.has(sizeKey(model))) checkSize(model);
-  const node = viewOf(`banner ${model.id} ${subject}`, () => element("div", { className: "banner" }, element("span"), element("progress"), element("div", { className: "row" })));
+  const node = viewOf(`banner ${model.id} ${subject}`, () => banner("", element("progress"), element("div", { className: "row" })));
   const offersMmproj = !["not_downloaded", "failed"].includes(model.state);
   const name = subject === model.id ? subject : subject[0].toUpperCase() + subject.slice(1);
   let need = "weights" in model.needs ? `${name} needs a download.` : `${name} has to be converted.`;
@@ -113,7 +113,7 @@ function modelBanner(model, subject) {
 }
 
 function choiceBanner(text) {
-  return viewOf(text, () => element("div", { className: "banner" }, element("span", { textContent: text }), button("Choose a model", showList)));
+  return viewOf(text, () => banner(text, button("Choose a model", showList)));
 }
 
 function renderList(chat) {
@@ -203,10 +203,10 @@ function sizeKey({ id, needs }) {
 // The server asks the Hub, so this happens only for a model that the user has picked out.
 async function checkSize(model) {
   sizeChecks.set(sizeKey(model), { pending: true });
-  changes.dispatchEvent(new Event("change"));
+  announce();
   const asked = json("page/download-size", { body: { model: model.id }, quiet: true }).then(() => refresh({ quiet: true }));
   sizeChecks.set(sizeKey(model), await asked.then(() => ({}), (error) => ({ error: error.message })));
-  changes.dispatchEvent(new Event("change"));
+  announce();
 }
 
 // A download or a load that fails becomes the model's `problem`, so only a refusal is a notice.
@@ -236,16 +236,6 @@ function viewOf(key, build) {
   return views.get(key);
 }
 
-// Makes `nodes` the children of `parent`, and moves none that is already in its place.
-function arrange(parent, nodes) {
-  for (const child of [...parent.children]) {
-    if (!nodes.includes(child)) child.remove();
-  }
-  nodes.forEach((node, index) => {
-    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
-  });
-}
-
 async function showList() {
   $("models").showModal();
   renderList(conversation.current());
@@ -253,7 +243,7 @@ async function showList() {
     if (abilities.has(id) || route.length || embeddings || reranks || !["on_disk", "loaded"].includes(state)) continue;
     const { capabilities = [] } = await json("api/show", { body: { model: id }, quiet: true }).catch(() => ({}));
     abilities.set(id, capabilities.map((name) => ABILITIES[name]).filter(Boolean));
-    changes.dispatchEvent(new Event("change"));
+    announce();
   }
 }
 

@@ -28,11 +28,12 @@ export function stop(chatId) {
   const message = inProgress(chatId);
   if (!message) return;
   stops.postMessage(message.id);
-  end(message.id, "stopped");
+  change(message.id, { state: "stopped" });
 }
 
-function end(id, state) {
-  if (store.messages.get(id)?.state === "streaming") store.update("messages", id, { state });
+// A reply that has ended no longer changes.
+function change(id, fields) {
+  if (store.messages.get(id)?.state === "streaming") store.update("messages", id, { ...fields, heard: Date.now() });
 }
 
 // Adds a new version of the reply to the user's message `question`.
@@ -42,17 +43,14 @@ export async function answer(question) {
   const { id } = conversation.add(chat.id, question.id, { role: "assistant", state: "streaming", heard: Date.now(), asked: chat.model });
   const controller = new AbortController();
   running.set(chat.id, { id, controller });
-  const change = (fields) => {
-    if (store.messages.get(id)?.state === "streaming") store.update("messages", id, { ...fields, heard: Date.now() });
-  };
   try {
     const { response, warnings } = await send(chat, question, controller.signal);
-    change({ problems: warnings, branch: decodeURIComponent(response.headers.get("X-SimonLM-Branch") ?? "") });
-    for await (const chunk of chunks(response)) change(fieldsOf(chunk, store.messages.get(id)));
-    change({ state: "done" });
+    change(id, { problems: warnings, branch: decodeURIComponent(response.headers.get("X-SimonLM-Branch") ?? "") });
+    for await (const chunk of chunks(response)) change(id, fieldsOf(chunk, store.messages.get(id)));
+    change(id, { state: "done" });
   } catch (error) {
     const { problems = [] } = store.messages.get(id) ?? {};
-    change(leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message], refused: refusedFile(question, error) });
+    change(id, leaving ? { state: "interrupted" } : { state: "failed", problems: [...problems, error.message], refused: refusedFile(question, error) });
   }
   if (running.get(chat.id)?.id === id) running.delete(chat.id);
 }
@@ -71,7 +69,7 @@ function fieldsOf(chunk, reply) {
   };
 }
 
-stops.onmessage = ({ data: id }) => end(id, "stopped");
+stops.onmessage = ({ data: id }) => change(id, { state: "stopped" });
 
 store.changes.addEventListener("change", () => {
   for (const { id, controller } of running.values()) {
@@ -87,6 +85,6 @@ addEventListener("beforeunload", (event) => {
 });
 
 addEventListener("pagehide", () => {
-  for (const { id } of running.values()) end(id, "interrupted");
+  for (const { id } of running.values()) change(id, { state: "interrupted" });
   store.journal();
 });

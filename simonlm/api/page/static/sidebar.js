@@ -57,15 +57,14 @@ function chatRow({ id, label }, openId) {
 }
 
 function showOptions(id) {
-  const find = () => conversation.listed().find((chat) => chat.id === id);
   const dialog = $("options");
-  $("title").value = typedTitles.get(id) ?? find().label;
+  $("title").value = typedTitles.get(id) ?? conversation.labelOf(store.chats.get(id));
   $("title").oninput = () => typedTitles.set(id, $("title").value);
   $("rename").onsubmit = () => {
     typedTitles.delete(id);
     conversation.change({ title: $("title").value.trim() }, id);
   };
-  $("export-one").onclick = () => exportOne(find());
+  $("export-one").onclick = () => exportOne(store.chats.get(id));
   $("delete").onclick = () => {
     dialog.close();
     $("drawer").close();

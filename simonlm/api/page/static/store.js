@@ -81,11 +81,7 @@ export async function getFile(id) {
 export async function erase(chatIds, emptyChatIds = []) {
   for (const id of chatIds) {
     erasedIds.add(id);
-    try {
-      localStorage.setItem(ERASED_PREFIX + id, "");
-    } catch {
-      // The storage is full, so only the open tabs remember.
-    }
+    setLocal(ERASED_PREFIX + id, "");
   }
   channel.postMessage({ erased: chatIds, removed: emptyChatIds });
   await remove([...chatIds, ...emptyChatIds]);
@@ -112,10 +108,14 @@ export async function eraseFile(id) {
 // A closing page can't wait for IndexedDB, so the last changes go to localStorage.
 export function journal() {
   const entries = [...unsaved].filter(([record, store]) => store !== "files" && !isErased(chatOf(store, record)));
+  if (entries.length) setLocal(JOURNAL_PREFIX + newId(), JSON.stringify(entries));
+}
+
+export function setLocal(key, value) {
   try {
-    if (entries.length) localStorage.setItem(JOURNAL_PREFIX + newId(), JSON.stringify(entries));
+    localStorage.setItem(key, value);
   } catch {
-    // The page has already warned that the storage is full.
+    // The storage is full, so only the open tabs remember.
   }
 }
 

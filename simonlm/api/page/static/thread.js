@@ -1,7 +1,7 @@
 // The open conversation's messages, and scrolling with a reply as it grows or to a search's match.
 
 import * as conversation from "./conversation.js";
-import { $ } from "./dom.js";
+import { $, arrange } from "./dom.js";
 import { MessageView } from "./message.js";
 import { rangesOf } from "./search.js";
 
@@ -19,14 +19,8 @@ export function render(chat) {
   const focused = document.activeElement;
   const focusedAt = [...list.children].findIndex((node) => node.contains(focused));
   const next = new Map(steps.map(({ message }) => [message.id, views.get(message.id) ?? new MessageView(message)]));
-  for (const [id, view] of views) {
-    if (!next.has(id)) view.node.remove();
-  }
-  steps.forEach(({ message, versions }, index) => {
-    const view = next.get(message.id);
-    view.update(message, versions, chat);
-    if (list.children[index] !== view.node) list.insertBefore(view.node, list.children[index]);
-  });
+  for (const { message, versions } of steps) next.get(message.id).update(message, versions, chat);
+  arrange(list, [...next.values()].map(({ node }) => node));
   const last = steps.at(-1)?.message;
   const hasNewReply = last?.state === "streaming" && !views.has(last.id);
   views = next;
@@ -45,7 +39,7 @@ export function render(chat) {
 export function showMatch(message, words) {
   match = message ? { chat: message.chat, id: message.id, words, pinned: true } : null;
   CSS.highlights?.delete("match");
-  if (message) conversation.selectPathTo(message);
+  if (message) conversation.select(message);
 }
 
 function markMatch() {
