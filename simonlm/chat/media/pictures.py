@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 import pi_heif
-from PIL import ExifTags, Image, ImageSequence, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, ImageStat, UnidentifiedImageError
 
 from simonlm.errors import BadRequest
 
@@ -18,16 +18,6 @@ LIGHT_LUMINANCE = 200
 MAX_JPEG_EDGE = 2048
 THUMBNAIL_OR_MASK = 0b101
 """The bits of a TIFF frame's `NewSubfileType` that say that it is not a page."""
-TRANSPOSITIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""What undoes each EXIF orientation."""
 
 Size = tuple[int, int]
 Band = tuple[float, float]
@@ -105,12 +95,11 @@ def _page_frames(image: Image.Image) -> Iterator[int]:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the EXIF, and fails on many that viewers accept."""
     image.load()
-    transposition = None
+    # Pillow turns the picture before it rewrites the EXIF, which fails on many that viewers accept.
     with suppress(Exception):
-        transposition = TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if transposition is None else image.transpose(transposition)
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _on_background(image: Image.Image) -> Image.Image:

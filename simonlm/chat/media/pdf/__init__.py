@@ -52,7 +52,7 @@ def read_pages(data: bytes, max_pages: int) -> list[Page]:
 def page_pixels(data: bytes, index: int, band: Band, size: Size) -> bytes:
     with _opened(data) as document:
         page = document[index]
-        image = page.render(scale=_scale(page.get_size())).to_pil().convert("RGB")
+        image = page.render(scale=_scale(page)).to_pil().convert("RGB")
         return scaled(image, band, size).tobytes()
 
 
@@ -72,17 +72,13 @@ def _opened(data: bytes) -> Iterator[Any]:
 
 
 def _read_page(page: Any, figures: FigureFinder, tables: RecentTables) -> Page:
-    points = page.get_size()  # `read_text` may turn the page.
+    # `read_text` may turn the page.
+    width, height = (max(1, round(side * _scale(page))) for side in page.get_size())
     text = read_text(page)
     annotations = read_annotations(page, text)
     needs_picture = text.is_garbled or annotations.has_drawing or figures.has_figure(page, text)
-    return Page(page_text(text, annotations, tables), _size(points) if needs_picture else None)
+    return Page(page_text(text, annotations, tables), (width, height) if needs_picture else None)
 
 
-def _scale(points: tuple[float, float]) -> float:
-    return min(PIXELS_PER_POINT, MAX_PAGE_EDGE_PIXELS / max(points))
-
-
-def _size(points: tuple[float, float]) -> Size:
-    width, height = (max(1, round(side * _scale(points))) for side in points)
-    return width, height
+def _scale(page: Any) -> float:
+    return min(PIXELS_PER_POINT, MAX_PAGE_EDGE_PIXELS / float(max(page.get_size())))

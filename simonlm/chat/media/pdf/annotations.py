@@ -47,7 +47,8 @@ def read_annotations(page: Any, text: Text) -> Annotations:
                 found.has_drawing |= value is None
                 found.spans += _placed(value or "", annotation, text)
             elif kind == raw.FPDF_ANNOT_FREETEXT:
-                found.has_drawing |= not contents and _has_appearance(annotation)
+                has_appearance = bool(raw.FPDFAnnot_HasKey(annotation, b"AP"))
+                found.has_drawing |= not contents and has_appearance
                 found.spans += _placed(contents, annotation, text)
             else:
                 found.has_drawing |= kind in DRAWINGS
@@ -108,10 +109,6 @@ def _placed(value: str, annotation: Any, text: Text) -> list[Span]:
     label = min(level, key=distance, default=None)
     right = min(right, left + len(value) * FONT_SIZE / 2)
     return [Span(value, left, right, label.baseline if label else baseline, FONT_SIZE, -1)]
-
-
-def _has_appearance(annotation: Any) -> bool:
-    return bool(raw.FPDFAnnot_HasKey(annotation, b"AP"))
 
 
 def _entry(annotation: Any, key: bytes) -> str:
