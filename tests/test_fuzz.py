@@ -89,6 +89,7 @@ def chat(archive):
     return chat_for((archive / "models/templates/Qwen-Qwen3-0.6B.jinja").read_text(), BYTES)
 
 
+@pytest.mark.heavy
 @given(
     history=st.lists(MESSAGE | BLOCK, min_size=1, max_size=5),
     kind=st.sampled_from([ChatBody, MessagesBody, ResponsesBody]),

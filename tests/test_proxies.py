@@ -111,6 +111,7 @@ def test_a_socks_url_for_something_else_is_a_proxy_error(get, site, monkeypatch)
             get(behind_the_proxy(site))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("get", ["async"], indirect=True)
 @pytest.mark.parametrize("scheme", ["socks5", "http"])
 def test_a_handshake_has_a_deadline_that_a_slow_answer_does_not(get, site, monkeypatch, scheme):

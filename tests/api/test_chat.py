@@ -60,6 +60,7 @@ def test_top_k_top_p_and_min_p_can_each_make_sampling_greedy(server, sampler):
     assert server.text(FRANCE, temperature=2, **sampler) == server.text(FRANCE)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
 def test_each_penalty_changes_a_repetitive_answer(server, name):
     asked = {"prompt": "Describe a cat and a dog.", "max_tokens": 40}
@@ -89,6 +90,7 @@ def test_a_final_assistant_message_is_continued(server):
     assert server.text(messages=begun).startswith(" 4, 5")
 
 
+@pytest.mark.heavy
 def test_more_clients_than_sequences_each_get_their_own_answer(server):
     def echo(number):
         said = f"{number} {number} {number}"
@@ -190,6 +192,7 @@ def test_a_wrong_path_says_where_chat_is(server):
     assert response.status_code == 404 and PATH in response.json()["error"]["message"]
 
 
+@pytest.mark.heavy
 def test_progress_is_reported_during_a_long_prefill_only_when_asked_for(server):
     prompt = "The sea is wide. " * 300
     chunks = server.chunks(prompt, return_progress=True, cache_salt="progress", max_tokens=1)

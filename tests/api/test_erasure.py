@@ -15,6 +15,8 @@ from tests.support.media import image_part, text_part
 from tests.support.server import ENDLESS, SIMONLM, Server, first_text, user, wait_until
 from tests.support.server import chunks_of as chunks
 
+pytestmark = pytest.mark.heavy
+
 SHORT = {"model": "default", "max_tokens": 1, "stream": False}
 BODIES = {
     "/v1/chat/completions": lambda text: {"messages": user(text)},
@@ -155,7 +157,6 @@ def test_another_server_on_the_folder_expires_and_erases_with_no_model_loaded(
     assert [each in own.on_disk for each in (stored, tagged, kept)] == [False, False, True]
 
 
-@pytest.mark.heavy
 def test_rm_erases_one_models_text_from_a_running_server(serve, smollm2, tmp_path):
     paths = {"a": smollm2, "b": smollm2, "c": shutil.copy(smollm2, tmp_path)}
     with registry.editing() as records:
@@ -170,7 +171,6 @@ def test_rm_erases_one_models_text_from_a_running_server(serve, smollm2, tmp_pat
     assert [password in server.on_disk for password in passwords] == [False, True, False]
 
 
-@pytest.mark.heavy
 def test_an_upstream_keeps_off_its_disk_what_is_unstored_or_may_be_deleted(own, serve, catalogue):
     catalogue(f'[models.far]\nurl = "{own.url}"\nmodel = "default"')
     front, passwords = serve("far").ready(), [new_password() for _ in range(5)]
@@ -183,7 +183,6 @@ def test_an_upstream_keeps_off_its_disk_what_is_unstored_or_may_be_deleted(own, 
     assert [password for password in passwords if password in own.on_disk] == passwords[4:]
 
 
-@pytest.mark.heavy
 def test_an_images_embeddings_follow_its_request(serve, smolvlm, tmp_path):
     def encoded(word, **fields):
         reply = server.chat([image_part(word, detail="low"), text_part()], max_tokens=1, **fields)

@@ -41,6 +41,7 @@ def strings_and_containers(value):
     return isinstance(value, str)
 
 
+@pytest.mark.heavy
 @given(value=JSON)
 def test_a_text_is_counted_as_it_would_parse_wherever_it_is_sliced(value):
     count = strings_and_containers(value)
@@ -200,6 +201,7 @@ def reply_on(connection):
         return response.status, response.read().decode()
 
 
+@pytest.mark.heavy
 def test_idle_connections_lock_no_one_out_and_the_limit_is_logged(strict):
     with ExitStack() as sockets:
         for _ in range(260):
@@ -233,6 +235,7 @@ def test_stalled_uploads_are_evicted_for_an_active_one(strict):
         assert sorted(reply_on(connection)[0] for connection in stalled) == [408, 408, 408, 429]
 
 
+@pytest.mark.heavy
 def test_when_every_connection_is_busy_a_request_is_refused_and_a_probe_is_not(serve, smollm2):
     server = serve(smollm2, "--max-connections=1").ready()
     with server.stream(max_tokens=8000, ignore_eos=True):

@@ -17,6 +17,7 @@ def post(server, path, **body):
     return response.json()
 
 
+@pytest.mark.heavy
 def test_the_context_length_is_known_before_a_load(apps_server):
     apps_server.http.post("/models/unload", json={"model": "minilm"})
     listed = {model["id"]: model for model in apps_server.http.get("/v1/models").json()["data"]}
@@ -101,6 +102,7 @@ def exact_server(exact, tmp_path_factory):
         yield running
 
 
+@pytest.mark.heavy
 def test_echoed_logprobs_equal_those_of_the_same_tokens_when_generated(exact_server):
     def complete(**fields):
         return post(exact_server, "/v1/completions", logprobs=1, **fields)["choices"][0]

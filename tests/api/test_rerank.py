@@ -23,6 +23,7 @@ def rerank(server, path="/v1/rerank", **fields):
     return server.http.post(path, json={"query": QUERY, **fields})
 
 
+@pytest.mark.heavy
 def test_scores_match_an_independent_forward_pass(apps_server):
     oracle = Bert(models.safetensors(models.MS_MARCO))
     expected = np.array([oracle.logit(QUERY, document) for document in DOCUMENTS])
@@ -102,6 +103,7 @@ def test_embeddings_are_shortened_and_cut_when_asked(apps_server):
     assert cut["data"] == embed("word " * 510)["data"] and "input[0]" in cut["warnings"][0]
 
 
+@pytest.mark.heavy
 def test_a_first_request_waits_for_a_small_download_but_not_a_large_one(
     serve_from_hub, hub, catalogue
 ):

@@ -141,6 +141,7 @@ def test_the_search_tool_is_only_a_warning_on_a_server_that_does_not_search():
     assert not request.web_search and "web_search" in request.warnings[0]
 
 
+@pytest.mark.heavy
 def test_a_search_is_reported_in_each_dialects_own_items():
     def stream(writer, kind):
         first = writer.first_chunk(REPLY_EVENTS[0])

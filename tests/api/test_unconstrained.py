@@ -11,6 +11,8 @@ from scripts import models
 from tests.support.conversation import tool
 from tests.support.server import Server, user
 
+pytestmark = pytest.mark.heavy
+
 GREEDY = {"temperature": 0, "max_tokens": 120}
 DENSITY = {
     "messages": user("Convert a density of 5e-3 g/cm³ to kg/m³."),

@@ -37,6 +37,7 @@ def render(template, messages, **fields):
     return prompt_text(prepare(chat_for(template, BYTES, 2**15), messages, **fields), BYTES)
 
 
+@pytest.mark.heavy
 def test_every_chat_template_in_the_archive_shows_every_message(archive):
     templates = sorted((archive / "models" / "templates").glob("*.jinja"))
     assert len(templates) > 70

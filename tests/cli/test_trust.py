@@ -347,6 +347,7 @@ def start_server(upstream, search_engine, tmp_path, monkeypatch):
         server.stop()
 
 
+@pytest.mark.heavy
 def test_chat_searches_only_for_the_question_and_through_the_server(
     start_server, upstream, search_engine, user_models
 ):

@@ -12,6 +12,8 @@ from tests.support.conversation import called
 from tests.support.media import HEIC, READ, file_part, image_part, pdf, pdf_part, text_part
 from tests.support.server import SIMONLM, user
 
+pytestmark = pytest.mark.heavy
+
 # Encoding takes seconds, so the tests share two pictures.
 ORANGE, CASTLE = saved(drawn("ORANGE")), saved(drawn("CASTLE"))
 SHORT = {"temperature": 0, "max_tokens": 16}

@@ -309,6 +309,7 @@ def test_an_escape_cannot_spell_a_banned_word():
     assert outcome.text.startswith('["ca') and "cat" not in outcome.text
 
 
+@pytest.mark.heavy
 def test_random_logits_that_favour_odd_spellings_give_valid_answers():
     schema = SCHEMA | {"required": ["unit", "größe", "rate", "count"]}
     finished = 0

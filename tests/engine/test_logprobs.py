@@ -19,6 +19,7 @@ def one_at_a_time(model, prompt):
     return expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend_sampling", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35", "mamba2"])
 def test_scores_do_not_depend_on_the_cache_the_chunks_or_preemption(

@@ -122,6 +122,7 @@ def test_replies_are_drafted_in_one_batch_and_through_preemption():
     assert race.draft.evaluated > 2 * race.draft.steps and race.target.evaluated > 4 * 320
 
 
+@pytest.mark.heavy
 def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exact, smollm2, load):
     target, draft = load(exact), load(smollm2, n_ctx=2048, kv_tokens=2048)
     drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, target.vocabulary))

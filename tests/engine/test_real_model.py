@@ -41,6 +41,7 @@ def test_greedy_output_is_that_of_create_completion(smollm2, load, topic):
     assert b"".join(map(model.vocabulary.piece, tokens)).decode() == expected["choices"][0]["text"]
 
 
+@pytest.mark.heavy
 def test_eight_jobs_at_once_do_not_mix(exact, load):
     model = load(exact)
     engine, prompts = engine_of(model), [ask(model, f"Tell me about {t}.") for t in TOPICS]
@@ -70,6 +71,7 @@ def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
     assert np.abs(warm - cold).max() < 0.15 < 1 < np.abs(other - cold).max()
 
 
+@pytest.mark.heavy
 def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):
     monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
     model = load(exact)

@@ -122,6 +122,7 @@ def test_a_changed_or_missing_archive_is_refused_and_leaves_nothing(release, tmp
     assert not list((tmp_path / "libraries").iterdir())
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="needs .so files")
 def test_each_failure_is_explained_and_the_next_candidate_is_tried(release, tmp_path, capsys):
     working = prebuilt.download("cpu")

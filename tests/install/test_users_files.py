@@ -22,6 +22,7 @@ def test_a_dangling_link_is_replaced_only_if_it_is_ours(tmp_path, monkeypatch, t
     assert str(program.readlink()) == (str(installer.SIMONLM) if is_ours else target)
 
 
+@pytest.mark.heavy
 def test_a_venv_without_pip_is_cleared_only_if_it_is_ours(tmp_path, monkeypatch):
     monkeypatch.setattr(installer, "VENV", venv := tmp_path / ".venv")
     (package := venv / "lib/python3.11/site-packages/torch-2.0.dist-info").mkdir(parents=True)

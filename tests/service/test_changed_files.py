@@ -12,6 +12,8 @@ from tests.engine.llama.test_adapters import SIZE, write_adapter
 from tests.support.media import image_part, text_part
 from tests.support.server import ENDLESS, Server, chunks_of, first_text, user
 
+pytestmark = pytest.mark.heavy
+
 MODELS = """
 [models.chat]
 path = "chat.gguf"

@@ -21,6 +21,8 @@ from tests.support.server import (
     wait_until,
 )
 
+pytestmark = pytest.mark.heavy
+
 MINE = "[models.mine]\npath = GGUF\n"
 
 
@@ -149,7 +151,6 @@ def test_correcting_an_entry_abandons_its_download_for_the_new_one(
     assert server.ready().text() and len(server.children()) == 1
 
 
-@pytest.mark.heavy
 def test_cancelling_the_first_download_leaves_the_server_running(serve_from_hub, hub):
     hub.repositories["own/m"] = {"m.gguf": b"GGUF"}
     hub.open.clear()

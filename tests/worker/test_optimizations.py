@@ -9,6 +9,8 @@ import pytest
 from tests.support.conversation import json_format
 from tests.support.server import SIMONLM, Server, user, wait_until
 
+pytestmark = pytest.mark.heavy
+
 RULES = " ".join(f"Rule {n}: the keeper counts the ships." for n in range(25))
 CODE = "def total(items):\n    result = 0\n    for item in items:\n        result += item\n"
 PERSON = {
@@ -101,7 +103,6 @@ def test_the_last_chunk_of_a_stream_has_the_timings(pair):
     assert last["timings"]["total_ms"] > 0 and not any("timings" in chunk for chunk in earlier)
 
 
-@pytest.mark.heavy
 def test_every_warm_prompt_is_prefilled_however_many_there_are(serve, smollm2, tmp_path):
     prompts = [f"{number}: {RULES[:500]}" for number in range(10)]
     entry = f'[models.m]\npath = "{smollm2}"\nwarm = {json.dumps(prompts)}'
@@ -110,7 +111,6 @@ def test_every_warm_prompt_is_prefilled_however_many_there_are(serve, smollm2, t
     wait_until(lambda: len(list(tmp_path.glob("cache/prefixes/*.kv"))) == len(prompts))
 
 
-@pytest.mark.heavy
 def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, tmp_path):
     (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{smollm2}"\nwarm = "{RULES}"')
     first = serve("m").ready()

@@ -113,6 +113,7 @@ def is_for_chat(name):
         return False
 
 
+@pytest.mark.heavy
 def test_every_template_shows_all_of_a_pydantic_tool():
     names = [path.stem for path in (upstream.source() / "models/templates").glob("*.jinja")]
     names = list(filter(is_for_chat, names))

@@ -32,6 +32,7 @@ def order(messages):
     return " ".join(re.findall(r"Text\d|no result", render(messages)))
 
 
+@pytest.mark.heavy
 def test_every_chat_template_shows_the_tools_and_each_call_and_result(archive):
     paths = (archive / "models" / "templates").glob("*.jinja")
     for path in [p for p in paths if not re.search("-tts|translate", p.name)]:

@@ -77,6 +77,7 @@ def assert_matches(vocabulary, folder):
             assert whole == theirs.ids, text[:80]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "entry"),
     [
@@ -125,6 +126,7 @@ def test_a_cased_or_accented_bert_keeps_its_normaliser(tmp_path, switches, recor
     assert_matches(Embedder(path, EngineOptions()).vocabulary, folder)
 
 
+@pytest.mark.heavy
 def test_a_reranker_without_its_pooler_is_refused_with_the_fix(tmp_path):
     path = rewritten(models.gguf(models.MS_MARCO), tmp_path / "r.gguf", r"^cls\.(weight|bias)")
     assert "cls.output.weight" in [tensor.name for tensor in gguf.GGUFReader(path).tensors]

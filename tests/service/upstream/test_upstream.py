@@ -137,6 +137,7 @@ def test_only_output_resets_the_silence_timeout(far, pieces, seconds):
         chat(settings={"upstream_silence_seconds": 0.2})
 
 
+@pytest.mark.heavy
 def test_a_slow_client_does_not_count_against_the_silence_timeout(far):
     async def read_slowly(service):
         async for last in service.chat(ChatRequest(HELLO)):  # noqa: B007
