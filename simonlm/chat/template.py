@@ -17,7 +17,7 @@ from jinja2.utils import Namespace
 
 from simonlm.chat.sandbox import SandboxLimitExceeded, restart_time_limit
 from simonlm.errors import BadRequest, ModelError
-from simonlm.request import Role, ToolCall
+from simonlm.request import Json, Role, ToolCall
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
@@ -72,15 +72,14 @@ class Template:
         if message.role == "tool":
             fields["tool_call_id"] = message.call_id
         if message.calls:
-            fields["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in message.calls
-            ]
+            fields["tool_calls"] = [openai_call(call, call.arguments) for call in message.calls]
         return fields
+
+
+def openai_call(call: ToolCall, arguments: Json | str) -> Json:
+    """A call in OpenAI's form. Templates take the arguments as an object, and servers as text."""
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 @contextmanager

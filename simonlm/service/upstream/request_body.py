@@ -9,6 +9,7 @@ from itertools import groupby
 from pydantic_core import PydanticSerializationError, to_json
 
 from simonlm.attachments import attachments_among, substituted
+from simonlm.chat.template import openai_call
 from simonlm.chat.tools.past_calls import pair_results
 from simonlm.errors import BadRequest
 from simonlm.request import (
@@ -212,14 +213,7 @@ def _message(message: Message) -> Json:
     if message.role == "tool":
         wire["tool_call_id"] = message.call_id
     if message.calls:
-        wire["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": encode(call.arguments).decode()},
-            }
-            for call in message.calls
-        ]
+        wire["tool_calls"] = [openai_call(c, encode(c.arguments).decode()) for c in message.calls]
     return wire
 
 
