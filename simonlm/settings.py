@@ -8,9 +8,8 @@ import io
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -196,7 +195,7 @@ class Settings(
 ):
     """`Settings(...)` takes its arguments alone. `load` also reads the environment and `.env`."""
 
-    _folder: FolderFiles | None = PrivateAttr(None)
+    _folder: FolderFiles = PrivateAttr(FolderFiles(models_file=True))
     _dotenvs: DotenvFiles = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -227,13 +226,14 @@ class Settings(
 
     @property
     def reads_folder_models(self) -> bool:
-        return self._folder is None or self._folder.models_file
+        return self._folder.models_file
 
     def variable(self, name: str) -> str:
         """Read a variable that is not a setting, such as an upstream's key."""
-        if self._folder is None:
-            return variable(name)
-        return _first_value(name, self._dotenvs.values())
+        for variables in (os.environ, *self._dotenvs.values()):
+            if value := variables.get(name, "").strip():
+                return value
+        return ""
 
     def warn_of_unused(self) -> None:
         """Warn about misspelt variables, and about settings that another setting overrides."""
@@ -281,16 +281,6 @@ def _environment() -> dict[str, str]:
         return dict(os.environ)
     platforms = re.compile(rf"({'|'.join(map(re.escape, links))})_(PORT|SERVICE|NAME|ENV)(_.+)?")
     return {key: value for key, value in os.environ.items() if not platforms.fullmatch(key)}
-
-
-def variable(name: str) -> str:
-    """Read a variable that is not a setting from the environment, or else from `.env`."""
-    return _first_value(name, map(_read_dotenv, (DOTENV, user_dotenv())))
-
-
-def _first_value(name: str, dotenvs: Iterable[Mapping[str, str]]) -> str:
-    values = (variables.get(name, "").strip() for variables in chain([os.environ], dotenvs))
-    return next(filter(None, values), "")
 
 
 def user_dotenv() -> Path:
