@@ -1,5 +1,6 @@
 """Finding the GGUFs that Ollama, LM Studio and llama.cpp have downloaded, under their own names."""
 
+import glob
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from simonlm.catalogue.entries import ModelEntry
+from simonlm.catalogue.entries import ModelEntry, SamplingKeys
 from simonlm.catalogue.fetch import cached_ggufs
 from simonlm.catalogue.gguf_selection import is_model, quant_of, stem
 from simonlm.catalogue.hub_names import name_of_file
@@ -22,12 +23,7 @@ OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 OLLAMA_LAYER = "application/vnd.ollama.image."
 MAX_MANIFEST_BYTES = 2**20
 OLLAMA_PARAMETERS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
+    **{key: key for key in SamplingKeys.model_fields},
     "repeat_penalty": "repetition_penalty",
     "num_ctx": "n_ctx",
     "num_predict": "max_tokens",
@@ -67,11 +63,11 @@ def other_user(path: Path, name: str) -> str | None:
         return None
     # Ollama's models share blobs. Its newer versions keep their names in `manifests-v2`.
     for folder in ("manifests", "manifests-v2"):
-        for manifest in sorted((path.parent.parent / folder).glob("*/*/*/[!.]*")):
-            model = _ollama_name(manifest.parts[-4:-1])
-            is_own = f"{model}:{manifest.name}" in (name, f"{name}:latest")
+        for model, manifest in _manifests(path.parent.parent / folder):
+            other_name = f"{model}:{manifest.name}"
+            is_own = other_name in (name, f"{name}:latest")
             if not is_own and path in _blobs_of(manifest, path.parent):
-                return f"{OLLAMA}'s {model}:{manifest.name}"
+                return f"{OLLAMA}'s {other_name}"
     return None
 
 
@@ -85,25 +81,21 @@ def _blobs_of(manifest: Path, blobs: Path, depth: int = 2) -> set[Path]:
     return set()
 
 
-def _ollama_name(parts: tuple[str, ...]) -> str:
-    return re.sub(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", "", "/".join(parts))
+def _manifests(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Each of Ollama's manifests, which is at HOST/NAMESPACE/MODEL/TAG, and its model's name."""
+    # Unlike `Path.glob`, this skips hidden files and a folder that only `ollama` may read.
+    for path in sorted(map(Path, glob.glob("*/*/*/*", root_dir=folder))):  # noqa: PTH207
+        model = re.sub(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", "", str(path.parent))
+        yield model, folder / path
 
 
 def _ollama(folder: Path) -> Iterator[Found]:
-    # Unlike `Path.glob`, `os.walk` skips a folder that belongs to the `ollama` user alone.
-    manifests = folder / "manifests"
-    for parent, _, files in sorted(os.walk(manifests)):
-        parts = Path(parent).relative_to(manifests).parts
-        if len(parts) != 3:  # HOST/NAMESPACE/MODEL
-            continue
-        model = _ollama_name(parts)
-        for tag in sorted(name for name in files if not name.startswith(".")):
-            aliases = (model,) if tag == "latest" else ()
-            try:
-                entry = _ollama_entry(Path(parent, tag), folder / "blobs", aliases)
-                yield Found(f"{model}:{tag}", OLLAMA, entry)
-            except ConfigError as error:
-                yield Found(f"{model}:{tag}", OLLAMA, None, str(error))
+    for model, manifest in _manifests(folder / "manifests"):
+        name, aliases = f"{model}:{manifest.name}", (model,) if manifest.name == "latest" else ()
+        try:
+            yield Found(name, OLLAMA, _ollama_entry(manifest, folder / "blobs", aliases))
+        except ConfigError as error:
+            yield Found(name, OLLAMA, None, str(error))
 
 
 def _ollama_entry(manifest: Path, blobs: Path, aliases: tuple[str, ...]) -> ModelEntry:
