@@ -1,7 +1,7 @@
 """The catalogue: the models, routes, routers and tasks of `models.toml` files and the registry."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,10 +67,7 @@ class Catalogue:
         for name, task in catalogue.tasks.items():
             if task.model and not catalogue._find(task.model):
                 known = [*catalogue.models, *catalogue.routes]
-                raise ConfigError(
-                    f"task `{name}` in models.toml names no model `{task.model}`; "
-                    f"did you mean `{nearest(task.model, known)}`?"
-                )
+                raise _no_model(f"task `{name}`", task.model, known)
         return catalogue
 
     @classmethod
@@ -213,10 +210,7 @@ class Catalogue:
                 f"route `{route}` in models.toml names `{name}`, a route or a router; "
                 "list models, or one router alone"
             )
-        raise ConfigError(
-            f"route `{route}` in models.toml names no model `{name}`; "
-            f"did you mean `{nearest(name, self.models)}`?"
-        )
+        raise _no_model(f"route `{route}`", name, self.models)
 
     def _take_routes_to_routers(self) -> dict[str, str]:
         """Each router's own name, and each route that names only a router, with that router."""
@@ -277,10 +271,7 @@ class Catalogue:
             if not found and name in self.records:  # It was pulled in a folder that had the draft.
                 found = ("",)
             if not found:
-                raise ConfigError(
-                    f"the `draft` of `{name}` in models.toml names no model `{entry.draft}`; "
-                    f"did you mean `{nearest(entry.draft, self.models)}`?"
-                )
+                raise _no_model(f"the `draft` of `{name}`", entry.draft, self.models)
             self.models[name] = entry.model_copy(update={"draft": found[0]})
 
     def _add_chosen_model(self, settings: Settings) -> None:
@@ -338,6 +329,11 @@ class Catalogue:
             f"{model!r} is not a model's name, a path or an owner/repo; "
             f"did you mean {nearest(model, self.models)}?"
         )
+
+
+def _no_model(where: str, name: str, known: Iterable[str]) -> ConfigError:
+    advice = f"did you mean `{nearest(name, known)}`?"
+    return ConfigError(f"{where} in models.toml names no model `{name}`; {advice}")
 
 
 def _key_for(name: str, names: Mapping[str, object]) -> str:
