@@ -16,10 +16,10 @@ PARALLEL_LISTINGS = 8
 
 @dataclass(frozen=True)
 class SearchResult:
-    repo: str
+    name: str
     downloads: int
     quant: str | None = None
-    size: int | None = None
+    bytes: int | None = None
     """None if the repository's files can't be listed, or if none of them is a model."""
 
 

@@ -12,13 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from xml.parsers.expat import ExpatError
 
-import typer
 from platformdirs import user_config_path, user_log_path
 
 from simonlm.api.access_control import check_exposure
 from simonlm.catalogue.catalogue import Catalogue
 from simonlm.cli.server_client import base_url, is_running
-from simonlm.cli.terminal import require_yes
+from simonlm.cli.terminal import require_yes, say
 from simonlm.errors import ConfigError
 from simonlm.settings import BARE, PREFIX, FolderFiles, Settings, user_dotenv
 
@@ -167,10 +166,10 @@ def install(assume_yes: bool = False) -> None:
         if not was_installed:
             manager.file.unlink()
         raise
-    typer.echo(f"SimonLM is starting at {base_url(settings)}, and will start when you log in.")
-    typer.echo(f"Its settings go in {user_dotenv()}, and `{manager.log_hint}` shows its log.")
+    say(f"SimonLM is starting at {base_url(settings)}, and will start when you log in.")
+    say(f"Its settings go in {user_dotenv()}, and `{manager.log_hint}` shows its log.")
     if ignored:
-        typer.echo(f"note: it doesn't get this shell's {', '.join(ignored)}", err=True)
+        say(f"note: it doesn't get this shell's {', '.join(ignored)}", err=True)
 
 
 def restart(if_running: bool) -> None:
@@ -180,36 +179,36 @@ def restart(if_running: bool) -> None:
     if not manager.file.exists():
         raise ConfigError("the service is not installed; run `simonlm service install`")
     manager.start()
-    typer.echo("The service is starting again.")
+    say("The service is starting again.")
 
 
 def status() -> int:
     """Print the service's state. The exit status is 0 only if its server answers."""
     manager = _manager()
     if not manager.file.exists():
-        typer.echo("The service is not installed; `simonlm service install` does that.")
+        say("The service is not installed; `simonlm service install` does that.")
         return 1
     _drop_shell_settings()
     settings = _service_settings()
     if not manager.is_active():
-        typer.echo(f"The service is installed but not running; `{manager.log_hint}` says why.")
+        say(f"The service is installed but not running; `{manager.log_hint}` says why.")
         return 1
     if not is_running(settings):
-        typer.echo(f"The service runs, but doesn't yet answer at {base_url(settings)}.")
+        say(f"The service runs, but doesn't yet answer at {base_url(settings)}.")
         return 1
-    typer.echo(f"The service answers at {base_url(settings)}. Its log: {manager.log_hint}")
+    say(f"The service answers at {base_url(settings)}. Its log: {manager.log_hint}")
     return 0
 
 
 def uninstall(assume_yes: bool = False) -> None:
     manager = _manager()
     if not manager.file.exists():
-        typer.echo("The service is not installed.")
+        say("The service is not installed.")
         return
     _check_unedited(manager, "delete", assume_yes)
     manager.stop()
     manager.file.unlink()
-    typer.echo("The service is stopped and removed. Your models and settings stay.")
+    say("The service is stopped and removed. Your models and settings stay.")
 
 
 def _check_unedited(manager: Manager, action: str, assume_yes: bool) -> None:

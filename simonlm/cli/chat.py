@@ -1,6 +1,7 @@
 """`simonlm chat`: chat through the running server if there is one, or else load a model here."""
 
 import asyncio
+import base64
 import re
 import sys
 import time
@@ -8,12 +9,13 @@ from collections.abc import Callable
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import httpx2
 from rich.console import Console
 
-from simonlm.attachments import joined
+from simonlm.attachments import attach, joined
 from simonlm.capabilities import Capability
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
@@ -23,7 +25,7 @@ from simonlm.cli.terminal import printable
 from simonlm.decoding import decode, detect, guess_warning
 from simonlm.errors import BadRequest, SearchFailed, SimonError, Unavailable
 from simonlm.events import Done, Events, Finished, Reasoning, Source, Text, ToolFinished
-from simonlm.request import ChatRequest, Content, Document, Message, Retention, Typed
+from simonlm.request import ChatRequest, Content, Document, Message, Part, Retention, Typed
 from simonlm.service.routing import Route
 from simonlm.service.search import TIMEOUT_SECONDS, Results, WebSearch, to_sources
 from simonlm.service.service import Service, reply_log
@@ -31,6 +33,7 @@ from simonlm.service.stages import through
 from simonlm.service.upstream import http_client
 from simonlm.service.upstream.upstream import Upstream
 from simonlm.settings import Settings
+from simonlm.userfiles import expand_home
 
 HINT = "/help lists the commands, and /bye leaves."
 HELP = """\
@@ -161,11 +164,12 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     return resolved if resolved.lower() in names - forwarded_names(served) else None
 
 
-def run(settings: Settings, words: list[str], base_request: ChatRequest, files: Content) -> int:
+def run(settings: Settings, words: list[str], base_request: ChatRequest, paths: list[Path]) -> int:
     """Returns the exit status. `base_request` holds the system prompt and the command's flags.
 
-    `files` begins the first question.
+    The files at `paths` begin the first question.
     """
+    files = tuple(_attach(path, settings.max_body_bytes) for path in paths)
     piped = "" if sys.stdin.isatty() else _piped_text()
     typed = " ".join(words).encode(errors="replace").decode()
     question: Content = tuple(part for part in (Document(piped), Typed(typed)) if part.text.strip())
@@ -187,6 +191,19 @@ def run(settings: Settings, words: list[str], base_request: ChatRequest, files: 
             request = replace(request, web_search=False, warnings=(warning,))
         _, interrupted = client.reply(request)
         return 130 if interrupted else 0
+
+
+def _attach(path: Path, max_bytes: int) -> Part:
+    try:
+        with expand_home(path).open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise BadRequest(f"can't read {path}: {error.strerror}; check the path") from None
+    if not data:
+        raise BadRequest(f"{path} is empty; name another file")
+    if len(data) > max_bytes:
+        raise BadRequest(f"{path} is over {max_bytes:,} bytes; send less or raise max_body_bytes")
+    return attach(base64.b64encode(data).decode(), name=path.name)
 
 
 def _piped_text() -> str:

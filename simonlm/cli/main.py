@@ -79,13 +79,12 @@ def chat(
 ) -> None:
     """Ask a question, with any piped text before it, or hold a conversation."""
     from simonlm.cli.chat import run
-    from simonlm.cli.chat_files import attached_files
 
     settings = _quiet(settings)
     messages = (Message("system", system),) if system else ()
     base_request = ChatRequest(messages, think=think, web_search=search, streamed=True)
-    attached = attached_files([*(images or []), *(files or [])], settings.max_body_bytes)
-    raise typer.Exit(run(settings, question or [], base_request, attached))
+    paths = [*(images or []), *(files or [])]
+    raise typer.Exit(run(settings, question or [], base_request, paths))
 
 
 @app.command()
@@ -291,9 +290,7 @@ def cache(
     """Show the prefix cache on disk, or clear it there and in running servers."""
     from simonlm.cli import prefix_cache
 
-    if clear:
-        prefix_cache.clear(settings.cache_dir)
-    prefix_cache.show(settings, as_json)
+    prefix_cache.run(settings, clear, as_json)
 
 
 def _startup_banner(settings: Settings, port: int, model: str) -> str:

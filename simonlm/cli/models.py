@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from simonlm.capabilities import Capability
 from simonlm.catalogue import fetch, hub_search, mmproj
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
@@ -17,7 +15,7 @@ from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
-from simonlm.cli.terminal import print_table, printable, require_yes
+from simonlm.cli.terminal import print_table, require_yes, say
 from simonlm.engine import machine
 from simonlm.engine.memory_plan import INITIAL_CELLS, RESERVE_BYTES
 from simonlm.errors import ModelError, SimonError
@@ -75,35 +73,24 @@ def show(settings: Settings, as_json: bool) -> None:
     elif path := fetch.on_disk(entry, settings):
         facts |= _facts_on_disk(path, entry, settings)
     if as_json:
-        typer.echo(json.dumps(facts))
+        say(json.dumps(facts))
         return
     for key, value in facts.items():
         if value:
             label = key.removesuffix("_bytes").replace("_", " ")
-            typer.echo(printable(f"{label:<24}{_format_fact(key, value)}"))
+            say(f"{label:<24}{_format_fact(key, value)}")
     if facts["state"] == "not_downloaded" and entry.repo:
-        typer.echo(
-            printable(f"\nAfter `simonlm pull {name}`, this shows its abilities and memory.")
-        )
+        say(f"\nAfter `simonlm pull {name}`, this shows its abilities and memory.")
 
 
 def search(settings: Settings, words: str, limit: int, as_json: bool) -> None:
     results = hub_search.search(words, limit, settings.hf_token)
     if not (results or as_json):
-        typer.echo("No GGUF repository has that in its name; try fewer words.")
+        say("No GGUF repository has that in its name; try fewer words.")
         return
     ram = machine.ram_for_models(settings.max_memory_bytes)
     vram = sum(gpu.total_bytes for gpu in dedicated_gpus(ModelEntry(), settings))
-    rows = [
-        {
-            "name": result.repo,
-            "quant": result.quant,
-            "bytes": result.size,
-            "fits": None if result.size is None else _fit(result.size, ram, vram),
-            "downloads": result.downloads,
-        }
-        for result in results
-    ]
+    rows = [{**vars(result), "fits": _fit(result.bytes, ram, vram)} for result in results]
     print_table(rows, ["name", "quant", "bytes", "fits", "downloads"], as_json)
 
 
@@ -154,7 +141,9 @@ def _format_fact(key: str, value: Any) -> str:
     return ", ".join(value) if isinstance(value, list) else str(value)
 
 
-def _fit(weight_bytes: int, ram: int, vram: int) -> str:
+def _fit(weight_bytes: int | None, ram: int, vram: int) -> str | None:
+    if weight_bytes is None:
+        return None
     needed = weight_bytes * (1 + KV_SHARE) + RESERVE_BYTES
     if needed <= vram:
         return "on the GPU"

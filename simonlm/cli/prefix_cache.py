@@ -2,16 +2,16 @@
 
 import json
 from collections import Counter, defaultdict
-from pathlib import Path
 
-import typer
-
+from simonlm.cli.terminal import say
 from simonlm.engine.erasure_log import EVERYTHING
 from simonlm.engine.prefix_folder import erase, files_in, folder_in, read_header, remove_expired
 from simonlm.settings import Settings
 
 
-def show(settings: Settings, as_json: bool) -> None:
+def run(settings: Settings, clear: bool, as_json: bool) -> None:
+    if clear:
+        erase(settings.cache_dir, {EVERYTHING})
     remove_expired(settings.cache_dir)
     folder = folder_in(settings.cache_dir)
     models: dict[str, Counter[str]] = defaultdict(Counter)
@@ -22,17 +22,11 @@ def show(settings: Settings, as_json: bool) -> None:
     used, limit = sum(row["bytes"] for row in models.values()), settings.disk_cache_bytes
     if as_json:
         summary = {"folder": str(folder), "bytes": used, "limit": limit, "models": models}
-        typer.echo(json.dumps(summary))
+        say(json.dumps(summary))
         return
-    typer.echo(f"{folder}: {used / 1e6:,.0f} of {limit / 1e6:,.0f} MB")
+    say(f"{folder}: {used / 1e6:,.0f} of {limit / 1e6:,.0f} MB")
     for name, row in sorted(models.items()):
         counts = f"{row['prefixes']} saved, {row['tokens']:,} tokens, {row['bytes'] / 1e6:,.0f} MB"
-        typer.echo(f"  {name}: {counts}")
+        say(f"  {name}: {counts}")
     if models:
-        typer.echo(
-            "They hold the text of prompts and replies. `simonlm cache --clear` removes them."
-        )
-
-
-def clear(cache_dir: Path) -> None:
-    erase(cache_dir, {EVERYTHING})
+        say("They hold the text of prompts and replies. `simonlm cache --clear` removes them.")

@@ -5,8 +5,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import typer
-
 from simonlm.capabilities import Capability
 from simonlm.catalogue import fetch, hub_names, other_tools, registry
 from simonlm.catalogue.catalogue import DEFAULT, ROUTING, Catalogue
@@ -15,7 +13,7 @@ from simonlm.catalogue.gguf_selection import stem
 from simonlm.catalogue.hub import Repository, is_our_download
 from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.registry import UNKNOWN_OWNER, Record, Records
-from simonlm.cli.terminal import confirm, print_table, printable
+from simonlm.cli.terminal import confirm, print_table, say
 from simonlm.errors import CantFetch, ConfigError, ModelError, SimonError
 from simonlm.settings import Settings
 from simonlm.userfiles import exists, is_same_file
@@ -47,7 +45,7 @@ def pull(settings: Settings, new_name: str | None) -> tuple[str, Path]:
         _check_new_name(own_name, listed)
         _save({own_name: record})
     except ConfigError as error:  # The download has worked, as in an image with a read-only home.
-        typer.echo(f"note: a server won't know this model: {printable(str(error))}", err=True)
+        say(f"note: a server won't know this model: {error}", err=True)
     keeps_name = settings.api_model_id or HUB_NAME.fullmatch(str(settings.model))
     return name if keeps_name else own_name, path
 
@@ -58,12 +56,12 @@ def offer_draft(name: str, settings: Settings) -> None:
     draft = catalogue.models[catalogue.resolve(name)[0]].draft if catalogue.knows(name) else ""
     if not draft or catalogue.models[draft].url or fetch.on_disk(catalogue.models[draft], settings):
         return
-    benefit = printable(f"{name} writes faster with the small model {draft} as its draft")
+    benefit = f"{name} writes faster with the small model {draft} as its draft"
     answer = confirm(f"{benefit}. Pull that too?")
     if answer:
         _fetch_first((draft,), catalogue, settings)
     elif answer is None:
-        typer.echo(f"note: {benefit}; `simonlm pull {printable(draft)}` gets it", err=True)
+        say(f"note: {benefit}; `simonlm pull {draft}` gets it", err=True)
 
 
 def import_all(settings: Settings, as_json: bool) -> None:
@@ -87,7 +85,7 @@ def import_all(settings: Settings, as_json: bool) -> None:
     if rows or as_json:
         print_table(rows, ["name", "from", "result", "note"], as_json)
     else:
-        typer.echo("Found nothing new of Ollama, LM Studio or llama.cpp. Is OLLAMA_MODELS set?")
+        say("Found nothing new of Ollama, LM Studio or llama.cpp. Is OLLAMA_MODELS set?")
 
 
 def load_listed(settings: Settings, records: Records | None = None) -> Catalogue:
@@ -117,7 +115,7 @@ def _fetch_first(
         except CantFetch as error:
             if name == names[-1]:
                 raise
-            typer.echo(f"{name} is unavailable: {error}", err=True)
+            say(f"{name} is unavailable: {error}", err=True)
     raise ConfigError(f"{settings.model or DEFAULT} runs on another server; name a local model")
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import typer
-
 from simonlm.catalogue import fetch, mmproj, other_tools, registry
 from simonlm.catalogue.catalogue import DEFAULT, Catalogue
 from simonlm.catalogue.entries import ModelEntry
@@ -13,7 +11,7 @@ from simonlm.catalogue.hub import Repository, is_our_download
 from simonlm.catalogue.progress import format_size
 from simonlm.catalogue.registry import UNKNOWN_OWNER
 from simonlm.cli.registered import load_listed
-from simonlm.cli.terminal import confirm, printable
+from simonlm.cli.terminal import confirm, say
 from simonlm.engine import prefix_folder
 from simonlm.engine.erasure_log import model_keys
 from simonlm.engine.llama.header import split_files
@@ -54,10 +52,10 @@ def remove(settings: Settings, assume_yes: bool) -> None:
     else:
         result = f"{'Forgot' if is_record else 'Kept'} {name}."
     kept = (f"{path} stays: {reason}." for path, reason in reasons.items() if reason)
-    typer.echo(printable(" ".join([result, *kept])))
+    say(" ".join([result, *kept]))
     source = entry.convert_from or entry.repo
     if source and any(fetch.is_conversion(path, entry, settings) for path in doomed):
-        typer.echo(f"Other tools may use its original; `hf cache rm model/{source}` removes that.")
+        say(f"Other tools may use its original; `hf cache rm model/{source}` removes that.")
 
 
 @dataclass(frozen=True)
@@ -130,7 +128,7 @@ class _Removal:
             verb = "may have been" if owner == UNKNOWN_OWNER else "was"
             doubts.append(f"{verb} downloaded by {owner}, which may use it")
         size = format_size(fetch.size_of(path))
-        question = printable(f"{path} ({size}) {' and '.join(doubts)}. Delete it?")
+        question = f"{path} ({size}) {' and '.join(doubts)}. Delete it?"
         if not doubts or self.assume_yes or confirm(question):
             return ""
         if users:

@@ -4,9 +4,7 @@ import asyncio
 import json
 import textwrap
 
-import typer
-
-from simonlm.cli.terminal import printable
+from simonlm.cli.terminal import say
 from simonlm.errors import NotReady, Unavailable
 from simonlm.service.routers.decisions import Explanation
 from simonlm.service.service import Service
@@ -18,13 +16,13 @@ EXAMPLE_CHARACTERS = 86
 def show(settings: Settings, router: str, text: str, as_json: bool) -> None:
     explanation, models = asyncio.run(_explain(settings, router, text))
     if as_json:
-        typer.echo(json.dumps({**explanation._asdict(), "models": models}))
+        say(json.dumps({**explanation._asdict(), "models": models}))
         return
     scores = ", ".join(f"{name} {score:.2f}" for name, score in explanation.scores.items())
     lines = [f"{explanation.branch}: {', '.join(models)}", f"Scores: {scores}", "Nearest examples:"]
     for branch, example in explanation.nearest:
         lines.append(f"  {branch:<8} {textwrap.shorten(example, EXAMPLE_CHARACTERS)}")
-    typer.echo(printable("\n".join(lines)))
+    say("\n".join(lines))
 
 
 async def _explain(

@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import typer
-
 from simonlm.catalogue.progress import format_size
 from simonlm.cli.server_client import base_url, served_models, unload
-from simonlm.cli.terminal import print_table, printable
+from simonlm.cli.terminal import print_table, say
 from simonlm.errors import ConfigError
 from simonlm.settings import Settings
 
@@ -36,14 +34,13 @@ def stop(settings: Settings, name: str | None) -> None:
     """Unload one model, or by default all of them."""
     active = [model["id"] for model in _active_models(settings)]
     if name is None and not active:
-        typer.echo("No model is loaded.")
+        say("No model is loaded.")
     for each in active if name is None else [name]:
         result = unload(settings, each)
-        model = printable(result["model"])
         if result["state"] == "loaded":
-            typer.echo(f"{model} will stop when its replies have ended.")
+            say(f"{result['model']} will stop when its replies have ended.")
         else:
-            typer.echo(f"{printable(each)} is stopped.")
+            say(f"{each} is stopped.")
 
 
 def _active_models(settings: Settings) -> list[dict[str, Any]]:

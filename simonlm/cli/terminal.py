@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("", text)
 
 
+def say(text: str, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)
+
+
 def print_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], as_json: bool) -> None:
     """Print `columns` of each row as a table, or the whole rows as JSON."""
     from rich.console import Console  # Every command imports this module, and few need rich.
@@ -57,7 +61,7 @@ def confirm(question: str) -> bool | None:
         with suppress(OSError):
             if os.tcgetpgrp(terminal) != os.getpgrp():
                 return None  # SIGTTIN would stop a background job that read from its terminal.
-        prompt = f"{question} [y/N] "
+        prompt = f"{printable(question)} [y/N] "
         while True:
             stream.write(prompt.encode(errors="replace"))
             if not (line := stream.readline()):
@@ -69,8 +73,7 @@ def confirm(question: str) -> bool | None:
 
 def require_yes(path: Path, problem: str, action: str, assume_yes: bool) -> None:
     """Raise unless the user agrees to lose the file. `action` is a verb, such as "replace"."""
-    question = printable(f"{path} {problem}. {action.capitalize()} it?")
-    if not (assume_yes or confirm(question)):
+    if not (assume_yes or confirm(f"{path} {problem}. {action.capitalize()} it?")):
         raise ConfigError(f"{path} {problem}; pass --yes to {action} it")
 
 

@@ -14,13 +14,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import typer
 from platformdirs import user_config_path
 
 from simonlm.catalogue.catalogue import DEFAULT, FOLDER_FILE, ROUTING, Catalogue, shipped_file
 from simonlm.catalogue.entries import ModelEntry, SamplingKeys, read_models_file
 from simonlm.cli.server_client import base_url
-from simonlm.cli.terminal import confirm
+from simonlm.cli.terminal import confirm, say
 from simonlm.errors import ConfigError
 from simonlm.settings import BARE, DOTENV, PREFIX, FolderFiles, Settings, parse_dotenv
 from simonlm.userfiles import exists, expand_home, is_same_file, read_text
@@ -141,7 +140,7 @@ class FolderTrust:
             if self._may_use(config):
                 folder = config.with_file
             else:
-                typer.echo(f"note: ./{config.paths[0]} is ignored until `simonlm trust`", err=True)
+                say(f"note: ./{config.paths[0]} is ignored until `simonlm trust`", err=True)
         settings = self._load(folder)
         settings.warn_of_unused()
         return settings
@@ -178,7 +177,7 @@ class FolderTrust:
         try:
             config.save_decision(answer)
         except ConfigError as error:
-            typer.echo(f"note: {error}", err=True)
+            say(f"note: {error}", err=True)
         return answer
 
     def _load(self, folder: FolderFiles) -> Settings:
