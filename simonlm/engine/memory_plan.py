@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from simonlm.capabilities import Capability
-from simonlm.engine.memory_layout import KV_BITS, Layer, Layout
+from simonlm.engine.memory_layout import KV_BITS, Layout
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError, ModelError
 
@@ -62,7 +62,7 @@ class ModelInfo:
     n_ctx_train: int
     kv_bytes_per_token: int
     task: Capability = Capability.CHAT
-    measured_layout: Layout | None = field(default=None, compare=False, repr=False)
+    layout: Layout = field(default=Layout(()), compare=False, repr=False)
     architecture: str = ""
     parameters: int = 0
     width: int = 0
@@ -74,15 +74,6 @@ class ModelInfo:
         if self.task is not Capability.CHAT:
             return min(self.n_ctx_train, DEFAULT_ENCODER_CONTEXT)
         return min(self.n_ctx_train, DEFAULT_CONTEXT, kv_tokens or DEFAULT_CONTEXT)
-
-    @property
-    def layout(self) -> Layout:
-        """If the tensors' sizes are unknown, assume that all layers are the same size."""
-        if self.measured_layout:
-            return self.measured_layout
-        weights = self.weight_bytes // (self.layers + 1)
-        layer = Layer(weights, kv_per_token=self.kv_bytes_per_token // max(self.layers, 1))
-        return Layout((*[layer] * self.layers, Layer(weights)))
 
     @property
     def state_bytes(self) -> int:
@@ -185,8 +176,7 @@ class _Planner:
     shares_ram: bool
 
     def __post_init__(self) -> None:
-        self._layout = self.info.layout
-        self._layers = self._layout.layers
+        self._layers = self.info.layout.layers
         self._min_parallel = self.options.parallel or PARALLEL_CANDIDATES[-1]
 
     def plan(self) -> EngineConfig:
@@ -319,7 +309,7 @@ class _Planner:
             weights += max((layer.weights for layer in self._layers[:-1]), default=0) * 2 // 3
         states = sum(layer.state for layer in layers) * slot_count(parallel, recurrent=True)
         per_token = sum(layer.kv_per_token for layer in layers)
-        per_token += self._layout.masks * MASK_BYTES_PER_CELL
+        per_token += self.info.layout.masks * MASK_BYTES_PER_CELL
         if (bits := KV_BITS[self.options.kv_type]) < 16:
             # CUDA's flash attention widens one layer's quantised cache to F16 at a time.
             per_token += int(max(layer.kv_per_token for layer in layers) * 16 / bits)
@@ -331,7 +321,7 @@ class _Planner:
             fixed = self.info.weight_bytes + self.info.state_bytes * slots
             return Footprint(RESERVE_BYTES + fixed, self.info.kv_bytes_per_token)
         layers = [layer for index, layer in enumerate(self._layers) if index not in offloaded]
-        fixed = self._layout.input_bytes
+        fixed = self.info.layout.input_bytes
         fixed += sum(layer.weights + layer.state * slots for layer in layers)
         fixed += sum(self._layers[index].experts for index in placement.cpu_experts)
         return Footprint(RESERVE_BYTES + fixed, sum(layer.kv_per_token for layer in layers))

@@ -5,13 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simonlm.engine.llama.header import read_model_info
+from simonlm.engine.memory_layout import Layer, Layout
 from simonlm.engine.memory_plan import RESERVE_BYTES, ModelInfo, plan_memory
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
 from tests.support.real_dimensions import REAL_MODELS, header_only_gguf
 
 GB = 10**9
-INFO = ModelInfo(weight_bytes=2 * GB, layers=36, n_ctx_train=65536, kv_bytes_per_token=73728)
+LAYOUT = Layout((*[Layer(2 * GB // 37, kv_per_token=2048)] * 36, Layer(2 * GB // 37)))
+INFO = ModelInfo(2 * GB, layers=36, n_ctx_train=65536, kv_bytes_per_token=73728, layout=LAYOUT)
 
 
 def test_ample_ram_gives_a_32k_context_and_a_small_kv_cache_that_may_grow_to_64k():

@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer, models, normalizers, pre_tokenizers
 
 from simonlm.engine.cancellation import raise_if_cancelled
-from simonlm.engine.llama.header import read_charsmap
+from simonlm.engine.llama.header import open_header, split_files
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
 
 WORD_START = "▁"
@@ -31,8 +31,11 @@ def encoder_vocabulary(model: Any, path: Path, metadata: Mapping[str, str]) -> L
     kind = metadata.get("tokenizer.ggml.model")
     if kind == "bert":
         return WordPieceVocabulary(model, metadata)
-    if kind == "t5" and (charsmap := read_charsmap(path)):
-        return UnigramVocabulary(model, charsmap)
+    if kind == "t5":
+        with open_header(Path(split_files(str(path))[0])) as header:
+            # These are the normalisation rules, as SentencePiece compiles them.
+            if charsmap := header.numbers("tokenizer.ggml.precompiled_charsmap"):
+                return UnigramVocabulary(model, bytes(charsmap))
     return LlamaVocabulary(model)
 
 

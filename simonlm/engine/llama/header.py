@@ -4,12 +4,12 @@ import ctypes
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from simonlm.capabilities import Capability
 from simonlm.engine.llama.library import c_function, last_error
@@ -20,8 +20,9 @@ from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 ARRAY, STRING = 9, 8  # gguf_type
-BYTE_TYPES = (0, 1)
 INTEGER_TYPES = {
+    0: ctypes.c_uint8,
+    1: ctypes.c_uint8,  # Signed in name only: such an array holds raw bytes.
     2: ctypes.c_uint16,
     4: ctypes.c_uint32,
     5: ctypes.c_int32,
@@ -48,6 +49,11 @@ class UnknownFormat(ModelError):
     """The GGUF uses a format that this llama.cpp doesn't know, and shows no sign of damage."""
 
 
+class Tensor(NamedTuple):
+    size: int
+    ggml_type: int
+
+
 class _InitParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
@@ -62,22 +68,20 @@ def split_files(name: str) -> list[str]:
 
 def check_gguf(path: Path) -> None:
     """Raise `ModelError` unless this file, which may be one part of a split, is a valid GGUF."""
-    with _open_header(path):
+    with open_header(path):
         pass
 
 
 def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
     files = [Path(name) for name in split_files(str(path))]
-    sizes: dict[bytes, int] = {}
-    weights_by_type = Counter[str]()
+    tensors: dict[str, Tensor] = {}
     for part in files[1:]:
-        with _open_header(part) as header:
-            sizes |= header.tensors("tensor_size")
-            weights_by_type += header.weights_by_type()
-    with _open_header(files[0]) as header:
-        sizes |= header.tensors("tensor_size")
-        weights_by_type += header.weights_by_type()
-        tensors = {name.decode(errors="replace"): size for name, size in sizes.items()}
+        with open_header(part) as header:
+            tensors |= header.tensors()
+    with open_header(files[0]) as header:
+        tensors |= header.tensors()
+        sizes = {name: tensor.size for name, tensor in tensors.items()}
+        weights_by_type = _weights_by_type(tensors.values())
         architecture = header.text("general.architecture")
         hparams = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
         if not 0 <= (layers := hparams.number("block_count")) <= MAX_LAYERS:
@@ -89,30 +93,19 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
         task = Capability.EMBEDDINGS if encoder or pooling else Capability.CHAT
         if pooling == POOLING_RANK or (encoder and "cls.output.weight" in tensors):
             task = Capability.RERANKING
-        layout = read_layout(hparams, tensors, kv_type, has_kv_cache=not encoder)
+        layout = read_layout(hparams, sizes, kv_type, has_kv_cache=not encoder)
         return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,
             n_ctx_train=hparams.number("context_length") or 4096,
             kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
             task=task,
-            measured_layout=layout if tensors else None,
+            layout=layout,
             architecture=architecture,
             parameters=weights_by_type.total(),
             width=hparams.number("embedding_length"),
             quantisation=max(weights_by_type, key=weights_by_type.__getitem__, default=""),
         )
-
-
-def read_projector_type(path: Path) -> str:
-    with _open_header(path) as header:
-        return header.text("clip.projector_type") or header.text("clip.vision.projector_type")
-
-
-def read_charsmap(path: Path) -> bytes:
-    """A Unigram tokenizer's normalisation rules, as SentencePiece compiles them."""
-    with _open_header(Path(split_files(str(path))[0])) as header:
-        return header.byte_array("tokenizer.ggml.precompiled_charsmap")
 
 
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
@@ -124,13 +117,7 @@ def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
     return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)
 
 
-def tensor_offsets(path: Path) -> dict[bytes, int]:
-    """Each tensor's byte offset within this file's data section, by the tensor's name."""
-    with _open_header(path) as header:
-        return header.tensors("tensor_offset")
-
-
-class _Header:
+class Header:
     def __init__(self, handle: int) -> None:
         self._handle = handle
 
@@ -145,39 +132,20 @@ class _Header:
             return []
         kind = self._get("kv_type", c_int, index)
         is_array = kind == ARRAY
-        if not (
-            ctype := INTEGER_TYPES.get(self._get("arr_type", c_int, index) if is_array else kind)
-        ):
+        ctype = INTEGER_TYPES.get(self._get("arr_type", c_int, index) if is_array else kind)
+        if not ctype:
             return []
         address = self._get("arr_data" if is_array else "val_data", c_void_p, index)
         count = self._get("arr_n", c_size_t, index) if is_array else 1
         return list((ctype * count).from_address(address)) if count else []
 
-    def byte_array(self, key: str) -> bytes:
-        index = self._find(key)
-        if index < 0 or self._get("kv_type", c_int, index) != ARRAY:
-            return b""
-        if self._get("arr_type", c_int, index) not in BYTE_TYPES:
-            return b""
-        size = self._get("arr_n", c_size_t, index)
-        return ctypes.string_at(self._get("arr_data", c_void_p, index), size) if size else b""
-
-    def tensors(self, field: Literal["tensor_size", "tensor_offset"]) -> dict[bytes, int]:
-        return {
-            self._get("tensor_name", c_char_p, index): self._get(field, c_size_t, index)
-            for index in range(self._get("n_tensors", c_int64))
-        }
-
-    def weights_by_type(self) -> Counter[str]:
-        bytes_by_type, counts = Counter[int](), Counter[str]()
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {}
         for index in range(self._get("n_tensors", c_int64)):
-            kind = self._get("tensor_type", c_int, index)
-            bytes_by_type[kind] += self._get("tensor_size", c_size_t, index)
-        for kind, size in bytes_by_type.items():
-            name = c_function("ggml_type_name", c_char_p, c_int)(kind).decode().upper()
-            blocks = size // c_function("ggml_type_size", c_size_t, c_int)(kind)
-            counts[name] = blocks * c_function("ggml_blck_size", c_int64, c_int)(kind)
-        return counts
+            name = self._get("tensor_name", c_char_p, index).decode(errors="replace")
+            size = self._get("tensor_size", c_size_t, index)
+            tensors[name] = Tensor(size, self._get("tensor_type", c_int, index))
+        return tensors
 
     def expected_size(self) -> int:
         if (last := self._get("n_tensors", c_int64) - 1) < 0:
@@ -195,7 +163,7 @@ class _Header:
 
 
 @contextmanager
-def _open_header(path: Path) -> Iterator[_Header]:
+def open_header(path: Path) -> Iterator[Header]:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -208,7 +176,7 @@ def _open_header(path: Path) -> Iterator[_Header]:
     if not (handle := read(os.fsencode(path), _InitParams(no_alloc=True))):
         raise _unreadable(path, last_error())
     try:
-        header = _Header(handle)
+        header = Header(handle)
         if (size := path.stat().st_size) < (expected := header.expected_size()):
             raise Truncated(
                 f"{path} is truncated: it has {size:,} of {expected:,} bytes; download it again"
@@ -216,6 +184,15 @@ def _open_header(path: Path) -> Iterator[_Header]:
         yield header
     finally:
         c_function("gguf_free", None, c_void_p)(handle)
+
+
+def _weights_by_type(tensors: Iterable[Tensor]) -> Counter[str]:
+    counts = Counter[str]()
+    for size, kind in tensors:
+        name = c_function("ggml_type_name", c_char_p, c_int)(kind).decode().upper()
+        blocks = size // c_function("ggml_type_size", c_size_t, c_int)(kind)
+        counts[name] += blocks * c_function("ggml_blck_size", c_int64, c_int)(kind)
+    return counts
 
 
 def _unreadable(path: Path, reason: str) -> ModelError:

@@ -81,6 +81,7 @@ def mtmd_binding() -> Any:
     return mtmd_cpp
 
 
+@functools.cache
 def c_function(name: str, restype: Any, *argtypes: Any) -> Callable[..., Any]:
     """Bind a C function of llama.cpp or ggml that `llama_cpp` doesn't expose."""
     return ctypes.CFUNCTYPE(restype, *argtypes)((name, binding().llama_cpp._lib))

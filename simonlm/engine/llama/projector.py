@@ -20,7 +20,7 @@ import numpy as np
 from simonlm.engine.cancellation import is_cancelled, raise_if_cancelled
 from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.images import ChunkLayout, Embeddings, ImageChunk, Size, TokenisedImage
-from simonlm.engine.llama.header import read_projector_type
+from simonlm.engine.llama.header import open_header
 from simonlm.engine.llama.library import binding, last_error, mtmd_binding
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS
 from simonlm.errors import BadRequest, ModelError, NoVision
@@ -59,7 +59,10 @@ class MtmdProjector:
         self._nodes, self._turn_ends_at = 0, 0.0
         self._preprocessed: tuple[str, _Chunks] | None = None
         self._layout = functools.lru_cache(1024)(self._read_layout)
-        kind, stat = read_projector_type(path), path.stat()
+        with open_header(path) as header:
+            kind = header.text("clip.projector_type") or header.text("clip.vision.projector_type")
+            upscales = kind in UPSCALING_KEYS and header.numbers(UPSCALING_KEYS[kind])
+        stat = path.stat()
         self._identity = str(path.absolute()), stat.st_size, stat.st_mtime_ns
         self.max_edge = MAX_EDGES.get(kind, DEFAULT_MAX_EDGE)
         params = mtmd.mtmd_context_params_default()
@@ -68,7 +71,7 @@ class MtmdProjector:
         if not on_gpu:  # On a GPU the callback would stall the graph, which is quick anyway.
             self._callback = binding().ggml_backend_sched_eval_callback(self._after_node)
             params.cb_eval = self._callback
-        with _without_upscaling(path, kind) as file:
+        with _without_upscaling(path, kind) if upscales else nullcontext(path) as file:
             self._handle = mtmd.mtmd_init_from_file(os.fsencode(file), model, params)
         if not self._handle:
             raise ModelError(f"llama.cpp can't load {path} ({last_error()}); set another `mmproj`")
@@ -188,15 +191,9 @@ def _positions(chunk: Any, start: int) -> Any:
 
 @contextmanager
 def _without_upscaling(path: Path, kind: str) -> Iterator[Path]:
-    """Yield the mmproj, or a temporary copy of it in which an `UPSCALING_KEYS` key is 0."""
-    if kind not in UPSCALING_KEYS:
-        yield path
-        return
+    """Yield a temporary copy of the mmproj, in which its `UPSCALING_KEYS` key is 0."""
     import gguf
 
-    if not gguf.GGUFReader(path).get_field(UPSCALING_KEYS[kind]):
-        yield path
-        return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copyfile(path, Path(folder, path.name)))
         field = gguf.GGUFReader(copy, "r+").fields[UPSCALING_KEYS[kind]]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simonlm.engine.llama.embedder import Encoder
-from simonlm.engine.llama.header import POOLING_RANK, split_files, tensor_offsets
+from simonlm.engine.llama.header import POOLING_RANK, open_header, split_files
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 
 MAX_LOGIT = 700  # `math.exp` overflows a little above this.
-HEAD_TENSORS = {b"cls.weight", b"cls.output.weight"}
+HEAD_TENSORS = {"cls.weight", "cls.output.weight"}
 
 
 class Pair(NamedTuple):
@@ -30,7 +30,10 @@ class Reranker(Encoder):
             raise ModelError(
                 f"{path} is not a cross-encoder with one score; use ms-marco-minilm-l6-v2"
             )
-        tensors = {name for part in split_files(str(path)) for name in tensor_offsets(Path(part))}
+        tensors: set[str] = set()
+        for part in split_files(str(path)):
+            with open_header(Path(part)) as header:
+                tensors.update(header.tensors())
         if not tensors >= HEAD_TENSORS:  # llama.cpp would run what there is of the head.
             raise ModelError(
                 f"{path} lacks its pooler or its classifier, so its scores would be wrong. "
