@@ -82,9 +82,8 @@ class ModelDrafter:
             self._skips_left -= 1
             return
         self._model.keep_only([sequence.generation for sequence in plan.sequences])
-        if not (
-            active := [sequence for sequence in plan.sequences if self._may_gain(sequence, plan)]
-        ):
+        active = [sequence for sequence in plan.sequences if self._may_gain(sequence, plan)]
+        if not active:
             return
         behind = sum(self._model.tokens_behind(sequence.generation) for sequence in active)
         catch_up = behind * self._prefill_token_seconds

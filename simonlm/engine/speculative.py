@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from simonlm.engine.backend import Context, LogitsRow
@@ -55,13 +56,10 @@ class DraftPlan:
         """The best tokens a second, if `others` were those sequences' acceptance probabilities."""
         acceptance = {s: draft.acceptance for s, draft in self.drafts.items()} | dict(others)
         likeliest = sorted((p for each in acceptance.values() for p in each), reverse=True)
-        expected, overhead = float(self.batch_size), self.spent_seconds + more_seconds
-        plain, *longer = self.estimate(min(len(likeliest), self.max_tokens))
-        best = expected / (plain + overhead)
-        for probability, seconds in zip(likeliest, longer, strict=False):
-            expected += probability
-            best = max(best, expected / (seconds + overhead))
-        return best
+        expected = accumulate(likeliest, initial=float(self.batch_size))
+        seconds = self.estimate(min(len(likeliest), self.max_tokens))
+        overhead = self.spent_seconds + more_seconds
+        return max(n / (step + overhead) for n, step in zip(expected, seconds, strict=False))
 
 
 class Drafter(Protocol):
