@@ -26,18 +26,21 @@ def usable_cores(root: Path = ROOT) -> int:
     return cores
 
 
-@dataclass
-class CoreShare:
-    """While it loads or converts a model, this process uses 1/`parts` of its threads."""
+@dataclass(frozen=True)
+class ThreadShare:
+    """Limits a process to 1/`parts` of its threads. llama.cpp's threads spin while they wait for
+    each other, so two models that each take every core run a hundred times slower.
+    """
 
     parts: int = 1
+    may_prefill_when_idle: bool = True
 
     def of(self, threads: int) -> int:
         return max(1, threads // self.parts)
 
 
-core_share = CoreShare()
-"""The server updates this share as other models start and stop work, so don't cache its value."""
+thread_share = ThreadShare()
+"""The share for a load or a conversion. It is replaced as other models start and stop work."""
 
 
 def free_memory(root: Path = ROOT) -> int:

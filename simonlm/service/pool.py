@@ -12,6 +12,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
+from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import projector_bytes
 from simonlm.errors import LoadCancelled, SimonError, Unavailable
 from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience
@@ -21,7 +22,7 @@ from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.children import Inspector
 from simonlm.worker.loaded_files import wait_until_still
-from simonlm.worker.messages import FetchedModel, LoadRequest, ThreadShare
+from simonlm.worker.messages import FetchedModel, LoadRequest
 from simonlm.worker.worker import Worker
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from simonlm.capabilities import Capability, wrong_task
+from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
 from simonlm.worker.executors import Executors, executor_for
-from simonlm.worker.messages import Heartbeat, JobOutput, Request, StepOutputs, ThreadShare
+from simonlm.worker.messages import Heartbeat, JobOutput, Request, StepOutputs
 
 Send = Callable[[StepOutputs | Heartbeat], None]
 Handler = Callable[[int, Any], None]

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import NO_CALLBACKS, Part, Progress
+from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import CantFetch, ModelError, SimonError
 from simonlm.settings import Settings
@@ -21,7 +22,6 @@ from simonlm.worker.messages import (
     FetchedModel,
     Inspect,
     LoadRequest,
-    ThreadShare,
 )
 from simonlm.worker.spawn import FETCH_PROCESS, MODEL_PROCESS
 
@@ -60,7 +60,7 @@ async def fetch_part(
     shares: ThreadShareSender | None = None,
 ) -> Path:
     """Download or convert a part of a model in a fetch process. Returns the model's GGUF."""
-    child, watchdog = await _spawn(FETCH_PROCESS), _Watchdog("fetching", settings)
+    child, watchdog = await ChildProcess.spawn(FETCH_PROCESS), _Watchdog("fetching", settings)
     try:
         return cast(Path, await _ask(child, Fetch(part, entry, settings), watchdog, shares, report))
     except _ChildDied as error:
@@ -107,7 +107,7 @@ class Inspector:
             await child.close()
 
     async def _ask(self, task: object, shares: ThreadShareSender | None = None) -> Any:
-        self._child = self._child or await _spawn(MODEL_PROCESS)
+        self._child = self._child or await ChildProcess.spawn(MODEL_PROCESS)
         try:
             return await _ask(self._child, task, _Watchdog("loading", self._settings), shares)
         except _ChildDied:
@@ -163,14 +163,6 @@ class _Watchdog:
         # Any CPU use counts for a conversion: it reports no progress, and may be waiting on a lock.
         converting = self._progress and self._progress.stage == "converting"
         return cpu_seconds > (0 if converting else MAX_IDLE_CPU_FRACTION * HEARTBEAT_SECONDS)
-
-
-async def _spawn(module: str) -> ChildProcess:
-    try:
-        return await ChildProcess.spawn(module)
-    except OSError as error:
-        problem = f"no process can be started ({error.strerror}); check the limits"
-        raise ModelError(problem) from None
 
 
 async def _ask(

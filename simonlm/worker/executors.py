@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from simonlm.attachments import attachments_in
 from simonlm.engine.cancellation import Cancelled, cancel_event
@@ -37,29 +38,25 @@ class Executors:
     def __init__(self) -> None:
         self._executors = {kind: ThreadPoolExecutor(count, kind) for kind, count in THREADS.items()}
         self._queued: dict[int, _Task] = {}
-        self._started: dict[int, _Task] = {}
-        self._lock = threading.Lock()
+        self._tasks = WeakValueDictionary[int, _Task]()
+        """Each job's task, which lives for as long as it is queued or running."""
 
     def submit(
         self, kind: Kind, job: int, work: Callable[[], None], fail: Callable[[SimonError], None]
     ) -> None:
         """Run `work`, and pass any exception other than a cancellation to `fail`."""
-        with self._lock:
-            self._queued[job] = _Task(work, fail)
+        self._tasks[job] = self._queued[job] = _Task(work, fail)
         self._executors[kind].submit(self._run, job)
 
     def cancel(self, job: int) -> None:
         """Drop a queued task at once. A started task stops when it next tokenises or waits."""
-        with self._lock:
-            self._queued.pop(job, None)
-            if task := self._started.get(job):
-                task.cancelled.set()
+        self._queued.pop(job, None)
+        if task := self._tasks.get(job):
+            task.cancelled.set()
 
     def _run(self, job: int) -> None:
-        with self._lock:
-            if not (task := self._queued.pop(job, None)):
-                return
-            self._started[job] = task
+        if not (task := self._queued.pop(job, None)):
+            return
         cancel_event.set(task.cancelled)
         try:
             task.work()
@@ -67,10 +64,6 @@ class Executors:
             pass
         except BaseException as error:  # A panic in a Rust library is not an `Exception`.
             task.fail(client_error(error, job))
-        finally:
-            with self._lock:
-                if self._started.get(job) is task:
-                    del self._started[job]
 
 
 def client_error(error: BaseException, job: int) -> SimonError:

@@ -110,7 +110,7 @@ def _lower_priority() -> None:
 def _listen(parent: ParentConnection) -> None:
     """Apply each `ThreadShare`, and interrupt the fetch when the server closes the connection."""
     while (share := parent.receive()) is not None:
-        machine.core_share.parts = share.parts
+        machine.thread_share = share
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
 

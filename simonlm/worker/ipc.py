@@ -16,12 +16,12 @@ from typing import Any, Self
 
 import psutil
 
+from simonlm.errors import ModelError
 from simonlm.worker.spawn import spawn
 
 HEADER = struct.Struct("<I")
 EXIT_SECONDS = 5.0
 EXIT_POLL_SECONDS = 0.01
-LARGE_MESSAGE_BYTES = 2**20
 
 
 def frame(message: object) -> bytes:
@@ -51,13 +51,10 @@ class Connection:
     def receive(self) -> Any:
         """The next message, or None once the other end is gone."""
         try:
-            (size,) = HEADER.unpack(self._file.read(HEADER.size))
-            if (
-                size > LARGE_MESSAGE_BYTES
-            ):  # Unpickling from the file releases the GIL at each read.
-                return pickle.load(self._file)
-            return pickle.loads(self._file.read(size))
-        except (struct.error, pickle.UnpicklingError, EOFError, ConnectionError):
+            self._file.read(HEADER.size)  # A pickle marks its own end. Only asyncio needs the size.
+            # Unpickling from the file releases the GIL at each read of a large message.
+            return pickle.load(self._file)
+        except (pickle.UnpicklingError, EOFError, ConnectionError):
             return None
 
     def close(self) -> None:
@@ -83,7 +80,11 @@ class ChildProcess:
 
     @classmethod
     async def spawn(cls, module: str) -> Self:
-        process, connection = spawn(module)
+        try:
+            process, connection = spawn(module)
+        except OSError as error:
+            problem = f"no process can be started ({error.strerror}); check the limits"
+            raise ModelError(problem) from None
         return cls(process, *await asyncio.open_connection(sock=connection))
 
     def send(self, message: object) -> None:

@@ -116,19 +116,6 @@ class PrefillHint:
 
 
 @dataclass(frozen=True)
-class ThreadShare:
-    """Limits a child to 1/`parts` of its threads. llama.cpp's threads spin while they wait for
-    each other, so two models that each take every core run a hundred times slower.
-    """
-
-    parts: int = 1
-    may_prefill_when_idle: bool = True
-
-    def of(self, threads: int) -> int:
-        return max(1, threads // self.parts)
-
-
-@dataclass(frozen=True)
 class Heartbeat:
     """Shows that the engine thread is alive, and reports its load for the metrics."""
 

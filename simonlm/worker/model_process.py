@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, cast
 from simonlm import logs
 from simonlm.engine import machine
 from simonlm.engine.llama.library import import_binding
+from simonlm.engine.machine import ThreadShare
 from simonlm.errors import ModelError, SimonError
 from simonlm.worker.ipc import EXIT_SECONDS, ParentConnection
-from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit, ThreadShare
+from simonlm.worker.messages import Inspect, LoadRequest, PrefillHint, Submit
 from simonlm.worker.sandbox import ProcessSandbox
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def _wait_for_load(parent: ParentConnection) -> LoadRequest | None:
 def _listen(parent: ParentConnection, loaded: "Future[BaseRunner]") -> None:
     # Until the model is loaded, the server sends only `ThreadShare`.
     while (message := parent.receive()) is not None and not loaded.done():
-        machine.core_share.parts = message.parts
+        machine.thread_share = message
     if not loaded.done():
         os._exit(0)  # The server has gone, and an unfinished load has no cache to save.
     runner = loaded.result()

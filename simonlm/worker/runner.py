@@ -20,6 +20,7 @@ from simonlm.engine.erasure_log import ErasureLog
 from simonlm.engine.generation import Generation
 from simonlm.engine.job import Job
 from simonlm.engine.llama.model import Model
+from simonlm.engine.machine import ThreadShare
 from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.prefix_folder import remove_expired
 from simonlm.queries import Count, CountPictures, Detokenize, Render, Tokenize
@@ -27,7 +28,7 @@ from simonlm.request import ChatRequest, Message, Sampling
 from simonlm.userfiles import read_text
 from simonlm.worker.base_runner import BaseRunner, Send
 from simonlm.worker.idle_queue import MAX_IDLE_JOBS, Call, IdleQueue
-from simonlm.worker.messages import HEARTBEAT_SECONDS, Cancel, Heartbeat, LoadRequest, ThreadShare
+from simonlm.worker.messages import HEARTBEAT_SECONDS, Cancel, Heartbeat, LoadRequest
 from simonlm.worker.output_processor import OutputProcessor
 from simonlm.worker.token_queries import detokenize, tokenize
 

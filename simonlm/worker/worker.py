@@ -10,6 +10,7 @@ from typing import cast
 
 import psutil
 
+from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import SimonError, Unavailable
 from simonlm.events import Done, Event, Events
@@ -27,7 +28,6 @@ from simonlm.worker.messages import (
     PrefillHint,
     Request,
     Submit,
-    ThreadShare,
 )
 from simonlm.worker.output_queue import OutputQueue
 

@@ -15,13 +15,14 @@ from simonlm.engine import machine
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import quantize
+from simonlm.engine.machine import ThreadShare
 from simonlm.errors import CantFetch, ModelError, TooLarge, Unavailable
 from simonlm.request import ChatRequest, Message
 from simonlm.service.local_model import LocalModel, State
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.ipc import ChildProcess
-from simonlm.worker.messages import Cancel, ThreadShare
+from simonlm.worker.messages import Cancel
 from tests.support.server import is_gone
 
 
@@ -166,7 +167,7 @@ def test_quantising_and_repacking_use_only_their_share_of_the_cores(load, monkey
     monkeypatch.setattr(binding(), "llama_model_quantize", spy_quantize)
     monkeypatch.setattr(kernels, "select", spy_select)
     monkeypatch.setattr(machine, "usable_cores", lambda: 3)
-    monkeypatch.setattr(machine.core_share, "parts", 3)
+    monkeypatch.setattr(machine, "thread_share", ThreadShare(3))
     size = random_models.Size(width=256, ffn=512, head=64)
     quantize(
         random_models.tiny("qwen3", tmp_path / "f32.gguf", size), tmp_path / "q.gguf", "Q4_K_M"

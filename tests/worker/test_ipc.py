@@ -12,10 +12,10 @@ from simonlm.settings import Settings
 from simonlm.worker.children import fetch_part, inspect_model
 from simonlm.worker.fetch_process import fetch_weights
 from simonlm.worker.inspection import inspect
-from simonlm.worker.ipc import LARGE_MESSAGE_BYTES, Connection
+from simonlm.worker.ipc import Connection
 
 
-@pytest.mark.parametrize("size", [0, 2 * LARGE_MESSAGE_BYTES])
+@pytest.mark.parametrize("size", [0, 2**21])
 def test_messages_arrive_in_order_and_a_closed_connection_gives_none(size):
     sender, receiver = map(Connection, socket.socketpair())
     messages = ["a" * size, {"job": 1}]

@@ -15,6 +15,7 @@ from simonlm.chat.sandbox import run_inline
 from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.machine import ThreadShare
 from simonlm.errors import BadRequest, SimonError
 from simonlm.events import Done
 from simonlm.queries import Answer, Detokenize, Embed, Tokenize
@@ -24,7 +25,7 @@ from simonlm.worker import token_queries
 from simonlm.worker.idle_queue import MAX_IDLE_JOBS
 from simonlm.worker.ipc import frame
 from simonlm.worker.loaders import load_runner
-from simonlm.worker.messages import Heartbeat, LoadRequest, ThreadShare
+from simonlm.worker.messages import Heartbeat, LoadRequest
 from simonlm.worker.runner import QUIET_SECONDS
 from tests.support.server import wait_until
 from tests.support.vocabularies import vocabulary

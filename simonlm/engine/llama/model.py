@@ -36,7 +36,7 @@ class Weights:
         mmproj = projector_bytes(options.mmproj)
         self.config = config = plan_memory(info, options, free_ram, free_vram, shares_ram, mmproj)
         self.threads = options.n_threads or machine.usable_cores()
-        isa = kernels.select(options, machine.core_share.of(self.threads))
+        isa = kernels.select(options, machine.thread_share.of(self.threads))
         # The system can page mapped weights in and out, but not repacked ones.
         keep_mapped = bool(isa) and config.ram.fixed - RESERVE_BYTES > free_ram
         if keep_mapped:
@@ -97,7 +97,7 @@ class Model(Weights):
         self.identity = files, binding().__version__, bool(config.gpu_layers), options.kv_type
         """Everything that a saved state depends on. The disk cache uses it as a key."""
         # Warm up: page the mapped weights in, so that the first request doesn't wait for the disk.
-        self.context.set_threads(machine.core_share.of(self.threads))
+        self.context.set_threads(machine.thread_share.of(self.threads))
         self.context.decode([SequenceInput(0, 0, [0, 0], 1, candidates_only=True)])
         self.context.set_threads(self.threads)
         self.context.rewind(0, 0)

@@ -35,7 +35,7 @@ def quantize(source: Path, target: Path, quant: str) -> None:
     llama = binding()
     params = llama.llama_model_quantize_default_params()
     params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    params.nthread = machine.core_share.of(machine.usable_cores())
+    params.nthread = machine.thread_share.of(machine.usable_cores())
     arguments = os.fsencode(source), os.fsencode(target), ctypes.byref(params)
     status: list[int] = []
     # Quantising takes minutes, and Python can't handle Ctrl-C while the main thread is inside C.
