@@ -44,7 +44,7 @@ class UpstreamStandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.reply = saying()
-        self.bodies, self.keys = [], []
+        self.bodies, self.keys, self.last_headers = [], [], {}
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -59,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.bodies.append(body := json.loads(sent or "null"))
         self.server.keys.append(self.headers["Authorization"])
+        self.server.last_headers = self.headers
         reply = self.server.reply(body) if callable(self.server.reply) else self.server.reply
         with suppress(ConnectionError):
             self.send_response(reply.status)

@@ -24,7 +24,7 @@ from simonlm.queries import (
 )
 from simonlm.request import Json
 from simonlm.service.upstream.http_client import InvalidResponse
-from simonlm.service.upstream.request_body import UNCHECKED_FIELDS, build_body
+from simonlm.service.upstream.request_body import UNCHECKED_FIELDS, as_json, build_body
 from simonlm.service.upstream.stream_parser import is_count
 
 MAX_BATCH_INPUTS = 64
@@ -32,6 +32,9 @@ MAX_BATCH_INPUTS = 64
 SHORT_TEXT_CHARACTERS = 250
 MAX_DIMENSIONS = 16_384
 MAX_REPLY_BYTES = 32 * 2**20
+
+Encoder = Callable[[Json], tuple[bytes, str]]
+"""Turns a request's fields into the bytes to send and their Content-Type."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class QueryRequest:
     """Turns the response into the query's result, or the result so far if more requests follow."""
     warnings: tuple[str, ...] = ()
     unchecked_fields: tuple[str, ...] = ()
+    encode: Encoder = as_json
 
     def read(self, response: Any) -> tuple[Any, list[str]]:
         return self.convert(response), [*self.warnings, *_warnings_in(response)]

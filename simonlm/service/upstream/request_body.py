@@ -103,6 +103,10 @@ def encode(value: object) -> bytes:
         return json.dumps(value).encode()
 
 
+def as_json(body: Json) -> tuple[bytes, str]:
+    return encode(body), "application/json"
+
+
 def _chat_fields(request: ChatRequest) -> Json:
     messages = list(request.messages)
     if not all(call.id for message in messages for call in message.calls):

@@ -36,8 +36,8 @@ from simonlm.service.target import Backoff, OnDownload, Target
 from simonlm.service.upstream import http_client, queries
 from simonlm.service.upstream.http_client import MALFORMED, InvalidResponse
 from simonlm.service.upstream.media import in_common_format, with_less_media
-from simonlm.service.upstream.queries import MAX_REPLY_BYTES
-from simonlm.service.upstream.request_body import EXTENSIONS, build_body, encode, refuses_field
+from simonlm.service.upstream.queries import MAX_REPLY_BYTES, Encoder
+from simonlm.service.upstream.request_body import EXTENSIONS, as_json, build_body, refuses_field
 from simonlm.service.upstream.stream_parser import MAX_WARNINGS, Aborted, Chunk, StreamParser
 from simonlm.settings import Settings
 from simonlm.wire import parse_json
@@ -146,7 +146,7 @@ class Upstream(Target):
         async with (
             self._translate_errors(),
             _timeout(SHORT_TIMEOUT_SECONDS),
-            self._send("GET", "models", None, self._headers(())) as response,
+            self._send("GET", "models", self._headers(())) as response,
         ):
             return await http_client.read_json(response, MAX_REPLY_BYTES, queries.model_ids)
 
@@ -202,7 +202,10 @@ class Upstream(Target):
         model, prompts = self.entry.model or self.name, Prompts.of(self.name, self.entry, {})
         for request in await _off_loop(queries.HANDLERS[type(query)], query, model, prompts):
             url = str(self._client.base_url.join(request.path))
-            async with self._post(url, request.body, via, warnings) as response:
+            # A count sends a whole chat, which an erasure here couldn't remove from that disk.
+            async with self._post(
+                url, request.body, via, warnings, no_store=True, encode=request.encode
+            ) as response:
                 async with _timeout(self._first_chunk_seconds):
                     result, theirs = await http_client.read_json(
                         response, MAX_REPLY_BYTES, request.read
@@ -254,16 +257,17 @@ class Upstream(Target):
         body: Json,
         via: tuple[str, ...],
         warnings: list[str],
-        no_store: bool = False,
+        no_store: bool,
+        encode: Encoder = as_json,
     ) -> AsyncIterator[httpx2.Response]:
         """Yield a successful response. A failure inside the block becomes a `SimonError`.
 
         If the upstream refuses an extension field, remove them all from `body`, warn and retry.
         """
-        headers = self._headers(via) | {"Content-Type": "application/json"}
+        headers = self._headers(via)
         if no_store:  # Unlike a field, a header is refused by no server.
             headers["Cache-Control"] = "no-store"
-        send = partial(self._send, "POST", path, body, headers)
+        send = partial(self._send, "POST", path, headers, partial(encode, body))
         self._backoff.restart_delay()
         async with self._translate_errors(), AsyncExitStack() as stack:
             async with _timeout(self._first_chunk_seconds):
@@ -282,20 +286,23 @@ class Upstream(Target):
 
     @asynccontextmanager
     async def _send(
-        self, method: str, path: str, body: Json | None, headers: dict[str, str]
+        self,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        encode_body: Callable[[], tuple[bytes, str]] | None = None,
     ) -> AsyncIterator[httpx2.Response]:
         content = None
-        if body is not None:
-            data = await _off_loop(encode, body)
-            content, headers = _in_pieces(data), headers | {"Content-Length": str(len(data))}
+        if encode_body:
+            data, content_type = await _off_loop(encode_body)
+            content = _in_pieces(data)
+            headers = headers | {"Content-Type": content_type, "Content-Length": str(len(data))}
         async with self._client.stream(method, path, content=content, headers=headers) as response:
             self._open_responses.add(response)
             try:
-                if response.status_code in (404, 405, 501) and not path.endswith("completions"):
-                    problem = f"{self.name} doesn't offer {path.rpartition('/')[2]}"
-                    raise BadRequest(f"{problem}; name another model", "model")
                 if response.status_code != 200:
-                    raise self._status_error(response.status_code, await _error_body(response))
+                    body, route = await _error_body(response), path.rpartition("/")[2]
+                    raise self._status_error(response.status_code, body, route)
                 yield response
             finally:
                 self._open_responses.discard(response)
@@ -325,13 +332,16 @@ class Upstream(Target):
         key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         return {VIA: ",".join([*via, SERVER_ID]), **key}
 
-    def _status_error(self, status: int, body: object) -> SimonError:
+    def _status_error(self, status: int, body: object, route: str = "completions") -> SimonError:
         if status in (401, 403):  # Omit the upstream's message, which may quote part of the key.
             return UpstreamError(f"{self.name} refused our key ({status}); check its api_key_env")
         error = body.get("error", body) if isinstance(body, dict) else body
         detail = str(error.get("message", error) if isinstance(error, dict) else error)
         detail = " ".join(self._redact_key(detail)[:MAX_ERROR_BYTES].split())
         message = f"{self.name} answered {status}: {detail:.300}"
+        if status in (404, 405, 501) and route != "completions":
+            problem = f"it lacks the model, or doesn't offer {route}"
+            return BadRequest(f"{message} ({problem}); name another model", "model")
         if status == 413 or (status in (400, 422, 500) and PROMPT_TOO_LONG.search(str(error))):
             too_long = PromptTooLong(message, "messages")
             sizes = [int(n.replace(",", "")) for n in re.findall(r"\d[\d,]{2,12}(?![\w-])", detail)]

@@ -13,11 +13,12 @@ import pytest
 
 from simonlm.api.replies import gather
 from simonlm.errors import BadRequest, SearchFailed, Unavailable, UpstreamError
-from simonlm.queries import Count, Detokenize, Embed, Tokenize
+from simonlm.queries import Count, Detokenize, Embed, Rerank, Tokenize
 from simonlm.request import ChatRequest, Constraint, Message, Retention
 from simonlm.service.search import WebSearch
 from simonlm.service.service import Service
 from simonlm.service.upstream import http_client, stream_parser, upstream
+from simonlm.service.upstream.queries import HANDLERS, QueryRequest
 from simonlm.settings import Settings
 from tests.support.proxies import VARIABLES, ProxyStandIn, behind_the_proxy
 from tests.support.server import free_port
@@ -368,3 +369,25 @@ def test_the_wish_not_to_be_stored_is_passed_on_unless_the_upstream_refuses_it(f
     far.reply = lambda body: refusal if "store" in body else saying()
     assert not chat(retention=Retention(tags=frozenset("a"))).done.warnings
     assert "without `store`" in chat(retention=Retention("memory")).done.warnings[0]
+
+
+def test_a_counted_chat_is_kept_off_the_upstreams_disk(far):
+    far.reply = as_json({"usage": {"prompt_tokens": 9}})
+    assert ask(Count(ChatRequest(HELLO, retention=Retention(tags=frozenset("a"))))).value == 9
+    assert far.last_headers["Cache-Control"] == "no-store"
+    assert far.last_headers["Content-Type"] == "application/json"
+
+
+@pytest.mark.parametrize("query", [Embed(("a",)), Rerank("a", ("b",))], ids=["embed", "rerank"])
+def test_a_404_keeps_the_upstreams_reason(far, query):
+    far.reply = as_json({"error": {"message": "The model `far` does not exist."}}, 404)
+    with pytest.raises(BadRequest, match="far answered 404: The model `far` does not exist"):
+        ask(query)
+
+
+def test_a_query_may_have_an_encoding_of_its_own(far, monkeypatch):
+    request = QueryRequest("other", {"a": 1}, len, encode=lambda _: (b"[2]", "text/plain"))
+    monkeypatch.setitem(HANDLERS, Tokenize, lambda *_: [request])
+    far.reply = as_json({})
+    ask(Tokenize("a"))
+    assert (far.bodies, far.last_headers["Content-Type"]) == ([[2]], "text/plain")
