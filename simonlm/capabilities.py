@@ -7,7 +7,7 @@ from simonlm.errors import BadRequest
 
 
 class Capability(StrEnum):
-    """A model has one of `TASKS`. A chat model may also have any of the rest."""
+    """A model has one task, a key of `KINDS`. A chat model may also have any of the rest."""
 
     CHAT = "chat"
     EMBEDDINGS = "embeddings"
@@ -20,28 +20,39 @@ class Capability(StrEnum):
 
 
 @dataclass(frozen=True)
-class Task:
+class ModelKind:
     route: str
     """The route that answers a request which names no model."""
     does: str
     does_not: str
     example: str
+    architectures: tuple[str, ...] = ()
+    """A GGUF whose architecture contains one of these has this task, and no KV cache."""
 
 
-TASKS = {
-    Capability.CHAT: Task("default", "chats", "can't chat", "a chat model"),
-    Capability.RERANKING: Task(
+KINDS = {
+    Capability.CHAT: ModelKind("default", "chats", "can't chat", "a chat model"),
+    Capability.RERANKING: ModelKind(
         "rerank", "reranks", "is no reranker", "a reranker, such as ms-marco-minilm-l6-v2"
     ),
-    Capability.EMBEDDINGS: Task(
+    Capability.EMBEDDINGS: ModelKind(
         "embeddings",
         "makes embeddings",
         "makes no embeddings",
         "an embedding model, such as all-minilm-l6-v2",
+        architectures=("bert",),
     ),
 }
 
 
+def task_of_architecture(architecture: str) -> Capability:
+    """llama.cpp keeps adding chat architectures, so chat has all that no other kind claims."""
+    for task, kind in KINDS.items():
+        if any(name in architecture for name in kind.architectures):
+            return task
+    return Capability.CHAT
+
+
 def wrong_task(model: str, task: Capability, needed: Capability) -> BadRequest:
-    problem = f"{model} {TASKS[needed].does_not}, and only {TASKS[task].does}"
-    return BadRequest(f"{problem}; name {TASKS[needed].example}", "model")
+    problem = f"{model} {KINDS[needed].does_not}, and only {KINDS[task].does}"
+    return BadRequest(f"{problem}; name {KINDS[needed].example}", "model")

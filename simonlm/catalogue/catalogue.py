@@ -9,7 +9,7 @@ from typing import Self
 
 from platformdirs import user_config_path
 
-from simonlm.capabilities import TASKS, Capability
+from simonlm.capabilities import KINDS, Capability
 from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.entries import (
     Branch,
@@ -26,9 +26,12 @@ from simonlm.userfiles import exists, expand_home, nearest
 
 log = logging.getLogger(__name__)
 
-DEFAULT, RERANK = TASKS[Capability.CHAT].route, TASKS[Capability.RERANKING].route
+DEFAULT = KINDS[Capability.CHAT].route
 ROUTING = "router-embeddings"
 """The route of the embedding model that routers choose with."""
+TASK_ROUTES = {kind.route: task for task, kind in KINDS.items()} | {ROUTING: Capability.EMBEDDINGS}
+FIRST_ROUTES = {DEFAULT, "embeddings"}
+"""These were released with aliases. A user's alias wins over any route that was shipped later."""
 BRANCH_ROUTES = ("simple", "deep")
 """These are the default route, unless the user has something else of the name."""
 LATEST = ":latest"
@@ -106,12 +109,13 @@ class Catalogue:
         }
         return names | {model: (model,) for model in self.models} | self.routes
 
-    def presumed_task(self, model: str) -> Capability:
-        """The task whose route names the model, for use until its GGUF's header is read."""
-        for capability, task in TASKS.items():
-            if task.route != DEFAULT and model in self.resolve(task.route):
-                return capability
-        return Capability.EMBEDDINGS if model in self.resolve(ROUTING) else Capability.CHAT
+    def presumed_tasks(self, model: str) -> set[Capability]:
+        """The tasks whose routes name the model, for use until its GGUF's header is read."""
+        tasks = {task for route, task in TASK_ROUTES.items() if model in self._find(route)}
+        entry = self.models.get(model)
+        if entry and not entry.url:  # A GGUF has one task, and any model may be the default.
+            tasks.discard(Capability.CHAT)
+        return tasks or {Capability.CHAT}
 
     def knows(self, name: str) -> bool:
         return bool(self._find(name))
@@ -176,8 +180,7 @@ class Catalogue:
         taken = {name.lower() for name in (*defined, *aliases, *file.routes)}
         for name in [name for name in self.records if name.lower() in taken]:
             del self.records[name], self.models[name]
-        # A user's alias wins over these shipped routes, as it does over a shipped router.
-        for route in {RERANK, ROUTING} & set(map(str.lower, aliases)):
+        for route in (TASK_ROUTES.keys() - FIRST_ROUTES) & set(map(str.lower, aliases)):
             self.routes.pop(route, None)
         self._drop_routers(taken)
         for name, router in file.routers.items():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from simonlm.capabilities import TASKS, Capability
+from simonlm.capabilities import KINDS, Capability
 from simonlm.catalogue.catalogue import DEFAULT, LATEST
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
@@ -38,7 +38,7 @@ class ModelCards:
 
     def name_for(self, model: str | None, task: Capability) -> str:
         """The task's own route stands in for the default model, unless that has the task."""
-        name, route = self._naming.route(model).name, TASKS[task].route
+        name, route = self._naming.route(model).name, KINDS[task].route
         if route == DEFAULT or name.removesuffix(LATEST) != DEFAULT:
             return name
         return DEFAULT if task in self.of(DEFAULT).capabilities else route
@@ -62,7 +62,7 @@ class ModelCards:
         catalogue = self._models.catalogue
         status, path = target.status, on_disk(target.entry, self._settings)
         info = info or status.info or (self._descriptions.header(path) if path else None)
-        task = info.task if info else catalogue.presumed_task(target.name)
+        tasks = {info.task} if info else catalogue.presumed_tasks(target.name)
         members = catalogue.routes.get(name, ())
         targets = [self._models.targets[member] for member in members] or [target]
         stamps = file_stamps(path) if path else ()
@@ -75,7 +75,7 @@ class ModelCards:
             answering=target.name if members else "",
             branches=tuple(catalogue.routers.get(name, ())),
             info=info,
-            capabilities=frozenset([task]).union(*(each.capabilities for each in targets)),
+            capabilities=frozenset(tasks).union(*(each.capabilities for each in targets)),
             ready=target.ready,
             expected_n_ctx=status.n_ctx or default_n_ctx,
             modified_at=stamps[0][2] / 1e9 if stamps else None,

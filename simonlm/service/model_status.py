@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from simonlm.capabilities import Capability
+from simonlm.capabilities import KINDS, Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
@@ -58,6 +58,11 @@ class ModelStatus:
     modified_at: float | None = None
     branches: tuple[str, ...] = ()
     """A router's branches."""
+
+    @property
+    def task(self) -> Capability:
+        """An upstream may have several tasks, and then chat comes first."""
+        return next(task for task in KINDS if task in self.capabilities)
 
 
 def is_missing(entry: ModelEntry) -> bool:

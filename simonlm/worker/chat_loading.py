@@ -1,23 +1,44 @@
-"""Loading a chat model, with its draft model if the memory has room for that."""
+"""Describing a chat model, and loading it with its draft model if the memory has room for that."""
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from simonlm.capabilities import Capability
+from simonlm.chat.reasoning import detect_reasoning_format
 from simonlm.chat.sandbox import Sandbox
+from simonlm.chat.template import CHATML, Template, template_limit_errors
+from simonlm.chat.tools.detection import detect_tool_support
 from simonlm.engine import machine
+from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.header import read_model_info
 from simonlm.engine.llama.model import Model
-from simonlm.engine.memory_plan import RESERVE_BYTES
+from simonlm.engine.memory_plan import RESERVE_BYTES, ModelInfo
 from simonlm.errors import SimonError
 from simonlm.worker.base_runner import Loaded, Send
-from simonlm.worker.messages import LoadRequest
+from simonlm.worker.messages import Description, LoadRequest
 from simonlm.worker.runner import Runner
+from simonlm.worker.sandbox import ProcessSandbox
 
 log = logging.getLogger(__name__)
 
 KV_TOKENS = 2048
 """The draft model sees only the end of each reply, so its KV cache is small and never grows."""
+
+
+def describe_chat_model(path: Path, info: ModelInfo, users_template: str | None) -> Description:
+    model = dry_run(path)
+    source = model.template if users_template is None else users_template
+    template = Template(source or CHATML, model.bos, model.eos)
+    with template_limit_errors():
+        tools = ProcessSandbox()(detect_tool_support, template)
+    found = {
+        Capability.CHAT: True,
+        Capability.TOOLS: tools.lists_tools,
+        Capability.REASONING: detect_reasoning_format(template.source).trained,
+        Capability.FILL_IN_THE_MIDDLE: model.fills_in_the_middle,
+    }
+    return Description(info, tuple(filter(found.get, found)), source)
 
 
 def load_chat_model(load: LoadRequest, send: Send, sandbox: Sandbox) -> Loaded:

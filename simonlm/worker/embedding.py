@@ -7,21 +7,20 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, TypeVar
 
 from simonlm.catalogue.prompts import Prompts
 from simonlm.chat.sandbox import Sandbox
+from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.reranker import Reranker
+from simonlm.engine.memory_plan import ModelInfo
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Ranked, Rerank, Result, Tokenize
 from simonlm.worker.base_runner import BaseRunner, Loaded, Send
 from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import client_error
-from simonlm.worker.messages import (
-    HEARTBEAT_SECONDS,
-    Heartbeat,
-    LoadRequest,
-)
+from simonlm.worker.messages import HEARTBEAT_SECONDS, Description, Heartbeat, LoadRequest
 from simonlm.worker.token_queries import detokenize, tokenize
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,11 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 Input = TypeVar("Input")
 Batches = Iterator[Answer[Any] | None]
 """Yields None after each batch, and finally the answer."""
+
+
+def describe_encoder(path: Path, info: ModelInfo, users_template: str | None) -> Description:
+    model = dry_run(path)
+    return Description(info, (info.task,), users_template or model.template)
 
 
 def load_encoder(

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import format_size
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.header import file_stamps, read_model_info
 from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
 from simonlm.errors import CantFetch, ModelError, TooLarge
@@ -30,26 +28,12 @@ def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
 
 
 def describe(path: Path, entry: ModelEntry) -> Description:
-    # The server imports this module, and needs none of these.
-    from simonlm.chat.reasoning import detect_reasoning_format
-    from simonlm.chat.template import CHATML, Template, template_limit_errors
-    from simonlm.chat.tools.detection import detect_tool_support
-    from simonlm.worker.sandbox import ProcessSandbox
+    # The server imports this module, and needs none of the runners.
+    from simonlm.worker.loaders import LOADERS
 
     info = read_model_info(path, entry.kv_type)
-    model = dry_run(path)
-    source = read_text(entry.template) if entry.template else model.template
-    found = {info.task: True}
-    if info.task is Capability.CHAT:
-        template = Template(source or CHATML, model.bos, model.eos)
-        with template_limit_errors():
-            tools = ProcessSandbox()(detect_tool_support, template)
-        found |= {
-            Capability.TOOLS: tools.lists_tools,
-            Capability.REASONING: detect_reasoning_format(template.source).trained,
-            Capability.FILL_IN_THE_MIDDLE: model.fills_in_the_middle,
-        }
-    return Description(info, tuple(filter(found.get, found)), source)
+    template = read_text(entry.template) if entry.template else None
+    return LOADERS[info.task].describe(path, info, template)
 
 
 def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:

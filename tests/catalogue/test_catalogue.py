@@ -29,6 +29,16 @@ def test_a_users_alias_wins_over_the_rerank_route():
     assert catalogue(MINE.replace('"own"', '"rerank"')).resolve("rerank:latest") == ("mine",)
 
 
+def test_an_alias_does_not_change_the_vectors_of_the_embeddings_route():
+    loaded = catalogue(MINE.replace('"own"', '"embeddings"'))
+    assert loaded.resolve("embeddings") == ("all-minilm-l6-v2",)
+
+
+def test_a_local_embedder_that_is_the_default_is_not_taken_for_a_chat_model():
+    loaded = catalogue(model="all-minilm-l6-v2")
+    assert loaded.presumed_tasks("all-minilm-l6-v2") == {"embeddings"}
+
+
 def test_backslashes_in_a_pasted_path_are_not_escapes():
     loaded = catalogue('[models.a]\npath = "C:\\Users\\new.gguf"\n[models.b]\npath = "C:\\\\b"')
     assert [loaded.models[name].path.name for name in "ab"] == ["C:\\Users\\new.gguf", "C:\\b"]

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simonlm.capabilities import Capability
+from simonlm.capabilities import Capability, task_of_architecture
 from simonlm.engine.llama.library import c_function, last_error
 from simonlm.engine.memory_layout import Hyperparameters, read_layout
 from simonlm.engine.memory_plan import ModelInfo
@@ -89,11 +89,13 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
                 f"{path} has {layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
                 "use another GGUF"
             )
-        encoder, pooling = "bert" in architecture, hparams.number("pooling_type")
-        task = Capability.EMBEDDINGS if encoder or pooling else Capability.CHAT
-        if pooling == POOLING_RANK or (encoder and "cls.output.weight" in tensors):
+        task, pooling = task_of_architecture(architecture), hparams.number("pooling_type")
+        layout = read_layout(hparams, sizes, kv_type, has_kv_cache=task is Capability.CHAT)
+        has_classifier = task is Capability.EMBEDDINGS and "cls.output.weight" in tensors
+        if pooling == POOLING_RANK or has_classifier:
             task = Capability.RERANKING
-        layout = read_layout(hparams, sizes, kv_type, has_kv_cache=not encoder)
+        elif pooling:
+            task = Capability.EMBEDDINGS
         return ModelInfo(
             weight_bytes=sum(file.stat().st_size for file in files),
             layers=layers,

@@ -391,3 +391,11 @@ def test_a_query_may_have_an_encoding_of_its_own(far, monkeypatch):
     far.reply = as_json({})
     ask(Tokenize("a"))
     assert (far.bodies, far.last_headers["Content-Type"]) == ([[2]], "text/plain")
+
+
+def test_an_upstream_in_the_default_and_the_embeddings_route_is_listed_with_both_tasks(far):
+    async def card(service):
+        return service.cards.of("far")
+
+    assert {"chat", "embeddings"} <= with_service(card).capabilities
+    assert with_service(card).task == "chat"
