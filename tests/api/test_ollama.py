@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from scripts import random_models
-from simonlm.api.ollama.request import OllamaChatBody, RunBody
+from simonlm.api.ollama.request import GenerateBody, OllamaChatBody, RunBody
 from simonlm.attachments import attachments_among
 from simonlm.catalogue import registry
 from simonlm.chat.tools.past_calls import pair_results
@@ -188,6 +188,14 @@ def test_generate_takes_a_format_a_raw_prompt_and_logprobs(api):
     assert raw["response"].startswith(" 4") and raw["prompt_eval_count"] < 12
     assert "".join(each["token"] for each in raw["logprobs"]) == raw["response"]
     assert len(raw["logprobs"][0]["top_logprobs"]) == 2
+
+
+@pytest.mark.parametrize("plain", [{"raw": True}, {"suffix": "b"}, {"template": "{{ .Prompt }}"}])
+@pytest.mark.parametrize("web_search", [True, "auto", False])
+def test_a_plain_completion_warns_that_it_does_not_search(plain, web_search):
+    request = GenerateBody(prompt="a", web_search=web_search, **plain).to_request()
+    assert not request.web_search
+    assert any("`web_search`" in warning for warning in request.warnings) == bool(web_search)
 
 
 def test_keep_alive_loads_keeps_and_unloads_a_model(api):

@@ -121,8 +121,12 @@ class GenerateBody(RunBody):
                     "`images` need the chat template; leave out `raw`, `suffix` and `template`"
                 )
                 raise BadRequest(problem, "images")
-            warnings = ("a plain completion has no `system` prompt",) if self.system else ()
-            self.web_search = None  # It has no question to search for.
+            warnings: tuple[str, ...] = ()
+            if self.system:
+                warnings += ("a plain completion has no `system` prompt",)
+            if self.web_search:
+                warnings += ("a plain completion has no question, so `web_search` was ignored",)
+                self.web_search = None
             return self._completed(ChatRequest(Raw(self.prompt, self.suffix), warnings=warnings))
         system = (Message("system", self.system),) if self.system else ()
         return self._completed(
