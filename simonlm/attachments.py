@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -86,20 +85,23 @@ def needs_vision(request: ChatRequest) -> bool:
 
 def joined(blocks: Iterable[Iterable[Part]]) -> Content:
     """Put a newline between blocks of text. As in llama-server, none goes beside an attachment."""
-    parts: list[Part] = []
-    for block in blocks:
-        added = [part for part in block if not isinstance(part, TextPart) or part.text]
-        if parts and added and isinstance(parts[-1], TextPart) and isinstance(added[0], TextPart):
-            parts.append(type(parts[-1])("\n"))
-        parts += added
     # Texts of one type become one part, so that a client's many blocks cost later steps nothing.
-    merged: list[Part] = []
-    for kind, run in groupby(parts, key=type):
-        if issubclass(kind, TextPart):
-            merged.append(kind("".join(part.text for part in run if isinstance(part, TextPart))))
-        else:
-            merged += run
-    return tuple(merged)
+    runs: list[tuple[Any, list[str]]] = []  # The first part of each run, and all of its texts.
+    for block in blocks:
+        separator = "\n"
+        for part in block:
+            if not isinstance(part, TextPart):
+                runs.append((part, []))
+            elif part.text:
+                first, texts = runs[-1] if runs else (None, [])
+                if texts:
+                    texts.append(separator)
+                if type(part) is type(first):
+                    texts.append(part.text)
+                else:
+                    runs.append((part, [part.text]))
+                separator = ""
+    return tuple(type(first)("".join(texts)) if texts[1:] else first for first, texts in runs)
 
 
 Replacement = Callable[[Attachment], Iterable[Part]]

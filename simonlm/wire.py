@@ -91,6 +91,11 @@ class Wire(BaseModel, allow_inf_nan=False):
         return given
 
 
+def empty(kind: type, **options: Any) -> Any:
+    """A default for models that come in thousands. pydantic deep-copies that of `Field([])`."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()}, **options)
+
+
 def parse_json(text: str, max_depth: int) -> Any:
     if budget := _budget.get():
         budget.spend_on_text(text)

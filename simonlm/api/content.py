@@ -12,7 +12,7 @@ from simonlm.api.media import to_attachment
 from simonlm.attachments import PLACEHOLDER, attach, joined
 from simonlm.errors import BadRequest
 from simonlm.request import Attachment, Content, Document, Json, Message, Omission, Typed
-from simonlm.wire import Many, Wire, parse_json
+from simonlm.wire import Many, Wire, empty, parse_json
 
 MAX_ARGUMENT_DEPTH = 200
 MAX_LISTED_IMAGES = 10_000
@@ -189,10 +189,10 @@ class Block(Wire, coerce_numbers_to_str=True):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal", "thinking"))
     id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))
     name: str = Field("", validation_alias=AliasChoices("name", "tool_name"))
-    input: Arguments = Field({})
-    content: "ToolResult" = Field([])
+    input: Arguments = empty(dict)
+    content: "ToolResult" = empty(list)
     is_error: bool = False
-    tool: Json = Field({})
+    tool: Json = empty(dict)
     parts: SkipJsonSchema[SkipValidation[tuple[Any, ...]]] = ()
     """What a document, an image or a file has become. Its block then counts as a text block."""
 
@@ -208,9 +208,11 @@ class Block(Wire, coerce_numbers_to_str=True):
             )
         if self.text is None:
             raise BadRequest(f"`{where}` has no `text`; add it", where)
+        if not self.parts:
+            return (Typed(self.text),)
         return tuple(
             replace(part, param=where, optional=in_result) if isinstance(part, Attachment) else part
-            for part in self.parts or [Typed(self.text)]
+            for part in self.parts
         )
 
 

@@ -10,7 +10,7 @@ from simonlm.api.content import Arguments, Block, Blocks, as_result, ollama_imag
 from simonlm.attachments import joined
 from simonlm.errors import BadRequest
 from simonlm.request import Message, Role, ToolCall, Typed
-from simonlm.wire import Many, Wire
+from simonlm.wire import Many, Wire, empty
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -48,12 +48,12 @@ class WireCall(Wire, coerce_numbers_to_str=True):
 
 class WireMessage(Wire, coerce_numbers_to_str=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Blocks = Field([], validation_alias=AliasChoices("content", "refusal"))
+    content: Blocks = empty(list, validation_alias=AliasChoices("content", "refusal"))
     name: Annotated[str, BeforeValidator(_as_name)] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     thinking: Any = Field(None, description="Ollama's name for `reasoning_content`.")
     images: Any = Field(None, description="Ollama's images, as a list of base64 texts.")
-    tool_calls: Many[WireCall] = Field([])
+    tool_calls: Many[WireCall] = empty(list)
     function_call: Function | None = None
     tool_call_id: str = ""
     clear_at: str = ""

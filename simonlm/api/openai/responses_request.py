@@ -21,7 +21,7 @@ from simonlm.api.messages import ROLES
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Effort, Message, Part, Tool, ToolCall, Typed
-from simonlm.wire import Many, Wire
+from simonlm.wire import Many, Wire, empty
 
 UNFINISHED_STATUSES = ("in_progress", "incomplete")
 CALL_TYPES = ("function_call", "custom_tool_call")
@@ -38,15 +38,15 @@ class Item(Wire):
     type: str = ""
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Blocks = Field([])
-    summary: Blocks = Field([])
+    content: Blocks = empty(list)
+    summary: Blocks = empty(list)
     call_id: str = ""
     name: str = ""
     namespace: str = ""
-    arguments: Arguments = Field({})
+    arguments: Arguments = empty(dict)
     input: str = ""
-    output: ToolResult = Field([])
-    tools: Many[ResponsesTool] = Field([])
+    output: ToolResult = empty(list)
+    tools: Many[ResponsesTool] = empty(list)
     """Tools that this item adds to the request's own."""
     status: Any = None
     as_sent: SkipJsonSchema[Any] = Field(None, exclude=True)
