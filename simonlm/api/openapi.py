@@ -4,11 +4,9 @@ Class names are published as component names, which generated clients use, so do
 """
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 from starlette.responses import Response
 
 from simonlm.api.dialect import Dialect, dialect_of
@@ -21,11 +19,13 @@ KEY_SCHEME = {"type": "http", "scheme": "bearer", "description": "If SIMONLM_API
 
 
 def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[Dialect]) -> None:
-    typed: list[tuple[Json, Any]] = []  # Each place for a schema, with the type that it shows.
+    typed: list[tuple[Json, Any]] = []  # Each place for a schema, with its type's adapter.
 
     def content(kind: Any) -> Json:
         place: Json = {}
-        typed.append((place, kind))
+        # pydantic leaves out of a union what has no schema, as a finished `Response` has none.
+        adapter = TypeAdapter[Any](kind | Response, config=ConfigDict(arbitrary_types_allowed=True))
+        typed.append((place, adapter))
         return {"application/json": place}
 
     for route in routes:
@@ -33,8 +33,8 @@ def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[D
         operation = description["paths"][path][method.lower()]
         if route.body_type:
             operation["requestBody"] = {"required": True, "content": content(route.body_type)}
-        reply_type = _reply_type(route)
-        reply = content(reply_type) if reply_type else {}
+        returned = route.handler.__annotations__["return"]
+        reply = {} if returned is Response else content(returned)
         if route.media_type:
             # A stream gets no schema: some OpenAPI tools would apply it to the whole body, and
             # others to each event.
@@ -46,7 +46,7 @@ def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[D
         operation["responses"] = successes | {"4XX": failure, "5XX": failure}
 
     content(GenerationFields)
-    adapters = [(index, "validation", TypeAdapter(kind)) for index, (_, kind) in enumerate(typed)]
+    adapters = [(index, "validation", adapter) for index, (_, adapter) in enumerate(typed)]
     schemas, shared = TypeAdapter.json_schemas(adapters, ref_template=REF)  # type: ignore[arg-type]
     for index, (place, _) in enumerate(typed):
         place["schema"] = schemas[index, "validation"]
@@ -58,13 +58,3 @@ def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[D
             schema["properties"] = fields | schema["properties"]
     description["components"] = {"schemas": components, "securitySchemes": {"key": KEY_SCHEME}}
     description["security"] = [{}, {"key": []}]
-
-
-def _reply_type(route: Route) -> Any:
-    """What the handler returns as JSON, if anything, apart from a finished `Response`."""
-    returned = route.handler.__annotations__["return"]
-    if returned is Response:
-        return None
-    if Response not in get_args(returned):
-        return returned
-    return reduce(or_, (kind for kind in get_args(returned) if kind is not Response))

@@ -141,7 +141,7 @@ def test_the_response_store_holds_no_more_than_its_limit(field):
         store.put(history, {"id": f"resp_{number}", "output": []})
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert store.get("resp_19", "id") and held < 1.3 * limit
+    assert store.get("resp_19") and held < 1.3 * limit
 
 
 def test_markdown_of_too_many_elements_is_refused():

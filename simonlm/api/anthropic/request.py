@@ -7,13 +7,10 @@ from pydantic import Field
 
 from simonlm.api.anthropic.tools import AnthropicTool, resolve_tools
 from simonlm.api.content import Blocks, media_warnings
-from simonlm.api.fields import (
-    MaxTokens,
-    ResponseFormat,
-    Stops,
-)
+from simonlm.api.fields import MaxTokens, ResponseFormat, Stops
 from simonlm.api.generation import GenerationBody
 from simonlm.api.messages import WireMessage, to_messages
+from simonlm.api.tools import WireChoice
 from simonlm.errors import HistoryNotHeld
 from simonlm.request import ChatRequest, Effort, ToolChoice
 from simonlm.wire import Many, Wire
@@ -25,12 +22,8 @@ class AnthropicChoice(Wire):
     disable_parallel_tool_use: bool = False
 
     def to_choice(self) -> ToolChoice:
-        parallel = not self.disable_parallel_tool_use
-        if self.type == "auto" or self.type == "none":
-            return ToolChoice(self.type, (), parallel)
-        if self.type == "any":
-            return ToolChoice("required", (), parallel)
-        return ToolChoice("required", (self.name,), parallel=False)
+        choice = WireChoice(type=self.type, name=self.name)
+        return choice.to_choice(parallel=not self.disable_parallel_tool_use)
 
 
 class AnthropicThinking(Wire):

@@ -9,7 +9,6 @@ from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import SSE
 from simonlm.api.handlers import ApiRequest, Routes
 from simonlm.queries import Count
-from simonlm.request import ChatRequest
 
 routes = Routes("Anthropic")
 DIALECT = Dialect(error_body, path_prefixes=("/v1/messages",))
@@ -22,13 +21,9 @@ class TokenCount(replies.WithWarnings):
 @routes.add("POST /v1/messages", media_type=SSE)
 async def messages(http: ApiRequest[MessagesBody]) -> Message | Response:
     """A message, whole or streamed."""
-
-    def prepare(body: MessagesBody) -> tuple[ChatRequest, MessageWriter]:
-        request = body.to_request(http.settings.web_search)
-        lists_search = any(tool.is_search for tool in body.tools)
-        return request, MessageWriter(request, body.thinking.display != "omitted", lists_search)
-
-    _, (request, writer) = await http.parse_and(prepare)
+    body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
+    lists_search = any(tool.is_search for tool in body.tools)
+    writer = MessageWriter(request, body.thinking.display != "omitted", lists_search)
     return await replies.respond(http, request, writer)
 
 

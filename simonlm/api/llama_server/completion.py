@@ -7,9 +7,7 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from simonlm import events
 from simonlm.api.encoding import sse
-from simonlm.api.fields import (
-    TopLogprobs,
-)
+from simonlm.api.fields import TopLogprobs
 from simonlm.api.generation import GenerationBody
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import CollectedReply, ReplyWriter, extra_fields
@@ -64,11 +62,11 @@ class LlamaServerWriter(ReplyWriter[Json | list[Json]]):
 
     def __init__(self, request: ChatRequest, fields: Sequence[str]) -> None:
         self._request, self._fields = request, fields
-        self._model, self._truncated = "", False
+        self._started = events.Started("", 0)
         self._ends: list[events.Finished] = []
 
     def full_body(self, reply: CollectedReply) -> Json | list[Json]:
-        self._start(reply.started)
+        self._started = reply.started
         ends = {e.choice: e for e in reply.events if isinstance(e, events.Finished)}
         results = []
         for index, choice in enumerate(reply.choices):
@@ -79,7 +77,7 @@ class LlamaServerWriter(ReplyWriter[Json | list[Json]]):
     def chunk(self, event: events.Event) -> bytes:
         match event:
             case events.Started():
-                self._start(event)
+                self._started = event
             case events.Text():
                 return sse(self._piece(event.choice, event.text, event.logprobs))
             case events.Finished():
@@ -95,10 +93,6 @@ class LlamaServerWriter(ReplyWriter[Json | list[Json]]):
     def heartbeat(self) -> bytes:
         return sse(self._piece(0))
 
-    def _start(self, first: events.Started) -> None:
-        self._model = first.model
-        self._truncated = bool(first.truncation)
-
     def _piece(self, index: int, text: str = "", logprobs: Sequence[events.Logprob] = ()) -> Json:
         piece: Json = {"index": index, "content": text, "tokens": [], "stop": False}
         if logprobs:
@@ -108,13 +102,13 @@ class LlamaServerWriter(ReplyWriter[Json | list[Json]]):
     def _ending(self, end: events.Finished, done: events.Done) -> Json:
         return {
             "stop": True,
-            "model": self._model,
+            "model": self._started.model,
             "stop_type": "limit" if end.reason == "length" else "word" if end.stop else "eos",
             "stopping_word": end.stop,
             "tokens_predicted": done.usage.completion_tokens,
             "tokens_evaluated": done.usage.prompt_tokens,
             "tokens_cached": done.usage.prompt_tokens + done.usage.completion_tokens,
-            "truncated": self._truncated,
+            "truncated": bool(self._started.truncation),
             "generation_settings": {},
             **extra_fields(done),
         }

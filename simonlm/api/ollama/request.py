@@ -7,10 +7,7 @@ from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from simonlm.api.content import media_warnings, ollama_images
 from simonlm.api.field_table import EMBEDDING
-from simonlm.api.fields import (
-    KeepAlive,
-    TopLogprobs,
-)
+from simonlm.api.fields import KeepAlive, TopLogprobs
 from simonlm.api.generation import STRICT_NAMES, GenerationBody, thinking_enabled
 from simonlm.api.messages import WireCall, WireMessage, to_messages
 from simonlm.api.tools import WireTool, to_tools

@@ -6,13 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from simonlm.api.content import Blocks, media_warnings
-from simonlm.api.fields import (
-    VERBOSITY,
-    Choices,
-    MaxTokens,
-    TopLogprobs,
-    Verbosity,
-)
+from simonlm.api.fields import VERBOSITY, Choices, MaxTokens, TopLogprobs, Verbosity
 from simonlm.api.generation import STRICT_NAMES, GenerationBody, thinking_enabled
 from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools

@@ -9,13 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from simonlm.api.content import Arguments, Blocks, ToolResult, media_warnings, to_content
-from simonlm.api.fields import (
-    VERBOSITY,
-    MaxTokens,
-    ResponseFormat,
-    TopLogprobs,
-    Verbosity,
-)
+from simonlm.api.fields import VERBOSITY, MaxTokens, ResponseFormat, TopLogprobs, Verbosity
 from simonlm.api.generation import GenerationBody, thinking_enabled
 from simonlm.api.messages import ROLES
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools

@@ -1,7 +1,6 @@
 """The routes of OpenAI's Responses API."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
@@ -24,7 +23,7 @@ from simonlm.api.openai.responses_store import (
     tag_of,
     with_response_tags,
 )
-from simonlm.errors import BadRequest, BodyTooLarge, HistoryNotHeld, NotFound
+from simonlm.errors import BadRequest, BodyTooLarge, NotFound
 from simonlm.queries import Count
 from simonlm.request import ChatRequest, Json
 from simonlm.service.cache_erasure import erase_tags
@@ -153,9 +152,9 @@ def _store(http: ApiRequest[Any]) -> ResponseStore:
 
 
 def _stored(http: ApiRequest[None], response_id: str) -> StoredRecord:
-    with suppress(HistoryNotHeld):
-        if (stored := _store(http).get(response_id, "response_id")).response:
-            return stored
+    stored = _store(http).get(response_id)
+    if stored and stored.response:
+        return stored
     raise _not_held(response_id)
 
 

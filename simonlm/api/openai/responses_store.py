@@ -85,16 +85,9 @@ class ResponseStore:
                 )
         return history
 
-    def get(self, key: str, param: str) -> StoredRecord:
+    def get(self, key: str) -> StoredRecord | None:
         with self._lock:
-            stored = self._stored.get(key)
-        if stored is None:
-            raise HistoryNotHeld(
-                f"{key[:100]!r} is not held: only the latest responses are, in memory; "
-                "send the whole conversation as `input`",
-                param,
-            )
-        return stored
+            return self._stored.get(key)
 
     def put(self, history: Sequence[StoredItem], response: Response) -> None:
         origin = Origin(tag_of(response["id"]))
@@ -120,7 +113,12 @@ class ResponseStore:
         return stored is not None
 
     def _conversation(self, key: str, param: str) -> list[StoredItem]:
-        stored = self.get(key, param)
+        if not (stored := self.get(key)):
+            raise HistoryNotHeld(
+                f"{key[:100]!r} is not held: only the latest responses are, in memory; "
+                "send the whole conversation as `input`",
+                param,
+            )
         return [*stored.inputs, *stored.outputs]
 
 
