@@ -37,7 +37,8 @@ class Parameters(RetentionFields, extra="allow"):
     def warnings(self) -> tuple[str, ...]:
         """A task fixes its own prompt and format, so it takes none of the other routes' fields."""
         extra = self.model_extra or {}
-        return GENERATION.check(extra, filter(extra.get, spellings(GenerationFields)))
+        others = [*spellings(GenerationFields), "web_search"]
+        return GENERATION.check(extra, filter(extra.get, others))
 
 
 class TaskBody(BaseModel):

@@ -165,8 +165,9 @@ def test_a_field_is_treated_alike_in_every_dialect(dialect):
 
 def test_a_task_warns_of_the_fields_that_it_does_not_take():
     parameters = {"stop": ["."], "min_p": 0.1, "priority": 1, "top_k": 3, "details": False}
+    parameters["web_search"] = True
     request = TaskBody.model_validate({"parameters": parameters}).to_request(TaskEntry())
-    assert re.findall(r"`(\w+)`", *request.warnings) == ["priority", "min_p", "stop"]
+    assert re.findall(r"`(\w+)`", *request.warnings) == ["priority", "min_p", "stop", "web_search"]
     assert (request.sampling.top_k, request.sampling.min_p) == (3, None)
 
 

@@ -93,6 +93,8 @@ class OllamaChatBody(RunBody):
         tools, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
         warnings += media_warnings(messages)
+        if not self.web_search and any(tool.is_search for tool in self.tools):
+            warnings += ("the hosted tool `web_search` was left out; set `web_search` to true",)
         return self._completed(ChatRequest(messages, tools=tools, warnings=warnings))
 
 
