@@ -1,4 +1,4 @@
-"""Receive and parse a request's JSON body, within limits of size, time and memory."""
+"""Receive and parse a request's body, within limits of size, time and memory."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from simonlm.api.fields import describe_error
 from simonlm.errors import BadRequest, BodyTooLarge, Overloaded, RequestTimeout
 from simonlm.events import Events
+from simonlm.request import Json
 from simonlm.settings import Settings
 from simonlm.wire import budgeted, parse_json
 
@@ -25,6 +26,15 @@ MAX_BODIES_IN_MEMORY = 4
 
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class BodyFormat:
+    """A body is JSON, unless its class has one of these in the class variable `body_format`."""
+
+    media_type: str
+    fields: Callable[[bytes | bytearray, str, int], Json]
+    """Parses the data, given its Content-Type and the limit on nesting."""
 
 
 @dataclass(eq=False)
@@ -46,15 +56,12 @@ _large_parser = ThreadPoolExecutor(1, "large-parser")
 async def read_body(
     http: Request, model: type[Body], settings: Settings, prepare: Callable[[Body], Result]
 ) -> Result:
-    """Validate the body and call `prepare` on it, both in a parser thread unless it is small.
-
-    The Content-Type is ignored, since a bare `curl -d` labels its JSON as a form.
-    """
-    upload = _Upload()
+    """Validate the body and call `prepare` on it, both in a parser thread unless it is small."""
+    upload, content_type = _Upload(), http.headers.get("content-type", "")
 
     def parse() -> Result:
         with budgeted(settings.max_json_values):
-            return prepare(parse_body(upload.data, model, settings.max_json_depth))
+            return prepare(parse_body(upload.data, model, settings.max_json_depth, content_type))
 
     _uploads.add(upload)
     try:
@@ -92,7 +99,21 @@ async def while_connected(
     return task.result()
 
 
-def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Body:
+def format_of(model: type[BaseModel]) -> BodyFormat:
+    return getattr(model, "body_format", BodyFormat("application/json", _json_fields))
+
+
+def parse_body(
+    data: bytes | bytearray, model: type[Body], max_depth: int, content_type: str = ""
+) -> Body:
+    try:
+        return model.model_validate(format_of(model).fields(data, content_type, max_depth))
+    except ValidationError as error:
+        raise BadRequest(*describe_error(error)) from None
+
+
+def _json_fields(data: bytes | bytearray, _: str, max_depth: int) -> Json:
+    """The Content-Type is ignored, since a bare `curl -d` labels its JSON as a form."""
     try:
         value = parse_json(data.decode(json.detect_encoding(data), "surrogatepass"), max_depth)
     except UnicodeDecodeError as error:
@@ -105,10 +126,7 @@ def parse_body(data: bytes | bytearray, model: type[Body], max_depth: int) -> Bo
         raise BadRequest(f"the body is not valid JSON ({error}); check its quotes") from None
     if not isinstance(value, dict):
         raise BadRequest('the body must be a JSON object, such as {"messages": [...]}')
-    try:
-        return model.model_validate(value)
-    except ValidationError as error:
-        raise BadRequest(*describe_error(error)) from None
+    return value
 
 
 async def _receive(http: Request, upload: _Upload, settings: Settings) -> None:

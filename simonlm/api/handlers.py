@@ -28,7 +28,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
 
 
 class ApiRequest(Request, Generic[Body]):
-    """An HTTP request with a JSON body of the type `Body`, or None if it has no such body."""
+    """An HTTP request with a body of the type `Body`, or None if it has no such body."""
 
     def __init__(self, http: Request, body_type: Any) -> None:
         super().__init__(http.scope, http.receive)

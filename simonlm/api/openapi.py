@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 from starlette.responses import Response
 
+from simonlm.api.body import format_of
 from simonlm.api.dialect import Dialect, dialect_of
 from simonlm.api.generation import GenerationBody, GenerationFields
 from simonlm.api.handlers import Route
@@ -21,18 +22,19 @@ KEY_SCHEME = {"type": "http", "scheme": "bearer", "description": "If SIMONLM_API
 def add_schemas(description: Json, routes: Sequence[Route], dialects: Sequence[Dialect]) -> None:
     typed: list[tuple[Json, Any]] = []  # Each place for a schema, with its type's adapter.
 
-    def content(kind: Any) -> Json:
+    def content(kind: Any, media_type: str = "application/json") -> Json:
         place: Json = {}
         # pydantic leaves out of a union what has no schema, as a finished `Response` has none.
         adapter = TypeAdapter[Any](kind | Response, config=ConfigDict(arbitrary_types_allowed=True))
         typed.append((place, adapter))
-        return {"application/json": place}
+        return {media_type: place}
 
     for route in routes:
         method, path = route.addresses[0].replace(":path}", "}").split()
         operation = description["paths"][path][method.lower()]
         if route.body_type:
-            operation["requestBody"] = {"required": True, "content": content(route.body_type)}
+            accepted = content(route.body_type, format_of(route.body_type).media_type)
+            operation["requestBody"] = {"required": True, "content": accepted}
         returned = route.handler.__annotations__["return"]
         reply = {} if returned is Response else content(returned)
         if route.media_type:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from typing import ClassVar
 
 import pytest
 from starlette.responses import Response
@@ -9,6 +10,7 @@ from starlette.testclient import TestClient
 
 from simonlm import events
 from simonlm.api import app, replies
+from simonlm.api.body import BodyFormat
 from simonlm.api.dialect import Dialect
 from simonlm.api.encoding import json_line
 from simonlm.api.handlers import ApiRequest, Routes
@@ -63,6 +65,19 @@ async def chat(http: ApiRequest[NdjsonBody]) -> dict | Response:
     return await replies.respond(http, request, NdjsonWriter())
 
 
+class TextBody(Wire):
+    body_format: ClassVar = BodyFormat(
+        "text/plain", lambda data, content_type, _: {"number": data.decode(), "type": content_type}
+    )
+    number: int
+    type: str
+
+
+@routes.add("POST /lines/echo")
+async def echo(http: ApiRequest[TextBody]) -> dict:
+    return (await http.parse()).model_dump()
+
+
 async def slow_reply(request):
     yield REPLY_EVENTS[0]
     await asyncio.sleep(0.3)
@@ -113,3 +128,13 @@ def test_an_error_from_shared_code_has_the_format_of_the_paths_dialect(http, pat
 def test_the_openapi_description_gives_the_dialects_stream_type(http):
     operation = http.get("/openapi.json").json()["paths"]["/lines/chat"]["post"]
     assert set(operation["responses"]["200"]["content"]) == {"application/json", NDJSON}
+
+
+def test_a_body_with_its_own_format_is_parsed_validated_and_described(http):
+    headers = {"Content-Type": "text/plain; charset=ascii"}
+    echoed = http.post("/lines/echo", content="7", headers=headers).json()
+    assert echoed == {"number": 7, "type": headers["Content-Type"]}
+    refused = http.post("/lines/echo", content="seven", headers=headers)
+    assert refused.status_code == 400 and "number" in refused.json()["error"]
+    operation = http.get("/openapi.json").json()["paths"]["/lines/echo"]["post"]
+    assert set(operation["requestBody"]["content"]) == {"text/plain"}
