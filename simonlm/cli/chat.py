@@ -115,9 +115,7 @@ class ChatClient:
             ]
         else:
             served = served_models(self._settings, with_hidden=False) or []
-            models = [
-                (m["id"], m["state"]) for m in served if not (m["embeddings"] or m.get("reranks"))
-            ]
+            models = [(m["id"], m["state"]) for m in served if m.get("task", "chat") == "chat"]
         return [f"  {name} ({state.replace('_', ' ')})" for name, state in models]
 
     def close(self) -> None:

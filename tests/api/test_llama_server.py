@@ -23,6 +23,8 @@ def test_the_context_length_is_known_before_a_load(apps_server):
     listed = {model["id"]: model for model in apps_server.http.get("/v1/models").json()["data"]}
     assert listed["minilm"]["meta"]["n_ctx"] == 512 and listed["minilm"]["state"] == "on_disk"
     assert listed["qwen3-4b"]["meta"] == {} and listed["marco"]["reranks"]
+    tasks = [listed[name]["task"] for name in ("qwen3-4b", "minilm", "marco")]
+    assert tasks == ["chat", "embeddings", "reranking"]
     props = apps_server.http.get("/props?model=short").json()
     assert props["default_generation_settings"]["n_ctx"] == 256
     assert "<|im_start|>" in props["chat_template"]

@@ -50,6 +50,7 @@ class Model(TypedDict):
     answering: str | None
     requests: int
     on_gpu: float | None
+    task: str
     embeddings: bool
     reranks: bool
     vision: bool
@@ -138,6 +139,7 @@ def _model_object(status: ModelStatus) -> Model:
         "answering": status.answering or None,
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
+        "task": status.task.value,
         "embeddings": Capability.EMBEDDINGS in status.capabilities,
         "reranks": Capability.RERANKING in status.capabilities,
         "vision": Capability.VISION in status.capabilities,

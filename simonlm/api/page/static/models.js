@@ -118,7 +118,7 @@ function choiceBanner(text) {
 
 function renderList(chat) {
   const focusedRow = document.activeElement.closest("#model-list li");
-  const groups = Map.groupBy(models.filter((model) => !model.embeddings && !model.reranks), groupOf);
+  const groups = Map.groupBy(models.filter((model) => model.task === "chat"), groupOf);
   arrange($("model-list"), GROUPS.filter((group) => groups.has(group)).flatMap((group) => {
     const list = viewOf(`list ${group}`, () => element("ul"));
     arrange(list, groups.get(group).map((model) => modelRow(model, chat.model)));
@@ -239,8 +239,8 @@ function viewOf(key, build) {
 async function showList() {
   $("models").showModal();
   renderList(conversation.current());
-  for (const { id, state, route, embeddings, reranks } of models) {
-    if (abilities.has(id) || route.length || embeddings || reranks || !["on_disk", "loaded"].includes(state)) continue;
+  for (const { id, state, route, task } of models) {
+    if (abilities.has(id) || route.length || task !== "chat" || !["on_disk", "loaded"].includes(state)) continue;
     const { capabilities = [] } = await json("api/show", { body: { model: id }, quiet: true }).catch(() => ({}));
     abilities.set(id, capabilities.map((name) => ABILITIES[name]).filter(Boolean));
     announce();
