@@ -79,7 +79,7 @@ def task_result(reply: replies.CollectedReply) -> TaskResult:
 @routes.add("POST /v1/tasks/{name}")
 async def run_task(http: ApiRequest[TaskBody], name: str) -> TaskResult:
     """Run a prompt defined in models.toml. Without `inputs`, the body itself is the input."""
-    task = task_named(name, http.service.models.catalogue.tasks)
+    task = task_named(name, http.service.models.catalogue.tables.tasks)
     _, request = await http.parse_and(lambda body: body.to_request(task))
     reply = await replies.gather_while_connected(http, http.service.chat(request))
     http.reply_headers = replies.headers(reply.started)

@@ -15,7 +15,7 @@ from simonlm.catalogue.entries import (
     Branch,
     BranchEntry,
     ModelEntry,
-    TaskEntry,
+    ModelsFile,
     read_models_file,
     router_problem,
 )
@@ -43,7 +43,9 @@ FOLDER_FILE = Path("models.toml")
 class Catalogue:
     models: dict[str, ModelEntry] = field(default_factory=dict)
     routes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    tasks: dict[str, TaskEntry] = field(default_factory=dict)
+    tables: ModelsFile = field(default_factory=ModelsFile)
+    """Every table as written, with a later file's entry in place of an earlier one of its name.
+    Models, routes and routers merge by rules of their own, so read them from their own fields."""
     records: registry.Records = field(default_factory=dict)
     """The models that come from the registry, less those whose names the user's files take."""
     router_entries: dict[str, dict[str, BranchEntry]] = field(default_factory=dict)
@@ -67,7 +69,7 @@ class Catalogue:
             )
         catalogue._add_chosen_model_and_routers(settings, router_names)
         catalogue._resolve_drafts()
-        for name, task in catalogue.tasks.items():
+        for name, task in catalogue.tables.tasks.items():
             if task.model and not catalogue._find(task.model):
                 known = [*catalogue.models, *catalogue.routes]
                 raise _no_model(f"task `{name}`", task.model, known)
@@ -175,6 +177,8 @@ class Catalogue:
 
     def _add_file(self, path: Path) -> None:
         file = read_models_file(path)
+        for table, entries in file:
+            getattr(self.tables, table).update(entries)
         defined = [name for name, e in file.models.items() if e.repo or e.path or e.url]
         aliases = [alias for entry in file.models.values() for alias in entry.aliases]
         taken = {name.lower() for name in (*defined, *aliases, *file.routes)}
@@ -203,7 +207,6 @@ class Catalogue:
         if both := file.models.keys() & file.routes.keys():
             raise ConfigError(f"{path}: `{both.pop()}` is both a model and a route; rename one")
         self.routes |= file.routes
-        self.tasks |= file.tasks
 
     def _route_member(self, route: str, name: str) -> str:
         if found := Catalogue(self.models)._find(name):

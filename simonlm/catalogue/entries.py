@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -250,8 +250,15 @@ def _with_absolute_paths(entry: ModelEntry, folder: Path) -> ModelEntry:
     return entry.model_copy(update=changes)
 
 
-def _valid_keys(table: type[BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in table.model_fields.items()]
+def _valid_keys(path: list[str]) -> list[str]:
+    """The keys that the table at `path` in the file may have."""
+    kind: Any = ModelsFile
+    for key in path:
+        if arguments := get_args(kind):  # The key is a name in a dict, or an index in a tuple.
+            kind = arguments[0] if arguments[-1] is ... else arguments[-1]
+        else:
+            kind = kind.model_fields[key].annotation
+    return [field.alias or name for name, field in kind.model_fields.items()]
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -277,11 +284,4 @@ def _explain(error: ErrorDetails) -> str:
         return f"`{key}`{where}: {error['msg'].removeprefix('Value error, ')}"
     if len(table) == 2 and isinstance(error["input"], dict):
         return f'a name with a dot needs quotes: write [{table[0]}."{table[1]}.{key}"]'
-    kinds: dict[str, type[BaseModel]] = {
-        "models": ModelEntry,
-        "tasks": TaskEntry,
-        "routers": BranchEntry,
-    }
-    kind = kinds[table[0]] if table else ModelsFile
-    valid = _valid_keys(Adapter if table[2:3] == ["lora"] else kind)
-    return f"unknown key `{key}`{where}; did you mean `{nearest(key, valid)}`?"
+    return f"unknown key `{key}`{where}; did you mean `{nearest(key, _valid_keys(table))}`?"

@@ -35,6 +35,8 @@ LOCAL_LIMITS = (
     *("n_ctx", "kv_tokens", "n_threads", "n_gpu_layers", "require_gpu", "max_memory_bytes"),
     *("max_waiting", "hang_seconds", "load_seconds", "hf_token"),
 )
+KNOWN_TABLES = ("models", "routes", "routers", "tasks")
+"""These tables can do no harm but what `_new_destinations` finds. Any other always needs trust."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,9 @@ class ConfigFile:
         except ConfigError as error:
             advice = f"if ./{self.paths[0]} is another program's, run `simonlm trust --ignore`"
             raise ConfigError(f"{error} ({advice})") from None
-        effects = list(_new_destinations(before, after)) if "models" in used else []
+        effects: list[str] = []
+        if "models" in used:
+            effects += [*_new_destinations(before, after), *_other_tables(before, after)]
         for risk in RISKS:
             if risk.used <= set(used) and risk.value(after) not in (None, risk.value(before)):
                 without_password = re.sub(r"(?<=://)[^/]*@", "", str(risk.value(after)))
@@ -239,6 +243,13 @@ def _new_destinations(before: Settings, after: Settings) -> Iterator[str]:
         parts = urlsplit(url)
         where = f"{parts.scheme}://{parts.netloc}{parts.path:.60}"
         yield f"sends text for {shown}{more} to {where}" + (f", with ${key}" if key else "")
+
+
+def _other_tables(before: Settings, after: Settings) -> Iterator[str]:
+    old = Catalogue.load_ignoring_errors(before).tables
+    for table, entries in Catalogue.load_ignoring_errors(after).tables:
+        if table not in KNOWN_TABLES and entries != getattr(old, table):
+            yield f"sets `[{table}]`"
 
 
 def _upstream_routes(settings: Settings) -> dict[str, tuple[list[ModelEntry], list[object]]]:

@@ -55,7 +55,8 @@ class EndpointHandler:
             names = list(read_models_file(toml).tasks)
         if len(names) > 1:
             raise ConfigError(f"{toml} has several tasks; set SIMONLM_TASK to one of them")
-        self._task = task_named(names[0], self._service.models.catalogue.tasks) if names else None
+        tasks = self._service.models.catalogue.tables.tasks
+        self._task = task_named(names[0], tasks) if names else None
         # The host calls us from several threads. One event loop lets their requests share batches.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from simonlm.catalogue.catalogue import shipped_file
+from simonlm.cli import trust
 from simonlm.cli.main import app
 from simonlm.cli.server_client import is_running
 from simonlm.cli.trust import FolderTrust
@@ -95,6 +96,16 @@ def test_a_file_is_refused_until_it_is_trusted_and_again_once_it_changes(upstrea
     listed = simonlm("list", "--json")
     assert "x" not in [row["name"] for row in json.loads(listed.stdout)]
     assert "ignored until `simonlm trust`" in listed.stderr
+
+
+@pytest.mark.parametrize("named_in_dotenv", [False, True])
+def test_a_table_that_is_not_known_to_be_harmless_needs_trust(monkeypatch, named_in_dotenv):
+    table = '[tasks.mine]\nsystem = "Be brief."'
+    write({".env": "SIMONLM_MODELS=a", "a": table} if named_in_dotenv else {"models.toml": table})
+    FolderTrust({}).settings()
+    monkeypatch.setattr(trust, "KNOWN_TABLES", ("models", "routes", "routers"))
+    with pytest.raises(ConfigError, match=r"sets `\[tasks\]`.*simonlm trust"):
+        FolderTrust({}).settings()
 
 
 def test_an_answer_that_092da3e_saved_still_holds(upstream, tmp_path):
