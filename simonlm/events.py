@@ -104,7 +104,7 @@ class CallArguments:
 class ToolStarted:
     """A call of a tool that the server runs. `CallStarted` is for one that the client must run."""
 
-    name: str
+    kind: str
     input: dict[str, Any]
     id: str = field(default_factory=lambda: secrets.token_hex(12), compare=False)
 
@@ -114,6 +114,14 @@ class ToolFinished:
     call: ToolStarted
     sources: tuple[Source, ...] = ()
     """The pages that the model was given, which the reply cites."""
+    output: Any = None
+    """Any other result, as JSON in the form that the tool's kind defines."""
+    error: str = ""
+    """Why the tool failed, if it did."""
+
+    @property
+    def kind(self) -> str:
+        return self.call.kind
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,14 @@ class Tool:
 
 
 @dataclass(frozen=True)
+class HostedTool:
+    """A tool that the request lists for the server to run. api/hosted_tools.py has the kinds."""
+
+    kind: str
+    options: Json
+
+
+@dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] = ()
@@ -223,6 +231,7 @@ class ChatRequest:
     effort: Effort | None = None
     thinking_budget: int | None = None
     tools: tuple[Tool, ...] = ()
+    hosted_tools: tuple[HostedTool, ...] = ()
     tool_choice: ToolChoice = ToolChoice()
     schema: Schema | None = None
     """The JSON schema that the answer must match."""

@@ -29,7 +29,8 @@ from simonlm.api.fields import (
     describe_error,
     spellings,
 )
-from simonlm.api.tools import WireTool, with_search_tool
+from simonlm.api.hosted_tools import with_hosted_tools
+from simonlm.api.tools import WireTool
 from simonlm.catalogue.entries import RepetitionPenalty, SamplingKeys
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Effort, Json, Raw, Schema
@@ -204,7 +205,7 @@ class GenerationBody(RetentionFields, extra="allow"):
             retention=self.retention,
             web_search=request.web_search or self.web_search or False,
         )
-        request = with_search_tool(request, tools, may_search)
+        request = with_hosted_tools(request, tools, may_search)
         given, warnings = self._shared_and_warnings
         request = replace(request, warnings=(*request.warnings, *warnings))
         request = _with_output_format(_with_decoding_options(request, given), given)

@@ -1,27 +1,21 @@
-"""A request's `tools` and `tool_choice`, and the hosted `web_search` tool."""
+"""A request's `tools` and `tool_choice`."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from simonlm.api.fields import SchemaBody
-from simonlm.request import ChatRequest, Json, Schema, Tool, ToolChoice
+from simonlm.api.hosted_tools import ToolOptions, kind_of
+from simonlm.request import Json, Schema, Tool, ToolChoice
 from simonlm.wire import Many, Wire
 
-SEARCH_TOOL = "web_search"
 ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-SEARCH_NOT_RUN = (
-    f"the hosted tool `{SEARCH_TOOL}` was left out: it runs only as the sole tool or the "
-    "`tool_choice`, with web access, on a server that allows searching"
-)
 
 
-class WireTool(Wire):
-    type: str = "function"
+class WireTool(ToolOptions):
     name: str = ""
     description: str = ""
     parameters: SchemaBody = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
@@ -30,18 +24,6 @@ class WireTool(Wire):
     custom: Json = Field({}, description="Where chat completions nest a `custom` tool's fields.")
     input_examples: Many[Json] = Field([])
     format: Json = Field({}, description="The input format of a `custom` tool.")
-    external_web_access: bool = Field(True, description="False disables a `web_search` tool.")
-    search_options: Any = Field(
-        None,
-        validation_alias=AliasChoices(
-            "filters", "allowed_domains", "blocked_domains", "user_location"
-        ),
-        exclude=True,
-    )
-
-    @property
-    def is_search(self) -> bool:
-        return self.type.startswith(SEARCH_TOOL)
 
     @model_validator(mode="before")
     @classmethod
@@ -84,8 +66,8 @@ class WireChoice(Wire):
 
 
 def _as_tool_choice(given: Any) -> Any:
-    if isinstance(given, dict) and str(given.get("type")).startswith(SEARCH_TOOL):
-        return {"name": SEARCH_TOOL}
+    if isinstance(given, dict) and (kind := kind_of(str(given.get("type")))):
+        return {"name": kind}
     if isinstance(given, dict):  # Responses puts the allowed tools beside `type`, not nested.
         return {"allowed_tools": given, **given} if "tools" in given else given
     if given not in ("auto", "none", "required", "any"):
@@ -115,7 +97,7 @@ def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ..
                 description += f"\nThe input's grammar:\n{grammar}"
                 warnings.append(f"the grammar of {tool.name:.100} is shown but not enforced")
             tools.append(Tool(tool.name, description, Schema(ONE_STRING)))
-        elif not tool.is_search:
+        elif not kind_of(tool.type):
             warnings.append(f"the hosted tool {tool.type!r:.50} can't run here and was left out")
     return tuple(tools), tuple(dict.fromkeys(warnings))
 
@@ -131,29 +113,3 @@ def custom_input(arguments: str) -> str:
 def _grammar_of(tool: WireTool) -> object:
     nested = tool.format.get("grammar")  # Chat nests the grammar one level deeper than Responses.
     return (nested if isinstance(nested, dict) else tool.format).get("definition")
-
-
-def with_search_tool(
-    request: ChatRequest, tools: Sequence[WireTool], may_search: bool
-) -> ChatRequest:
-    """Run our own search in place of a hosted `web_search` tool, if forced or the only tool.
-
-    We search before the model runs, so the model can't decide. Coding agents offer `web_search`
-    among other tools in every request, and the user's text must not be searched for each time.
-    """
-    search_tools = [tool for tool in tools if tool.is_search]
-    if not search_tools:
-        return request
-    choice = request.tool_choice
-    name_is_taken = any(tool.name == SEARCH_TOOL for tool in request.tools)
-    forced = choice.names == (SEARCH_TOOL,) and not name_is_taken
-    requested = forced or (not request.tools and choice.mode != "none")
-    if forced or not request.tools:  # The search itself satisfies `tool_choice`.
-        request = replace(request, tool_choice=ToolChoice(parallel=choice.parallel))
-    if not (requested and may_search and search_tools[0].external_web_access):
-        return replace(request, warnings=(*request.warnings, SEARCH_NOT_RUN))
-    warnings = request.warnings
-    if search_tools[0].search_options:
-        warnings += ("the search takes no domains or location, so they had no effect",)
-    is_auto = request.web_search == "auto" and not forced
-    return replace(request, web_search="auto" if is_auto else True, warnings=warnings)

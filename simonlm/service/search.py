@@ -56,17 +56,19 @@ class WebSearch:
         query, warnings = _query_in(request)
         search = self._start(query, "web_search", request.cache_salt)
         await route.warm_up(request, during=search)
+        failure = ""
         try:
             sources = search.result()
             request = _with_results(request, sources)
         except SearchFailed as error:
-            sources, warnings = (), (*warnings, str(error))
+            sources, failure = (), str(error)
+            warnings += (failure,)
         request = replace(request, warnings=request.warnings + warnings)
         async with aclosing(inner(request, route)) as events:
             async for event in events:
                 if isinstance(event, Started):
                     yield (call := ToolStarted("web_search", {"query": query}))
-                    yield ToolFinished(call, sources)
+                    yield ToolFinished(call, sources, error=failure)
                 yield event
 
     def _start(self, query: str, param: str, salt: str = "") -> "asyncio.Task[Results]":

@@ -198,11 +198,6 @@ def test_a_plain_completion_warns_that_it_does_not_search(plain, web_search):
     assert any("`web_search`" in warning for warning in request.warnings) == bool(web_search)
 
 
-def test_a_chat_warns_that_a_hosted_search_tool_is_left_out():
-    request = OllamaChatBody(messages=user("Hi"), tools=[{"type": "web_search"}]).to_request()
-    assert not request.web_search and "`web_search` was left out" in request.warnings[0]
-
-
 def test_keep_alive_loads_keeps_and_unloads_a_model(api):
     def expires_in():
         return datetime.fromisoformat(loaded(api)["short:latest"]["expires_at"]) - datetime.now(UTC)

@@ -155,7 +155,7 @@ def test_a_search_is_reported_in_each_dialects_own_items():
         messages=user("Hi"), tools=[{"type": "web_search_20250305", "name": "web_search"}]
     )
     request = body.to_request()
-    found = stream(MessageWriter(request, True, lists_search=True), RawMessageStreamEvent)
+    found = stream(MessageWriter(request, True), RawMessageStreamEvent)
     use, results = found[1].content_block, found[3].content_block
     assert (use.input, results.content[0].title) == ({"query": "Hi"}, "Tides")
 

@@ -1,14 +1,21 @@
 """Anthropic's replies: a `message`, its stream of events, and errors."""
 
 import secrets
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired, cast
 
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import sse
-from simonlm.api.replies import CollectedReply, ExtraFields, ReplyWriter, extra_fields
+from simonlm.api.hosted_tools import BlockType, listed_kind
+from simonlm.api.replies import (
+    CollectedCall,
+    CollectedReply,
+    ExtraFields,
+    ReplyWriter,
+    extra_fields,
+)
 from simonlm.errors import HistoryNotHeld, PromptTooLong, SimonError
 from simonlm.request import ChatRequest, Json
 
@@ -31,7 +38,7 @@ SIGNATURE = "simonlm"
 
 
 class Block(TypedDict, total=False):
-    type: Literal["thinking", "text", "tool_use", "server_tool_use", "web_search_tool_result"]
+    type: Literal["thinking", "text", "tool_use", BlockType]
     tool_use_id: str
     content: list[Json] | Json
     thinking: str
@@ -75,8 +82,8 @@ class AnthropicError(TypedDict):
 
 
 class MessageWriter(ReplyWriter[Message]):
-    def __init__(self, request: ChatRequest, shows_reasoning: bool, lists_search: bool = False):
-        self._lists_search = lists_search
+    def __init__(self, request: ChatRequest, shows_reasoning: bool) -> None:
+        self._hosted_tools = request.hosted_tools
         self._stop_strings, self._shows_reasoning = request.stop, shows_reasoning
         message_id = f"msg_{secrets.token_hex(12)}"
         self._message = MessageStart(id=message_id, type="message", role="assistant", model="")
@@ -88,15 +95,15 @@ class MessageWriter(ReplyWriter[Message]):
     def full_body(self, reply: CollectedReply) -> Message:
         (choice,) = reply.choices
         self._message["model"] = reply.started.model
-        tool_events = (event for event in reply.events if isinstance(event, events.ToolEvent))
-        content = [block for event in tool_events for block in self._tool_blocks(event)]
-        if choice.reasoning and self._shows_reasoning:
-            thinking = "".join(choice.reasoning)
-            content.append({"type": "thinking", "thinking": thinking, "signature": SIGNATURE})
-        if choice.text:
-            content.append({"type": "text", "text": "".join(choice.text)})
-        for call in choice.calls:
-            content.append(_tool_use(call.id, call.name, _parse_arguments("".join(call.arguments))))
+        content: list[Block] = []
+        run: list[events.Event] = []
+        for event in reply.events:
+            if isinstance(event, events.ToolEvent):
+                content += self._model_blocks(run, choice.calls) + self._tool_blocks(event)
+                run = []
+            else:
+                run.append(event)
+        content += self._model_blocks(run, choice.calls)
         finished = next(event for event in reply.events if isinstance(event, events.Finished))
         ending, totals = self._stop_reason(finished), self._totals(reply.done)
         return {**self._message, "content": content, **ending, **totals}
@@ -144,16 +151,25 @@ class MessageWriter(ReplyWriter[Message]):
             del totals["sources"]
         return totals
 
+    def _model_blocks(self, run: list[events.Event], calls: list[CollectedCall]) -> list[Block]:
+        """What the model wrote between two hosted tools: its reasoning, text and calls."""
+        blocks: list[Block] = []
+        reasoning = [event.text for event in run if isinstance(event, events.Reasoning)]
+        if reasoning and self._shows_reasoning:
+            thinking = "".join(reasoning)
+            blocks.append({"type": "thinking", "thinking": thinking, "signature": SIGNATURE})
+        if texts := [event.text for event in run if isinstance(event, events.Text)]:
+            blocks.append({"type": "text", "text": "".join(texts)})
+        for call in (calls[e.index] for e in run if isinstance(e, events.CallStarted)):
+            blocks.append(_tool_use(call.id, call.name, _parse_arguments("".join(call.arguments))))
+        return blocks
+
     def _tool_blocks(self, event: events.ToolEvent) -> list[Block]:
-        """A search that the request didn't list as a tool shows only in `sources`."""
-        if isinstance(event, events.ToolStarted):
-            use_id = f"srvtoolu_{event.id}"
-            block = Block(type="server_tool_use", id=use_id, name=event.name, input=event.input)
-        else:
+        """A tool that the request didn't list shows only in `sources`."""
+        if isinstance(event, events.ToolFinished):
             self._sources += event.sources
-            use_id, results = f"srvtoolu_{event.call.id}", _search_results(event.sources)
-            block = Block(type="web_search_tool_result", tool_use_id=use_id, content=results)
-        return [block] if self._lists_search else []
+        kind = listed_kind(event, self._hosted_tools)
+        return cast(list[Block], kind.anthropic_blocks(event)) if kind else []
 
     def _stop_reason(self, finished: events.Finished) -> Ending:
         if finished.reason == "stop" and finished.stop in self._stop_strings:
@@ -188,13 +204,6 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 def _tool_use(call_id: str, name: str, arguments: Json) -> Block:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
-
-
-def _search_results(sources: tuple[events.Source, ...]) -> list[Json] | Json:
-    return [
-        {"type": "web_search_result", "title": s.title, "url": s.url, "encrypted_content": ""}
-        for s in sources
-    ] or {"type": "web_search_tool_result_error", "error_code": "unavailable"}
 
 
 def _parse_arguments(arguments: str) -> Json:

@@ -22,8 +22,7 @@ class TokenCount(replies.WithWarnings):
 async def messages(http: ApiRequest[MessagesBody]) -> Message | Response:
     """A message, whole or streamed."""
     body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
-    lists_search = any(tool.is_search for tool in body.tools)
-    writer = MessageWriter(request, body.thinking.display != "omitted", lists_search)
+    writer = MessageWriter(request, body.thinking.display != "omitted")
     return await replies.respond(http, request, writer)
 
 

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import Lazy, json_line
+from simonlm.api.hosted_tools import extension
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import (
     CollectedCall,
@@ -65,7 +66,7 @@ class OllamaWriter(ReplyWriter[OllamaReply]):
         choice = self._choice
         calls, warnings = self._whole_calls()
         body = self.body("".join(choice.text), "".join(choice.reasoning), calls, choice.logprobs)
-        return self._ended(body, reply.done, warnings)
+        return self._ended(body | extension(reply.events), reply.done, warnings)
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
@@ -79,6 +80,8 @@ class OllamaWriter(ReplyWriter[OllamaReply]):
                 self._choice.calls.append(CollectedCall(event.id, event.name))
             case events.CallArguments():
                 self._choice.calls[event.index].arguments.append(event.text)
+            case events.ToolStarted() | events.ToolFinished() if fields := extension([event]):
+                return line(self.body() | fields)
             case events.Finished():
                 self._choice.reason = event.reason
             case events.Done():

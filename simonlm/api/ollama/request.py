@@ -1,5 +1,6 @@
 """The bodies of Ollama's routes, and their conversion to a `ChatRequest` or an `Embed`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -54,7 +55,9 @@ class RunBody(ModelBody, GenerationBody):
     top_logprobs: TopLogprobs = 0
     strict_names = STRICT_NAMES | {"format"}
 
-    def _completed(self, request: ChatRequest) -> ChatRequest:
+    def _completed(
+        self, request: ChatRequest, tools: Sequence[WireTool] = (), may_search: bool = False
+    ) -> ChatRequest:
         own = replace(
             request,
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -63,7 +66,7 @@ class RunBody(ModelBody, GenerationBody):
             truncate=self.truncate,
             keep_alive=self.keep_alive,
         )
-        return self.with_shared_fields(own)
+        return self.with_shared_fields(own, tools, may_search)
 
 
 class OllamaMessage(WireMessage):
@@ -85,7 +88,7 @@ class OllamaChatBody(RunBody):
     messages: Many[OllamaMessage] = Field([])
     tools: Many[WireTool] = Field([])
 
-    def to_request(self) -> ChatRequest | None:
+    def to_request(self, may_search: bool = True) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
         if not self.messages:
             return None
@@ -93,9 +96,8 @@ class OllamaChatBody(RunBody):
         tools, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
         warnings += media_warnings(messages)
-        if not self.web_search and any(tool.is_search for tool in self.tools):
-            warnings += ("the hosted tool `web_search` was left out; set `web_search` to true",)
-        return self._completed(ChatRequest(messages, tools=tools, warnings=warnings))
+        request = ChatRequest(messages, tools=tools, warnings=warnings)
+        return self._completed(request, self.tools, may_search)
 
 
 class GenerateBody(RunBody):
@@ -106,7 +108,7 @@ class GenerateBody(RunBody):
     raw: bool = False
     images: Any = None
 
-    def to_request(self) -> ChatRequest | None:
+    def to_request(self, may_search: bool = True) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
         images = ollama_images(self.images, "images")
         if not (self.prompt or self.suffix or images):

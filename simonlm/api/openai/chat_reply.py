@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import sse
+from simonlm.api.hosted_tools import extension
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import (
     CollectedCall,
@@ -125,7 +126,8 @@ class ChoicesWriter(ReplyWriter[Reply]):
         if isinstance(event, events.Started | events.Prefilling):
             return self._progress(event)
         if isinstance(event, events.Waiting | events.ToolEvent):
-            return b""
+            fields = extension([event])
+            return sse(self._chunk(0, {}) | fields) if fields else b""
         if isinstance(event, events.Done):
             return self._final_chunks(event)
         self._last_chunk = self._chunk_for(event)
@@ -192,7 +194,7 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
         self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
 
     def full_body(self, reply: CollectedReply) -> ChatCompletion:
-        fields = self._reply_fields(reply)
+        fields: ReplyFields = self._reply_fields(reply) | extension(reply.events)
         choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
         return {"object": "chat.completion", "choices": choices, **fields}
 

@@ -3,12 +3,13 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import Lazy, sse, to_json
+from simonlm.api.hosted_tools import ItemType, ShownItem, listed_kind, to_hosted
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.openai.chat_reply import citations, error_detail
 from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
@@ -32,7 +33,7 @@ IN_PROGRESS = {"status": "in_progress", "error": None, "incomplete_details": Non
 
 
 class OutputItem(TypedDict, total=False):
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "web_search_call"]
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call", ItemType]
     id: str
     status: Literal["in_progress", "completed", "incomplete", "failed"]
     action: Json
@@ -83,7 +84,7 @@ class ResponseWriter(ReplyWriter[Response]):
         response_id: str = "",
     ) -> None:
         self._on_done = on_done
-        self._lists_search = any(tool.is_search for tool in body.tools)
+        self._hosted_tools = to_hosted(body.tools)
         self._streams = True
         self._tools = {
             flat_name(namespace, tool.name): (namespace, tool)
@@ -101,6 +102,7 @@ class ResponseWriter(ReplyWriter[Response]):
         self._sequence_numbers = itertools.count()
         self._output: list[OutputItem] = []
         self._call_items: list[int] = []  # The index in `_output` of each tool call.
+        self._hosted_items: dict[int, ShownItem] = {}  # By their index in `_output`.
         self._part: Json = {}
         self._sources: list[events.Source] = []
         self._incomplete_reason = ""
@@ -120,10 +122,11 @@ class ResponseWriter(ReplyWriter[Response]):
         match event:
             case events.Started():
                 self._response["model"] = event.model
-            case events.ToolFinished():
-                self._sources += event.sources
-                if self._lists_search:
-                    return self._open_item(_search_call(event.call.input["query"], event.sources))
+            case events.ToolStarted() | events.ToolFinished():
+                if isinstance(event, events.ToolFinished):
+                    self._sources += event.sources
+                if kind := listed_kind(event, self._hosted_tools):
+                    return b"".join(map(self._open_hosted_item, kind.responses_items(event)))
             case events.Reasoning():
                 return self._append_text(self._reasoning_part_type, event.text)
             case events.Text():
@@ -182,6 +185,10 @@ class ResponseWriter(ReplyWriter[Response]):
         item[_arguments_key(item)] = ""
         return item | {"namespace": namespace} if namespace else item
 
+    def _open_hosted_item(self, shown: ShownItem) -> bytes:
+        self._hosted_items[len(self._output)] = shown
+        return self._open_item(cast(OutputItem, shown.fields))
+
     def _open_item(self, item: OutputItem) -> bytes:
         closed = self._close_item()
         item["status"] = "in_progress"
@@ -198,9 +205,9 @@ class ResponseWriter(ReplyWriter[Response]):
         elif item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
             chunks = self._event("function_call_arguments.done", -1, **fields)
-        elif item["type"] == "web_search_call":
-            item["status"] = "completed" if self._sources else "failed"
-            chunks = self._event("web_search_call.completed", -1)
+        elif shown := self._hosted_items.get(len(self._output) - 1):
+            item["status"] = shown.status
+            chunks = self._event(shown.closing_event, -1) if shown.closing_event else b""
         else:
             item["input"] = custom_input(item["input"])
             chunks = self._event("custom_tool_call_input.delta", -1, delta=item["input"])
@@ -273,12 +280,6 @@ def _message() -> OutputItem:
 
 def _reasoning() -> OutputItem:
     return {"type": "reasoning", "id": new_id("rs"), "summary": [], "content": []}
-
-
-def _search_call(query: str, sources: Sequence[events.Source]) -> OutputItem:
-    urls = [{"type": "url", "url": source.url} for source in sources]
-    action = {"type": "search", "query": query, "queries": [query], "sources": urls}
-    return {"type": "web_search_call", "id": new_id("ws"), "action": action}
 
 
 def _arguments_key(call: OutputItem) -> Literal["arguments", "input"]:

@@ -11,6 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 from simonlm.api.content import Arguments, Blocks, ToolResult, media_warnings, to_content
 from simonlm.api.fields import VERBOSITY, MaxTokens, ResponseFormat, TopLogprobs, Verbosity
 from simonlm.api.generation import GenerationBody, thinking_enabled
+from simonlm.api.hosted_tools import kind_of_item
 from simonlm.api.messages import ROLES
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
@@ -96,7 +97,9 @@ def to_messages(items: Sequence[Item]) -> tuple[list[Message], set[str]]:
         elif item.type.removesuffix("_output") in CALL_TYPES:
             result = to_content(item.output, f"{where}.output", in_result=True)
             messages.append(Message("tool", result, call_id=item.call_id))
-        elif not item.tools and item.type != "web_search_call":
+        elif kind := kind_of_item(item.type):
+            messages += kind.responses_history(item.as_sent)
+        elif not item.tools:
             left_out.add(item.type)
     return _merge_assistant_items(messages), left_out
 
