@@ -94,7 +94,8 @@ async def tags(http: ApiRequest[None]) -> Json:
     """The models and routes that can answer with no download."""
     await http.service.cards.read_headers()
     statuses = (http.service.cards.when_ready(card.name) for card in http.service.cards.all())
-    usable = [s for s in statuses if s.ready and Capability.RERANKING not in s.capabilities]
+    served = {Capability.CHAT, Capability.EMBEDDINGS}  # Ollama's API has routes for no other task.
+    usable = [status for status in statuses if status.ready and served & status.capabilities]
     return {"models": [models.tag(status) for status in usable]}
 
 
