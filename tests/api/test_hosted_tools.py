@@ -110,3 +110,13 @@ def test_a_failed_search_is_shown_as_failed():
 def test_ollamas_chat_runs_the_search_tool_or_says_that_it_did_not(may_search):
     request = OllamaChatBody(messages=user("Hi"), tools=[SEARCH]).to_request(may_search)
     assert (request.web_search, bool(request.warnings)) == (may_search, not may_search)
+
+
+def test_a_search_tool_in_a_namespace_is_treated_like_any_other():
+    def outcome(tool):
+        body = ResponsesBody.model_validate({"input": "Hi", "tools": [tool]})
+        request = body.to_request(body.input)
+        return request.web_search, request.warnings
+
+    assert outcome({"type": "namespace", "name": "web", "tools": [SEARCH]}) == outcome(SEARCH)
+    assert outcome(SEARCH) != (False, ())

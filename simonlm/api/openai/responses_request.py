@@ -178,7 +178,8 @@ class ResponsesBody(GenerationBody):
                 *(f"items of type {t!r:.50} were left out" for t in sorted(left_out)[:16]),
             ),
         )
-        return self.with_shared_fields(request, self.tools, may_search)
+        offered = [tool for _, tool in self.flat_tools(history)]
+        return self.with_shared_fields(request, offered, may_search)
 
     def flat_tools(self, history: Sequence[Item]) -> Iterator[tuple[str, WireTool]]:
         """Each tool with the name of its namespace, including the tools that `history` adds."""
