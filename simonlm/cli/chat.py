@@ -155,11 +155,19 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     names = {name.lower() for model in served for name in (model["id"], *model["aliases"])}
     if not names:
         return None
+    # A local model's name that the server forwards to a remote API gives None, so that the prompt
+    # stays local. A folder's `.env` may choose such a name without trust.
+    forwarded = forwarded_names(served)
     if (requested := settings.model or DEFAULT).lower() in names:
-        return requested
+        return None if requested.lower() in forwarded & _local_names(settings) else requested
     resolved, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
-    # If the server forwards this name to a remote API, return None to keep the prompt local.
-    return resolved if resolved.lower() in names - forwarded_names(served) else None
+    return resolved if resolved.lower() in names - forwarded else None
+
+
+def _local_names(settings: Settings) -> set[str]:
+    models = Catalogue.load_ignoring_errors(settings.model_copy(update={"model": None})).models
+    local = ((name, *entry.aliases) for name, entry in models.items() if not entry.url)
+    return {name.lower() for names in local for name in names}
 
 
 def run(settings: Settings, words: list[str], base_request: ChatRequest, paths: list[Path]) -> int:
