@@ -150,6 +150,7 @@ def test_a_direct_connections_failure_is_not_blamed_on_the_proxy(get, monkeypatc
     [
         ("", "127.8.0.1", True),
         ("", "[::1]", True),
+        ("", "[0:0:0:0:0:0:0:1]", True),
         ("", "[::ffff:127.0.0.1]", True),
         ("", "0.0.0.0", True),
         ("", "LOCALHOST.", True),
