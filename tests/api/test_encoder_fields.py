@@ -14,6 +14,8 @@ from tests.support.bert import Bert
 from tests.support.server import Server
 from tests.support.upstream import UpstreamStandIn, as_json
 
+pytestmark = pytest.mark.heavy
+
 ROUTES = ["/v1/embeddings", "/api/embed", "/api/embeddings", "/embedding", "/embeddings"]
 TEXT = "owls hunt at night"
 DOCUMENTS = ["Kettles boil water.", "Owls hunt at night."]

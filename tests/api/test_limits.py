@@ -210,6 +210,7 @@ def test_idle_connections_lock_no_one_out_and_the_limit_is_logged(strict):
     assert "connections is reached" in strict.log and "ulimit -n" in strict.log
 
 
+@pytest.mark.heavy
 def test_a_client_that_stalls_in_its_headers_or_its_body_is_disconnected(strict):
     with connect(strict) as in_headers, connect(strict) as in_body:
         in_headers.sendall(b"GET /health HTTP/1.1\r\nHost: loc")
@@ -225,6 +226,7 @@ def test_endless_headers_are_refused(strict):
         assert reply_on(connection) == (400, "The headers are over 65,536 bytes; send fewer.")
 
 
+@pytest.mark.heavy
 def test_stalled_uploads_are_evicted_for_an_active_one(strict):
     with ExitStack() as sockets:
         stalled = [sockets.enter_context(connect(strict)) for _ in range(4)]

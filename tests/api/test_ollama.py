@@ -45,6 +45,7 @@ def test_only_ollamas_port_answers_as_ollama_at_the_root(apps_server):
     assert httpx2.get(apps_server.ollama_url, headers={"Host": "example.org"}).status_code == 403
 
 
+@pytest.mark.heavy
 def test_copilot_can_show_every_listed_model_and_none_gets_loaded(api):
     assert [int(part) for part in api.get("/version").json()["version"].split(".")] >= [0, 6, 4]
     before, tags = loaded(api).keys(), {m["name"]: m for m in api.get("/tags").json()["models"]}
@@ -264,6 +265,7 @@ def test_an_error_has_ollamas_shape(api, method, path, body, status, words):
     assert response.status_code == status and words in response.json()["error"]
 
 
+@pytest.mark.heavy
 def test_pull_downloads_without_loading_and_records_a_new_model(
     serve_from_hub, hub, catalogue, tmp_path
 ):

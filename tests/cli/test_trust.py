@@ -122,6 +122,7 @@ def test_an_answer_that_092da3e_saved_still_holds(upstream, tmp_path):
     assert answered.stdout == "Hello.\n" and "./.env is ignored" in answered.stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("answer", ["y", "n"])
 def test_a_terminal_is_asked_once_for_each_file_even_behind_a_pipe(upstream, user_models, answer):
     def run():

@@ -114,6 +114,7 @@ def test_an_answer_keeps_its_value_in_any_spelling(schema, vocab):
         assert "\n" not in outcome.text
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("name", CALL_LAYOUTS)
 def test_a_call_keeps_its_arguments_in_any_spelling(name, choice):

@@ -25,6 +25,8 @@ from simonlm.worker.ipc import ChildProcess
 from simonlm.worker.messages import Cancel
 from tests.support.server import is_gone
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def tiny(tmp_path):

@@ -154,12 +154,14 @@ def test_qwens_tokenizer_gives_the_ids_that_llama_cpp_expects(archive, source, t
     assert vocabulary_in(tmp_path / "qwen.gguf").encode(text) == vocabulary("qwen2").encode(text)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("architecture", ["Llama", "SmolLM3", "Qwen2", "Qwen3"])
 def test_each_architecture_converts_and_loads(architecture, source, tmp_path, load):
     convert(random_checkpoint(tmp_path / "m", architecture, source), tmp_path / "m.gguf", "Q8_0")
     assert load(tmp_path / "m.gguf").metadata["general.architecture"] == architecture.lower()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("architecture", "config", "expected"),
     [

@@ -89,6 +89,7 @@ def reply_to(chat, output, schema, strict=False, **fields):
     return answer(reply, BYTES, saying(output, BYTES))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("schema", STRICT, ids=range(len(STRICT)))
 def test_random_logits_still_give_valid_json_for_pydantics_and_zods_schemas(chat, schema):
     finished = 0

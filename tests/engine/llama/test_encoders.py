@@ -102,6 +102,7 @@ def test_a_vocabulary_from_llama_cpps_converter_matches_too(archive):
     assert_matches(vocabulary, models.safetensors(models.MINILM))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("switches", "recorded"),
     [
