@@ -36,13 +36,16 @@ def visit(browser):
     contexts, faults = [], []
     expect.set_options(timeout=90_000)
 
-    def open_tab(server, beside=None, **options):
+    def open_tab(server, beside=None, quota_bytes=None, **options):
         if not beside:
             contexts.append(new_context(browser, **options))
         page = (beside.context if beside else contexts[-1]).new_page()
         own = (server.url, f"blob:{server.url}")
         page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
         page.on("pageerror", lambda error: faults.append(error.stack))
+        if quota_bytes:  # Chromium remembers the free space at a site's first write.
+            quota = {"origin": server.url, "quotaSize": quota_bytes}
+            page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
         page.goto(server.url)
         return Tab(page)
 

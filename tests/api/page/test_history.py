@@ -148,9 +148,7 @@ def test_a_reload_or_a_close_during_a_reply_keeps_the_part_so_far(tab, visit, si
 def test_full_storage_loses_nothing_and_the_advice_works(browser, visit, site, model):
     if is_firefox(browser):
         pytest.skip("only Chromium lets a test set one site's quota")
-    tab = visit(site).ready()
-    quota = {"origin": site.url, "quotaSize": 400_000}
-    tab.context.new_cdp_session(tab.page).send("Storage.overrideQuotaForOrigin", quota)
+    tab = visit(site, quota_bytes=400_000).ready()
     alert = tab.locator("#alerts")
     for title in ("Old", "Current"):
         tab.new_chat()
