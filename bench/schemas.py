@@ -22,23 +22,14 @@ from llguidance import LLMatcher, LLTokenizer
 from simonlm.chat.lark import Lark
 from simonlm.chat.schemas.enforceable import enforceable_schema
 from simonlm.chat.schemas.json_grammar import schema_expression
+from simonlm.chat.schemas.string_keywords import ENFORCED_FORMATS
 from simonlm.chat.schemas.validation import violation
 from simonlm.engine.grammar import LIMITS
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Schema
 
-FORMATS = (
-    "date-time",
-    "date",
-    "time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-)
+FORMATS = sorted(name for name in ENFORCED_FORMATS if not name.removeprefix("uuid").isdigit())
+"""The suite has no file for Pydantic's formats, such as `uuid4`."""
 BYTE_TOKENIZER = LLTokenizer("byte")
 LOSSY_KEY_ORDER = "valid, rejected for its key order, where a key could be lost"
 FORCED_KEY_ORDER = "valid, rejected for its key order, but all keys are required and so forced"

@@ -26,6 +26,7 @@ SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
 CHARSET = re.compile(r""";\s*charset="?([\w.:-]{1,40})""", re.IGNORECASE)
 NOT_BASE64 = re.compile(rb"[^\w+/=\s-]")
 MAX_MEDIA_TYPE_CHARACTERS = 200
+UNKNOWN_TYPE = "application/octet-stream"
 
 
 def attach(content: str, media_type: str = "", kind: Any = "file", **fields: Any) -> Attachment:
@@ -39,7 +40,7 @@ def attach(content: str, media_type: str = "", kind: Any = "file", **fields: Any
         is_base64 = media_type.lower().endswith(";base64")
     media_type = media_type[:MAX_MEDIA_TYPE_CHARACTERS].lower()
     charset = found[1] if (found := CHARSET.search(media_type)) else ""
-    media_type = re.split("[;,]", media_type)[0] or "application/octet-stream"
+    media_type = re.split("[;,]", media_type)[0] or UNKNOWN_TYPE
     url = f"data:{media_type}{';base64' if is_base64 else ''},{content}"
     return Attachment(kind_of(media_type) or kind, url, charset=charset, **fields)
 

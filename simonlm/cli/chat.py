@@ -159,7 +159,8 @@ def _name_on_server(settings: Settings, served: list[dict[str, Any]]) -> str | N
     # stays local. A folder's `.env` may choose such a name without trust.
     forwarded = forwarded_names(served)
     if (requested := settings.model or DEFAULT).lower() in names:
-        return None if requested.lower() in forwarded & _local_names(settings) else requested
+        stays_local = requested.lower() in forwarded and requested.lower() in _local_names(settings)
+        return None if stays_local else requested
     resolved, *_ = Catalogue.load(settings).resolve(DEFAULT)  # A path is served under its stem.
     return resolved if resolved.lower() in names - forwarded else None
 

@@ -9,6 +9,7 @@ import re
 from dataclasses import replace
 
 from simonlm.attachments import (
+    UNKNOWN_TYPE,
     attachments_in,
     content_of,
     kind_of,
@@ -31,7 +32,6 @@ OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 PDF_SLACK_BYTES = 1024
 """PDF viewers accept this much junk before the header, and after the end mark."""
 PDF_END = re.compile(rb"startxref\s+\d+\s+%%EOF")
-UNKNOWN_TYPE = "application/octet-stream"
 
 sandbox = ProcessSandbox()
 """The server's own sandbox for files. It starts a process only when a file needs one."""

@@ -9,6 +9,7 @@ from itertools import islice
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, ImageSequence, ImageStat, UnidentifiedImageError
 
+from simonlm.chat.media.sizing import within
 from simonlm.errors import BadRequest
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -60,8 +61,7 @@ def pixels(data: bytes, frame: int, band: Band, size: Size) -> bytes:
 
 
 def as_jpeg(data: bytes, frame: int, size: Size) -> bytes:
-    scale = min(1, MAX_JPEG_EDGE / max(size))
-    size = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    size = within(size, MAX_JPEG_EDGE)
     output = io.BytesIO()
     Image.frombytes("RGB", size, pixels(data, frame, (0, 1), size)).save(output, "JPEG", quality=90)
     return output.getvalue()

@@ -27,10 +27,10 @@ def fit(
     )
     if count <= 1 or low_detail or height <= LOW_DETAIL_EDGE:
         edge = LOW_DETAIL_EDGE if low_detail else projector.max_edge
-        return [(0, 1)], _largest_fit(projector, _within(size, edge), max_tokens)
+        return [(0, 1)], _largest_fit(projector, within(size, edge), max_tokens)
     share = (1 + OVERLAP) / count
     tops = [number * (1 - share) / (count - 1) for number in range(count)]
-    band_size = _within((width, round(height * share)), projector.max_edge)
+    band_size = within((width, round(height * share)), projector.max_edge)
     bands = [(top, min(top + share, 1)) for top in tops]
     return bands, _largest_fit(projector, band_size, max_tokens // count)
 
@@ -38,17 +38,17 @@ def fit(
 def _largest_fit(projector: Projector, size: Size, max_tokens: int) -> Size:
     edges = range(min(max(size), MIN_EDGE), max(size) + 1)
     # A projector may have a minimum above `max_tokens`, which a smaller image wouldn't lower.
-    max_tokens = max(max_tokens, projector.count_rows(_within(size, edges[0])))
+    max_tokens = max(max_tokens, projector.count_rows(within(size, edges[0])))
 
     def is_too_large(edge: int) -> bool:
-        scaled = _within(size, edge)
+        scaled = within(size, edge)
         return projector.count_rows(scaled) > max_tokens or not projector.can_decode(scaled)
 
     if not is_too_large(edges[-1]):
         return size
-    return _within(size, edges[max(0, bisect_left(edges, True, key=is_too_large) - 1)])
+    return within(size, edges[max(0, bisect_left(edges, True, key=is_too_large) - 1)])
 
 
-def _within(size: Size, edge: int) -> Size:
+def within(size: Size, edge: int) -> Size:
     scale = min(1, edge / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
