@@ -19,6 +19,7 @@ GPU_BACKENDS = {"CUDA": "cuda", "MTL": "metal", "Metal": "metal", "Vulkan": "vul
 """The installer's name for each of ggml's."""
 BUILD_FLAGS = [
     "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_RPC=ON",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",

@@ -9,6 +9,7 @@ set(LLAMA_OPENSSL OFF CACHE BOOL "")
 set(LLAMA_BUILD_MTMD ON CACHE BOOL "")
 # With video, mtmd would pass a client's file to whatever ffmpeg is on the PATH.
 set(MTMD_VIDEO OFF CACHE BOOL "")
+set(GGML_RPC ON CACHE BOOL "")
 
 # The libraries are copied elsewhere, so they must find each other by a relative path.
 if(APPLE)
