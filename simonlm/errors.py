@@ -113,6 +113,12 @@ class TooLarge(CantFetch):
     code = "model_too_large"
 
 
+class RpcUnavailable(ModelError):
+    """An RPC server is unreachable, lost or in use. That says nothing against the model."""
+
+    code = "rpc_unavailable"
+
+
 class NotReady(Unavailable):
     code = "model_not_ready"
     retry_after = 10

@@ -26,7 +26,7 @@ from pydantic import (
 )
 
 from simonlm.errors import ConfigError
-from simonlm.userfiles import check_url, exists, expand_home, read_text
+from simonlm.userfiles import check_rpc_servers, check_url, exists, expand_home, read_text
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ def _split(value: object) -> object:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+RpcServers = Annotated[Names, AfterValidator(check_rpc_servers)]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
 Url = Annotated[str, AfterValidator(check_url)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
@@ -134,6 +135,7 @@ class EngineSettings(BaseModel, title="Engine"):
         None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
     )
     require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
+    rpc: RpcServers = _setting((), "RPC servers for chat models, as HOST:PORT with commas.")
     parallel: int | None = _setting(
         None, "Sequences decoded in one step; by default 8 on a CPU and 32 on a GPU.", ge=1, le=128
     )

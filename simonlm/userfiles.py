@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +12,8 @@ from simonlm.errors import ConfigError
 
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 """What editors save configuration in. It has too few letters to tell one code page from another."""
+MAX_RPC_SERVERS = 15
+"""ggml schedules a graph over 16 backends at most, and the CPU is one."""
 
 
 def read_text(path: Path) -> str:
@@ -56,3 +59,16 @@ def check_url(url: str) -> str:
     if parts.query or parts.fragment or not url.isprintable():
         raise ValueError("leave out all that follows the path")
     return url.rstrip("/")
+
+
+def check_rpc_servers(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    """Validate a list of HOST:PORT. ggml's RPC backend has no IPv6."""
+    for address in addresses:
+        parts = re.fullmatch(r"[\w.-]{1,253}:([1-9]\d{0,4})", address, re.ASCII)
+        if not parts or int(parts[1]) > 65535:
+            raise ValueError("write each as a name or IPv4 address and a port, like 10.0.0.2:50052")
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("list each server once")
+    if len(addresses) > MAX_RPC_SERVERS:
+        raise ValueError(f"list at most {MAX_RPC_SERVERS} servers")
+    return addresses

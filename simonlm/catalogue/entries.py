@@ -20,7 +20,7 @@ from simonlm.catalogue.gguf_selection import has_quant
 from simonlm.engine.options import KvType
 from simonlm.errors import ConfigError
 from simonlm.request import Effort, Json, Sampling
-from simonlm.settings import Settings, Url
+from simonlm.settings import RpcServers, Settings, Url
 from simonlm.userfiles import exists, expand_home, nearest, read_text
 
 INPUTS = "{inputs}"
@@ -28,7 +28,7 @@ MAX_BRANCHES, MAX_EXAMPLES = 8, 2000
 UPSTREAM_KEYS = ("model", "api_key_env")
 _LOCAL_LOAD_KEYS = (
     *("quant", "convert_from", "n_gpu_layers", "kv_type", "template", "warm", "tool_loop_limit"),
-    *("lora", "mmproj", "image_max_tokens", "draft"),
+    *("lora", "mmproj", "image_max_tokens", "draft", "rpc"),
 )
 LOCAL_KEYS = (*_LOCAL_LOAD_KEYS, "idle_seconds")
 LOAD_KEYS = (
@@ -92,6 +92,7 @@ class ModelEntry(SamplingKeys, frozen=True):
     aliases: Names = ()
     n_ctx: int | None = Field(None, ge=1)
     n_gpu_layers: int | None = Field(None, ge=-1)
+    rpc: RpcServers | None = None
     kv_type: Annotated[KvType, BeforeValidator(_lower)] = "f16"
     template: Path | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -128,6 +129,11 @@ class ModelEntry(SamplingKeys, frozen=True):
 
     def gpu_layers_under(self, settings: Settings) -> int | None:
         return self.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
+
+    def rpc_under(self, settings: Settings) -> tuple[str, ...]:
+        if self.gpu_layers_under(settings) == 0:
+            return ()
+        return settings.rpc if self.rpc is None else self.rpc
 
     def file_has_quant(self, quant: str) -> bool:
         """Whether the entry names a GGUF, and the GGUF's name shows the quantisation `quant`."""

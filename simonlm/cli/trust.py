@@ -33,7 +33,7 @@ OUR_LINE = re.compile(
 # Settings that can make a local model fail or lag, so that its route falls back to an upstream.
 LOCAL_LIMITS = (
     *("n_ctx", "kv_tokens", "n_threads", "n_gpu_layers", "require_gpu", "max_memory_bytes"),
-    *("max_waiting", "hang_seconds", "load_seconds", "hf_token"),
+    *("max_waiting", "hang_seconds", "load_seconds", "hf_token", "rpc"),
 )
 KNOWN_TABLES = ("models", "routes", "routers", "tasks")
 """These tables can do no harm but what `_new_destinations` finds. Any other always needs trust."""
@@ -114,6 +114,7 @@ class ConfigFile:
         effects: list[str] = []
         if "models" in used:
             effects += [*_new_destinations(before, after), *_other_tables(before, after)]
+            effects += _new_rpc_servers(before, after)
         for risk in RISKS:
             if risk.used <= set(used) and risk.value(after) not in (None, risk.value(before)):
                 without_password = re.sub(r"(?<=://)[^/]*@", "", str(risk.value(after)))
@@ -243,6 +244,25 @@ def _new_destinations(before: Settings, after: Settings) -> Iterator[str]:
         parts = urlsplit(url)
         where = f"{parts.scheme}://{parts.netloc}{parts.path:.60}"
         yield f"sends text for {shown}{more} to {where}" + (f", with ${key}" if key else "")
+
+
+def _new_rpc_servers(before: Settings, after: Settings) -> Iterator[str]:
+    """An RPC server gets the activations of a model's prompts, which give the text away."""
+    old = _rpc_routes(before)
+    if servers := sorted({server for _, server in _rpc_routes(after) - old}):
+        more = f" and {len(servers) - 3} more" if len(servers) > 3 else ""
+        yield f"sends text to the RPC server at {', '.join(servers[:3])}{more}"
+
+
+def _rpc_routes(settings: Settings) -> set[tuple[str, str]]:
+    """Each name that can lead to an RPC server, paired with each such server."""
+    catalogue = Catalogue.load_ignoring_errors(settings)
+    # The setting also applies to a model that a command names later, which has no name here.
+    routes = {("", server) for server in settings.rpc}
+    for name, members in catalogue.names().items():
+        for member in members:
+            routes |= {(name, server) for server in catalogue.models[member].rpc or ()}
+    return routes
 
 
 def _other_tables(before: Settings, after: Settings) -> Iterator[str]:

@@ -90,6 +90,7 @@ class LoadRequest:
         values = settings.model_dump(include=set(EngineSettings.model_fields))
         values["n_ctx"] = entry.n_ctx_under(settings)
         values["n_gpu_layers"] = entry.gpu_layers_under(settings)
+        values["rpc"] = entry.rpc_under(settings)
         ram = self.ram or settings.max_memory_bytes
         lora = tuple((adapter.path, adapter.scale) for adapter in entry.lora)
         return EngineOptions(

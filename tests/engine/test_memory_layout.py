@@ -50,7 +50,7 @@ def test_llama_cpp_keeps_on_the_cpu_the_experts_that_the_plan_names(
     size = random_models.Size(layers=12, experts=16)
     path = random_models.tiny(architecture, tmp_path / "tiny.gguf", size)
     free = RESERVE_BYTES + path.stat().st_size // 2 + 2 * MIB
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("small", free, free, False)])
+    monkeypatch.setattr(devices, "gpus", lambda *_: [devices.Gpu("small", free, free, False)])
     model = load(path, n_ctx=256)
     moved = re.findall(r"tensor blk\.(\d+)\.(\w+)\.weight .* overridden to CPU", llama_log.text)
     assert model.config.gpu_layers == 13 and 1 < len(model.config.cpu_experts) < 10
@@ -66,7 +66,7 @@ def test_llama_cpp_keeps_on_the_cpu_the_experts_that_the_plan_names(
 
 def test_max_memory_bytes_bounds_a_gpu_that_shares_the_ram(monkeypatch, tmp_path):
     path = random_models.tiny("qwen3", tmp_path / "tiny.gguf")
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("M1", 10**10, 10**10, True)])
+    monkeypatch.setattr(devices, "gpus", lambda *_: [devices.Gpu("M1", 10**10, 10**10, True)])
     limit = RESERVE_BYTES + 8 * MIB
     load = LoadRequest("tiny", path, ModelEntry(path=path), Settings(max_memory_bytes=limit))
     model = Model(path, load.options)

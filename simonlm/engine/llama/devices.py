@@ -2,9 +2,11 @@
 
 import shutil
 import sys
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
+from simonlm.engine.llama import rpc_client
 from simonlm.engine.llama.library import c_function, last_error, why_not_loaded
 
 DEDICATED, INTEGRATED = 1, 2  # ggml_backend_dev_type
@@ -17,20 +19,43 @@ class Gpu:
     free_bytes: int
     total_bytes: int
     shares_ram: bool
+    handle: int = 0
+    """The `ggml_backend_dev_t`."""
+    server: str | None = None
+    """The HOST:PORT of its RPC server, if it isn't this machine's own."""
 
 
-def gpus() -> list[Gpu]:
+def gpus(rpc: Sequence[str] = ()) -> list[Gpu]:
+    """The devices of the RPC servers in `rpc`, then this machine's: llama.cpp's own order."""
+    return [*(gpu for address in rpc for gpu in _remote_gpus(address)), *_local_gpus()]
+
+
+def _remote_gpus(address: str) -> Iterator[Gpu]:
+    handles = rpc_client.connect(address).devices
+    for index, device in enumerate(handles):
+        name = f"RPC {address}" if len(handles) == 1 else f"RPC {address} #{index}"
+        yield Gpu(name, *_memory(device), shares_ram=False, handle=device, server=address)
+
+
+def _local_gpus() -> list[Gpu]:
     found: dict[int, list[Gpu]] = {DEDICATED: [], INTEGRATED: []}
-    memory = c_function("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
     for index in range(c_function("ggml_backend_dev_count", c_size_t)()):
         device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index)
-        if (kind := c_function("ggml_backend_dev_type", c_int, c_void_p)(device)) in found:
-            free, total = c_size_t(), c_size_t()
-            memory(device, byref(free), byref(total))
+        kind = c_function("ggml_backend_dev_type", c_int, c_void_p)(device)
+        backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(device)
+        is_remote = c_function("ggml_backend_reg_name", c_char_p, c_void_p)(backend) == b"RPC"
+        if kind in found and not is_remote:
             name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)(device)
             shares_ram = kind == INTEGRATED or sys.platform == "darwin"
-            found[kind].append(Gpu(name.decode(), free.value, total.value, shares_ram))
+            found[kind].append(Gpu(name.decode(), *_memory(device), shares_ram, device))
     return found[DEDICATED] or found[INTEGRATED]  # llama.cpp prefers dedicated GPUs too.
+
+
+def _memory(device: int) -> tuple[int, int]:
+    free, total = c_size_t(), c_size_t()
+    query = c_function("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
+    query(device, byref(free), byref(total))
+    return free.value, total.value
 
 
 def built_for() -> set[str]:

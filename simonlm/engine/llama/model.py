@@ -193,7 +193,7 @@ def _load_weights(path: Path, config: EngineConfig, threads: int, keep_mapped: b
 def _usable_gpus(options: EngineOptions) -> list[devices.Gpu]:
     if options.n_gpu_layers == 0:
         return []
-    gpus = devices.gpus()
+    gpus = devices.gpus(options.rpc)
     if not gpus and options.n_gpu_layers:
         raise ModelError(
             f"n_gpu_layers is {options.n_gpu_layers}, but {devices.why_no_gpu()}, "
