@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+METAL_WORKING_SET = 2 / 3
+"""The share of a Mac's RAM that Metal recommends for the GPU. The largest Macs get a bit more."""
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -44,8 +46,13 @@ thread_share = ThreadShare()
 
 
 def free_memory(root: Path = ROOT) -> int:
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":
+        # psutil counts only free and inactive pages. macOS also gives up active ones, by dropping
+        # file cache and compressing the rest, and counts them in its own measure of pressure.
+        return memory.available + memory.active
     free_in_groups = [limit - used for limit, used in _memory_limits(root)]
-    return min([psutil.virtual_memory().available, *free_in_groups])
+    return min([memory.available, *free_in_groups])
 
 
 def total_memory(root: Path = ROOT) -> int:
@@ -55,6 +62,13 @@ def total_memory(root: Path = ROOT) -> int:
 def ram_for_models(limit: int | None) -> int:
     total = total_memory()
     return min(total, limit or total)
+
+
+def ram_for_several_models(limit: int | None) -> int:
+    """Metal tells a process only of its own allocations, so a Mac's models are limited together."""
+    if sys.platform == "darwin" and not limit:
+        return int(total_memory() * METAL_WORKING_SET)
+    return ram_for_models(limit)
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:

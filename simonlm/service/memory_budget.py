@@ -38,4 +38,5 @@ def reserved_vram(loaded: Sequence[Reservation]) -> int:
 def unreserved_ram(loaded: Sequence[Reservation], settings: Settings) -> int:
     free_if_unloaded = machine.free_memory() + sum(model.private_bytes for model in loaded)
     reserved = sum(model.total_bytes * (1 - model.vram_fraction) for model in loaded)
-    return int(min(machine.ram_for_models(settings.max_memory_bytes), free_if_unloaded) - reserved)
+    limit = machine.ram_for_several_models if loaded else machine.ram_for_models
+    return int(min(limit(settings.max_memory_bytes), free_if_unloaded) - reserved)

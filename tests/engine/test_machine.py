@@ -1,13 +1,17 @@
 """Counting cores and memory, on fake /proc and /sys trees."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from simonlm.engine.machine import free_memory, usable_cores
+from simonlm.service.memory_budget import Reservation, fits
+from simonlm.settings import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs cgroups")
 CPUS = "sys/devices/system/cpu"
+GB = 10**9
 
 
 def write(root, files):
@@ -44,6 +48,25 @@ def test_free_memory_respects_a_containers_limit(tmp_path):
     limits = {"sys/fs/cgroup/memory.max": "5000", "sys/fs/cgroup/memory.stat": "anon 1000\nfile 9"}
     write(tmp_path, {"proc/self/cgroup": "0::/"} | limits)
     assert free_memory(tmp_path) == 4000
+
+
+@pytest.fixture
+def busy_mac(monkeypatch):
+    """Of its 16 GB, 2 are wired and 1 holds compressed pages."""
+    memory = SimpleNamespace(total=16 * GB, available=5 * GB, active=8 * GB)
+    monkeypatch.setattr("simonlm.engine.machine.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("simonlm.engine.machine._memory_limits", lambda _: [])
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+
+
+def test_a_macs_free_memory_includes_what_it_can_drop_or_compress(busy_mac):
+    assert free_memory() == 13 * GB
+
+
+def test_a_macs_models_share_metals_working_set_unless_a_limit_is_set(busy_mac):
+    loaded = [Reservation(6 * GB, vram_fraction=0, private_bytes=GB)]
+    assert fits(4 * GB, 0, loaded, Settings()) and not fits(5 * GB, 0, loaded, Settings())
+    assert fits(5 * GB, 0, loaded, Settings(max_memory_bytes="12GB"))
 
 
 @pytest.mark.parametrize(
