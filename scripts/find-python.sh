@@ -21,6 +21,17 @@ for python in "$@"; do
         exit
     fi
 done
-echo "error: SimonLM needs Python 3.11 or newer, with its venv module. Install it" \
-    "(apt install python3-venv, or brew install python), or name it: make run PYTHON=/path" >&2
+
+# Debian and Ubuntu ship venv apart from Python. But their package only helps a Python that is new
+# enough: on Ubuntu 22.04, python3-venv is for 3.10.
+advice="Install one with uv (uv python install 3.13) or Homebrew (brew install python)"
+new_enough='import sys; v = sys.version_info; v < (3, 11) or print("python%d.%d" % v[:2])'
+for python in "$@"; do
+    if name=$("$python" -c "$new_enough" 2> /dev/null) && [ -n "$name" ]; then
+        advice="Install the module for $name (apt install $name-venv)"
+        break
+    fi
+done
+echo "error: SimonLM needs Python 3.11 or newer, with its venv module. $advice," \
+    "or name another: make run PYTHON=/path" >&2
 exit 1

@@ -1,9 +1,11 @@
 """Run a tiny model on the libraries at LLAMA_CPP_LIB_PATH. Unlike its neighbours, this needs .venv.
 
 With `--gpu` there must be a GPU, and with `--discrete` one that has its own memory.
+`--verbose` sends llama.cpp's log to stderr. Only that log has the cause of a CUDA error.
 The last line of the output names the device or, if the exit status isn't 0, the problem.
 """
 
+import logging
 import sys
 import tempfile
 from contextlib import closing
@@ -49,6 +51,8 @@ def _logits(path: Path, gpu_layers: int, batch: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
+    if "--verbose" in sys.argv:
+        logging.basicConfig(level=logging.DEBUG, format="%(message)s")
     try:
         print(check("--gpu" in sys.argv, "--discrete" in sys.argv))
     except SimonError as error:

@@ -1,11 +1,13 @@
 """Which of llama.cpp's backends suit this machine."""
 
+import ctypes
 import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 BACKENDS = {"cpu": "the CPU", "cuda": "CUDA", "metal": "Metal", "vulkan": "Vulkan"}
@@ -13,6 +15,16 @@ AMD, INTEL = "0x1002", "0x8086"  # PCI vendor ids
 INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 MAX_INTEGRATED_VRAM = 2 * 2**30
 """An integrated AMD GPU reports its share of RAM as VRAM. That is seldom more than this."""
+LIBCUDA = "libcuda.so.1"
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+
+
+@dataclass(frozen=True)
+class CudaGpu:
+    name: str
+    capability: tuple[int, int]
+    driver_cuda: tuple[int, int]
+    """The newest version of CUDA that the driver supports."""
 
 
 def backends(sysfs: Path = Path("/sys")) -> list[str]:
@@ -24,6 +36,34 @@ def backends(sysfs: Path = Path("/sys")) -> list[str]:
     if any(map(_is_discrete, sysfs.glob("class/drm/renderD*/device"))):
         return ["vulkan", "cpu"]
     return ["cpu"]
+
+
+def cuda_gpus() -> list[CudaGpu]:
+    """The GPUs that llama.cpp would see, or none if the driver doesn't answer.
+
+    Unlike nvidia-smi's list, this follows CUDA_VISIBLE_DEVICES and NVIDIA's cuda-compat package.
+    """
+    try:
+        cuda = ctypes.CDLL(LIBCUDA)
+    except OSError:
+        return []
+    if cuda.cuInit(0):
+        return []
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        getattr(cuda, function)(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    version, gpus = ask("cuDriverGetVersion"), []  # 12080 means 12.8.
+    for index in range(ask("cuDeviceGetCount")):
+        device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        cuda.cuDeviceGetName(name, len(name), device)
+        major = ask("cuDeviceGetAttribute", CAPABILITY_MAJOR, device)
+        minor = ask("cuDeviceGetAttribute", CAPABILITY_MINOR, device)
+        driver_cuda = version // 1000, version % 1000 // 10
+        gpus.append(CudaGpu(name.value.decode(), (major, minor), driver_cuda))
+    return gpus
 
 
 def nvcc() -> str | None:

@@ -14,6 +14,7 @@ from scripts.install import ROOT, InstallError, hardware, say
 INTEGRATED_GPU = "the GPU is an integrated one; BACKEND=vulkan would use it"
 CHECK_SECONDS = 180
 """A driver may first have to compile the GPU's kernels."""
+SHOWN_LINES = 15
 # A release also holds llama.cpp's programs, and libraries such as libllama-common for them.
 LIBRARY = re.compile(r"lib(llama|mtmd|ggml(-[\w.]+)*)[.\d]*\.(so[.\d]*|dylib)")
 
@@ -90,20 +91,30 @@ def copy(folder: Path, target: Path) -> None:
 def _check(folder: Path, flags: tuple[str, ...], python: Path) -> str:
     try:
         done = subprocess.run(
-            [python, "-m", "scripts.install.check", *flags],
+            [python, "-m", "scripts.install.check", "--verbose", *flags],
             cwd=ROOT,
-            env=os.environ | {"LLAMA_CPP_LIB_PATH": str(folder)},
+            # A backtrace would push the cause of a crash out of the lines that are shown.
+            env=os.environ | {"LLAMA_CPP_LIB_PATH": str(folder), "GGML_NO_BACKTRACE": "1"},
             capture_output=True,
             text=True,
             errors="replace",
             timeout=CHECK_SECONDS,
             check=False,
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as timeout:
+        _show_end_of((timeout.stderr or b"").decode(errors="replace"))
         raise InstallError(f"a test model gave no answer in {CHECK_SECONDS} s") from None
     if done.returncode < 0:
+        _show_end_of(done.stderr)
         raise InstallError(f"it crashed on a test model ({signal.strsignal(-done.returncode)})")
     last_line = (done.stdout or done.stderr).strip().rpartition("\n")[2]
     if done.returncode:
+        if not done.stdout:  # The check has ended without its verdict.
+            _show_end_of(done.stderr)
         raise (Unsuitable if last_line == INTEGRATED_GPU else InstallError)(last_line)
     return last_line
+
+
+def _show_end_of(output: str) -> None:
+    for line in output.strip().splitlines()[-SHOWN_LINES:]:
+        say(f"  {line}")

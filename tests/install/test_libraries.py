@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,32 @@ from simonlm.engine.llama import pin
 from simonlm.engine.llama.library import binding
 
 PYTHON = Path(sys.executable)
+LIBCUDA = """
+#include <stdlib.h>
+#include <string.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { *version = atoi(getenv("DRIVER")); return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "GPU"); return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    int capability = device ? atoi(getenv("CAPABILITY")) : 86;
+    *value = attribute == 75 ? capability / 10 : capability % 10;
+    return 0;
+}
+"""
+"""A driver with two GPUs, of which the first has machine code in the CUDA archive."""
+
+
+def compile_library(source, path):
+    build = ["c++", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(build, input=source.encode(), check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def libcuda(tmp_path_factory):
+    return compile_library(LIBCUDA, tmp_path_factory.mktemp("driver") / "libcuda.so.1")
 
 
 @pytest.fixture
@@ -126,11 +153,10 @@ def test_a_changed_or_missing_archive_is_refused_and_leaves_nothing(release, tmp
 @pytest.mark.skipif(sys.platform != "linux", reason="needs .so files")
 def test_each_failure_is_explained_and_the_next_candidate_is_tried(release, tmp_path, capsys):
     working = prebuilt.download("cpu")
+    trap = "__attribute__((constructor)) void f() { __builtin_trap(); }"
     broken, crashing = (shutil.copytree(working, tmp_path / name) for name in ("a", "b"))
     (broken / "libllama.so").write_text("not a library")
-    trap = "__attribute__((constructor)) void f() { __builtin_trap(); }"
-    build = ["c++", "-shared", "-fPIC", "-xc", "-", "-o", crashing / "libllama.so"]
-    subprocess.run(build, input=trap.encode(), check=True)
+    compile_library(trap, crashing / "libllama.so")
     folders = {
         Candidate("cuda", True): broken,
         Candidate("cuda", False): crashing,
@@ -143,6 +169,79 @@ def test_each_failure_is_explained_and_the_next_candidate_is_tried(release, tmp_
     assert "Using the prebuilt llama.cpp for the CPU" in lines[2] and "tries it again" in lines[3]
     with pytest.raises(InstallError, match=r"no llama\.cpp works here"):
         libraries.first_working([Candidate("cuda", True)], folders.get, PYTHON)
+
+
+@pytest.mark.heavy
+def test_a_crash_shows_what_llama_cpp_logged_before_it(tmp_path, monkeypatch, capsys):
+    """CUDA's backend logs an error's cause, and then aborts with only the words "CUDA error"."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from simonlm.engine.llama import devices, library\n"
+        "def crash():\n"
+        "    ggml = library.binding().llama_cpp._lib\n"
+        "    ggml.ggml_log_internal(library.GGML_LOG_ERROR, b'unsupported toolchain')\n"
+        "    ggml.ggml_abort(b'ggml-cuda.cu', 119, b'CUDA error')\n"
+        "devices.gpus = crash\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    folder = Path(binding().llama_cpp._lib._name).parent
+    with pytest.raises(InstallError):
+        libraries.first_working([Candidate("cuda", True)], lambda _: folder, PYTHON)
+    cause, abort, verdict = capsys.readouterr().out.splitlines()[-3:]
+    assert "unsupported toolchain" in cause and "CUDA error" in abort and "crashed" in verdict
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "outcome"),
+    [
+        (75, 12020, r"capability 7\.5.*CUDA 12\.8.* is for 12\.2.*driver 570"),
+        (80, 12040, "driver 570"),
+        (90, 12060, "driver 570"),
+        (86, 11080, "driver 525"),
+        (37, 12080, "too old"),
+        (89, 12020, "download failed .*404"),
+        (90, 12080, "download failed .*404"),
+        (75, 13000, "download failed .*404"),
+    ],
+)
+def test_the_cuda_archive_is_requested_only_if_the_driver_can_run_it(
+    machine, libcuda, hub, tmp_path, monkeypatch, capability, driver, outcome
+):
+    machine()
+    hub.repositories = {"": 404}
+    monkeypatch.setattr(hardware, "LIBCUDA", str(libcuda))
+    monkeypatch.setattr(prebuilt, "LIBRARIES", tmp_path / "libraries")
+    monkeypatch.setenv("LLAMA_RELEASES_URL", hub.url)
+    monkeypatch.setenv("CAPABILITY", str(capability))
+    monkeypatch.setenv("DRIVER", str(driver))
+    with pytest.raises(InstallError, match=outcome):
+        prebuilt.download("cuda")
+    assert hub.requests == ("404" in outcome)
+
+
+def test_the_cuda_archives_architectures_are_those_of_the_pinned_source(archive):
+    cmake = (archive / "ggml/src/ggml-cuda/CMakeLists.txt").read_text()
+    toolkit = "{}.{}".format(*prebuilt.DRIVER_FOR_PTX[0])
+    assert toolkit in prebuilt.ARCHIVES["linux", "x86_64", "cuda"]
+    # The file lists the architectures in the order of the toolkits that brought them.
+    listed, _ = cmake.split('VERSION_GREATER_EQUAL "12.9"')
+    code = re.sub("#.*", "", listed)
+    real, virtual = (
+        {divmod(int(number), 10) for number in re.findall(rf"(\d+)a?-{kind}", code)}
+        for kind in ("real", "virtual")
+    )
+    assert (real, min(virtual)) == (prebuilt.CUDA_MACHINE_CODE, prebuilt.OLDEST_PTX)
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"), [((3, 10), "uv python install"), ((3, 12), "install python3.12-venv")]
+)
+def test_a_venv_package_is_advised_only_for_a_python_that_is_new_enough(tmp_path, version, advice):
+    pretend = f"import sys; sys.version_info = {version}; sys.modules['ensurepip'] = None"
+    (python := tmp_path / "python3").write_text(f'#!/bin/sh\n{PYTHON} -S -c "{pretend}; $2"')
+    python.chmod(0o755)
+    command = ["/bin/sh", ROOT / "scripts/find-python.sh", python]
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert advice in error and ("apt" in error) == (version > (3, 10))
 
 
 def test_a_new_enough_python_is_found_beside_an_old_one(tmp_path):
