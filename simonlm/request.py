@@ -151,9 +151,10 @@ class Tool:
 
 @dataclass(frozen=True)
 class HostedTool:
-    """A tool that the request lists for the server to run. api/hosted_tools.py has the kinds."""
+    """A tool that the request lists for the server to run. api/hosted_tools/ has the kinds."""
 
     kind: str
+    name: str
     options: Json
 
 

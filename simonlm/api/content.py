@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
 
+from simonlm.api.hosted_tools import TOOL_KINDS
 from simonlm.api.media import to_attachment
 from simonlm.attachments import PLACEHOLDER, attach, joined
 from simonlm.errors import BadRequest
@@ -103,6 +104,8 @@ def _as_block(block: Any) -> Any:
     if not isinstance(block, dict) or isinstance(block.get("parts"), tuple):
         return block
     try:
+        for kind in TOOL_KINDS.values():
+            block = kind.anthropic_history(block)
         parts = _as_document(block)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"a {block.get('type')!r:.50} block is incomplete; correct it") from error

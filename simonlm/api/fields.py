@@ -145,7 +145,8 @@ class RetentionFields(Wire):
         options = given.get("options") if isinstance(given, dict) else None
         if not isinstance(options, dict):
             return given
-        unset = (name for name in RetentionFields.model_fields if given.get(name) is None)
+        ours = (*RetentionFields.model_fields, "cache_salt", "web_search")
+        unset = (name for name in ours if given.get(name) is None)
         return given | {name: options[name] for name in unset if name in options}
 
     @property

@@ -4,7 +4,6 @@ A dialect's body declares only what is its own, and that overrides a field here.
 change the reply in a way that we don't support is in field_table.py.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -29,8 +28,7 @@ from simonlm.api.fields import (
     describe_error,
     spellings,
 )
-from simonlm.api.hosted_tools import with_hosted_tools
-from simonlm.api.tools import WireTool
+from simonlm.api.hosted_tools import TOOL_KINDS
 from simonlm.catalogue.entries import RepetitionPenalty, SamplingKeys
 from simonlm.errors import BadRequest
 from simonlm.request import ChatRequest, Constraint, Effort, Json, Raw, Schema
@@ -191,9 +189,7 @@ class GenerationBody(RetentionFields, extra="allow"):
                 warnings.append(f"{problem}, so `{name}` was ignored")
                 del fields[name]
 
-    def with_shared_fields(
-        self, request: ChatRequest, tools: Sequence[WireTool] = (), may_search: bool = False
-    ) -> ChatRequest:
+    def with_shared_fields(self, request: ChatRequest) -> ChatRequest:
         """Complete `request`, which holds what the dialect's own fields say."""
         if self.web_search and isinstance(request.prompt, Raw):
             raise BadRequest("`web_search` needs a chat; use /v1/chat/completions", "web_search")
@@ -203,9 +199,10 @@ class GenerationBody(RetentionFields, extra="allow"):
             streamed=self.stream,
             cache_salt=self.cache_salt,
             retention=self.retention,
-            web_search=request.web_search or self.web_search or False,
+            web_search=self.web_search or request.web_search,
         )
-        request = with_hosted_tools(request, tools, may_search)
+        for kind in dict.fromkeys(tool.kind for tool in request.hosted_tools):
+            request = TOOL_KINDS[kind].prepare(request)
         given, warnings = self._shared_and_warnings
         request = replace(request, warnings=(*request.warnings, *warnings))
         request = _with_output_format(_with_decoding_options(request, given), given)

@@ -75,7 +75,10 @@ def to_messages(messages: Sequence[WireMessage]) -> tuple[Message, ...]:
 
 
 def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
-    """Each `tool_result` block becomes a message of its own, before the rest of the content."""
+    """Each `tool_result` block becomes a message of its own, before the rest of the content.
+
+    If the server ran the tool, the call is in the same message, which is divided at the result.
+    """
     calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in wire.tool_calls]
     if legacy_call := wire.function_call:
         calls.append(ToolCall("", legacy_call.name, legacy_call.arguments))
@@ -84,21 +87,29 @@ def _convert_message(wire: WireMessage, where: str) -> Iterator[Message]:
     contents = [images] if images else []
     if isinstance(wire.thinking, str) and not wire.reasoning:
         reasoning.append(wire.thinking)
+
+    def take_message() -> Message:
+        if calls and role != "assistant":
+            raise BadRequest(f"`{name}` has tool calls, so its role must be `assistant`", name)
+        speaker = "" if role == "tool" else wire.name  # A result's `name` is that of its tool.
+        thoughts = "\n".join(filter(None, reasoning))
+        taken = Message(role, joined(contents), thoughts, tuple(calls), wire.tool_call_id, speaker)
+        del contents[:], calls[:], reasoning[:]
+        return taken
+
     for index, block in enumerate(wire.content):
         if block.type == "tool_use":
             calls.append(ToolCall(block.id, block.name, block.input))
         elif block.type == "tool_result":
+            if calls:
+                yield take_message()
             yield _tool_result(block, f"{where}[{index}].content")
         elif block.type in ("thinking", "redacted_thinking"):
             reasoning.append(block.text or "")
         else:
             contents.append(block.to_content(f"{where}[{index}]", in_result=role == "tool"))
-    if calls and role != "assistant":
-        raise BadRequest(f"`{name}` has tool calls, so its role must be `assistant`", name)
     if contents or calls or not any(block.type == "tool_result" for block in wire.content):
-        speaker = "" if role == "tool" else wire.name  # A result's `name` is that of its tool.
-        thoughts = "\n".join(filter(None, reasoning))
-        yield Message(role, joined(contents), thoughts, tuple(calls), wire.tool_call_id, speaker)
+        yield take_message()
 
 
 def _tool_result(block: Block, where: str) -> Message:

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import from_json
 
 from simonlm.api.fields import SchemaBody
-from simonlm.api.hosted_tools import ToolOptions, kind_of
-from simonlm.request import Json, Schema, Tool, ToolChoice
+from simonlm.api.hosted_tools import describe_options, kind_of
+from simonlm.request import HostedTool, Json, Schema, Tool, ToolChoice
 from simonlm.wire import Many, Wire
 
 ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class WireTool(ToolOptions):
+class WireTool(Wire, json_schema_extra=describe_options):
+    type: str = "function"
     name: str = ""
     description: str = ""
     parameters: SchemaBody = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
@@ -24,15 +26,19 @@ class WireTool(ToolOptions):
     custom: Json = Field({}, description="Where chat completions nest a `custom` tool's fields.")
     input_examples: Many[Json] = Field([])
     format: Json = Field({}, description="The input format of a `custom` tool.")
+    options: SkipJsonSchema[Any] = Field(None, exclude=True)
+    """If this server runs the tool, the entry as its kind's `options` read it."""
 
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, given: Any) -> Any:
         """Lift Chat's nested fields, since Responses and Anthropic's API send them flat."""
-        inner = given.get("function") or given.get("custom") if isinstance(given, dict) else None
-        if isinstance(inner, dict):
-            return given | {key: value for key, value in inner.items() if value is not None}
-        return given
+        if not isinstance(given, dict):
+            return given
+        if isinstance(inner := given.get("function") or given.get("custom"), dict):
+            given = given | {key: value for key, value in inner.items() if value is not None}
+        kind = kind_of(str(given.get("type")))
+        return given | {"options": kind.options.model_validate(given) if kind else None}
 
 
 class Allowed(Wire):
@@ -67,7 +73,7 @@ class WireChoice(Wire):
 
 def _as_tool_choice(given: Any) -> Any:
     if isinstance(given, dict) and (kind := kind_of(str(given.get("type")))):
-        return {"name": kind}
+        return {"name": kind.chosen_name(given)}
     if isinstance(given, dict):  # Responses puts the allowed tools beside `type`, not nested.
         return {"allowed_tools": given, **given} if "tools" in given else given
     if given not in ("auto", "none", "required", "any"):
@@ -83,9 +89,12 @@ AnyToolChoice = Annotated[
 ]
 
 
-def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """The tools, and warnings for those that only a vendor's cloud could run."""
-    tools, warnings = [], []
+Tools = tuple[tuple[Tool, ...], tuple[HostedTool, ...], tuple[str, ...]]
+"""The client's tools, this server's, and warnings for those that only a vendor's cloud runs."""
+
+
+def to_tools(given: Sequence[WireTool]) -> Tools:
+    tools, hosted, warnings = [], [], []
     for tool in given:
         if tool.type == "function":
             body = tool.parameters or {"type": "object", "properties": {}}
@@ -97,9 +106,11 @@ def to_tools(given: Sequence[WireTool]) -> tuple[tuple[Tool, ...], tuple[str, ..
                 description += f"\nThe input's grammar:\n{grammar}"
                 warnings.append(f"the grammar of {tool.name:.100} is shown but not enforced")
             tools.append(Tool(tool.name, description, Schema(ONE_STRING)))
-        elif not kind_of(tool.type):
+        elif kind := kind_of(tool.type):
+            hosted.append(HostedTool(kind.name, tool.name or kind.name, dict(tool.options)))
+        else:
             warnings.append(f"the hosted tool {tool.type!r:.50} can't run here and was left out")
-    return tuple(tools), tuple(dict.fromkeys(warnings))
+    return tuple(tools), tuple(hosted), tuple(dict.fromkeys(warnings))
 
 
 def custom_input(arguments: str) -> str:

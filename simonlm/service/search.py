@@ -43,8 +43,14 @@ class WebSearch:
         self._threads = threading.BoundedSemaphore(MAX_THREADS)
 
     def stage(self, request: ChatRequest, route: Route, inner: Chat) -> Events:
-        if request.web_search:
+        if not request.web_search:
+            return inner(request, route)
+        is_tool = any(tool.kind == "web_search" for tool in request.hosted_tools)
+        if self._settings.web_search or not is_tool:
             return self._chat_with_results(request, route, inner)
+        # Where search is off, a tool only warns, since an app may offer it in every request.
+        warning = "the hosted tool `web_search` was left out: web search is off on this server"
+        request = replace(request, web_search=False, warnings=(*request.warnings, warning))
         return inner(request, route)
 
     async def results(self, query: str) -> Results:

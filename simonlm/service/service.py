@@ -25,7 +25,7 @@ from simonlm.service.naming import Naming
 from simonlm.service.pool import ModelPool
 from simonlm.service.routers.dispatcher import Dispatcher
 from simonlm.service.search import WebSearch
-from simonlm.service.stages import Stage, preparing, through, within_limits
+from simonlm.service.stages import Prepare, Stage, preparing, through, within_limits
 from simonlm.service.target import Target
 from simonlm.settings import Settings
 
@@ -46,9 +46,10 @@ class Service:
         self.cards = ModelCards(self.models, self._naming, settings)
         self.routers = Dispatcher(self.models, self.metrics, settings)
         self.search = search or WebSearch(settings)
+        self._preparations: list[Prepare] = [partial(within_limits, settings), with_files_read]
+        """The stages that a query about a chat, such as `Count`, passes through too."""
         self._stages: list[Stage] = [
-            preparing(partial(within_limits, settings)),
-            preparing(with_files_read),
+            *map(preparing, self._preparations),
             self.routers.branch_stage,
             preparing(self.routers.decide_search),
             self.search.stage,
@@ -80,9 +81,9 @@ class Service:
         self, query: Query[Result], model: str | None, via: tuple[str, ...] = ()
     ) -> Answer[Result]:
         with self.metrics.record_request() as record, self._naming.suggesting_a_vision_model():
-            if query.request:
-                request = await within_limits(self._settings, query.request)
-                query = replace(query, request=await with_files_read(request))
+            for prepare in self._preparations:
+                if query.request:
+                    query = replace(query, request=await prepare(query.request))
             route = self._naming.route(self.cards.name_for(model, query.needs))
             answer = await route.ask(query, via)
             record.model = answer.model

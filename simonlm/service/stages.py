@@ -10,6 +10,7 @@ from simonlm.request import ChatRequest
 from simonlm.service.routing import Route
 from simonlm.settings import Settings
 
+Prepare = Callable[[ChatRequest], Awaitable[ChatRequest]]
 Chat = Callable[[ChatRequest, Route], Events]
 Stage = Callable[[ChatRequest, Route, Chat], Events]
 """A stage wraps the rest, which it gets as a `Chat`. It may change the request and the route on
@@ -22,7 +23,7 @@ def through(stages: Sequence[Stage], request: ChatRequest, route: Route) -> Even
     return stages[0](request, route, lambda request, route: through(stages[1:], request, route))
 
 
-def preparing(prepare: Callable[[ChatRequest], Awaitable[ChatRequest]]) -> Stage:
+def preparing(prepare: Prepare) -> Stage:
     """A stage that only checks or changes the request."""
 
     async def stage(request: ChatRequest, route: Route, inner: Chat) -> Events:

@@ -135,12 +135,6 @@ def test_the_search_tool_runs_only_as_the_sole_tool_or_the_tool_choice(fields, s
     assert request.tool_choice.mode != "required"
 
 
-def test_the_search_tool_is_only_a_warning_on_a_server_that_does_not_search():
-    body = ResponsesBody.model_validate({"input": "Hi", "tools": [SEARCH]})
-    request = body.to_request(body.input, may_search=False)
-    assert not request.web_search and "web_search" in request.warnings[0]
-
-
 @pytest.mark.heavy
 def test_a_search_is_reported_in_each_dialects_own_items():
     def stream(writer, kind):

@@ -1,6 +1,7 @@
 """Anthropic's replies: a `message`, its stream of events, and errors."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, cast
 
 from pydantic_core import from_json
@@ -8,7 +9,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import sse
-from simonlm.api.hosted_tools import BlockType, listed_kind
+from simonlm.api.hosted_tools import HostedBlock, listed_kind
 from simonlm.api.replies import (
     CollectedCall,
     CollectedReply,
@@ -38,9 +39,7 @@ SIGNATURE = "simonlm"
 
 
 class Block(TypedDict, total=False):
-    type: Literal["thinking", "text", "tool_use", BlockType]
-    tool_use_id: str
-    content: list[Json] | Json
+    type: Literal["thinking", "text", "tool_use"]
     thinking: str
     signature: str
     text: str
@@ -67,7 +66,7 @@ class Totals(ExtraFields):
 
 
 class Message(MessageStart, Ending, Totals):
-    content: list[Block]
+    content: Sequence[Block | HostedBlock]
 
 
 class AnthropicErrorDetail(TypedDict):
@@ -169,7 +168,7 @@ class MessageWriter(ReplyWriter[Message]):
         if isinstance(event, events.ToolFinished):
             self._sources += event.sources
         kind = listed_kind(event, self._hosted_tools)
-        return cast(list[Block], kind.anthropic_blocks(event)) if kind else []
+        return [cast(Block, kind.anthropic_block(event))] if kind else []
 
     def _stop_reason(self, finished: events.Finished) -> Ending:
         if finished.reason == "stop" and finished.stop in self._stop_strings:

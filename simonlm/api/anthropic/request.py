@@ -59,10 +59,10 @@ class MessagesBody(GenerationBody):
     mcp_servers: list[Any] = Field([])
     thread: Any = None
 
-    def to_request(self, may_search: bool = True) -> ChatRequest:
+    def to_request(self) -> ChatRequest:
         if self.thread is not None:
             raise HistoryNotHeld("this server keeps no `thread`; send the whole history", "thread")
-        tools, warnings = resolve_tools(self.tools, self.messages, self.tool_choice.name)
+        tools, hosted, warnings = resolve_tools(self.tools, self.messages, self.tool_choice.name)
         system = [WireMessage(role="system", content=self.system)] if self.system else []
         output_format = self.output_config.format or self.output_format
         messages = to_messages(system) + to_messages(self._uncleared_messages())
@@ -74,11 +74,12 @@ class MessagesBody(GenerationBody):
             effort=self.output_config.effort,
             thinking_budget=self.thinking.budget_tokens,
             tools=tools,
+            hosted_tools=hosted,
             tool_choice=self.tool_choice.to_choice(),
             schema=output_format.to_schema() if output_format else None,
             warnings=warnings + self._unsupported_warnings() + media_warnings(messages),
         )
-        request = self.with_shared_fields(request, self.tools, may_search)
+        request = self.with_shared_fields(request)
         if request.think is None and self.thinking.type == "disabled":
             return replace(request, think=False)  # Anthropic's models think only when asked to.
         return request

@@ -21,7 +21,7 @@ class TokenCount(replies.WithWarnings):
 @routes.add("POST /v1/messages", media_type=SSE)
 async def messages(http: ApiRequest[MessagesBody]) -> Message | Response:
     """A message, whole or streamed."""
-    body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
+    body, request = await http.parse_and(MessagesBody.to_request)
     writer = MessageWriter(request, body.thinking.display != "omitted")
     return await replies.respond(http, request, writer)
 

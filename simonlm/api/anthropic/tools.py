@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from simonlm.api.content import Block
 from simonlm.api.messages import WireMessage
-from simonlm.api.tools import WireTool, to_tools
+from simonlm.api.tools import Tools, WireTool, to_tools
 from simonlm.errors import BadRequest
 from simonlm.request import Json, Tool
 
@@ -65,31 +65,38 @@ class AnthropicTool(WireTool):
 
 def resolve_tools(
     given: Sequence[AnthropicTool], messages: Sequence[WireMessage], forced: str
-) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """Return the tools that the model may call, and warnings. `forced` is `tool_choice.name`.
+) -> Tools:
+    """Return the tools that are in force after the last message. `forced` is `tool_choice.name`.
 
     This mutates `messages`: each `tool_reference`, `tool_addition` or `tool_removal` block becomes
     a text block for the model, such as "The tool grep is not available."
     """
-    tools, warnings = _functions(given)
+    tools, hosted, warnings = _functions(given)
     # We can't run Anthropic's `tool_search`, so if it would load the tools, ignore `defer_loading`.
     hosted_search = any(tool.type.startswith("tool_search") for tool in given)
     deferred = {tool.name for tool in given if tool.defer_loading and not hosted_search}
     known = {tool.name: tool for tool in tools}
+    hosted_names, all_hosted = {tool.name for tool in hosted}, list(hosted)
     added: dict[str, Tool] = {}
     removed: set[str] = set()
     blocks = [block for message in messages for block in message.content]
     parts = (part for block in blocks for part in (block, *block.content))
     for part in filter(lambda part: part.type in TOOL_CHANGE_TYPES, parts):
-        defined, new_warnings = _functions(_definitions(part))
+        defined, new_hosted, new_warnings = _functions(_definitions(part))
         known |= {tool.name: tool for tool in defined}
         warnings = tuple(dict.fromkeys([*warnings, *new_warnings]))[:MAX_WARNINGS]
-        name = defined[0].name if defined else str(part.tool.get("name", part.name))
+        hosted_names.update(tool.name for tool in new_hosted)
+        all_hosted += new_hosted
+        new = defined or new_hosted
+        name = new[0].name if new else str(part.tool.get("name", part.name))
         if part.type != "tool_removal" and name in known:
             removed.discard(name)
             described_already = added.get(name) is known[name]
             added[name] = known[name]
             part.text = f"You may call {name}." if described_already else _describe(known[name])
+        elif part.type != "tool_removal" and name in hosted_names:
+            removed.discard(name)
+            part.text = f"The server runs the tool {name}."
         else:
             removed.add(name)
             part.text = f"The tool {name} is not available."
@@ -100,10 +107,11 @@ def resolve_tools(
     names = {tool.name for tool in listed}
     unlisted = [replace(tool, listed=False) for name, tool in added.items() if name not in names]
     current = (added.get(tool.name, tool) if tool.listed else tool for tool in listed + unlisted)
-    return tuple(tool for tool in current if tool.name not in removed), warnings
+    hosted = tuple(tool for tool in all_hosted if tool.name not in removed)
+    return tuple(tool for tool in current if tool.name not in removed), hosted, warnings
 
 
-def _functions(given: Sequence[AnthropicTool]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+def _functions(given: Sequence[AnthropicTool]) -> Tools:
     return to_tools([_as_function(tool) for tool in given])
 
 

@@ -36,9 +36,10 @@ class TemplateBody(GenerationBody):
     tools: Many[WireTool] = Field([])
 
     def to_query(self) -> Render:
-        tools, warnings = to_tools(self.tools)
-        request = ChatRequest(to_messages(self.messages), tools=tools, warnings=warnings)
-        return Render(self.with_shared_fields(request, self.tools))
+        tools, hosted, warnings = to_tools(self.tools)
+        messages = to_messages(self.messages)
+        request = ChatRequest(messages, tools=tools, hosted_tools=hosted, warnings=warnings)
+        return Render(self.with_shared_fields(request))
 
 
 @routes.add("POST /completion", media_type=SSE)

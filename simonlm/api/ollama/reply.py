@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import Lazy, json_line
-from simonlm.api.hosted_tools import extension
+from simonlm.api.hosted_tools import HostedField, extension
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import (
     CollectedCall,
@@ -31,7 +31,7 @@ class OllamaError(TypedDict):
     error: str
 
 
-class OllamaLine(TypedDict):
+class OllamaLine(HostedField):
     model: str
     created_at: str
     message: NotRequired[Json]
@@ -66,7 +66,7 @@ class OllamaWriter(ReplyWriter[OllamaReply]):
         choice = self._choice
         calls, warnings = self._whole_calls()
         body = self.body("".join(choice.text), "".join(choice.reasoning), calls, choice.logprobs)
-        return self._ended(body | extension(reply.events), reply.done, warnings)
+        return self._ended({**body, **extension(reply.events)}, reply.done, warnings)
 
     def chunk(self, event: events.Event) -> bytes:
         match event:
@@ -81,7 +81,7 @@ class OllamaWriter(ReplyWriter[OllamaReply]):
             case events.CallArguments():
                 self._choice.calls[event.index].arguments.append(event.text)
             case events.ToolStarted() | events.ToolFinished() if fields := extension([event]):
-                return line(self.body() | fields)
+                return line({**self.body(), **fields})
             case events.Finished():
                 self._choice.reason = event.reason
             case events.Done():

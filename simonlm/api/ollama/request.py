@@ -1,6 +1,5 @@
 """The bodies of Ollama's routes, and their conversion to a `ChatRequest` or an `Embed`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -55,9 +54,7 @@ class RunBody(ModelBody, GenerationBody):
     top_logprobs: TopLogprobs = 0
     strict_names = STRICT_NAMES | {"format"}
 
-    def _completed(
-        self, request: ChatRequest, tools: Sequence[WireTool] = (), may_search: bool = False
-    ) -> ChatRequest:
+    def _completed(self, request: ChatRequest) -> ChatRequest:
         own = replace(
             request,
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -66,7 +63,7 @@ class RunBody(ModelBody, GenerationBody):
             truncate=self.truncate,
             keep_alive=self.keep_alive,
         )
-        return self.with_shared_fields(own, tools, may_search)
+        return self.with_shared_fields(own)
 
 
 class OllamaMessage(WireMessage):
@@ -88,16 +85,16 @@ class OllamaChatBody(RunBody):
     messages: Many[OllamaMessage] = Field([])
     tools: Many[WireTool] = Field([])
 
-    def to_request(self, may_search: bool = True) -> ChatRequest | None:
+    def to_request(self) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
         if not self.messages:
             return None
         _identify_calls(self.messages)
-        tools, warnings = to_tools(self.tools)
+        tools, hosted, warnings = to_tools(self.tools)
         messages = _with_reasoning_joined(to_messages(self.messages))
         warnings += media_warnings(messages)
-        request = ChatRequest(messages, tools=tools, warnings=warnings)
-        return self._completed(request, self.tools, may_search)
+        request = ChatRequest(messages, tools=tools, hosted_tools=hosted, warnings=warnings)
+        return self._completed(request)
 
 
 class GenerateBody(RunBody):
@@ -108,7 +105,7 @@ class GenerateBody(RunBody):
     raw: bool = False
     images: Any = None
 
-    def to_request(self, may_search: bool = True) -> ChatRequest | None:
+    def to_request(self) -> ChatRequest | None:
         """None if there is nothing to answer, which asks for a load or an unload."""
         images = ollama_images(self.images, "images")
         if not (self.prompt or self.suffix or images):

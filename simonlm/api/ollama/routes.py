@@ -161,7 +161,7 @@ async def refuse(http: ApiRequest[None]) -> Response:
 async def _generate(
     http: ApiRequest[OllamaChatBody | GenerateBody], is_chat: bool
 ) -> OllamaReply | OllamaLine | Response:
-    body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
+    body, request = await http.parse_and(lambda body: body.to_request())
     if request:
         return await replies.respond(http, request, OllamaWriter(is_chat))
     name, reason = await _load_or_unload(http, body.model or DEFAULT, body.keep_alive)

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import sse
-from simonlm.api.hosted_tools import extension
+from simonlm.api.hosted_tools import HostedField, extension
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.replies import (
     CollectedCall,
@@ -93,7 +93,7 @@ class ReplyFields(CommonFields, ExtraFields):
     usage: Usage
 
 
-class ChatCompletion(ReplyFields):
+class ChatCompletion(ReplyFields, HostedField):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
 
@@ -127,7 +127,7 @@ class ChoicesWriter(ReplyWriter[Reply]):
             return self._progress(event)
         if isinstance(event, events.Waiting | events.ToolEvent):
             fields = extension([event])
-            return sse(self._chunk(0, {}) | fields) if fields else b""
+            return sse({**self._chunk(0, {}), **fields}) if fields else b""
         if isinstance(event, events.Done):
             return self._final_chunks(event)
         self._last_chunk = self._chunk_for(event)
@@ -194,9 +194,9 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
         self._custom_calls: dict[tuple[int, int], tuple[str, int]] = {}
 
     def full_body(self, reply: CollectedReply) -> ChatCompletion:
-        fields: ReplyFields = self._reply_fields(reply) | extension(reply.events)
+        fields, hosted = self._reply_fields(reply), extension(reply.events)
         choices = [self._full_choice(i, choice) for i, choice in enumerate(reply.choices)]
-        return {"object": "chat.completion", "choices": choices, **fields}
+        return {"object": "chat.completion", "choices": choices, **fields, **hosted}
 
     def _annotations(self, length: int) -> list[Json]:
         cited = citations(self._sources, length)

@@ -1,6 +1,5 @@
 """The body of `POST /v1/chat/completions`, and its conversion to a `ChatRequest`."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -8,6 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from simonlm.api.content import Blocks, media_warnings
 from simonlm.api.fields import VERBOSITY, Choices, MaxTokens, TopLogprobs, Verbosity
 from simonlm.api.generation import STRICT_NAMES, GenerationBody, thinking_enabled
+from simonlm.api.hosted_tools.search import with_search_options
 from simonlm.api.messages import WireMessage, to_messages
 from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
@@ -74,9 +74,9 @@ class ChatBody(GenerationBody):
     def custom_tools(self) -> frozenset[str]:
         return frozenset(tool.name for tool in self.tools if tool.type == "custom")
 
-    def to_request(self, may_search: bool = True) -> ChatRequest:
+    def to_request(self) -> ChatRequest:
         self._check_supported()
-        tools, warnings = to_tools([*self.tools, *self.functions])
+        tools, hosted, warnings = to_tools([*self.tools, *self.functions])
         choice = self.tool_choice.to_choice(self.parallel_tool_calls)
         if self.wants_function_call:
             choice = (self.function_call or self.tool_choice).to_choice(parallel=False)
@@ -95,6 +95,7 @@ class ChatBody(GenerationBody):
             effort=effort,
             thinking_budget=budget,
             tools=tools,
+            hosted_tools=hosted,
             tool_choice=choice,
             schema=shared.response_format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
@@ -102,7 +103,9 @@ class ChatBody(GenerationBody):
             reports_progress=self.stream and self.return_progress is True,
             warnings=warnings + media_warnings(messages),
         )
-        return self.with_shared_fields(self._with_search(request), self.tools, may_search)
+        if self.web_search_options is not None and self.web_search is not False:
+            request = with_search_options(request, self.web_search_options)
+        return self.with_shared_fields(request)
 
     def _messages(self) -> tuple[Message, ...]:
         messages = to_messages(self.messages)
@@ -111,22 +114,6 @@ class ChatBody(GenerationBody):
         # The `verbosity` instruction goes after the system prompt, which then stays cached.
         index = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
         return (*messages[:index], Message("system", instruction), *messages[index:])
-
-    def _with_search(self, request: ChatRequest) -> ChatRequest:
-        searches = (
-            self.web_search_options is not None if self.web_search is None else self.web_search
-        )
-        if not searches:
-            return request
-        options = dict(self.web_search_options or {})
-        query = options.pop("query", None) or ""
-        if not isinstance(query, str):
-            name = "web_search_options.query"
-            raise BadRequest(f"`{name}` must be a text; put it in quotes", name)
-        warnings = request.warnings
-        if unused := ", ".join(key for key, value in options.items() if value):
-            warnings += (f"the search takes only a `query`, so {unused:.100} had no effect",)
-        return replace(request, web_search=searches, search_query=query, warnings=warnings)
 
     def _check_supported(self) -> None:
         for name in ("max_tokens", "max_completion_tokens"):

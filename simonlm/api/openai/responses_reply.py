@@ -9,12 +9,12 @@ from typing_extensions import TypedDict
 
 from simonlm import events
 from simonlm.api.encoding import Lazy, sse, to_json
-from simonlm.api.hosted_tools import ItemType, ShownItem, listed_kind, to_hosted
+from simonlm.api.hosted_tools import HostedItem, listed_kind
 from simonlm.api.logprobs import lazy_logprobs
 from simonlm.api.openai.chat_reply import citations, error_detail
 from simonlm.api.openai.responses_request import Item, ResponsesBody, flat_name, new_id
 from simonlm.api.replies import CollectedReply, ExtraFields, ReplyWriter, extra_fields
-from simonlm.api.tools import custom_input
+from simonlm.api.tools import WireTool, custom_input
 from simonlm.errors import BodyTooLarge, SimonError
 from simonlm.request import Json
 
@@ -33,10 +33,9 @@ IN_PROGRESS = {"status": "in_progress", "error": None, "incomplete_details": Non
 
 
 class OutputItem(TypedDict, total=False):
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call", ItemType]
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
     id: str
-    status: Literal["in_progress", "completed", "incomplete", "failed"]
-    action: Json
+    status: Literal["in_progress", "completed", "incomplete"]
     role: Literal["assistant"]
     content: list[Json]
     summary: list[Json]
@@ -52,7 +51,7 @@ class KnownAtStart(TypedDict):
     object: Literal["response"]
     created_at: int
     model: str
-    output: list[OutputItem]
+    output: Sequence[OutputItem | HostedItem]
     instructions: str | None
     previous_response_id: str | None
     max_output_tokens: int | None
@@ -84,7 +83,7 @@ class ResponseWriter(ReplyWriter[Response]):
         response_id: str = "",
     ) -> None:
         self._on_done = on_done
-        self._hosted_tools = to_hosted(body.tools)
+        _, self._hosted_tools, _ = body.to_tools(history)
         self._streams = True
         self._tools = {
             flat_name(namespace, tool.name): (namespace, tool)
@@ -102,7 +101,7 @@ class ResponseWriter(ReplyWriter[Response]):
         self._sequence_numbers = itertools.count()
         self._output: list[OutputItem] = []
         self._call_items: list[int] = []  # The index in `_output` of each tool call.
-        self._hosted_items: dict[int, ShownItem] = {}  # By their index in `_output`.
+        self._hosted_items: dict[str, int] = {}  # The index in `_output` of each id.
         self._part: Json = {}
         self._sources: list[events.Source] = []
         self._incomplete_reason = ""
@@ -126,7 +125,7 @@ class ResponseWriter(ReplyWriter[Response]):
                 if isinstance(event, events.ToolFinished):
                     self._sources += event.sources
                 if kind := listed_kind(event, self._hosted_tools):
-                    return b"".join(map(self._open_hosted_item, kind.responses_items(event)))
+                    return self._show_hosted_item(*kind.responses_item(event))
             case events.Reasoning():
                 return self._append_text(self._reasoning_part_type, event.text)
             case events.Text():
@@ -185,9 +184,18 @@ class ResponseWriter(ReplyWriter[Response]):
         item[_arguments_key(item)] = ""
         return item | {"namespace": namespace} if namespace else item
 
-    def _open_hosted_item(self, shown: ShownItem) -> bytes:
-        self._hosted_items[len(self._output)] = shown
-        return self._open_item(cast(OutputItem, shown.fields))
+    def _show_hosted_item(self, item: Json, item_events: dict[str, Json]) -> bytes:
+        """Its kind says when such an item closes, so several can be open at once."""
+        chunks = b""
+        if item["id"] not in self._hosted_items:
+            chunks = self._open_item(cast(OutputItem, item.copy()))
+            self._hosted_items[item["id"]] = len(self._output) - 1
+        index = self._hosted_items[item["id"]]
+        self._output[index] = cast(OutputItem, item)
+        for name, fields in item_events.items():
+            chunks += self._event(name, index, **fields)
+        is_open = item.get("status") == "in_progress"
+        return chunks if is_open else chunks + self._item_event("done", index)
 
     def _open_item(self, item: OutputItem) -> bytes:
         closed = self._close_item()
@@ -196,7 +204,7 @@ class ResponseWriter(ReplyWriter[Response]):
         return closed + self._item_event("added")
 
     def _close_item(self) -> bytes:
-        if not self._output:
+        if not self._output or self._output[-1]["id"] in self._hosted_items:
             return b""
         item, part, self._part = self._output[-1], self._part, {}
         item["status"] = "incomplete" if self._incomplete_reason else "completed"
@@ -205,17 +213,14 @@ class ResponseWriter(ReplyWriter[Response]):
         elif item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
             chunks = self._event("function_call_arguments.done", -1, **fields)
-        elif shown := self._hosted_items.get(len(self._output) - 1):
-            item["status"] = shown.status
-            chunks = self._event(shown.closing_event, -1) if shown.closing_event else b""
         else:
             item["input"] = custom_input(item["input"])
             chunks = self._event("custom_tool_call_input.delta", -1, delta=item["input"])
             chunks += self._event("custom_tool_call_input.done", -1, input=item["input"])
         return chunks + self._item_event("done")
 
-    def _item_event(self, name: str) -> bytes:
-        index = len(self._output) - 1
+    def _item_event(self, name: str, index: int = -1) -> bytes:
+        index %= len(self._output)
         return self._event(f"output_item.{name}", output_index=index, item=self._output[index])
 
     def _close_part(self, part: Json) -> bytes:
@@ -268,10 +273,15 @@ def _initial_response(body: ResponsesBody, response_id: str) -> KnownAtStart:
         "metadata": body.metadata,
         "parallel_tool_calls": body.parallel_tool_calls,
         "instructions": body.instructions or None,
-        "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+        "tools": [_echoed(tool) for tool in body.tools],
         "tool_choice": body.tool_choice.to_choice(True).mode,
         "text": body.text.model_dump(exclude_unset=True, by_alias=True),
     }
+
+
+def _echoed(tool: WireTool) -> Json:
+    options = tool.options.model_dump(exclude_unset=True) if tool.options else {}
+    return tool.model_dump(exclude_unset=True) | options
 
 
 def _message() -> OutputItem:

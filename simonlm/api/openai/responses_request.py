@@ -13,9 +13,9 @@ from simonlm.api.fields import VERBOSITY, MaxTokens, ResponseFormat, TopLogprobs
 from simonlm.api.generation import GenerationBody, thinking_enabled
 from simonlm.api.hosted_tools import kind_of_item
 from simonlm.api.messages import ROLES
-from simonlm.api.tools import AnyToolChoice, WireChoice, WireTool, to_tools
+from simonlm.api.tools import AnyToolChoice, Tools, WireChoice, WireTool, to_tools
 from simonlm.errors import BadRequest
-from simonlm.request import ChatRequest, Effort, Message, Part, Tool, ToolCall, Typed
+from simonlm.request import ChatRequest, Effort, Message, Part, ToolCall, Typed
 from simonlm.wire import Many, Wire, empty
 
 UNFINISHED_STATUSES = ("in_progress", "incomplete")
@@ -50,7 +50,11 @@ class Item(Wire):
     @model_validator(mode="before")
     @classmethod
     def _keep_json(cls, given: Any) -> Any:
-        return given | {"as_sent": given} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if kind_of_item(given.get("type")):  # Its other fields mean what its kind says.
+            return {"type": given["type"], "id": given.get("id") or "", "as_sent": given}
+        return given | {"as_sent": given}
 
     @property
     def is_reference(self) -> bool:
@@ -150,7 +154,7 @@ class ResponsesBody(GenerationBody):
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, Any] = Field({})
 
-    def to_request(self, history: Sequence[Item], may_search: bool = True) -> ChatRequest:
+    def to_request(self, history: Sequence[Item]) -> ChatRequest:
         """`history` holds the previous response's items, followed by this request's."""
         if "prompt" in (self.model_extra or {}):
             raise BadRequest("this server keeps no `prompt` templates; send `input`", "prompt")
@@ -158,7 +162,7 @@ class ResponsesBody(GenerationBody):
         system_prompts = filter(None, (self.instructions, VERBOSITY[self.text.verbosity]))
         if not (messages or self.instructions):
             raise BadRequest("`input` is empty; send a text or a list of items", "input")
-        tools, warnings = self._tools(history)
+        tools, hosted, warnings = self.to_tools(history)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         request = ChatRequest(
             prompt=(*(Message("system", text) for text in system_prompts), *messages),
@@ -167,6 +171,7 @@ class ResponsesBody(GenerationBody):
             think=thinking_enabled(self.reasoning.effort),
             effort=self.reasoning.effort,
             tools=tools,
+            hosted_tools=hosted,
             tool_choice=self.tool_choice.to_choice(self.parallel_tool_calls),
             schema=self.text.format.to_schema(),
             truncate=None if self.truncation is None else self.truncation == "auto",
@@ -178,8 +183,7 @@ class ResponsesBody(GenerationBody):
                 *(f"items of type {t!r:.50} were left out" for t in sorted(left_out)[:16]),
             ),
         )
-        offered = [tool for _, tool in self.flat_tools(history)]
-        return self.with_shared_fields(request, offered, may_search)
+        return self.with_shared_fields(request)
 
     def flat_tools(self, history: Sequence[Item]) -> Iterator[tuple[str, WireTool]]:
         """Each tool with the name of its namespace, including the tools that `history` adds."""
@@ -194,6 +198,6 @@ class ResponsesBody(GenerationBody):
             else:
                 yield "", tool
 
-    def _tools(self, history: Sequence[Item]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
+    def to_tools(self, history: Sequence[Item]) -> Tools:
         tools = self.flat_tools(history)
         return to_tools([t.model_copy(update={"name": flat_name(ns, t.name)}) for ns, t in tools])

@@ -62,7 +62,7 @@ async def responses(http: ApiRequest[ResponsesBody]) -> Response | HttpResponse:
     def prepare(
         body: ResponsesBody, history: list[StoredItem], items: list[Item]
     ) -> tuple[ChatRequest, ResponseWriter]:
-        request = body.to_request(items, http.settings.web_search)
+        request = body.to_request(items)
         response_id = new_response_id(body, history)
         retention = with_response_tags(request.retention, response_id, history)
         on_done = partial(_store(http).put, history) if body.store else lambda _: None

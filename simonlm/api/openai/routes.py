@@ -76,7 +76,7 @@ class Models(TypedDict):
 @routes.add("POST /v1/chat/completions", media_type=SSE)
 async def chat_completions(http: ApiRequest[ChatBody]) -> ChatCompletion | Response:
     """A chat completion, whole or streamed."""
-    body, request = await http.parse_and(lambda body: body.to_request(http.settings.web_search))
+    body, request = await http.parse_and(ChatBody.to_request)
     usage = body.stream_options.include_usage
     writer = ChatWriter(request, usage, body.custom_tools, body.wants_function_call)
     return await replies.respond(http, request, writer)
