@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from simonlm.errors import BadRequest
+from simonlm.errors import BadRequest, NoVision
 
 
 class Capability(StrEnum):
-    """A model has one task, a key of `KINDS`. A chat model may also have any of the rest."""
+    """A model has one task, a key of `MODEL_KINDS`. A chat model may also have any of the rest."""
 
     CHAT = "chat"
     EMBEDDINGS = "embeddings"
@@ -30,7 +30,7 @@ class ModelKind:
     """A GGUF whose architecture contains one of these has this task, and no KV cache."""
 
 
-KINDS = {
+MODEL_KINDS = {
     Capability.CHAT: ModelKind("default", "chats", "can't chat", "a chat model"),
     Capability.RERANKING: ModelKind(
         "rerank", "reranks", "is no reranker", "a reranker, such as ms-marco-minilm-l6-v2"
@@ -47,12 +47,17 @@ KINDS = {
 
 def task_of_architecture(architecture: str) -> Capability:
     """llama.cpp keeps adding chat architectures, so chat has all that no other kind claims."""
-    for task, kind in KINDS.items():
+    for task, kind in MODEL_KINDS.items():
         if any(name in architecture for name in kind.architectures):
             return task
     return Capability.CHAT
 
 
 def wrong_task(model: str, task: Capability, needed: Capability) -> BadRequest:
-    problem = f"{model} {KINDS[needed].does_not}, and only {KINDS[task].does}"
-    return BadRequest(f"{problem}; name {KINDS[needed].example}", "model")
+    problem = f"{model} {MODEL_KINDS[needed].does_not}, and only {MODEL_KINDS[task].does}"
+    return BadRequest(f"{problem}; name {MODEL_KINDS[needed].example}", "model")
+
+
+def no_vision(model: str) -> NoVision:
+    """A SimonLM that has this server as its upstream knows the refusal by these words."""
+    return NoVision(f"{model} can't see images")

@@ -3,7 +3,7 @@
 from simonlm.attachments import attach
 from simonlm.request import Attachment, Json
 
-KINDS = {
+ATTACHMENT_KINDS = {
     **dict.fromkeys(["image", "image_url", "input_image", "image-data"], "image"),
     "computer_screenshot": "image",
     **dict.fromkeys(["audio", "input_audio", "audio_url"], "audio"),
@@ -18,7 +18,7 @@ MAX_NAME_CHARACTERS = 200
 
 def to_attachment(block: Json) -> Attachment | None:
     """None if the block is of another type, or names no content."""
-    if not (isinstance(block_type := block.get("type"), str) and block_type in KINDS):
+    if not (isinstance(block_type := block.get("type"), str) and block_type in ATTACHMENT_KINDS):
         return None
     fields = dict(block)
     for key in (block_type, "source", "file", "image_url"):
@@ -39,5 +39,10 @@ def to_attachment(block: Json) -> Attachment | None:
     if block_type == "input_audio":
         media_type = f"audio/{text('format') or 'wav'}"
     return attach(
-        content, media_type, KINDS[block_type], name=name, detail=text("detail"), file_id=file_id
+        content,
+        media_type,
+        ATTACHMENT_KINDS[block_type],
+        name=name,
+        detail=text("detail"),
+        file_id=file_id,
     )

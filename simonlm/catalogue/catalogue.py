@@ -9,7 +9,7 @@ from typing import Self
 
 from platformdirs import user_config_path
 
-from simonlm.capabilities import KINDS, Capability
+from simonlm.capabilities import MODEL_KINDS, Capability
 from simonlm.catalogue import hub_names, registry
 from simonlm.catalogue.entries import (
     Branch,
@@ -26,10 +26,11 @@ from simonlm.userfiles import exists, expand_home, nearest
 
 log = logging.getLogger(__name__)
 
-DEFAULT = KINDS[Capability.CHAT].route
+DEFAULT = MODEL_KINDS[Capability.CHAT].route
 ROUTING = "router-embeddings"
 """The route of the embedding model that routers choose with."""
-TASK_ROUTES = {kind.route: task for task, kind in KINDS.items()} | {ROUTING: Capability.EMBEDDINGS}
+TASK_ROUTES = {kind.route: task for task, kind in MODEL_KINDS.items()}
+TASK_ROUTES[ROUTING] = Capability.EMBEDDINGS
 FIRST_ROUTES = {DEFAULT, "embeddings"}
 """These were released with aliases. A user's alias wins over any route that was shipped later."""
 BRANCH_ROUTES = ("simple", "deep")

@@ -14,7 +14,7 @@ PROMPTS_KEY, DEFAULT_KEY = "simonlm.prompts", "simonlm.default_prompt_name"
 """The GGUF keys in which our converter keeps the makers' prompts."""
 
 QUERY, PASSAGE = "query", "passage"
-KINDS = {
+INPUT_KINDS = {
     QUERY: ("search_query", "retrieval.query", "retrieval_query"),
     PASSAGE: (
         *("document", "search_document", "corpus"),
@@ -29,7 +29,7 @@ KINDS = {
 _WEB_SEARCH = "Instruct: Given a web search query, retrieve relevant passages that answer the query"
 KNOWN: dict[str, dict[str, str]] = {
     r"e5-large-instruct|e5-mistral": {QUERY: f"{_WEB_SEARCH}\nQuery: "},
-    r"e5-(small|base|large)": {**dict.fromkeys(KINDS, "query: "), PASSAGE: "passage: "},
+    r"e5-(small|base|large)": {**dict.fromkeys(INPUT_KINDS, "query: "), PASSAGE: "passage: "},
     r"nomic-embed-text": {
         QUERY: "search_query: ",
         PASSAGE: "search_document: ",
@@ -105,7 +105,7 @@ class Prompts:
         if kind == PASSAGE and QUERY in self.by_kind:  # Many models mark only their queries.
             return Prompt()
         problem = f"{self.model} has no prompt for the `{param}` {name!r:.50}"
-        if self.by_kind and kind not in KINDS:
+        if self.by_kind and kind not in INPUT_KINDS:
             raise BadRequest(f"{problem}; use {', '.join(self.by_kind)}", param)
         advice = "if its makers give one, set `prompts` in models.toml"
         return Prompt("", (f"{problem}, so the text was embedded as it is; {advice}",))
@@ -124,4 +124,4 @@ class Prompts:
 
 def _kind(name: str) -> str:
     name = name.lower()
-    return next((kind for kind, others in KINDS.items() if name in others), name)
+    return next((kind for kind, others in INPUT_KINDS.items() if name in others), name)

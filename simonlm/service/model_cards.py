@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from simonlm.capabilities import KINDS, Capability
+from simonlm.capabilities import MODEL_KINDS, Capability
 from simonlm.catalogue.catalogue import DEFAULT, LATEST
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
@@ -38,7 +38,7 @@ class ModelCards:
 
     def name_for(self, model: str | None, task: Capability) -> str:
         """The task's own route stands in for the default model, unless that has the task."""
-        name, route = self._naming.route(model).name, KINDS[task].route
+        name, route = self._naming.route(model).name, MODEL_KINDS[task].route
         if route == DEFAULT or name.removesuffix(LATEST) != DEFAULT:
             return name
         return DEFAULT if task in self.of(DEFAULT).capabilities else route

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from simonlm.capabilities import KINDS, Capability
+from simonlm.capabilities import MODEL_KINDS, Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
@@ -62,7 +62,7 @@ class ModelStatus:
     @property
     def task(self) -> Capability:
         """An upstream may have several tasks, and then chat comes first."""
-        return next(task for task in KINDS if task in self.capabilities)
+        return next(task for task in MODEL_KINDS if task in self.capabilities)
 
 
 def is_missing(entry: ModelEntry) -> bool:

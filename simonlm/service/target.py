@@ -8,11 +8,11 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from simonlm.attachments import attachments_in, replace_attachments
-from simonlm.capabilities import Capability
+from simonlm.capabilities import Capability, no_vision
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
-from simonlm.errors import BadRequest, NoVision, Overloaded, SimonError
+from simonlm.errors import BadRequest, Overloaded, SimonError
 from simonlm.events import Event, Events
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import Attachment, ChatRequest, Message
@@ -128,7 +128,7 @@ class Target(ABC):
 
     def _check_attachment(self, attachment: Attachment, lacks_vision: bool) -> None:
         if attachment.kind == "image" and lacks_vision:
-            raise NoVision(f"{self.name} can't see images")
+            raise no_vision(self.name)
         if attachment.url and not attachment.url[:8].lower().startswith(URL_SCHEMES):
             raise BadRequest("only `data:` and `http` URLs are read; send the content, as base64")
 

@@ -11,6 +11,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from simonlm.attachments import attachments_in, content_of, replace_attachments
+from simonlm.capabilities import no_vision
 from simonlm.chat.media import sizing
 from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
 from simonlm.chat.sandbox import Sandbox
@@ -164,7 +165,7 @@ class MediaReader:
         except ModelError as error:
             raise NoVision(f"{self._name} can't see, since {error}") from None
         if not projector:
-            raise NoVision(f"{self._name} can't see images")
+            raise no_vision(self._name)
         return projector
 
     def _tokenised(
