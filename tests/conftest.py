@@ -13,6 +13,7 @@ from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
 from tests.support.browsers import launch_chromium, launch_firefox
+from tests.support.downloads import HubSite
 from tests.support.hub import Hub
 from tests.support.server import Server, free_port
 
@@ -130,6 +131,19 @@ def hub():
     fake_hub = Hub()
     yield fake_hub
     fake_hub.stop()
+
+
+@pytest.fixture(scope="module")
+def running_hub_site(tmp_path_factory):
+    with HubSite(tmp_path_factory.mktemp("hub_site")) as site:
+        yield site
+
+
+@pytest.fixture
+def hub_site(running_hub_site):
+    """The module's `HubSite`, without the faults and downloads of earlier tests."""
+    running_hub_site.reset()
+    return running_hub_site
 
 
 @pytest.fixture

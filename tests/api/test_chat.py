@@ -1,5 +1,6 @@
 """`POST /v1/chat/completions` and `/v1/models`, on a real server."""
 
+import itertools
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from simonlm.worker.output_queue import MAX_MERGED_CHARS
 from tests.support.server import user
 
 FRANCE = "What is the capital of France?"
@@ -21,11 +23,20 @@ def test_the_sdk_streams_the_same_answer_that_it_gets_whole(server):
         deltas = [event.delta for event in stream if event.type == "content.delta"]
         streamed = stream.get_final_completion()
     assert "Paris" in whole.choices[0].message.content == "".join(deltas)
-    assert len(deltas) > 3
     assert whole.model == streamed.model == "tiny"
     assert whole.choices[0].finish_reason == streamed.choices[0].finish_reason == "stop"
     assert streamed.usage.completion_tokens == whole.usage.completion_tokens
     assert streamed.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+
+
+def test_the_sdk_gets_an_answer_in_pieces(server):
+    """A server that lags merges tokens, perhaps all of a short reply's, so this one has no end."""
+    asked = {"model": "default", "messages": user(FRANCE), "temperature": 0}
+    with server.openai.chat.completions.stream(**asked, extra_body={"ignore_eos": True}) as stream:
+        texts = (event.delta for event in stream if event.type == "content.delta")
+        deltas = list(itertools.islice(filter(None, texts), 4))
+    assert len(deltas) == 4 and "".join(deltas).startswith("The capital")
+    assert len(deltas[0]) < MAX_MERGED_CHARS  # The server didn't wait for the whole reply.
 
 
 def test_usage_comes_only_when_asked_and_the_stream_ends_with_done(server):

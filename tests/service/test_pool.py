@@ -21,6 +21,7 @@ from simonlm.request import ChatRequest, Message
 from simonlm.service.local_model import LocalModel, State
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
+from simonlm.worker.children import inspect_model
 from simonlm.worker.ipc import ChildProcess
 from simonlm.worker.messages import Cancel
 from tests.support.server import is_gone
@@ -100,7 +101,8 @@ def test_a_suspended_process_is_killed_and_other_loads_continue(run, tiny, suspe
 def test_a_load_has_a_deadline(run, tiny, suspend_next, module, error, message):
     async def scenario(pool):
         if module == "model_process":
-            await pool.start_loading(pool.models["a"])  # Without a lease, this only fetches.
+            # The header is read under the default deadline, which a busy machine can meet.
+            pool.models["a"].fetched = await inspect_model(tiny.path, tiny, Settings())
         stopped = suspend_next(module)
         with pytest.raises(error, match=f"{message} 1.5 s; .* raise load_seconds"):
             await use(pool, "a")

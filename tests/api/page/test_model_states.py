@@ -6,23 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 from scripts.pictures import drawn, saved
-from tests.support.downloads import HubSite
 from tests.support.hub import Fault
 from tests.support.page import DESKTOP, PHONE
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with HubSite(tmp_path_factory.mktemp("states")) as site:
-        yield site
-
-
-@pytest.fixture
-def hub_site(running):
-    running.reset()
-    return running
 
 
 @pytest.fixture
