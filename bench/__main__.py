@@ -7,6 +7,7 @@ from bench import (
     accuracy,
     chart,
     drafts,
+    host,
     kernels,
     mask,
     parity,
@@ -59,6 +60,7 @@ SUITES = {
         models.gguf(models.SMOLLM3), rounds, rows, flags, others
     ),
     "mixed": lambda rounds: shortcuts.run_mixed(models.gguf(models.SMOLLM3), rounds, flags, others),
+    "host": lambda rounds: host.run(rounds, flags),
     "streams": lambda rounds: streams.run(random_models.random_qwen3(), rounds, arguments.gpu),
 }
 

@@ -97,11 +97,11 @@ class Server:
     def settle(self) -> None:
         """Wait until the server is idle, so that its background work slows no other server."""
         before = None
-        while before is None or self._cpu_seconds() - before > 0.02:
-            before = self._cpu_seconds()
+        while before is None or self.cpu_seconds() - before > 0.02:
+            before = self.cpu_seconds()
             time.sleep(0.3)
 
-    def _cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 
     def _processes(self) -> list[psutil.Process]:

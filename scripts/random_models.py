@@ -94,6 +94,31 @@ def tiny_coder(path: Path) -> Path:
     return tiny("llama", path, controls=[f"<|{name}|>" for name in names])
 
 
+def tiny_talker(path: Path) -> Path:
+    """A chat model with next to no arithmetic, each of whose likely tokens is a whole word."""
+    syllables = [consonant + vowel for consonant in "bdkl" for vowel in "aeiou"]
+    words = [f"▁{first}{second}" for first in syllables for second in syllables]
+    others = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = gguf.TokenType
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*others, "▁", *words])
+    writer.add_token_types(
+        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256]
+        + [kinds.NORMAL] * (1 + len(words))
+    )
+    writer.add_chat_template(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    size = Size(layers=1, width=32, ffn=32, heads=1, kv_heads=1, head=32)
+    _write(writer, "llama", size, len(others) + 1 + len(words), np.float32)
+    # A byte would often be part of a character, which servers hold back, so its logit is 0.
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["output.weight"].data[: len(others) + 1] = 0
+    return path
+
+
 def random_qwen3() -> Path:
     """A cached Q4_K_M model with Qwen3-0.6B's dimensions, vocabulary and chat template."""
     path = upstream.CACHE / "random-qwen3-0.6b-Q4_K_M.gguf"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -28,6 +28,9 @@ HELP = {
     "kv_size_tokens": "The current capacity of the KV cache.",
     "loads": "Times that the model was loaded.",
     "restarts": "Times that the model was loaded again after its process died.",
+    "steps": "Batches decoded since the model was loaded.",
+    "graph_builds": "Steps whose shape changed, so that llama.cpp built its compute graph again.",
+    "host_seconds": "Time between one step's logits and the next step's decode, while busy.",
 }
 
 log_fields: ContextVar[dict[str, object]] = ContextVar("log_fields")
@@ -75,15 +78,18 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """The registry calls this on each scrape, for the metrics that the pool keeps."""
         gauges = ("loaded", "queue_depth", "kv_used_tokens", "kv_size_tokens")
+        counters = ("loads", "restarts", "steps", "graph_builds", "host_seconds")
         families: list[GaugeMetricFamily | CounterMetricFamily] = [
             *(GaugeMetricFamily(f"simonlm_{n}", HELP[n], labels=["model"]) for n in gauges),
-            CounterMetricFamily("simonlm_loads", HELP["loads"], labels=["model"]),
-            CounterMetricFamily("simonlm_restarts", HELP["restarts"], labels=["model"]),
+            *(CounterMetricFamily(f"simonlm_{n}", HELP[n], labels=["model"]) for n in counters),
         ]
         for model in self._models:
             beat = model.worker.heartbeat if model.worker else Heartbeat()
             waiting = len(model.queued) + beat.waiting
-            values = model.loaded, waiting, beat.kv_used, beat.kv_cells, model.loads, model.restarts
+            values = (
+                *(model.loaded, waiting, beat.kv_used, beat.kv_cells),
+                *(model.loads, model.restarts, *astuple(beat.counts)),
+            )
             for family, value in zip(families, values, strict=True):
                 family.add_metric([model.name], value)
         yield from families

@@ -8,7 +8,7 @@ a `SimonError` if it fails, and exits when the server closes the connection.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from simonlm.catalogue.progress import Part
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.engine.options import EngineOptions
+from simonlm.engine.step_counts import StepCounts
 from simonlm.errors import SimonError
 from simonlm.events import Done, Event
 from simonlm.queries import Answer, Query
@@ -123,3 +124,4 @@ class Heartbeat:
     kv_used: int = 0
     kv_cells: int = 0
     waiting: int = 0
+    counts: StepCounts = field(default_factory=StepCounts)

@@ -25,12 +25,14 @@ class OutputProcessor:
         executors: Executors,
         cancel: Callable[[int], None],
         on_done: Callable[[OutputParser], None],
+        buffers: bool = True,
     ) -> None:
         self._model, self._send, self._executors = model, send, executors
         self._cancel, self._on_done = cancel, on_done
         self._updates: queue.SimpleQueue[list[JobUpdate]] = queue.SimpleQueue()
         self._parsers: dict[int, OutputParser] = {}
         self._buffer: list[Output] = []
+        self._buffer_seconds = MAX_BUFFER_SECONDS if buffers else 0.0
         self._flushed_at = 0.0
 
     def submit(self, updates: list[JobUpdate]) -> None:
@@ -41,7 +43,7 @@ class OutputProcessor:
 
     def submit_step(self, outputs: list[Output], step_seconds: float) -> None:
         """Batch fast steps' tokens, since sending wakes threads that compete with the engine's."""
-        can_wait = time.monotonic() + step_seconds < self._flushed_at + MAX_BUFFER_SECONDS
+        can_wait = time.monotonic() + step_seconds < self._flushed_at + self._buffer_seconds
         if can_wait and all(isinstance(output, TokenOutput) for output in outputs):
             self._buffer += outputs
         else:

@@ -100,7 +100,12 @@ class Runner(BaseRunner):
                 model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
             )
         self._outputs = OutputProcessor(
-            load.name, send, self._executors, self.cancel, self._prefill_next_turn
+            load.name,
+            send,
+            self._executors,
+            self.cancel,
+            self._prefill_next_turn,
+            options.buffer_tokens,
         )
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         """What other threads want done on the engine's thread, between its steps."""
@@ -130,19 +135,22 @@ class Runner(BaseRunner):
         output_thread = threading.Thread(target=self._outputs.run, daemon=True)
         output_thread.start()
         quiet_at = next_heartbeat = 0.0
+        counter = self._model.context.step_counter
         while True:
             if time.monotonic() >= next_heartbeat:
                 if not output_thread.is_alive():  # Ending the process gives each client an error.
                     raise RuntimeError("the thread that sends the replies has died")
                 self._engine.drop_erased()
                 self._idle_queue.drop_erased()
-                self._send(Heartbeat(*self._engine.gauges))
+                self._send(Heartbeat(*self._engine.gauges, counter.counts))
                 next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS / 2
             busy, timeout = self._engine.busy, HEARTBEAT_SECONDS
             if busy:
                 timeout = 0.0
-            elif self._can_work_idle:
-                timeout = max(0.0, quiet_at - time.monotonic())
+            else:
+                counter.pause()
+                if self._can_work_idle:
+                    timeout = max(0.0, quiet_at - time.monotonic())
             try:
                 call = self._inbox.get(timeout=timeout)
             except queue.Empty:

@@ -71,6 +71,9 @@ def test_a_request_has_an_id_one_line_in_the_log_and_its_metrics(two_models):
         == 1
     )
     wait_until(lambda: metric(two_models, "kv_used_tokens", model="b") >= 12)
+    wait_until(lambda: metric(two_models, "steps_total", model="b") > 1)
+    assert metric(two_models, "graph_builds_total", model="b") > 1
+    assert metric(two_models, "host_seconds_total", model="b") > 0
 
 
 def test_a_hung_engine_restarts_a_crash_loop_backs_off_and_other_models_go_on(two_models):

@@ -26,3 +26,10 @@ def test_tokens_are_buffered_only_if_the_next_step_will_end_in_time(
         )
         processor.submit_step([output], step_seconds)
     assert [len(processor._updates.get()) for _ in range(processor._updates.qsize())] == batch_sizes
+
+
+def test_with_buffering_off_each_step_is_sent_at_once():
+    processor = OutputProcessor("m", None, None, None, None, buffers=False)
+    for _ in range(3):
+        processor.submit_step([TOKEN], 0.0)
+    assert processor._updates.qsize() == 3

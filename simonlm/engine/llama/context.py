@@ -17,6 +17,7 @@ from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.machine import free_memory
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, RESERVE_BYTES, EngineConfig, slot_count
 from simonlm.engine.options import KvType
+from simonlm.engine.step_counts import StepCounter
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class LlamaContext:
         self.max_batch = MAX_BATCH_TOKENS
         self.max_outputs = max(self.slots, 64)
         self._batch = Batch(self.max_batch)
+        self.step_counter = StepCounter()
         self._allocator = ThreadPoolExecutor(1, "kv")
         self._larger: Future[_LargerContext] | None = None
         if not self._open(config.initial_cells):
@@ -82,20 +84,21 @@ class LlamaContext:
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._samplers:
             self._samplers.configure(self._handle, inputs)
-        if any(seq.image for seq in inputs):
+        batch = None if any(seq.image for seq in inputs) else self._batch.fill(inputs)
+        reused = self._graphs_reused()
+        self.step_counter.begin_decode()
+        if batch is None:
             status = decode_with_images(self._handle, inputs)
         else:
-            status = (
-                self._llama.llama_decode(self._handle, self._batch.fill(inputs)) if inputs else 0
-            )
+            status = self._llama.llama_decode(self._handle, batch) if inputs else 0
         if status == NO_KV_SLOT:
             last_error()  # Discard the logged error, so that a later failure doesn't report it.
             raise KVCacheFull
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {last_error()}")
+        self._llama.llama_synchronize(self._handle)  # `llama_decode` doesn't wait for a GPU.
+        self.step_counter.end_decode(built_graph=self._graphs_reused() == reused)
         if not (rows := sum(seq.n_outputs for seq in inputs)):
-            # `llama_decode` returns before a GPU has finished, so wait, to time the step truly.
-            self._llama.llama_synchronize(self._handle)
             return []
         if self._samplers:
             return self._sampled_rows(self._samplers, inputs)
@@ -207,6 +210,9 @@ class LlamaContext:
         if not (n_bytes := restore(self._handle, _c_array(state), len(state), slot, flags)):
             log.debug("a state was not restored: %s", last_error())
         return bool(n_bytes)
+
+    def _graphs_reused(self) -> int:
+        return int(self._llama.llama_perf_context(self._handle).n_reused)
 
     def _logits(self, rows: int) -> Logits:
         address = ctypes.addressof(self._llama.llama_get_logits(self._handle).contents)
