@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue.gguf_selection import has_quant
 from simonlm.engine.options import KvType
 from simonlm.errors import ConfigError
@@ -130,10 +131,13 @@ class ModelEntry(SamplingKeys, frozen=True):
     def gpu_layers_under(self, settings: Settings) -> int | None:
         return self.n_gpu_layers if settings.n_gpu_layers is None else settings.n_gpu_layers
 
-    def rpc_under(self, settings: Settings) -> tuple[str, ...]:
+    def rpc_under(self, settings: Settings, task: Capability = Capability.CHAT) -> tuple[str, ...]:
+        """The setting leaves encoders out, since each would displace the chat model."""
         if self.gpu_layers_under(settings) == 0:
             return ()
-        return settings.rpc if self.rpc is None else self.rpc
+        if self.rpc is not None:
+            return self.rpc
+        return settings.rpc if task is Capability.CHAT else ()
 
     def file_has_quant(self, quant: str) -> bool:
         """Whether the entry names a GGUF, and the GGUF's name shows the quantisation `quant`."""

@@ -101,6 +101,25 @@ def route(
     show(_quiet(settings), router, " ".join(text), as_json)
 
 
+@app.command("rpc-server")
+@with_settings("n_threads", "max_memory_bytes", "require_gpu", "log_level")
+def rpc_server(
+    settings: Settings,
+    # These are not the settings `host` and `port`, whose variables are meant for `serve`.
+    rpc_host: Annotated[str, typer.Option("--host", help="Address to listen on.")] = "127.0.0.1",
+    rpc_port: Annotated[
+        int, typer.Option("--port", min=0, max=65535, help="Port to listen on; 0 picks a free one.")
+    ] = 50052,
+    allow_no_auth: Annotated[
+        bool, typer.Option("--allow-no-auth", help="Listen beyond loopback, open to anyone there.")
+    ] = False,
+) -> None:
+    """Lend this machine's GPUs, or else its CPU, to another machine's `serve --rpc`."""
+    from simonlm.cli.rpc_server import run
+
+    run(settings, rpc_host, rpc_port, allow_no_auth)
+
+
 @app.command(hidden=True)
 @with_settings()
 def prefetch(settings: Settings, model: Model = None) -> None:

@@ -17,7 +17,15 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
 from simonlm.engine.llama.header import file_stamps
-from simonlm.errors import CantFetch, LoadCancelled, ModelError, NotReady, SimonError, Unavailable
+from simonlm.errors import (
+    CantFetch,
+    LoadCancelled,
+    ModelError,
+    NotReady,
+    RpcUnavailable,
+    SimonError,
+    Unavailable,
+)
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.children import ThreadShareSender, fetch_part
@@ -144,7 +152,7 @@ class Downloads:
 
     def record_failure(self, error: SimonError) -> SimonError:
         """Keep the reason why the weights are of no use, and return it as clients see it."""
-        kind = type(error) if isinstance(error, CantFetch) else ModelError
+        kind = type(error) if isinstance(error, CantFetch | RpcUnavailable) else ModelError
         unavailable = kind(f"{self.name} is unavailable: {error}")
         self.failures["weights"] = Failure(unavailable, self.stamps)
         return unavailable

@@ -15,7 +15,7 @@ from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Progress
-from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, SimonError
+from simonlm.errors import CantFetch, ModelError, NotReady, Overloaded, RpcUnavailable, SimonError
 from simonlm.service.downloads import Downloads, Failure, background
 from simonlm.service.memory_budget import Reservation
 from simonlm.service.model_status import MISSING_FILE, ModelState, is_missing, state_at_rest
@@ -126,6 +126,8 @@ class LocalModel:
         self.enter(State.STARTING)
         try:
             child, config = await inspector.load(load, self.thread_share)
+        except RpcUnavailable:
+            raise  # No backoff, so that the model comes back as soon as the server does.
         except SimonError as error:
             self._backoff.record_failure(str(error))
             raise

@@ -21,6 +21,7 @@ from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unre
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
 from simonlm.worker.children import Inspector
+from simonlm.worker.inspection import free_remote_bytes
 from simonlm.worker.loaded_files import wait_until_still
 from simonlm.worker.messages import FetchedModel, LoadRequest
 from simonlm.worker.worker import Worker
@@ -170,7 +171,7 @@ class ModelPool:
                 while True:
                     fetched = await self._inspect(model, inspector)
                     async with self._load_lock:
-                        if not model.loaded and await self._wait_for_memory(model, fetched):
+                        if not model.loaded and await self._make_room(model, fetched, inspector):
                             if fetched.outdated:  # The file was replaced while this load waited.
                                 continue
                             await self._start(model, fetched, inspector)
@@ -198,18 +199,23 @@ class ModelPool:
         model.enter(State.WAITING_FOR_MEMORY)
         return model.fetched
 
-    async def _wait_for_memory(self, model: LocalModel, fetched: FetchedModel) -> bool:
+    async def _make_room(
+        self, model: LocalModel, fetched: FetchedModel, inspector: Inspector
+    ) -> bool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
         info, settings = fetched.info, self._settings
         default_ctx = info.default_n_ctx(settings.kv_tokens)
         size = info.min_bytes(model.entry.n_ctx_under(settings) or default_ctx)
         size += projector_bytes(fetched.mmproj)
         cpu_only = info.layout.input_bytes
+        rpc = model.entry.rpc_under(settings, info.task)
         try:
             while model.queued:
                 await self._wait_for_exits()
-                if not (victims := self._too_many_with(model)):
-                    if fits(size, model.max_vram, self._reservations(), settings, cpu_only):
+                if not (victims := self._clients_of(rpc) or self._too_many_with(model)):
+                    remote = await inspector.call(free_remote_bytes, rpc) if rpc else 0
+                    local = max(cpu_only, size - remote)
+                    if fits(local, model.max_vram, self._reservations(), settings, cpu_only):
                         return True
                     victims = self._loaded()
                 victim = min(victims, key=_eviction_order)
@@ -224,6 +230,10 @@ class ModelPool:
             for other in self._loaded():
                 other.enter(State.LOADED)
 
+    def _clients_of(self, rpc: tuple[str, ...]) -> list[LocalModel]:
+        """An RPC server takes one client, so the models that share one take turns."""
+        return [m for m in self._loaded() if m.worker and set(m.worker.rpc) & set(rpc)]
+
     def _too_many_with(self, model: LocalModel) -> list[LocalModel]:
         """The loaded models that count towards `max_loaded`, if it leaves no place for this one."""
         counted = [other for other in self._loaded() if other.name not in self.uncounted]
@@ -235,8 +245,11 @@ class ModelPool:
         ram = max(1, unreserved_ram(self._reservations(), self._settings))
         draft = self.models.get(model.entry.draft)
         draft_path = on_disk(draft.entry, self._settings) if draft else None
+        # Only the header tells the model's task, which decides whether the setting `rpc` applies.
+        rpc = model.entry.rpc_under(self._settings, fetched.info.task)
+        entry = model.entry.model_copy(update={"rpc": rpc})
         load = LoadRequest(
-            model.name, fetched.path, model.entry, self._settings, ram, fetched.mmproj, draft_path
+            model.name, fetched.path, entry, self._settings, ram, fetched.mmproj, draft_path
         )
         await model.start(load, inspector)
         if not self._idle_unloader:

@@ -37,6 +37,8 @@ def describe(path: Path, entry: ModelEntry) -> Description:
 
 
 def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:
+    if entry.rpc_under(settings, info.task):
+        return  # The servers' memory is unknown until it is this model's turn to use them.
     n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
     needed, ram = info.min_bytes(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
     vram = sum(gpu.total_bytes for gpu in dedicated_gpus(entry, settings))
@@ -47,6 +49,11 @@ def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:
             f"weights{context}, and models may have {format_size(ram)} of RAM and "
             f"{format_size(vram)} of VRAM here; choose a smaller model, quantisation or n_ctx"
         )
+
+
+def free_remote_bytes(rpc: tuple[str, ...]) -> int:
+    """This process keeps the servers from now on, and so must be the one that loads the model."""
+    return sum(gpu.free_bytes for gpu in devices.gpus(rpc) if gpu.server)
 
 
 def dedicated_gpus(entry: ModelEntry, settings: Settings) -> list[devices.Gpu]:

@@ -9,10 +9,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from simonlm import logs
 from simonlm.engine import machine
+from simonlm.engine.llama import rpc_client
 from simonlm.engine.llama.library import import_binding
 from simonlm.engine.machine import ThreadShare
 from simonlm.errors import ModelError, SimonError
@@ -29,6 +31,7 @@ log = logging.getLogger("simonlm.worker")
 def main() -> None:
     parent = ParentConnection()
     sandbox = ProcessSandbox()
+    rpc_client.exit_on_loss(partial(_exit_with, parent))
     if not parent.poll(0):  # A spare has no task yet, so it gets ready for a load.
         _prepare_to_load(sandbox)
     if (load := _wait_for_load(parent)) is None:
@@ -50,6 +53,11 @@ def main() -> None:
     sys.setswitchinterval(0.001)
     gc.freeze()  # A full collection holds the GIL, so it should skip the objects made by the load.
     runner.run()
+
+
+def _exit_with(parent: ParentConnection, error: SimonError) -> NoReturn:
+    parent.send(error)
+    os._exit(1)
 
 
 def _prepare_to_load(sandbox: ProcessSandbox) -> Callable[..., "Loaded"]:

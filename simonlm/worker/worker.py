@@ -12,7 +12,7 @@ import psutil
 
 from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
-from simonlm.errors import SimonError, Unavailable
+from simonlm.errors import RpcUnavailable, SimonError, Unavailable
 from simonlm.events import Done, Event, Events
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
@@ -42,6 +42,7 @@ class Worker:
     ) -> None:
         self.name = load.name
         self.config = config
+        self.rpc = load.options.rpc
         self.alive = True
         self.died_at: float | None = None
         self.heartbeat = Heartbeat()
@@ -126,6 +127,12 @@ class Worker:
             if isinstance(message, Heartbeat):
                 self.heartbeat, self._silent_seconds = message, 0
                 continue
+            if isinstance(message, RpcUnavailable):
+                self._watch_task.cancel()
+                log.error("%s has stopped: %s", self.name, message)
+                self._end_jobs(RpcUnavailable(f"{self.name} is unavailable: {message}"))
+                await self._child.close()
+                return
             for job, output in message:
                 if outputs := self._jobs.get(job):
                     outputs.put(output)
@@ -147,6 +154,8 @@ class Worker:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._silent_seconds += HEARTBEAT_SECONDS
         self._cause_of_death = f"hung for {hang_seconds:g} s"
+        if self.rpc:
+            self._cause_of_death += f", perhaps waiting for the RPC server {' or '.join(self.rpc)}"
         self._child.kill()
 
     def _forget(self, job: int) -> bool:

@@ -411,3 +411,21 @@ def test_a_file_that_would_tip_a_router_towards_an_upstream_needs_trust(text, tm
     write({"models.toml": text})
     result = simonlm("list")
     assert result.exit_code == 1 and "simonlm trust" in result.output
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {".env": "SIMONLM_RPC=box:50052"},
+        {".env": "SIMONLM_MODEL=mine"},
+        {"models.toml": "[models.x]\npath = 'x.gguf'\nhidden = true\nrpc = 'box:50052'"},
+        {"models.toml": "[routes]\nsmall = 'mine'"},
+    ],
+)
+def test_a_file_that_leads_a_name_to_an_rpc_server_needs_trust(user_models, files):
+    user_models("[models.mine]\npath = 'x.gguf'\nrpc = ['box:50052']")
+    write({"models.toml": "[models.local]\npath = 'x.gguf'\nrpc = []"})
+    FolderTrust({}).settings()
+    write(files)
+    with pytest.raises(ConfigError, match="sends text to the RPC server at box:50052"):
+        FolderTrust({}).settings()

@@ -9,18 +9,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_size_t, c_void_p
 from pathlib import Path
-
-import psutil
 
 from simonlm.engine.llama import rpc_client
 from simonlm.engine.llama.library import c_function
+from simonlm.engine.llama.rpc_server import RpcServer, cpu_reporting
 
-# The positions of three functions in the tables of ggml-backend-impl.h.
-DEVICE_GET_MEMORY, BUFFER_TYPE_ALLOC_BUFFER, BUFFER_FREE_BUFFER = 2, 1, 0
+# The positions of two functions in the tables of ggml-backend-impl.h.
+BUFFER_TYPE_ALLOC_BUFFER, BUFFER_FREE_BUFFER = 1, 0
 
 
 class Counters(ctypes.Structure):
@@ -112,21 +109,9 @@ def _replace(struct, position, callback):
     return type(callback)(old)
 
 
-def _announce_port():
-    while not (sockets := psutil.Process().net_connections("tcp4")):
-        time.sleep(0.005)
-    print(sockets[0].laddr.port, flush=True)
-    sys.stdin.read()  # The pipe closes if the tests' process dies.
-    os._exit(0)
-
-
 def _serve(host, port, threads, counters):
     size_of = c_function("ggml_backend_buffer_get_size", c_size_t, c_void_p)
     stock = {}
-
-    @CFUNCTYPE(None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
-    def get_memory(_, free, total):
-        free[0], total[0] = max(0, counters.capacity - counters.used), counters.capacity
 
     @CFUNCTYPE(None, c_void_p)
     def release(buffer):
@@ -144,16 +129,13 @@ def _serve(host, port, threads, counters):
             stock["release"] = _replace(buffer, BUFFER_FREE_BUFFER, release)
         return buffer
 
-    cpu = c_function("ggml_backend_dev_by_name", c_void_p, c_char_p)(b"CPU")
+    cpu = cpu_reporting(lambda: (max(0, counters.capacity - counters.used), counters.capacity))
     buffer_type = c_function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(cpu)
-    _replace(cpu, DEVICE_GET_MEMORY, get_memory)
     stock["allocate"] = _replace(buffer_type, BUFFER_TYPE_ALLOC_BUFFER, allocate)
-    start = rpc_client.rpc_function(
-        "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
-    )
-    threading.Thread(target=_announce_port, daemon=True).start()
-    start(f"{host}:{port}".encode(), None, threads, 1, (c_void_p * 1)(cpu))
+    print(RpcServer(host, port, [cpu], threads).port, flush=True)
+    sys.stdin.read()  # The pipe closes if the tests' process dies.
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], sys.argv[2], int(sys.argv[3]), _shared_counters(int(sys.argv[4])))
+    _serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), _shared_counters(int(sys.argv[4])))

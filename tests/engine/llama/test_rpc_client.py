@@ -5,9 +5,12 @@ import threading
 from contextlib import suppress
 
 import pytest
+from pydantic import ValidationError
 
+from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine.llama import devices, rpc_client
-from simonlm.errors import RpcUnavailable
+from simonlm.errors import ModelError, RpcUnavailable
+from simonlm.settings import Settings
 from tests.support.server import free_port
 
 
@@ -40,3 +43,23 @@ def test_a_server_of_another_kind_or_version_is_refused_and_let_go(monkeypatch, 
             devices.gpus([f"127.0.0.1:{listener.getsockname()[1]}"])
         thread.join(5)
     assert not thread.is_alive()
+
+
+def test_a_build_without_the_backend_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(rpc_client, "find_backend", lambda: None)
+    with pytest.raises(ModelError, match="CMAKE_ARGS=-DGGML_RPC=ON"):
+        devices.gpus(["127.0.0.1:9"])
+
+
+@pytest.mark.parametrize("given", ["a:1,10.0.0.2:65535", '["a:1", "10.0.0.2:65535"]'])
+def test_servers_are_listed_as_for_llama_server_or_as_a_list(given):
+    assert Settings(rpc=given).rpc == ModelEntry(rpc=given).rpc == ("a:1", "10.0.0.2:65535")
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["a", "a:0", "a:65536", "[::1]:1", "tcp://a:1", "a:1,a:1", [f"a:{n}" for n in range(1, 17)]],
+)
+def test_what_ggml_would_misread_is_refused(given):
+    with pytest.raises(ValidationError):
+        Settings(rpc=given)
