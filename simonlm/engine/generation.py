@@ -261,14 +261,14 @@ class Generation:
         """Assign the token's text to phases. `entered` has followed the part that starts one."""
         if (start_phase := self._scanner.phase) == END:
             return
+        hidden = b""
         if token in self._hidden_tokens:
-            pieces, text = self._scanner.feed_hidden(text), b""
-        else:
-            if logprob:
-                logprob = replace(logprob, token=text)
-            for rule in self._rules:
-                text = rule.filter_text(text)
-            pieces = self._scanner.feed(text)
+            hidden, text = text, b""
+        elif logprob:
+            logprob = replace(logprob, token=text)
+        for rule in self._rules:
+            text = rule.filter_text(text)
+        pieces = self._scanner.feed_hidden(hidden) if hidden else self._scanner.feed(text)
         if self._scanner.phase not in (start_phase, END):
             self._enter_phase(entered)
         if is_latest and self._scanner.phase != END and self._decoder and self._decoder.complete:

@@ -48,7 +48,7 @@ class Rule:
         """A sampled or forced token has joined the reply."""
 
     def filter_text(self, text: bytes) -> bytes:
-        """Return the part of a token's text that goes to the output."""
+        """Return the part of a token's text that goes to the output. A hidden token has none."""
         return text
 
     def after_token(self, n_generated: int) -> Verdict:
@@ -118,16 +118,21 @@ class MinTokens(Rule):
     def __init__(self, minimum: int, end_tokens: frozenset[int], scanner: PhaseScanner) -> None:
         self.needs_all_logits = len(end_tokens) > CANDIDATES_FOR_BANS // 2
         self._minimum, self._end_tokens, self._scanner = minimum, end_tokens, scanner
-        self._with_stops = scanner.phases
+        self._with_stops, self._n_output = scanner.phases, 0
         scanner.phases = {
             name: replace(phase, exits={tag: to for tag, to in phase.exits.items() if to != END})
             for name, phase in scanner.phases.items()
         }
 
+    def filter_text(self, text: bytes) -> bytes:
+        """Stops count the tokens that are output, since a grammar may delay or remove others."""
+        if self._n_output == self._minimum:
+            self._scanner.phases = self._with_stops
+        self._n_output += 1
+        return text
+
     def after_token(self, n_generated: int) -> Verdict:
         self.banned = self._end_tokens if n_generated < self._minimum else frozenset()
-        if n_generated == self._minimum:
-            self._scanner.phases = self._with_stops
         return None
 
 

@@ -92,6 +92,27 @@ def test_min_tokens_holds_for_as_long_as_the_grammar_can_continue(lark, text):
     assert Reply(request, script_for("ab")).text == text
 
 
+@pytest.mark.parametrize(
+    ("first_try", "written", "stop", "text"),
+    [
+        ("[5555,", "[0.5,0]", "0", "[0.5,"),
+        ("[0", "[0.25,0.5]", "2", "[0.25,0.5]"),
+        ("[0", "[0.255,0]", "5", "[0.25"),
+    ],
+    ids=["rolled back", "committed late", "committed across the minimum"],
+)
+def test_a_stop_string_never_matches_before_min_tokens_in_a_number(first_try, written, stop, text):
+    def script(generated):
+        logits = script_for(written if generated[1:2] == [ord("0")] else first_try)(generated)
+        logits[ord("0")] = max(logits[ord("0")], 21)
+        return logits
+
+    schema = '{"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}}'
+    grammar = compiler_of(BYTES).compile(f"start: %json {schema}", True)
+    phases = {"text": Phase({stop.encode(): END}, grammar=grammar)}
+    assert Reply(job(0, [7], 20, phases=phases, min_tokens=5), script).text == text
+
+
 def test_a_stop_token_that_a_grammar_forces_still_ends_the_reply():
     request = job(0, [7], 20, phases=constrained('"ab.cd"'), stop_tokens=frozenset(b"."))
     assert Reply(request, script_for("")).text == "ab"
