@@ -17,6 +17,8 @@ class Query(Generic[Result]):
 
     needs: ClassVar[Capability] = Capability.CHAT
     """The task that the model must have, which also gives the default route."""
+    any_task: ClassVar[bool] = False
+    """Whether a model of another task can answer too."""
     waits_for_download: ClassVar[bool] = False
     """Whether to wait for a small model's download, and not fail at once with `NotReady`."""
 
@@ -61,7 +63,7 @@ class CountPictures(Query[int]):
 
 @dataclass(frozen=True)
 class Tokenize(Query[list[int]]):
-    """Encoders answer this and `Detokenize` too, since they have a vocabulary."""
+    any_task = True  # Encoders have a vocabulary too.
 
     text: str
     add_special: bool = False
@@ -73,6 +75,8 @@ class Tokenize(Query[list[int]]):
 
 @dataclass(frozen=True)
 class Detokenize(Query[str]):
+    any_task = True
+
     tokens: tuple[int, ...]
 
     @property

@@ -38,11 +38,5 @@ def to_attachment(block: Json) -> Attachment | None:
     )
     if block_type == "input_audio":
         media_type = f"audio/{text('format') or 'wav'}"
-    return attach(
-        content,
-        media_type,
-        ATTACHMENT_KINDS[block_type],
-        name=name,
-        detail=text("detail"),
-        file_id=file_id,
-    )
+    kind = ATTACHMENT_KINDS[block_type]
+    return attach(content, media_type, kind, name=name, detail=text("detail"), file_id=file_id)

@@ -15,7 +15,7 @@ import gradio
 import spaces
 
 from simonlm.attachments import attachments_in
-from simonlm.capabilities import Capability
+from simonlm.capabilities import Capability, wrong_task
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.errors import BadRequest, Overloaded, SimonError, Unavailable
@@ -95,14 +95,16 @@ class ZeroGpuTarget(Target):
     async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
         if request.max_tokens is None:
             request = replace(request, max_tokens=DEFAULT_MAX_TOKENS)
-        events = cast(Events, self._call(request))
+        events = cast(Events, self._call(request, Capability.CHAT))
         return await anext(events), events
 
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
-        async with aclosing(self._call(query)) as items:
+        async with aclosing(self._call(query, None if query.any_task else query.needs)) as items:
             return cast(Answer[Result], await anext(items))
 
-    async def _call(self, request: Request) -> AsyncGenerator[JobOutput, None]:
+    async def _call(
+        self, request: Request, task: Capability | None
+    ) -> AsyncGenerator[JobOutput, None]:
         if self._jobs > self._settings.max_waiting:
             raise Overloaded(f"{self._jobs} requests wait for {self.name}; try again in a moment")
         items: asyncio.Queue[JobOutput] = asyncio.Queue()
@@ -120,6 +122,8 @@ class ZeroGpuTarget(Target):
         try:
             await self.load()
             assert self._fetched
+            if task and task != self._fetched.info.task:
+                raise wrong_task(self.name, self._fetched.info.task, task)
             entry, settings = self.entry, self._settings
             projector = mmproj.on_disk(entry, settings)
             load = LoadRequest(self.name, self._fetched.path, entry, settings, mmproj=projector)

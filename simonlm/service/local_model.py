@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from simonlm.capabilities import Capability
 from simonlm.catalogue import mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
@@ -55,6 +56,15 @@ TRANSITIONS = {
 
 
 @dataclass(eq=False)
+class Lease:
+    task: Capability | None
+    """The task that the request needs, or None if any will do."""
+
+    def rules_out(self, fetched: FetchedModel) -> bool:
+        return self.task not in (None, fetched.info.task) and not fetched.outdated
+
+
+@dataclass(eq=False)
 class LocalModel:
     downloads: Downloads
     settings: Settings
@@ -76,8 +86,8 @@ class LocalModel:
     """The context length of the model's last load."""
     thread_share: ThreadShareSender = field(default_factory=ThreadShareSender)
     """Tells the process that is loading the model what share of the cores to use."""
-    queued: set[object] = field(default_factory=set)
-    admitted: set[object] = field(default_factory=set)
+    queued: set[Lease] = field(default_factory=set)
+    admitted: set[Lease] = field(default_factory=set)
     """The requests that may use the worker now. Those that wait for a load are in `queued`."""
     stop_reason: str = ""
     """If set, the model unloads as soon as it is idle, and the log gives this reason."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from simonlm.attachments import attachments_in, replace_attachments
 from simonlm.capabilities import Capability
@@ -16,6 +17,7 @@ from simonlm.service.model_status import ModelStatus
 from simonlm.service.pool import ModelPool
 from simonlm.service.target import OnDownload, Target
 from simonlm.settings import Settings
+from simonlm.worker.worker import Worker
 
 FETCH_RETRY_SECONDS = 600
 MMPROJ_RETRY_SECONDS = 30
@@ -79,20 +81,26 @@ class LocalTarget(Target):
         if not all(each.url.startswith("data:") for each in attachments_in(request)):
             return  # A URL must be fetched only once.
         request = await self._prepared(request, None)
-        async with self._pool.lease(self.name, None) as worker:
+        async with self._pool.lease(self.name, None, task=Capability.CHAT) as worker:
             if request.messages[-1].role == "user":
                 worker.prefill_when_idle(request)
             await asyncio.Future()
 
     async def _start(self, request: ChatRequest, on_download: OnDownload) -> tuple[Event, Events]:
-        async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
+        async with self._lease_for(request, on_download) as worker:
             events = worker.chat(request)
             return await anext(events), events
 
     async def _answer(self, query: Query[Result], via: tuple[str, ...]) -> Answer[Result]:
         patience = FOR_ENCODER if query.waits_for_download else NO_PATIENCE
-        async with self._pool.lease(self.name, None, query.keep_alive, patience) as worker:
+        task = None if query.any_task else query.needs
+        async with self._pool.lease(self.name, None, query.keep_alive, patience, task) as worker:
             return await worker.ask(query)
+
+    def _lease_for(
+        self, request: ChatRequest, on_download: OnDownload
+    ) -> AbstractAsyncContextManager[Worker]:
+        return self._pool.lease(self.name, on_download, request.keep_alive, task=Capability.CHAT)
 
     async def _with_attachments_ready(
         self, request: ChatRequest, on_download: OnDownload
@@ -102,7 +110,7 @@ class LocalTarget(Target):
             return request
         if self._lacks_mmproj():
             # This also converts a model, with its mmproj, and refuses a broken file.
-            async with self._pool.lease(self.name, on_download, request.keep_alive) as worker:
+            async with self._lease_for(request, on_download) as worker:
                 pictures = await worker.ask(CountPictures(request))
             if pictures.value and self._lacks_mmproj():
                 request = await self._wait_for_mmproj(request, on_download)

@@ -10,13 +10,14 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 
+from simonlm.capabilities import Capability, wrong_task
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import projector_bytes
 from simonlm.errors import LoadCancelled, SimonError, Unavailable
 from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience
-from simonlm.service.local_model import LocalModel, State
+from simonlm.service.local_model import Lease, LocalModel, State
 from simonlm.service.memory_budget import Reservation, fits, reserved_vram, unreserved_ram
 from simonlm.service.target import OnDownload
 from simonlm.settings import Settings
@@ -78,27 +79,29 @@ class ModelPool:
         on_download: OnDownload,
         keep_alive: float | None = None,
         patience: Patience = NO_PATIENCE,
+        task: Capability | None = None,
     ) -> AsyncIterator[Worker]:
         """Yield the model's worker, loading it if need be. It is not unloaded inside the block.
 
-        `keep_alive` replaces the model's idle time until it is unloaded.
+        `keep_alive` replaces the model's idle time until it is unloaded. If its header shows
+        another task than `task`, the request is refused before any load.
         """
         while True:
             model = self.model(name)
             if changed := model.changed_files:
                 model = self._replace(model, "since one of its files has changed")
                 model.changing = changed
-            model.stop_reason, ticket = "", object()
+            model.stop_reason, lease = "", Lease(task)
             model.refuse_if_full_or_failing()
             try:
                 # If the model's entry changes during the wait, the request follows the new one.
-                if worker := await self._wait_for_worker(model, ticket, on_download, patience):
+                if worker := await self._wait_for_worker(model, lease, on_download, patience):
                     model.keep_alive = model.keep_alive if keep_alive is None else keep_alive
                     yield worker
                     return
             finally:
-                model.queued.discard(ticket)
-                model.admitted.discard(ticket)
+                model.queued.discard(lease)
+                model.admitted.discard(lease)
                 model.mark_used()
 
     def start_loading(self, model: LocalModel) -> "asyncio.Task[Worker | None]":
@@ -143,12 +146,14 @@ class ModelPool:
         self._retired.append(model)
 
     async def _wait_for_worker(
-        self, model: LocalModel, ticket: object, on_download: OnDownload, patience: Patience
+        self, model: LocalModel, lease: Lease, on_download: OnDownload, patience: Patience
     ) -> Worker | None:
         """Returns None if the catalogue has replaced or dropped the model meanwhile."""
         worker = model.worker if model.state is State.LOADED else None
         while not (worker or self._close_reason):
-            model.queued.add(ticket)
+            if lease.task and model.fetched and lease.rules_out(model.fetched):
+                raise wrong_task(model.name, model.fetched.info.task, lease.task)
+            model.queued.add(lease)
             loading = self.start_loading(model)
             await model.downloads.wait("weights", on_download, patience, until=loading)
             if self._close_reason:
@@ -160,7 +165,7 @@ class ModelPool:
             worker = loading.result()
         if self._close_reason:
             raise self._close_reason
-        model.admitted.add(ticket)
+        model.admitted.add(lease)
         model.mark_used()
         return worker
 
@@ -170,6 +175,9 @@ class ModelPool:
             async with aclosing(Inspector(self._settings)) as inspector:
                 while True:
                     fetched = await self._inspect(model, inspector)
+                    model.queued = {each for each in model.queued if not each.rules_out(fetched)}
+                    if not model.queued:
+                        return None
                     async with self._load_lock:
                         if not model.loaded and await self._make_room(model, fetched, inspector):
                             if fetched.outdated:  # The file was replaced while this load waited.

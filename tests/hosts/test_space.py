@@ -72,6 +72,8 @@ def test_each_gpu_call_runs_in_a_forked_worker_and_a_spent_quota_is_429(smollm2,
         assert len(server.chunks(max_tokens=30, ignore_eos=True)) > 4
         assert server.post("ship " * 9000).json()["error"]["code"] == "context_length_exceeded"
         assert "Paris" in server.text("What is the capital of France?")
+        wrong_task = server.http.post("/v1/embeddings", json={"model": "tiny", "input": "Hi"})
+        assert "makes no embeddings" in wrong_task.text  # It is refused without a GPU call.
         workers = set(map(int, api.values("/allow", "pid")))
         assert len(workers) == 3 and server.process.pid not in workers
         assert "libllama" not in Path(f"/proc/{server.process.pid}/maps").read_text()

@@ -9,16 +9,18 @@ from collections import defaultdict
 import psutil
 import pytest
 
-from scripts import random_models
+from scripts import models, random_models
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.engine import machine
 from simonlm.engine.llama import kernels
 from simonlm.engine.llama.library import binding
 from simonlm.engine.llama.quantize import quantize
 from simonlm.engine.machine import ThreadShare
-from simonlm.errors import CantFetch, ModelError, TooLarge, Unavailable
+from simonlm.errors import BadRequest, CantFetch, ModelError, TooLarge, Unavailable
+from simonlm.queries import Embed, Tokenize
 from simonlm.request import ChatRequest, Message
 from simonlm.service.local_model import LocalModel, State
+from simonlm.service.local_target import LocalTarget
 from simonlm.service.pool import ModelPool
 from simonlm.settings import Settings
 from simonlm.worker.children import inspect_model
@@ -109,6 +111,32 @@ def test_a_load_has_a_deadline(run, tiny, suspend_next, module, error, message):
         assert is_gone(stopped.result())
 
     run(scenario, {"a": needing(module, tiny)}, load_seconds=1.5)
+
+
+def test_a_request_for_another_task_loads_nothing_and_evicts_nothing(run, tiny):
+    async def scenario(pool):
+        a = LocalTarget("a", pool, Settings())
+        await use(pool, "b")
+        for _ in range(2):  # The second time, the header is known.
+            with pytest.raises(BadRequest, match="a makes no embeddings, and only chats"):
+                await a.ask(Embed(("Hi",)), ())
+        assert pool.models["a"].loads == 0 and pool.models["b"].loaded
+        asked = a.ask(Embed(("Hi",)), ()), a.ask(Tokenize("Hi"), ())
+        refused, answered = await asyncio.gather(*asked, return_exceptions=True)
+        assert isinstance(refused, BadRequest) and answered.value
+
+    run(scenario, {"a": tiny, "b": tiny}, max_loaded=1)
+
+
+def test_an_embedder_is_not_loaded_for_a_chat_but_is_to_tokenize(run):
+    async def scenario(pool):
+        target = LocalTarget("a", pool, Settings())
+        with pytest.raises(BadRequest, match="a can't chat"):
+            await anext(target.chat(ChatRequest((Message("user", "Hi"),)), None))
+        assert pool.models["a"].loads == 0
+        assert (await target.ask(Tokenize("Hi"), ())).value
+
+    run(scenario, {"a": ModelEntry(path=models.gguf(models.MINILM))})
 
 
 def test_a_slow_download_outlasts_the_deadline_while_it_progresses(run, tiny, on_hub, monkeypatch):
