@@ -1,7 +1,6 @@
 """The interfaces that the engine needs from a model. `llama/` implements them on llama.cpp."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -40,8 +39,7 @@ class ImageRows(NamedTuple):
     causal: bool
 
 
-@dataclass(frozen=True)
-class SequenceInput:
+class SequenceInput(NamedTuple):
     """Tokens to add to one sequence in one step. They are all text, or all of one image chunk."""
 
     slot: int

@@ -41,12 +41,13 @@ class Generation:
         self._sampler = Sampler(job.sampling, job.prompt, choice)
         self._lookup = NgramLookup(job.prompt, job.prediction) if options.speculative else None
         self._outputs: list[Output] = []
-        self._constrained = any(phase.grammar for phase in job.phases.values())
+        self.has_grammar = any(phase.grammar for phase in job.phases.values())
+        """Whether any phase has a grammar. `under_grammar` says whether one applies now."""
         self._decoder: ConstrainedDecoder | None = None
         self._uncommitted: list[tuple[int, Logprob | None]] = []
         """The last of `tokens`, which have no output yet because the decoder may roll them back."""
         self._needs_all_logits = any(rule.needs_all_logits for rule in self._rules)
-        plain = not self._constrained and job.logprobs is None and not self._needs_all_logits
+        plain = not self.has_grammar and job.logprobs is None and not self._needs_all_logits
         self.candidates_only = plain and self._sampler.can_use_top_candidates()
         """Whether backend sampling's top candidates are enough, in place of all the logits."""
         if not job.phases:
@@ -209,7 +210,7 @@ class Generation:
         return (text[:offset], None) if rest is None else (text[:offset] + rest, decoder)
 
     def _append_sampled(self, token: int, logprob: Logprob | None) -> None:
-        if not (self._constrained and (entry := self._grammar_entry(token))):
+        if not (self.has_grammar and (entry := self._grammar_entry(token))):
             self._append(token, logprob)
             return
         text, decoder = entry
@@ -227,7 +228,8 @@ class Generation:
         self._record(token, sampled)
         texts = self._decoder.advance(token) if self._decoder else [self._vocabulary.piece(token)]
         if texts:
-            self._output_uncommitted(texts[:-1])
+            if self._uncommitted:
+                self._output_uncommitted(texts[:-1])
             self._output(token, texts[-1], logprob)
         else:
             self._uncommitted.append((token, logprob))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from simonlm.engine.images import ImageChunk
 from simonlm.engine.phases import Phase, Piece
@@ -66,8 +66,7 @@ class ProgressOutput:
     event: Prefilling
 
 
-@dataclass(frozen=True)
-class TokenOutput:
+class TokenOutput(NamedTuple):
     job: int
     choice: int
     id: int

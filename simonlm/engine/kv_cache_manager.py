@@ -44,6 +44,8 @@ class Slot:
 
     def position(self, length: int) -> int:
         """The position of the token that follows the first `length`."""
+        if not self.skipped_positions:
+            return length
         return length - sum(n for at, n in self.skipped_positions.items() if at <= length)
 
 
@@ -173,14 +175,12 @@ class KVCacheManager:
 
     def append(self, slot: Slot, tokens: list[int]) -> None:
         """Record tokens that the context has just evaluated."""
-        cells = list(itertools.islice(self._serial, len(tokens)))
-        if min(tokens, default=0) < 0:
-            for length, token in enumerate(tokens, len(slot.tokens) + 1):
-                if token < 0 and (skipped := ImageToken.of(token).skipped_positions):
-                    slot.skipped_positions[length] = skipped
-        slot.tokens += tokens
-        slot.cells += cells
-        self._refcounts.update(cells)
+        for token in tokens:
+            slot.tokens.append(token)
+            slot.cells.append(cell := next(self._serial))
+            self._refcounts[cell] = 1
+            if token < 0 and (skipped := ImageToken.of(token).skipped_positions):
+                slot.skipped_positions[len(slot.tokens)] = skipped
 
     def checkpoint(self, slot: Slot, keep: Collection[int]) -> None:
         """Checkpoint the slot. The few checkpoints at the lengths in `keep` are never dropped."""
@@ -205,9 +205,8 @@ class KVCacheManager:
         elif not self._restore(slot, position, slot.checkpoints[length]):
             length = 0
         for cell in slot.cells[length:]:
-            self._refcounts[cell] -= 1
-            if not self._refcounts[cell]:
-                del self._refcounts[cell]
+            if (others := self._refcounts.pop(cell) - 1) > 0:
+                self._refcounts[cell] = others
         del slot.tokens[length:], slot.cells[length:]
         slot.checkpoints = _up_to(slot.checkpoints, length)
         slot.skipped_positions = _up_to(slot.skipped_positions, length)

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 
 from simonlm.engine.backend import Logits, LogitsRow, TopCandidates, Vocabulary
 from simonlm.engine.job import Job, PromptOutput, TokenOutput
@@ -75,8 +74,8 @@ class LogprobBuffer:
             if not (shown or span.stop <= n_released or final):
                 break
             self._tokens.popleft()
-            released.append(replace(token, pieces=(), logprob=token.logprob if shown else None))
+            released.append(token._replace(pieces=(), logprob=token.logprob if shown else None))
         if released:
-            released[-1] = replace(released[-1], pieces=tuple(self.pieces))
+            released[-1] = released[-1]._replace(pieces=tuple(self.pieces))
             self.pieces = []
         return released

@@ -7,6 +7,7 @@ control token whose text is omitted from the output.
 import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from simonlm.engine.grammar import Grammar
@@ -41,6 +42,11 @@ class Phase:
     closing: tuple[int, ...] = ()
     """Tokens forced to close the phase, also in place of EOG. If empty, closing ends the reply."""
 
+    @cached_property
+    def first_bytes(self) -> frozenset[int]:
+        """The bytes that one of `exits` begins with."""
+        return frozenset(byte for marker in self.exits for byte in marker[:1])
+
     @property
     def stops(self) -> list[bytes]:
         """The stop strings: those of `exits` that end the reply."""
@@ -72,6 +78,11 @@ class PhaseScanner:
         """The offset and text of each omitted control token that may yet be in a stop string."""
 
     def feed(self, data: bytes) -> list[Piece]:
+        phase = self.phases.get(self.phase)
+        is_next = data and not (self._held or self._hidden)
+        if is_next and phase and not phase.otherwise and phase.first_bytes.isdisjoint(data):
+            self.n_released += len(data)  # No marker can begin here, as with most tokens.
+            return [Piece(self.phase, data)]
         self._held += data
         return self._scan(final=False)
 

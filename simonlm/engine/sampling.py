@@ -4,9 +4,12 @@ The order is that of transformers and vLLM, for which model authors tune their d
 bias and penalties, temperature, top-k, top-p, min-p.
 """
 
+import math
 import random
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +23,8 @@ CANDIDATES_FOR_BANS = 16
 """How many of backend sampling's top-k may be lost to bans. Only two or three usually are."""
 MAX_RESAMPLE_CANDIDATES = 1024
 """A rejected token is resampled from this many top tokens, which bounds the cost of a step."""
+MAX_SHORTLIST = 128
+"""Up to this many scores, numpy's cost per call exceeds the arithmetic, so we make few calls."""
 _GRID_ROWS = 128
 
 
@@ -92,14 +97,14 @@ class Sampler:
     def sample(
         self,
         row: LogitsRow,
-        banned: Collection[int] = (),
+        banned: frozenset[int] = frozenset(),
         allowed: Mask | None = None,
         rejects: Callable[[int], bool] | None = None,
     ) -> int:
         """`allowed` is a grammar's mask. It overrules bans that would leave no token."""
         if isinstance(row, TopCandidates):
             ids, scores = row
-            if banned:
+            if banned and not banned.isdisjoint(ids.tolist()):
                 scores = np.where([token in banned for token in ids.tolist()], NEG_INF, scores)
             return int(ids[self._sample_index(scores)])
         scores = row.copy() if self._processors or banned else row
@@ -130,10 +135,27 @@ class Sampler:
     def _sample_index(self, scores: Logits) -> int:
         if self._greedy:
             return int(scores.argmax())
-        ids, weights = self._truncate(scores, self._settings.temperature or 1.0)
+        top_k, temperature = self._settings.top_k or 0, self._settings.temperature or 1.0
+        if 0 < top_k < scores.size and top_k <= MAX_SHORTLIST:
+            best = top_tokens(scores, top_k)
+            return int(best[self._sample_shortlist(scores[best].tolist(), temperature)])
+        ids, weights = self._truncate(scores, temperature)
         cumulative = weights.cumsum(dtype=np.float64)
         at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
+
+    def _sample_shortlist(self, scores: list[float], temperature: float) -> int:
+        """`scores` come best first, so top-p and min-p each only cut off their end."""
+        top_p, min_p = self._settings.top_p, self._settings.min_p
+        best = scores[0]
+        weights = [math.exp((score - best) / temperature) for score in scores]
+        cumulative = list(accumulate(weights))
+        last = len(scores) - 1
+        if top_p is not None and top_p < 1:
+            last = bisect_left(cumulative, top_p * cumulative[-1])
+        while min_p and last and weights[last] < min_p:
+            last -= 1
+        return bisect_right(cumulative, self._random.random() * cumulative[last])
 
     def _truncate(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:
         """Apply top-k, top-p and min-p. Return the ids kept (None for all) and their weights."""
@@ -160,6 +182,8 @@ class Sampler:
 
 def top_tokens(scores: Logits, k: int) -> Ids:
     """The `k` best tokens, best first, from one pass over the vocabulary."""
+    if scores.size <= MAX_SHORTLIST:
+        return (-scores).argsort(kind="stable")[:k]
     width = scores.size // _GRID_ROWS
     if k * 2 < width:
         # With the scores laid out as a grid, the top k lie in the k columns of highest maximum.
@@ -170,7 +194,7 @@ def top_tokens(scores: Logits, k: int) -> Ids:
         ids = ids[scores[ids] >= maxima[columns].min()]
     else:
         ids = scores.argpartition(-k)[-k:]
-    return ids[np.argsort(-scores[ids], kind="stable")[:k]]
+    return ids[(-scores[ids]).argsort(kind="stable")[:k]]
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -53,6 +53,8 @@ class Sequence:
 
     def demand(self) -> Demand:
         done, count = len(self.slot.tokens), self.pending
+        if count == 1 and not self.generation.job.image_chunks:
+            return Demand(1, self.prefilling)
         if chunk := self.next_chunk:
             count = chunk.layout.rows - self._next_row if self.encoded else 0
             if not chunk.layout.causal:

@@ -169,6 +169,10 @@ def checkpoint_before_drafts(batch: Iterable[Sequence], context: Context) -> Non
 def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
     """Sample for as long as the reply matches the draft, and roll back the rejected tokens."""
     generation, draft = seq.generation, seq.draft
+    if not (draft or generation.has_grammar):  # There is nothing to verify or to roll back.
+        if not generation.finished:
+            generation.sample(rows[0])
+        return
     start, stats = len(generation.tokens), generation.stats
     sampled_at: list[int] = []
     rolled_back = False

@@ -1,6 +1,7 @@
 """Sampling parameters, penalties and seeds."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -58,6 +59,30 @@ def test_only_the_repetition_penalty_counts_the_prompt(settings, expected):
         generated.append(sampler.sample(np.array([4, 3, 2.1], np.float32)))
         sampler.accept(generated[-1])
     assert generated == expected
+
+
+@given(
+    st.integers(0, 99),
+    st.sampled_from([80, 3000]),
+    st.builds(
+        Sampling,
+        temperature=st.floats(0.001, 2),
+        top_k=st.integers(1, 79),
+        top_p=st.none() | st.floats(0, 1),
+        min_p=st.none() | st.floats(0, 1),
+        seed=st.integers(0, 99),
+    ),
+)
+def test_a_shortlist_gives_the_tokens_that_numpy_does(seed, size, settings):
+    rows = np.random.default_rng(seed).normal(scale=3, size=(10, size)).astype(np.float32)
+
+    def samples():
+        sampler = Sampler(settings, [], 0)
+        return [sampler.sample(row, frozenset({int(row.argmax())})) for row in rows]
+
+    with patch("simonlm.engine.sampling.MAX_SHORTLIST", 0):
+        expected = samples()
+    assert samples() == expected
 
 
 def test_a_seed_repeats_and_choices_differ():

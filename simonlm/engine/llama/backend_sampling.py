@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from simonlm.engine.backend import TOP_CANDIDATES, SequenceInput, TopCandidates
-from simonlm.engine.llama.library import binding, c_function
+from simonlm.engine.llama.library import binding
 
 
 class BackendSamplers:
@@ -22,9 +22,8 @@ class BackendSamplers:
         params.samplers, params.n_samplers = self._configs, slots
         # The compute graph holds this many chains for every slot, whether used or not.
         params.n_outputs_max_per_seq = 1
-        ith = ctypes.c_void_p, ctypes.c_int32
-        self._get_logits = c_function("llama_get_sampled_logits_ith", ctypes.c_void_p, *ith)
-        self._get_ids = c_function("llama_get_sampled_candidates_ith", ctypes.c_void_p, *ith)
+        self._get_logits = _getter("llama_get_sampled_logits_ith", ctypes.c_float)
+        self._get_ids = _getter("llama_get_sampled_candidates_ith", ctypes.c_int32)
 
     def configure(self, handle: Any, inputs: Iterable[SequenceInput]) -> None:
         """Attach or detach a slot's chain only when its need changes, as that takes about 20 ms."""
@@ -38,14 +37,14 @@ class BackendSamplers:
                     self._llama.llama_sampler_free(self._chains.pop(seq.slot))
 
     def candidates(self, handle: Any, index: int) -> TopCandidates | None:
-        """The candidates for the batch's token at `index`, or None if the backend gave none."""
+        """The candidates for the batch's token at `index`, or None if the backend gave none.
+
+        Call only after `llama_synchronize`. They are valid until the next decode.
+        """
         ids, scores = self._get_ids(handle, index), self._get_logits(handle, index)
         if not (ids and scores):
             return None
-        return TopCandidates(
-            np.frombuffer(ctypes.string_at(ids, 4 * TOP_CANDIDATES), np.int32),
-            np.frombuffer(ctypes.string_at(scores, 4 * TOP_CANDIDATES), np.float32),
-        )
+        return TopCandidates(np.frombuffer(ids[0], np.int32), np.frombuffer(scores[0], np.float32))
 
     def free(self) -> None:
         """Call only after `llama_free`."""
@@ -57,3 +56,10 @@ class BackendSamplers:
         chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_k(TOP_CANDIDATES))
         return chain
+
+
+def _getter(name: str, element: Any) -> Any:
+    """These calls keep the GIL. Otherwise each could lose it, while the GPU waits for a batch."""
+    result = ctypes.POINTER(element * TOP_CANDIDATES)
+    prototype = ctypes.PYFUNCTYPE(result, ctypes.c_void_p, ctypes.c_int32)
+    return prototype((name, binding().llama_cpp._lib))

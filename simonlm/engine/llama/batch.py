@@ -9,7 +9,7 @@ from simonlm.engine.llama.library import binding
 
 
 class Batch:
-    """A reusable `llama_batch`, backed by ctypes arrays so that whole slices can be assigned."""
+    """A reusable `llama_batch`, backed by ctypes arrays."""
 
     def __init__(self, size: int) -> None:
         int32: Any = ctypes.c_int32
@@ -28,12 +28,13 @@ class Batch:
     def fill(self, inputs: Sequence[SequenceInput]) -> Any:
         end = 0
         for seq in inputs:
-            count = len(seq.tokens)
-            start, end = end, end + count
-            self._tokens[start:end] = seq.tokens
-            self._positions[start:end] = range(seq.position, seq.position + count)
-            self._seq_ids[start:end] = [seq.slot] * count
-            self._outputs[start:end] = [0] * (count - seq.n_outputs) + [1] * seq.n_outputs
+            first_output = len(seq.tokens) - seq.n_outputs
+            for offset, token in enumerate(seq.tokens):
+                self._tokens[end] = token
+                self._positions[end] = seq.position + offset
+                self._seq_ids[end] = seq.slot
+                self._outputs[end] = offset >= first_output
+                end += 1
         self._batch.n_tokens = end
         return self._batch
 
