@@ -12,11 +12,11 @@ from simonlm.errors import ConfigError
 from tests.support.server import SIMONLM, wait_until
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "", "0", "192.0.2.1"])
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "0", "203.0.113.1"])
 def test_an_address_beyond_loopback_needs_the_opt_out(host):
     with pytest.raises(ConfigError, match=r"no authentication.*SSH tunnel.*--allow-no-auth"):
         _address_to_bind(host, allow_no_auth=False)
-    assert _address_to_bind(host, allow_no_auth=True) in ("0.0.0.0", "192.0.2.1")
+    assert _address_to_bind(host, allow_no_auth=True) in ("0.0.0.0", "203.0.113.1")
 
 
 @pytest.mark.heavy
