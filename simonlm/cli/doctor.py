@@ -21,7 +21,7 @@ from simonlm.cli.server_client import base_url, served_models
 from simonlm.cli.terminal import print_table
 from simonlm.cli.trust import FolderTrust
 from simonlm.engine import machine
-from simonlm.engine.llama import devices, kernels
+from simonlm.engine.llama import devices, kernels, rpc_client
 from simonlm.engine.llama.library import CUDA_LIBRARIES, binding, preload_cuda
 from simonlm.errors import BadRequest, SimonError, Unavailable
 from simonlm.request import Json
@@ -48,7 +48,8 @@ def run(as_json: bool) -> int:
     except SimonError as error:
         rows.append({"check": "settings", **vars(_problem(str(error)))})
     else:
-        rows += _run_checks([_settings, _kernels, _models, _upstreams, _disk, _server], settings)
+        checks = [_settings, _kernels, _models, _rpc, _upstreams, _disk, _server]
+        rows += _run_checks(checks, settings)
     fix_column = ["fix"] if any(row["fix"] for row in rows) else []
     print_table(rows, ["check", "status", "detail", *fix_column], as_json)
     return 1 if any(row["status"] == "problem" for row in rows) else 0
@@ -78,7 +79,8 @@ def _simonlm() -> Iterator[Result]:
 
 
 def _build() -> Iterator[Result]:
-    targets = ", ".join(["CPU", *sorted(devices.built_for())])
+    rpc = ["RPC"] if rpc_client.find_backend() else []
+    targets = ", ".join(["CPU", *sorted(devices.built_for()), *rpc])
     system_info = binding().llama_print_system_info().decode()
     features = re.findall(r"\b(AVX\w*|NEON|AMX\w*|SVE) = 1", system_info)
     detail = f"llama-cpp-python {binding().__version__} for {targets} ({' '.join(features)})"
@@ -91,11 +93,14 @@ def _build() -> Iterator[Result]:
 def _devices() -> Iterator[Result]:
     yield Result(f"{machine.usable_cores()} usable CPU cores")
     gpus = devices.gpus()
-    for gpu in gpus:
-        free = f"{format_size(gpu.free_bytes)} of {format_size(gpu.total_bytes)} free"
-        yield Result(f"{gpu.name}, {free}")
+    yield from map(_describe_gpu, gpus)
     if not gpus and devices.gpu_expected():
         yield _problem(devices.why_no_gpu())
+
+
+def _describe_gpu(gpu: devices.Gpu) -> Result:
+    free = f"{format_size(gpu.free_bytes)} of {format_size(gpu.total_bytes)} free"
+    return Result(f"{gpu.name}, {free}")
 
 
 def _cuda() -> Iterator[Result]:
@@ -133,7 +138,7 @@ def _settings(settings: Settings) -> Iterator[Result]:
     check_exposure(settings)
     if (settings.n_threads or 0) > machine.usable_cores():
         yield Result("n_threads is over the usable cores", "warning", "unset it")
-    if settings.n_gpu_layers and not devices.gpus():
+    if settings.n_gpu_layers and not (settings.rpc or devices.gpus()):
         yield Result("n_gpu_layers asks for a GPU", "problem", "unset it, or add one")
 
 
@@ -158,6 +163,30 @@ def _models(settings: Settings) -> Iterator[Result]:
             yield Result(f"{name} has no key", "problem", f"set {entry.api_key_env}")
         for key, reason in entry.unused_keys().items():
             yield Result(f"{name}: `{key}` has no effect: {reason}", "warning", "remove it")
+
+
+def _rpc(settings: Settings) -> Iterator[Result]:
+    entries = Catalogue.load_ignoring_errors(settings).models.values()
+    listed = [*settings.rpc, *(address for entry in entries for address in entry.rpc or ())]
+    if not listed:
+        return
+    # A server takes one client, so one that the running server's model has would not answer.
+    in_use = {
+        device["server"]: model["id"]
+        for model in served_models(settings) or ()
+        for device in model.get("devices", ())
+        if not model["route"] and not model["branches"]
+    }
+    for address in dict.fromkeys(listed):
+        if address in in_use:
+            yield Result(f"RPC {address}, in use by {in_use[address]}")
+            continue
+        try:
+            yield from [_describe_gpu(gpu) for gpu in devices.gpus([address]) if gpu.server]
+        except SimonError as error:
+            yield _problem(str(error))
+        finally:
+            rpc_client.disconnect(address)
 
 
 def _upstreams(settings: Settings) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from simonlm.catalogue.catalogue import DEFAULT
 from simonlm.catalogue.progress import Progress
-from simonlm.errors import CantFetch, LoadCancelled, ModelError, SimonError
+from simonlm.errors import CantFetch, LoadCancelled, ModelError, RpcUnavailable, SimonError
 from simonlm.events import Done, Events, Started
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import ChatRequest
@@ -92,13 +92,13 @@ class Service:
             return replace(answer, warnings=extra + query.warnings + answer.warnings)
 
     async def start(self) -> str:
-        """Load the first model of the `default` route that can be fetched, and return its name."""
+        """Load the first model of the `default` route that can be had, and return its name."""
         self._expiry = self._expiry or asyncio.create_task(expire_periodically(self._settings))
         targets = self._naming.route(DEFAULT).targets
         for target, fallback in pairwise(targets):
             try:
                 return await self._start_with(target)
-            except CantFetch as error:
+            except (CantFetch, RpcUnavailable) as error:
                 log.warning("%s. `%s` falls back to %s.", error, DEFAULT, fallback.name)
         return await self._start_with(targets[-1])
 

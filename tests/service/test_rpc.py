@@ -10,7 +10,7 @@ import pytest
 from scripts import models, random_models
 from simonlm.engine.llama import devices
 from tests.support.devices import StandInDevice
-from tests.support.server import Server, chunks_of, wait_until
+from tests.support.server import Server, chunks_of, free_port, wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -114,3 +114,13 @@ def test_a_frozen_server_is_named_after_hang_seconds(cluster):
             assert f"waiting for the RPC server {device.address}" in response.read().decode()
     finally:
         device.process.send_signal(signal.SIGCONT)
+
+
+def test_at_start_up_the_default_route_falls_back_from_an_unreachable_server(serve, tmp_path):
+    tiny, address = random_models.tiny("qwen3", tmp_path / "tiny.gguf"), f"127.0.0.1:{free_port()}"
+    (tmp_path / "models.toml").write_text(
+        f"[models.far]\npath = '{tiny}'\nrpc = '{address}'\n[models.near]\npath = '{tiny}'\n"
+        "[routes]\ndefault = ['far', 'near']"
+    )
+    server = serve().ready()
+    assert address in server.log and server.chat()["model"] == "near"

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from simonlm.engine.llama.library import c_function, last_error
+from simonlm.engine.llama.library import c_function, last_error, why_not_loaded
 from simonlm.errors import ModelError, RpcUnavailable
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,11 @@ def find_backend() -> int | None:
 def rpc_function(name: str, restype: type | None, *argtypes: type) -> Callable[..., Any]:
     """Bind a function of the RPC backend, which may be a module that ggml has loaded itself."""
     if not (backend := find_backend()):
+        if reason := why_not_loaded("rpc"):
+            raise ModelError(f"llama.cpp's RPC backend can't be loaded ({reason}); install that")
         raise ModelError(
             "llama.cpp was built without its RPC backend; run `make clean install`, or reinstall "
-            "llama-cpp-python with CMAKE_ARGS=-DGGML_RPC=ON and --no-cache-dir"
+            "llama-cpp-python with --no-cache-dir and -DGGML_RPC=ON added to CMAKE_ARGS"
         )
     find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
     return ctypes.CFUNCTYPE(restype, *argtypes)(find(backend, name.encode()))

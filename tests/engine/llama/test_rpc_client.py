@@ -47,7 +47,7 @@ def test_a_server_of_another_kind_or_version_is_refused_and_let_go(monkeypatch, 
 
 def test_a_build_without_the_backend_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(rpc_client, "find_backend", lambda: None)
-    with pytest.raises(ModelError, match="CMAKE_ARGS=-DGGML_RPC=ON"):
+    with pytest.raises(ModelError, match="-DGGML_RPC=ON added to CMAKE_ARGS"):
         devices.gpus(["127.0.0.1:9"])
 
 
