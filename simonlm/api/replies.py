@@ -5,14 +5,12 @@ import logging
 import re
 import string
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, NotRequired, Protocol, TypeVar, cast
+from typing import Any, NotRequired, Protocol, TypeVar
 from urllib.parse import quote
 
-from sse_starlette import EventSourceResponse
-from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -21,6 +19,7 @@ from simonlm import events
 from simonlm.api.body import while_connected
 from simonlm.api.encoding import SSE
 from simonlm.api.handlers import ApiRequest
+from simonlm.api.streaming import ReplyStream
 from simonlm.errors import OutputTooLong, SimonError
 from simonlm.queries import Answer, Query, Result
 from simonlm.request import VIA, ChatRequest
@@ -37,6 +36,7 @@ HEADERS = (
 )
 MODEL_HEADER, SKIPPED_HEADER, TRUNCATED_HEADER, WARNINGS_HEADER, BRANCH_HEADER = HEADERS
 First = events.Waiting | events.Started
+FINAL_EVENTS = events.Finished, events.Done
 MAX_EVENTS_ON_LOOP = 500
 """A non-streamed reply with more events is built in a thread, off the event loop."""
 MAX_LOGPROBS = 400_000
@@ -137,20 +137,13 @@ async def respond(
         return writer.full_body(reply)
     # Wait for the model before the stream opens, so that an error can be an HTTP status.
     first, tool_events = await while_connected(http, _opening(stream), stream)
-
-    async def stop_job() -> None:
-        await stream.aclose()  # `_chunks` never starts if the client disconnects early enough.
-
-    # EventSourceResponse sends bytes unchanged, so it can also stream formats other than SSE.
-    return EventSourceResponse(
+    return ReplyStream(
         _chunks(writer, first, tool_events, stream),
-        media_type=writer.media_type,
-        headers=headers(first),
-        ping=http.settings.heartbeat_seconds,
-        ping_message_factory=cast(Any, writer.heartbeat),  # Its annotation omits bytes.
-        # On shutdown the service ends each reply after `grace_seconds`; this is only a backstop.
-        shutdown_grace_period=http.settings.grace_seconds + 1,
-        background=BackgroundTask(stop_job),
+        stream,
+        writer.media_type,
+        headers(first),
+        writer.heartbeat,
+        http.settings.heartbeat_seconds,
     )
 
 
@@ -225,13 +218,12 @@ async def _chunks(
     first: First,
     tool_events: list[events.Event],
     stream: events.Events,
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     async with aclosing(stream):
         yield writer.first_chunk(first) + b"".join(map(writer.chunk, [*tool_events, first]))
         try:
             async for event in stream:
-                is_final = isinstance(event, events.Finished | events.Done)
-                if is_final and writer.has_large_final_chunks:
+                if writer.has_large_final_chunks and isinstance(event, FINAL_EVENTS):
                     chunk = await asyncio.to_thread(writer.chunk, event)
                 else:
                     chunk = writer.chunk(event)
