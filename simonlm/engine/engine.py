@@ -33,6 +33,7 @@ from simonlm.engine.options import EngineOptions
 from simonlm.engine.scheduler import Scheduler
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.sequence_manager import SequenceManager
+from simonlm.engine.steady_batches import SteadyBatches
 from simonlm.engine.step_costs import StepCosts
 from simonlm.errors import NOT_A_NUMBER, ModelError, SimonError, Unavailable
 from simonlm.events import Prefilling
@@ -77,6 +78,7 @@ class Engine:
             kv_cache.before_eviction = self._disk_cache.save_evicted
         self._sequences = SequenceManager(kv_cache, self._disk_cache, config.parallel)
         self._scheduler = Scheduler(self._sequences, config.parallel)
+        self._steady = SteadyBatches(kv_cache, context, enabled=config.on_gpu == 1)
         self._image_encoder = ImageEncoder(prefix_files.for_images() if prefix_files else None)
         self._cores = cores or FairLock()
         self._image_ran_alone = False
@@ -193,7 +195,7 @@ class Engine:
         if self._disk_cache:
             self._disk_cache.begin_step(self._sequences.streaming)
         kv_cache.finish_growth(0.0 if running else WAIT_SECONDS)
-        scheduler.admit()
+        scheduler.begin_step(self._steady.may_change(scheduler.batch_size))
         if not running:
             if self._disk_cache:
                 self._disk_cache.wait_for_read(WAIT_SECONDS)
@@ -220,7 +222,8 @@ class Engine:
                 counts[i] = min(counts[i], share)
             max_tokens = sum(counts)
         max_tokens = min(max_tokens, kv_cache.free)
-        speculative.propose(self._drafters, sequences, counts, max_tokens, context, self.costs)
+        drafters = [] if self._steady.is_crowd(len(sequences)) else self._drafters
+        speculative.propose(drafters, sequences, counts, max_tokens, context, self.costs)
         return {s: s.next_input(n) for s, n in zip(sequences, counts, strict=True) if n}, fits
 
     def _image_to_run_alone(self, sequences: list[Sequence]) -> Sequence | None:
@@ -233,16 +236,17 @@ class Engine:
     def _decode(self, batch: Batch) -> list[LogitsRow] | None:
         """Return the logits, or None if the context has too few free cells for the batch."""
         size = sum(len(sequence_input.tokens) for sequence_input in batch.values())
+        prefill = any(sequence.prefilling for sequence in batch)
         try:
             with self._cores:
                 began = time.perf_counter()
                 speculative.checkpoint_before_drafts(batch, self._context)
-                rows = self._context.decode(list(batch.values()))
+                rows = self._steady.decode(list(batch.values()), prefill)
         except KVCacheFull:
             self.kv_cache.record_refused_batch(size)
             return None
-        self.costs.record(size, time.perf_counter() - began, any(s.prefilling for s in batch))
-        return list(rows)
+        self.costs.record(size, time.perf_counter() - began, prefill)
+        return rows
 
     def _update(self, batch: Batch, rows: list[LogitsRow]) -> list[Output]:
         outputs: list[Output] = []

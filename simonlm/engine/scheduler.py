@@ -92,6 +92,12 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._step = self._retry_at = self._rotate_at = 0
         self._batch: list[Sequence] = []
+        self._may_change = True
+
+    @property
+    def batch_size(self) -> int:
+        """How many sequences of the last step are still running."""
+        return len(self._batch)
 
     @property
     def has_requests(self) -> bool:
@@ -111,8 +117,14 @@ class Scheduler:
             self._waiting.append(Ticket(generation, next(self._arrivals), never_overtakes))
         self._retry_at = 0
 
-    def admit(self) -> None:
+    def begin_step(self, may_change: bool) -> None:
+        """Without `may_change`, no sequence starts or takes its turn: see steady_batches.py."""
         self._step += 1
+        self._may_change = may_change
+        if may_change:
+            self._admit()
+
+    def _admit(self) -> None:
         if not self._waiting or (self._running and self._step < self._retry_at):
             return
         queue = self._queue()
@@ -147,9 +159,10 @@ class Scheduler:
 
     def next_batch(self) -> list[Sequence]:
         """The sequences of this step, oldest first. Requests take turns, whatever their `n`."""
-        if len(self._running) <= self._parallel:
+        may_change = self._may_change or not self._batch
+        if may_change and len(self._running) <= self._parallel:
             self._batch = list(self._sequences.running)
-        elif self._step >= self._rotate_at:
+        elif may_change and self._step >= self._rotate_at:
             self._batch = self._round_robin()
             # Rotate a wide batch less often: a GPU rebuilds its graph when the sequences change.
             self._rotate_at = self._step + self._parallel // 8
@@ -164,7 +177,7 @@ class Scheduler:
     def retire(self, sequence: Sequence) -> None:
         """End the sequence. That may unblock the queue, so reset every retry delay."""
         self._sequences.end(sequence)
-        del self._running[sequence]
+        self._remove_running(sequence)
         self._retry_at = self._rotate_at = 0
         for ticket in self._waiting:
             ticket.not_before = 0
@@ -174,6 +187,10 @@ class Scheduler:
         self._retry_at = 0
         for sequence in [s for s in self._sequences.running if s.generation.job.id == job]:
             self.retire(sequence)
+
+    def _remove_running(self, sequence: Sequence) -> Ticket:
+        self._batch = [other for other in self._batch if other is not sequence]
+        return self._running.pop(sequence)
 
     def _queue(self) -> list[tuple[int, Ticket]]:
         """Waiting choices in admission order, each with how many of its request's are ahead."""
@@ -308,7 +325,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._sequences.release(sequence)
-        ticket = self._running.pop(sequence)
+        ticket = self._remove_running(sequence)
         ticket.preempted, ticket.not_before = True, self._step + MIN_RUN_STEPS
         self._waiting = sorted([*self._waiting, ticket], key=lambda ticket: ticket.arrival)
         self._rotate_at = 0
