@@ -1,9 +1,6 @@
 BIN := .venv/bin
 INSTALL = python=$$(sh scripts/find-python.sh "$(PYTHON)") && "$$python" -m scripts.install
 SERVE_ARGS = $(if $(MODEL),"$(MODEL)") $(ARGS)
-GPU_TESTS := tests/engine/test_real_model.py tests/engine/llama/test_adapters.py \
-	tests/worker/test_optimizations.py tests/api/test_chat.py tests/api/test_embeddings.py \
-	tests/api/test_structured_output.py tests/test_smollm3.py
 
 .PHONY: run install install-dev link update test test-all test-container test-gpu lint bench stress \
 	constraints clean
@@ -37,7 +34,7 @@ test-container: install-dev
 
 test-gpu: install-dev
 	$(BIN)/python -m scripts.install.check --gpu
-	$(BIN)/pytest $(GPU_TESTS) $(ARGS)
+	$(BIN)/pytest $$(cat tests/gpu_tests.txt) $(ARGS)
 	$(BIN)/python -m bench --gpu
 
 lint: install-dev

@@ -14,7 +14,10 @@ from tests.support.conversation import json_format, tool
 from tests.support.random_schemas import random_object
 from tests.support.server import Server, user
 
-SEEDS = [range(8), pytest.param(range(200), marks=pytest.mark.heavy)]
+SEEDS = [
+    pytest.param(range(8), id="8_seeds"),
+    pytest.param(range(200), id="200_seeds", marks=pytest.mark.heavy),
+]
 WEATHER = tool("weather", {"city": {"type": "string", "maxLength": 20}}, strict=True)
 ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
 TASKS = """

@@ -34,7 +34,14 @@ def assert_same_probabilities(one, other):
 def test_greedy_output_is_that_of_create_completion(smollm2, load, topic):
     model = load(smollm2)
     prompt = ask(model, f"Tell me about {topic}.")
-    reference = binding().Llama(str(smollm2), flash_attn=True, n_threads=2, verbose=False)
+    # Q8_0's rounding differs between devices, so the reference runs where the model does.
+    reference = binding().Llama(
+        str(smollm2),
+        n_gpu_layers=model.config.gpu_layers,
+        flash_attn=True,
+        n_threads=2,
+        verbose=False,
+    )
     expected = reference.create_completion(prompt, max_tokens=32, temperature=0)
     reference.close()
     tokens = run(engine_of(model), job(0, prompt, 32)).tokens[0]
@@ -54,7 +61,7 @@ def test_eight_jobs_at_once_do_not_mix(exact, load):
 
 
 def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
-    model = load(exact)
+    model = load(exact, backend_sampling=False)
     decode, rows = model.context.decode, []
     model.context.decode = lambda inputs: (
         rows.append([r.copy() for r in decode(inputs)]) or rows[-1]
@@ -73,7 +80,7 @@ def test_a_reused_prefix_gives_the_logits_of_a_cold_one(exact, load):
 
 @pytest.mark.heavy
 def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.memory_plan.INITIAL_CELLS", 256)
+    monkeypatch.setattr("simonlm.engine.memory_plan._initial_cells", lambda *_: 256)
     model = load(exact)
     engine, prompt = engine_of(model), story(model, 13)
     assert 200 < len(prompt) < 250 and model.context.cells == 256
@@ -103,6 +110,6 @@ def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(missing, ad
 
 
 def test_asking_for_a_gpu_where_there_is_none_is_an_error(smollm2, load, monkeypatch):
-    monkeypatch.setattr("simonlm.engine.llama.devices.gpus", list)
+    monkeypatch.setattr("simonlm.engine.llama.devices.gpus", lambda *_: [])
     with pytest.raises(ModelError, match=r"n_gpu_layers is -1, but llama\.cpp was built for"):
         load(smollm2, n_gpu_layers=-1)

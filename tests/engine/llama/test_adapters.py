@@ -34,6 +34,13 @@ def write_adapter(path, architecture="llama"):
     return b @ a
 
 
+def merged_copy(base, change):
+    merged = shutil.copy(base, base.with_name("merged.gguf"))
+    (tensor,) = (t for t in gguf.GGUFReader(merged, "r+").tensors if t.name == TENSOR)
+    tensor.data[...] += change
+    return merged
+
+
 def logits(model):
     model.context.rewind(0, 0)
     return np.array(model.context.decode([SequenceInput(0, 0, [5, 6, 7, 8], 1)])[0])
@@ -44,9 +51,7 @@ def test_an_adapter_equals_merged_weights_also_after_the_kv_cache_grows(
     load, tmp_path, quant, tolerance
 ):
     base, adapter = random_models.tiny("llama", tmp_path / "base.gguf", SIZE), tmp_path / "a.gguf"
-    merged = shutil.copy(base, tmp_path / "merged.gguf")
-    (tensor,) = (t for t in gguf.GGUFReader(merged, "r+").tensors if t.name == TENSOR)
-    tensor.data[...] += 2 * write_adapter(adapter)
+    merged = merged_copy(base, 2 * write_adapter(adapter))
     if quant:  # Quantised weights are repacked for our kernels, and the adapter's must not be.
         quantize(base, base := tmp_path / "quantised.gguf", quant)
     expected, plain, adapted = logits(load(merged)), load(base), load(base, lora=[(adapter, 2)])

@@ -86,6 +86,7 @@ def test_the_switch_turns_off_every_kernel(quantised, load):
     assert logits(load(path, tune_kernels=False)).tobytes() == stock.tobytes()
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux releases the mapped pages")
 def test_repacked_weights_are_not_also_resident_in_the_mapped_file(smollm2, load, tmp_path):
     shutil.copy(smollm2, whole := tmp_path / "all repacked.gguf")
