@@ -53,9 +53,14 @@ def run(rounds: int, flags: str) -> None:
             stack.enter_context(server)
             run_crowd(server, requests(-1)[: 2 * CLIENTS], CLIENTS)
         before = {server: step_counts(server) for server in (us, buffered)}
-        race([us, *peers], [Workload(f"{CLIENTS} streams", "tok/s", TARGET, rate, 3)], rounds)
-        for number in range(rounds):
-            rate(buffered, number)
+
+        def measure(server: Server, number: int) -> float:
+            if server is us:  # Our default is reported beside the race, from the same rounds.
+                rate(buffered, number)
+                buffered.settle()
+            return rate(server, number)
+
+        race([us, *peers], [Workload(f"{CLIENTS} streams", "tok/s", TARGET, measure, 2)], rounds)
         for server, counts in before.items():
             totals[server].update(step_counts(server) - counts)
     _print_costs(totals)

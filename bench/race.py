@@ -35,12 +35,12 @@ class Workload:
         if self.over_defaults:
             ratio += f" ({ratios[0]:.2f}× its defaults)"
             verdict += f" ({_verdict(ratios[0], self.over_defaults)})"
-        figures = [f"{figure:.3g}" for figure in (ours, *theirs)]
+        figures = [_rounded(figure) for figure in (ours, *theirs)]
         return [f"{self.name} ({self.unit})", *figures, ratio, verdict]
 
     def other_cells(self, ours: float, *others: float) -> list[str]:
         ratio = min(self.speedup(ours, figure) for figure in others)
-        figures = [f"{figure:.3g}" for figure in others]
+        figures = [_rounded(figure) for figure in others]
         return [*figures, f"{ratio:.2f}×", _verdict(ratio, self.over_others)]
 
 
@@ -93,8 +93,12 @@ def _measure(
         kinds = [_contenders(kind, workload, figures) for kind in kinds]
         racing = [us, *(server for kind in kinds for server in kind)]
     for server, values in figures.items():
-        print(f"  {workload.name}, {server.name}:", *(f"{v:.4g}" for v in values), flush=True)
+        print(f"  {workload.name}, {server.name}:", *(_rounded(v, 4) for v in values), flush=True)
     return figures, limits
+
+
+def _rounded(figure: float, digits: int = 3) -> str:
+    return f"{figure:,.0f}" if figure >= 1000 else f"{figure:.{digits}g}"
 
 
 def _verdict(ratio: float, target: float) -> str:

@@ -305,6 +305,8 @@ class KVCacheManager:
         idle = self.idle_slots()
         latest = sorted(idle, key=lambda slot: slot.last_used)[-1:]
         kept = [slot for slot in self.slots if slot.busy] + idle[-1:] + latest
+        if sum(len(slot.cells) for slot in kept) + self.uncounted + needed <= cells:
+            return cells  # They fit even if they share nothing, so skip the slow, exact count.
         total = self._count_cells(kept) + self.uncounted + needed
         while cells < total:
             cells *= 2

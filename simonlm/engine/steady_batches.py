@@ -24,7 +24,7 @@ STEPS_PER_CHANGE = 16
 FREE_DEBT_STEPS = 4 * STEPS_PER_CHANGE
 """No request waits below this debt, so a crowd that seldom changes has no delay."""
 MAX_HOLD_STEPS = 2 * STEPS_PER_CHANGE
-MAX_HOLD_SECONDS = 0.25
+MAX_HOLD_SECONDS = 0.4
 """A request waits for the earlier of these two. A batch is padded for at most as many steps."""
 PADDING_TOKEN = 0
 
