@@ -29,8 +29,11 @@ REPLY_TOKENS = range(128, 385)
 # With this model a second compute thread would only wait at barriers, on a core that HTTP needs.
 PEER_FLAGS = "--threads 1 -c 16384 -np 32 -cram 0"
 PEERS = ("-no-kvu", "-no-kvu -bs", "-kvu", "-kvu -bs")
-# These leave what a GPU would have: no drafts of a random model's repeats, and none of our kernels.
-OUR_FLAGS = "--n-threads=1 --parallel=32 --backend-sampling --no-speculative --no-tune-kernels"
+# The CPU takes a GPU's path, without our kernels or drafts of a random model's repeats.
+OUR_FLAGS = (
+    "--n-gpu-layers=0 --n-threads=1 --parallel=32 --backend-sampling --no-speculative "
+    "--no-tune-kernels"
+)
 STEP_METRICS = ("steps", "graph_builds", "host_seconds")
 
 
