@@ -20,6 +20,8 @@ def show(settings: Settings, as_json: bool) -> None:
             row["device"] = f"{row['on_gpu']:.0%} GPU" if row["on_gpu"] else "CPU"
         if as_json:
             continue
+        if row["on_gpu"] and row.get("devices"):
+            row["device"] += f" ({', '.join(device['name'] for device in row['devices'])})"
         row["unloads"] = _time_to_unload(row)
         row["memory"] = format_size(size) if (size := row.get("memory_bytes")) else None
         if (progress := row["progress"]) and progress["total"]:

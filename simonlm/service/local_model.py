@@ -135,13 +135,13 @@ class LocalModel:
         self.files = LoadedFiles(load)
         self.enter(State.STARTING)
         try:
-            child, config = await inspector.load(load, self.thread_share)
+            child, config, gpus = await inspector.load(load, self.thread_share)
         except RpcUnavailable:
             raise  # No backoff, so that the model comes back as soon as the server does.
         except SimonError as error:
             self._backoff.record_failure(str(error))
             raise
-        worker, loaded_at = Worker(load, self.files, child, config), time.monotonic()
+        worker, loaded_at = Worker(load, self.files, child, config, gpus), time.monotonic()
 
         def on_idle_or_death() -> None:
             if worker.died_at:
@@ -268,7 +268,8 @@ class LocalModel:
         assert self.worker
         config = self.worker.config
         tokens = max(config.n_ctx, self.worker.heartbeat.kv_cells)
-        ram, vram = config.ram.at(tokens), config.vram.at(tokens)
+        ram = config.ram.at(tokens)
+        vram = int(config.vram.at(tokens) * self.worker.local_vram_fraction)
         return Reservation(ram + vram, vram / (ram + vram), self.worker.private_bytes)
 
     @property

@@ -66,6 +66,7 @@ class LocalTarget(Target):
             idle_seconds=model.idle_seconds,
             parallel=worker.config.parallel if worker else None,
             on_gpu=worker.config.on_gpu if worker else None,
+            gpus=tuple(worker.gpus) if worker else (),
             memory_bytes=worker.memory_bytes if worker else None,
             seconds_to_unload=model.seconds_to_unload,
         )

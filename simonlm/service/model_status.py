@@ -8,6 +8,7 @@ from simonlm.capabilities import MODEL_KINDS, Capability
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.catalogue.progress import Part, Progress
+from simonlm.engine.llama.devices import Gpu
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.settings import Settings
@@ -44,6 +45,7 @@ class ModelStatus:
     problem: str = ""
     jobs: int = 0
     on_gpu: float | None = None
+    gpus: tuple[Gpu, ...] = ()
     capabilities: frozenset[Capability] = frozenset()
     """Its task, and vision. Until the GGUF's header is read, the task is that of its route."""
     memory_bytes: int | None = None

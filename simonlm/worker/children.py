@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import NO_CALLBACKS, Part, Progress
+from simonlm.engine.llama.devices import Gpu
 from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import CantFetch, ModelError, SimonError
@@ -90,16 +91,16 @@ class Inspector:
 
     async def load(
         self, load: LoadRequest, shares: ThreadShareSender
-    ) -> tuple[ChildProcess, EngineConfig]:
+    ) -> tuple[ChildProcess, EngineConfig, list[Gpu]]:
         """Load a model in the process, which from then on is the caller's to close."""
         try:
-            config = await self._ask(load, shares)
+            config, gpus = await self._ask(load, shares)
         except BaseException:
             await self.aclose()  # The next load must find its memory free.
             raise
         child, self._child = self._child, None
         assert child
-        return child, config
+        return child, config, gpus
 
     async def aclose(self) -> None:
         child, self._child = self._child, None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 from simonlm import logs
 from simonlm.engine import machine
-from simonlm.engine.llama import rpc_client
+from simonlm.engine.llama import devices, rpc_client
 from simonlm.engine.llama.library import import_binding
 from simonlm.engine.machine import ThreadShare
 from simonlm.errors import ModelError, SimonError
@@ -48,7 +48,8 @@ def main() -> None:
     if not runner.uses_sandbox:
         sandbox.close()
     loaded.set_result(runner)
-    parent.send(config)
+    rpc = load.options.rpc
+    parent.send((config, devices.gpus(rpc) if config.gpu_layers or rpc else []))
     # After each decode, the engine thread waits this long for the GIL if another thread holds it.
     sys.setswitchinterval(0.001)
     gc.freeze()  # A full collection holds the GIL, so it should skip the objects made by the load.

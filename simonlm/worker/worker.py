@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
 import psutil
 
+from simonlm.engine.llama.devices import Gpu
 from simonlm.engine.machine import ThreadShare
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.errors import RpcUnavailable, SimonError, Unavailable
@@ -38,10 +39,17 @@ class Worker:
     """The handle on a loaded model's process: a `ChatRequest` goes in, and events come out."""
 
     def __init__(
-        self, load: LoadRequest, files: LoadedFiles, child: ChildProcess, config: EngineConfig
+        self,
+        load: LoadRequest,
+        files: LoadedFiles,
+        child: ChildProcess,
+        config: EngineConfig,
+        gpus: Sequence[Gpu],
     ) -> None:
         self.name = load.name
         self.config = config
+        self.gpus = gpus
+        """The GPUs that the model was planned over, and those of every RPC server that it has."""
         self.rpc = load.options.rpc
         self.alive = True
         self.died_at: float | None = None
@@ -66,6 +74,13 @@ class Worker:
             return int(psutil.Process(self._child.pid).memory_info().rss) + vram
         except psutil.Error:
             return vram
+
+    @property
+    def local_vram_fraction(self) -> float:
+        """The part of its VRAM that is on this machine, estimated from the devices' sizes."""
+        total = sum(gpu.total_bytes for gpu in self.gpus)
+        remote = sum(gpu.total_bytes for gpu in self.gpus if gpu.server)
+        return 1 - remote / total if remote else 1.0
 
     @property
     def private_bytes(self) -> int:

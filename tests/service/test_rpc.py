@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 from scripts import models, random_models
+from simonlm.cli.main import app
 from simonlm.engine.llama import devices
 from tests.support.devices import StandInDevice
 from tests.support.server import Server, chunks_of, free_port, wait_until
@@ -52,6 +54,17 @@ def test_a_model_spans_the_servers_that_the_setting_lists(cluster):
     assert tokens(cluster.server, "both") == 12
     assert first.address in cluster.server.log and second.address in cluster.server.log
     assert first.used_bytes and second.used_bytes and not first.refused + second.refused
+
+
+def test_ps_and_doctor_name_each_device_while_a_model_has_them(cluster, monkeypatch):
+    addresses = [cluster.first.address, cluster.second.address]
+    assert tokens(cluster.server, "both") == 12
+    monkeypatch.setenv("SIMONLM_PORT", cluster.server.url.rpartition(":")[2])
+    monkeypatch.setenv("SIMONLM_RPC", ",".join(addresses))
+    monkeypatch.setenv("COLUMNS", "250")
+    assert f"(RPC {addresses[0]}, RPC {addresses[1]}" in CliRunner().invoke(app, ["ps"]).stdout
+    checked = CliRunner().invoke(app, ["doctor"]).stdout
+    assert all(f"RPC {address}, in use by both" in checked for address in addresses)
 
 
 def test_an_encoder_and_a_model_with_no_servers_run_here_beside_it(cluster):

@@ -33,6 +33,11 @@ class DownloadProgress(TypedDict):
     part: Part
 
 
+class Device(TypedDict):
+    name: str
+    server: str | None
+
+
 class Model(TypedDict):
     id: str
     object: Literal["model"]
@@ -50,6 +55,7 @@ class Model(TypedDict):
     answering: str | None
     requests: int
     on_gpu: float | None
+    devices: list[Device]
     task: str
     embeddings: bool
     reranks: bool
@@ -139,6 +145,7 @@ def _model_object(status: ModelStatus) -> Model:
         "answering": status.answering or None,
         "requests": status.jobs,
         "on_gpu": status.on_gpu,
+        "devices": [{"name": gpu.name, "server": gpu.server} for gpu in status.gpus],
         "task": status.task.value,
         "embeddings": Capability.EMBEDDINGS in status.capabilities,
         "reranks": Capability.RERANKING in status.capabilities,
