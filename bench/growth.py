@@ -11,6 +11,7 @@ from bench.client import Body, body
 from simonlm.api.body import parse_body
 from simonlm.api.openai.chat_request import ChatBody
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.request import Sampling
@@ -63,7 +64,7 @@ WORKLOADS: dict[str, tuple[int, Callable[[int, int], Body]]] = {
 
 
 def run(path: Path) -> bool:
-    model = Model(path, EngineOptions())
+    model = Model(plan_load(path, EngineOptions()))
     processor = InputProcessor(
         ChatConfig("growth", 2**20, model.template, Sampling()), model.vocabulary
     )

@@ -11,6 +11,7 @@ from bench import limits
 from bench.race import print_table
 from scripts import upstream
 from simonlm.engine.backend import SequenceInput
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.engine.sampling import log_softmax
@@ -31,7 +32,7 @@ WINDOW_TOKENS = 512
 
 def steps(path: Path, rounds: int) -> None:
     """Every token gets logits, as when a draft is verified."""
-    model = Model(path, EngineOptions())
+    model = Model(plan_load(path, EngineOptions()))
     tokens = _text_tokens(model)
     model.context.decode([SequenceInput(0, 0, tokens[:STEP_DEPTH], 1)])
     times: dict[int, list[float]] = {size: [] for size in STEP_TARGETS}
@@ -67,7 +68,7 @@ def perplexity(path: Path, windows: int) -> None:
 
 
 def _losses(path: Path, windows: int, tune_kernels: bool) -> np.ndarray:
-    model = Model(path, EngineOptions(tune_kernels=tune_kernels))
+    model = Model(plan_load(path, EngineOptions(tune_kernels=tune_kernels)))
     tokens, step, losses = _text_tokens(model), model.context.max_outputs, []
     windows = min(windows, (len(tokens) - 1) // WINDOW_TOKENS)
     for first in range(0, windows * WINDOW_TOKENS, WINDOW_TOKENS):

@@ -10,14 +10,15 @@ from statistics import median
 
 import gguf
 
-from simonlm.engine.llama.header import read_model_info
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.machine import usable_cores
+from simonlm.engine.options import EngineOptions
 
 
 def decode_ms(model: Path, depth: int = 0) -> float:
     """The time to read the weights, and `depth` tokens of the KV cache, once."""
-    info = read_model_info(model, "f16")
-    size = info.weight_bytes + depth * info.kv_bytes_per_token
+    plan = plan_load(model, EngineOptions(n_gpu_layers=0))
+    size = plan.info.weight_bytes + depth * plan.config.kv_bytes_per_token
     return 1000 * size / _probe("bytes_per_second")
 
 

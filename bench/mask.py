@@ -9,6 +9,7 @@ from bench import material
 from simonlm.chat.input_processor import ChatConfig, InputProcessor
 from simonlm.engine.backend import LogitsRow, SequenceInput
 from simonlm.engine.engine import Engine
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.request import ChatRequest, Message, Sampling, Schema
@@ -17,7 +18,7 @@ TARGET_PERCENT = 3
 
 
 def run(path: Path, rounds: int) -> None:
-    model = Model(path, EngineOptions())
+    model = Model(plan_load(path, EngineOptions()))
     sampling = Sampling(temperature=0.6, top_k=20, top_p=0.95, seed=1)
     chat = InputProcessor(
         ChatConfig(path.stem, model.config.n_ctx, model.template, sampling), model.vocabulary

@@ -53,6 +53,7 @@ class Size:
     state: int = 16
     state_heads: int = 4
     state_groups: int = 2
+    context: int = 32768
 
     def is_full(self, layer: int) -> bool:
         return (layer + 1) % self.period == 0
@@ -189,7 +190,7 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, architecture: str, size: Size)
     layers = range(size.layers)
     values: dict[str, int | list[int] | list[bool]] = {
         "block_count": size.layers,
-        "context_length": 32768,
+        "context_length": size.context,
         "embedding_length": size.width,
         "feed_forward_length": size.ffn,
         "attention.head_count": size.heads,

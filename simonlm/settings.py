@@ -134,6 +134,9 @@ class EngineSettings(BaseModel, title="Engine"):
     n_gpu_layers: int | None = _setting(
         None, "Layers on the GPU: -1 for all, 0 for none; by default all that fit.", ge=-1
     )
+    vram_margin_bytes: ByteSize | None = _setting(
+        None, "VRAM to leave free on each GPU; by default a tenth, up to 1 GiB.", ge=0
+    )
     require_gpu: bool = _setting(False, "Stop if no GPU is usable, unless n_gpu_layers is 0.")
     rpc: RpcServers = _setting((), "RPC servers for chat models, as HOST:PORT with commas.")
     parallel: int | None = _setting(

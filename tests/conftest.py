@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from scripts import models, random_models, upstream
 from simonlm.engine.llama import kernels
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.settings import BARE, PREFIX
@@ -101,7 +102,7 @@ def load():
     loaded = []
 
     def load_model(path, **options):
-        loaded.append(Model(path, EngineOptions(**options)))
+        loaded.append(Model(plan_load(path, EngineOptions(**options))))
         return loaded[-1]
 
     yield load_model

@@ -17,6 +17,7 @@ from scripts import random_models
 from scripts.install.libraries import INTEGRATED_GPU
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama import devices
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError, SimonError
@@ -44,7 +45,7 @@ def check(needs_gpu: bool, needs_discrete: bool) -> str:
 
 def _logits(path: Path, gpu_layers: int, batch: int) -> np.ndarray:
     options = EngineOptions(n_ctx=256, n_gpu_layers=gpu_layers, backend_sampling=False)
-    with closing(Model(path, options)) as model:
+    with closing(Model(plan_load(path, options))) as model:
         for start in range(0, len(PROMPT), batch):
             (row,) = model.context.decode([SequenceInput(0, start, PROMPT[start:][:batch], 1)])
         return np.array(row)

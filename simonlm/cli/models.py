@@ -17,7 +17,7 @@ from simonlm.catalogue.hub_names import HUB_NAME
 from simonlm.catalogue.progress import format_size
 from simonlm.cli.terminal import print_table, require_yes, say
 from simonlm.engine import machine
-from simonlm.engine.memory_plan import INITIAL_CELLS, RESERVE_BYTES
+from simonlm.engine.memory_plan import INITIAL_CELLS, PROCESS_BYTES
 from simonlm.errors import ModelError, SimonError
 from simonlm.service.model_status import MISSING_FILE, state_at_rest
 from simonlm.settings import Settings
@@ -116,7 +116,7 @@ def convert(settings: Settings, source: str, out: Path, quant: str, assume_yes: 
 
 def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[str, Any]:
     description = asyncio.run(describe_model(path, entry, settings))
-    info = description.info
+    info, footprint = description.info, description.footprint
     n_ctx = entry.n_ctx_under(settings) or info.default_n_ctx(settings.kv_tokens)
     return {
         "path": str(path),
@@ -128,8 +128,8 @@ def _facts_on_disk(path: Path, entry: ModelEntry, settings: Settings) -> dict[st
             *description.capabilities,
             *([Capability.VISION] if mmproj.has_vision(entry, settings) else []),
         ],
-        "memory_at_load_bytes": info.min_bytes(min(n_ctx, INITIAL_CELLS)),
-        "memory_at_full_context_bytes": info.min_bytes(n_ctx),
+        "memory_at_load_bytes": footprint.at(min(n_ctx, INITIAL_CELLS)),
+        "memory_at_full_context_bytes": footprint.at(n_ctx),
     }
 
 
@@ -144,7 +144,7 @@ def _format_fact(key: str, value: Any) -> str:
 def _fit(weight_bytes: int | None, ram: int, vram: int) -> str | None:
     if weight_bytes is None:
         return None
-    needed = weight_bytes * (1 + KV_SHARE) + RESERVE_BYTES
+    needed = weight_bytes * (1 + KV_SHARE) + PROCESS_BYTES
     if needed <= vram:
         return "on the GPU"
     if needed > ram + vram:

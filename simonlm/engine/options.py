@@ -6,6 +6,7 @@ from typing import Literal
 from simonlm.settings import EngineSettings
 
 KvType = Literal["f16", "bf16", "q8_0", "q4_0"]
+DEFAULT_IMAGE_TOKENS = 1024
 
 
 class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
@@ -15,5 +16,6 @@ class EngineOptions(EngineSettings, frozen=True, extra="forbid"):
     lora: tuple[tuple[Path, float], ...] = ()
     """Each LoRA adapter's GGUF and scale."""
     mmproj: Path | None = None
+    image_max_tokens: int = DEFAULT_IMAGE_TOKENS
     ram: int | None = None
     """Bytes of RAM that other models leave. The OS counts their mapped weights as available."""

@@ -14,7 +14,6 @@ from simonlm.capabilities import Capability, wrong_task
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import on_disk
 from simonlm.engine.machine import ThreadShare
-from simonlm.engine.memory_plan import projector_bytes
 from simonlm.errors import LoadCancelled, SimonError, Unavailable
 from simonlm.service.downloads import NO_PATIENCE, Downloads, Patience
 from simonlm.service.local_model import Lease, LocalModel, State
@@ -213,9 +212,8 @@ class ModelPool:
         """Unload other models until this one fits. Returns False if no request waits any more."""
         info, settings = fetched.info, self._settings
         default_ctx = info.default_n_ctx(settings.kv_tokens)
-        size = info.min_bytes(model.entry.n_ctx_under(settings) or default_ctx)
-        size += projector_bytes(fetched.mmproj)
-        cpu_only = info.layout.input_bytes
+        size = fetched.footprint.at(model.entry.n_ctx_under(settings) or default_ctx)
+        cpu_only = info.input_bytes
         rpc = model.entry.rpc_under(settings, info.task)
         try:
             while model.queued:

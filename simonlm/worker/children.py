@@ -124,7 +124,7 @@ async def inspect_model(path: Path, entry: ModelEntry, settings: Settings) -> Fe
 async def describe_model(path: Path, entry: ModelEntry, settings: Settings) -> Description:
     """Raises a `SimonError` if this llama.cpp can't load the GGUF."""
     async with aclosing(Inspector(settings)) as inspector:
-        return await inspector.call(inspection.describe, path, entry)
+        return await inspector.call(inspection.describe, path, entry, settings)
 
 
 class _Watchdog:

@@ -4,7 +4,6 @@ import logging
 import queue
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,10 +13,11 @@ from simonlm.catalogue.prompts import Prompts
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.llama.dry_run import dry_run
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.load_plan import LoadPlan
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.engine.memory_plan import ModelInfo
 from simonlm.queries import Answer, Detokenize, Embed, Embedded, Ranked, Rerank, Result, Tokenize
-from simonlm.worker.base_runner import BaseRunner, Loaded, Send
+from simonlm.worker.base_runner import BaseRunner, Send
 from simonlm.worker.encoder_inputs import EncoderInputs
 from simonlm.worker.executors import client_error
 from simonlm.worker.messages import HEARTBEAT_SECONDS, Description, Heartbeat, LoadRequest
@@ -38,11 +38,11 @@ def describe_encoder(path: Path, info: ModelInfo, users_template: str | None) ->
 
 
 def load_encoder(
-    kind: type[Embedder | Reranker], load: LoadRequest, send: Send, _: Sandbox
-) -> Loaded:
-    model = kind(load.path, load.options)
+    kind: type[Embedder | Reranker], plan: LoadPlan, load: LoadRequest, send: Send, _: Sandbox
+) -> BaseRunner:
+    model = kind(plan)
     log.info("Loaded %s on %s, n_ctx %d", load.name, model.placement, model.n_ctx)
-    return EmbeddingRunner(model, load, send), replace(model.config, n_ctx=model.n_ctx)
+    return EmbeddingRunner(model, load, send)
 
 
 class EmbeddingRunner(BaseRunner):

@@ -18,7 +18,8 @@ from simonlm.catalogue.fetch import fetch, on_disk
 from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress
 from simonlm.engine import machine
 from simonlm.engine.llama.library import binding
-from simonlm.engine.memory_plan import ModelInfo
+from simonlm.engine.memory_plan import PROCESS_BYTES, ModelInfo
+from simonlm.engine.memory_usage import Footprint
 from simonlm.errors import CantFetch, ModelError, SimonError
 from simonlm.settings import Settings
 from simonlm.worker.inspection import check_fits
@@ -37,7 +38,7 @@ def fetch_weights(
     binding()  # Load llama.cpp first, so that a failure to do so isn't blamed on the download.
 
     def check_weights_fit(size: int) -> None:
-        check_fits(ModelInfo(size, 0, 0, 0), entry, settings)
+        check_fits(ModelInfo(size, 0), Footprint(size + PROCESS_BYTES), entry, settings)
 
     callbacks = FetchCallbacks(report, check_weights_fit)
     try:

@@ -1,5 +1,7 @@
 """What a model process learns before it loads a GGUF: whether it can fit, and what it can do."""
 
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from simonlm.catalogue import mmproj
@@ -8,42 +10,54 @@ from simonlm.catalogue.progress import format_size
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.header import file_stamps, read_model_info
-from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo
+from simonlm.engine.llama.meter import LlamaMeter, measure_mmproj
+from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo, footprint_on_cpu
+from simonlm.engine.memory_usage import Footprint
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import CantFetch, ModelError, TooLarge
 from simonlm.settings import Settings
 from simonlm.userfiles import read_text
-from simonlm.worker.messages import Description, FetchedModel
+from simonlm.worker.messages import Description, FetchedModel, engine_options
 
 
 def inspect(path: Path, entry: ModelEntry, settings: Settings) -> FetchedModel:
     stamps = file_stamps(path)
     try:
-        info = read_model_info(path, entry.kv_type)
+        info = read_model_info(path)
     except ModelError as error:
         raise (error if path.exists() else CantFetch(str(error))) from None
-    check_fits(info, entry, settings)
+    options = engine_options(entry, settings)
+    footprint = _footprint(path, info, options)
+    check_fits(info, footprint, entry, settings)
+    if projector := mmproj.on_disk(entry, settings):
+        footprint = footprint.plus(measure_mmproj(projector, options.image_max_tokens).ram)
     gpus = dedicated_gpus(entry, settings)
-    free_vram, vram = sum(gpu.free_bytes for gpu in gpus), sum(gpu.total_bytes for gpu in gpus)
-    return FetchedModel(path, info, free_vram, vram, stamps, mmproj.on_disk(entry, settings))
+    free_vram = sum(gpu.usable_bytes(settings.vram_margin_bytes) for gpu in gpus)
+    vram = sum(gpu.total_bytes for gpu in gpus)
+    return FetchedModel(path, info, footprint, free_vram, vram, stamps, projector)
 
 
-def describe(path: Path, entry: ModelEntry) -> Description:
+def describe(path: Path, entry: ModelEntry, settings: Settings) -> Description:
     # The server imports this module, and needs none of the runners.
     from simonlm.worker.loaders import LOADERS
 
-    info = read_model_info(path, entry.kv_type)
+    info = read_model_info(path)
     template = read_text(entry.template) if entry.template else None
-    return LOADERS[info.task].describe(path, info, template)
+    description = LOADERS[info.task].describe(path, info, template)
+    options = engine_options(entry, settings).model_copy(update={"lora": ()})
+    return replace(description, footprint=_footprint(path, info, options))
 
 
-def check_fits(info: ModelInfo, entry: ModelEntry, settings: Settings) -> None:
+def check_fits(
+    info: ModelInfo, footprint: Footprint, entry: ModelEntry, settings: Settings
+) -> None:
     if entry.rpc_under(settings, info.task):
         return  # The servers' memory is unknown until it is this model's turn to use them.
     n_ctx = entry.n_ctx_under(settings) or min(info.n_ctx_train, MIN_CONTEXT)
-    needed, ram = info.min_bytes(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
+    needed, ram = footprint.at(n_ctx), machine.ram_for_models(settings.max_memory_bytes)
     vram = sum(gpu.total_bytes for gpu in dedicated_gpus(entry, settings))
     if needed > ram + vram:
-        context = f" and {n_ctx:,} tokens of context" if info.kv_bytes_per_token else ""
+        context = f" and {n_ctx:,} tokens of context" if footprint.per_token else ""
         raise TooLarge(
             f"it needs {format_size(needed)} of memory for {format_size(info.weight_bytes)} of "
             f"weights{context}, and models may have {format_size(ram)} of RAM and "
@@ -60,3 +74,8 @@ def dedicated_gpus(entry: ModelEntry, settings: Settings) -> list[devices.Gpu]:
     if entry.gpu_layers_under(settings) == 0:
         return []
     return [gpu for gpu in devices.gpus() if not gpu.shares_ram]
+
+
+def _footprint(path: Path, info: ModelInfo, options: EngineOptions) -> Footprint:
+    with closing(LlamaMeter(path, info, options)) as meter:
+        return footprint_on_cpu(info, options, meter)

@@ -8,10 +8,10 @@ from pathlib import Path
 from simonlm.capabilities import Capability
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.llama.embedder import Embedder
-from simonlm.engine.llama.header import read_model_info
+from simonlm.engine.llama.load_plan import LoadPlan, plan_load
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.worker.base_runner import Loaded, Send
+from simonlm.worker.base_runner import BaseRunner, Loaded, Send
 from simonlm.worker.chat_loading import describe_chat_model, load_chat_model
 from simonlm.worker.embedding import describe_encoder, load_encoder
 from simonlm.worker.messages import Description, LoadRequest
@@ -21,7 +21,7 @@ from simonlm.worker.messages import Description, LoadRequest
 class Loader:
     describe: Callable[[Path, ModelInfo, str | None], Description]
     """Checks that the GGUF can run, without loading its weights. It gets the user's template."""
-    load: Callable[[LoadRequest, Send, Sandbox], Loaded]
+    load: Callable[[LoadPlan, LoadRequest, Send, Sandbox], BaseRunner]
 
 
 LOADERS = {
@@ -32,4 +32,5 @@ LOADERS = {
 
 
 def load_runner(load: LoadRequest, send: Send, sandbox: Sandbox) -> Loaded:
-    return LOADERS[read_model_info(load.path).task].load(load, send, sandbox)
+    plan = plan_load(load.path, load.options, load.draft if load.options.speculative else None)
+    return LOADERS[plan.info.task].load(plan, load, send, sandbox), plan.config

@@ -2,9 +2,9 @@
 
 A fetch process gets `Fetch`, reports `Progress` and answers with the path of the model's GGUF.
 A model process may first get any number of `Inspect`, and answers each with its result. It gets
-`LoadRequest` and answers with `EngineConfig`. It then takes `Submit`, `Cancel` and `PrefillHint`,
-and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any time, answers with
-a `SimonError` if it fails, and exits when the server closes the connection.
+`LoadRequest` and answers with its `EngineConfig` and its GPUs. It then takes `Submit`, `Cancel` and
+`PrefillHint`, and sends `StepOutputs` and `Heartbeat`. Either child takes `ThreadShare` at any
+time, answers with a `SimonError` if it fails, and exits when the server closes the connection.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.progress import Part
 from simonlm.engine.llama.header import file_stamps
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.engine.options import EngineOptions
+from simonlm.engine.memory_usage import Footprint
+from simonlm.engine.options import DEFAULT_IMAGE_TOKENS, EngineOptions
 from simonlm.engine.step_counts import StepCounts
 from simonlm.errors import SimonError
 from simonlm.events import Done, Event
@@ -42,6 +43,8 @@ class FetchedModel:
 
     path: Path
     info: ModelInfo
+    footprint: Footprint
+    """The least memory that it needs, with its mmproj."""
     free_vram: int
     total_vram: int
     stamps: tuple[object, ...]
@@ -73,6 +76,7 @@ class Description:
     info: ModelInfo
     capabilities: tuple[Capability, ...]
     template: str | None
+    footprint: Footprint = Footprint()
 
 
 @dataclass(frozen=True)
@@ -87,16 +91,22 @@ class LoadRequest:
 
     @property
     def options(self) -> EngineOptions:
-        entry, settings = self.entry, self.settings
-        values = settings.model_dump(include=set(EngineSettings.model_fields))
-        values["n_ctx"] = entry.n_ctx_under(settings)
-        values["n_gpu_layers"] = entry.gpu_layers_under(settings)
-        values["rpc"] = entry.rpc_under(settings)
-        ram = self.ram or settings.max_memory_bytes
-        lora = tuple((adapter.path, adapter.scale) for adapter in entry.lora)
-        return EngineOptions(
-            **values, kv_type=entry.kv_type, lora=lora, mmproj=self.mmproj, ram=ram
-        )
+        options = engine_options(self.entry, self.settings)
+        return options.model_copy(update={"mmproj": self.mmproj, "ram": self.ram or options.ram})
+
+
+def engine_options(entry: ModelEntry, settings: Settings) -> EngineOptions:
+    values = settings.model_dump(include=set(EngineSettings.model_fields))
+    values["n_ctx"] = entry.n_ctx_under(settings)
+    values["n_gpu_layers"] = entry.gpu_layers_under(settings)
+    values["rpc"] = entry.rpc_under(settings)
+    return EngineOptions(
+        **values,
+        kv_type=entry.kv_type,
+        lora=tuple((adapter.path, adapter.scale) for adapter in entry.lora),
+        image_max_tokens=entry.image_max_tokens or DEFAULT_IMAGE_TOKENS,
+        ram=settings.max_memory_bytes,
+    )
 
 
 @dataclass(frozen=True)

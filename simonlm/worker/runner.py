@@ -57,7 +57,7 @@ class Runner(BaseRunner):
             capped = min(sampling.temperature or 0, entry.temperature_cap)
             sampling = replace(sampling, temperature=capped)
         template = read_text(entry.template) if entry.template else model.template
-        media = MediaConfig(model.projector, entry.image_max_tokens, settings)
+        media = MediaConfig(model.projector, load.options.image_max_tokens, settings)
         config = ChatConfig(
             load.name, model.config.n_ctx, template, sampling, entry.tool_loop_limit, sandbox, media
         )
@@ -97,7 +97,7 @@ class Runner(BaseRunner):
         # that in VRAM, or under `max_memory_bytes`.
         if not model.config.gpu_layers and not settings.max_memory_bytes:
             self._engine.kv_cache.prepare_growth = partial(
-                model.context.prepare_growth, bytes_per_token=model.info.kv_bytes_per_token
+                model.context.prepare_growth, bytes_per_token=model.config.kv_bytes_per_token
             )
         self._outputs = OutputProcessor(
             load.name,

@@ -5,6 +5,7 @@ import pytest
 
 from scripts import models, upstream
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.options import EngineOptions
 from tests.support.server import Server
 
@@ -77,7 +78,7 @@ def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path)
     upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
 
     def vectors(path):
-        model = Embedder(path, EngineOptions())
+        model = Embedder(plan_load(path, EngineOptions()))
         vocab = model.vocabulary
         inputs = [
             [*vocab.leading_tokens, *vocab.encode(text), *vocab.trailing_tokens] for text in TEXTS

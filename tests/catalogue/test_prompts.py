@@ -11,6 +11,7 @@ from simonlm.catalogue.convert.convert import convert
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.prompts import Prompts
 from simonlm.engine.llama.embedder import Embedder
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.options import EngineOptions
 from simonlm.queries import Embed
 
@@ -22,7 +23,7 @@ def prompt(entry=None, metadata=None, name="mine", **fields):
 
 def converted(folder, tmp_path):
     convert(folder, tmp_path / "a.gguf", "F16")
-    return Embedder(tmp_path / "a.gguf", EngineOptions()).metadata
+    return Embedder(plan_load(tmp_path / "a.gguf", EngineOptions())).metadata
 
 
 def test_the_makers_prompts_travel_in_the_gguf_and_an_entry_overrides_them(tmp_path):

@@ -57,7 +57,7 @@ def offload_models_of_servers():
         with self.running_devices:
             stop(self)
         placements = re.findall(r"Loaded \S+ on (.*)", self.log)
-        assert all(re.match(r"RPC .*, (\d+) of \1 layers offloaded,", each) for each in placements)
+        assert all(re.match(r"RPC .*, (\d+) of \1 layers offloaded", each) for each in placements)
         assert placements and any(device.peak_bytes for device in self.devices)
         assert not any(device.refused for device in self.devices)
 

@@ -11,18 +11,12 @@ import pytest
 
 from scripts import random_models
 from scripts.random_models import Size
-from simonlm.settings import Settings
 from tests.engine.llama import test_adapters
 from tests.support.devices import StandInDevice
 from tests.support.media import image_part, text_part
 from tests.support.server import Server, user
 
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.skipif(
-        "vram_margin_bytes" not in Settings.model_fields, reason="needs the measured memory plan"
-    ),
-]
+pytestmark = pytest.mark.heavy
 
 DENSE = Size(layers=8, width=256, ffn=2048, head=64)
 MIXTURE = Size(layers=8, width=256, ffn=256, head=64, experts=16)

@@ -219,7 +219,7 @@ def test_a_replaced_gguf_is_inspected_again_when_it_is_next_loaded(run, tiny, tm
         deeper.replace(tiny.path)
         await worker.close(Unavailable("unloaded"))
         await use(pool, "a")
-        assert (before.info.layers, pool.models["a"].fetched.info.layers) == (4, 8)
+        assert (len(before.info.layers), len(pool.models["a"].fetched.info.layers)) == (5, 9)
 
     run(scenario, {"a": tiny})
 
@@ -234,7 +234,7 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, ti
                 await asyncio.sleep(0.02)
             random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
         await waiting
-        assert pool.models["a"].fetched.info.layers == 8
+        assert len(pool.models["a"].fetched.info.layers) == 9
 
     run(scenario, {"a": tiny, "other": other}, max_loaded=1)
 

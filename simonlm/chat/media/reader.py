@@ -16,11 +16,11 @@ from simonlm.chat.media import sizing
 from simonlm.chat.media.documents import UNREAD_PAGE, quoted_pages, read_in, unread_pages_warning
 from simonlm.chat.sandbox import Sandbox
 from simonlm.engine.images import Projector, Size, TokenisedImage
+from simonlm.engine.options import DEFAULT_IMAGE_TOKENS
 from simonlm.errors import BadRequest, ModelError, NoVision
 from simonlm.request import Attachment, ChatRequest, Part
 from simonlm.settings import LimitSettings
 
-DEFAULT_IMAGE_TOKENS = 1024
 CHARACTERS_PER_TOKEN = 3
 """A cautious estimate, since a document's text isn't tokenised yet when its pictures are chosen."""
 DOCUMENTS_SHARE = 0.75
@@ -33,7 +33,7 @@ MAX_PROMPT_CHARACTERS = 2**25
 @dataclass(frozen=True)
 class MediaConfig:
     projector: Callable[[], Projector | None] = lambda: None
-    image_max_tokens: int | None = None
+    image_max_tokens: int = DEFAULT_IMAGE_TOKENS
     limits: LimitSettings = field(default_factory=LimitSettings)
 
 
@@ -64,7 +64,7 @@ class MediaReader:
         self._name, self._config, self._limits = name, config, config.limits
         self._run = partial(read_in, sandbox)
         self._n_ctx = n_ctx
-        self._max_tokens = min(config.image_max_tokens or DEFAULT_IMAGE_TOKENS, n_ctx // 2)
+        self._max_tokens = min(config.image_max_tokens, n_ctx // 2)
         # A conversation sends its files again with every turn, so what they hold is remembered.
         self._inspected = LRUCache[object, Any](MAX_CACHED_CHARACTERS, lambda v: 100 + len(repr(v)))
         self._lock = threading.Lock()

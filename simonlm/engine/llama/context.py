@@ -14,15 +14,15 @@ from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.backend_sampling import BackendSamplers
 from simonlm.engine.llama.batch import Batch, decode_with_images
 from simonlm.engine.llama.library import binding, last_error
+from simonlm.engine.llama.params import chat_params
 from simonlm.engine.machine import free_memory
-from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, RESERVE_BYTES, EngineConfig, slot_count
+from simonlm.engine.memory_plan import MAX_BATCH_TOKENS, PROCESS_BYTES, EngineConfig
 from simonlm.engine.options import KvType
 from simonlm.engine.step_counts import StepCounter
 from simonlm.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml_type
 WHOLE_STATE, PARTIAL_STATE = 0, 1  # llama_state_seq_flags
 NO_KV_SLOT = 1  # llama_decode returns this when the KV cache is full.
 COPY_MARGIN_TOKENS = 1024
@@ -51,7 +51,8 @@ class LlamaContext:
         self._adapters = adapters
         self._handle: Any = None
         self._threads = threads
-        self._kv_type = KV_TYPES[kv_type]
+        self._kv_type = kv_type
+        self._concurrency = config.concurrency
         self._backend_sampling = backend_sampling
         self._samplers: BackendSamplers | None = None
         self._n_vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -59,9 +60,8 @@ class LlamaContext:
         self.memory_type: Literal["full", "swa", "recurrent"] = "swa" if self._n_swa else "full"
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
             self.memory_type = "recurrent"
-        self.slots = slot_count(config.parallel, recurrent=self.memory_type == "recurrent")
+        self.slots, self.max_outputs = config.slots, config.outputs
         self.max_batch = MAX_BATCH_TOKENS
-        self.max_outputs = max(self.slots, 64)
         self._batch = Batch(self.max_batch)
         self.step_counter = StepCounter()
         self._allocator = ThreadPoolExecutor(1, "kv")
@@ -115,7 +115,7 @@ class LlamaContext:
         the copy all at once, so it returns None unless there is RAM to spare.
         """
         size = self._llama.llama_state_get_size(self._handle) + COPY_MARGIN_TOKENS * bytes_per_token
-        if self._backend_sampling or size + cells * bytes_per_token + RESERVE_BYTES > free_memory():
+        if self._backend_sampling or size + cells * bytes_per_token + PROCESS_BYTES > free_memory():
             return None
 
         def allocate() -> _LargerContext:
@@ -233,17 +233,7 @@ class LlamaContext:
         return rows
 
     def _params(self, cells: int) -> Any:
-        params = self._llama.llama_context_default_params()
-        params.n_ctx = cells
-        params.n_batch = params.n_ubatch = self.max_batch
-        params.n_seq_max = self.slots
-        params.n_outputs_max = self.max_outputs
-        params.n_threads = params.n_threads_batch = self._threads
-        params.type_k = params.type_v = self._kv_type
-        params.kv_unified = True  # Otherwise llama.cpp aborts on copying part of a sequence.
-        params.swa_full = True  # Otherwise the SWA cache could fill up before the full cache does.
-        params.no_perf = True
-        return params
+        return chat_params(cells, self._concurrency, self._kv_type, self._threads)
 
     def _open(self, cells: int) -> bool:
         params = self._params(cells)

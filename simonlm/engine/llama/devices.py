@@ -11,6 +11,7 @@ from simonlm.engine.llama.library import c_function, last_error, why_not_loaded
 
 DEDICATED, INTEGRATED = 1, 2  # ggml_backend_dev_type
 GPU_BACKENDS = {"CUDA", "ROCm", "MTL", "Metal", "Vulkan", "SYCL"}
+MAX_MARGIN_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Gpu:
     """The `ggml_backend_dev_t`."""
     server: str | None = None
     """The HOST:PORT of its RPC server, if it isn't this machine's own."""
+
+    def usable_bytes(self, margin: int | None) -> int:
+        """The margin is for what llama.cpp can't measure, such as cuBLAS's workspace."""
+        if margin is None:
+            margin = min(self.total_bytes // 10, MAX_MARGIN_BYTES)
+        return max(0, self.free_bytes - margin)
 
 
 def gpus(rpc: Sequence[str] = ()) -> list[Gpu]:
@@ -42,9 +49,7 @@ def _local_gpus() -> list[Gpu]:
     for index in range(c_function("ggml_backend_dev_count", c_size_t)()):
         device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index)
         kind = c_function("ggml_backend_dev_type", c_int, c_void_p)(device)
-        backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(device)
-        is_remote = c_function("ggml_backend_reg_name", c_char_p, c_void_p)(backend) == b"RPC"
-        if kind in found and not is_remote:
+        if kind in found:
             name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)(device)
             shares_ram = kind == INTEGRATED or sys.platform == "darwin"
             found[kind].append(Gpu(name.decode(), *_memory(device), shares_ram, device))

@@ -10,32 +10,28 @@ from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama.batch import Batch
 from simonlm.engine.llama.header import POOLING_RANK
 from simonlm.engine.llama.library import binding, last_error
+from simonlm.engine.llama.load_plan import LoadPlan
 from simonlm.engine.llama.model import Weights
+from simonlm.engine.llama.params import encoder_params
 from simonlm.engine.llama.vocabulary import LlamaVocabulary
-from simonlm.engine.memory_plan import DEFAULT_ENCODER_CONTEXT
-from simonlm.engine.options import EngineOptions
 from simonlm.errors import NOT_A_NUMBER, ModelError
 
-MAX_SLOTS = 64
 POOLING_FROM_GGUF = -1  # llama_pooling_type
 
 
 class Encoder(Weights):
     """A model that pools each input into one output. It is an `Embedder` or a `Reranker`."""
 
-    def __init__(self, path: Path, options: EngineOptions, pooling: int) -> None:
-        super().__init__(path, options)
+    def __init__(self, plan: LoadPlan, pooling: int) -> None:
+        super().__init__(plan)
         self._llama = llama = binding()
-        self.n_ctx = min(options.n_ctx or DEFAULT_ENCODER_CONTEXT, self.info.n_ctx_train)
-        params = llama.llama_context_default_params()
-        params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
-        params.n_seq_max = self.slots = min(MAX_SLOTS, self.n_ctx)
-        params.n_threads = params.n_threads_batch = self.threads
+        self.n_ctx = plan.config.n_ctx
+        params = encoder_params(self.n_ctx, self.threads)
         params.pooling_type = pooling
-        params.embeddings = params.kv_unified = params.no_perf = True
+        self.slots: int = params.n_seq_max
         self._context = llama.llama_init_from_model(self.handle, params)
         if not self._context:
-            raise ModelError(f"llama.cpp can't run {path} ({last_error()}); lower n_ctx")
+            raise ModelError(f"llama.cpp can't run {plan.path} ({last_error()}); lower n_ctx")
         self.adapters.apply(self._context)
         self._batch = Batch(self.n_ctx)
 
@@ -68,11 +64,11 @@ class Encoder(Weights):
 
 
 class Embedder(Encoder):
-    def __init__(self, path: Path, options: EngineOptions) -> None:
-        super().__init__(path, options, POOLING_FROM_GGUF)
+    def __init__(self, plan: LoadPlan) -> None:
+        super().__init__(plan, POOLING_FROM_GGUF)
         if not 0 < self._llama.llama_pooling_type(self._context) < POOLING_RANK:
             raise ModelError(
-                f"{path} doesn't pool its tokens into a vector; use an embedding model"
+                f"{plan.path} doesn't pool its tokens into a vector; use an embedding model"
             )
         self._n_embd = self._llama.llama_model_n_embd_out(self.handle)
 

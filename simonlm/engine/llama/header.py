@@ -3,22 +3,28 @@
 import ctypes
 import os
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from simonlm.capabilities import Capability, task_of_architecture
 from simonlm.engine.llama.library import c_function, last_error
-from simonlm.engine.memory_layout import Hyperparameters, read_layout
 from simonlm.engine.memory_plan import ModelInfo
-from simonlm.engine.options import KvType
+from simonlm.engine.placement import Layer
 from simonlm.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)")
+EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+"""The routed experts' tensors. The pattern must be valid in Python and in C++'s `std::regex`."""
+INPUT_TENSORS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+VOCABULARY_KEYS = ("tokens", "merges", "scores", "token_type", "precompiled_charsmap")
+HEADER_GROWTH_BYTES = 4096
+"""A header with a tiny vocabulary may be longer once that is replaced by its size."""
 ARRAY, STRING = 9, 8  # gguf_type
 INTEGER_TYPES = {
     0: ctypes.c_uint8,
@@ -72,7 +78,7 @@ def check_gguf(path: Path) -> None:
         pass
 
 
-def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
+def read_model_info(path: Path) -> ModelInfo:
     files = [Path(name) for name in split_files(str(path))]
     tensors: dict[str, Tensor] = {}
     for part in files[1:]:
@@ -80,34 +86,57 @@ def read_model_info(path: Path, kv_type: KvType = "f16") -> ModelInfo:
             tensors |= header.tensors()
     with open_header(files[0]) as header:
         tensors |= header.tensors()
-        sizes = {name: tensor.size for name, tensor in tensors.items()}
-        weights_by_type = _weights_by_type(tensors.values())
         architecture = header.text("general.architecture")
-        hparams = Hyperparameters(cache(lambda key: header.numbers(f"{architecture}.{key}")))
-        if not 0 <= (layers := hparams.number("block_count")) <= MAX_LAYERS:
-            raise ModelError(
-                f"{path} has {layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
-                "use another GGUF"
-            )
-        task, pooling = task_of_architecture(architecture), hparams.number("pooling_type")
-        layout = read_layout(hparams, sizes, kv_type, has_kv_cache=task is Capability.CHAT)
-        has_classifier = task is Capability.EMBEDDINGS and "cls.output.weight" in tensors
-        if pooling == POOLING_RANK or has_classifier:
-            task = Capability.RERANKING
-        elif pooling:
-            task = Capability.EMBEDDINGS
-        return ModelInfo(
-            weight_bytes=sum(file.stat().st_size for file in files),
-            layers=layers,
-            n_ctx_train=hparams.number("context_length") or 4096,
-            kv_bytes_per_token=sum(layer.kv_per_token for layer in layout.layers),
-            task=task,
-            layout=layout,
-            architecture=architecture,
-            parameters=weights_by_type.total(),
-            width=hparams.number("embedding_length"),
-            quantisation=max(weights_by_type, key=weights_by_type.__getitem__, default=""),
+        n_layers, pooling, n_ctx_train, width = (
+            header.number(f"{architecture}.{key}")
+            for key in ("block_count", "pooling_type", "context_length", "embedding_length")
         )
+    if not 0 <= n_layers <= MAX_LAYERS:
+        raise ModelError(
+            f"{path} has {n_layers:,} layers and llama.cpp runs up to {MAX_LAYERS}; "
+            "use another GGUF"
+        )
+    task = task_of_architecture(architecture)
+    has_classifier = task is Capability.EMBEDDINGS and "cls.output.weight" in tensors
+    if pooling == POOLING_RANK or has_classifier:
+        task = Capability.RERANKING
+    elif pooling:
+        task = Capability.EMBEDDINGS
+    weights_by_type = _weights_by_type(tensors.values())
+    return ModelInfo(
+        weight_bytes=sum(file.stat().st_size for file in files),
+        n_ctx_train=n_ctx_train or 4096,
+        task=task,
+        layers=_layers(tensors, n_layers),
+        input_bytes=sum(tensors[name].size for name in tensors if name.startswith(INPUT_TENSORS)),
+        architecture=architecture,
+        parameters=weights_by_type.total(),
+        width=width,
+        quantisation=max(weights_by_type, key=weights_by_type.__getitem__, default=""),
+    )
+
+
+def read_layers(adapter: Path, n_layers: int) -> tuple[Layer, ...]:
+    with open_header(adapter) as header:
+        return _layers(header.tensors(), n_layers)
+
+
+@contextmanager
+def without_vocabulary(path: Path) -> Iterator[Path]:
+    """Yield a GGUF with this one's header but no tokenizer. Its weights are a hole in the file.
+
+    That only saves time, so where no file can be written, this yields the GGUF itself.
+    """
+    with ExitStack() as cleanup:
+        try:
+            copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), path.name)
+            with open_header(path) as header:
+                header.remove_vocabulary()
+                header.write(copy)
+            os.truncate(copy, path.stat().st_size + HEADER_GROWTH_BYTES)
+        except OSError:
+            copy = path
+        yield copy
 
 
 def file_stamps(path: Path) -> tuple[tuple[int, int, int], ...]:
@@ -140,6 +169,29 @@ class Header:
         address = self._get("arr_data" if is_array else "val_data", c_void_p, index)
         count = self._get("arr_n", c_size_t, index) if is_array else 1
         return list((ctype * count).from_address(address)) if count else []
+
+    def number(self, key: str) -> int:
+        return next(iter(self.numbers(key)), 0)
+
+    def remove_vocabulary(self) -> None:
+        """Keep only its size, on which the shapes of tensors depend."""
+        index = self._find("tokenizer.ggml.tokens")
+        if index < 0 or self._get("kv_type", c_int, index) != ARRAY:
+            return
+        size_key = f"{self.text('general.architecture')}.vocab_size".encode()
+        set_number = c_function("gguf_set_val_u32", None, c_void_p, c_char_p, c_uint32)
+        set_number(self._handle, size_key, self._get("arr_n", c_size_t, index))
+        set_text = c_function("gguf_set_val_str", None, c_void_p, c_char_p, c_char_p)
+        set_text(self._handle, b"tokenizer.ggml.model", b"none")
+        remove = c_function("gguf_remove_key", c_int64, c_void_p, c_char_p)
+        for key in VOCABULARY_KEYS:
+            remove(self._handle, f"tokenizer.ggml.{key}".encode())
+
+    def write(self, path: Path) -> None:
+        write = c_function("gguf_write_to_file", c_bool, c_void_p, c_char_p, c_bool)
+        only_header = True
+        if not write(self._handle, os.fsencode(path), only_header):
+            raise OSError(last_error())
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {}
@@ -186,6 +238,21 @@ def open_header(path: Path) -> Iterator[Header]:
         yield header
     finally:
         c_function("gguf_free", None, c_void_p)(handle)
+
+
+def _layers(tensors: Mapping[str, Tensor], count: int) -> tuple[Layer, ...]:
+    """The output layer comes last. It includes the token embeddings if they are tied to it."""
+    weights, experts = Counter[int](), Counter[int]()
+    for name, tensor in tensors.items():
+        if found := LAYER_TENSOR.fullmatch(name):
+            weights[int(found[1])] += tensor.size
+            if re.match(EXPERT_TENSORS, found[2]):
+                experts[int(found[1])] += tensor.size
+        elif not name.startswith(INPUT_TENSORS):
+            weights[count] += tensor.size
+    if "output.weight" not in tensors and "token_embd.weight" in tensors:
+        weights[count] += tensors["token_embd.weight"].size
+    return tuple(Layer(weights[index], experts[index]) for index in range(count + 1))
 
 
 def _weights_by_type(tensors: Iterable[Tensor]) -> Counter[str]:

@@ -20,6 +20,7 @@ import numpy as np
 from simonlm.engine.cancellation import is_cancelled, raise_if_cancelled
 from simonlm.engine.fair_lock import FairLock
 from simonlm.engine.images import ChunkLayout, Embeddings, ImageChunk, Size, TokenisedImage
+from simonlm.engine.llama.devices import Gpu
 from simonlm.engine.llama.header import open_header
 from simonlm.engine.llama.library import binding, last_error, mtmd_binding
 from simonlm.engine.memory_plan import MAX_BATCH_TOKENS
@@ -48,7 +49,7 @@ class MtmdProjector:
         model: Any,
         architecture: str,
         threads: int,
-        on_gpu: bool,
+        gpu: Gpu | None,
         cores: FairLock | None,
     ) -> None:
         """`cores` is the engine's lock, if both run on the CPU. It is passed back and forth."""
@@ -66,9 +67,10 @@ class MtmdProjector:
         self._identity = str(path.absolute()), stat.st_size, stat.st_mtime_ns
         self.max_edge = MAX_EDGES.get(kind, DEFAULT_MAX_EDGE)
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = on_gpu, threads
+        params.use_gpu, params.device = bool(gpu), gpu and gpu.handle
+        params.n_threads = threads
         params.print_timings = params.warmup = False
-        if not on_gpu:  # On a GPU the callback would stall the graph, which is quick anyway.
+        if not gpu:  # On a GPU the callback would stall the graph, which is quick anyway.
             self._callback = binding().ggml_backend_sched_eval_callback(self._after_node)
             params.cb_eval = self._callback
         with _without_upscaling(path, kind) if upscales else nullcontext(path) as file:

@@ -10,7 +10,7 @@ import numpy as np
 
 from simonlm.engine.llama.embedder import Encoder
 from simonlm.engine.llama.header import POOLING_RANK, open_header, split_files
-from simonlm.engine.options import EngineOptions
+from simonlm.engine.llama.load_plan import LoadPlan
 from simonlm.errors import ModelError
 
 MAX_LOGIT = 700  # `math.exp` overflows a little above this.
@@ -23,9 +23,9 @@ class Pair(NamedTuple):
 
 
 class Reranker(Encoder):
-    def __init__(self, path: Path, options: EngineOptions) -> None:
-        super().__init__(path, options, POOLING_RANK)
-        llama = self._llama
+    def __init__(self, plan: LoadPlan) -> None:
+        super().__init__(plan, POOLING_RANK)
+        llama, path = self._llama, plan.path
         if "bert" not in self.info.architecture or llama.llama_model_n_cls_out(self.handle) != 1:
             raise ModelError(
                 f"{path} is not a cross-encoder with one score; use ms-marco-minilm-l6-v2"

@@ -128,7 +128,6 @@ def _connect_with_deadline(address: str) -> Connection:
         devices = [get_device(server, index) for index in range(count)]
         init = c_function("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
         if (backend := init(devices[0], None)) and (ours := _sockets_to(address) - others):
-            c_function("ggml_backend_register", None, c_void_p)(server)
             keep_alive(tcp := borrow_socket(ours.pop()))
             opened.append(Connection(devices, backend, tcp))
 

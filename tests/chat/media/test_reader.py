@@ -11,6 +11,7 @@ from reportlab.pdfgen.canvas import Canvas
 from scripts.pictures import saved
 from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.chat.media.reader import MediaConfig
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import BadRequest
@@ -25,7 +26,7 @@ TILE = 64
 
 @pytest.fixture(scope="module")
 def model(smolvlm):
-    loaded = Model(smolvlm, EngineOptions(mmproj=converted_mmproj(smolvlm)))
+    loaded = Model(plan_load(smolvlm, EngineOptions(mmproj=converted_mmproj(smolvlm))))
     yield loaded
     loaded.close()
 

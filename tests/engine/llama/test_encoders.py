@@ -14,6 +14,7 @@ from simonlm.catalogue.convert.convert import convert
 from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.encoder_vocabulary import WordPieceVocabulary
 from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.reranker import Reranker
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
@@ -89,7 +90,7 @@ def assert_matches(vocabulary, folder):
     ids=["minilm", "multilingual", "e5", "ms-marco"],
 )
 def test_ids_are_those_of_tokenizer_json_in_every_script(kind, entry):
-    model = kind(models.gguf(entry), EngineOptions())
+    model = kind(plan_load(models.gguf(entry), EngineOptions()))
     assert_matches(model.vocabulary, models.safetensors(entry))
 
 
@@ -124,7 +125,7 @@ def test_a_cased_or_accented_bert_keeps_its_normaliser(tmp_path, switches, recor
     convert(folder, path := tmp_path / "bert.gguf", "F16")
     if not recorded:
         path = rewritten(path, tmp_path / "older.gguf", without="normalizer")
-    assert_matches(Embedder(path, EngineOptions()).vocabulary, folder)
+    assert_matches(Embedder(plan_load(path, EngineOptions())).vocabulary, folder)
 
 
 @pytest.mark.heavy
@@ -132,4 +133,4 @@ def test_a_reranker_without_its_pooler_is_refused_with_the_fix(tmp_path):
     path = rewritten(models.gguf(models.MS_MARCO), tmp_path / "r.gguf", r"^cls\.(weight|bias)")
     assert "cls.output.weight" in [tensor.name for tensor in gguf.GGUFReader(path).tensors]
     with pytest.raises(ModelError, match=r"lacks its pooler.*safetensors"):
-        Reranker(path, EngineOptions())
+        Reranker(plan_load(path, EngineOptions()))

@@ -44,3 +44,10 @@ def test_a_number_that_no_format_would_use_is_damage(tmp_path, field):
 def test_an_absurd_number_of_layers_is_refused_at_once(tmp_path):
     with pytest.raises(ModelError, match="4,000,000,000 layers"):
         read_model_info(patched(tmp_path, b"block_count", 4, 4 * 10**9))
+
+
+def test_the_model_info_comes_from_the_header(smollm2):
+    info = read_model_info(smollm2)
+    assert (info.weight_bytes, len(info.layers)) == (smollm2.stat().st_size, 31)
+    assert (info.architecture, info.quantisation) == ("llama", "Q8_0")
+    assert (info.n_ctx_train, info.parameters, info.width) == (8192, 134_515_008, 576)
