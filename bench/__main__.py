@@ -7,6 +7,7 @@ from bench import (
     accuracy,
     chart,
     drafts,
+    fit,
     host,
     kernels,
     mask,
@@ -44,6 +45,7 @@ SUITES = {
         models.gguf(models.MINILM), models.gguf(models.MS_MARCO), rounds
     ),
     "pdf": pdf.run,
+    "fit": fit.run,
     "vision": lambda rounds: vision.run(models.gguf(models.SMOLVLM_F16), rounds),
     "routing": lambda rounds: routing.run(
         *map(models.gguf, (models.SMOLLM2, models.SMOLLM3, models.MULTILINGUAL_MINILM)), rounds
