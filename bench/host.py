@@ -32,7 +32,7 @@ PEERS = ("-no-kvu", "-no-kvu -bs", "-kvu", "-kvu -bs")
 # The CPU takes a GPU's path, without our kernels or drafts of a random model's repeats.
 OUR_FLAGS = (
     "--n-gpu-layers=0 --n-threads=1 --parallel=32 --backend-sampling --no-speculative "
-    "--no-tune-kernels"
+    "--no-tune-kernels --steady-batches"
 )
 STEP_METRICS = ("steps", "graph_builds", "host_seconds")
 

@@ -158,6 +158,9 @@ class EngineSettings(BaseModel, title="Engine"):
     backend_sampling: bool | None = _setting(
         None, "Select top-k candidates inside llama.cpp's graph; by default on a GPU."
     )
+    steady_batches: bool | None = _setting(
+        None, "Keep the shape of a crowd's batches steady; by default on a GPU."
+    )
     buffer_tokens: bool = _setting(True, "Send the tokens of fast steps together, within 30 ms.")
 
 

@@ -78,7 +78,8 @@ class Engine:
             kv_cache.before_eviction = self._disk_cache.save_evicted
         self._sequences = SequenceManager(kv_cache, self._disk_cache, config.parallel)
         self._scheduler = Scheduler(self._sequences, config.parallel)
-        self._steady = SteadyBatches(kv_cache, context, enabled=config.on_gpu == 1)
+        steady = config.on_gpu == 1 if options.steady_batches is None else options.steady_batches
+        self._steady = SteadyBatches(kv_cache, context, steady)
         self._image_encoder = ImageEncoder(prefix_files.for_images() if prefix_files else None)
         self._cores = cores or FairLock()
         self._image_ran_alone = False

@@ -2,7 +2,6 @@
 
 import random
 import zlib
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -106,6 +105,13 @@ def test_a_request_waits_a_bounded_time_even_if_nothing_can_be_padded():
     assert 0 < wait <= steady_batches.MAX_HOLD_STEPS + 1
 
 
+def test_the_setting_turns_padding_off_on_a_gpu():
+    context, config = ShapedContext(), EngineConfig(500, 4096, 4096, 32, on_gpu=1.0)
+    engine = Engine(context, ByteVocabulary(), config, EngineOptions(steady_batches=False))
+    run(engine, job(0, [9], 2), *(job(n, [10 + n], 3) for n in range(1, 9)))
+    assert [len(shape) for shape in context.shapes] == [9, 9, 8]
+
+
 def test_padding_ends_when_no_request_comes():
     engine, context = scripted()
     run(engine, job(0, [9], 5), *(job(n, [10 + n], 60) for n in range(1, 9)))
@@ -141,8 +147,7 @@ def test_padding_leaves_no_trace_in_the_prefixes_that_llama_cpp_holds(load, tmp_
 
     def tokens(steady):
         model = load(path, parallel=12, kv_tokens=2048, n_threads=1, backend_sampling=True)
-        config = replace(model.config, on_gpu=1.0 if steady else 0.0)
-        engine = Engine(model.context, model.vocabulary, config, EngineOptions(speculative=False))
+        engine = engine_of(model, options=EngineOptions(steady_batches=steady, speculative=False))
         first = [job(n, [9, 20 + n], 40 + 2 * n, frozenset({2})) for n in range(12)]
         replies = run(engine, *first).tokens
         second = [job(j.id, [*j.prompt, *replies[j.id], 9], 4, frozenset({2})) for j in first]
