@@ -11,7 +11,7 @@ from simonlm.engine import machine
 from simonlm.engine.llama import devices
 from simonlm.engine.llama.header import file_stamps, read_model_info
 from simonlm.engine.llama.meter import LlamaMeter, measure_mmproj
-from simonlm.engine.memory_plan import MIN_CONTEXT, ModelInfo, footprint_on_cpu
+from simonlm.engine.memory_plan import MIN_CONTEXT, PROCESS_BYTES, ModelInfo, footprint_on_cpu
 from simonlm.engine.memory_usage import Footprint
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import CantFetch, ModelError, TooLarge
@@ -44,8 +44,7 @@ def describe(path: Path, entry: ModelEntry, settings: Settings) -> Description:
     info = read_model_info(path)
     template = read_text(entry.template) if entry.template else None
     description = LOADERS[info.task].describe(path, info, template)
-    options = engine_options(entry, settings).model_copy(update={"lora": ()})
-    return replace(description, footprint=_footprint(path, info, options))
+    return replace(description, footprint=_footprint(path, info, engine_options(entry, settings)))
 
 
 def check_fits(
@@ -77,5 +76,8 @@ def dedicated_gpus(entry: ModelEntry, settings: Settings) -> list[devices.Gpu]:
 
 
 def _footprint(path: Path, info: ModelInfo, options: EngineOptions) -> Footprint:
-    with closing(LlamaMeter(path, info, options)) as meter:
-        return footprint_on_cpu(info, options, meter)
+    try:
+        with closing(LlamaMeter(path, info, options)) as meter:
+            return footprint_on_cpu(info, options, meter)
+    except ModelError:  # A load meets the same error and reports it, and a download needn't fail.
+        return Footprint(info.weight_bytes + PROCESS_BYTES)

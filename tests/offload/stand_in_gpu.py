@@ -5,11 +5,13 @@ A model that doesn't end up whole on its stand-in device is an error.
 
 import re
 from contextlib import ExitStack
+from ctypes import c_void_p
 
 import pytest
 
 from simonlm.engine import machine
 from simonlm.engine.llama import devices
+from simonlm.engine.llama.library import c_function
 from simonlm.engine.llama.model import Weights
 from tests.support.devices import StandInDevice
 from tests.support.server import Server
@@ -30,7 +32,10 @@ def offload_models_in_this_process():
         assert self.config.on_gpu == 1 and device.used_bytes
 
     with new_device() as device, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "gpus", lambda rpc=(): gpus([device.address]))
+        gpu = gpus([device.address])[0]
+        # A test's own `llama_cpp.Llama` finds only registered devices.
+        c_function("ggml_backend_device_register", None, c_void_p)(gpu.handle)
+        patch.setattr(devices, "gpus", lambda rpc=(): gpus([device.address])[:1])
         patch.setattr(Weights, "__init__", load_and_check)
         yield
         assert not device.refused

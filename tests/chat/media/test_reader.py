@@ -13,7 +13,7 @@ from simonlm.catalogue.gguf_selection import converted_mmproj
 from simonlm.chat.media.reader import MediaConfig
 from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
-from simonlm.engine.options import EngineOptions
+from simonlm.engine.options import DEFAULT_IMAGE_TOKENS, EngineOptions
 from simonlm.errors import BadRequest
 from simonlm.settings import LimitSettings
 from tests.support.conversation import chat_for, prepare, prompt_text
@@ -32,7 +32,8 @@ def model(smolvlm):
 
 
 def seeing(model, n_ctx=8192, image_max_tokens=None, **limits):
-    media = MediaConfig(model.projector, image_max_tokens, LimitSettings(**limits))
+    budget = image_max_tokens or DEFAULT_IMAGE_TOKENS
+    media = MediaConfig(model.projector, budget, LimitSettings(**limits))
     return chat_for(model.template, model.vocabulary, n_ctx, media=media)
 
 
