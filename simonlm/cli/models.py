@@ -26,6 +26,8 @@ from simonlm.worker.inspection import dedicated_gpus
 
 KV_SHARE = 0.15
 """A search can't read a GGUF's header, so it allows this share of the weights for a KV cache."""
+COMPUTE_BYTES = 256 * 2**20
+"""A search allows this much for compute buffers, which only a load can measure."""
 
 
 def prefetch(settings: Settings) -> None:
@@ -144,7 +146,7 @@ def _format_fact(key: str, value: Any) -> str:
 def _fit(weight_bytes: int | None, ram: int, vram: int) -> str | None:
     if weight_bytes is None:
         return None
-    needed = weight_bytes * (1 + KV_SHARE) + PROCESS_BYTES
+    needed = weight_bytes * (1 + KV_SHARE) + COMPUTE_BYTES + PROCESS_BYTES
     if needed <= vram:
         return "on the GPU"
     if needed > ram + vram:

@@ -156,5 +156,5 @@ def test_a_draft_is_used_only_if_it_is_on_disk_and_fits(serve, catalogue):
     )
     server = serve("paired").ready()
     assert server.text(model="absent") and server.log.count("with the draft small") == 1
-    cramped = serve("paired", "--max-memory-bytes=800MB", "--n-ctx=2048").ready()
+    cramped = serve("paired", "--max-memory-bytes=600MB", "--n-ctx=2048").ready()
     assert "doesn't fit" in cramped.log and "with the draft" not in cramped.log and cramped.text()

@@ -68,7 +68,7 @@ def test_a_swap_cuts_off_no_reply_and_is_not_starved_by_other_requests(serve_mod
 
 
 def test_models_stay_while_they_fit_and_then_the_least_recently_used_is_unloaded(serve_models):
-    server = serve_models("--max-memory-bytes=2GB").ready()  # Each reserves 0.87 GB.
+    server = serve_models("--max-memory-bytes=1.5GB").ready()  # Each reserves about 0.63 GB.
     with ThreadPoolExecutor(4) as clients:
         assert all(clients.map(lambda _: server.chat(model="b", max_tokens=1), range(4)))
     server.chat(model="a", max_tokens=1)
