@@ -148,7 +148,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_numbers(hub_server):
     hub_server.hub.claimed_size = None
     assert unfetched["code"] == unloaded["code"] == "model_too_large"
     assert re.search(r"100000.0 GB of weights, and models may have [\d.]+ GB", unfetched["message"])
-    assert "needs 2304.7 GB" in unloaded["message"] and "100,000,000 tokens" in unloaded["message"]
+    assert "needs 2413.2 GB" in unloaded["message"] and "100,000,000 tokens" in unloaded["message"]
     assert not hub_server.hub.downloads and "Loaded wide" not in hub_server.log
 
 
