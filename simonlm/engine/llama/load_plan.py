@@ -42,7 +42,7 @@ class LoadPlan:
 
     @property
     def mmproj_gpu(self) -> Gpu | None:
-        return _roomiest(self.gpus) if self.config.mmproj is Device.GPU else None
+        return _preferred_gpu(self.gpus) if self.config.mmproj is Device.GPU else None
 
 
 def plan_load(path: Path, options: EngineOptions, draft_path: Path | None = None) -> LoadPlan:
@@ -54,7 +54,9 @@ def plan_load(path: Path, options: EngineOptions, draft_path: Path | None = None
     )
     mmproj = None
     if options.mmproj:
-        mmproj = measure_mmproj(options.mmproj, options.image_max_tokens, gpus, _roomiest(gpus))
+        mmproj = measure_mmproj(
+            options.mmproj, options.image_max_tokens, gpus, _preferred_gpu(gpus)
+        )
     draft = draft_usage = None
     if draft_path and info.task is Capability.CHAT:
         try:
@@ -78,7 +80,7 @@ def warn_of_no_draft(target: Path, draft: Path, problem: str) -> None:
 
 def _plan_draft(path: Path, target: EngineOptions, gpus: Sequence[Gpu]) -> tuple[LoadPlan, Usage]:
     """Plan the whole draft model on one GPU, if there is any."""
-    info, chosen = read_model_info(path), _roomiest(gpus)
+    info, chosen = read_model_info(path), _preferred_gpu(gpus)
     unset = {"lora": (), "mmproj": None, "kv_type": "f16", "backend_sampling": False}
     options = target.model_copy(update=unset)
     placement = Placement(tuple(len(info.layers) if gpu is chosen else 0 for gpu in gpus))
@@ -100,8 +102,8 @@ def _plan_draft(path: Path, target: EngineOptions, gpus: Sequence[Gpu]) -> tuple
     return LoadPlan(path, info, options, gpus, config), usage
 
 
-def _roomiest(gpus: Sequence[Gpu]) -> Gpu | None:
-    """The GPU for an mmproj or a draft model. One of this machine's own comes first."""
+def _preferred_gpu(gpus: Sequence[Gpu]) -> Gpu | None:
+    """An mmproj or a draft model goes on the emptiest GPU, and a local one if there is any."""
     return max(gpus, key=lambda gpu: (not gpu.server, gpu.free_bytes), default=None)
 
 

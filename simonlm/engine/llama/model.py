@@ -36,10 +36,10 @@ class Weights:
         keep_mapped = bool(isa) and config.ram.fixed - PROCESS_BYTES > machine.free_memory()
         if keep_mapped:
             log.warning("%s is larger than the free memory, so it isn't repacked", path.name)
-        self._placement = PlacementParams(config.placement, plan.gpus)
-        gpus = self._placement.gpus
+        self._placement_params = PlacementParams(config.placement, plan.gpus)
+        gpus = self._placement_params.gpus
         try:
-            self._loader = _load_weights(path, self._placement, self.threads, keep_mapped)
+            self._loader = _load_weights(path, self._placement_params, self.threads, keep_mapped)
         except ValueError:
             raise ModelError(
                 f"llama.cpp can't load {path} ({last_error()}); use another GGUF, "
