@@ -284,6 +284,19 @@ struct Workspace {
     char * states, * workers;
 };
 
+bool implements(const Tensor * node) {
+    const Tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
+    const bool uses_alibi = load<float>(node->op_params + 1) != 0;
+    const bool mask_per_head = node->src[3] && node->src[3]->ne[2] != 1;
+    const auto readable = [](const Tensor * cache) {
+        return (cache->type == Type::F16 || cache->type == Type::Q8_0) && cache->ne[0] % 16 == 0;
+    };
+    // A step with no outputs has no queries in the layers that only outputs need, as in Gemma 4.
+    if (q->rows() == 0 || k->rows() == 0) return false;
+    return q->type == Type::F32 && readable(k) && readable(v) && k->ne[2] == v->ne[2] &&
+           !uses_alibi && !mask_per_head;
+}
+
 size_t work_size(const Tensor * node, int threads) {
     return Workspace(Problem(node), threads, nullptr).buffer.size();
 }
@@ -318,6 +331,6 @@ void compute(const ComputeParams & params, Tensor * node) {
 
 }  // namespace
 
-const Kernel attention = {work_size, compute};
+const Kernel attention = {implements, work_size, compute};
 
 }  // namespace simonlm::ISA

@@ -25,6 +25,8 @@ INSTRUCTION_SETS = [
     [*AVX2, "-mavxvnni"],
     [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
 ]
+VECTOR_SOURCES = "matmul.cpp", "attention.cpp", "recurrent.cpp"
+"""These are compiled once for each instruction set."""
 
 
 class BuildError(Exception):
@@ -53,7 +55,7 @@ def build(library: Path, compiler: str | None = None, flags: Sequence[str] = ())
         *flags,
     ]
     units = [("plugin.cpp", []), ("repack.cpp", AVX2)]
-    units += [(name, isa) for isa in INSTRUCTION_SETS for name in ("matmul.cpp", "attention.cpp")]
+    units += [(name, isa) for isa in INSTRUCTION_SETS for name in VECTOR_SOURCES]
     with tempfile.TemporaryDirectory() as scratch:
         objects = [Path(scratch, f"{number}.o") for number in range(len(units))]
         compilations = [

@@ -17,7 +17,8 @@ enum class Type : int {  // ggml_type
 };
 
 enum class Op : int {  // ggml_op
-    NONE = 0, MUL_MAT = 28, MUL_MAT_ID = 29, GET_ROWS = 39, FLASH_ATTN_EXT = 71,
+    NONE = 0, MUL_MAT = 28, MUL_MAT_ID = 29, GET_ROWS = 39, FLASH_ATTN_EXT = 71, SSM_CONV = 73,
+    GATED_DELTA_NET = 83,
 };
 
 struct Buffer;

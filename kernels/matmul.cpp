@@ -147,6 +147,18 @@ void with_product(const Tensor * node, int threads, void * work, Function functi
     });
 }
 
+// Float weights may be in any buffer. Quantised ones must have been repacked.
+bool implements(const Tensor * node) {
+    const Tensor * weights = node->src[0], * input = node->src[1];
+    if (weights->type != Type::F16 && weights->type != Type::BF16) return false;
+    // Weights come from no operation. Nor does the scheduler's copy of a view, which has gaps.
+    const bool contiguous = weights->nb[0] == 2 && weights->nb[1] == 2 * size_t(weights->ne[0]) &&
+                            weights->nb[2] == weights->ne[1] * weights->nb[1] &&
+                            weights->nb[3] == weights->ne[2] * weights->nb[2];
+    return weights->op == Op::NONE && contiguous && weights->ne[0] % 16 == 0 &&
+           input->type == Type::F32 && input->nb[0] == sizeof(float);
+}
+
 size_t work_size(const Tensor * node, int threads) {
     size_t size = 0;
     with_product(node, threads, nullptr, [&](auto && product) { size = product.buffer.size(); });
@@ -165,6 +177,6 @@ void compute(const ComputeParams & params, Tensor * node) {
 
 }  // namespace
 
-const Kernel matmul = {work_size, compute};
+const Kernel matmul = {implements, work_size, compute};
 
 }  // namespace simonlm::ISA

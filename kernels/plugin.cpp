@@ -44,21 +44,8 @@ bool cpuid_bit(unsigned leaf, unsigned subleaf, int reg, int bit) {
 // With AVX-512 BF16, ggml multiplies two pairs of BF16 values where we would multiply one.
 const bool HAS_AVX512_BF16 = cpuid_bit(7, 1, 0, 5);
 
-// Whether `matmul` implements this product on F16 or BF16 weights, in whichever buffer they are.
-bool is_float_product(const Tensor * node) {
-    const Tensor * weights = node->src[0], * input = node->src[1];
-    const bool is_our_bf16 = weights->type == Type::BF16 && !HAS_AVX512_BF16;
-    if (weights->type != Type::F16 && !is_our_bf16) return false;
-    // Weights come from no operation. Nor does the scheduler's copy of a view, which has gaps.
-    const bool contiguous = weights->nb[0] == 2 && weights->nb[1] == 2 * size_t(weights->ne[0]) &&
-                            weights->nb[2] == weights->ne[1] * weights->nb[1] &&
-                            weights->nb[3] == weights->ne[2] * weights->nb[2];
-    return weights->op == Op::NONE && contiguous && weights->ne[0] % 16 == 0 &&
-           input->type == Type::F32 && input->nb[0] == sizeof(float);
-}
-
 struct Adapter : TensorTraits {
-    explicit Adapter(const Kernel & kernel) : kernel(kernel) {}
+    Adapter(const Kernel & kernel) : kernel(kernel) {}
 
     bool work_size(int threads, const Tensor * node, size_t & size) override {
         size = kernel.work_size(node, threads);
@@ -73,10 +60,13 @@ struct Adapter : TensorTraits {
     const Kernel & kernel;
 };
 
+struct Adapters {
+    Adapter matmul, attention, delta_net, convolution;
+};
+
 // The kernels of one instruction set, and the buffer type that holds weights in their layout.
 struct Variant : ExtraBufferType {
-    Variant(const char * name, bool (*runs_here)(), int panel_rows, const Kernel & matmul,
-            const Kernel & attention);
+    Variant(const char * name, bool (*runs_here)(), int panel_rows, Adapters kernels);
 
     bool supports_op(void * device, const Tensor * node) override;
     TensorTraits * get_tensor_traits(const Tensor * node) override;
@@ -92,11 +82,16 @@ struct Variant : ExtraBufferType {
     bool holds_repacked(const Tensor * tensor) const { return holds(tensor) && !is_plain(tensor); }
     bool can_read_repacked(const Tensor * node) const;
 
+    TensorTraits * offer(Adapter & adapter, const Tensor * node) const {
+        return selected && adapter.kernel.implements(node) ? &adapter : nullptr;
+    }
+
     const char * name;
     std::string buffer_name;
     bool (*runs_here)();
     int panel_rows;
-    Adapter matmul, attention, get_rows;
+    Adapters kernels;
+    Adapter get_rows;
     BufferType buffer_type = {};
     std::atomic<bool> selected{false};
 };
@@ -112,7 +107,7 @@ void get_rows(const ComputeParams & params, Tensor * node) {
     }
 }
 
-constexpr Kernel GET_ROWS = {[](const Tensor *, int) -> size_t { return 0; }, get_rows};
+constexpr Kernel GET_ROWS = {[](const Tensor *) { return false; }, no_work_buffer, get_rows};
 
 // Weights go on huge pages, because a step reads them all and would otherwise miss the TLB.
 Buffer * alloc_buffer(BufferType * type, size_t size) {
@@ -145,10 +140,9 @@ Buffer * alloc_buffer(BufferType * type, size_t size) {
     return ggml.buffer_init(type, interface, memory, size);
 }
 
-Variant::Variant(const char * name, bool (*runs_here)(), int panel_rows, const Kernel & matmul,
-                 const Kernel & attention)
+Variant::Variant(const char * name, bool (*runs_here)(), int panel_rows, Adapters kernels)
     : name(name), buffer_name(std::string("CPU_") + name), runs_here(runs_here),
-      panel_rows(panel_rows), matmul(matmul), attention(attention), get_rows(GET_ROWS) {
+      panel_rows(panel_rows), kernels(kernels), get_rows(GET_ROWS) {
     buffer_type.get_name = [](BufferType * type) { return of(type).buffer_name.c_str(); };
     buffer_type.alloc_buffer = alloc_buffer;
     buffer_type.get_alignment = [](BufferType *) { return CACHE_LINE; };
@@ -197,12 +191,17 @@ TensorTraits * Variant::get_tensor_traits(const Tensor * node) {
     switch (node->op) {
         case Op::MUL_MAT:
         case Op::MUL_MAT_ID:
-            if (selected && is_float_product(node)) return &matmul;
-            return holds_repacked(node->src[0]) ? &matmul : nullptr;
+            if (holds_repacked(node->src[0])) return &kernels.matmul;
+            if (node->src[0]->type == Type::BF16 && HAS_AVX512_BF16) return nullptr;
+            return offer(kernels.matmul, node);
         case Op::GET_ROWS:
             return holds_repacked(node->src[0]) ? &get_rows : nullptr;
         case Op::FLASH_ATTN_EXT:
-            return selected && attention_supports(node) ? &attention : nullptr;
+            return offer(kernels.attention, node);
+        case Op::GATED_DELTA_NET:
+            return offer(kernels.delta_net, node);
+        case Op::SSM_CONV:
+            return offer(kernels.convolution, node);
         default:
             return nullptr;
     }
@@ -220,11 +219,13 @@ bool has_avx512_vnni() {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
 
+#define KERNELS_OF(isa) {isa::matmul, isa::attention, isa::delta_net, isa::convolution}
+
 // The fastest comes first.
 Variant variants[] = {
-    {"avx512-vnni", has_avx512_vnni, 32, avx512_vnni::matmul, avx512_vnni::attention},
-    {"avx-vnni", has_avx_vnni, 16, avx_vnni::matmul, avx_vnni::attention},
-    {"avx2", has_avx2, 16, avx2::matmul, avx2::attention},
+    {"avx512-vnni", has_avx512_vnni, 32, KERNELS_OF(avx512_vnni)},
+    {"avx-vnni", has_avx_vnni, 16, KERNELS_OF(avx_vnni)},
+    {"avx2", has_avx2, 16, KERNELS_OF(avx2)},
 };
 
 template <class Function>
@@ -234,21 +235,6 @@ bool look_up(void * library, const char * name, Function & function) {
 }
 
 }  // namespace
-
-bool attention_supports(const Tensor * node) {
-    const Tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
-    float max_bias;
-    std::memcpy(&max_bias, node->op_params + 1, sizeof max_bias);
-    const bool uses_alibi = max_bias != 0;
-    const bool mask_per_head = node->src[3] && node->src[3]->ne[2] != 1;
-    const auto readable = [](const Tensor * cache) {
-        return (cache->type == Type::F16 || cache->type == Type::Q8_0) && cache->ne[0] % 16 == 0;
-    };
-    // A step with no outputs has no queries in the layers that only outputs need, as in Gemma 4.
-    if (q->rows() == 0 || k->rows() == 0) return false;
-    return q->type == Type::F32 && readable(k) && readable(v) && k->ne[2] == v->ne[2] &&
-           !uses_alibi && !mask_per_head;
-}
 
 // Register the buffer types. `cpu_backend` is the CPU's ggml_backend_reg_t, whose address is in the
 // library to attach to. Call this once, before any model loads: ggml copies its list only once.
@@ -279,7 +265,7 @@ EXPORT const char * simonlm_instruction_set(int index) {
     return nullptr;
 }
 
-// Choose the instruction set for attention, F16 and BF16, and for the weights loaded from now on.
+// Choose the instruction set for the weights loaded from now on, and for nodes that use none.
 // A null name chooses ggml's kernels. Call this only while no graph is being computed.
 EXPORT void simonlm_select(const char * name, int threads) {
     repack_threads = threads;

@@ -3,10 +3,16 @@
 
 #include <atomic>
 #include <new>
+#include <utility>
 
 #include "kernels.h"
 
 namespace simonlm {
+
+// The range of items for the calling thread, where all items cost the same.
+inline std::pair<int64_t, int64_t> share_of(const ComputeParams & params, int64_t items) {
+    return {items * params.ith / params.nth, items * (params.ith + 1) / params.nth};
+}
 
 // Divides ggml's work buffer into arrays that each start on a cache line. Given no buffer, it only
 // adds up their sizes.

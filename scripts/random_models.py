@@ -137,18 +137,29 @@ def tiny_talker(path: Path) -> Path:
 
 def random_qwen3() -> Path:
     """A cached Q4_K_M model with Qwen3-0.6B's dimensions, vocabulary and chat template."""
-    path = upstream.CACHE / "random-qwen3-0.6b-Q4_K_M.gguf"
+    size = Size(28, 1024, 3072, 16, 8, 128)
+    return _full_size("qwen3-0.6b", "qwen3", size, "qwen2", "Qwen-Qwen3-0.6B")
+
+
+def random_qwen35() -> Path:
+    """The same for Qwen3.5-0.8B, a hybrid in which three layers of four are delta nets."""
+    size = Size(24, 1024, 3584, 8, 2, 256, period=4, state=128, state_heads=16, state_groups=16)
+    return _full_size("qwen3.5-0.8b", "qwen35", size, "qwen35", "Qwen3.5-4B")
+
+
+def _full_size(name: str, architecture: str, size: Size, vocabulary: str, template: str) -> Path:
+    path = upstream.CACHE / f"random-{name}-Q4_K_M.gguf"
     if not path.exists():
         models = upstream.source() / "models"
         unquantised, quantised = path.with_suffix(".f16"), path.with_suffix(".partial")
-        writer = gguf.GGUFWriter(unquantised, "qwen3")
-        fields = gguf.GGUFReader(models / "ggml-vocab-qwen2.gguf").fields
+        writer = gguf.GGUFWriter(unquantised, architecture)
+        fields = gguf.GGUFReader(models / f"ggml-vocab-{vocabulary}.gguf").fields
         for key, field in fields.items():
             if key.startswith("tokenizer.ggml."):
                 writer.add_key_value(key, field.contents(), *field.types)
-        writer.add_chat_template((models / "templates" / "Qwen-Qwen3-0.6B.jinja").read_text())
+        writer.add_chat_template((models / "templates" / f"{template}.jinja").read_text())
         n_vocab = len(fields["tokenizer.ggml.tokens"].data)
-        _write(writer, "qwen3", Size(28, 1024, 3072, 16, 8, 128), n_vocab, np.float16)
+        _write(writer, architecture, size, n_vocab, np.float16)
         quantize(unquantised, quantised, "Q4_K_M")
         unquantised.unlink()
         quantised.rename(path)
@@ -194,7 +205,8 @@ def _write(
         values = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         if len(shape) == 1 or name.endswith("ssm_a"):
             values = np.full(shape, -0.02 if name.endswith("ssm_a") else 1, np.float32)
-        writer.add_tensor(name, values.astype(dtype) if len(shape) == 2 else values)
+        is_matrix = len(shape) == 2 and "conv" not in name  # ggml convolves only with F32.
+        writer.add_tensor(name, values.astype(dtype) if is_matrix else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -16,7 +16,8 @@ TYPE(F32); TYPE(F16); TYPE(BF16); TYPE(Q4_0); TYPE(Q5_0); TYPE(Q8_0); TYPE(IQ4_N
 TYPE(Q3_K); TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_XS);
 
 #define OP(name) static_assert(int(Op::name) == GGML_OP_##name)
-OP(NONE); OP(MUL_MAT); OP(MUL_MAT_ID); OP(GET_ROWS); OP(FLASH_ATTN_EXT);
+OP(NONE); OP(MUL_MAT); OP(MUL_MAT_ID); OP(GET_ROWS); OP(FLASH_ATTN_EXT); OP(SSM_CONV);
+OP(GATED_DELTA_NET);
 
 #define TENSOR(field) SAME_FIELD(Tensor, ggml_tensor, field)
 SAME_SIZE(Tensor, ggml_tensor);
