@@ -1,6 +1,7 @@
 // Sharing a node's work among ggml's threads.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <new>
 #include <utility>
@@ -55,17 +56,26 @@ public:
     void drain(int thread, Function process) {
         for (int i = 0; i < threads_; i++) {
             Range & range = ranges_[(thread + i) % threads_];
-            while (range.next.load(std::memory_order_relaxed) < range.end) {
-                const int64_t item = range.next.fetch_add(1, std::memory_order_relaxed);
-                if (item < range.end) process(item);
+            while (const int64_t left = range.left()) {
+                // An atomic addition waits for all earlier stores, so it takes several items.
+                const int64_t count = ceil_div(left, CLAIMED_FRACTION);
+                const int64_t first = range.next.fetch_add(count, std::memory_order_relaxed);
+                const int64_t end = std::min(first + count, range.end);
+                for (int64_t item = first; item < end; item++) process(item);
             }
         }
     }
 
 private:
+    static constexpr int CLAIMED_FRACTION = 4;  // A thread claims a quarter of what a range has left.
+
     struct alignas(CACHE_LINE) Range {
         std::atomic<int64_t> next;
         int64_t end;
+
+        int64_t left() const {
+            return std::max<int64_t>(0, end - next.load(std::memory_order_relaxed));
+        }
     };
 
     Range * ranges_;
