@@ -1,8 +1,9 @@
 // FLASH_ATTN_EXT on an F16 or Q8_0 KV cache.
 //
-// A work item is one KV head, with all its query heads, for a block of tokens. When that makes few
-// items, as in decoding, the cells are split into spans too, whose results are merged at the end.
-// The split never depends on the number of threads, so neither does the result.
+// A work item is a block of tokens and some KV heads, each with all its query heads. A prompt's
+// items have one KV head. Decoding waits for memory, where a cell's heads are neighbours, so its
+// items take as many heads as they can, and split the cells into spans instead. The spans' results
+// are merged at the end. They never depend on the number of threads, so neither does the result.
 #include <algorithm>
 
 #include "attention_tile.h"
@@ -13,8 +14,9 @@ namespace simonlm::ISA {
 namespace {
 
 constexpr int MAX_BLOCK_QUERIES = 128;
-constexpr int ENOUGH_ITEMS = 64;
-constexpr int MIN_SPAN_CELLS = 256;
+constexpr int MAX_DECODE_TOKENS = 32;
+constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16;
+constexpr int MIN_PROMPT_SPAN_CELLS = 256;
 constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
 
 int row_bytes(const Tensor * cache) {
@@ -34,12 +36,12 @@ void round_to_q8_0(const float * values, int count, float * out) {
 }
 
 struct Item {
-    int64_t slice, first_token, tokens, kv_head, first_cell, end_cell;
+    int64_t slice, first_token, tokens, first_kv_head, first_cell, end_cell;
 };
 
 // A node's tensors and sizes, and how its work is divided.
 struct Problem {
-    explicit Problem(const Tensor * node)
+    Problem(const Tensor * node, int threads)
         : node(node), q(node->src[0]), k(node->src[1]), v(node->src[2]), mask(node->src[3]),
           sinks(node->src[4]), cell_lists(node->src[5]), key_size(k->ne[0]), value_size(v->ne[0]),
           value_stride(round_up(value_size, BLOCK_COLUMNS)), kv_heads(k->ne[2]),
@@ -49,21 +51,35 @@ struct Problem {
         blocks = ceil_div(q->ne[1], std::max(1, MAX_BLOCK_QUERIES / group));
         block_tokens = ceil_div(q->ne[1], blocks);
         blocks = ceil_div(q->ne[1], block_tokens);
-        const int64_t wanted_spans = ceil_div(ENOUGH_ITEMS, q->ne[3] * blocks * kv_heads);
-        span_cells = round_up(ceil_div(cells, wanted_spans), MIN_SPAN_CELLS);
+        const bool heads_are_neighbours = k->nb[2] < k->nb[1];
+        if (q->ne[1] <= MAX_DECODE_TOKENS && heads_are_neighbours) {
+            split_cells(ceil_div(ENOUGH_DECODE_SPANS, q->ne[3] * blocks), TILE_CELLS);
+            item_heads = kv_heads;
+            while (item_heads % 2 == 0 && items() < 4 * threads) item_heads /= 2;
+        } else {
+            split_cells(ceil_div(ENOUGH_ITEMS, q->ne[3] * blocks * kv_heads), MIN_PROMPT_SPAN_CELLS);
+        }
+    }
+
+    void split_cells(int64_t wanted_spans, int multiple) {
+        span_cells = round_up(ceil_div(cells, wanted_spans), multiple);
         spans = ceil_div(cells, span_cells);
     }
 
-    int64_t items() const { return q->ne[3] * blocks * spans * kv_heads; }
-    int64_t block_queries() const { return block_tokens * group; }
+    int64_t items_per_span() const { return kv_heads / item_heads; }
+    int64_t items() const { return q->ne[3] * blocks * spans * items_per_span(); }
+    int token_queries() const { return item_heads * group; }
+    int64_t item_queries() const { return block_tokens * token_queries(); }
     size_t state_bytes() const { return sizeof(Softmax) + value_stride * sizeof(float); }
 
     // Neighbouring items are the heads of one span, which are neighbours in memory.
     Item item(int64_t index) const {
-        const int64_t span = index / kv_heads % spans, block = index / kv_heads / spans;
+        const int64_t span = index / items_per_span() % spans;
+        const int64_t block = index / items_per_span() / spans;
         const int64_t first_token = block % blocks * block_tokens;
         return {block / blocks, first_token, std::min(block_tokens, q->ne[1] - first_token),
-                index % kv_heads, span * span_cells, std::min(cells, (span + 1) * span_cells)};
+                index % items_per_span() * item_heads, span * span_cells,
+                std::min(cells, (span + 1) * span_cells)};
     }
 
     // Copy a token's mask for the tile at `cell`, and return whether it leaves any cell visible.
@@ -87,8 +103,8 @@ struct Problem {
     // Cells past the end, and a list's negative entries, point at row 0. The mask hides them.
     void find_rows(const Item & item, int64_t cell, TileRows & out) const {
         const int64_t stream = cell_lists ? 0 : item.slice;
-        const char * keys = k->row<char>(0, item.kv_head, stream);
-        const char * values = v->row<char>(0, item.kv_head, stream);
+        const char * keys = k->row<char>(0, item.first_kv_head, stream);
+        const char * values = v->row<char>(0, item.first_kv_head, stream);
         const int count = std::min<int64_t>(TILE_CELLS, cells - cell);
         int32_t rows[TILE_CELLS];
         if (cell_lists) {
@@ -105,10 +121,17 @@ struct Problem {
         }
     }
 
+    void move_to_next_head(TileRows & rows) const {
+        const size_t key_shorts = k->nb[2] / 2, value_shorts = v->nb[2] / 2;
+        for (const uint16_t *& row : rows.keys) row += key_shorts;
+        for (const uint16_t *& row : rows.values) row += value_shorts;
+    }
+
     const Tensor * node, * q, * k, * v, * mask, * sinks;
     const Tensor * cell_lists;  // If present, each slice attends to its own list of cells.
     int key_size, value_size, value_stride, kv_heads;
     int group;  // The number of query heads that share a KV head.
+    int item_heads = 1;  // The number of KV heads in an item.
     int64_t cells, blocks, block_tokens, spans, span_cells;
     float scale, softcap;
 };
@@ -117,8 +140,9 @@ struct Problem {
 class Worker {
 public:
     Worker(const Problem & problem, WorkBuffer & buffer) : p(problem) {
-        const int64_t count = p.block_queries();
-        queries = buffer.take<float>(count * p.key_size);
+        const int64_t count = p.block_tokens * p.group;
+        queries = buffer.take<float>(p.item_queries() * p.key_size);
+        begun = buffer.take<bool>(p.block_tokens);
         tile = buffer.take<float>(TILE_CELLS * std::max(p.key_size, p.value_stride));
         scores = buffer.take<float>(count * TILE_CELLS);
         masks = buffer.take<uint16_t>(p.block_tokens * TILE_CELLS);
@@ -126,14 +150,87 @@ public:
         query_rows = buffer.take<const float *>(count);
         score_rows = buffer.take<float *>(count);
         value_rows = buffer.take<float *>(count);
+        softmaxes = buffer.take<Softmax *>(count);
     }
 
     // Leave the softmax of each of an item's queries in `states`.
     void attend(int64_t index, char * states) {
         const Item item = p.item(index);
-        for (int query = 0; query < item.tokens * p.group; query++) {
-            const float * row = p.q->row<float>(item.first_token + query / p.group,
-                                                head(item, query), item.slice);
+        std::fill_n(begun, item.tokens, false);
+        for (int query = 0; query < item.tokens * p.token_queries(); query++) {
+            state(states, query).max = -INFINITY;
+        }
+        for (int64_t cell = item.first_cell; cell < item.end_cell; cell += TILE_CELLS) {
+            // Only tokens that see some of the tile take part, so other sequences cost little.
+            int tokens = 0;
+            for (int token = 0; token < item.tokens; token++) {
+                if (!p.read_mask(item, token, cell, masks + tokens * TILE_CELLS)) continue;
+                if (!begun[token]) begin_token(item, token, states);
+                active[tokens++] = token;
+            }
+            if (tokens == 0) continue;
+            TileRows rows, next_rows;
+            p.find_rows(item, cell, rows);
+            if (rows.keys[0] != prefetched) prefetcher_for(rows, 0).finish();
+            Prefetcher prefetcher;
+            if (find_next_tile(index, item, cell, active[tokens - 1], next_rows)) {
+                const int steps = steps_in_tile(p.key_size, p.value_stride, tokens * p.group);
+                prefetcher = prefetcher_for(next_rows, p.item_heads * steps);
+            }
+            for (int head = 0; head < p.item_heads; head++) {
+                if (head > 0) p.move_to_next_head(rows);
+                attend_tile(rows, head, tokens, states, prefetcher);
+            }
+        }
+    }
+
+    // Write the result of an item's query, merging its spans' states, `stride` bytes apart.
+    void finish(const Item & item, int query, char * states, size_t stride) const {
+        // A sink is one more score, which has no value.
+        const float sink = p.sinks ? p.sinks->row<float>(0)[head(item, query)] : -INFINITY;
+        float largest = sink;
+        for (int span = 0; span < p.spans; span++) {
+            largest = std::max(largest, state(states + span * stride, query).max);
+        }
+        float * out = p.node->row<float>(head(item, query), token(item, query), item.slice);
+        std::fill_n(out, p.value_size, 0.f);
+        if (largest == -INFINITY) return;
+        Floats sums = {};
+        for (int span = 0; span < p.spans; span++) {
+            Softmax & part = state(states + span * stride, query);
+            if (part.max == -INFINITY) continue;
+            const Floats factor = exp(broadcast(part.max - largest));
+            sums = fma(part.sum, factor, sums);
+            for (int i = 0; i < p.value_size; i += LANES) {
+                const Floats value = load<Floats>(part.values() + i);
+                store(out + i, fma(value, factor, load<Floats>(out + i)));
+            }
+        }
+        const float inverse = 1 / (sum_lanes(sums) + exp(broadcast(sink - largest))[0]);
+        for (int i = 0; i < p.value_size; i += LANES) {
+            store(out + i, load<Floats>(out + i) * inverse);
+        }
+    }
+
+private:
+    int64_t token(const Item & item, int query) const {
+        return item.first_token + query / p.token_queries();
+    }
+
+    int64_t head(const Item & item, int query) const {
+        return item.first_kv_head * p.group + query % p.token_queries();
+    }
+
+    Softmax & state(char * states, int query) const {
+        return *reinterpret_cast<Softmax *>(states + query * p.state_bytes());
+    }
+
+    // Scale a token's queries and clear their states. In a crowd, few tokens see any one span.
+    void begin_token(const Item & item, int index, char * states) {
+        begun[index] = true;
+        const int first = index * p.token_queries();
+        for (int query = first; query < first + p.token_queries(); query++) {
+            const float * row = p.q->row<float>(token(item, query), head(item, query), item.slice);
             float * scaled = queries + query * p.key_size;
             if (p.k->type == Type::Q8_0) {
                 round_to_q8_0(row, p.key_size, scaled);
@@ -145,97 +242,58 @@ public:
             std::memset(&state(states, query), 0, p.state_bytes());
             state(states, query).max = -INFINITY;
         }
-        for (int64_t cell = item.first_cell; cell < item.end_cell; cell += TILE_CELLS) {
-            // Only tokens that see some of the tile take part, so other sequences cost little.
-            int tokens = 0;
-            for (int token = 0; token < item.tokens; token++) {
-                if (p.read_mask(item, token, cell, masks + tokens * TILE_CELLS)) {
-                    active[tokens++] = token;
-                }
-            }
-            if (tokens == 0) continue;
-            TileRows rows, next_rows;
-            p.find_rows(item, cell, rows);
-            const bool has_next = find_next_tile(index, item, cell, next_rows);
-            Prefetcher prefetcher = {has_next ? &next_rows : nullptr,
-                                     row_bytes(p.k), row_bytes(p.v)};
-            attend_tile(rows, tokens, states, prefetcher);
-        }
     }
 
-    // Write an item's results, merging the states of its spans, which are `stride` bytes apart.
-    void finish(int64_t index, char * states, size_t stride) const {
-        const Item item = p.item(index);
-        for (int query = 0; query < item.tokens * p.group; query++) {
-            // A sink is one more score, which has no value.
-            const float sink = p.sinks ? p.sinks->row<float>(0)[head(item, query)] : -INFINITY;
-            float largest = sink;
-            for (int span = 0; span < p.spans; span++) {
-                largest = std::max(largest, state(states + span * stride, query).max);
-            }
-            float * out = p.node->row<float>(head(item, query), item.first_token + query / p.group,
-                                             item.slice);
-            std::fill_n(out, p.value_size, 0.f);
-            if (largest == -INFINITY) continue;
-            Floats sums = {};
-            for (int span = 0; span < p.spans; span++) {
-                Softmax & part = state(states + span * stride, query);
-                const Floats factor = exp(broadcast(part.max - largest));
-                sums = fma(part.sum, factor, sums);
-                for (int i = 0; i < p.value_size; i += LANES) {
-                    const Floats value = load<Floats>(part.values() + i);
-                    store(out + i, fma(value, factor, load<Floats>(out + i)));
-                }
-            }
-            const float inverse = 1 / (sum_lanes(sums) + exp(broadcast(sink - largest))[0]);
-            for (int i = 0; i < p.value_size; i += LANES) {
-                store(out + i, load<Floats>(out + i) * inverse);
-            }
-        }
-    }
-
-private:
-    int64_t head(const Item & item, int query) const {
-        return item.kv_head * p.group + query % p.group;
-    }
-
-    Softmax & state(char * states, int query) const {
-        return *reinterpret_cast<Softmax *>(states + query * p.state_bytes());
+    Prefetcher prefetcher_for(const TileRows & rows, int steps) {
+        prefetched = rows.keys[0];
+        return {rows, p.item_heads * row_bytes(p.k), p.item_heads * row_bytes(p.v), steps};
     }
 
     // Find the tile that this thread is likely to need next, here or in the following item.
-    bool find_next_tile(int64_t index, Item item, int64_t cell, TileRows & out) const {
-        uint16_t mask[TILE_CELLS];
+    bool find_next_tile(int64_t index, Item item, int64_t cell, int token, TileRows & out) const {
         cell += TILE_CELLS;
-        if (cell >= item.end_cell || !p.read_mask(item, item.tokens - 1, cell, mask)) {
-            if (index + 1 == p.items()) return false;
-            item = p.item(index + 1);
-            cell = item.first_cell;
-            if (!p.read_mask(item, item.tokens - 1, cell, mask)) return false;
+        if (cell < item.end_cell && is_visible(item, token, cell)) {
+            p.find_rows(item, cell, out);
+            return true;
         }
-        p.find_rows(item, cell, out);
+        if (index + 1 == p.items()) return false;
+        item = p.item(index + 1);
+        if (!is_visible(item, token, item.first_cell)) return false;
+        p.find_rows(item, item.first_cell, out);
         return true;
     }
 
-    void attend_tile(const TileRows & rows, int tokens, char * states, Prefetcher & prefetcher) {
+    // Whether `token` or a later one sees the tile. In a crowd, the next tile is often the next's.
+    bool is_visible(const Item & item, int token, int64_t cell) const {
+        uint16_t mask[TILE_CELLS];
+        for (int each = std::min<int>(token, item.tokens - 1); each < item.tokens; each++) {
+            if (p.read_mask(item, each, cell, mask)) return true;
+        }
+        return false;
+    }
+
+    void attend_tile(const TileRows & rows, int kv_head, int tokens, char * states,
+                     Prefetcher & prefetcher) {
         int count = 0;
         for (int token = 0; token < tokens; token++) {
             for (int i = 0; i < p.group; i++, count++) {
-                const int query = active[token] * p.group + i;
+                const int query = active[token] * p.token_queries() + kv_head * p.group + i;
                 query_rows[count] = queries + query * p.key_size;
                 score_rows[count] = scores + count * TILE_CELLS;
-                value_rows[count] = state(states, query).values();
+                softmaxes[count] = &state(states, query);
+                value_rows[count] = softmaxes[count]->values();
             }
         }
         if (p.k->type == Type::F16) score_keys<uint16_t>(rows, count, prefetcher);
         else score_keys<float>(rows, count, prefetcher);
-        for (int token = 0; token < tokens; token++) {
-            for (int i = 0; i < p.group; i++) {
-                update_softmax(state(states, active[token] * p.group + i),
-                               score_rows[token * p.group + i], masks + token * TILE_CELLS,
-                               p.softcap, p.value_size);
+        // In two passes, the CPU can overlap one query's long chain of operations with the next's.
+        for (int token = 0, row = 0; token < tokens; token++) {
+            for (int i = 0; i < p.group; i++, row++) {
+                mask_scores(*softmaxes[row], score_rows[row], masks + token * TILE_CELLS, p.softcap,
+                            p.value_size);
             }
         }
+        for (int row = 0; row < count; row++) scores_to_weights(*softmaxes[row], score_rows[row]);
         if (p.v->type == Type::F16) add_values<uint16_t>(rows, count, prefetcher);
         else add_values<float>(rows, count, prefetcher);
     }
@@ -261,6 +319,9 @@ private:
     void * tile;  // The keys, and then the values.
     uint16_t * masks;  // A tile's mask for each of the `active` tokens.
     int * active;
+    bool * begun;
+    const uint16_t * prefetched = nullptr;  // The first key of the tile that was prefetched last.
+    Softmax ** softmaxes;
     const float ** query_rows;
     float ** score_rows, ** value_rows;
 };
@@ -270,7 +331,7 @@ private:
 struct Workspace {
     Workspace(const Problem & problem, int threads, void * work)
         : buffer(work), queue(buffer, threads),
-          item_bytes(problem.block_queries() * problem.state_bytes()) {
+          item_bytes(problem.item_queries() * problem.state_bytes()) {
         states = buffer.take<char>(item_bytes * (problem.spans > 1 ? problem.items() : threads));
         WorkBuffer measure(nullptr);
         Worker(problem, measure);
@@ -298,11 +359,12 @@ bool implements(const Tensor * node) {
 }
 
 size_t work_size(const Tensor * node, int threads) {
-    return Workspace(Problem(node), threads, nullptr).buffer.size();
+    // OpenMP may start fewer threads than planned, so this allows for the largest items.
+    return Workspace(Problem(node, 0), threads, nullptr).buffer.size();
 }
 
 void compute(const ComputeParams & params, Tensor * node) {
-    const Problem problem(node);
+    const Problem problem(node, params.nth);
     Workspace space(problem, params.nth, params.wdata);
     WorkBuffer scratch(space.workers + params.ith * space.worker_bytes);
     Worker worker(problem, scratch);
@@ -311,21 +373,29 @@ void compute(const ComputeParams & params, Tensor * node) {
 
     if (problem.spans == 1) {
         char * states = space.states + params.ith * space.item_bytes;
-        space.queue.drain(params.ith, [&](int64_t item) {
-            worker.attend(item, states);
-            worker.finish(item, states, 0);
+        space.queue.drain(params.ith, [&](int64_t index) {
+            worker.attend(index, states);
+            const Item item = problem.item(index);
+            for (int query = 0; query < item.tokens * problem.token_queries(); query++) {
+                worker.finish(item, query, states, 0);
+            }
         });
         return;
     }
-    space.queue.drain(params.ith, [&](int64_t item) {
-        worker.attend(item, space.states + item * space.item_bytes);
+    space.queue.drain(params.ith, [&](int64_t index) {
+        worker.attend(index, space.states + index * space.item_bytes);
     });
     ggml.barrier(params.threadpool);
-    const int64_t heads = problem.kv_heads;
-    for (int64_t i = params.ith; i < problem.items() / problem.spans; i += params.nth) {
-        const int64_t first_span = i / heads * problem.spans * heads + i % heads;
-        worker.finish(first_span, space.states + first_span * space.item_bytes,
-                      heads * space.item_bytes);
+    // Each thread merges a share of the queries of every item in a first span.
+    const int64_t per_span = problem.items_per_span();
+    for (int64_t i = 0; i < problem.items() / problem.spans; i++) {
+        const int64_t index = i / per_span * problem.spans * per_span + i % per_span;
+        const Item item = problem.item(index);
+        const auto [begin, end] = share_of(params, item.tokens * problem.token_queries());
+        for (int query = begin; query < end; query++) {
+            worker.finish(item, query, space.states + index * space.item_bytes,
+                          per_span * space.item_bytes);
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 // their KV head and every token of a block. Both products are then the same small matrix product.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels.h"
@@ -15,29 +16,57 @@ constexpr int TILE_CELLS = 64;
 // `multiply_rows` keeps a block of results in registers: this many rows of this many vectors.
 constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
 constexpr int BLOCK_COLUMNS = BLOCK_VECTORS * LANES;
+constexpr int DEPTH_PER_STEP = 8;  // How much of a block's product one step of prefetching covers.
 
-// The addresses of a tile's rows in the KV cache.
+// The addresses of a tile's rows in the KV cache, for one head.
 struct TileRows {
     const uint16_t * keys[TILE_CELLS];
     const uint16_t * values[TILE_CELLS];
 };
 
-// Prefetches the next tile a row at a time, so that memory is busy during all the work on this one.
-struct Prefetcher {
-    const TileRows * rows;
-    int key_bytes, value_bytes;
-    int next = 0;
+// Prefetches the next tile in order, and evenly over the steps of the work on this one. A burst
+// would stall the CPU, and then leave the memory idle.
+class Prefetcher {
+public:
+    Prefetcher() = default;
+
+    // The rows of a cell's heads are neighbours, so the sizes may span several heads.
+    Prefetcher(const TileRows & rows, int key_bytes, int value_bytes, int steps)
+        : rows_(&rows), steps_per_row_(std::max(1, steps / (2 * TILE_CELLS))),
+          key_stride_(ceil_div(key_bytes, steps_per_row_)),
+          value_stride_(ceil_div(value_bytes, steps_per_row_)), next_row_(0) {}
 
     INLINE void step() {
-        if (!rows || next == 2 * TILE_CELLS) return;
-        const bool is_key = next < TILE_CELLS;
-        const uint16_t * row = is_key ? rows->keys[next] : rows->values[next - TILE_CELLS];
-        const uintptr_t start = reinterpret_cast<uintptr_t>(row);
-        const uintptr_t end = start + (is_key ? key_bytes : value_bytes);
-        for (uintptr_t line = start; line < end; line += CACHE_LINE) prefetch_to_l2(line);
-        next++;
+        if (steps_left_ == 0) {
+            if (next_row_ == 2 * TILE_CELLS) return;
+            const bool is_key = next_row_ < TILE_CELLS;
+            const uint16_t * const * rows = is_key ? rows_->keys : rows_->values;
+            address_ = reinterpret_cast<uintptr_t>(rows[next_row_++ % TILE_CELLS]);
+            stride_ = is_key ? key_stride_ : value_stride_;
+            steps_left_ = steps_per_row_;
+        }
+        for (int at = 0; at < stride_; at += CACHE_LINE) prefetch_to_l2(address_ + at);
+        address_ += stride_;
+        steps_left_--;
     }
+
+    void finish() {
+        while (steps_left_ > 0 || next_row_ < 2 * TILE_CELLS) step();
+    }
+
+private:
+    const TileRows * rows_ = nullptr;
+    int steps_per_row_ = 0, key_stride_ = 0, value_stride_ = 0;
+    int next_row_ = 2 * TILE_CELLS, steps_left_ = 0, stride_ = 0;
+    uintptr_t address_ = 0;
 };
+
+// How often the functions below step the prefetcher, for one head's tile and this many queries.
+inline int steps_in_tile(int key_size, int value_stride, int queries) {
+    const int copies = TILE_CELLS / 16 * key_size / 16 + TILE_CELLS / 2;
+    const int products = TILE_CELLS * (key_size + value_stride) / BLOCK_COLUMNS / DEPTH_PER_STEP;
+    return copies + products * ceil_div(queries, BLOCK_ROWS);
+}
 
 // Write the keys as [dimension][cell], so that a vector of scores needs no sum across its lanes.
 inline void transpose_keys(const TileRows & rows, int size, uint16_t * out,
@@ -57,7 +86,7 @@ inline void gather_values(const TileRows & rows, int size, int stride, uint16_t 
     for (int cell = 0; cell < TILE_CELLS; cell++, out += stride) {
         if (cell % 2 == 0) prefetcher.step();
         const uint16_t * row = rows.values[cell];
-        for (int i = 0; i < size; i += LANES) store(out + i, load<Halves>(row + i));
+        for (int i = 0; i < size; i += 16) std::memcpy(out + i, row + i, 16 * sizeof *row);
         for (int i = size; i < stride; i += LANES) store(out + i, Halves{});
     }
 }
@@ -116,36 +145,44 @@ struct TileProduct {
     bool accumulates;
 };
 
-template <int ROWS, class Element>
+template <int ROWS, int VECTORS = BLOCK_VECTORS, class Element>
 INLINE void multiply_block(const TileProduct<Element> & product, const float * const * a,
                            float * const * c, Prefetcher & prefetcher) {
     const int depth = product.depth, columns = product.columns;
-    for (int column = 0; column < columns; column += BLOCK_COLUMNS) {
-        Floats sums[ROWS][BLOCK_VECTORS];
+    // With few sums, each multiply-add would wait for the last, so such a block is made wider.
+    if constexpr (ROWS * VECTORS <= 4) {
+        if (columns % (2 * VECTORS * LANES) == 0) {
+            return multiply_block<ROWS, 2 * VECTORS>(product, a, c, prefetcher);
+        }
+    }
+    constexpr int STEP = DEPTH_PER_STEP * BLOCK_VECTORS / VECTORS;
+    for (int column = 0; column < columns; column += VECTORS * LANES) {
+        Floats sums[ROWS][VECTORS];
         const float * left[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) {
             left[r] = a[r];
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            UNROLL for (int v = 0; v < VECTORS; v++) {
                 sums[r][v] = product.accumulates ? load<Floats>(c[r] + column + v * LANES)
                                                  : Floats{};
             }
         }
         const Element * b = product.b + column;
-        for (int k = 0; k < depth; k++, b += columns) {
-            if (k % 4 == 0) prefetcher.step();
-            Floats right[BLOCK_VECTORS];
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) right[v] = load_floats(b + v * LANES);
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                const Floats factor = broadcast(left[r][k]);
-                UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-                    sums[r][v] = fma(factor, right[v], sums[r][v]);
+        for (int first = 0; first < depth; first += STEP) {
+            prefetcher.step();
+#pragma GCC unroll 2
+            for (int k = first; k < first + STEP; k++, b += columns) {
+                Floats right[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; v++) right[v] = load_floats(b + v * LANES);
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    const Floats factor = broadcast(left[r][k]);
+                    UNROLL for (int v = 0; v < VECTORS; v++) {
+                        sums[r][v] = fma(factor, right[v], sums[r][v]);
+                    }
                 }
             }
         }
         UNROLL for (int r = 0; r < ROWS; r++) {
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-                store(c[r] + column + v * LANES, sums[r][v]);
-            }
+            UNROLL for (int v = 0; v < VECTORS; v++) store(c[r] + column + v * LANES, sums[r][v]);
         }
     }
 }
@@ -185,18 +222,18 @@ INLINE Floats tanh(Floats x) {
     return x < 0.f ? -magnitude : magnitude;
 }
 
-// Turn a query's scores for a tile into weights, and bring its softmax up to date.
+// Mask a query's scores for a tile, and bring its softmax to their maximum.
 // The mask must leave at least one cell visible. A `softcap` of 0 means none.
-INLINE void update_softmax(Softmax & state, float * scores, const uint16_t * mask, float softcap,
-                           int value_size) {
-    constexpr int VECTORS = TILE_CELLS / LANES;
-    Floats masked[VECTORS], largest = broadcast(state.max);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        Floats score = load<Floats>(scores + v * LANES);
+INLINE void mask_scores(Softmax & state, float * scores, const uint16_t * mask, float softcap,
+                        int value_size) {
+    Floats largest = broadcast(state.max);
+    UNROLL for (int i = 0; i < TILE_CELLS; i += LANES) {
+        Floats score = load<Floats>(scores + i);
         if (softcap != 0) score = softcap * tanh(score);
-        const Floats bias = to_floats(load<Halves>(mask + v * LANES));
-        masked[v] = bias == -INFINITY ? bias : score + bias;
-        largest = max(largest, masked[v]);
+        const Floats bias = to_floats(load<Halves>(mask + i));
+        score = bias == -INFINITY ? bias : score + bias;
+        store(scores + i, score);
+        largest = max(largest, score);
     }
     const float new_max = max_lane(largest);
     if (new_max > state.max) {
@@ -208,11 +245,17 @@ INLINE void update_softmax(Softmax & state, float * scores, const uint16_t * mas
             store(values + i, load<Floats>(values + i) * factor);
         }
     }
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        const Floats weights = exp(masked[v] - new_max);
-        state.sum += weights;
-        store(scores + v * LANES, weights);
+}
+
+INLINE void scores_to_weights(Softmax & state, float * scores) {
+    const Floats largest = broadcast(state.max);
+    Floats sum = state.sum;
+    UNROLL for (int i = 0; i < TILE_CELLS; i += LANES) {
+        const Floats weights = exp(load<Floats>(scores + i) - largest);
+        sum += weights;
+        store(scores + i, weights);
     }
+    state.sum = sum;
 }
 
 }  // namespace simonlm::ISA
