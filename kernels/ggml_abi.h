@@ -13,12 +13,12 @@ namespace simonlm {
 
 enum class Type : int {  // ggml_type
     F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
-    IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, MXFP4 = 39,
+    IQ4_NL = 20, IQ4_XS = 23, I32 = 26, BF16 = 30, MXFP4 = 39,
 };
 
 enum class Op : int {  // ggml_op
-    NONE = 0, MUL_MAT = 28, MUL_MAT_ID = 29, GET_ROWS = 39, FLASH_ATTN_EXT = 71, SSM_CONV = 73,
-    GATED_DELTA_NET = 83,
+    NONE = 0, MUL = 6, MUL_MAT = 28, MUL_MAT_ID = 29, GET_ROWS = 39, SET_ROWS = 41,
+    FLASH_ATTN_EXT = 71, SSM_CONV = 73, GATED_DELTA_NET = 83,
 };
 
 struct Buffer;

@@ -26,4 +26,6 @@ namespace avx2 { extern const Kernel matmul, attention, delta_net, convolution; 
 namespace avx_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
 namespace avx512_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
 
+extern const Kernel weigh_rows, get_long_rows, set_short_rows;
+
 }  // namespace simonlm

@@ -62,6 +62,8 @@ struct Adapter : TensorTraits {
 
 struct Adapters {
     Adapter matmul, attention, delta_net, convolution;
+    Adapter weigh_rows = simonlm::weigh_rows, get_long_rows = simonlm::get_long_rows;
+    Adapter set_short_rows = simonlm::set_short_rows;
 };
 
 // The kernels of one instruction set, and the buffer type that holds weights in their layout.
@@ -195,7 +197,11 @@ TensorTraits * Variant::get_tensor_traits(const Tensor * node) {
             if (node->src[0]->type == Type::BF16 && HAS_AVX512_BF16) return nullptr;
             return offer(kernels.matmul, node);
         case Op::GET_ROWS:
-            return holds_repacked(node->src[0]) ? &get_rows : nullptr;
+            return holds_repacked(node->src[0]) ? &get_rows : offer(kernels.get_long_rows, node);
+        case Op::SET_ROWS:
+            return offer(kernels.set_short_rows, node);
+        case Op::MUL:
+            return offer(kernels.weigh_rows, node);
         case Op::FLASH_ATTN_EXT:
             return offer(kernels.attention, node);
         case Op::GATED_DELTA_NET:

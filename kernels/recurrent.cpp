@@ -10,16 +10,15 @@
 namespace simonlm::ISA {
 namespace {
 
-// The rows of a head's state are independent of each other. A work item takes this many through
-// all the tokens, so that they stay in the L1 cache.
-constexpr int ITEM_ROWS = 16;
+// The rows of a head's state are independent of each other. A work item takes a few through all
+// the tokens, so that they stay in the L1 cache.
+constexpr int MIN_ITEM_ROWS = 16, MAX_ITEM_ROWS = 32;
 constexpr int BLOCK_ROWS = 4;
 
 // One token's inputs to one head.
 struct DeltaStep {
     const float * query, * key;
-    float decay, beta, query_times_key, output_scale;
-    int size;
+    float decay, beta;
 };
 
 float dot(const float * a, const float * b, int size) {
@@ -30,90 +29,106 @@ float dot(const float * a, const float * b, int size) {
     return sum_lanes(sums);
 }
 
-// The delta rule on a block of the state's rows, each of which has one value and one output:
+// The delta rule on some rows of a state, each of which has one value and one output:
 //   delta  = beta * (value - decay * row . key)
 //   row    = decay * row + delta * key
-//   output = row . query
+//   output = row . query / sqrt(size)
 // The output is expanded in terms of the old row, so that one pass gives both dot products.
-INLINE void update_rows(const DeltaStep & step, const float * values, const float * state,
-                        float * new_state, float * outputs) {
-    const int size = step.size;
-    Floats key_sums[BLOCK_ROWS] = {}, query_sums[BLOCK_ROWS] = {};
-    for (int i = 0; i < size; i += LANES) {
-        const Floats key = load<Floats>(step.key + i), query = load<Floats>(step.query + i);
-        UNROLL for (int r = 0; r < BLOCK_ROWS; r++) {
-            const Floats row = load<Floats>(state + r * size + i);
-            key_sums[r] = fma(row, key, key_sums[r]);
-            query_sums[r] = fma(row, query, query_sums[r]);
+void update_rows(DeltaStep step, int rows, int size, const float * values, const float * state,
+                 float * new_state, float * outputs) {
+    float times_key[MAX_ITEM_ROWS], times_query[MAX_ITEM_ROWS], deltas[MAX_ITEM_ROWS];
+    const float key_times_query = dot(step.key, step.query, size);
+    for (int first = 0; first < rows; first += BLOCK_ROWS) {
+        const float * block = state + first * size;
+        Floats key_sums[BLOCK_ROWS] = {}, query_sums[BLOCK_ROWS] = {};
+        for (int i = 0; i < size; i += LANES) {
+            const Floats key = load<Floats>(step.key + i), query = load<Floats>(step.query + i);
+            UNROLL for (int r = 0; r < BLOCK_ROWS; r++) {
+                const Floats row = load<Floats>(block + r * size + i);
+                key_sums[r] = fma(row, key, key_sums[r]);
+                query_sums[r] = fma(row, query, query_sums[r]);
+            }
         }
-    }
-    float times_key[BLOCK_ROWS], times_query[BLOCK_ROWS];
-    sum_lanes_of_four(key_sums, times_key);
-    sum_lanes_of_four(query_sums, times_query);
-    Floats deltas[BLOCK_ROWS];
-    UNROLL for (int r = 0; r < BLOCK_ROWS; r++) {
-        const float delta = step.beta * (values[r] - step.decay * times_key[r]);
-        const float output = step.decay * times_query[r] + delta * step.query_times_key;
-        outputs[r] = output * step.output_scale;
-        deltas[r] = broadcast(delta);
+        sum_lanes_of_four(key_sums, times_key + first);
+        sum_lanes_of_four(query_sums, times_query + first);
     }
     const Floats decay = broadcast(step.decay);
-    const float * keys = step.key;
-    for (int i = 0; i < size; i += LANES) {
-        const Floats key = load<Floats>(keys + i);
-        UNROLL for (int r = 0; r < BLOCK_ROWS; r++) {
-            const Floats row = load<Floats>(state + r * size + i);
-            store(new_state + r * size + i, fma(deltas[r], key, decay * row));
+    const float scale = 1 / std::sqrt(float(size));
+    for (int r = 0; r < rows; r += LANES) {
+        const Floats predicted = decay * load<Floats>(times_key + r);
+        const Floats delta = step.beta * (load<Floats>(values + r) - predicted);
+        const Floats output = decay * load<Floats>(times_query + r) + delta * key_times_query;
+        store(deltas + r, delta);
+        store(outputs + r, output * scale);
+    }
+    for (int first = 0; first < rows; first += BLOCK_ROWS) {
+        const float * block = state + first * size;
+        float * new_block = new_state + first * size;
+        for (int i = 0; i < size; i += LANES) {
+            const Floats key = load<Floats>(step.key + i);
+            Floats updated[BLOCK_ROWS];
+            UNROLL for (int r = 0; r < BLOCK_ROWS; r++) {
+                const Floats row = load<Floats>(block + r * size + i);
+                updated[r] = fma(broadcast(deltas[first + r]), key, decay * row);
+            }
+            UNROLL for (int r = 0; r < BLOCK_ROWS; r++) store(new_block + r * size + i, updated[r]);
         }
+    }
+}
+
+void prefetch_floats(const float * start, int count) {
+    for (size_t at = 0; at < count * sizeof(float); at += CACHE_LINE) {
+        prefetch_to_l1(reinterpret_cast<uintptr_t>(start) + at);
     }
 }
 
 // The node holds all the outputs, and then each snapshot of all the states. Snapshot n is the
 // state of n tokens before the end.
-void run_delta_item(Tensor * node, int64_t sequence, int64_t head, int first_row) {
+void run_delta_item(Tensor * node, int64_t sequence, int64_t head, int first_row, int rows) {
     const Tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
     const Tensor * gates = node->src[3], * betas = node->src[4], * states = node->src[5];
     const int size = v->ne[0];
     const int64_t heads = v->ne[1], tokens = v->ne[2], sequences = v->ne[3];
+    const int64_t q_head = head % q->ne[1], q_sequence = sequence * q->ne[3] / sequences;
+    const int64_t k_head = head % k->ne[1], k_sequence = sequence * k->ne[3] / sequences;
     const int64_t last_snapshot = node->op_params[0] - 1;
     float * outputs = node->row<float>(0), * snapshots = outputs + v->rows() * size;
 
     const float * state = states->row<float>(first_row, head, sequence);
     for (int64_t token = 0; token < tokens; token++) {
-        DeltaStep step;
-        step.query = q->row<float>(head % q->ne[1], token, sequence * q->ne[3] / sequences);
-        step.key = k->row<float>(head % k->ne[1], token, sequence * k->ne[3] / sequences);
-        step.decay = std::exp(*gates->row<float>(head, token, sequence));
-        step.beta = *betas->row<float>(head, token, sequence);
-        step.query_times_key = dot(step.query, step.key, size);
-        step.output_scale = 1 / std::sqrt(float(size));
-        step.size = size;
+        if (token + 1 < tokens) {  // A head's next inputs lie too far on for the CPU to foresee.
+            prefetch_floats(q->row<float>(q_head, token + 1, q_sequence), size);
+            prefetch_floats(k->row<float>(k_head, token + 1, k_sequence), size);
+            prefetch_floats(v->row<float>(head, token + 1, sequence) + first_row, rows);
+        }
+        const DeltaStep step = {q->row<float>(q_head, token, q_sequence),
+                                k->row<float>(k_head, token, k_sequence),
+                                std::exp(*gates->row<float>(head, token, sequence)),
+                                *betas->row<float>(head, token, sequence)};
         const float * values = v->row<float>(head, token, sequence) + first_row;
         float * output = outputs + ((sequence * tokens + token) * heads + head) * size + first_row;
         // The tokens before the oldest snapshot all work in its place.
         const int64_t snapshot = std::min(tokens - 1 - token, last_snapshot);
         const int64_t matrix = (snapshot * sequences + sequence) * heads + head;
         float * new_state = snapshots + (matrix * size + first_row) * size;
-        for (int row = 0; row < ITEM_ROWS; row += BLOCK_ROWS) {
-            update_rows(step, values + row, state + row * size, new_state + row * size,
-                        output + row);
-        }
+        update_rows(step, rows, size, values, state, new_state, output);
         state = new_state;
     }
 }
 
 // A gate for each channel, as in Kimi Linear, is left to ggml.
 bool implements_delta_net(const Tensor * node) {
-    return node->src[2]->ne[0] % ITEM_ROWS == 0 && node->src[3]->ne[0] == 1;
+    return node->src[2]->ne[0] % MIN_ITEM_ROWS == 0 && node->src[3]->ne[0] == 1;
 }
 
 void compute_delta_net(const ComputeParams & params, Tensor * node) {
     const Tensor * v = node->src[2];
-    const int64_t heads = v->ne[1], items_per_head = v->ne[0] / ITEM_ROWS;
+    const int rows = v->ne[0] % MAX_ITEM_ROWS == 0 ? MAX_ITEM_ROWS : MIN_ITEM_ROWS;
+    const int64_t heads = v->ne[1], items_per_head = v->ne[0] / rows;
     const auto [begin, end] = share_of(params, v->ne[3] * heads * items_per_head);
     for (int64_t item = begin; item < end; item++) {
         const int64_t matrix = item / items_per_head;
-        run_delta_item(node, matrix / heads, matrix % heads, item % items_per_head * ITEM_ROWS);
+        run_delta_item(node, matrix / heads, matrix % heads, item % items_per_head * rows, rows);
     }
 }
 

@@ -13,11 +13,11 @@ using namespace simonlm;
 
 #define TYPE(name) static_assert(int(Type::name) == GGML_TYPE_##name)
 TYPE(F32); TYPE(F16); TYPE(BF16); TYPE(Q4_0); TYPE(Q5_0); TYPE(Q8_0); TYPE(IQ4_NL); TYPE(MXFP4);
-TYPE(Q3_K); TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_XS);
+TYPE(Q3_K); TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_XS); TYPE(I32);
 
 #define OP(name) static_assert(int(Op::name) == GGML_OP_##name)
 OP(NONE); OP(MUL_MAT); OP(MUL_MAT_ID); OP(GET_ROWS); OP(FLASH_ATTN_EXT); OP(SSM_CONV);
-OP(GATED_DELTA_NET);
+OP(GATED_DELTA_NET); OP(MUL); OP(SET_ROWS);
 
 #define TENSOR(field) SAME_FIELD(Tensor, ggml_tensor, field)
 SAME_SIZE(Tensor, ggml_tensor);

@@ -25,7 +25,7 @@ def run_comparisons(library, **environment):
         "import pathlib, sys, pytest; from simonlm.engine.llama import kernels; "
         "kernels.LIBRARY = pathlib.Path(sys.argv[1]); sys.exit(pytest.main(sys.argv[2:]))"
     )
-    tests = [HERE / "test_matmul.py", HERE / "test_attention.py", HERE / "test_recurrent.py"]
+    tests = [path for path in sorted(HERE.glob("test_*.py")) if not path.samefile(__file__)]
     done = subprocess.run(
         [sys.executable, "-c", code, library, "-qsx", "-p", "no:cacheprovider", *tests],
         cwd=ROOT,
