@@ -158,7 +158,9 @@ class EngineSettings(BaseModel, title="Engine"):
     disk_cache_bytes: ByteSize = _setting(
         4 * 10**9, "Size of the prefix cache on disk, such as 10GB; 0 is off.", ge=0
     )
-    idle_prefill: bool = _setting(True, "While idle, prefill the next turn and `warm` prompts.")
+    idle_prefill: bool = _setting(
+        True, "While idle, prefill the next turn and `warm` prompts, and get ready for grammars."
+    )
     speculative_turns: bool = _setting(
         True, "In a spoken conversation, transcribe, prefill and reply before the turn has ended."
     )

@@ -24,7 +24,7 @@ from simonlm.engine.images import ImageChunk
 from simonlm.engine.job import Job
 from simonlm.errors import BadRequest, PromptTooLong
 from simonlm.events import Truncation
-from simonlm.request import ChatRequest, Message, Raw, Sampling, SearchResults
+from simonlm.request import ChatRequest, Message, Raw, Sampling, Schema, SearchResults
 
 MAX_ECHO_LOGPROBS = 250_000
 """They all reach the request's output queue at once, and must fit in it."""
@@ -112,6 +112,11 @@ class InputProcessor:
         request = resolve_tool_choice(self.media.read(request), None)
         check_json_fields(request)
         return self._idle_prefill(job_id, request)
+
+    def warm_up(self) -> None:
+        """Do what the first schema or tool would wait for: imports, and llguidance's token trie."""
+        request = ChatRequest(Raw(""), schema=Schema({"type": "object"}))
+        self._phases.raw_phases(self._constraints(request))
 
     def _prepare_chat(self, job_id: int, constraints: Constraints) -> OutputParser:
         config, request = self._config, constraints.request

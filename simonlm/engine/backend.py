@@ -81,6 +81,9 @@ class Vocabulary(Protocol):
 
     def piece(self, token: int) -> bytes: ...
 
+    def all_pieces(self) -> list[bytes]:
+        """Every token's piece, much sooner than from `piece`."""
+
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     def check(self, tokens: Iterable[int], param: str) -> None:

@@ -111,7 +111,7 @@ class GrammarCompiler:
 
     def _compile(self, lark: str, is_json: bool = False) -> Grammar:
         with self._tokens_lock:
-            if self._tokens is None:  # Building it takes a second and tens of megabytes.
+            if self._tokens is None:  # Building it takes half a second and tens of megabytes.
                 self._tokens = _tokens_of(self._vocabulary)
         matcher = LLMatcher(self._tokens.tokenizer, lark, log_level=0, limits=LIMITS)
         grammar = Grammar(matcher, self._tokens, is_json)
@@ -156,7 +156,7 @@ class _TokenizerAdapter:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        self.tokens = vocabulary.all_pieces()
         self.eos_token_id = min(vocabulary.eog_tokens)
         special = {*vocabulary.control_tokens.values(), *vocabulary.eog_tokens}
         self.special_token_ids = sorted(special)

@@ -40,6 +40,9 @@ class ByteVocabulary:
     def piece(self, token):
         return self._pieces[token]
 
+    def all_pieces(self):
+        return [self.piece(token) for token in range(self.size)]
+
 
 class ScriptedContext:
     """A fake llama.cpp context and KV cache. `script` maps a sequence's tokens to next logits."""

@@ -13,6 +13,7 @@ from simonlm.catalogue.entries import ModelEntry
 from simonlm.chat.input_processor import InputProcessor
 from simonlm.chat.output_parser import OutputParser
 from simonlm.chat.sandbox import run_inline
+from simonlm.engine import grammar
 from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.generation import Generation
 from simonlm.engine.llama.embedder import Embedder
@@ -147,6 +148,15 @@ def test_a_failed_idle_prefill_is_only_logged(tiny, monkeypatch, caplog, error):
     tiny.result(0, HI)
     wait_until(lambda: "a secret" in caplog.text, 30)
     assert isinstance(tiny.result(1, HI), Done)
+
+
+def test_an_idle_model_gets_ready_for_its_first_grammar_once(request, monkeypatch):
+    built, build = [], grammar._tokens_of
+    monkeypatch.setattr(grammar, "_tokens_of", lambda words: built.append(words) or build(words))
+    tiny = request.getfixturevalue("tiny")
+    wait_until(lambda: built, 30)
+    tiny.result(0, WITH_SCHEMA)
+    assert len(built) == len(set(built))
 
 
 class Endless:

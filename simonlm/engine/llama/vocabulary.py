@@ -10,6 +10,7 @@ from simonlm.engine.cancellation import raise_if_cancelled
 from simonlm.engine.llama.library import binding, c_function
 from simonlm.errors import BadRequest
 
+USUAL_PIECE_BYTES = 64
 CHUNK_CHARS = 4096
 OVERLAP_CHARS = 384
 """Consecutive chunks of a long text overlap by several times the length of the longest token."""
@@ -73,6 +74,16 @@ class LlamaVocabulary:
             write(self._handle, token, buffer, len(buffer), 0, True)
             piece = self._pieces[token] = buffer.raw
         return piece
+
+    def all_pieces(self) -> list[bytes]:
+        # `PyDLL` keeps the GIL, which would take longer to hand over than each call takes.
+        write = ctypes.PyDLL(self._llama.llama_cpp._lib._name).llama_token_to_piece
+        handle, buffer = c_void_p(self._handle), ctypes.create_string_buffer(USUAL_PIECE_BYTES)
+        view, pieces = memoryview(buffer), []
+        for token in range(self.size):
+            length = write(handle, token, buffer, USUAL_PIECE_BYTES, 0, 1)
+            pieces.append(view[:length].tobytes() if length >= 0 else self.piece(token))
+        return pieces
 
     def decode(self, tokens: Sequence[int]) -> str:
         data = bytearray()

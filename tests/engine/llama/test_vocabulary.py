@@ -7,7 +7,7 @@ from contextvars import copy_context
 import pytest
 
 from simonlm.engine.cancellation import Cancelled, cancel_event
-from simonlm.engine.llama.vocabulary import CHUNK_CHARS
+from simonlm.engine.llama.vocabulary import CHUNK_CHARS, USUAL_PIECE_BYTES
 from tests.support.vocabularies import vocabulary
 
 RUNS = ["a", "A", " ", "\n", "1", "猫", "!", "😀", " \n", "the cat "]
@@ -27,6 +27,13 @@ def test_chunks_give_the_ids_of_the_whole_text(name, archive):
         assert vocab.encode(text, parse_special=parse_special) == vocab._encode(
             text, parse_special
         ), text[:40]
+
+
+def test_all_pieces_at_once_are_those_of_each_token_however_long():
+    vocab = vocabulary("mpt")
+    pieces = vocab.all_pieces()
+    assert max(map(len, pieces)) > USUAL_PIECE_BYTES
+    assert pieces == [vocab.piece(token) for token in range(vocab.size)]
 
 
 def test_no_call_grows_with_the_text(monkeypatch):
