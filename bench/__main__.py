@@ -1,8 +1,6 @@
 """`make bench`: races SimonLM against llama-server. docs/reference/performance.md says how."""
 
 import argparse
-import functools
-import tempfile
 from pathlib import Path
 
 from bench import (
@@ -24,6 +22,7 @@ from bench import (
     small,
     startup,
     streams,
+    targets,
     transcription,
     vision,
     voice,
@@ -31,7 +30,6 @@ from bench import (
 from scripts import models, random_models
 from simonlm import logs
 from simonlm.catalogue.entries import ModelEntry
-from simonlm.engine.llama.quantize import quantize
 from simonlm.engine.machine import usable_cores
 
 
@@ -43,23 +41,10 @@ def with_speech(entry: ModelEntry) -> tuple[Path, Path, Path]:
     return models.gguf(entry), models.gguf(models.PARAKEET), models.gguf(models.PIPER)
 
 
-@functools.cache
-def granite_mxfp4() -> Path:
-    """A conversion doesn't offer MXFP4, which is meant for models that were trained in it."""
-    path = Path(scratch.name, "MXFP4.gguf")
-    quantize(in_quant(models.GRANITE_MOE, "F16"), path, "MXFP4_MOE")
-    return path
-
-
-def in_quant(entry: ModelEntry, quant: str) -> Path:
-    return models.gguf(entry.model_copy(update={"quant": quant}))
-
-
 def as_slice(text: str) -> slice:
     return slice(*(int(part) if part else None for part in text.split(":")))
 
 
-scratch = tempfile.TemporaryDirectory()
 TRANSCRIBERS = {
     "parakeet": models.PARAKEET,
     "whisper-small": models.WHISPER_SMALL,
@@ -74,14 +59,12 @@ SUITES = {
     "steps": lambda rounds: kernels.steps(models.gguf(models.SMOLLM3), rounds),
     "perplexity-135m": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM2), 32 * rounds),
     "perplexity": lambda rounds: kernels.perplexity(models.gguf(models.SMOLLM3), 8 * rounds),
-    "perplexity-mxfp4": lambda rounds: kernels.perplexity(granite_mxfp4(), 8 * rounds),
-    "granite": lambda rounds: shortcuts.run_granite(
-        models.gguf(models.GRANITE_MOE),
-        granite_mxfp4(),
-        in_quant(models.GRANITE, "IQ4_XS"),
-        rounds,
-        flags,
-        others,
+    "perplexity-mixture": lambda rounds: kernels.perplexity(
+        models.gguf(models.GRANITE_MOE), 8 * rounds
+    ),
+    "perplexity-mxfp4": lambda rounds: kernels.perplexity(models.granite_mxfp4(), 8 * rounds),
+    "targets": lambda rounds: targets.run(
+        arguments.target or list(targets.TARGETS), rounds, flags, others
     ),
     "small-135m": lambda rounds: small.run(models.gguf(models.SMOLLM2), 1, rounds, flags),
     "small-0.6b": lambda rounds: small.run(random_models.random_qwen3(), 1.3, rounds, flags),
@@ -100,7 +83,6 @@ SUITES = {
         *map(models.gguf, (models.SMOLLM2, models.SMOLLM3, models.MULTILINGUAL_MINILM)), rounds
     ),
     "draft": lambda rounds: drafts.prose(*with_draft(models.SMOLLM3), rounds),
-    "draft-day": lambda rounds: drafts.assistants_day(*with_draft(models.SMOLLM3), rounds, others),
     "draft-1.7b": lambda rounds: drafts.same_draft(*with_draft(models.SMOLLM2_LARGE), rounds),
     "draft-useless": lambda rounds: drafts.useless(
         models.gguf(models.SMOLLM3), random_models.random_qwen3(), rounds
@@ -122,6 +104,7 @@ parser.add_argument(
 )
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--row", action="append", choices=shortcuts.WORKLOADS, help="of shortcuts")
+parser.add_argument("--target", action="append", choices=targets.TARGETS, help="of targets")
 parser.add_argument("--prompts", type=int, default=10_000, help="of batch")
 parser.add_argument(
     "--transcriber", action="append", choices=TRANSCRIBERS, help="of word-errors and transcription"

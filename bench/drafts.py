@@ -1,14 +1,13 @@
 """What a draft model gains: over none, and over llama-server with the same draft."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import day, prompts, shortcuts
+from bench import prompts, shortcuts
 from bench.client import ask, body, unshared
 from bench.race import Workload, race
-from bench.servers import Server, other, ours, peer
-from bench.shortcuts import MS, PEER_KV_TOKENS, PEERS
+from bench.servers import Server, ours, peer
+from bench.shortcuts import MS
 
 WITHOUT = "Without its draft"
 
@@ -33,19 +32,6 @@ def useless(model: Path, draft: Path, rounds: int) -> None:
     _race([ours(model, draft=draft), ours(model, name=WITHOUT)], [workload], rounds)
 
 
-def assistants_day(model: Path, draft: Path, rounds: int, others: Mapping[str, str]) -> None:
-    memory = f"-c {PEER_KV_TOKENS}"
-    peers = [peer(model, flags, name, memory_flags=memory) for name, flags in PEERS.items()]
-    engines = [other(model, name, command, memory) for name, command in others.items()]
-    workload = Workload("An assistant's day", "s", 3, day.replay)
-    _race(
-        [ours(model, draft=draft), *peers],
-        [workload],
-        rounds,
-        [ours(model, name=WITHOUT), *engines],
-    )
-
-
 def same_draft(model: Path, draft: Path, rounds: int) -> None:
     """llama-server needs the two models to share a vocabulary."""
     drafting = f"-c 4096 -np 1 --spec-type draft-simple -md {draft}"
@@ -62,11 +48,9 @@ def same_draft(model: Path, draft: Path, rounds: int) -> None:
     _race(servers, workloads, rounds)
 
 
-def _race(
-    servers: list[Server], workloads: list[Workload], rounds: int, others: Sequence[Server] = ()
-) -> None:
+def _race(servers: list[Server], workloads: list[Workload], rounds: int) -> None:
     with ExitStack() as stack:
-        for server in (*servers, *others):
+        for server in servers:
             ask(stack.enter_context(server), body("Hello.", max_tokens=4))
             server.settle()
-        race(servers, workloads, rounds, others)
+        race(servers, workloads, rounds)

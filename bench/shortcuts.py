@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from bench import day, limits, material, prompts
@@ -157,40 +156,27 @@ def run(
 ) -> dict[str, float]:
     """`flags` are for SimonLM. `others` has the name and command line of each other engine."""
     workloads = [WORKLOADS[name] for name in names]
-    return _race(model, flags, others, PEER_KV_TOKENS, workloads, rounds)
+    return race_all(model, flags, others, workloads, rounds)
 
 
 def run_mixed(model: Path, rounds: int, flags: str, others: Mapping[str, str]) -> dict[str, float]:
     workload = Workload("Mixed load, full KV cache", "s", 1, mixed)
     flags = f"--kv-tokens={SMALL_KV_TOKENS} {flags}"
-    return _race(model, flags, others, SMALL_KV_TOKENS, [workload], rounds)
+    return race_all(model, flags, others, [workload], rounds, SMALL_KV_TOKENS)
 
 
-def run_granite(
-    mixture: Path, mxfp4: Path, iq4_xs: Path, rounds: int, flags: str, others: Mapping[str, str]
-) -> None:
-    """Each target is over the fastest of all the other servers."""
-    rows = [
-        (mixture, "prose", "A mixture in Q4_K_M, prose", 1.15),
-        (mxfp4, "prefill", "A mixture in MXFP4, prefill", 1.4),
-        (iq4_xs, "prefill", "A dense model in IQ4_XS, prefill", 1.5),
-    ]
-    for model, kind, name, target in rows:
-        workload = replace(WORKLOADS[kind], name=name, target=target, over_others=target)
-        _race(model, flags, others, PEER_KV_TOKENS, [workload], rounds)
-
-
-def _race(
+def race_all(
     model: Path,
     flags: str,
     others: Mapping[str, str],
-    kv_tokens: int,
     workloads: list[Workload],
     rounds: int,
+    kv_tokens: int = PEER_KV_TOKENS,
+    draft: Path | None = None,
 ) -> dict[str, float]:
     memory_flags = f"-c {kv_tokens}"
     peers = [peer(model, own, name, memory_flags=memory_flags) for name, own in PEERS.items()]
-    servers = [ours(model, flags), *peers]
+    servers = [ours(model, flags, draft=draft), *peers]
     engines = [other(model, name, command, memory_flags) for name, command in others.items()]
     with ExitStack() as stack:
         for server in (*servers, *engines):

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from scripts import upstream
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import download_safetensors, fetch, on_disk
 from simonlm.catalogue.hub import Repository
 from simonlm.catalogue.hub_blobs import OURS
+from simonlm.engine.llama.quantize import quantize
 from simonlm.settings import Settings
 
 SMOLLM2 = ModelEntry(repo="HuggingFaceTB/SmolLM2-135M-Instruct", quant="Q8_0")
@@ -36,6 +38,17 @@ def gguf(entry: ModelEntry) -> Path:
     if not entry.file and not on_disk(entry, settings):
         safetensors(entry)  # Tests compare with the originals, which a conversion would delete.
     return fetch(entry, settings)
+
+
+def granite_mxfp4() -> Path:
+    """A conversion doesn't offer MXFP4, which is meant for models that were trained in it."""
+    path = upstream.CACHE / "granite-3.1-1b-a400m-MXFP4.gguf"
+    if not path.exists():
+        unquantised = gguf(GRANITE_MOE.model_copy(update={"quant": "F16"}))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        quantize(unquantised, partial := path.with_suffix(".partial"), "MXFP4_MOE")
+        partial.rename(path)
+    return path
 
 
 def safetensors(entry: ModelEntry) -> Path:
