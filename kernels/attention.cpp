@@ -15,7 +15,7 @@ namespace {
 
 constexpr int MAX_BLOCK_QUERIES = 128;
 constexpr int MAX_DECODE_TOKENS = 32;
-constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16;
+constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16, ITEMS_PER_THREAD = 4;
 constexpr int MIN_PROMPT_SPAN_CELLS = 256;
 constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
 
@@ -55,9 +55,10 @@ struct Problem {
         if (q->ne[1] <= MAX_DECODE_TOKENS && heads_are_neighbours) {
             split_cells(ceil_div(ENOUGH_DECODE_SPANS, q->ne[3] * blocks), TILE_CELLS);
             item_heads = kv_heads;
-            while (item_heads % 2 == 0 && items() < 4 * threads) item_heads /= 2;
+            while (item_heads % 2 == 0 && items() < ITEMS_PER_THREAD * threads) item_heads /= 2;
         } else {
-            split_cells(ceil_div(ENOUGH_ITEMS, q->ne[3] * blocks * kv_heads), MIN_PROMPT_SPAN_CELLS);
+            const int64_t unsplit_items = q->ne[3] * blocks * kv_heads;
+            split_cells(ceil_div(ENOUGH_ITEMS, unsplit_items), MIN_PROMPT_SPAN_CELLS);
         }
     }
 

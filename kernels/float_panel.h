@@ -6,8 +6,7 @@
 
 #include <algorithm>
 
-#include "formats.h"
-#include "work.h"
+#include "panel.h"
 
 namespace simonlm::ISA {
 
@@ -31,7 +30,7 @@ public:
     }
 
     void multiply(const char * panel, int rows, const int32_t * tokens, int count,
-                  Panel<Floats> * totals) const {
+                  Panel<Floats> * totals, Destination) const {
         const auto * weights = reinterpret_cast<const uint16_t *>(panel);
         for (int tiles = ceil_div(count, TILE_TOKENS); tiles > 0; tiles--) {
             const int size = count / tiles;

@@ -116,7 +116,7 @@ struct Product {
         const int rows = std::min<int64_t>(PANEL_ROWS, weights->ne[1] - first_row);
         Panel<Floats> totals[MAX_RUN_TOKENS];
         operands.multiply(run.matrix + first_row * weights->nb[1], rows, tokens + run.first,
-                          run.count, totals);
+                          run.count, totals, {outputs + run.first, first_row});
         for (int i = 0; i < run.count; i++) {
             float * output = outputs[run.first + i] + first_row;
             if (rows == PANEL_ROWS) std::memcpy(output, totals[i], sizeof totals[i]);

@@ -156,10 +156,23 @@ struct Inputs {
     int64_t tokens, columns;
 };
 
+// Where a panel's totals will be copied to: from `first_row` on, in each token's row of the result.
+struct Destination {
+    float * const * outputs;
+    int64_t first_row;
+
+    INLINE void prefetch(int token) const {
+        const uintptr_t start = reinterpret_cast<uintptr_t>(outputs[token] + first_row);
+        for (size_t at = 0; at < sizeof(Panel<Floats>); at += CACHE_LINE) {
+            prefetch_to_l2(start + at);
+        }
+    }
+};
+
 // Set `totals` to the products of a panel with each of `count` tokens.
 template <class Format>
 void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const int32_t * tokens,
-                    int count, Panel<Floats> * totals) {
+                    int count, Panel<Floats> * totals, Destination destination) {
     constexpr int SLAB_BLOCKS = SLAB / Format::BLOCK, SLAB_GROUPS = SLAB / Format::GROUP;
     constexpr int SLAB_LINES = ceil_div(SLAB_BLOCKS * sizeof(Format), CACHE_LINE);
     // Tiles are as even as possible, since a small one leaves the CPU's pipelines idle.
@@ -190,6 +203,9 @@ void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const 
             for (int tile = 0, done = 0; tile < tiles; tile++) {
                 const int size = small_tile + (tile < large_tiles ? 1 : 0);
                 if (work.ahead >= ahead_end) work.lines_per_group = 0;
+                if (column == 0) {  // Spread over the tiles, these misses overlap the arithmetic.
+                    for (int t = done; t < done + size; t++) destination.prefetch(t);
+                }
                 multiply_tile_of<(MAX_TILE_TOKENS + 1) / 2, MAX_TILE_TOKENS>(
                     size, unpacked, work, tokens + done, totals + done);
                 done += size;
@@ -213,8 +229,9 @@ public:
 
     // A repacked panel is always whole, so its number of rows isn't needed.
     void multiply(const char * panel, int, const int32_t * tokens, int count,
-                  Panel<Floats> * totals) const {
-        multiply_panel(reinterpret_cast<const Format *>(panel), inputs_, tokens, count, totals);
+                  Panel<Floats> * totals, Destination destination) const {
+        const Format * blocks = reinterpret_cast<const Format *>(panel);
+        multiply_panel(blocks, inputs_, tokens, count, totals, destination);
     }
 
 private:

@@ -58,7 +58,7 @@ public:
             Range & range = ranges_[(thread + i) % threads_];
             while (const int64_t left = range.left()) {
                 // An atomic addition waits for all earlier stores, so it takes several items.
-                const int64_t count = ceil_div(left, CLAIMED_FRACTION);
+                const int64_t count = ceil_div(left, CLAIMS_PER_REST);
                 const int64_t first = range.next.fetch_add(count, std::memory_order_relaxed);
                 const int64_t end = std::min(first + count, range.end);
                 for (int64_t item = first; item < end; item++) process(item);
@@ -67,7 +67,7 @@ public:
     }
 
 private:
-    static constexpr int CLAIMED_FRACTION = 4;  // A thread claims a quarter of what a range has left.
+    static constexpr int CLAIMS_PER_REST = 4;  // A claim takes a quarter of what a range has left.
 
     struct alignas(CACHE_LINE) Range {
         std::atomic<int64_t> next;
