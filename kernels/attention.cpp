@@ -2,8 +2,9 @@
 //
 // A work item is a block of tokens and some KV heads, each with all its query heads. A prompt's
 // items have one KV head. Decoding waits for memory, where a cell's heads are neighbours, so its
-// items take as many heads as they can, and split the cells into spans instead. The spans' results
-// are merged at the end. They never depend on the number of threads, so neither does the result.
+// items take as many heads as they can. Where that makes few items, the cells are split into spans
+// too, whose results are merged at the end. The spans' bounds never depend on the number of
+// threads, so neither does the result.
 #include <algorithm>
 
 #include "attention_tile.h"
@@ -54,8 +55,11 @@ struct Problem {
         const bool heads_are_neighbours = k->nb[2] < k->nb[1];
         if (q->ne[1] <= MAX_DECODE_TOKENS && heads_are_neighbours) {
             split_cells(ceil_div(ENOUGH_DECODE_SPANS, q->ne[3] * blocks), TILE_CELLS);
+            const int wanted_items = ITEMS_PER_THREAD * threads;
             item_heads = kv_heads;
-            while (item_heads % 2 == 0 && items() < ITEMS_PER_THREAD * threads) item_heads /= 2;
+            while (item_heads > 1 && (kv_heads % item_heads != 0 || items() < wanted_items)) {
+                item_heads--;
+            }
         } else {
             const int64_t unsplit_items = q->ne[3] * blocks * kv_heads;
             split_cells(ceil_div(ENOUGH_ITEMS, unsplit_items), MIN_PROMPT_SPAN_CELLS);
@@ -226,7 +230,7 @@ private:
         return *reinterpret_cast<Softmax *>(states + query * p.state_bytes());
     }
 
-    // Scale a token's queries and clear their states. In a crowd, few tokens see any one span.
+    // Scale a token's queries and clear their states. Most sequences of a batch skip most spans.
     void begin_token(const Item & item, int index, char * states) {
         begun[index] = true;
         const int first = index * p.token_queries();
@@ -264,7 +268,7 @@ private:
         return true;
     }
 
-    // Whether `token` or a later one sees the tile. In a crowd, the next tile is often the next's.
+    // Whether `token` or a later one sees the tile, which may belong to a later token's sequence.
     bool is_visible(const Item & item, int token, int64_t cell) const {
         uint16_t mask[TILE_CELLS];
         for (int each = std::min<int>(token, item.tokens - 1); each < item.tokens; each++) {
@@ -360,7 +364,8 @@ bool implements(const Tensor * node) {
 }
 
 size_t work_size(const Tensor * node, int threads) {
-    // OpenMP may start fewer threads than planned, so this allows for the largest items.
+    // OpenMP may start fewer threads than planned, which makes items larger. A count of 0 gives the
+    // largest.
     return Workspace(Problem(node, 0), threads, nullptr).buffer.size();
 }
 
@@ -387,13 +392,14 @@ void compute(const ComputeParams & params, Tensor * node) {
         worker.attend(index, space.states + index * space.item_bytes);
     });
     ggml.barrier(params.threadpool);
-    // Each thread merges a share of the queries of every item in a first span.
-    const int64_t per_span = problem.items_per_span();
-    for (int64_t i = 0; i < problem.items() / problem.spans; i++) {
+    // The threads share the queries of all the items of a first span.
+    const int64_t per_span = problem.items_per_span(), queries = problem.item_queries();
+    const auto [begin, end] = share_of(params, problem.items() / problem.spans * queries);
+    for (int64_t i = begin / queries; i * queries < end; i++) {
         const int64_t index = i / per_span * problem.spans * per_span + i % per_span;
         const Item item = problem.item(index);
-        const auto [begin, end] = share_of(params, item.tokens * problem.token_queries());
-        for (int query = begin; query < end; query++) {
+        const int64_t last = std::min(end - i * queries, item.tokens * problem.token_queries());
+        for (int query = std::max<int64_t>(0, begin - i * queries); query < last; query++) {
             worker.finish(item, query, space.states + index * space.item_bytes,
                           per_span * space.item_bytes);
         }

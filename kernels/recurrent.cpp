@@ -107,7 +107,7 @@ void run_delta_item(Tensor * node, int64_t sequence, int64_t head, int first_row
                                 *betas->row<float>(head, token, sequence)};
         const float * values = v->row<float>(head, token, sequence) + first_row;
         float * output = outputs + ((sequence * tokens + token) * heads + head) * size + first_row;
-        // The tokens before the oldest snapshot all work in its place.
+        // Tokens older than the oldest snapshot update that snapshot's memory in place.
         const int64_t snapshot = std::min(tokens - 1 - token, last_snapshot);
         const int64_t matrix = (snapshot * sequences + sequence) * heads + head;
         float * new_state = snapshots + (matrix * size + first_row) * size;

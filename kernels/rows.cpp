@@ -1,5 +1,5 @@
 // Simple operations on F32 rows, in the shapes for which ggml's kernels are slow. Their results
-// are ggml's to the bit. They wait for memory, so this file is compiled once, for AVX2.
+// are ggml's to the bit. The operations are memory-bound, so this file is compiled only for AVX2.
 #include <cstdlib>
 
 #include "simd.h"

@@ -57,8 +57,8 @@ public:
         for (int i = 0; i < threads_; i++) {
             Range & range = ranges_[(thread + i) % threads_];
             while (const int64_t left = range.left()) {
-                // An atomic addition waits for all earlier stores, so it takes several items.
-                const int64_t count = ceil_div(left, CLAIMS_PER_REST);
+                // An atomic addition waits for all earlier stores, so each claims several items.
+                const int64_t count = ceil_div(left, CLAIM_DIVISOR);
                 const int64_t first = range.next.fetch_add(count, std::memory_order_relaxed);
                 const int64_t end = std::min(first + count, range.end);
                 for (int64_t item = first; item < end; item++) process(item);
@@ -67,7 +67,7 @@ public:
     }
 
 private:
-    static constexpr int CLAIMS_PER_REST = 4;  // A claim takes a quarter of what a range has left.
+    static constexpr int CLAIM_DIVISOR = 4;  // A claim takes a quarter of what a range has left.
 
     struct alignas(CACHE_LINE) Range {
         std::atomic<int64_t> next;

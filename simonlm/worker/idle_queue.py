@@ -42,14 +42,12 @@ class IdleQueue:
         self._active: _Entry | None = None
         """The newest entry, while an executor prepares it or the engine prefills it."""
         self._ids = itertools.count(-1, -1)  # Clients' jobs count up from 0.
-        self.warm_up: Call | None = None
-        """An executor runs this once, when nothing else is left. No request interrupts it."""
 
     @property
     def has_work(self) -> bool:
         if self._active:
             return self._active.generations is not None
-        return bool(self._entries or self.warm_up) or self._engine.has_unsaved_prefixes
+        return bool(self._entries) or self._engine.has_unsaved_prefixes
 
     def add(self, build: Callable[[int], Job], retention: Retention) -> None:
         self.interrupt()
@@ -68,13 +66,9 @@ class IdleQueue:
             self._drop(entry)
 
     def step(self) -> None:
-        """Advance the newest entry or, when none is left, save a prefix to disk and warm up."""
+        """Advance the newest entry or, when none is left, save one prefix to disk."""
         if not self._entries:
             self._engine.save_next_prefix()
-            if warm_up := self.warm_up:
-                self.warm_up = None
-                log_failure = partial(log.debug, "The warm-up failed: %s")
-                self._executors.submit("schemas", next(self._ids), warm_up, log_failure)
             return
         entry = self._entries[-1]
         if entry.generations is None:

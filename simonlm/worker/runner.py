@@ -115,8 +115,6 @@ class Runner(BaseRunner):
         self._idle_queue = IdleQueue(
             self._engine, self._executors, self._inbox.put, MAX_IDLE_JOBS + len(entry.warm)
         )
-        if options.idle_prefill:
-            self._idle_queue.warm_up = inputs.warm_up
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
@@ -138,8 +136,7 @@ class Runner(BaseRunner):
         """Step the engine until `stop`. The calling thread owns the llama.cpp context."""
         output_thread = threading.Thread(target=self._outputs.run, daemon=True)
         output_thread.start()
-        # A request that has waited for the load comes before any idle work.
-        quiet_at, next_heartbeat = time.monotonic() + QUIET_SECONDS, 0.0
+        quiet_at = next_heartbeat = 0.0
         counter, running = self._model.context.step_counter, 0
         while True:
             if time.monotonic() >= next_heartbeat:

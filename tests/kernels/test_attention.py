@@ -35,6 +35,7 @@ CASES = {
     "a prompt of several blocks": Case(tokens=301, cells=333, kv_heads=7),
     "a crowd on many KV heads": Case(tokens=32, cells=2900, kv_heads=8, group=2, mask="sequences"),
     "decoding on an odd number of KV heads": Case(tokens=2, cells=1100, kv_heads=5, group=1),
+    "blocks of unequal length in several spans": Case(tokens=19, cells=900, group=8, kv_heads=6),
     "a short prompt in several spans": Case(tokens=33, cells=900),
     "three heads to a group": Case(tokens=47, group=3),
     "no grouping": Case(tokens=5, group=1, kv_heads=3, key_size=32, value_size=32),
