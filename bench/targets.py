@@ -25,10 +25,10 @@ MIXTURE = partial(models.gguf, models.GRANITE_MOE)
 IQ4_XS = partial(models.gguf, models.GRANITE.model_copy(update={"quant": "IQ4_XS"}))
 TARGETS = {
     "prose": Target("SmolLM3-3B, prose", SMOLLM3, "prose", 1.15),
-    "draft": Target("The same with its draft", SMOLLM3, "prose", 2, DRAFT),
+    "draft": Target("SmolLM3-3B, prose with its draft", SMOLLM3, "prose", 2, DRAFT),
     "deep": Target("2,000 tokens deep, among other prompts", SMOLLM3, "deep-among-others", 1.15),
     "mixture": Target("Granite's mixture, prose", MIXTURE, "prose", 1.15),
-    "mxfp4": Target("The same in MXFP4, prefill", models.granite_mxfp4, "prefill", 1.4),
+    "mxfp4": Target("Granite's mixture in MXFP4, prefill", models.granite_mxfp4, "prefill", 1.4),
     "iq4-xs": Target("Granite 350M in IQ4_XS, prefill", IQ4_XS, "prefill", 1.5),
     "hybrid": Target("A random hybrid, prefill", random_models.random_qwen35, "prefill", 1),
     "day": Target("An assistant's day, with the draft", SMOLLM3, "day", 3.4, DRAFT),

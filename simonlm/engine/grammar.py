@@ -101,7 +101,10 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Compiles and caches grammars, on any thread. llguidance releases the GIL meanwhile."""
+    """Compiles and caches grammars, on any thread.
+
+    llguidance releases the GIL while it compiles, but not while it first reads the vocabulary.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.compile = functools.lru_cache(MAX_CACHED_GRAMMARS)(self._compile)

@@ -115,6 +115,7 @@ class Runner(BaseRunner):
         self._idle_queue = IdleQueue(
             self._engine, self._executors, self._inbox.put, MAX_IDLE_JOBS + len(entry.warm)
         )
+        self._needs_warm_up = options.idle_prefill
         for prompt in reversed(entry.warm):
             messages = Message("system", prompt), Message("user", "")
             self.prefill_when_idle(ChatRequest(messages, think=entry.think))
@@ -167,6 +168,10 @@ class Runner(BaseRunner):
                         quiet_at = time.monotonic() + QUIET_SECONDS
                 elif self._can_work_idle:
                     self._idle_queue.step()
+                elif self._can_warm_up:
+                    # It holds the GIL for a while, so it has waited for a heartbeat of silence.
+                    self._needs_warm_up = False
+                    threading.Thread(target=self._warm_up, daemon=True).start()
                 continue
             if call is None:
                 return self._engine.close()
@@ -177,6 +182,12 @@ class Runner(BaseRunner):
         outputs = self._engine.step()
         self._outputs.submit_step(outputs, time.monotonic() - began)
         self._stopped.update(each.job for each in outputs if isinstance(each, JobFailure))
+
+    def _warm_up(self) -> None:
+        try:
+            self._inputs.warm_up()
+        except Exception as error:  # The first request with a grammar meets it too, and reports it.
+            log.debug("The warm-up failed: %s", error)
 
     def _send_heartbeat(self) -> int:
         """Returns the number of running jobs that it reported."""
@@ -232,6 +243,10 @@ class Runner(BaseRunner):
     @property
     def _can_work_idle(self) -> bool:
         return not self._pending and self._has_idle_work
+
+    @property
+    def _can_warm_up(self) -> bool:
+        return self._needs_warm_up and not self._pending and self._share.may_prefill_when_idle
 
     @property
     def _has_idle_work(self) -> bool:
