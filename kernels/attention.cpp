@@ -1,24 +1,12 @@
 // FLASH_ATTN_EXT on an F16 or Q8_0 KV cache.
-//
-// A work item is a block of tokens and some KV heads, each with all its query heads. A prompt's
-// items have one KV head. Decoding waits for memory, where a cell's heads are neighbours, so its
-// items take as many heads as they can. Where that makes few items, the cells are split into spans
-// too, whose results are merged at the end. The spans' bounds never depend on the number of
-// threads, so neither does the result.
 #include <algorithm>
 
-#include "attention_tile.h"
+#include "attention_items.h"
 #include "inputs.h"
 #include "work.h"
 
 namespace simonlm::ISA {
 namespace {
-
-constexpr int MAX_BLOCK_QUERIES = 128;
-constexpr int MAX_DECODE_TOKENS = 32;
-constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16, ITEMS_PER_THREAD = 4;
-constexpr int MIN_PROMPT_SPAN_CELLS = 256;
-constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
 
 int row_bytes(const Tensor * cache) {
     const int size = cache->ne[0];
@@ -35,111 +23,6 @@ void round_to_q8_0(const float * values, int count, float * out) {
         }
     }
 }
-
-struct Item {
-    int64_t slice, first_token, tokens, first_kv_head, first_cell, end_cell;
-};
-
-// A node's tensors and sizes, and how its work is divided.
-struct Problem {
-    Problem(const Tensor * node, int threads)
-        : node(node), q(node->src[0]), k(node->src[1]), v(node->src[2]), mask(node->src[3]),
-          sinks(node->src[4]), cell_lists(node->src[5]), key_size(k->ne[0]), value_size(v->ne[0]),
-          value_stride(round_up(value_size, BLOCK_COLUMNS)), kv_heads(k->ne[2]),
-          group(q->ne[2] / kv_heads), cells(cell_lists ? cell_lists->ne[0] : k->ne[1]) {
-        softcap = load<float>(node->op_params + 2);
-        scale = load<float>(node->op_params) / (softcap != 0 ? softcap : 1);
-        blocks = ceil_div(q->ne[1], std::max(1, MAX_BLOCK_QUERIES / group));
-        block_tokens = ceil_div(q->ne[1], blocks);
-        blocks = ceil_div(q->ne[1], block_tokens);
-        const bool heads_are_neighbours = k->nb[2] < k->nb[1];
-        if (q->ne[1] <= MAX_DECODE_TOKENS && heads_are_neighbours) {
-            split_cells(ceil_div(ENOUGH_DECODE_SPANS, q->ne[3] * blocks), TILE_CELLS);
-            const int wanted_items = ITEMS_PER_THREAD * threads;
-            item_heads = kv_heads;
-            while (item_heads > 1 && (kv_heads % item_heads != 0 || items() < wanted_items)) {
-                item_heads--;
-            }
-        } else {
-            const int64_t unsplit_items = q->ne[3] * blocks * kv_heads;
-            split_cells(ceil_div(ENOUGH_ITEMS, unsplit_items), MIN_PROMPT_SPAN_CELLS);
-        }
-    }
-
-    void split_cells(int64_t wanted_spans, int multiple) {
-        span_cells = round_up(ceil_div(cells, wanted_spans), multiple);
-        spans = ceil_div(cells, span_cells);
-    }
-
-    int64_t items_per_span() const { return kv_heads / item_heads; }
-    int64_t items() const { return q->ne[3] * blocks * spans * items_per_span(); }
-    int token_queries() const { return item_heads * group; }
-    int64_t item_queries() const { return block_tokens * token_queries(); }
-    size_t state_bytes() const { return sizeof(Softmax) + value_stride * sizeof(float); }
-
-    // Neighbouring items are the heads of one span, which are neighbours in memory.
-    Item item(int64_t index) const {
-        const int64_t span = index / items_per_span() % spans;
-        const int64_t block = index / items_per_span() / spans;
-        const int64_t first_token = block % blocks * block_tokens;
-        return {block / blocks, first_token, std::min(block_tokens, q->ne[1] - first_token),
-                index % items_per_span() * item_heads, span * span_cells,
-                std::min(cells, (span + 1) * span_cells)};
-    }
-
-    // Copy a token's mask for the tile at `cell`, and return whether it leaves any cell visible.
-    bool read_mask(const Item & item, int64_t token, int64_t cell, uint16_t * out) const {
-        const int count = std::min<int64_t>(TILE_CELLS, cells - cell);
-        const uint16_t * row = nullptr;
-        if (mask) row = mask->row<uint16_t>(item.first_token + token, 0, item.slice % mask->ne[3]);
-        if (row && count == TILE_CELLS) {
-            std::memcpy(out, row + cell, TILE_CELLS * sizeof *out);
-        } else {
-            for (int i = 0; i < TILE_CELLS; i++) {
-                if (i >= count) out[i] = HIDDEN;
-                else out[i] = row ? row[cell + i] : 0;
-            }
-        }
-        uint16_t differences = 0;
-        for (int i = 0; i < TILE_CELLS; i++) differences |= out[i] ^ HIDDEN;
-        return differences != 0;
-    }
-
-    // Cells past the end, and a list's negative entries, point at row 0. The mask hides them.
-    void find_rows(const Item & item, int64_t cell, TileRows & out) const {
-        const int64_t stream = cell_lists ? 0 : item.slice;
-        const char * keys = k->row<char>(0, item.first_kv_head, stream);
-        const char * values = v->row<char>(0, item.first_kv_head, stream);
-        const int count = std::min<int64_t>(TILE_CELLS, cells - cell);
-        int32_t rows[TILE_CELLS];
-        if (cell_lists) {
-            std::fill_n(rows, TILE_CELLS, 0);
-            std::copy_n(cell_lists->row<int32_t>(item.slice) + cell, count, rows);
-        } else {
-            for (int i = 0; i < TILE_CELLS; i++) rows[i] = i < count ? int32_t(cell) + i : 0;
-        }
-        const size_t key_bytes = k->nb[1], value_bytes = v->nb[1];
-        for (int i = 0; i < TILE_CELLS; i++) {
-            const size_t row = std::max(rows[i], 0);
-            out.keys[i] = reinterpret_cast<const uint16_t *>(keys + row * key_bytes);
-            out.values[i] = reinterpret_cast<const uint16_t *>(values + row * value_bytes);
-        }
-    }
-
-    void move_to_next_head(TileRows & rows) const {
-        const size_t key_shorts = k->nb[2] / 2, value_shorts = v->nb[2] / 2;
-        for (const uint16_t *& row : rows.keys) row += key_shorts;
-        for (const uint16_t *& row : rows.values) row += value_shorts;
-    }
-
-    const Tensor * node, * q, * k, * v, * mask, * sinks;
-    const Tensor * cell_lists;  // If present, each slice attends to its own list of cells.
-    int key_size, value_size, value_stride, kv_heads;
-    int group;  // The number of query heads that share a KV head.
-    int item_heads = 1;  // The number of KV heads in an item.
-    int64_t cells, blocks, block_tokens, spans, span_cells;
-    float scale, softcap;
-};
 
 // One thread's scratch memory, and the work that it does there. A query is a token and a head.
 class Worker {

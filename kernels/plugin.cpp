@@ -109,6 +109,7 @@ void get_rows(const ComputeParams & params, Tensor * node) {
     }
 }
 
+// It reads only repacked weights, so it implements nothing in ggml's layout.
 constexpr Kernel GET_ROWS = {[](const Tensor *) { return false; }, no_work_buffer, get_rows};
 
 // Weights go on huge pages, because a step reads them all and would otherwise miss the TLB.
