@@ -257,7 +257,7 @@ void compute(const ComputeParams & params, Tensor * node) {
     Workspace space(problem, params.nth, params.wdata);
     WorkBuffer scratch(space.workers + params.ith * space.worker_bytes);
     Worker worker(problem, scratch);
-    if (params.ith == 0) space.queue.fill(problem.items());
+    space.queue.fill(params, problem.items());
     ggml.barrier(params.threadpool);
 
     if (problem.spans == 1) {

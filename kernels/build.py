@@ -54,7 +54,7 @@ def build(library: Path, compiler: str | None = None, flags: Sequence[str] = ())
         *shlex.split(os.environ.get("CXXFLAGS", "")),
         *flags,
     ]
-    units = [("plugin.cpp", []), ("repack.cpp", AVX2), ("rows.cpp", AVX2)]
+    units = [("plugin.cpp", []), ("fusion.cpp", []), ("repack.cpp", AVX2), ("rows.cpp", AVX2)]
     units += [(name, isa) for isa in INSTRUCTION_SETS for name in VECTOR_SOURCES]
     with tempfile.TemporaryDirectory() as scratch:
         objects = [Path(scratch, f"{number}.o") for number in range(len(units))]

@@ -13,28 +13,31 @@ namespace simonlm::ISA {
 template <Type TYPE>
 class FloatOperands {
 public:
-    FloatOperands(WorkBuffer & buffer, int64_t tokens, int64_t columns)
-        : columns_(columns), inputs_(buffer.take<const float *>(tokens)),
-          rounded_(buffer.take<float>(TYPE == Type::BF16 ? tokens * columns : 0)) {}
+    // The inputs are a pointer to each token's row, and for BF16 the rounded rows after those.
+    static size_t input_bytes(int64_t tokens, int64_t columns) {
+        return pointer_bytes(tokens) + (TYPE == Type::BF16 ? tokens * columns * sizeof(float) : 0);
+    }
 
     // As in ggml, inputs are rounded for BF16 weights, and used as they are for F16.
-    void prepare(int64_t token, const float * row, int64_t column, int count) {
+    static void prepare(const Inputs & inputs, int64_t token, const float * row, int64_t column,
+                        int count) {
         if constexpr (TYPE == Type::BF16) {
-            float * rounded = rounded_ + token * columns_;
+            char * rows = static_cast<char *>(inputs.data) + pointer_bytes(inputs.tokens);
+            float * rounded = reinterpret_cast<float *>(rows) + token * inputs.columns;
             for (int64_t i = column; i < column + count; i += LANES) {
                 store(rounded + i, round_to_bf16(load<Floats>(row + i)));
             }
             row = rounded;
         }
-        if (column == 0) inputs_[token] = row;
+        if (column == 0) static_cast<const float **>(inputs.data)[token] = row;
     }
 
-    void multiply(const char * panel, int rows, const int32_t * tokens, int count,
-                  Panel<Floats> * totals, Destination) const {
+    static void multiply(const Inputs & inputs, const char * panel, int rows,
+                         const int32_t * tokens, int count, Panel<Floats> * totals, Destination) {
         const auto * weights = reinterpret_cast<const uint16_t *>(panel);
         for (int tiles = ceil_div(count, TILE_TOKENS); tiles > 0; tiles--) {
             const int size = count / tiles;
-            multiply_tokens<TILE_TOKENS>(size, weights, rows, tokens, totals);
+            multiply_tokens<TILE_TOKENS>(size, inputs, weights, rows, tokens, totals);
             tokens += size;
             totals += size;
             count -= size;
@@ -47,6 +50,10 @@ private:
     static constexpr int LINES_PER_STEP = TILE_ROWS * sizeof(Halves) / CACHE_LINE;
     // The CPU follows longer rows by itself, and prefetching them measured slower.
     static constexpr int MAX_PREFETCHED_COLUMNS = 1536;
+
+    static size_t pointer_bytes(int64_t tokens) {
+        return round_up(tokens * sizeof(float *), CACHE_LINE);
+    }
 
     static INLINE Floats round_to_bf16(Floats values) {
         const Words bits = Words(values);
@@ -61,25 +68,27 @@ private:
 
     // Multiply a panel by `count` tokens, which is at most TOKENS.
     template <int TOKENS>
-    void multiply_tokens(int count, const uint16_t * panel, int rows, const int32_t * tokens,
-                         Panel<Floats> * totals) const {
+    static void multiply_tokens(int count, const Inputs & all, const uint16_t * panel, int rows,
+                                const int32_t * tokens, Panel<Floats> * totals) {
         if constexpr (TOKENS > 1) {
             if (count < TOKENS) {
-                return multiply_tokens<TOKENS - 1>(count, panel, rows, tokens, totals);
+                return multiply_tokens<TOKENS - 1>(count, all, panel, rows, tokens, totals);
             }
         }
+        const int64_t columns = all.columns;
+        const float * const * input_rows = static_cast<const float **>(all.data);
         const float * inputs[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = inputs_[tokens[t]];
+        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = input_rows[tokens[t]];
         for (int row = 0; row < rows; row += TILE_ROWS) {
             // A tile that passes the matrix's end repeats the last row.
             const uint16_t * weights[TILE_ROWS];
             UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-                weights[r] = panel + std::min(row + r, rows - 1) * columns_;
+                weights[r] = panel + std::min(row + r, rows - 1) * columns;
             }
-            uintptr_t next_tile = reinterpret_cast<uintptr_t>(weights[TILE_ROWS - 1] + columns_);
+            uintptr_t next_tile = reinterpret_cast<uintptr_t>(weights[TILE_ROWS - 1] + columns);
             Floats sums[TOKENS][TILE_ROWS] = {};
-            for (int64_t i = 0; i < columns_; i += LANES) {
-                if (columns_ <= MAX_PREFETCHED_COLUMNS) {
+            for (int64_t i = 0; i < columns; i += LANES) {
+                if (columns <= MAX_PREFETCHED_COLUMNS) {
                     UNROLL for (int line = 0; line < LINES_PER_STEP; line++) {
                         prefetch_to_l2(next_tile);
                         next_tile += CACHE_LINE;
@@ -99,10 +108,6 @@ private:
             }
         }
     }
-
-    int64_t columns_;
-    const float ** inputs_;
-    float * rounded_;
 };
 
 }  // namespace simonlm::ISA

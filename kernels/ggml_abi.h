@@ -17,9 +17,14 @@ enum class Type : int {  // ggml_type
 };
 
 enum class Op : int {  // ggml_op
-    NONE = 0, MUL = 6, MUL_MAT = 28, MUL_MAT_ID = 29, GET_ROWS = 39, SET_ROWS = 41,
-    FLASH_ATTN_EXT = 71, SSM_CONV = 73, GATED_DELTA_NET = 83,
+    NONE = 0, ADD = 2, MUL = 6, RMS_NORM = 24, MUL_MAT = 28, MUL_MAT_ID = 29, SCALE = 31,
+    RESHAPE = 35, VIEW = 36, PERMUTE = 37, TRANSPOSE = 38, GET_ROWS = 39, SET_ROWS = 41,
+    FLASH_ATTN_EXT = 71, SSM_CONV = 73, GATED_DELTA_NET = 83, CUSTOM = 93, GLU = 98,
 };
+
+constexpr int SWIGLU = 2;         // GGML_GLU_OP_SWIGLU
+constexpr int MUST_COMPUTE = 16;  // GGML_TENSOR_FLAG_COMPUTE
+constexpr int ALL_THREADS = -1;   // GGML_N_TASKS_MAX
 
 struct Buffer;
 struct BufferType;
@@ -50,6 +55,29 @@ struct Tensor {  // ggml_tensor
 };
 
 using Unused = void (*)();  // An optional callback that the plug-in leaves null.
+
+struct CustomOp {  // ggml_custom_op_params
+    Unused fun;
+    int n_tasks;
+    void * userdata;
+};
+
+struct Graph {  // ggml_cgraph
+    int size, n_nodes, n_leafs;
+    Tensor ** nodes;
+    uint64_t rest[9];
+};
+
+struct Backend {  // The start of ggml_backend.
+    void * guid;
+    Unused earlier_functions[12];
+    int (*graph_compute)(Backend *, Graph *);
+};
+
+struct Device {  // The start of ggml_backend_device.
+    Unused earlier_functions[5];
+    Backend * (*init_backend)(Device *, const char * params);
+};
 
 struct BufferType {  // ggml_backend_buffer_type
     const char * (*get_name)(BufferType *);
@@ -118,6 +146,9 @@ struct Ggml {
     Buffer * (*buffer_init)(BufferType *, BufferInterface, void * context, size_t size);
     const TypeTraits * (*type_traits)(Type);
     void (*barrier)(void * threadpool);
+    size_t (*nbytes)(const Tensor *);
+    bool (*can_fuse)(const Graph *, const int * nodes, int count, const Op * ops,
+                     const int * outputs, int output_count);
 };
 
 extern Ggml ggml;

@@ -2,6 +2,9 @@
 // instruction set, into a namespace of that name.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+
 #include "ggml_abi.h"
 
 namespace simonlm {
@@ -20,6 +23,33 @@ struct Kernel {
     void (*compute)(const ComputeParams & params, Tensor * node);
 };
 
+constexpr int MAX_FUSED_PARTS = 16, MAX_FUSED_PRODUCTS = 4;
+
+// A node that stands for several of a graph's nodes. To ggml it is a custom operation on all
+// threads, whose function is never called, since the plug-in takes the node first.
+struct FusedNode : Tensor {
+    explicit FusedNode(const Kernel & kernel) : Tensor{}, kernel(kernel) {
+        op = Op::CUSTOM;
+        flags = MUST_COMPUTE;
+        std::fill_n(ne, 4, 1);
+        const CustomOp custom = {nullptr, ALL_THREADS, nullptr};
+        std::memcpy(op_params, &custom, sizeof custom);
+        extra = &mark;
+    }
+
+    static const FusedNode * of(const Tensor * node) {
+        const bool is_fused = node->op == Op::CUSTOM && node->extra == &mark;
+        return is_fused ? static_cast<const FusedNode *>(node) : nullptr;
+    }
+
+    const Kernel & kernel;
+    Tensor * parts[MAX_FUSED_PARTS];
+    int count = 0;
+
+private:
+    static inline char mark;
+};
+
 inline size_t no_work_buffer(const Tensor *, int) { return 0; }
 
 namespace avx2 { extern const Kernel matmul, attention, delta_net, convolution; }
@@ -27,5 +57,7 @@ namespace avx_vnni { extern const Kernel matmul, attention, delta_net, convoluti
 namespace avx512_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
 
 extern const Kernel weigh_rows, get_long_rows, set_short_rows;
+// It computes a fused node, and `implements` says which nodes may be its parts.
+extern const Kernel row_chain;
 
 }  // namespace simonlm

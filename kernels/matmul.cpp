@@ -1,5 +1,5 @@
 // MUL_MAT and MUL_MAT_ID: prepare the inputs, sort the tokens by the matrix that they need, and
-// share the matrices' panels among the threads.
+// share the matrices' panels among the threads. A fused node has several products of one input.
 #include <type_traits>
 
 #include "float_panel.h"
@@ -13,13 +13,20 @@ namespace {
 // of each instruction set's MAX_TILE_TOKENS.
 constexpr int MAX_RUN_TOKENS = 132;
 
-// Tokens that one matrix multiplies together. `first` indexes the plan's sorted arrays.
-struct Run {
-    const char * matrix;
-    int32_t first, count;
-};
+template <class Kind>
+constexpr Operands OPERANDS = {Kind::input_bytes, Kind::prepare, Kind::multiply};
 
-// Call visit(matrix, input, output) for each row of the result, with the indexes of its matrix and
+const Operands * operands_for(Type type) {
+    if (type == Type::F16) return &OPERANDS<FloatOperands<Type::F16>>;
+    if (type == Type::BF16) return &OPERANDS<FloatOperands<Type::BF16>>;
+    const Operands * found = nullptr;
+    Formats::visit(type, [&](auto * format) {
+        found = &OPERANDS<QuantisedOperands<std::remove_pointer_t<decltype(format)>>>;
+    });
+    return found;
+}
+
+// Call visit(matrix, input) for each row of the result in order, with the indexes of its matrix and
 // its input row. The matrix is -1 where a mixture has chosen no expert.
 template <class Visit>
 void for_each_output(const Tensor * node, Visit visit) {
@@ -31,120 +38,230 @@ void for_each_output(const Tensor * node, Visit visit) {
                 const Tensor * ids = node->src[2];
                 for (int64_t i1 = 0; i1 < node->ne[1]; i1++) {
                     const int32_t expert = load<int32_t>(ids->row<char>(i2) + i1 * ids->nb[0]);
-                    visit(expert, first_input + i1 % input->ne[1], node->row<float>(i1, i2));
+                    visit(std::max(expert, -1), first_input + i1 % input->ne[1]);
                 }
                 continue;
             }
             const int64_t matrix = i3 * weights->ne[3] / node->ne[3] * weights->ne[2] +
                                    i2 * weights->ne[2] / node->ne[2];
-            for (int64_t i1 = 0; i1 < node->ne[1]; i1++) {
-                visit(matrix, first_input + i1, node->row<float>(i1, i2, i3));
-            }
+            for (int64_t i1 = 0; i1 < node->ne[1]; i1++) visit(matrix, first_input + i1);
         }
     }
 }
 
-// The arrays that a product's threads share, in ggml's work buffer.
-//
-// `Operands` does what depends on the weights' type. Its `prepare` takes one slab of a token's
-// inputs, and its `multiply` sets `totals` to the products of a panel with a run of tokens.
-template <class Operands>
-struct Product {
-    Product(const Tensor * node, int threads, void * work)
-        : node(node), weights(node->src[0]), matrices(weights->ne[2] * weights->ne[3]),
-          panels(ceil_div(weights->ne[1], PANEL_ROWS)), buffer(work), queue(buffer, threads),
-          operands(buffer, node->src[1]->rows(), weights->ne[0]) {
-        ends = buffer.take<int32_t>(matrices);
+// Tokens that one matrix multiplies together. `first` indexes the plan's sorted arrays.
+struct Run {
+    int32_t matrix, first, count;
+};
+
+// The result's rows, sorted by matrix. Each thread makes a plan of its own, which is quicker than
+// reading one from another core's cache.
+struct Plan {
+    Plan(const Tensor * node, WorkBuffer & buffer)
+        : node(node), matrices(node->src[0]->ne[2] * node->src[0]->ne[3]) {
+        ends = buffer.take<int32_t>(1 + matrices);
         tokens = buffer.take<int32_t>(node->rows());
-        outputs = buffer.take<float *>(node->rows());
-        runs = buffer.take<Run>(matrices + node->rows() / MAX_RUN_TOKENS);
+        outputs = buffer.take<int32_t>(node->rows());
+        runs = buffer.take<Run>(1 + matrices + node->rows() / MAX_RUN_TOKENS);
+    }
+
+    // This is a counting sort.
+    void sort() {
+        std::fill_n(ends, 1 + matrices, 0);
+        for_each_output(node, [&](int64_t matrix, int64_t) { ends[1 + matrix]++; });
+        for (int32_t matrix = -1, first = 0; matrix < matrices; matrix++) {
+            const int64_t count = ends[1 + matrix], parts = ceil_div(count, MAX_RUN_TOKENS);
+            ends[1 + matrix] = first;
+            for (int64_t part = 0; part < parts; part++) {
+                const int32_t size = count * (part + 1) / parts - count * part / parts;
+                runs[run_count++] = {matrix, first, size};
+                first += size;
+            }
+        }
+        int32_t output = 0;
+        for_each_output(node, [&](int64_t matrix, int64_t input) {
+            tokens[ends[1 + matrix]] = input;
+            outputs[ends[1 + matrix]++] = output++;
+        });
+    }
+
+    const Tensor * node;
+    int64_t matrices, run_count = 0;
+    int32_t * ends;  // For each matrix from -1 on, where its rows end in `tokens` and `outputs`.
+    int32_t * tokens, * outputs;  // For each sorted row, its index in the input and in the result.
+    Run * runs;
+};
+
+// One tensor of weights, with the inputs in the form that its type needs.
+struct Factor {
+    const Tensor * weights;
+    const Operands * operands;
+    Inputs inputs;
+    bool prepares_inputs;  // Factors of one type share their inputs, and the first prepares them.
+
+    int64_t panels() const { return ceil_div(weights->ne[1], PANEL_ROWS); }
+
+    const char * panel(const Run & run, int64_t first_row) const {
+        return weights->row<char>(run.matrix * weights->ne[1] + first_row);
+    }
+};
+
+// Replace each gate x with x times its sigmoid, times its value in `up`.
+void apply_swiglu(Panel<Floats> * gates, const Panel<Floats> * up, int count) {
+    for (int i = 0; i < count; i++) {
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            const Floats x = gates[i][v], e = exp(-max(x, -x));
+            gates[i][v] = x * (x < 0.f ? e : broadcast(1)) / (1.f + e) * up[i][v];
+        }
+    }
+}
+
+// One thread's view of the products of one input. A work item is a run and a panel of a result.
+class Products {
+public:
+    // With a `glu`, the nodes are its gate and up products, and only its own result is written.
+    Products(Tensor * const * nodes, int count, const Tensor * glu, int threads, void * work)
+        : nodes_(nodes), count_(count), glu_(glu), input_(nodes[0]->src[1]), buffer_(work),
+          queue_(buffer_, threads) {
+        for (int i = 0; i < count; i++) {
+            const Tensor * weights = nodes[i]->src[0];
+            const Operands * operands = operands_for(weights->type);
+            const Factor * same = std::find_if(factors_, factors_ + i, [&](const Factor & each) {
+                return each.operands == operands;
+            });
+            if (same < factors_ + i) {
+                factors_[i] = {weights, operands, same->inputs, false};
+            } else {
+                const size_t bytes = operands->input_bytes(input_->rows(), input_->ne[0]);
+                const Inputs inputs = {buffer_.take<char>(bytes), input_->rows(), input_->ne[0]};
+                factors_[i] = {weights, operands, inputs, true};
+            }
+            if (i == 0 || !glu) panels_ += factors_[i].panels();
+        }
+        WorkBuffer measure(nullptr);
+        Plan(nodes[0], measure);
+        plan_bytes_ = measure.size();
+        plans_ = buffer_.take<char>(threads * plan_bytes_);
+    }
+
+    size_t work_size() const { return buffer_.size(); }
+
+    // No result is written before the barrier, since a GLU's may be in the input's memory.
+    void compute(const ComputeParams & params) {
+        WorkBuffer own(plans_ + params.ith * plan_bytes_);
+        Plan plan(nodes_[0], own);
+        plan.sort();
+        const auto [begin, end] = queue_.fill(params, plan.run_count * panels_);
+        if (begin < end) prefetch_weights(item(plan, begin));
+        prepare_share(params);
+        ggml.barrier(params.threadpool);
+        queue_.drain_claims(params.ith, [&](int64_t first, int64_t last) {
+            while (first < last) first += multiply(plan, item(plan, first), last - first);
+        });
+    }
+
+private:
+    struct Item {
+        Run run;
+        int factor;
+        int64_t first_row;
+    };
+
+    Item item(const Plan & plan, int64_t index) const {
+        int64_t panel = index % panels_;
+        int factor = 0;
+        while (panel >= factors_[factor].panels()) panel -= factors_[factor++].panels();
+        return {plan.runs[index / panels_], factor, panel * PANEL_ROWS};
     }
 
     // Start on the weights that a thread will need first, while the inputs are being prepared.
-    void prefetch_first_panel(int thread) const {
-        if (matrices > 1) return;
-        const char * panel = weights->row<char>(queue.first_item(thread, panels) * PANEL_ROWS);
-        for (int offset = 0; offset < PREFETCH_BYTES; offset += CACHE_LINE) {
+    void prefetch_weights(const Item & first) const {
+        if (first.run.matrix < 0) return;
+        const char * panel = factors_[first.factor].panel(first.run, first.first_row);
+        for (int offset = 0; offset < prefetch_bytes(first.run.count); offset += CACHE_LINE) {
             prefetch_to_l1(reinterpret_cast<uintptr_t>(panel) + offset);
         }
     }
 
-    void prepare_share(int thread, int threads) {
-        const Tensor * input = node->src[1];
-        const int64_t slabs = ceil_div(input->ne[0], SLAB), all = input->rows() * slabs;
-        const int64_t begin = all * thread / threads, end = all * (thread + 1) / threads;
+    void prepare_share(const ComputeParams & params) const {
+        const int64_t slabs = ceil_div(input_->ne[0], SLAB);
+        const auto [begin, end] = share_of(params, input_->rows() * slabs);
         for (int64_t token = begin / slabs; token * slabs < end; token++) {
-            const int64_t plane = token / input->ne[1];
-            const float * row = input->row<float>(token % input->ne[1], plane % input->ne[2],
-                                                  plane / input->ne[2]);
+            const int64_t plane = token / input_->ne[1];
+            const float * row = input_->row<float>(token % input_->ne[1], plane % input_->ne[2],
+                                                   plane / input_->ne[2]);
             const int64_t last = std::min(slabs, end - token * slabs);
             for (int64_t slab = std::max<int64_t>(0, begin - token * slabs); slab < last; slab++) {
-                const int count = std::min<int64_t>(SLAB, input->ne[0] - slab * SLAB);
-                operands.prepare(token, row, slab * SLAB, count);
+                const int count = std::min<int64_t>(SLAB, input_->ne[0] - slab * SLAB);
+                for (const Factor * factor = factors_; factor < factors_ + count_; factor++) {
+                    if (!factor->prepares_inputs) continue;
+                    factor->operands->prepare(factor->inputs, token, row, slab * SLAB, count);
+                }
             }
         }
     }
 
-    // Sort the result's rows by matrix with a counting sort, and queue each run's panels.
-    void plan() {
-        std::fill_n(ends, matrices, 0);
-        for_each_output(node, [&](int64_t matrix, int64_t, float * output) {
-            if (matrix < 0) std::fill_n(output, node->ne[0], 0.f);
-            else ends[matrix]++;
-        });
-        int64_t run_count = 0;
-        for (int32_t matrix = 0, first = 0; matrix < matrices; matrix++) {
-            const int64_t count = ends[matrix], parts = ceil_div(count, MAX_RUN_TOKENS);
-            ends[matrix] = first;
-            for (int64_t part = 0; part < parts; part++) {
-                const int32_t size = count * (part + 1) / parts - count * part / parts;
-                runs[run_count++] = {weights->row<char>(matrix * weights->ne[1]), first, size};
-                first += size;
+    // Compute up to `wanted` panels from the item's on, and return how many. A small run takes many
+    // at once, because memory is slower if a GLU often changes between its two matrices.
+    int multiply(const Plan & plan, const Item & item, int64_t wanted) const {
+        const Run & run = item.run;
+        const Tensor * result = glu_ ? glu_ : nodes_[item.factor];
+        const int panels = std::min({wanted, int64_t(MAX_RUN_TOKENS / run.count),
+                                     ceil_div(result->ne[0] - item.first_row, PANEL_ROWS)});
+        const auto for_each_panel = [&](auto function) {
+            for (int panel = 0; panel < panels; panel++) {
+                const int64_t first_row = item.first_row + panel * PANEL_ROWS;
+                const int rows = std::min<int64_t>(PANEL_ROWS, result->ne[0] - first_row);
+                function(panel * run.count, first_row, rows,
+                         Destination{result->row<float>(0) + first_row, result->ne[0],
+                                     plan.outputs + run.first});
             }
-        }
-        for_each_output(node, [&](int64_t matrix, int64_t input, float * output) {
-            if (matrix < 0) return;
-            tokens[ends[matrix]] = input;
-            outputs[ends[matrix]++] = output;
-        });
-        queue.fill(run_count * panels);
-    }
-
-    void multiply(int64_t item) const {
-        const Run run = runs[item / panels];
-        const int64_t first_row = item % panels * PANEL_ROWS;
-        const int rows = std::min<int64_t>(PANEL_ROWS, weights->ne[1] - first_row);
+        };
+        const auto multiply_by = [&](const Factor & factor, Panel<Floats> * totals) {
+            for_each_panel([&](int at, int64_t first_row, int rows, Destination destination) {
+                factor.operands->multiply(factor.inputs, factor.panel(run, first_row), rows,
+                                          plan.tokens + run.first, run.count, totals + at,
+                                          destination);
+            });
+        };
         Panel<Floats> totals[MAX_RUN_TOKENS];
-        operands.multiply(run.matrix + first_row * weights->nb[1], rows, tokens + run.first,
-                          run.count, totals, {outputs + run.first, first_row});
-        for (int i = 0; i < run.count; i++) {
-            float * output = outputs[run.first + i] + first_row;
-            if (rows == PANEL_ROWS) std::memcpy(output, totals[i], sizeof totals[i]);
-            else std::memcpy(output, totals[i], rows * sizeof(float));
+        if (run.matrix < 0) {
+            std::memset(totals, 0, sizeof totals);
+        } else {
+            multiply_by(factors_[item.factor], totals);
+            if (glu_) {
+                Panel<Floats> up[MAX_RUN_TOKENS];
+                multiply_by(factors_[1], up);
+                apply_swiglu(totals, up, panels * run.count);
+            }
         }
+        for_each_panel([&](int at, int64_t, int rows, Destination destination) {
+            for (int i = 0; i < run.count; i++, at++) {
+                if (rows == PANEL_ROWS) std::memcpy(destination.row(i), totals[at], sizeof *totals);
+                else std::memcpy(destination.row(i), totals[at], rows * sizeof(float));
+            }
+        });
+        return panels;
     }
 
-    const Tensor * node, * weights;
-    int64_t matrices, panels;
-    WorkBuffer buffer;
-    WorkQueue queue;
-    Operands operands;
-    int32_t * ends;    // For each matrix, where its rows end in `tokens` and `outputs`.
-    int32_t * tokens;  // For each row of the result, in sorted order, the index of its input.
-    float ** outputs;
-    Run * runs;
+    Tensor * const * nodes_;
+    int count_;
+    const Tensor * glu_, * input_;
+    WorkBuffer buffer_;
+    WorkQueue queue_;
+    Factor factors_[MAX_FUSED_PRODUCTS];
+    int64_t panels_ = 0;  // The number in all the results.
+    size_t plan_bytes_;
+    char * plans_;
 };
 
-// Call `function` with the product that suits the node's weights.
-template <class Function>
-void with_product(const Tensor * node, int threads, void * work, Function function) {
-    const Type type = node->src[0]->type;
-    if (type == Type::F16) function(Product<FloatOperands<Type::F16>>(node, threads, work));
-    if (type == Type::BF16) function(Product<FloatOperands<Type::BF16>>(node, threads, work));
-    Formats::visit(type, [&](auto * format) {
-        using Format = std::remove_pointer_t<decltype(format)>;
-        function(Product<QuantisedOperands<Format>>(node, threads, work));
-    });
+// `node` is a product or a fused node, and must outlive the result.
+Products products_of(Tensor * const & node, int threads, void * work) {
+    const FusedNode * fused = FusedNode::of(node);
+    if (!fused) return {&node, 1, nullptr, threads, work};
+    const Tensor * last = fused->parts[fused->count - 1];
+    if (last->op == Op::GLU) return {fused->parts, 2, last, threads, work};
+    return {fused->parts, fused->count, nullptr, threads, work};
 }
 
 // Float weights may be in any buffer. Quantised ones must have been repacked.
@@ -160,19 +277,11 @@ bool implements(const Tensor * node) {
 }
 
 size_t work_size(const Tensor * node, int threads) {
-    size_t size = 0;
-    with_product(node, threads, nullptr, [&](auto && product) { size = product.buffer.size(); });
-    return size;
+    return products_of(const_cast<Tensor *>(node), threads, nullptr).work_size();
 }
 
 void compute(const ComputeParams & params, Tensor * node) {
-    with_product(node, params.nth, params.wdata, [&](auto && product) {
-        product.prefetch_first_panel(params.ith);
-        if (params.ith == 0) product.plan();
-        product.prepare_share(params.ith, params.nth);
-        ggml.barrier(params.threadpool);
-        product.queue.drain(params.ith, [&](int64_t item) { product.multiply(item); });
-    });
+    products_of(node, params.nth, params.wdata).compute(params);
 }
 
 }  // namespace

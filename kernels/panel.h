@@ -15,8 +15,9 @@ namespace simonlm::ISA {
 // since a few spills cost less than unpacking the slab.
 constexpr int MAX_TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
 constexpr int MAX_LONE_TILE_TOKENS = REGISTERS == 32 ? 8 : 5;
-// How far ahead of the arithmetic the weights are prefetched.
-constexpr int PREFETCH_BYTES = 12 * 1024;
+
+// How far ahead of the arithmetic the weights are prefetched. These distances measured fastest.
+constexpr int prefetch_bytes(int tokens) { return tokens <= 2 ? 6 * 1024 : 12 * 1024; }
 
 template <class Format>
 constexpr int GROUPS_PER_BLOCK = Format::BLOCK / Format::GROUP;
@@ -149,30 +150,40 @@ INLINE void multiply_tile_of(int count, const Slab & slab, SlabWork<Format> & wo
     multiply_tile<TOKENS>(slab, work, tokens, totals);
 }
 
-// The quantised inputs of a product, ordered by slab and then by token.
-template <class Format>
+// A product's inputs in the work buffer. Quantised ones are ordered by slab and then by token.
 struct Inputs {
-    InputSlab<Format> * slabs;
+    void * data;
     int64_t tokens, columns;
 };
 
-// Where a panel's totals will be copied to: from `first_row` on, in each token's row of the result.
+// Where a panel's totals will be copied to: a part of each token's row of the result.
 struct Destination {
-    float * const * outputs;
-    int64_t first_row;
+    float * start;
+    int64_t stride;
+    const int32_t * indexes;
+
+    INLINE float * row(int token) const { return start + indexes[token] * stride; }
 
     INLINE void prefetch(int token) const {
-        const uintptr_t start = reinterpret_cast<uintptr_t>(outputs[token] + first_row);
         for (size_t at = 0; at < sizeof(Panel<Floats>); at += CACHE_LINE) {
-            prefetch_to_l2(start + at);
+            prefetch_to_write(reinterpret_cast<uintptr_t>(row(token)) + at);
         }
     }
 };
 
-// Set `totals` to the products of a panel with each of `count` tokens.
+// The parts of a product that depend on the weights' type.
+struct Operands {
+    size_t (*input_bytes)(int64_t tokens, int64_t columns);
+    // Take `count` values of a token's row from `column` on, which are one slab.
+    void (*prepare)(const Inputs &, int64_t token, const float * row, int64_t column, int count);
+    // Set `totals` to the products of a panel with each of `count` tokens.
+    void (*multiply)(const Inputs &, const char * panel, int rows, const int32_t * tokens,
+                     int count, Panel<Floats> * totals, Destination);
+};
+
 template <class Format>
-void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const int32_t * tokens,
-                    int count, Panel<Floats> * totals, Destination destination) {
+void multiply_panel(const Format * blocks, const Inputs & inputs, const int32_t * tokens, int count,
+                    Panel<Floats> * totals, Destination destination) {
     constexpr int SLAB_BLOCKS = SLAB / Format::BLOCK, SLAB_GROUPS = SLAB / Format::GROUP;
     constexpr int SLAB_LINES = ceil_div(SLAB_BLOCKS * sizeof(Format), CACHE_LINE);
     // Tiles are as even as possible, since a small one leaves the CPU's pipelines idle.
@@ -183,7 +194,7 @@ void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const 
 
     std::memset(totals, 0, count * sizeof *totals);
     SlabWork<Format> work;
-    work.inputs = inputs.slabs;
+    work.inputs = static_cast<const InputSlab<Format> *>(inputs.data);
     for (int64_t column = 0; column < inputs.columns; column += SLAB) {
         const int slab_blocks = blocks_in_slab<Format>(inputs.columns - column);
         work.groups = slab_blocks * GROUPS_PER_BLOCK<Format>;
@@ -192,7 +203,7 @@ void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const 
                 blocks[block].scales(v, work.weights, block);
             }
         }
-        work.ahead = reinterpret_cast<uintptr_t>(blocks) + PREFETCH_BYTES;
+        work.ahead = reinterpret_cast<uintptr_t>(blocks) + prefetch_bytes(count);
         work.lines_per_group = lines_per_group;
         const uintptr_t ahead_end = work.ahead + slab_blocks * sizeof(Format);
         const PackedSlab<Format> packed = {blocks};
@@ -217,25 +228,23 @@ void multiply_panel(const Format * blocks, const Inputs<Format> & inputs, const 
 }
 
 template <class Format>
-class QuantisedOperands {
-public:
-    QuantisedOperands(WorkBuffer & buffer, int64_t tokens, int64_t columns)
-        : inputs_{buffer.take<InputSlab<Format>>(tokens * ceil_div(columns, SLAB)), tokens,
-                  columns} {}
+struct QuantisedOperands {
+    static size_t input_bytes(int64_t tokens, int64_t columns) {
+        return tokens * ceil_div(columns, SLAB) * sizeof(InputSlab<Format>);
+    }
 
-    void prepare(int64_t token, const float * row, int64_t column, int count) {
-        quantise_slab(row + column, count, inputs_.slabs[column / SLAB * inputs_.tokens + token]);
+    static void prepare(const Inputs & inputs, int64_t token, const float * row, int64_t column,
+                        int count) {
+        auto * slabs = static_cast<InputSlab<Format> *>(inputs.data);
+        quantise_slab(row + column, count, slabs[column / SLAB * inputs.tokens + token]);
     }
 
     // A repacked panel is always whole, so its number of rows isn't needed.
-    void multiply(const char * panel, int, const int32_t * tokens, int count,
-                  Panel<Floats> * totals, Destination destination) const {
+    static void multiply(const Inputs & inputs, const char * panel, int, const int32_t * tokens,
+                         int count, Panel<Floats> * totals, Destination destination) {
         const Format * blocks = reinterpret_cast<const Format *>(panel);
-        multiply_panel(blocks, inputs_, tokens, count, totals, destination);
+        multiply_panel(blocks, inputs, tokens, count, totals, destination);
     }
-
-private:
-    Inputs<Format> inputs_;
 };
 
 }  // namespace simonlm::ISA

@@ -1,16 +1,20 @@
 // Attaches the kernels to a stock llama.cpp, as extra buffer types of ggml's CPU backend.
 //
 // llama.cpp puts a weight in the first buffer type that supports its operation, and ggml offers
-// every node of a graph to the extra buffer types before it runs its own kernel.
+// every node of a graph to the extra buffer types before it runs its own kernel. Fusion
+// needs the whole graph, so the plug-in also wraps the function with which a backend computes one.
 #include <cpuid.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 
+#include "fusion.h"
 #include "kernels.h"
 #include "repack.h"
 
@@ -60,10 +64,20 @@ struct Adapter : TensorTraits {
     const Kernel & kernel;
 };
 
+// A fused node names its own kernel.
+constexpr Kernel FUSED = {
+    [](const Tensor * node) { return FusedNode::of(node) != nullptr; },
+    [](const Tensor * node, int threads) {
+        return FusedNode::of(node)->kernel.work_size(node, threads);
+    },
+    [](const ComputeParams & params, Tensor * node) {
+        FusedNode::of(node)->kernel.compute(params, node);
+    }};
+
 struct Adapters {
     Adapter matmul, attention, delta_net, convolution;
     Adapter weigh_rows = simonlm::weigh_rows, get_long_rows = simonlm::get_long_rows;
-    Adapter set_short_rows = simonlm::set_short_rows;
+    Adapter set_short_rows = simonlm::set_short_rows, fused = FUSED;
 };
 
 // The kernels of one instruction set, and the buffer type that holds weights in their layout.
@@ -209,6 +223,8 @@ TensorTraits * Variant::get_tensor_traits(const Tensor * node) {
             return offer(kernels.delta_net, node);
         case Op::SSM_CONV:
             return offer(kernels.convolution, node);
+        case Op::CUSTOM:
+            return FUSED.implements(node) ? &kernels.fused : nullptr;
         default:
             return nullptr;
     }
@@ -235,6 +251,36 @@ Variant variants[] = {
     {"avx2", has_avx2, 16, KERNELS_OF(avx2)},
 };
 
+const Kernel * product_kernel(const Tensor * node) {
+    if (node->op != Op::MUL_MAT && node->op != Op::MUL_MAT_ID) return nullptr;
+    for (const Variant & variant : variants) {
+        if (variant.holds_repacked(node->src[0])) return &variant.kernels.matmul.kernel;
+    }
+    return nullptr;
+}
+
+// ggml's own functions, which the two below stand in for.
+Backend * (*init_stock_backend)(Device *, const char *);
+std::atomic<int (*)(Backend *, Graph *)> compute_stock_graph;
+
+int compute_graph(Backend * backend, Graph * graph) {
+    const auto is_selected = [](const Variant & variant) { return variant.selected.load(); };
+    if (std::none_of(std::begin(variants), std::end(variants), is_selected)) {
+        return compute_stock_graph.load()(backend, graph);
+    }
+    FusedGraph fused(*graph, product_kernel);
+    return compute_stock_graph.load()(backend, &fused.graph);
+}
+
+Backend * init_backend(Device * device, const char * params) {
+    Backend * backend = init_stock_backend(device, params);
+    if (backend) {
+        compute_stock_graph = backend->graph_compute;
+        backend->graph_compute = compute_graph;
+    }
+    return backend;
+}
+
 template <class Function>
 bool look_up(void * library, const char * name, Function & function) {
     function = reinterpret_cast<Function>(dlsym(library, name));
@@ -245,7 +291,7 @@ bool look_up(void * library, const char * name, Function & function) {
 
 // Register the buffer types. `cpu_backend` is the CPU's ggml_backend_reg_t, whose address is in the
 // library to attach to. Call this once, before any model loads: ggml copies its list only once.
-EXPORT bool simonlm_attach(void * cpu_backend, void * cpu_device) {
+EXPORT bool simonlm_attach(void * cpu_backend, Device * cpu_device) {
     Dl_info info;
     if (!dladdr(cpu_backend, &info)) return false;
     void * library = dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD);
@@ -253,8 +299,13 @@ EXPORT bool simonlm_attach(void * cpu_backend, void * cpu_device) {
     if (!library || !look_up(library, extra_buffer_types, ggml.extra_buffer_types) ||
         !look_up(library, "ggml_backend_buffer_init", ggml.buffer_init) ||
         !look_up(library, "ggml_get_type_traits", ggml.type_traits) ||
-        !look_up(library, "ggml_barrier", ggml.barrier)) {
+        !look_up(library, "ggml_barrier", ggml.barrier) ||
+        !look_up(library, "ggml_nbytes", ggml.nbytes) ||
+        !look_up(library, "ggml_can_fuse_subgraph_ext", ggml.can_fuse)) {
         return false;
+    }
+    if (!init_stock_backend) {
+        init_stock_backend = std::exchange(cpu_device->init_backend, init_backend);
     }
     std::vector<BufferType *> & types = ggml.extra_buffer_types();
     for (Variant & variant : variants) {

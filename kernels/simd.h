@@ -104,6 +104,11 @@ INLINE void prefetch_to_l2(uintptr_t address) {
     _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1);
 }
 
+// A CPU that lacks this instruction takes it for a no-op.
+INLINE void prefetch_to_write(uintptr_t address) {
+    asm volatile("prefetchw (%0)" : : "r"(address));
+}
+
 // `dot_bytes` adds to each lane the four products of its unsigned weights and signed inputs.
 // `dot_shorts` adds the two products of its 16-bit values.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)

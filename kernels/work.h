@@ -43,25 +43,30 @@ public:
     WorkQueue(WorkBuffer & buffer, int threads)
         : ranges_(buffer.take<Range>(threads)), threads_(threads) {}
 
-    // One thread fills the queue, before a barrier.
-    void fill(int64_t items) {
-        for (int thread = 0; thread < threads_; thread++) {
-            new (ranges_ + thread) Range{first_item(thread, items), first_item(thread + 1, items)};
-        }
+    // Each thread fills its own range before a barrier, and gets the range's bounds.
+    std::pair<int64_t, int64_t> fill(const ComputeParams & params, int64_t items) {
+        const auto [begin, end] = share_of(params, items);
+        new (ranges_ + params.ith) Range{begin, end};
+        return {begin, end};
     }
-
-    int64_t first_item(int thread, int64_t items) const { return items * thread / threads_; }
 
     template <class Function>
     void drain(int thread, Function process) {
+        drain_claims(thread, [&](int64_t first, int64_t end) {
+            for (int64_t item = first; item < end; item++) process(item);
+        });
+    }
+
+    // Call process(first, end) for each range of items that this thread claims.
+    template <class Function>
+    void drain_claims(int thread, Function process) {
         for (int i = 0; i < threads_; i++) {
             Range & range = ranges_[(thread + i) % threads_];
             while (const int64_t left = range.left()) {
                 // An atomic addition waits for all earlier stores, so each claims several items.
                 const int64_t count = ceil_div(left, CLAIM_DIVISOR);
                 const int64_t first = range.next.fetch_add(count, std::memory_order_relaxed);
-                const int64_t end = std::min(first + count, range.end);
-                for (int64_t item = first; item < end; item++) process(item);
+                if (first < range.end) process(first, std::min(first + count, range.end));
             }
         }
     }

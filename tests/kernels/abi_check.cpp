@@ -1,6 +1,7 @@
 // Exits with 0 only if kernels/ggml_abi.h agrees with the headers of the pinned llama.cpp.
 #include <cstring>
 
+#include "ggml-impl.h"
 #include "ggml_abi.h"
 #include "traits.h"
 
@@ -17,12 +18,23 @@ TYPE(Q3_K); TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_XS); TYPE(I32);
 
 #define OP(name) static_assert(int(Op::name) == GGML_OP_##name)
 OP(NONE); OP(MUL_MAT); OP(MUL_MAT_ID); OP(GET_ROWS); OP(FLASH_ATTN_EXT); OP(SSM_CONV);
-OP(GATED_DELTA_NET); OP(MUL); OP(SET_ROWS);
+OP(GATED_DELTA_NET); OP(MUL); OP(SET_ROWS); OP(ADD); OP(RMS_NORM); OP(SCALE); OP(RESHAPE);
+OP(VIEW); OP(PERMUTE); OP(TRANSPOSE); OP(CUSTOM); OP(GLU);
+static_assert(SWIGLU == GGML_GLU_OP_SWIGLU && MUST_COMPUTE == GGML_TENSOR_FLAG_COMPUTE);
+static_assert(ALL_THREADS == GGML_N_TASKS_MAX);
 
 #define TENSOR(field) SAME_FIELD(Tensor, ggml_tensor, field)
 SAME_SIZE(Tensor, ggml_tensor);
 TENSOR(type); TENSOR(buffer); TENSOR(ne); TENSOR(nb); TENSOR(op); TENSOR(op_params); TENSOR(src);
-TENSOR(data); TENSOR(name);
+TENSOR(data); TENSOR(name); TENSOR(flags); TENSOR(extra);
+
+SAME_SIZE(CustomOp, ggml_custom_op_params);
+SAME_FIELD(CustomOp, ggml_custom_op_params, n_tasks);
+SAME_SIZE(Graph, ggml_cgraph);
+SAME_FIELD(Graph, ggml_cgraph, n_nodes);
+SAME_FIELD(Graph, ggml_cgraph, nodes);
+static_assert(offsetof(Backend, graph_compute) == offsetof(ggml_backend, iface.graph_compute));
+static_assert(offsetof(Device, init_backend) == offsetof(ggml_backend_device, iface.init_backend));
 
 #define BUFFER_TYPE(field) \
     static_assert(offsetof(BufferType, field) == offsetof(ggml_backend_buffer_type, iface.field))

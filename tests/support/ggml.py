@@ -1,4 +1,4 @@
-"""Running single ggml operations, with our kernels or with ggml's own."""
+"""Running ggml operations and small graphs, with our kernels or with ggml's own."""
 
 import ctypes
 import math
@@ -79,7 +79,22 @@ class Graph:
         call("backend_tensor_set", node, *_span(np.full_like(self.read(node, np.float32), np.nan)))
         graph = self.op("new_graph")
         call("build_forward_expand", graph, node)
-        backend = call("backend_cpu_init")
+        return self._runner(graph)
+
+    def compute_in_shared_memory(self, *outputs):
+        """Compute a graph as llama.cpp does, in which a tensor takes the memory of a spent one."""
+        graph = self.op("new_graph")
+        for output in outputs:
+            call("set_output", output)
+            call("build_forward_expand", graph, output)
+        allocator = call("gallocr_new", self._plain)
+        self._cleanup.callback(call, "gallocr_free", allocator)
+        assert call("gallocr_alloc_graph", allocator, graph, returns=c_bool)
+        self._runner(graph)()
+        return np.concatenate([self.read(output, np.float32) for output in outputs])
+
+    def _runner(self, graph):
+        backend = call("backend_dev_init", self._device, c_void_p())
         self._cleanup.callback(call, "backend_free", backend)
         call("backend_cpu_set_n_threads", backend, self._threads)
 
