@@ -1,6 +1,6 @@
 """The cost model: how long a step takes on this machine, learnt from the steps taken so far."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from statistics import median, median_low
 
 FIRST_CHUNK_TOKENS = 64
@@ -10,11 +10,13 @@ MIN_CHUNK_TOKENS = 16
 MIN_STREAM_CHUNK_TOKENS = 4
 MAX_CHUNK_SECONDS = 0.45
 """While a reply streams, prefill chunks go below MIN_CHUNK_TOKENS only to stay within this."""
-MAX_SAMPLES = 6
+MAX_SAMPLES = 8
 MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
 STALE_AFTER_STEPS = 1000
 """Timings expire, so that a batch size that once looked slow gets another try."""
+PACE_CHANGE, PACE_CHANGE_STEPS = 1.08, 3
+"""So many steps in a row, all slower or all faster by this factor, show that every size changed."""
 COST_EXPONENT = 0.6
 """An unmeasured batch's cost is taken to grow with at most this power of its size."""
 
@@ -25,6 +27,8 @@ class StepCosts:
         self._stream_chunk = MIN_CHUNK_TOKENS
         """The smallest prefill chunk while a reply streams. It shrinks when prefill is slow."""
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
+        self._off_pace: list[tuple[int, float]] = []
+        """The latest steps' sizes, and their times as multiples of what was usual for them."""
         self._seen_at: dict[int, int] = {}
         self._resized, self._steady = (deque([0.0], maxlen=2 * MAX_SAMPLES) for _ in range(2))
         self._steady_sizes: set[int] = set()
@@ -40,6 +44,7 @@ class StepCosts:
             rate = seconds / tokens
             self.prefill_token_seconds = (rate + (self.prefill_token_seconds or rate)) / 2
         elif not prefill:
+            self._follow_pace(tokens, seconds)
             self._samples[tokens].append(seconds)
             self._seen_at[tokens] = self._steps
             # A GPU rebuilds its graph over the two steps after a change of batch size.
@@ -50,6 +55,26 @@ class StepCosts:
             elif tokens in self._steady_sizes:  # Other sizes have no timing without the rebuild.
                 self._resized.append(overhead)
         self._last_sizes = self._last_sizes[1], tokens
+
+    def _follow_pace(self, tokens: int, seconds: float) -> None:
+        """Rescale the timings when the context's length or the machine's load has changed.
+
+        Otherwise a size that was last timed in a slow spell would look dear, and never be retried.
+        """
+        if len(self._samples[tokens]) < MIN_TRUSTED_SAMPLES:
+            return
+        ratio = seconds / max(median_low(self._samples[tokens]), 1e-9)
+        self._off_pace = [*self._off_pace[1 - PACE_CHANGE_STEPS :], (tokens, ratio)]
+        ratios = [ratio for _, ratio in self._off_pace]
+        changed = min(ratios) > PACE_CHANGE or max(ratios) < 1 / PACE_CHANGE
+        if len(ratios) < PACE_CHANGE_STEPS or not changed:
+            return
+        factor = min(ratios, key=lambda each: abs(each - 1))
+        at_new_pace = Counter(size for size, _ in self._off_pace[:-1])
+        for size, samples in self._samples.items():
+            for index in range(len(samples) - at_new_pace[size]):
+                samples[index] *= factor
+        self._off_pace = []
 
     def decode_seconds(self, smallest: int, count: int) -> list[float]:
         """Estimate the next step's time with `smallest` tokens, with one more, and so on."""

@@ -75,6 +75,16 @@ def test_the_best_size_of_step_is_found_by_trying(seconds, best):
     assert set(sizes[40:]) == {best}
 
 
+@pytest.mark.parametrize("pace", [0.6, 1.5])
+def test_a_change_in_the_machines_speed_carries_over_to_the_sizes_not_in_use(pace):
+    costs, seconds = StepCosts(), {1: 1.0, 2: 1.02, 3: 1.1, 4: 1.4}
+    for size in [1, 2, 3, 4] * 8:
+        costs.record(size, seconds[size], prefill=False)
+    for size in [2] * 20:
+        costs.record(size, pace * seconds[size], prefill=False)
+    assert costs.decode_seconds(1, 4) == pytest.approx([pace * each for each in seconds.values()])
+
+
 def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
     costs = StepCosts()
     for size, seconds in [(1, 1.0)] * 4 + [(4, 8.0)] * 2:

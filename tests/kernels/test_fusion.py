@@ -82,7 +82,7 @@ def test_a_glu_is_fused_only_if_it_is_swiglu_and_nothing_else_needs_its_products
 
 
 @pytest.mark.parametrize("tokens", [1, 6, 150])
-@pytest.mark.parametrize("between", [None, "cont", "scale", "change the input"])
+@pytest.mark.parametrize("between", [None, "cont", "concat", "scale", "change the input"])
 def test_products_of_one_input_match_whatever_lies_between_them(isa, tokens, between):
     """A copy frees its source, whose memory the next product then takes."""
 
@@ -92,6 +92,8 @@ def test_products_of_one_input_match_whatever_lies_between_them(isa, tokens, bet
             product = g.op("mul_mat", weights(g, rng, kind, rows, WIDTH), x)
             if between == "cont":
                 product = g.op("cont", g.op("cont", product))
+            elif between == "concat":
+                product = g.op("concat", temporary(g, rng, tokens, WIDTH), product, 0)
             elif between == "scale":
                 product = g.op("scale", product, 0.5)
             outputs.append(product)
