@@ -48,7 +48,8 @@ public:
         for (int query = 0; query < item.tokens * p.token_queries(); query++) {
             state(states, query).max = -INFINITY;
         }
-        for (int64_t cell = item.first_cell; cell < item.end_cell; cell += TILE_CELLS) {
+        for (int64_t at = item.first_tile; at < item.end_tile; at++) {
+            const int64_t cell = p.first_cell(at);
             // Only tokens that see some of the tile take part, so other sequences cost little.
             int tokens = 0;
             for (int token = 0; token < item.tokens; token++) {
@@ -61,7 +62,7 @@ public:
             p.find_rows(item, cell, rows);
             if (rows.keys[0] != prefetched) prefetcher_for(rows, 0).finish();
             Prefetcher prefetcher;
-            if (find_next_tile(index, item, cell, active[tokens - 1], next_rows)) {
+            if (find_next_tile(index, item, at, active[tokens - 1], next_rows)) {
                 const int steps = steps_in_tile(p.key_size, p.value_stride, tokens * p.group);
                 prefetcher = prefetcher_for(next_rows, p.item_heads * steps);
             }
@@ -138,16 +139,15 @@ private:
     }
 
     // Find the tile that this thread is likely to need next, here or in the following item.
-    bool find_next_tile(int64_t index, Item item, int64_t cell, int token, TileRows & out) const {
-        cell += TILE_CELLS;
-        if (cell < item.end_cell && is_visible(item, token, cell)) {
-            p.find_rows(item, cell, out);
+    bool find_next_tile(int64_t index, Item item, int64_t at, int token, TileRows & out) const {
+        if (at + 1 < item.end_tile && is_visible(item, token, p.first_cell(at + 1))) {
+            p.find_rows(item, p.first_cell(at + 1), out);
             return true;
         }
         if (index + 1 == p.items()) return false;
         item = p.item(index + 1);
-        if (!is_visible(item, token, item.first_cell)) return false;
-        p.find_rows(item, item.first_cell, out);
+        if (!is_visible(item, token, p.first_cell(item.first_tile))) return false;
+        p.find_rows(item, p.first_cell(item.first_tile), out);
         return true;
     }
 
@@ -217,17 +217,17 @@ private:
 // The arrays in ggml's work buffer. With spans, each item keeps its states until they are merged.
 // Without them, each thread reuses one item's worth.
 struct Workspace {
-    Workspace(const Problem & problem, int threads, void * work)
-        : buffer(work), queue(buffer, threads),
+    Workspace(const Problem & problem, int threads, WorkBuffer & buffer)
+        : queue(buffer, threads),
           item_bytes(problem.item_queries() * problem.state_bytes()) {
-        states = buffer.take<char>(item_bytes * (problem.spans > 1 ? problem.items() : threads));
+        const int64_t kept = problem.spans > 1 ? problem.items() : 0;
+        states = buffer.take<char>(item_bytes * std::max<int64_t>(kept, threads));
         WorkBuffer measure(nullptr);
         Worker(problem, measure);
         worker_bytes = measure.size();
         workers = buffer.take<char>(threads * worker_bytes);
     }
 
-    WorkBuffer buffer;
     WorkQueue queue;
     size_t item_bytes, worker_bytes;
     char * states, * workers;
@@ -246,15 +246,33 @@ bool implements(const Tensor * node) {
            !uses_alibi && !mask_per_head;
 }
 
+// Each thread lists the visible tiles for itself, on cache lines of its own.
+int32_t * take_tile_list(WorkBuffer & buffer, const Problem & problem, int thread, int threads) {
+    int32_t * own = nullptr;
+    for (int each = 0; each < threads; each++) {
+        int32_t * list = buffer.take<int32_t>(problem.tiles);
+        if (each == thread) own = list;
+    }
+    return own;
+}
+
 size_t work_size(const Tensor * node, int threads) {
+    Problem problem(node);
     // OpenMP may start fewer threads than planned, which makes items larger. A count of 0 gives the
     // largest.
-    return Workspace(Problem(node, 0), threads, nullptr).buffer.size();
+    problem.divide(0);
+    WorkBuffer buffer(nullptr);
+    take_tile_list(buffer, problem, 0, threads);
+    Workspace(problem, threads, buffer);
+    return buffer.size();
 }
 
 void compute(const ComputeParams & params, Tensor * node) {
-    const Problem problem(node, params.nth);
-    Workspace space(problem, params.nth, params.wdata);
+    Problem problem(node);
+    WorkBuffer buffer(params.wdata);
+    problem.keep_visible_tiles(take_tile_list(buffer, problem, params.ith, params.nth));
+    problem.divide(params.nth);
+    Workspace space(problem, params.nth, buffer);
     WorkBuffer scratch(space.workers + params.ith * space.worker_bytes);
     Worker worker(problem, scratch);
     space.queue.fill(params, problem.items());

@@ -2,7 +2,7 @@
 //
 // A work item is a block of tokens and some KV heads, each with all its query heads. A prompt's
 // items have one KV head. Decoding waits for memory, where a cell's heads are neighbours, so its
-// items take as many heads as they can. Where that makes few items, the cells are split into spans
+// items take as many heads as they can. Where that makes few items, the tiles are split into spans
 // too, whose results are merged at the end. The spans' bounds never depend on the number of
 // threads, so neither does the result.
 #pragma once
@@ -16,16 +16,17 @@ namespace simonlm::ISA {
 constexpr int MAX_BLOCK_QUERIES = 128;
 constexpr int MAX_DECODE_TOKENS = 32;
 constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16, ITEMS_PER_THREAD = 4;
-constexpr int MIN_PROMPT_SPAN_CELLS = 256;
+constexpr int SHORT_SPAN_TILES = 4;  // Splitting this many would cost more in merging than it saves.
 constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
 
 struct Item {
-    int64_t slice, first_token, tokens, first_kv_head, first_cell, end_cell;
+    int64_t slice, first_token, tokens, first_kv_head;
+    int64_t first_tile, end_tile;  // These are indexes for `Problem::first_cell`.
 };
 
 // A node's tensors and sizes, and how its work is divided.
 struct Problem {
-    Problem(const Tensor * node, int threads)
+    explicit Problem(const Tensor * node)
         : node(node), q(node->src[0]), k(node->src[1]), v(node->src[2]), mask(node->src[3]),
           sinks(node->src[4]), cell_lists(node->src[5]), key_size(k->ne[0]), value_size(v->ne[0]),
           value_stride(round_up(value_size, BLOCK_COLUMNS)), kv_heads(k->ne[2]),
@@ -35,22 +36,42 @@ struct Problem {
         blocks = ceil_div(q->ne[1], std::max(1, MAX_BLOCK_QUERIES / group));
         block_tokens = ceil_div(q->ne[1], blocks);
         blocks = ceil_div(q->ne[1], block_tokens);
+        tiles = ceil_div(cells, TILE_CELLS);
+    }
+
+    bool is_decoding() const { return q->ne[1] <= MAX_DECODE_TOKENS && k->nb[2] < k->nb[1]; }
+
+    // Leave out the tiles that only other sequences see, so that spans hold equal work. `list` has
+    // room for all the tiles.
+    void keep_visible_tiles(int32_t * list) {
+        if (!is_decoding() || q->ne[3] > 1) return;
+        int64_t count = 0;
+        for (int64_t cell = 0; cell < cells; cell += TILE_CELLS) {
+            uint16_t tile_mask[TILE_CELLS];
+            int64_t token = q->ne[1] - 1;
+            while (token >= 0 && !read_mask(Item{}, token, cell, tile_mask)) token--;
+            if (token >= 0) list[count++] = cell / TILE_CELLS;
+        }
+        tiles = count;
+        visible_tiles = list;
+    }
+
+    void divide(int threads) {
         const int64_t all_blocks = q->ne[3] * blocks;
-        split_cells(ceil_div(ENOUGH_ITEMS, all_blocks * kv_heads), MIN_PROMPT_SPAN_CELLS);
-        const bool heads_are_neighbours = k->nb[2] < k->nb[1];
-        if (q->ne[1] > MAX_DECODE_TOKENS || !heads_are_neighbours) return;
-        split_cells(ceil_div(ENOUGH_DECODE_SPANS, all_blocks), TILE_CELLS);
-        const int wanted_items = ITEMS_PER_THREAD * threads;
-        item_heads = kv_heads;
+        int64_t wanted_spans = ceil_div(ENOUGH_ITEMS, all_blocks * kv_heads);
+        if (is_decoding()) {
+            wanted_spans = std::max(wanted_spans, ceil_div(ENOUGH_DECODE_SPANS, all_blocks));
+        }
+        spans = std::clamp<int64_t>(ceil_div(tiles, SHORT_SPAN_TILES), 1, wanted_spans);
+        item_heads = is_decoding() ? kv_heads : 1;
+        const int wanted_items = (spans > 1 ? ITEMS_PER_THREAD : 1) * threads;
         while (item_heads > 1 && (kv_heads % item_heads != 0 || items() < wanted_items)) {
             item_heads--;
         }
     }
 
-    // Make the spans shorter, if there would be fewer than wanted.
-    void split_cells(int64_t wanted_spans, int multiple) {
-        span_cells = std::min(span_cells, round_up(ceil_div(cells, wanted_spans), multiple));
-        spans = ceil_div(cells, span_cells);
+    int64_t first_cell(int64_t tile) const {
+        return TILE_CELLS * (visible_tiles ? visible_tiles[tile] : tile);
     }
 
     int64_t items_per_span() const { return kv_heads / item_heads; }
@@ -65,8 +86,8 @@ struct Problem {
         const int64_t block = index / items_per_span() / spans;
         const int64_t first_token = block % blocks * block_tokens;
         return {block / blocks, first_token, std::min(block_tokens, q->ne[1] - first_token),
-                index % items_per_span() * item_heads, span * span_cells,
-                std::min(cells, (span + 1) * span_cells)};
+                index % items_per_span() * item_heads, tiles * span / spans,
+                tiles * (span + 1) / spans};
     }
 
     // Copy a token's mask for the tile at `cell`, and return whether it leaves any cell visible.
@@ -119,7 +140,8 @@ struct Problem {
     int key_size, value_size, value_stride, kv_heads;
     int group;  // The number of query heads that share a KV head.
     int item_heads = 1;  // The number of KV heads in an item.
-    int64_t cells, blocks, block_tokens, spans, span_cells = INT64_MAX;
+    int64_t cells, tiles, blocks, block_tokens, spans = 1;
+    const int32_t * visible_tiles = nullptr;
     float scale, softcap;
 };
 

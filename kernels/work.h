@@ -72,7 +72,7 @@ public:
     }
 
 private:
-    static constexpr int CLAIM_DIVISOR = 4;  // A claim takes a quarter of what a range has left.
+    static constexpr int CLAIM_DIVISOR = 2;  // A claim takes half of what a range has left.
 
     struct alignas(CACHE_LINE) Range {
         std::atomic<int64_t> next;

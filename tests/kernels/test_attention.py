@@ -45,6 +45,7 @@ CASES = {
     "no mask": Case(mask=None, cells=77),
     "a sliding window": Case(tokens=9, cells=700, mask="window"),
     "many sequences": Case(tokens=8, cells=900, mask="sequences"),
+    "few cells among many of other sequences": Case(tokens=4, cells=2500, mask="sequences"),
     "sinks": Case(sinks=True, cells=600),
     "a softcap": Case(softcap=2.0),
     "separate streams": Case(slices=3),
@@ -68,6 +69,8 @@ def make_mask(case, rng):
     elif case.mask == "sequences":
         visible = (cells < 70) | (cells // 90 == positions)
         visible[-1] = False  # A token that sees nothing gets zeros.
+    elif case.mask == "nothing":
+        visible[:] = False
     bias = rng.uniform(-1, 0, (case.slices, 1, case.tokens, case.cells))
     return np.where(visible, bias, -np.inf).astype(np.float16)
 
@@ -111,6 +114,10 @@ def test_attention_matches_ggmls_on_any_number_of_threads(isa, name):
     assert (ours.tobytes() != stock.tobytes()) == (CASES[name].cells > 1)  # Our kernel ran.
     for threads in (2, 3, 16):
         assert compute(build, isa, threads).tobytes() == ours.tobytes()
+
+
+def test_a_step_that_sees_no_cell_gives_zeros(isa):
+    assert not compute(attention(Case(mask="nothing")), isa, 3).any()
 
 
 @pytest.mark.parametrize(
