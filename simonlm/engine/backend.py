@@ -39,6 +39,14 @@ class ImageRows(NamedTuple):
     causal: bool
 
 
+class Alternative(NamedTuple):
+    """A second choice for a token of a draft. It is a leaf of the draft's token tree."""
+
+    depth: int
+    """How many of the draft's tokens come before it."""
+    token: int
+
+
 class SequenceInput(NamedTuple):
     """Tokens to add to one sequence in one step. They are all text, or all of one image chunk."""
 
@@ -50,6 +58,15 @@ class SequenceInput(NamedTuple):
     candidates_only: bool = False
     """Whether `TopCandidates` may replace the full row of logits. Set only with one output."""
     image: ImageRows | None = None
+    alternatives: tuple[Alternative, ...] = ()
+    """Each gets a row of logits after the other outputs, and waits for `keep_alternative`.
+
+    The draft is the outputs but the first. Only the one input of a batch may have alternatives.
+    """
+
+    @property
+    def n_rows(self) -> int:
+        return self.n_outputs + len(self.alternatives)
 
 
 class Vocabulary(Protocol):
@@ -100,6 +117,7 @@ class Context(Protocol):
     slots: int
     max_batch: int
     max_outputs: int
+    max_alternatives: int
     memory_type: Literal["full", "swa", "recurrent"]
     """Full attention can rewind to any length. SWA and recurrent models may need a checkpoint."""
     snapshots: int
@@ -128,6 +146,9 @@ class Context(Protocol):
 
         A batch leaves snapshots if all its inputs have the same length, up to `snapshots + 1`.
         """
+
+    def keep_alternative(self, slot: int, index: int) -> None:
+        """Append one of the last batch's alternatives to a slot that was rewound to its depth."""
 
     def state_size(self, slot: int) -> int: ...
 

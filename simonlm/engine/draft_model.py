@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from simonlm.engine.backend import (
+    Alternative,
     Context,
     KVCacheFull,
     Logits,
@@ -17,6 +18,7 @@ from simonlm.engine.backend import (
 )
 from simonlm.engine.generation import Generation
 from simonlm.engine.kv_cache_manager import KVCacheManager, Slot, common_length
+from simonlm.engine.model_drafter import Guess
 from simonlm.engine.sequence import Sequence
 from simonlm.request import Retention
 
@@ -26,6 +28,7 @@ MAX_TOKENS = 640
 """At this length the draft model starts again, on the last `START_TOKENS`."""
 RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
+MIN_RUNNER_UP_PROBABILITY = 0.05
 
 
 @dataclass(eq=False)
@@ -36,8 +39,8 @@ class Follower:
     followed: int = 0
     """How many of the generation's tokens `tokens` has the text of."""
     drafted: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-    """The draft model's probability of each token in `drafted`."""
+    choices: list[dict[int, float]] = field(default_factory=list)
+    """For each token in `drafted`, its probability and those of the runners-up."""
     slot: Slot | None = None
 
 
@@ -47,6 +50,7 @@ class DraftModel:
         self.kv_cache = KVCacheManager(context, context.cells)
         self.last_batch_tokens = 0
         self._followers: dict[Generation, Follower] = {}
+        self._target_tokens: dict[int, int | None] = {}
 
     def keep_only(self, generations: Collection[Generation]) -> None:
         """The others' cells stay cached, for a preempted reply or a conversation's next turn."""
@@ -64,7 +68,7 @@ class DraftModel:
     def follow(self, sequence: Sequence) -> bool:
         generation = sequence.generation
         follower = self._followers.setdefault(generation, Follower())
-        follower.drafted, follower.confidences = [], []
+        follower.drafted, follower.choices = [], []
         behind = len(generation.tokens) - follower.followed
         if behind > START_TOKENS or len(follower.tokens) > MAX_TOKENS:
             self._release(follower)
@@ -108,29 +112,44 @@ class DraftModel:
             follower = self._followers[generation]
             assert follower.slot and not isinstance(logits, TopCandidates)
             self.kv_cache.append(follower.slot, decoded.tokens)
-            token, confidence = likeliest_token(logits)
-            if token not in self._vocabulary.eog_tokens:
+            choices = likeliest_tokens(logits)
+            if (token := next(iter(choices))) not in self._vocabulary.eog_tokens:
                 follower.drafted.append(token)
-                follower.confidences.append(confidence)
+                follower.choices.append(choices)
                 extended.append(generation)
         return extended
 
-    def draft(self, generation: Generation) -> tuple[list[int], list[float]]:
+    def draft(self, generation: Generation) -> Guess:
         follower = self._followers[generation]
         pieces = list(map(self._vocabulary.piece, follower.drafted))
         tokens = self._target.encode(_decode(b"".join(pieces))[0], continuing=True)
         starts = [0, *accumulate(map(len, pieces))]
         confidences, start = [], 0
-        for token in tokens:
+        alternatives: dict[Alternative, float] = {}
+        for depth, token in enumerate(tokens):
             end = start + len(self._target.piece(token))
             overlapping = (
-                confidence
-                for index, confidence in enumerate(follower.confidences)
+                follower.choices[index][drafted]
+                for index, drafted in enumerate(follower.drafted)
                 if starts[index] < end and starts[index + 1] > start
             )
             confidences.append(min(overlapping, default=0.0))
+            if start in starts[:-1]:
+                _, *runners_up = follower.choices[starts.index(start)].items()
+                for choice, confidence in runners_up:
+                    if (other := self._in_target(choice)) not in (None, token):
+                        alternatives.setdefault(Alternative(depth, other), confidence)
             start = end
-        return tokens, confidences
+        return Guess(tokens, confidences, alternatives)
+
+    def _in_target(self, token: int) -> int | None:
+        """The target's token with which a draft token's text begins, unless it ends the reply."""
+        if token not in self._target_tokens:
+            text = _decode(self._vocabulary.piece(token))[0]
+            tokens = self._target.encode(text, continuing=True)
+            ends = token in self._vocabulary.eog_tokens
+            self._target_tokens[token] = tokens[0] if tokens and not ends else None
+        return self._target_tokens[token]
 
     def _release(self, follower: Follower) -> None:
         if follower.slot:
@@ -138,10 +157,14 @@ class DraftModel:
             follower.slot = None
 
 
-def likeliest_token(logits: Logits) -> tuple[int, float]:
-    """The token and its probability."""
-    token = int(logits.argmax())
-    return token, float(1 / np.exp(logits - logits[token]).sum())
+def likeliest_tokens(logits: Logits) -> dict[int, float]:
+    """The likeliest token and any close runners-up, in that order, with their probabilities."""
+    best = int(logits.argmax())
+    weights = np.exp(logits - logits[best])
+    total = float(weights.sum())
+    runners_up = np.flatnonzero(weights > MIN_RUNNER_UP_PROBABILITY * total).tolist()
+    runners_up.sort(key=weights.__getitem__, reverse=True)
+    return {token: float(weights[token]) / total for token in (best, *runners_up)}
 
 
 def _bytes(tokens: list[int], vocabulary: Vocabulary) -> bytes:

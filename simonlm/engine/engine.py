@@ -66,7 +66,7 @@ class Engine:
         `drafter` is asked after the n-gram drafter.
         """
         self.kv_cache = kv_cache = KVCacheManager(context, config.kv_tokens)
-        self.costs = costs = StepCosts()
+        self.costs = costs = StepCosts(on_gpu=config.gpu_layers > 0)
         self.prefill_step_seconds = PREFILL_STEP_SECONDS
         self._context = context
         self._vocabulary = vocabulary
@@ -251,7 +251,7 @@ class Engine:
 
     def _decode(self, batch: Batch) -> list[LogitsRow] | None:
         """Return the logits, or None if the context has too few free cells for the batch."""
-        size = sum(len(sequence_input.tokens) for sequence_input in batch.values())
+        size = sum(len(each.tokens) + len(each.alternatives) for each in batch.values())
         prefill = any(sequence.prefilling for sequence in batch)
         try:
             with self._cores:
@@ -271,10 +271,10 @@ class Engine:
         for sequence, decoded in batch.items():
             generation = sequence.generation
             try:
-                self._update_sequence(sequence, decoded, rows[row : row + decoded.n_outputs])
+                self._update_sequence(sequence, decoded, rows[row : row + decoded.n_rows])
             except Exception as error:
                 failed[generation.job.id] = _job_error(error, "sampling")
-            row += decoded.n_outputs
+            row += decoded.n_rows
             if not sequence.prefilling:  # Forced tokens can exist before the prefill has ended.
                 outputs += generation.take_outputs()
                 if generation.finished:

@@ -205,6 +205,10 @@ class KVCacheManager:
             if token < 0 and (skipped := ImageToken.of(token).skipped_positions):
                 slot.skipped_positions[len(slot.tokens)] = skipped
 
+    def append_alternative(self, slot: Slot, index: int, token: int) -> None:
+        self._context.keep_alternative(slot.id, index)
+        self.append(slot, [token])
+
     def checkpoint(self, slot: Slot, keep: Collection[int]) -> None:
         """Checkpoint the slot. The few checkpoints at the lengths in `keep` are never dropped."""
         if cut_point(slot.tokens, len(slot.tokens)) < len(slot.tokens):

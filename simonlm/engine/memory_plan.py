@@ -45,6 +45,10 @@ SNAPSHOT_ARCHITECTURES = ("qwen35", "qwen35moe", "lfm2", "nemotron_h")
 """llama.cpp's rollback is experimental, so it serves only the hybrids that our tests run it on."""
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 """Those whose MTP head has been compared with llama-server's. Heads differ in how they are run."""
+MAX_ALTERNATIVES = 3
+"""How many of a draft model's second choices a step may verify. Each takes one of the slots."""
+ALTERNATIVE_ARCHITECTURES = ("llama", "smollm3", "qwen3", "granite")
+"""Some architectures abort on a token that sequences share, so these are the ones that we test."""
 PROCESS_BYTES = 256 * 2**20
 """What a model's process takes outside llama.cpp's figures: Python, vocabularies and logits."""
 GROWTH_COPY_RATIO = 2 / 3
@@ -105,6 +109,7 @@ class EngineConfig:
     state_bytes: int = 0
     """What the KV cache takes at any size: recurrent states and their snapshots, or windows."""
     mtp: bool = False
+    alternatives: int = 0
 
     @property
     def gpu_layers(self) -> int:
@@ -151,6 +156,9 @@ def plan_memory(
             break
     if not draft_device:
         config = planner.add_mtp_head(config)
+    elif not config.gpu_layers and info.architecture in ALTERNATIVE_ARCHITECTURES:
+        spare_slots = (config.slots - config.parallel) // 4  # The rest keep cached prefixes.
+        config = replace(config, alternatives=min(MAX_ALTERNATIVES, spare_slots))
     return replace(planner.add_snapshots(config), mmproj=mmproj_device, draft=draft_device)
 
 

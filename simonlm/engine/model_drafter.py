@@ -4,10 +4,12 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from heapq import nlargest
 from itertools import accumulate
-from operator import mul
+from operator import itemgetter, mul
 from typing import NamedTuple, Protocol
 
+from simonlm.engine.backend import Alternative
 from simonlm.engine.generation import Generation
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.speculative import Draft, DraftPlan
@@ -23,11 +25,20 @@ MAX_SKIPPED_STEPS = 32
 """Where it doesn't pay, it is also weighed ever less often, down to once in this many steps."""
 EXPECTED_REPLY_TOKENS = 64
 """The draft model's prefill has to pay for itself within this many tokens."""
-CONFIDENCE_BUCKETS = (0.15, 0.3, 0.5, 0.7, 0.9)
-ACCEPTANCE_PRIORS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.92)
+CONFIDENCE_BUCKETS = (0.08, 0.15, 0.3, 0.5, 0.7, 0.9)
+ACCEPTANCE_PRIORS = (0.06, 0.11, 0.24, 0.42, 0.6, 0.8, 0.9)
+"""For each bucket, how often SmolLM3-3B sampled a token of which SmolLM2-135M was so confident."""
 MEAN_ACCEPTANCE_PRIOR = 0.6
 PRIOR_TRIES = 6
 DECAY = 0.99
+
+
+class Guess(NamedTuple):
+    """A draft in the target's tokens, with the source's confidence in each token."""
+
+    tokens: list[int]
+    confidences: list[float]
+    alternatives: dict[Alternative, float]
 
 
 class DraftSource(Protocol):
@@ -52,8 +63,7 @@ class DraftSource(Protocol):
     def extend(self, generations: list[Generation]) -> list[Generation]:
         """Draft one more token for each, in one batch. Returns those that got one."""
 
-    def draft(self, generation: Generation) -> tuple[list[int], list[float]]:
-        """The draft in the target's tokens, with the source's confidence in each."""
+    def draft(self, generation: Generation) -> Guess: ...
 
 
 class _Rate:
@@ -83,8 +93,7 @@ class _Acceptance:
 
 class _Proposal(NamedTuple):
     start: int
-    tokens: list[int]
-    confidences: list[float]
+    guess: Guess
     acceptance: _Acceptance
 
 
@@ -118,7 +127,7 @@ class ModelDrafter:
         behind = sum(self._model.tokens_behind(sequence.generation) for sequence in active)
         catch_up = behind * self._prefill_token_seconds
         horizon = min(EXPECTED_REPLY_TOKENS, *(s.generation.room_for_draft for s in active))
-        pays = self._pays(plan, {s: [] for s in active}, MIN_SPEEDUP, catch_up / horizon)
+        pays = self._pays(plan, {s: Draft([], []) for s in active}, MIN_SPEEDUP, catch_up / horizon)
         if not pays and self._probe_seconds < catch_up + self._seconds_a_step(len(active)):
             if not plan.drafts:
                 self._skips_left = self._skip = min(2 * self._skip + 1, MAX_SKIPPED_STEPS)
@@ -155,44 +164,50 @@ class ModelDrafter:
         for _ in range(self._max_steps):
             count = len(generations)
             generations = self._model.extend(generations)
-            drafts = {by_generation[each]: self._take_draft(each) for each in generations}
+            drafts = {by_generation[each]: self._take_draft(each, plan) for each in generations}
             for sequence, draft in drafts.items():
                 other = plan.drafts.get(sequence)
-                if sum(draft.acceptance) > (sum(other.acceptance) if other else 0):
+                if sum(draft.probabilities) > (sum(other.probabilities) if other else 0):
                     plan.drafts[sequence] = draft
             ended = self._clock()
             plan.spent_seconds += self._record(count, ended - began)
             began = ended
             # A draft that the grammar or `max_tokens` has cut gains nothing from another step.
             growing = {
-                sequence: draft.acceptance
+                sequence: draft
                 for sequence, draft in drafts.items()
-                if len(self._proposals[sequence.generation].tokens) == len(draft.tokens)
+                if len(self._proposals[sequence.generation].guess.tokens) == len(draft.tokens)
                 and len(draft.tokens) < sequence.generation.room_for_draft
             }
             if not (growing and self._pays(plan, growing, 1.0, 0.0)):
                 return
             generations = [sequence.generation for sequence in growing]
 
-    def _take_draft(self, generation: Generation) -> Draft:
-        tokens, confidences = self._model.draft(generation)
-        acceptance = self._acceptance_of(generation)
-        start = len(generation.tokens)
-        self._proposals[generation] = _Proposal(start, tokens, confidences, acceptance)
-        count = generation.count_draftable(tokens)
-        rates = (acceptance.at(confidence).value for confidence in confidences[:count])
-        return Draft(tokens[:count], list(accumulate(rates, mul)))
+    def _take_draft(self, generation: Generation, plan: DraftPlan) -> Draft:
+        guess, rates = self._model.draft(generation), self._acceptance_of(generation)
+        self._proposals[generation] = _Proposal(len(generation.tokens), guess, rates)
+        count = generation.count_draftable(guess.tokens)
+        each_right = (rates.at(confidence).value for confidence in guess.confidences[:count])
+        reached = list(accumulate(each_right, mul, initial=1.0))
+        alternatives = {
+            alternative: reached[alternative.depth] * rates.at(confidence).value
+            for alternative, confidence in guess.alternatives.items()
+            if alternative.depth < count
+        }
+        likeliest = nlargest(plan.max_alternatives, alternatives.items(), key=itemgetter(1))
+        return Draft(guess.tokens[:count], reached[1:], alternatives=dict(likeliest))
 
     def _pays(
-        self, plan: DraftPlan, so_far: dict[Sequence, list[float]], speedup: float, extra: float
+        self, plan: DraftPlan, so_far: dict[Sequence, Draft], speedup: float, extra: float
     ) -> bool:
         """Whether more steps, on top of `extra` seconds, are expected to raise the plan's rate."""
         needed, step = speedup * plan.rate({}), self._seconds_a_step(len(so_far))
-        hoped = {sequence: list(acceptance) for sequence, acceptance in so_far.items()}
+        hoped = {sequence: draft.probabilities for sequence, draft in so_far.items()}
         for steps in range(1, min(LOOKAHEAD_STEPS, self._max_steps) + 1):
-            for sequence, acceptance in hoped.items():
+            for sequence, draft in so_far.items():
                 mean = self._acceptance_of(sequence.generation).mean.value
-                acceptance.append(mean * (acceptance[-1] if acceptance else 1))
+                reached = draft.acceptance[-1] if draft.tokens else 1
+                hoped[sequence].append(reached * mean**steps)
             if plan.rate(hoped, steps * step + extra) > needed:
                 return True
         return False
@@ -217,13 +232,14 @@ class ModelDrafter:
 
     def _score_proposals(self) -> None:
         """Compare the last drafts with what was written, whether or not they were verified."""
-        for generation, proposal in self._proposals.items():
-            written = generation.tokens[proposal.start :]
-            for token, confidence, actual in zip(
-                proposal.tokens, proposal.confidences, written, strict=False
-            ):
-                proposal.acceptance.mean.add(token == actual)
-                proposal.acceptance.at(confidence).add(token == actual)
+        for generation, (start, guess, acceptance) in self._proposals.items():
+            tries = zip(guess.tokens, guess.confidences, generation.tokens[start:], strict=False)
+            for depth, (token, confidence, actual) in enumerate(tries):
+                acceptance.mean.add(token == actual)
+                acceptance.at(confidence).add(token == actual)
+                for alternative, its_confidence in guess.alternatives.items():
+                    if alternative.depth == depth:
+                        acceptance.at(its_confidence).add(alternative.token == actual)
                 if token != actual:
                     break
         self._proposals.clear()

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from simonlm.engine.backend import MtpHead, SequenceInput, Vocabulary
-from simonlm.engine.draft_model import likeliest_token
+from simonlm.engine.draft_model import likeliest_tokens
 from simonlm.engine.generation import Generation
+from simonlm.engine.model_drafter import Guess
 from simonlm.engine.sequence import Sequence
 from simonlm.request import Retention
 
@@ -54,13 +55,13 @@ class MtpModel:
             inputs.append(SequenceInput(chain.slot, chain.position + len(chain.drafted), [last], 1))
         extended = []
         for generation, logits in zip(generations, self._head.draft(inputs), strict=False):
-            token, confidence = likeliest_token(logits)
+            token, confidence = next(iter(likeliest_tokens(logits).items()))
             if token not in self._vocabulary.eog_tokens:
                 self._chains[generation].drafted.append(token)
                 self._chains[generation].confidences.append(confidence)
                 extended.append(generation)
         return extended
 
-    def draft(self, generation: Generation) -> tuple[list[int], list[float]]:
+    def draft(self, generation: Generation) -> Guess:
         chain = self._chains[generation]
-        return list(chain.drafted), list(chain.confidences)
+        return Guess(list(chain.drafted), list(chain.confidences), {})

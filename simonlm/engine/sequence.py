@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from simonlm.engine.backend import ImageRows, SequenceInput, State
+from simonlm.engine.backend import Alternative, ImageRows, SequenceInput, State
 from simonlm.engine.generation import Generation
 from simonlm.engine.image_encoder import Encoded
 from simonlm.engine.images import ImageChunk, ImageToken
@@ -26,6 +26,7 @@ class Sequence:
         self.prefilling = not generation.stats.first_token_at or self.pending > 1
         """True while the prompt is evaluated, or the reply is recomputed after a preemption."""
         self.draft: list[int] = []
+        self.alternatives: tuple[Alternative, ...] = ()
         self.n_forced = 0
         """How many of the draft's first tokens are text that a grammar forces."""
         self.before_draft: dict[int, State] = {}
@@ -74,8 +75,9 @@ class Sequence:
         if self.draft:  # More drafts will follow, and toggling backend sampling is slow.
             generation.candidates_only = False
         position, image = self.slot.position(done), self._image_rows(count)
+        candidates_only = generation.candidates_only
         return SequenceInput(
-            self.slot.id, position, tokens, outputs, generation.candidates_only, image
+            self.slot.id, position, tokens, outputs, candidates_only, image, self.alternatives
         )
 
     @property

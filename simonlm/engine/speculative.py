@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from simonlm.engine.backend import Context, LogitsRow
+from simonlm.engine.backend import Alternative, Context, LogitsRow
 from simonlm.engine.kv_cache_manager import KVCacheManager, common_length
 from simonlm.engine.sequence import Sequence
 from simonlm.engine.step_costs import StepCosts
@@ -30,11 +30,33 @@ MIN_CPU_TOKEN_SECONDS = 0.002
 """Faster prefill implies a GPU, where a draft during prefill would turn off backend sampling."""
 
 
-class Draft(NamedTuple):
+@dataclass(frozen=True)
+class Draft:
     tokens: list[int]
     acceptance: list[float]
     """For each token, the probability that the draft is accepted up to and including it."""
     n_forced: int = 0
+    alternatives: Mapping[Alternative, float] = field(default_factory=dict)
+    """Each one's probability is at most that of the token before it."""
+
+    @property
+    def probabilities(self) -> list[float]:
+        """Those of its tokens and alternatives, likeliest first."""
+        return sorted([*self.acceptance, *self.alternatives.values()], reverse=True)
+
+    def likeliest(self, count: int) -> "Draft":
+        """The part that is most worth verifying, with `count` tokens and alternatives in all."""
+        ranked = sorted(self.alternatives, key=self.alternatives.__getitem__, reverse=True)
+        length, chosen = 0, {}
+        for _ in range(count):
+            next_token = self.acceptance[length] if length < len(self.tokens) else -1
+            if ranked and self.alternatives[ranked[0]] > next_token:
+                alternative = ranked.pop(0)
+                chosen[alternative] = self.alternatives[alternative]
+            else:
+                length += 1
+        forced = min(length, self.n_forced)
+        return Draft(self.tokens[:length], self.acceptance[:length], forced, chosen)
 
 
 @dataclass
@@ -50,13 +72,14 @@ class DraftPlan:
 
     The list is empty during a prefill, and until a step has been timed.
     """
+    max_alternatives: int = 0
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
     spent_seconds: float = 0
     """The time that drafting has taken so far."""
 
     def rate(self, others: Mapping[Sequence, list[float]], more_seconds: float = 0) -> float:
         """The best tokens a second, if `others` were those sequences' acceptance probabilities."""
-        acceptance = {s: draft.acceptance for s, draft in self.drafts.items()} | dict(others)
+        acceptance = {s: draft.probabilities for s, draft in self.drafts.items()} | dict(others)
         likeliest = sorted((p for each in acceptance.values() for p in each), reverse=True)
         expected = accumulate(likeliest, initial=float(self.batch_size))
         seconds = self.estimate(min(len(likeliest), self.max_tokens))
@@ -116,7 +139,7 @@ def propose(
         limit = min(limit, MAX_PREFILL_DRAFT_TOKENS) if affordable else 0
     ready = []
     for sequence, count in zip(batch, counts, strict=True):
-        sequence.draft, sequence.before_draft = [], {}
+        sequence.draft, sequence.alternatives, sequence.before_draft = [], (), {}
         # A recurrent model doesn't draft while it redoes a step, or rejections would pile up.
         if count == sequence.pending and (count == 1 or context.memory_type != "recurrent"):
             ready.append(sequence)
@@ -127,11 +150,13 @@ def propose(
     def estimate(count: int) -> list[float]:
         return [] if prefilling else costs.decode_seconds(size, count + 1)
 
-    plan = DraftPlan(ready, len(batch), limit, estimate)
+    # Several replies fill a step's spare width with their first choices.
+    alternatives = context.max_alternatives if len(batch) == 1 else 0
+    plan = DraftPlan(ready, len(batch), limit, estimate, alternatives)
     for drafter in drafters:
         drafter.propose(plan)
     drafts = [plan.drafts.get(sequence, Draft([], [])) for sequence in batch]
-    acceptance = [draft.acceptance for draft in drafts]
+    acceptance = [draft.probabilities for draft in drafts]
     lengths = [0] * len(batch)
     if prefilling:
         lengths = [sum(p > MIN_PREFILL_ACCEPTANCE for p in acceptance[0])]
@@ -142,7 +167,9 @@ def propose(
         else:
             lengths = draft_lengths(acceptance, seconds, MIN_SPEEDUP)
     for sequence, draft, length in zip(batch, drafts, lengths, strict=True):
-        sequence.draft, sequence.n_forced = draft.tokens[:length], min(length, draft.n_forced)
+        chosen = draft.likeliest(length)
+        sequence.draft, sequence.n_forced = chosen.tokens, chosen.n_forced
+        sequence.alternatives = tuple(chosen.alternatives)
 
 
 def draft_lengths(
@@ -193,32 +220,44 @@ def checkpoint_before_drafts(batch: Iterable[Sequence], context: Context) -> Non
 
 def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
     """Sample for as long as the reply matches the draft, and roll back the rejected tokens."""
-    generation, draft = seq.generation, seq.draft
-    if not (draft or generation.has_grammar):  # There is nothing to verify or to roll back.
+    generation, draft, alternatives = seq.generation, seq.draft, seq.alternatives
+    if not (draft or alternatives or generation.has_grammar):  # Nothing is verified or rolled back.
         if not generation.finished:
             generation.sample(rows[0])
         return
     start, stats = len(generation.tokens), generation.stats
+    branches = [[*draft[: each.depth], each.token] for each in alternatives]
+    branch: int | None = None
     sampled_at: list[int] = []
     rolled_back = False
     while not (generation.finished or rolled_back):
         new = generation.tokens[start:]
-        if new != draft[: len(new)]:
+        if new == draft[: len(new)]:
+            row = rows[len(new)]
+        elif new in branches:
+            branch = branches.index(new)
+            row = rows[1 + len(draft) + branch]
+            stats.accepted += 1
+        else:
             break
         forced = stats.forced
-        generation.sample(rows[len(new)])
+        generation.sample(row)
         rolled_back = len(generation.tokens) < start + len(new)
         sampled_at += range(len(new), len(generation.tokens) - start - (stats.forced - forced))
     matched = common_length(generation.tokens[start:], draft)
     accepted = sum(seq.n_forced <= at < matched for at in sampled_at)
-    stats.drafted += accepted + len(draft) - max(matched, seq.n_forced)
+    stats.drafted += accepted + len(draft) + len(alternatives) - max(matched, seq.n_forced)
     stats.accepted += accepted
     stats.forced += min(matched, seq.n_forced)
     checkpoints, seq.draft, seq.n_forced, seq.before_draft = seq.before_draft, [], 0, {}
+    seq.alternatives = ()
     if rolled_back:  # The last token that is left is evaluated again, for its logits.
         kv_cache.roll_back(seq.slot, 1 - seq.pending, checkpoints)
         seq.prefilling = seq.pending > 1
         if seq.prefilling:  # With a checkpoint here, the next rollback recomputes less.
             seq.checkpoints.add(len(generation.tokens) - 1)
-    elif matched < len(draft):
+        return
+    if matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)
+    if branch is not None:
+        kv_cache.append_alternative(seq.slot, branch, alternatives[branch].token)

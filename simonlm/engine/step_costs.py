@@ -1,6 +1,6 @@
 """The cost model: how long a step takes on this machine, learnt from the steps taken so far."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from statistics import median, median_low
 
 FIRST_CHUNK_TOKENS = 64
@@ -10,30 +10,33 @@ MIN_CHUNK_TOKENS = 16
 MIN_STREAM_CHUNK_TOKENS = 4
 MAX_CHUNK_SECONDS = 0.45
 """While a reply streams, prefill chunks go below MIN_CHUNK_TOKENS only to stay within this."""
-MAX_SAMPLES = 8
+MAX_SAMPLES, MAX_RESIZE_SAMPLES = 3, 12
 MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
 STALE_AFTER_STEPS = 1000
 """Timings expire, so that a batch size that once looked slow gets another try."""
-PACE_CHANGE, PACE_CHANGE_STEPS = 1.08, 3
-"""So many steps in a row, all slower or all faster by this factor, show that every size changed."""
+RETRY_AFTER_STEPS, RETRY_AFTER_SECONDS = 48, 1.0
+"""After both, a size next to one in use is tried again, which risks little.
+
+It may have been timed in a longer context, or while the machine was busy.
+"""
 COST_EXPONENT = 0.6
 """An unmeasured batch's cost is taken to grow with at most this power of its size."""
 
 
 class StepCosts:
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
         self.prefill_token_seconds: float | None = None
         self._stream_chunk = MIN_CHUNK_TOKENS
         """The smallest prefill chunk while a reply streams. It shrinks when prefill is slow."""
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
-        self._off_pace: list[tuple[int, float]] = []
-        """The latest steps' sizes, and their times as multiples of what was usual for them."""
-        self._seen_at: dict[int, int] = {}
-        self._resized, self._steady = (deque([0.0], maxlen=2 * MAX_SAMPLES) for _ in range(2))
+        self._seen_at: dict[int, tuple[int, float]] = {}
+        """For each size, `_steps` and `_decode_seconds` as they were after its last step."""
+        self._resized, self._steady = (deque([0.0], maxlen=MAX_RESIZE_SAMPLES) for _ in range(2))
         self._steady_sizes: set[int] = set()
         self._last_sizes = 0, 0
-        self._steps = 0
+        self._steps, self._decode_seconds = 0, 0.0
 
     def record(self, tokens: int, seconds: float, prefill: bool) -> None:
         self._steps += 1
@@ -44,9 +47,9 @@ class StepCosts:
             rate = seconds / tokens
             self.prefill_token_seconds = (rate + (self.prefill_token_seconds or rate)) / 2
         elif not prefill:
-            self._follow_pace(tokens, seconds)
             self._samples[tokens].append(seconds)
-            self._seen_at[tokens] = self._steps
+            self._decode_seconds += seconds
+            self._seen_at[tokens] = self._steps, self._decode_seconds
             # A GPU rebuilds its graph over the two steps after a change of batch size.
             overhead = seconds - min(self._samples[tokens])
             if self._last_sizes == (tokens, tokens):
@@ -56,39 +59,31 @@ class StepCosts:
                 self._resized.append(overhead)
         self._last_sizes = self._last_sizes[1], tokens
 
-    def _follow_pace(self, tokens: int, seconds: float) -> None:
-        """Rescale the timings when the context's length or the machine's load has changed.
-
-        Otherwise a size that was last timed in a slow spell would look dear, and never be retried.
-        """
-        if len(self._samples[tokens]) < MIN_TRUSTED_SAMPLES:
-            return
-        ratio = seconds / max(median_low(self._samples[tokens]), 1e-9)
-        self._off_pace = [*self._off_pace[1 - PACE_CHANGE_STEPS :], (tokens, ratio)]
-        ratios = [ratio for _, ratio in self._off_pace]
-        changed = min(ratios) > PACE_CHANGE or max(ratios) < 1 / PACE_CHANGE
-        if len(ratios) < PACE_CHANGE_STEPS or not changed:
-            return
-        factor = min(ratios, key=lambda each: abs(each - 1))
-        at_new_pace = Counter(size for size, _ in self._off_pace[:-1])
-        for size, samples in self._samples.items():
-            for index in range(len(samples) - at_new_pace[size]):
-                samples[index] *= factor
-        self._off_pace = []
-
     def decode_seconds(self, smallest: int, count: int) -> list[float]:
         """Estimate the next step's time with `smallest` tokens, with one more, and so on."""
-        fresh = (size for size, at in self._seen_at.items() if at > self._steps - STALE_AFTER_STEPS)
-        known = {size: min(self._samples[size]) for size in fresh}  # Noise only ever adds time.
+        known, in_use = {}, set()
+        for size, (step, seconds) in self._seen_at.items():
+            age = self._steps - step
+            if age < STALE_AFTER_STEPS:
+                known[size] = min(self._samples[size])  # Noise only ever adds time.
+            if age < RETRY_AFTER_STEPS or self._decode_seconds - seconds < RETRY_AFTER_SECONDS:
+                in_use.add(size)
         if not any(size <= smallest for size in known):
             return []
         # A change of batch size is paid for twice, since the size will have to change back.
-        resize_cost = 2 * max(0, median_low(self._resized) - median(self._steady))
+        # On the CPU it costs so little that the estimate would be mostly noise.
+        resize_cost = 0.0
+        if self._on_gpu:
+            resize_cost = 2 * max(0, median_low(self._resized) - median(self._steady))
         trusted = {n: known[n] for n in known if len(self._samples[n]) >= MIN_TRUSTED_SAMPLES}
+        in_use &= trusted.keys()
         costs = [known.get(smallest) or self._estimate(smallest, known)]
         for size in range(smallest + 1, smallest + count):
             if size in trusted:
                 cost = trusted[size]
+                neighbours = {n: trusted[n] for n in (size - 1, size + 1) if n in in_use}
+                if neighbours and size not in in_use:
+                    cost = min(cost, self._estimate(size, neighbours))
             else:
                 estimate = max(self._estimate(size, trusted), costs[0])
                 cost = min(estimate, known.get(size, estimate))

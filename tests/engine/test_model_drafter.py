@@ -8,11 +8,15 @@ import weakref
 import numpy as np
 import pytest
 
+from scripts import models, random_models
 from simonlm.engine import erasure_log
+from simonlm.engine.backend import Alternative, SequenceInput
 from simonlm.engine.draft_model import MAX_TOKENS, DraftModel
 from simonlm.engine.engine import Engine
 from simonlm.engine.erasure_log import ErasureLog
-from simonlm.engine.memory_plan import EngineConfig
+from simonlm.engine.llama.load_plan import plan_load
+from simonlm.engine.llama.model import Model
+from simonlm.engine.memory_plan import ALTERNATIVE_ARCHITECTURES, EngineConfig
 from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.options import EngineOptions
 from simonlm.request import Retention, Sampling
@@ -52,7 +56,7 @@ class PairVocabulary(ByteVocabulary):
 class Race:
     """A target that recites TEXT and a draft that knows it, on a clock of their own."""
 
-    def __init__(self, accuracy=1.0, draft_seconds=0.01, cells=8192, erasures=None):
+    def __init__(self, accuracy=1.0, draft_seconds=0.01, cells=8192, erasures=None, alternatives=0):
         self.now, self.pairs = 0.0, PairVocabulary()
         random = np.random.default_rng(0)
 
@@ -63,7 +67,10 @@ class Race:
             tail = b"".join(map(self.pairs.piece, tokens[-12:]))
             at = TEXT.find(tail) + len(tail)
             right = tail in TEXT and random.random() < accuracy
-            return one_hot(self.pairs.split(TEXT[at : at + 2])[0] if right else 33, self.pairs.size)
+            token = self.pairs.split(TEXT[at : at + 2] or b"!")[0]
+            logits = one_hot(token if right else 33, self.pairs.size)
+            logits[33 if right else token] = 49.5  # A wrong guess has the right token second.
+            return logits
 
         self.target = self._timed(
             ScriptedContext(recite, cells), lambda n: STEP_SECONDS * (0.95 + n / 20)
@@ -71,7 +78,7 @@ class Race:
         self.draft = self._timed(
             ScriptedContext(guess, 2048), lambda n: draft_seconds * (1 + n / 20)
         )
-        self.draft.max_batch = 512
+        self.draft.max_batch, self.target.max_alternatives = 512, alternatives
         self.model = DraftModel(self.draft, self.pairs, ByteVocabulary())
         drafter = ModelDrafter(self.model, clock=lambda: self.now)
         config = EngineConfig(cells, cells, cells, 4)
@@ -94,6 +101,8 @@ class Race:
         results = run(self.engine, job(0, TEXT[:20], tokens))
         assert bytes(results.tokens[0]) == TEXT[20 : 20 + tokens]
         self.model.kv_cache.check()
+        self.engine.kv_cache.check()
+        self.stats = results.all_stats[0]
         return (tokens + 1) * STEP_SECONDS / self.now
 
 
@@ -106,6 +115,14 @@ def test_a_good_draft_of_another_vocabulary_saves_most_steps_within_a_bounded_co
 @pytest.mark.parametrize("setting", [{"accuracy": 0}, {"accuracy": 0.6, "draft_seconds": 0.09}])
 def test_a_wrong_or_slow_draft_costs_under_three_percent(setting):
     assert Race(**setting).speedup() > 0.97
+
+
+def test_second_choices_save_steps_and_an_accepted_one_is_not_evaluated_again():
+    chain, tree = Race(accuracy=0.5), Race(accuracy=0.5, alternatives=3)
+    assert tree.speedup() > 1.15 * chain.speedup()
+    steps, stats = tree.target.steps, tree.stats
+    assert steps + stats.accepted == 1500
+    assert tree.target.evaluated == 19 + steps + stats.drafted
 
 
 def test_the_draft_model_sits_out_the_edits_of_a_rewrite_and_returns_for_new_text():
@@ -136,7 +153,7 @@ def test_the_draft_model_does_nothing_before_the_first_token():
 
 
 def test_replies_are_drafted_in_one_batch_and_through_preemption():
-    race = Race(accuracy=0.9, cells=512)
+    race = Race(accuracy=0.9, cells=512, alternatives=3)
     starts = [0, 500, 1000, 1500]
     results = run(race.engine, *(job(at, TEXT[at : at + 20], 300) for at in starts))
     for at in starts:
@@ -167,8 +184,10 @@ def test_an_erasure_reaches_the_draft_model_once_the_reply_has_ended(tmp_path, e
 
 
 @pytest.mark.heavy
-def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exact, smollm2, load):
-    target, draft = load(exact), load(smollm2, n_ctx=2048, kv_tokens=2048)
+def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exact, smollm2):
+    plan = plan_load(exact, EngineOptions(n_gpu_layers=0), smollm2)
+    target, draft = Model(plan), Model(plan.draft)
+    assert target.context.max_alternatives == 3
     drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, target.vocabulary))
     chat = chat_for(target.template, target.vocabulary)
     schema = {"properties": {"town": {"type": "string"}, "river": {"type": "string"}}}
@@ -189,6 +208,49 @@ def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exa
             results.tokens == run(engine, each).tokens and results.all_stats[each.id].accepted > 3
         )
     assert json.loads(target.vocabulary.decode(drafted[2].tokens[0]))
+    target.close()
+    draft.close()
+
+
+ONE_OF_EACH_ARCHITECTURE = {
+    "llama": lambda: models.gguf(models.SMOLLM2),
+    "smollm3": lambda: models.gguf(models.SMOLLM3),
+    "qwen3": random_models.random_qwen3,
+    "granite": lambda: models.gguf(models.GRANITE),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("architecture", ALTERNATIVE_ARCHITECTURES)
+def test_an_alternative_gets_the_logits_that_it_would_in_a_chain(architecture, smollm2):
+    plan = plan_load(
+        ONE_OF_EACH_ARCHITECTURE[architecture](), EngineOptions(n_gpu_layers=0), smollm2
+    )
+    assert plan.info.architecture == architecture
+    model = Model(plan)
+    context, prompt = model.context, model.vocabulary.encode("The old bridge over the river")
+    *start, last = prompt
+    draft, leaves = [300, 400], (Alternative(1, 500), Alternative(0, 600), Alternative(2, 700))
+    branches = [[], draft[:1], draft, *([*draft[:depth], token] for depth, token in leaves)]
+
+    def in_a_chain(tokens):
+        context.rewind(1, 0)
+        return context.decode([SequenceInput(1, 0, [*prompt, *tokens], 1)])[0].copy()
+
+    expected = [in_a_chain(tokens) for tokens in [*branches, [300, 500, 800]]]
+    context.decode([SequenceInput(0, 0, start, 0)])
+    for _ in range(2):  # The second tree finds the first one's alternatives gone.
+        context.rewind(0, len(start))
+        tree = SequenceInput(0, len(start), [last, *draft], 3, alternatives=leaves)
+        rows = [row.copy() for row in context.decode([tree])]
+    context.rewind(0, len(prompt) + 1)
+    context.keep_alternative(0, 0)
+    assert context.grow(context.cells + 256)
+    rows += context.decode([SequenceInput(0, len(prompt) + 2, [800], 1)])
+    errors = np.array([[np.abs(row - each).mean() for each in expected] for row in rows])
+    model.close()
+    # Rounding differs with the order of the cells, but far less than two branches do.
+    assert errors.diagonal().max() < errors[~np.eye(len(rows), dtype=bool)].min() / 5
 
 
 @pytest.mark.heavy

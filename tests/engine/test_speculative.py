@@ -72,17 +72,17 @@ def test_the_best_size_of_step_is_found_by_trying(seconds, best):
     for _ in range(100):
         costs.record(sizes[-1], seconds(sizes[-1]), prefill=False)
         sizes.append(1 + draft_lengths(acceptance, costs.decode_seconds(1, 16), 1.05)[0])
-    assert set(sizes[40:]) == {best}
+    assert sizes[40:].count(best) >= 54  # Its neighbours are tried again now and then.
 
 
-@pytest.mark.parametrize("pace", [0.6, 1.5])
-def test_a_change_in_the_machines_speed_carries_over_to_the_sizes_not_in_use(pace):
-    costs, seconds = StepCosts(), {1: 1.0, 2: 1.02, 3: 1.1, 4: 1.4}
-    for size in [1, 2, 3, 4] * 8:
-        costs.record(size, seconds[size], prefill=False)
-    for size in [2] * 20:
-        costs.record(size, pace * seconds[size], prefill=False)
-    assert costs.decode_seconds(1, 4) == pytest.approx([pace * each for each in seconds.values()])
+def test_a_size_that_was_timed_only_while_the_machine_was_busy_comes_back_into_use():
+    costs, sizes = StepCosts(), []
+    for size, seconds in [(1, 1.0), (2, 1.0), (3, 1.0), (4, 1.5), (5, 1.6)] * 2:
+        costs.record(size, seconds, prefill=False)
+    for _ in range(80):
+        sizes.append(1 + draft_lengths([[0.6, 0.4, 0.2, 0.1]], costs.decode_seconds(1, 5), 1)[0])
+        costs.record(sizes[-1], 1.0 if sizes[-1] < 5 else 1.6, prefill=False)
+    assert sizes[:10] == [3] * 10 and sizes[-10:].count(4) >= 9
 
 
 def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
@@ -94,7 +94,7 @@ def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
 
 
 def test_sizes_seen_only_after_a_change_do_not_hide_what_a_change_costs():
-    costs = StepCosts()
+    costs = StepCosts(on_gpu=True)
     for size, seconds in [(1, 6.0), (1, 6.0), (1, 1.0), (2, 6.0)] * 4:
         costs.record(size, seconds, prefill=False)
     for size in range(3, 30):
@@ -126,7 +126,7 @@ def test_the_likeliest_tokens_are_verified_first():
 
 
 def test_step_costs_are_learnt_and_a_change_of_batch_size_costs_extra():
-    costs = StepCosts()
+    costs = StepCosts(on_gpu=True)
     assert costs.decode_seconds(1, 4) == []
     for size in [1, 1, 1, 4, 4, 4] * 4 + [1, 1, 1]:
         steady = costs._last_sizes == (size, size)

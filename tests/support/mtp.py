@@ -23,7 +23,7 @@ class Recorder:
         for _ in range(DRAFT_TOKENS):
             generations = self._source.extend(generations)
         for sequence in sequences:
-            tokens, confidences = self._source.draft(generation := sequence.generation)
+            tokens, confidences, _ = self._source.draft(generation := sequence.generation)
             self.drafts[tuple(generation.tokens)] = tokens, confidences
             if self._verifies and (count := generation.count_draftable(tokens)):
                 plan.drafts[sequence] = Draft(tokens[:count], [0.9, 0.8, 0.7][:count])

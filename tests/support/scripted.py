@@ -47,7 +47,7 @@ class ByteVocabulary:
 class ScriptedContext:
     """A fake llama.cpp context and KV cache. `script` maps a sequence's tokens to next logits."""
 
-    max_batch, max_outputs, snapshots = 64, 64, 0
+    max_batch, max_outputs, max_alternatives, snapshots = 64, 64, 0, 0
 
     def __init__(self, script, cells=4096, slots=6, memory="full"):
         self.cells, self.slots, self.memory_type = cells, slots, memory
@@ -63,19 +63,25 @@ class ScriptedContext:
         return [token for _, token in self._held[slot]]
 
     def decode(self, inputs):
-        size = sum(len(run.tokens) for run in inputs)
+        size = sum(len(run.tokens) + len(run.alternatives) for run in inputs)
         assert size <= self.max_batch
-        assert sum(run.n_outputs for run in inputs) <= self.max_outputs
+        assert sum(run.n_rows for run in inputs) <= self.max_outputs
         if len(set().union(*self._held)) + self.uncounted + size > self.cells:
             raise KVCacheFull
         self.evaluated += size
         self.steps += 1
-        rows = []
+        rows, self._branches = [], []
         for run in inputs:
             assert run.position == len(self._held[run.slot])
             self._held[run.slot] += [(next(self._serial), token) for token in run.tokens]
             tokens = self.tokens(run.slot)
             rows += [self.script(tokens[: len(tokens) - i]) for i in reversed(range(run.n_outputs))]
+            assert len(run.alternatives) <= (self.max_alternatives if len(inputs) == 1 else 0)
+            for depth, token in run.alternatives:
+                assert depth < run.n_outputs
+                before = tokens[: len(tokens) - run.n_outputs + 1 + depth]
+                self._branches.append([*before, token])
+                rows.append(self.script(self._branches[-1]))
         return [np.asarray(row, np.float32) for row in rows]
 
     def grow(self, cells):
@@ -100,6 +106,11 @@ class ScriptedContext:
 
     def roll_back(self, slot, length):
         return False
+
+    def keep_alternative(self, slot, index):
+        *before, token = self._branches[index]
+        assert self.tokens(slot) == before
+        self._held[slot].append((next(self._serial), token))
 
     def state_size(self, slot):
         return len(self.save(slot))

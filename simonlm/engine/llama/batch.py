@@ -1,4 +1,4 @@
-"""Filling llama.cpp's batches: one of tokens alone, or one that also has images' embeddings."""
+"""Filling llama.cpp's batches: of tokens alone, of a draft's token tree, or with images."""
 
 import ctypes
 from collections.abc import Sequence
@@ -44,6 +44,40 @@ class Batch:
                 end += 1
         self._batch.n_tokens = end
         return self._batch
+
+
+def decode_with_alternatives(context: Any, seq: SequenceInput, first_spare_id: int) -> int:
+    """Like `llama_decode`. Each alternative ends a sequence that shares the tokens before it.
+
+    Those sequences have the ids from `first_spare_id` on, and keep only their own cells.
+    """
+    llama, size = binding(), len(seq.tokens) + len(seq.alternatives)
+    memory, first_output = llama.llama_get_memory(context), len(seq.tokens) - seq.n_outputs
+    offsets = {
+        spare_id: first_output + 1 + alternative.depth
+        for spare_id, alternative in enumerate(seq.alternatives, first_spare_id)
+    }
+    rows = [
+        (token, offset, [seq.slot, *(each for each, end in offsets.items() if offset < end)])
+        for offset, token in enumerate(seq.tokens)
+    ]
+    for (spare_id, offset), alternative in zip(offsets.items(), seq.alternatives, strict=True):
+        rows.append((alternative.token, offset, [spare_id]))
+    batch = llama.llama_batch_init(size, 0, 1 + len(offsets))
+    try:
+        batch.n_tokens = size
+        for index, (token, offset, ids) in enumerate(rows):
+            batch.token[index], batch.pos[index] = token, seq.position + offset
+            batch.n_seq_id[index], batch.logits[index] = len(ids), index >= first_output
+            for at, seq_id in enumerate(ids):
+                batch.seq_id[index][at] = seq_id
+        for spare_id in offsets:
+            llama.llama_memory_seq_cp(memory, seq.slot, spare_id, -1, -1)
+        return int(llama.llama_decode(context, batch))
+    finally:
+        for spare_id, offset in offsets.items():
+            llama.llama_memory_seq_rm(memory, spare_id, -1, seq.position + offset)
+        llama.llama_batch_free(batch)
 
 
 def decode_with_images(context: Any, inputs: Sequence[SequenceInput]) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from simonlm.engine.backend import KVCacheFull, Logits, LogitsRow, SequenceInput, State, new_state
 from simonlm.engine.llama.adapters import Adapters
 from simonlm.engine.llama.backend_sampling import BackendSamplers
-from simonlm.engine.llama.batch import Batch, decode_with_images
+from simonlm.engine.llama.batch import Batch, decode_with_alternatives, decode_with_images
 from simonlm.engine.llama.library import binding, last_error
 from simonlm.engine.llama.params import chat_params
 from simonlm.engine.machine import free_memory
@@ -63,9 +63,11 @@ class LlamaContext:
         self.memory_type: Literal["full", "swa", "recurrent"] = "swa" if self._n_swa else "full"
         if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
             self.memory_type = "recurrent"
-        self.slots, self.max_outputs = config.slots, config.outputs
+        self.max_alternatives = 0 if backend_sampling else config.alternatives
+        self.slots, self.max_outputs = config.slots - self.max_alternatives, config.outputs
         self.snapshots = config.snapshots
         self._has_snapshots = False
+        self._held_alternatives = 0
         self._state_bytes = config.state_bytes
         self.max_batch = MAX_BATCH_TOKENS
         self._batch = Batch(self.max_batch)
@@ -84,13 +86,19 @@ class LlamaContext:
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._samplers:
             self._samplers.configure(self._handle, inputs)
-        batch = None if any(seq.image for seq in inputs) else self._batch.fill(inputs)
+        for spare_id in range(self.slots, self.slots + self._held_alternatives):
+            self._llama.llama_memory_seq_rm(self._memory, spare_id, -1, -1)
+        self._held_alternatives = len(inputs[0].alternatives) if inputs else 0
+        is_plain = not any(seq.image or seq.alternatives for seq in inputs)
+        batch = self._batch.fill(inputs) if is_plain else None
         reused = self._graphs_reused()
         self.step_counter.begin_decode()
-        if batch is None:
-            status = decode_with_images(self._handle, inputs)
-        else:
+        if is_plain:
             status = self._llama.llama_decode(self._handle, batch) if inputs else 0
+        elif inputs[0].alternatives:
+            status = decode_with_alternatives(self._handle, inputs[0], self.slots)
+        else:
+            status = decode_with_images(self._handle, inputs)
         if status == NO_KV_SLOT:
             last_error()  # Discard the logged error, so that a later failure doesn't report it.
             raise KVCacheFull
@@ -101,7 +109,7 @@ class LlamaContext:
         # llama.cpp splits inputs of unequal length into several ubatches. A later one may move an
         # earlier one's state without its snapshots, and a rollback would still report success.
         self._has_snapshots = self.snapshots > 0 and len({len(seq.tokens) for seq in inputs}) == 1
-        if not (rows := sum(seq.n_outputs for seq in inputs)):
+        if not (rows := sum(seq.n_rows for seq in inputs)):
             return []
         if self._samplers:
             return self._sampled_rows(self._samplers, inputs)
@@ -187,6 +195,9 @@ class LlamaContext:
         if not self._has_snapshots:
             return False
         return bool(self._llama.llama_memory_seq_rm(self._memory, slot, length, -1))
+
+    def keep_alternative(self, slot: int, index: int) -> None:
+        self._llama.llama_memory_seq_cp(self._memory, self.slots + index, slot, -1, -1)
 
     def state_size(self, slot: int) -> int:
         return int(self._llama.llama_state_seq_get_size_ext(self._handle, slot, WHOLE_STATE))
