@@ -13,7 +13,8 @@
 
 namespace simonlm::ISA {
 
-constexpr int MAX_BLOCK_QUERIES = 128;
+// A block's queries and states stay in the L2 cache, which is larger on a CPU with AVX-512.
+constexpr int MAX_BLOCK_QUERIES = LANES == 16 ? 256 : 128;
 constexpr int MAX_DECODE_TOKENS = 32;
 constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16, ITEMS_PER_THREAD = 4;
 constexpr int SHORT_SPAN_TILES = 4;  // Splitting this many would cost more in merging than it saves.

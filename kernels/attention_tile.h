@@ -169,7 +169,7 @@ INLINE void multiply_block(const TileProduct<Element> & product, const float * c
         const Element * b = product.b + column;
         for (int first = 0; first < depth; first += STEP) {
             prefetcher.step();
-#pragma GCC unroll 2
+#pragma GCC unroll 8
             for (int k = first; k < first + STEP; k++, b += columns) {
                 Floats right[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) right[v] = load_floats(b + v * LANES);
