@@ -250,7 +250,7 @@ private:
     WorkBuffer buffer_;
     WorkQueue queue_;
     Factor factors_[MAX_FUSED_PRODUCTS];
-    int64_t panels_ = 0;  // The number in all the results.
+    int64_t panels_ = 0;  // All the results together have this many panels.
     size_t plan_bytes_;
     char * plans_;
 };

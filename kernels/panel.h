@@ -176,7 +176,8 @@ struct Operands {
     size_t (*input_bytes)(int64_t tokens, int64_t columns);
     // Take `count` values of a token's row from `column` on, which are one slab.
     void (*prepare)(const Inputs &, int64_t token, const float * row, int64_t column, int count);
-    // Set `totals` to the products of a panel with each of `count` tokens.
+    // Set `totals` to the products of a panel with each of `count` tokens. The destination is only
+    // prefetched.
     void (*multiply)(const Inputs &, const char * panel, int rows, const int32_t * tokens,
                      int count, Panel<Floats> * totals, Destination);
 };

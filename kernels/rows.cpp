@@ -1,5 +1,5 @@
-// Simple operations on F32 rows, in the shapes for which ggml's kernels are slow. Their results
-// are ggml's to the bit. The operations are memory-bound, so this file is compiled only for AVX2.
+// Simple operations on F32 rows, in the shapes for which ggml's kernels are slow. They do ggml's
+// arithmetic. The operations are memory-bound, so this file is compiled only for AVX2.
 #include <cmath>
 #include <cstdlib>
 
@@ -97,7 +97,7 @@ bool can_be_in_chain(const Tensor * node) {
     return is_matrix(second) && (second->ne[1] == 1 || second->ne[1] == node->ne[1]);
 }
 
-// The squares are added as doubles, as in ggml, so that their order all but never shows.
+// As in ggml, the squares are added as doubles. Their order then seldom changes the float mean.
 float inverse_rms(const float * values, int64_t count, float epsilon) {
     using Quad = float __attribute__((vector_size(16)));
     using Doubles = double __attribute__((vector_size(32)));

@@ -72,7 +72,9 @@ public:
     }
 
 private:
-    static constexpr int CLAIM_DIVISOR = 2;  // A claim takes half of what a range has left.
+    // A claim takes half of what a range has left, so a core of half the others' speed holds up
+    // none of them. Smaller claims measured 3% slower on small models.
+    static constexpr int CLAIM_DIVISOR = 2;
 
     struct alignas(CACHE_LINE) Range {
         std::atomic<int64_t> next;

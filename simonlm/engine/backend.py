@@ -61,7 +61,7 @@ class SequenceInput(NamedTuple):
     alternatives: tuple[Alternative, ...] = ()
     """Each gets a row of logits after the other outputs, and waits for `keep_alternative`.
 
-    The draft is the outputs but the first. Only the one input of a batch may have alternatives.
+    The draft is the last `n_outputs - 1` tokens. Only a batch's sole input may have alternatives.
     """
 
     @property

@@ -28,7 +28,7 @@ MAX_TOKENS = 640
 """At this length the draft model starts again, on the last `START_TOKENS`."""
 RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
-MIN_RUNNER_UP_PROBABILITY = 0.05
+MIN_ALTERNATIVE_PROBABILITY = 0.05
 
 
 @dataclass(eq=False)
@@ -39,8 +39,8 @@ class Follower:
     followed: int = 0
     """How many of the generation's tokens `tokens` has the text of."""
     drafted: list[int] = field(default_factory=list)
-    choices: list[dict[int, float]] = field(default_factory=list)
-    """For each token in `drafted`, its probability and those of the runners-up."""
+    candidates: list[dict[int, float]] = field(default_factory=list)
+    """For each token in `drafted`, its probability and those of its alternatives."""
     slot: Slot | None = None
 
 
@@ -68,7 +68,7 @@ class DraftModel:
     def follow(self, sequence: Sequence) -> bool:
         generation = sequence.generation
         follower = self._followers.setdefault(generation, Follower())
-        follower.drafted, follower.choices = [], []
+        follower.drafted, follower.candidates = [], []
         behind = len(generation.tokens) - follower.followed
         if behind > START_TOKENS or len(follower.tokens) > MAX_TOKENS:
             self._release(follower)
@@ -112,10 +112,10 @@ class DraftModel:
             follower = self._followers[generation]
             assert follower.slot and not isinstance(logits, TopCandidates)
             self.kv_cache.append(follower.slot, decoded.tokens)
-            choices = likeliest_tokens(logits)
-            if (token := next(iter(choices))) not in self._vocabulary.eog_tokens:
+            candidates = likeliest_tokens(logits)
+            if (token := next(iter(candidates))) not in self._vocabulary.eog_tokens:
                 follower.drafted.append(token)
-                follower.choices.append(choices)
+                follower.candidates.append(candidates)
                 extended.append(generation)
         return extended
 
@@ -129,15 +129,15 @@ class DraftModel:
         for depth, token in enumerate(tokens):
             end = start + len(self._target.piece(token))
             overlapping = (
-                follower.choices[index][drafted]
+                follower.candidates[index][drafted]
                 for index, drafted in enumerate(follower.drafted)
                 if starts[index] < end and starts[index + 1] > start
             )
             confidences.append(min(overlapping, default=0.0))
             if start in starts[:-1]:
-                _, *runners_up = follower.choices[starts.index(start)].items()
-                for choice, confidence in runners_up:
-                    if (other := self._in_target(choice)) not in (None, token):
+                _, *others = follower.candidates[starts.index(start)].items()
+                for candidate, confidence in others:
+                    if (other := self._in_target(candidate)) not in (None, token):
                         alternatives.setdefault(Alternative(depth, other), confidence)
             start = end
         return Guess(tokens, confidences, alternatives)
@@ -158,13 +158,13 @@ class DraftModel:
 
 
 def likeliest_tokens(logits: Logits) -> dict[int, float]:
-    """The likeliest token and any close runners-up, in that order, with their probabilities."""
+    """The likeliest token and any close alternatives, in that order, with their probabilities."""
     best = int(logits.argmax())
     weights = np.exp(logits - logits[best])
     total = float(weights.sum())
-    runners_up = np.flatnonzero(weights > MIN_RUNNER_UP_PROBABILITY * total).tolist()
-    runners_up.sort(key=weights.__getitem__, reverse=True)
-    return {token: float(weights[token]) / total for token in (best, *runners_up)}
+    others = np.flatnonzero(weights > MIN_ALTERNATIVE_PROBABILITY * total).tolist()
+    others.sort(key=weights.__getitem__, reverse=True)
+    return {token: float(weights[token]) / total for token in (best, *others)}
 
 
 def _bytes(tokens: list[int], vocabulary: Vocabulary) -> bytes:

@@ -46,9 +46,9 @@ SNAPSHOT_ARCHITECTURES = ("qwen35", "qwen35moe", "lfm2", "nemotron_h")
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 """Those whose MTP head has been compared with llama-server's. Heads differ in how they are run."""
 MAX_ALTERNATIVES = 3
-"""How many of a draft model's second choices a step may verify. Each takes one of the slots."""
+"""How many `Alternative`s of a draft model a step may verify. Each takes one of the slots."""
 ALTERNATIVE_ARCHITECTURES = ("llama", "smollm3", "qwen3", "granite")
-"""Some architectures abort on a token that sequences share, so these are the ones that we test."""
+"""Some architectures abort on a token that sequences share, so only tested ones get any."""
 PROCESS_BYTES = 256 * 2**20
 """What a model's process takes outside llama.cpp's figures: Python, vocabularies and logits."""
 GROWTH_COPY_RATIO = 2 / 3

@@ -81,7 +81,10 @@ class _Rate:
 
 
 class _Acceptance:
-    """How often a draft token is right, if those before it were: in all, and by its confidence."""
+    """How often a draft token is right, if those before it were: in all, and by its confidence.
+
+    Alternatives count only by their confidence.
+    """
 
     def __init__(self) -> None:
         self.mean = _Rate(MEAN_ACCEPTANCE_PRIOR)
@@ -185,6 +188,8 @@ class ModelDrafter:
 
     def _take_draft(self, generation: Generation, plan: DraftPlan) -> Draft:
         guess, rates = self._model.draft(generation), self._acceptance_of(generation)
+        if not plan.max_alternatives:
+            guess = guess._replace(alternatives={})
         self._proposals[generation] = _Proposal(len(generation.tokens), guess, rates)
         count = generation.count_draftable(guess.tokens)
         each_right = (rates.at(confidence).value for confidence in guess.confidences[:count])

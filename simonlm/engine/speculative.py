@@ -37,7 +37,7 @@ class Draft:
     """For each token, the probability that the draft is accepted up to and including it."""
     n_forced: int = 0
     alternatives: Mapping[Alternative, float] = field(default_factory=dict)
-    """Each one's probability is at most that of the token before it."""
+    """None is likelier than the token before it, so `likeliest` never takes one without that."""
 
     @property
     def probabilities(self) -> list[float]:
@@ -150,7 +150,7 @@ def propose(
     def estimate(count: int) -> list[float]:
         return [] if prefilling else costs.decode_seconds(size, count + 1)
 
-    # Several replies fill a step's spare width with their first choices.
+    # Only a lone reply may have alternatives. Several fill a step's spare width without them.
     alternatives = context.max_alternatives if len(batch) == 1 else 0
     plan = DraftPlan(ready, len(batch), limit, estimate, alternatives)
     for drafter in drafters:
@@ -227,7 +227,6 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
         return
     start, stats = len(generation.tokens), generation.stats
     branches = [[*draft[: each.depth], each.token] for each in alternatives]
-    branch: int | None = None
     sampled_at: list[int] = []
     rolled_back = False
     while not (generation.finished or rolled_back):
@@ -235,9 +234,7 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
         if new == draft[: len(new)]:
             row = rows[len(new)]
         elif new in branches:
-            branch = branches.index(new)
-            row = rows[1 + len(draft) + branch]
-            stats.accepted += 1
+            row = rows[1 + len(draft) + branches.index(new)]
         else:
             break
         forced = stats.forced
@@ -259,5 +256,6 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
         return
     if matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)
-    if branch is not None:
-        kv_cache.append_alternative(seq.slot, branch, alternatives[branch].token)
+    if (taken := generation.tokens[start : start + matched + 1]) in branches:
+        kv_cache.append_alternative(seq.slot, branches.index(taken), taken[-1])
+        stats.accepted += int(matched in sampled_at)

@@ -10,13 +10,15 @@ MIN_CHUNK_TOKENS = 16
 MIN_STREAM_CHUNK_TOKENS = 4
 MAX_CHUNK_SECONDS = 0.45
 """While a reply streams, prefill chunks go below MIN_CHUNK_TOKENS only to stay within this."""
-MAX_SAMPLES, MAX_RESIZE_SAMPLES = 3, 12
+MAX_CPU_SAMPLES, MAX_GPU_SAMPLES = 3, 6
+"""A GPU keeps more timings of each size, so that one of them is likely to have no graph rebuild."""
+MAX_RESIZE_SAMPLES = 12
 MIN_TRUSTED_SAMPLES = 2
 """One slow step must not rule out a batch size."""
 STALE_AFTER_STEPS = 1000
 """Timings expire, so that a batch size that once looked slow gets another try."""
 RETRY_AFTER_STEPS, RETRY_AFTER_SECONDS = 48, 1.0
-"""After both, a size next to one in use is tried again, which risks little.
+"""A size next to one in use is tried again once it has been unused for so many steps and seconds.
 
 It may have been timed in a longer context, or while the machine was busy.
 """
@@ -30,7 +32,8 @@ class StepCosts:
         self.prefill_token_seconds: float | None = None
         self._stream_chunk = MIN_CHUNK_TOKENS
         """The smallest prefill chunk while a reply streams. It shrinks when prefill is slow."""
-        self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_SAMPLES))
+        kept = MAX_GPU_SAMPLES if on_gpu else MAX_CPU_SAMPLES
+        self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=kept))
         self._seen_at: dict[int, tuple[int, float]] = {}
         """For each size, `_steps` and `_decode_seconds` as they were after its last step."""
         self._resized, self._steady = (deque([0.0], maxlen=MAX_RESIZE_SAMPLES) for _ in range(2))

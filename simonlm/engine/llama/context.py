@@ -86,8 +86,7 @@ class LlamaContext:
     def decode(self, inputs: Sequence[SequenceInput]) -> Sequence[LogitsRow]:
         if self._samplers:
             self._samplers.configure(self._handle, inputs)
-        for spare_id in range(self.slots, self.slots + self._held_alternatives):
-            self._llama.llama_memory_seq_rm(self._memory, spare_id, -1, -1)
+        self._drop_alternatives()
         self._held_alternatives = len(inputs[0].alternatives) if inputs else 0
         is_plain = not any(seq.image or seq.alternatives for seq in inputs)
         batch = self._batch.fill(inputs) if is_plain else None
@@ -186,6 +185,8 @@ class LlamaContext:
         return self._get_state(slot, PARTIAL_STATE)
 
     def rewind(self, slot: int, length: int, checkpoint: State | None = None) -> None:
+        if length == 0:  # The slot may be being erased, and an alternative may hold its text.
+            self._drop_alternatives()
         if checkpoint and not self._set_state(slot, checkpoint, PARTIAL_STATE):
             raise KVCacheFull
         if not self._llama.llama_memory_seq_rm(self._memory, slot, length, -1):
@@ -206,9 +207,15 @@ class LlamaContext:
         return self._get_state(slot, WHOLE_STATE)
 
     def load(self, slot: int, state: State) -> bool:
+        self._drop_alternatives()
         if not (loaded := self._set_state(slot, state, WHOLE_STATE)):
             self.rewind(slot, 0)
         return loaded
+
+    def _drop_alternatives(self) -> None:
+        for spare_id in range(self.slots, self.slots + self._held_alternatives):
+            self._llama.llama_memory_seq_rm(self._memory, spare_id, -1, -1)
+        self._held_alternatives = 0
 
     def _free(self) -> None:
         if larger := self._take_larger():
