@@ -17,7 +17,8 @@ namespace simonlm::ISA {
 constexpr int MAX_BLOCK_QUERIES = LANES == 16 ? 256 : 128;
 constexpr int MAX_DECODE_TOKENS = 32;
 constexpr int ENOUGH_ITEMS = 64, ENOUGH_DECODE_SPANS = 16, ITEMS_PER_THREAD = 4;
-constexpr int SHORT_SPAN_TILES = 4;  // Splitting this many would cost more in merging than it saves.
+// Splitting a span of this many tiles would cost more in merging than it saves.
+constexpr int SHORT_SPAN_TILES = 4;
 constexpr uint16_t HIDDEN = 0xfc00;  // Minus infinity, as an F16.
 
 struct Item {

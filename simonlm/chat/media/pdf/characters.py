@@ -33,6 +33,9 @@ SPACE, NEWLINE, RETURN, HYPHEN, UNKNOWN = map(ord, " \n\r-\ufffd")
 SPACE_EMS = 0.17
 """The narrowest gap that parts two words. An em is the font's size."""
 MAX_PAGE_POINTS = 100_000
+MIN_TEXT_POINTS = 0.01
+"""PDFium leaves a narrower object out of a page's text."""
+MIN_IDEOGRAPH_EMS = 0.9
 MAP_SAMPLES = 200
 """A font without a map is found by asking about this many characters, and every odd one."""
 SHAPED = regex.compile(r"[\u0590-\u109f\u1780-\u17ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -48,6 +51,27 @@ HIGH_SURROGATE, LOW_SURROGATE = 0xD800 >> 10, 0xDC00 >> 10
 PLAIN = {"\t": " ", "\xa0": " ", "\xad": "-", "\uf020": " ", "\uf0b7": "•", "\ufffe": "\ufffd"}
 
 
+def _keep_missing_glyphs(texts: Objects) -> None:
+    """Give a width to CJK text whose font is neither in the file nor on this machine.
+
+    Such a character has no outline, and PDFium drops it if it is drawn alone, as in vertical text.
+    """
+    sizes = texts.boxes[:, 2:] - texts.boxes[:, :2]
+    for index in np.flatnonzero(sizes.min(axis=1) < MIN_TEXT_POINTS).tolist():
+        text, width = texts.handles[index], ctypes.c_float()
+        font = raw.FPDFTextObj_GetFont(text)
+        if raw.FPDFFont_GetIsEmbedded(font):
+            continue
+        raw.FPDFFont_GetGlyphWidth(font, ord("一"), 1, width)
+        if width.value > MIN_IDEOGRAPH_EMS:  # In other fonts, such an object is a space.
+            # A transform has the box measured again, and a stroke's width counts.
+            mode = raw.FPDFTextObj_GetTextRenderMode(text)
+            raw.FPDFTextObj_SetTextRenderMode(text, raw.FPDF_TEXTRENDERMODE_STROKE)
+            raw.FPDFPageObj_SetStrokeWidth(text, 1)
+            raw.FPDFPageObj_Transform(text, 1, 0, 0, 1, 0, 0)
+            raw.FPDFTextObj_SetTextRenderMode(text, mode)
+
+
 class Characters:
     """Each array has a row for each character.
 
@@ -55,6 +79,8 @@ class Characters:
     """
 
     def __init__(self, page: Any) -> None:
+        self.objects = PageObjects(page)
+        _keep_missing_glyphs(self.objects.of_kind(raw.FPDF_PAGEOBJ_TEXT))
         self._load(page)
         self.angle = self._main_angle()
         """The direction of most of the text, in degrees anticlockwise. Boxes are turned by it."""
@@ -78,7 +104,7 @@ class Characters:
         has_false_breaks = self._has_false_breaks()
         if has_false_breaks and not is_shaped:
             self._measure(self.indices)
-        self.objects = PageObjects(page, self.angle)
+        self.objects.degrees = self.angle
         self.is_gap = self._gaps()
         """Which spaces PDFium made up for a gap, where the page draws none."""
         if is_shaped:

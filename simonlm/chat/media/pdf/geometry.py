@@ -34,12 +34,12 @@ def union(boxes: Floats) -> Floats:
 
 
 class PageObjects:
-    """What a page draws, in order, with the page turned by `degrees`."""
+    """What a page draws, in order. Boxes are given with the page turned by `degrees`."""
 
-    def __init__(self, page: Any, degrees: int) -> None:
+    def __init__(self, page: Any) -> None:
         count = raw.FPDFPage_CountObjects(page)
         handles = results(raw.FPDFPage_GetObject, repeat(page.raw), range(count))
-        self._groups, self._degrees = list(_groups(handles, [])), degrees
+        self._groups, self.degrees = list(_groups(handles, [])), 0
 
     def of_kind(self, kind: int) -> Objects:
         chosen: list[Any] = []
@@ -52,7 +52,7 @@ class PageObjects:
                     boxes = _transformed(boxes, matrix)
                 chosen += ours
                 all_boxes.append(boxes)
-        return Objects(chosen, turned(np.concatenate(all_boxes), self._degrees))
+        return Objects(chosen, turned(np.concatenate(all_boxes), self.degrees))
 
 
 def _groups(
