@@ -140,24 +140,15 @@ private:
 
     // Find the tile that this thread is likely to need next, here or in the following item.
     bool find_next_tile(int64_t index, Item item, int64_t at, int token, TileRows & out) const {
-        if (at + 1 < item.end_tile && is_visible(item, token, p.first_cell(at + 1))) {
+        if (at + 1 < item.end_tile && p.is_visible(item, token, p.first_cell(at + 1))) {
             p.find_rows(item, p.first_cell(at + 1), out);
             return true;
         }
         if (index + 1 == p.items()) return false;
         item = p.item(index + 1);
-        if (!is_visible(item, token, p.first_cell(item.first_tile))) return false;
+        if (!p.is_visible(item, token, p.first_cell(item.first_tile))) return false;
         p.find_rows(item, p.first_cell(item.first_tile), out);
         return true;
-    }
-
-    // Whether `token` or a later one sees the tile, which may belong to a later token's sequence.
-    bool is_visible(const Item & item, int token, int64_t cell) const {
-        uint16_t mask[TILE_CELLS];
-        for (int each = std::min<int>(token, item.tokens - 1); each < item.tokens; each++) {
-            if (p.read_mask(item, each, cell, mask)) return true;
-        }
-        return false;
     }
 
     void attend_tile(const TileRows & rows, int kv_head, int tokens, char * states,
@@ -248,12 +239,8 @@ bool implements(const Tensor * node) {
 
 // Each thread lists the visible tiles for itself, on cache lines of its own.
 int32_t * take_tile_list(WorkBuffer & buffer, const Problem & problem, int thread, int threads) {
-    int32_t * own = nullptr;
-    for (int each = 0; each < threads; each++) {
-        int32_t * list = buffer.take<int32_t>(problem.tiles);
-        if (each == thread) own = list;
-    }
-    return own;
+    const int64_t stride = round_up(problem.tiles, CACHE_LINE / sizeof(int32_t));
+    return buffer.take<int32_t>(threads * stride) + thread * stride;
 }
 
 size_t work_size(const Tensor * node, int threads) {

@@ -41,18 +41,20 @@ struct Problem {
         tiles = ceil_div(cells, TILE_CELLS);
     }
 
-    bool is_decoding() const { return q->ne[1] <= MAX_DECODE_TOKENS && k->nb[2] < k->nb[1]; }
+    bool is_decoding() const {
+        const bool heads_are_neighbours = k->nb[2] < k->nb[1];
+        return q->ne[1] <= MAX_DECODE_TOKENS && heads_are_neighbours;
+    }
 
     // Leave out the tiles that only other sequences see, so that spans hold equal work. `list` has
     // room for all the tiles.
     void keep_visible_tiles(int32_t * list) {
         if (!is_decoding() || q->ne[3] > 1) return;
+        Item all_tokens = {};
+        all_tokens.tokens = q->ne[1];
         int64_t count = 0;
         for (int64_t cell = 0; cell < cells; cell += TILE_CELLS) {
-            uint16_t tile_mask[TILE_CELLS];
-            int64_t token = q->ne[1] - 1;
-            while (token >= 0 && !read_mask(Item{}, token, cell, tile_mask)) token--;
-            if (token >= 0) list[count++] = cell / TILE_CELLS;
+            if (is_visible(all_tokens, 0, cell)) list[count++] = cell / TILE_CELLS;
         }
         tiles = count;
         visible_tiles = list;
@@ -108,6 +110,15 @@ struct Problem {
         uint16_t differences = 0;
         for (int i = 0; i < TILE_CELLS; i++) differences |= out[i] ^ HIDDEN;
         return differences != 0;
+    }
+
+    // Whether `token` or a later one sees the tile, which may belong to a later token's sequence.
+    bool is_visible(const Item & item, int token, int64_t cell) const {
+        uint16_t mask[TILE_CELLS];
+        for (int each = std::min<int>(token, item.tokens - 1); each < item.tokens; each++) {
+            if (read_mask(item, each, cell, mask)) return true;
+        }
+        return false;
     }
 
     // Cells past the end, and a list's negative entries, point at row 0. The mask hides them.

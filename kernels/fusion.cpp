@@ -68,7 +68,8 @@ FusedGraph::FusedGraph(const Graph & original, FindProductKernel product_kernel)
     graph.n_nodes = nodes_.size();
 }
 
-// A feed-forward layer's gate and up products, and their SwiGLU. Only that is written to memory.
+// Fuse a feed-forward layer's gate and up products with their SwiGLU. The products are then never
+// written to memory, so no other node may need them.
 bool FusedGraph::fuse_glu(size_t first) {
     const Kernel * kernel = product_kernel_(nodes_[first]);
     if (!kernel || first + 2 >= nodes_.size()) return false;

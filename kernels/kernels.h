@@ -57,7 +57,7 @@ namespace avx_vnni { extern const Kernel matmul, attention, delta_net, convoluti
 namespace avx512_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
 
 extern const Kernel weigh_rows, get_long_rows, set_short_rows;
-// It computes a fused node, and `implements` says which nodes may be its parts.
+// This kernel computes only fused nodes. Its `implements` says which nodes may be their parts.
 extern const Kernel row_chain;
 
 }  // namespace simonlm

@@ -18,7 +18,7 @@ from simonlm.engine.backend import (
 )
 from simonlm.engine.generation import Generation
 from simonlm.engine.kv_cache_manager import KVCacheManager, Slot, common_length
-from simonlm.engine.model_drafter import Guess
+from simonlm.engine.model_drafter import SourceDraft
 from simonlm.engine.sequence import Sequence
 from simonlm.request import Retention
 
@@ -119,7 +119,7 @@ class DraftModel:
                 extended.append(generation)
         return extended
 
-    def draft(self, generation: Generation) -> Guess:
+    def draft(self, generation: Generation) -> SourceDraft:
         follower = self._followers[generation]
         pieces = list(map(self._vocabulary.piece, follower.drafted))
         tokens = self._target.encode(_decode(b"".join(pieces))[0], continuing=True)
@@ -140,7 +140,7 @@ class DraftModel:
                     if (other := self._in_target(candidate)) not in (None, token):
                         alternatives.setdefault(Alternative(depth, other), confidence)
             start = end
-        return Guess(tokens, confidences, alternatives)
+        return SourceDraft(tokens, confidences, alternatives)
 
     def _in_target(self, token: int) -> int | None:
         """The target's token with which a draft token's text begins, unless it ends the reply."""

@@ -48,7 +48,7 @@ MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 MAX_ALTERNATIVES = 3
 """How many `Alternative`s of a draft model a step may verify. Each takes one of the slots."""
 ALTERNATIVE_ARCHITECTURES = ("llama", "smollm3", "qwen3", "granite")
-"""Some architectures abort on a token that sequences share, so only tested ones get any."""
+"""Only tested architectures get alternatives, since some abort on a token with several seq_ids."""
 PROCESS_BYTES = 256 * 2**20
 """What a model's process takes outside llama.cpp's figures: Python, vocabularies and logits."""
 GROWTH_COPY_RATIO = 2 / 3

@@ -27,13 +27,13 @@ EXPECTED_REPLY_TOKENS = 64
 """The draft model's prefill has to pay for itself within this many tokens."""
 CONFIDENCE_BUCKETS = (0.08, 0.15, 0.3, 0.5, 0.7, 0.9)
 ACCEPTANCE_PRIORS = (0.06, 0.11, 0.24, 0.42, 0.6, 0.8, 0.9)
-"""For each bucket, how often SmolLM3-3B sampled a token of which SmolLM2-135M was so confident."""
+"""The prior acceptance rate of each bucket, rounded from SmolLM2-135M drafting for SmolLM3-3B."""
 MEAN_ACCEPTANCE_PRIOR = 0.6
 PRIOR_TRIES = 6
 DECAY = 0.99
 
 
-class Guess(NamedTuple):
+class SourceDraft(NamedTuple):
     """A draft in the target's tokens, with the source's confidence in each token."""
 
     tokens: list[int]
@@ -63,7 +63,7 @@ class DraftSource(Protocol):
     def extend(self, generations: list[Generation]) -> list[Generation]:
         """Draft one more token for each, in one batch. Returns those that got one."""
 
-    def draft(self, generation: Generation) -> Guess: ...
+    def draft(self, generation: Generation) -> SourceDraft: ...
 
 
 class _Rate:
@@ -96,7 +96,7 @@ class _Acceptance:
 
 class _Proposal(NamedTuple):
     start: int
-    guess: Guess
+    drafted: SourceDraft
     acceptance: _Acceptance
 
 
@@ -179,7 +179,7 @@ class ModelDrafter:
             growing = {
                 sequence: draft
                 for sequence, draft in drafts.items()
-                if len(self._proposals[sequence.generation].guess.tokens) == len(draft.tokens)
+                if len(self._proposals[sequence.generation].drafted.tokens) == len(draft.tokens)
                 and len(draft.tokens) < sequence.generation.room_for_draft
             }
             if not (growing and self._pays(plan, growing, 1.0, 0.0)):
@@ -187,20 +187,20 @@ class ModelDrafter:
             generations = [sequence.generation for sequence in growing]
 
     def _take_draft(self, generation: Generation, plan: DraftPlan) -> Draft:
-        guess, rates = self._model.draft(generation), self._acceptance_of(generation)
+        drafted, rates = self._model.draft(generation), self._acceptance_of(generation)
         if not plan.max_alternatives:
-            guess = guess._replace(alternatives={})
-        self._proposals[generation] = _Proposal(len(generation.tokens), guess, rates)
-        count = generation.count_draftable(guess.tokens)
-        each_right = (rates.at(confidence).value for confidence in guess.confidences[:count])
-        reached = list(accumulate(each_right, mul, initial=1.0))
+            drafted = drafted._replace(alternatives={})
+        self._proposals[generation] = _Proposal(len(generation.tokens), drafted, rates)
+        count = generation.count_draftable(drafted.tokens)
+        token_rates = (rates.at(confidence).value for confidence in drafted.confidences[:count])
+        reached = list(accumulate(token_rates, mul, initial=1.0))
         alternatives = {
             alternative: reached[alternative.depth] * rates.at(confidence).value
-            for alternative, confidence in guess.alternatives.items()
+            for alternative, confidence in drafted.alternatives.items()
             if alternative.depth < count
         }
         likeliest = nlargest(plan.max_alternatives, alternatives.items(), key=itemgetter(1))
-        return Draft(guess.tokens[:count], reached[1:], alternatives=dict(likeliest))
+        return Draft(drafted.tokens[:count], reached[1:], alternatives=dict(likeliest))
 
     def _pays(
         self, plan: DraftPlan, so_far: dict[Sequence, Draft], speedup: float, extra: float
@@ -237,12 +237,14 @@ class ModelDrafter:
 
     def _score_proposals(self) -> None:
         """Compare the last drafts with what was written, whether or not they were verified."""
-        for generation, (start, guess, acceptance) in self._proposals.items():
-            tries = zip(guess.tokens, guess.confidences, generation.tokens[start:], strict=False)
+        for generation, (start, drafted, acceptance) in self._proposals.items():
+            tries = zip(
+                drafted.tokens, drafted.confidences, generation.tokens[start:], strict=False
+            )
             for depth, (token, confidence, actual) in enumerate(tries):
                 acceptance.mean.add(token == actual)
                 acceptance.at(confidence).add(token == actual)
-                for alternative, its_confidence in guess.alternatives.items():
+                for alternative, its_confidence in drafted.alternatives.items():
                     if alternative.depth == depth:
                         acceptance.at(its_confidence).add(alternative.token == actual)
                 if token != actual:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from simonlm.engine.backend import MtpHead, SequenceInput, Vocabulary
 from simonlm.engine.draft_model import likeliest_tokens
 from simonlm.engine.generation import Generation
-from simonlm.engine.model_drafter import Guess
+from simonlm.engine.model_drafter import SourceDraft
 from simonlm.engine.sequence import Sequence
 from simonlm.request import Retention
 
@@ -62,6 +62,6 @@ class MtpModel:
                 extended.append(generation)
         return extended
 
-    def draft(self, generation: Generation) -> Guess:
+    def draft(self, generation: Generation) -> SourceDraft:
         chain = self._chains[generation]
-        return Guess(list(chain.drafted), list(chain.confidences), {})
+        return SourceDraft(list(chain.drafted), list(chain.confidences), {})

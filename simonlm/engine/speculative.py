@@ -37,11 +37,14 @@ class Draft:
     """For each token, the probability that the draft is accepted up to and including it."""
     n_forced: int = 0
     alternatives: Mapping[Alternative, float] = field(default_factory=dict)
-    """None is likelier than the token before it, so `likeliest` never takes one without that."""
+    """Each alternative's probability of being accepted.
+
+    It never exceeds that of the draft token before it, so `likeliest` takes that token first.
+    """
 
     @property
     def probabilities(self) -> list[float]:
-        """Those of its tokens and alternatives, likeliest first."""
+        """The acceptance probabilities of the tokens and the alternatives, highest first."""
         return sorted([*self.acceptance, *self.alternatives.values()], reverse=True)
 
     def likeliest(self, count: int) -> "Draft":
@@ -49,8 +52,8 @@ class Draft:
         ranked = sorted(self.alternatives, key=self.alternatives.__getitem__, reverse=True)
         length, chosen = 0, {}
         for _ in range(count):
-            next_token = self.acceptance[length] if length < len(self.tokens) else -1
-            if ranked and self.alternatives[ranked[0]] > next_token:
+            next_acceptance = self.acceptance[length] if length < len(self.tokens) else -1
+            if ranked and self.alternatives[ranked[0]] > next_acceptance:
                 alternative = ranked.pop(0)
                 chosen[alternative] = self.alternatives[alternative]
             else:

@@ -74,7 +74,7 @@ class StepCosts:
         if not any(size <= smallest for size in known):
             return []
         # A change of batch size is paid for twice, since the size will have to change back.
-        # On the CPU it costs so little that the estimate would be mostly noise.
+        # On the CPU a change costs so little that its estimate would be mostly noise.
         resize_cost = 0.0
         if self._on_gpu:
             resize_cost = 2 * max(0, median_low(self._resized) - median(self._steady))

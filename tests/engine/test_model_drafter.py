@@ -185,9 +185,9 @@ def test_an_erasure_reaches_the_draft_model_once_the_reply_has_ended(tmp_path, e
 
 @pytest.mark.heavy
 def test_a_real_draft_changes_neither_greedy_nor_seeded_nor_constrained_text(exact, smollm2):
-    plan = plan_load(exact, EngineOptions(n_gpu_layers=0), smollm2)
+    plan = plan_load(exact, EngineOptions(), smollm2)
     target, draft = Model(plan), Model(plan.draft)
-    assert target.context.max_alternatives == 3
+    assert target.context.max_alternatives == (0 if plan.config.gpu_layers else 3)
     drafter = ModelDrafter(DraftModel(draft.context, draft.vocabulary, target.vocabulary))
     chat = chat_for(target.template, target.vocabulary)
     schema = {"properties": {"town": {"type": "string"}, "river": {"type": "string"}}}

@@ -72,7 +72,7 @@ def test_the_best_size_of_step_is_found_by_trying(seconds, best):
     for _ in range(100):
         costs.record(sizes[-1], seconds(sizes[-1]), prefill=False)
         sizes.append(1 + draft_lengths(acceptance, costs.decode_seconds(1, 16), 1.05)[0])
-    assert sizes[40:].count(best) >= 54  # Its neighbours are tried again now and then.
+    assert sizes[40:].count(best) >= 54  # Sizes near it are tried again now and then.
 
 
 def test_a_size_that_was_timed_only_while_the_machine_was_busy_comes_back_into_use():

@@ -47,9 +47,10 @@ class Batch:
 
 
 def decode_with_alternatives(context: Any, seq: SequenceInput, first_spare_id: int) -> int:
-    """Like `llama_decode`. Each alternative ends a sequence that shares the tokens before it.
+    """Like `llama_decode`, for a token tree. Each alternative gets a `seq_id` of its own.
 
-    Those sequences have the ids from `first_spare_id` on, and keep only their own cells.
+    Those ids start at `first_spare_id`. During the decode each also holds the tokens before its
+    alternative, and afterwards only the alternative's cell.
     """
     llama, size = binding(), len(seq.tokens) + len(seq.alternatives)
     memory, first_output = llama.llama_get_memory(context), len(seq.tokens) - seq.n_outputs

@@ -63,8 +63,8 @@ def _keep_missing_glyphs(texts: Objects) -> None:
         if raw.FPDFFont_GetIsEmbedded(font):
             continue
         raw.FPDFFont_GetGlyphWidth(font, ord("一"), 1, width)
-        if width.value > MIN_IDEOGRAPH_EMS:  # In other fonts, such an object is a space.
-            # A transform has the box measured again, and a stroke's width counts.
+        if width.value > MIN_IDEOGRAPH_EMS:  # In a font that isn't CJK, an empty box is a space.
+            # PDFium recomputes the box on a transform, and widens it by the stroke of stroked text.
             mode = raw.FPDFTextObj_GetTextRenderMode(text)
             raw.FPDFTextObj_SetTextRenderMode(text, raw.FPDF_TEXTRENDERMODE_STROKE)
             raw.FPDFPageObj_SetStrokeWidth(text, 1)
@@ -240,7 +240,7 @@ class Characters:
     def _blanks(self) -> Floats:
         """The boxes of spaces that are text objects. PDFium drops these, and makes up others."""
         boxes = self._text_objects.boxes
-        return np.compress(boxes[:, RIGHT] - boxes[:, LEFT] < 0.01, boxes, axis=0)
+        return np.compress(boxes[:, RIGHT] - boxes[:, LEFT] < MIN_TEXT_POINTS, boxes, axis=0)
 
     def _gaps(self) -> Any:
         is_gap = np.zeros(self._count, bool)
