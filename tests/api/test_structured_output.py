@@ -148,7 +148,9 @@ def test_the_sdk_parses_a_pydantic_model(server):
     assert isinstance(reply.choices[0].message.parsed, City)
 
 
-def test_the_sdks_stream_helper_puts_a_call_together(server):
+def test_the_sdks_stream_helper_puts_a_call_together(serve, smollm2):
+    # A fast machine writes the whole call so soon that buffering would leave few deltas to join.
+    server = serve(smollm2, "--no-buffer-tokens").ready()
     asked = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
     with server.openai.chat.completions.stream(
         model="default", messages=user("Is it warm in Rome?"), temperature=0, **asked
