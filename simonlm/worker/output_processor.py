@@ -34,17 +34,27 @@ class OutputProcessor:
         self._buffer: list[Output] = []
         self._buffer_seconds = MAX_BUFFER_SECONDS if buffers else 0.0
         self._flushed_at = 0.0
+        self._awaiting_text: set[int] = set()
+        """The jobs that have no text yet. Buffering would add to their time to first token."""
 
     def submit(self, updates: list[JobUpdate]) -> None:
         """Queue buffered tokens and then `updates`, with no delay. Call on the engine thread."""
         if updates := [*self._buffer, *updates]:
             self._buffer, self._flushed_at = [], time.monotonic()
             self._updates.put(updates)
+        for update in updates:
+            if isinstance(update, OutputParser):
+                self._awaiting_text.add(update.job.id)
+            elif self._awaiting_text and _has_text_or_ends(update):
+                self._awaiting_text.discard(update.job)
 
     def submit_step(self, outputs: list[Output], step_seconds: float) -> None:
         """Batch fast steps' tokens, since sending wakes threads that compete with the engine's."""
         can_wait = time.monotonic() + step_seconds < self._flushed_at + self._buffer_seconds
-        if can_wait and all(isinstance(output, TokenOutput) for output in outputs):
+        if can_wait and all(
+            isinstance(output, TokenOutput) and output.job not in self._awaiting_text
+            for output in outputs
+        ):
             self._buffer += outputs
         else:
             self.submit([*outputs])
@@ -115,3 +125,9 @@ class OutputProcessor:
     def _abort(self, job: int) -> None:
         self._parsers.pop(job, None)
         self._cancel(job)
+
+
+def _has_text_or_ends(update: Cancel | Output) -> bool:
+    if isinstance(update, TokenOutput):
+        return bool(update.pieces)
+    return not isinstance(update, ProgressOutput | PromptOutput)

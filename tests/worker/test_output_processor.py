@@ -1,7 +1,10 @@
-"""Fast steps share one message to the server, and the end of a reply is never buffered."""
+"""Fast steps share one message to the server. A reply's first text and its end never wait."""
+
+from unittest import mock
 
 import pytest
 
+from simonlm.chat.output_parser import OutputParser
 from simonlm.engine.job import FinishOutput, GenerationStats, TokenOutput
 from simonlm.worker.output_processor import OutputProcessor
 
@@ -26,6 +29,19 @@ def test_tokens_are_buffered_only_if_the_next_step_will_end_in_time(
         )
         processor.submit_step([output], step_seconds)
     assert [len(processor._updates.get()) for _ in range(processor._updates.qsize())] == batch_sizes
+
+
+def test_no_token_is_buffered_until_its_reply_has_some_text(monkeypatch):
+    monkeypatch.setattr("simonlm.worker.output_processor.time.monotonic", lambda: 9)
+    processor, word = OutputProcessor("m", None, None, None, None), TOKEN._replace(pieces=("Hi",))
+    processor.submit([mock.Mock(OutputParser, job=mock.Mock(id=0))])
+    processor._updates.get()
+    for output in (TOKEN, word, word, word):  # The first is a tag, such as `<think>`.
+        processor.submit_step([output], 0.001)
+    assert [processor._updates.get() for _ in range(processor._updates.qsize())] == [
+        [TOKEN],
+        [word],
+    ]
 
 
 def test_with_buffering_off_each_step_is_sent_at_once():
