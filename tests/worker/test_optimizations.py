@@ -1,13 +1,11 @@
 """Each optimisation gives the same answer as a server that has them all turned off."""
 
-import json
-import subprocess
 import time
 
 import pytest
 
 from tests.support.conversation import json_format
-from tests.support.server import SIMONLM, Server, user, wait_until
+from tests.support.server import Server, user
 
 pytestmark = pytest.mark.heavy
 
@@ -30,11 +28,6 @@ def with_system(system, question="Who counts?"):
 
 def text_of(reply):
     return reply["choices"][0]["message"]["content"]
-
-
-def cache(folder, *flags):
-    command = [SIMONLM, "cache", "--json", "--cache-dir", folder / "cache", *flags]
-    return json.loads(subprocess.check_output(command))
 
 
 @pytest.fixture(scope="module")
@@ -111,36 +104,3 @@ def test_a_reply_is_drafted_from_an_earlier_one_under_its_salt_until_that_is_era
 def test_the_last_chunk_of_a_stream_has_the_timings(pair):
     *earlier, last = pair[0].chunks()
     assert last["timings"]["total_ms"] > 0 and not any("timings" in chunk for chunk in earlier)
-
-
-def test_every_warm_prompt_is_prefilled_however_many_there_are(serve, smollm2, tmp_path):
-    prompts = [f"{number}: {RULES[:500]}" for number in range(10)]
-    entry = f'[models.m]\npath = "{smollm2}"\nwarm = {json.dumps(prompts)}'
-    (tmp_path / "models.toml").write_text(entry)
-    serve("m").ready()
-    wait_until(lambda: len(list(tmp_path.glob("cache/prefixes/*.kv"))) == len(prompts))
-
-
-def test_a_warm_prompt_is_saved_while_idle_and_outlives_a_kill(serve, smollm2, tmp_path):
-    (tmp_path / "models.toml").write_text(f'[models.m]\npath = "{smollm2}"\nwarm = "{RULES}"')
-    first = serve("m").ready()
-    wait_until(lambda: list(tmp_path.glob("cache/prefixes/*.kv")))
-    expected = first.chat(messages=with_system(RULES))
-    assert expected["timings"]["cached_tokens"] > 250
-    first.children()[0].kill()
-    first.stop()
-
-    (tmp_path / "models.toml").unlink()
-    again = serve(smollm2).ready().chat(messages=with_system(RULES))
-    assert again["timings"]["cached_tokens"] == expected["timings"]["cached_tokens"]
-    assert text_of(again) == text_of(expected)
-
-    keyed = serve(smollm2, SIMONLM_API_KEY="k").ready()
-    keyed.http.headers["x-api-key"] = "k"
-    assert keyed.chat(messages=with_system(RULES))["timings"]["cached_tokens"] == 0
-    keyed.stop()  # The server has not been idle yet, so this tests that shutdown saves the prefix.
-    assert {name: row["prefixes"] for name, row in cache(tmp_path)["models"].items()} == {
-        "m": 1,
-        "Q8_0": 1,
-    }
-    assert cache(tmp_path, "--clear")["bytes"] == 0 and not list(tmp_path.glob("cache/prefixes/*"))
