@@ -34,6 +34,7 @@ class ModelKind:
     """OpenAI's names for such a model. They stand for `route`, unless the user has taken them."""
     extra: str = ""
     """The optional part of the install that runs it."""
+    uses_gpu: bool = True
 
 
 MODEL_KINDS = {
@@ -59,6 +60,7 @@ MODEL_KINDS = {
             *("gpt-transcribe", "gpt-live-transcribe"),
         ),
         extra="speech",
+        uses_gpu=False,
     ),
     Capability.SPEECH: ModelKind(
         "speech",
@@ -67,6 +69,7 @@ MODEL_KINDS = {
         "a voice, such as piper-ljspeech",
         other_names=("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15"),
         extra="speech",
+        uses_gpu=False,
     ),
 }
 

@@ -63,16 +63,17 @@ def _models(catalogue: Catalogue, settings: Settings, with_hidden: bool) -> list
     rows = []
     for name, entry in entries.items():
         path = paths[name]
-        kind = tasks.get(path) if path else min(catalogue.presumed_tasks(name))
+        found = tasks.get(path) if path else min(catalogue.presumed_tasks(name))
+        kind = Capability(entry.about.kind) if entry.about.kind else found
         size = fetch.size_of(path) if path else entry.about.size_bytes
         rows.append(
             {
                 "name": name,
-                "kind": entry.about.kind or kind,
+                "kind": kind,
                 "vision": entry.vision if entry.url else mmproj.has_vision(entry, settings),
                 "purpose": entry.about.purpose,
                 "size_bytes": size,
-                "fits": memory.fit(size),
+                "fits": memory.fit(size, kind or Capability.CHAT),
                 "state": state_at_rest(entry, settings),
                 "aliases": entry.aliases,
                 "routes": [route for route, models in catalogue.routes.items() if name in models],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
+from simonlm.capabilities import MODEL_KINDS, Capability
 from simonlm.catalogue.catalogue import Catalogue
 from simonlm.catalogue.entries import About, ModelEntry, read_models_file
 from simonlm.catalogue.locations import shipped_file
@@ -55,15 +56,16 @@ class Memory:
         vram = sum(gpu.total_bytes for gpu in gpus)
         return cls(machine.ram_for_models(settings.max_memory_bytes), vram)
 
-    def fit(self, weight_bytes: int | None) -> Fit | None:
+    def fit(self, weight_bytes: int | None, task: Capability = Capability.CHAT) -> Fit | None:
         if weight_bytes is None:
             return None
+        vram = self.vram if MODEL_KINDS[task].uses_gpu else 0
         needed = weight_bytes * (1 + KV_SHARE) + COMPUTE_BYTES + PROCESS_BYTES
-        if needed <= self.vram:
+        if needed <= vram:
             return Fit.GPU
-        if needed > self.ram + self.vram:
+        if needed > self.ram + vram:
             return Fit.NO
-        return Fit.PARTLY_GPU if self.vram else Fit.RAM
+        return Fit.PARTLY_GPU if vram else Fit.RAM
 
 
 def recommendation(settings: Settings) -> str | None:

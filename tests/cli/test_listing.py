@@ -8,6 +8,9 @@ import gguf
 import pexpect
 import pytest
 
+from simonlm.cli import listing, sizing
+from simonlm.engine.llama.devices import Gpu
+from simonlm.settings import Settings
 from tests.support.server import SIMONLM
 
 pytestmark = pytest.mark.heavy
@@ -54,3 +57,11 @@ def test_show_says_that_a_router_is_one(simonlm, catalogue):
     assert re.search(r"(?s)auto is a router.*deep +qwen3-4b", simonlm("show", "auto"))
     assert json.loads(simonlm("show", "auto", "--json"))["branches"]["deep"] == ["qwen3-4b"]
     assert re.search(r"name +qwen3-4b(?s:.*)size +2.5 GB", simonlm("show", "deep"))
+
+
+def test_a_speech_model_is_not_listed_as_on_the_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(sizing, "dedicated_gpus", lambda *_: [Gpu("card", 2**33, 2**33, False)])
+    listing.show_all(Settings(), with_hidden=False, as_json=True)
+    fits = {row["name"]: row["fits"] for row in json.loads(capsys.readouterr().out)}
+    assert fits["smollm2-135m"] == fits["all-minilm-l6-v2"] == "on the GPU"
+    assert fits["whisper-tiny"] == fits["piper-john"] == "yes"
