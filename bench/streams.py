@@ -3,13 +3,15 @@
 from functools import partial
 from pathlib import Path
 
-from bench import prompts
+from bench import host, prompts
 from bench.client import ask_together, body, span
+from bench.crowd import run_crowd
 from bench.race import Workload, race
 from bench.servers import Server, ours, peer
 
 TARGETS = {1: 1.0, 8: 1.1, 32: 1.3}
-TUNED_PEER_FLAGS = "-np 32 -cram 0 -no-kvu -bs"
+CROWD_REQUESTS = 96
+TUNED_PEER_FLAGS = "-np 32 -cram 0 -bs"
 
 
 def run(model: Path, rounds: int, gpu: bool) -> None:
@@ -23,17 +25,29 @@ def run(model: Path, rounds: int, gpu: bool) -> None:
         )
         return sum(reply.written for reply in replies) / span(replies)
 
+    def crowd_rate(server: Server, number: int) -> float:
+        """Replies of unequal lengths, each followed by its client's next, as on a busy server."""
+        asked = host.requests(number)[:CROWD_REQUESTS]
+        if not gpu:
+            asked = [request | {"max_tokens": tokens} for request in asked]
+        result = run_crowd(server, asked, host.CLIENTS)
+        return result.tokens / result.seconds
+
     # Speculation is off: a random-weight model repeats itself, which would flatter n-gram drafts.
     flags = "--n-gpu-layers=-1" if gpu else "--parallel=32 --backend-sampling"
     with (
         ours(model, f"--no-speculative {flags}") as us,
         peer(model, "-c 16384", "defaults", gpu) as plain,
-        peer(model, f"-c 16384 {TUNED_PEER_FLAGS}", "tuned", gpu) as tuned,
+        peer(model, f"-c 16384 {TUNED_PEER_FLAGS} -no-kvu", "tuned, -no-kvu", gpu) as separate,
+        peer(model, f"-c 16384 {TUNED_PEER_FLAGS} -kvu", "tuned, -kvu", gpu) as unified,
     ):
-        for server in (us, plain, tuned):
+        servers = [us, plain, separate, unified]
+        for server in servers:
             rate(max(TARGETS), server, -1)
         workloads = [
             Workload(f"{count} at once", "tok/s", target, partial(rate, count))
             for count, target in TARGETS.items()
         ]
-        race([us, plain, tuned], workloads, rounds)
+        name, target = f"{host.CLIENTS} that come and go", TARGETS[host.CLIENTS]
+        workloads.append(Workload(name, "tok/s", target, crowd_rate))
+        race(servers, workloads, rounds)
