@@ -34,7 +34,7 @@ test-container: install-dev
 
 test-gpu: install-dev
 	$(BIN)/python -m scripts.install.check --gpu
-	$(BIN)/pytest $$(cat tests/gpu_tests.txt) $(ARGS)
+	$(BIN)/pytest --gpu tests/offload/test_real_gpu.py $$(cat tests/gpu_tests.txt) $(ARGS)
 	$(BIN)/python -m bench --gpu
 
 lint: install-dev

@@ -33,10 +33,13 @@ for name in list(os.environ):
 
 def pytest_addoption(parser):
     parser.addoption("--firefox", metavar="PROGRAM", help="run browser tests in this Firefox")
+    parser.addoption("--gpu", action="store_true", help="let the tests' models use the GPU")
     parser.addoption("--through-proxy", action="store_true", help="put nginx before each server")
 
 
 def pytest_configure(config):
+    if not config.getoption("gpu"):  # Most tests expect the CPU's rounding and memory plan.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GGML_VK_VISIBLE_DEVICES"] = ""
     if config.getoption("through_proxy"):
         Server.start_proxy = proxy_for
 

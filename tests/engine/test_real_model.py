@@ -1,11 +1,14 @@
 """The engine and the llama.cpp context, with SmolLM2."""
 
-from unittest import mock
+import sys
 
 import numpy as np
 import pytest
 
+from simonlm.engine.disk_cache import PrefixFiles
+from simonlm.engine.llama import devices
 from simonlm.engine.llama.library import binding, import_binding
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import ModelError
 from tests.support.jobs import engine_of, job, run
 
@@ -31,7 +34,10 @@ def assert_same_probabilities(one, other):
 
 
 @pytest.mark.parametrize("topic", TOPICS[:3])
-def test_greedy_output_is_that_of_create_completion(smollm2, load, topic):
+def test_greedy_output_is_that_of_create_completion(smollm2, load, topic, monkeypatch):
+    if devices.gpus():
+        # CUDA gives a unified KV cache another attention kernel than it gives the reference's.
+        monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     model = load(smollm2)
     prompt = ask(model, f"Tell me about {topic}.")
     # Q8_0's rounding differs between devices, so the reference runs where the model does.
@@ -44,7 +50,9 @@ def test_greedy_output_is_that_of_create_completion(smollm2, load, topic):
     )
     expected = reference.create_completion(prompt, max_tokens=32, temperature=0)
     reference.close()
-    tokens = run(engine_of(model), job(0, prompt, 32)).tokens[0]
+    # On a GPU, a step with a draft is rounded otherwise than a step of one token.
+    engine = engine_of(model, options=EngineOptions(speculative=not model.config.gpu_layers))
+    tokens = run(engine, job(0, prompt, 32)).tokens[0]
     assert b"".join(map(model.vocabulary.piece, tokens)).decode() == expected["choices"][0]["text"]
 
 
@@ -90,6 +98,21 @@ def test_growing_the_kv_cache_keeps_what_it_holds(exact, load, monkeypatch):
     assert_same_probabilities(grown.logprobs[0, 1], cold.logprobs[0])
 
 
+@pytest.mark.heavy
+def test_a_prefix_from_disk_gives_the_probabilities_of_a_cold_one(exact, load, tmp_path):
+    def reply():
+        model = load(exact)
+        engine = engine_of(model, prefix_files=PrefixFiles(tmp_path, 10**9, "exact", "same"))
+        engine.costs.record = lambda *_: None  # If timed, a GPU might find it not worth saving.
+        results = run(engine, job(0, story(model, 13), 8, logprobs=20))
+        engine.close()
+        return results
+
+    cold, restored = reply(), reply()
+    assert cold.all_stats[0].cached == 0 and restored.all_stats[0].cached > 200
+    assert_same_probabilities(restored.logprobs[0], cold.logprobs[0])
+
+
 def test_jobs_that_overfill_the_kv_cache_are_preempted_and_finish(smollm2, load):
     model = load(smollm2, kv_tokens=256)
     jobs = [
@@ -103,9 +126,13 @@ def test_jobs_that_overfill_the_kv_cache_are_preempted_and_finish(smollm2, load)
 @pytest.mark.parametrize(
     ("missing", "advice"), [("libcuda.so.1", "--gpus all"), ("libcudart.so.13", "cuBLAS wheels")]
 )
-def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(missing, advice):
-    failing = mock.Mock(side_effect=RuntimeError(f"{missing}: cannot open shared object file"))
-    with pytest.raises(ModelError, match=advice), mock.patch("builtins.__import__", failing):
+def test_a_missing_driver_and_a_missing_toolkit_get_their_own_advice(
+    missing, advice, tmp_path, monkeypatch
+):
+    (tmp_path / "llama_cpp.py").write_text(f"raise RuntimeError('{missing}: cannot open it')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "llama_cpp", raising=False)
+    with pytest.raises(ModelError, match=advice):
         import_binding.__wrapped__()
 
 
