@@ -1,8 +1,8 @@
 """Keeps the shape of a crowd's batch steady, since each change makes a GPU rebuild its graph.
 
 llama.cpp reuses a graph only for a batch with the same slots in the same order, and the same
-numbers of tokens and outputs. CUDA then takes 7 to 13 ms to capture a new one, which is more than
-a small model's whole step. Each request would change the shape three times: when its prefill
+numbers of tokens and outputs. CUDA then takes 3 ms or more to capture a new one, which is about a
+small model's whole step. Each request would change the shape three times: when its prefill
 starts, when that ends, and when its reply ends. So in a crowd whose steps are fast:
 
 - A reply that has ended keeps its place in the batch, with a padding token.

@@ -26,7 +26,7 @@ class BackendSamplers:
         self._get_ids = _getter("llama_get_sampled_candidates_ith", ctypes.c_int32)
 
     def configure(self, handle: Any, inputs: Iterable[SequenceInput]) -> None:
-        """Attach or detach a slot's chain only when its need changes, as that takes about 20 ms."""
+        """Attach or detach a slot's chain only when its need changes, as that takes about 10 ms."""
         for seq in inputs:
             if seq.n_outputs and seq.candidates_only != (seq.slot in self._chains):
                 chain = self._new_chain() if seq.candidates_only else None
