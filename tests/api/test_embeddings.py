@@ -74,15 +74,14 @@ def test_a_bad_input_is_a_clear_400(both, fields, expected):
     assert response.status_code == 400 and expected in response.json()["error"]["message"]
 
 
+def embed_in_process(path, texts, **options):
+    model = Embedder(plan_load(path, EngineOptions(**options)))
+    vocab = model.vocabulary
+    inputs = [[*vocab.leading_tokens, *vocab.encode(t), *vocab.trailing_tokens] for t in texts]
+    return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
+
+
 def test_the_vectors_are_those_of_the_upstream_converters_gguf(minilm, tmp_path):
     upstream.convert(models.safetensors(models.MINILM), tmp_path / "theirs.gguf")
-
-    def vectors(path):
-        model = Embedder(plan_load(path, EngineOptions()))
-        vocab = model.vocabulary
-        inputs = [
-            [*vocab.leading_tokens, *vocab.encode(text), *vocab.trailing_tokens] for text in TEXTS
-        ]
-        return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
-
-    assert (vectors(minilm) * vectors(tmp_path / "theirs.gguf")).sum(axis=1).min() > 0.999
+    ours, theirs = (embed_in_process(path, TEXTS) for path in (minilm, tmp_path / "theirs.gguf"))
+    assert (ours * theirs).sum(axis=1).min() > 0.999

@@ -36,7 +36,8 @@ def assert_same_probabilities(one, other):
 @pytest.mark.parametrize("topic", TOPICS[:3])
 def test_greedy_output_is_that_of_create_completion(smollm2, load, topic, monkeypatch):
     if devices.gpus():
-        # CUDA gives a unified KV cache another attention kernel than it gives the reference's.
+        # With `kv_rows`, CUDA reads our unified KV cache through a different attention kernel from
+        # the reference's. Its rounding then changes the greedy text.
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     model = load(smollm2)
     prompt = ask(model, f"Tell me about {topic}.")
@@ -50,7 +51,7 @@ def test_greedy_output_is_that_of_create_completion(smollm2, load, topic, monkey
     )
     expected = reference.create_completion(prompt, max_tokens=32, temperature=0)
     reference.close()
-    # On a GPU, a step with a draft is rounded otherwise than a step of one token.
+    # On a GPU, a step with a draft may round differently from a step of one token.
     engine = engine_of(model, options=EngineOptions(speculative=not model.config.gpu_layers))
     tokens = run(engine, job(0, prompt, 32)).tokens[0]
     assert b"".join(map(model.vocabulary.piece, tokens)).decode() == expected["choices"][0]["text"]

@@ -3,7 +3,6 @@
 These tests need `--gpu`. Some of them fill the GPU, so nothing else may use it meanwhile.
 """
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_void_p
 
@@ -13,14 +12,14 @@ import pytest
 from scripts import models, random_models
 from scripts.random_models import Size
 from simonlm.engine.llama import devices
-from simonlm.engine.llama.embedder import Embedder
 from simonlm.engine.llama.library import c_function
-from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.quantize import quantize
-from simonlm.engine.options import EngineOptions
 from simonlm.request import Sampling
+from tests.api.test_embeddings import embed_in_process
 from tests.engine.test_real_model import TOPICS, ask
+from tests.offload.test_placements import LETTER_TOKEN
 from tests.support.jobs import cheap_drafts, engine_of, job, run
+from tests.support.metrics import metric
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
@@ -28,7 +27,6 @@ pytestmark = pytest.mark.heavy
 SIZE = Size(width=256, ffn=256, head=64, state=128)
 """A GPU has flash attention and scans only for heads and states as wide as real ones."""
 LARGE_MIXTURE = Size(layers=8, width=512, ffn=512, heads=8, head=64, experts=32)
-LETTER_TOKEN = 100
 TOLERANCE, QUANTISED_TOLERANCE = 0.05, 0.15
 """In a log probability. A random model's logits have a standard deviation of about 1."""
 
@@ -126,15 +124,10 @@ def test_a_trained_models_replies_have_the_probabilities_that_the_cpu_gives_them
 
 
 def test_embeddings_are_those_of_the_cpu():
-    def vectors(gpu_layers):
-        plan = plan_load(models.gguf(models.MINILM), EngineOptions(n_gpu_layers=gpu_layers))
-        model = Embedder(plan)
-        words = model.vocabulary
-        texts = [words.encode(f"Note {n}: " + "the tide is high, " * n) for n in range(8)]
-        inputs = [[*words.leading_tokens, *text, *words.trailing_tokens] for text in texts]
-        return np.array([np.frombuffer(vector, "<f4") for vector in model.embed(inputs)])
-
-    assert (vectors(-1) * vectors(0)).sum(axis=1).min() > 0.9999
+    path = models.gguf(models.MINILM)
+    texts = [f"Note {n}: " + "the tide is high, " * n for n in range(8)]
+    on_gpu, on_cpu = (embed_in_process(path, texts, n_gpu_layers=n) for n in (-1, 0))
+    assert (on_gpu * on_cpu).sum(axis=1).min() > 0.9999
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3", "qwen35"])
@@ -203,14 +196,11 @@ def test_a_kv_cache_that_another_program_left_no_room_to_grow_still_serves(serve
 
 
 def test_the_metrics_have_the_gpus_memory(serve, gpu, smollm2):
-    def metric(name):
-        found = re.search(rf"simonlm_{name}{{.*}} (\S+)", server.http.get("/metrics").text)
-        return found and float(found[1])
-
     server = serve(smollm2).ready()
-    assert wait_until(lambda: metric("device_memory_size_bytes"), seconds=20) == gpu.total_bytes
+    size = wait_until(lambda: metric(server, "device_memory_size_bytes"), seconds=20)
+    assert size == gpu.total_bytes
     used = gpu.total_bytes - gpu.measured_again().free_bytes
-    assert metric("device_memory_used_bytes") == pytest.approx(used, rel=0.1)
+    assert metric(server, "device_memory_used_bytes") == pytest.approx(used, rel=0.1)
 
 
 def test_an_unloaded_model_gives_back_all_its_memory(serve, gpu):
