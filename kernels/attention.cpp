@@ -1,5 +1,6 @@
 // FLASH_ATTN_EXT on an F16 or Q8_0 KV cache.
 #include <algorithm>
+#include <limits>
 
 #include "attention_items.h"
 #include "inputs.h"
@@ -24,17 +25,35 @@ void round_to_q8_0(const float * values, int count, float * out) {
     }
 }
 
+void scale_cached_row(const Tensor * cache, const uint16_t * row, float factor, float * out) {
+    const int size = cache->ne[0];
+    if (cache->type == Type::F16) {
+        for (int i = 0; i < size; i += LANES) store(out + i, load_floats(row + i) * factor);
+        return;
+    }
+    dequantise_q8_0(row, size, out);
+    for (int i = 0; i < size; i += LANES) store(out + i, load<Floats>(out + i) * factor);
+}
+
+// A token of an item that sees some of the current tile.
+struct ActiveToken {
+    int index;
+    int last;  // Its last cell, counted from the tile's first.
+    uint16_t last_bias;  // The mask's value there, if that is in this tile.
+};
+
 // One thread's scratch memory, and the work that it does there. A query is a token and a head.
 class Worker {
 public:
-    Worker(const Problem & problem, WorkBuffer & buffer) : p(problem) {
+    Worker(const Problem & problem, const int32_t * last_cells, WorkBuffer & buffer)
+        : p(problem), last_cells(last_cells) {
         const int64_t count = p.block_tokens * p.group;
         queries = buffer.take<float>(p.item_queries() * p.key_size);
         begun = buffer.take<bool>(p.block_tokens);
         tile = buffer.take<float>(TILE_CELLS * std::max(p.key_size, p.value_stride));
         scores = buffer.take<float>(count * TILE_CELLS);
         masks = buffer.take<uint16_t>(p.block_tokens * TILE_CELLS);
-        active = buffer.take<int>(p.block_tokens);
+        active = buffer.take<ActiveToken>(p.block_tokens);
         query_rows = buffer.take<const float *>(count);
         score_rows = buffer.take<float *>(count);
         value_rows = buffer.take<float *>(count);
@@ -53,16 +72,19 @@ public:
             // Only tokens that see some of the tile take part, so other sequences cost little.
             int tokens = 0;
             for (int token = 0; token < item.tokens; token++) {
-                if (!p.read_mask(item, token, cell, masks + tokens * TILE_CELLS)) continue;
+                uint16_t * mask = masks + tokens * TILE_CELLS;
+                if (!p.read_mask(item, token, cell, mask)) continue;
                 if (!begun[token]) begin_token(item, token, states);
-                active[tokens++] = token;
+                const int last = last_cell(item, item.first_token + token) - cell;
+                const uint16_t bias = last < TILE_CELLS ? std::exchange(mask[last], HIDDEN) : 0;
+                active[tokens++] = {token, last, bias};
             }
             if (tokens == 0) continue;
             TileRows rows, next_rows;
             p.find_rows(item, cell, rows);
             if (rows.keys[0] != prefetched) prefetcher_for(rows, 0).finish();
             Prefetcher prefetcher;
-            if (find_next_tile(index, item, at, active[tokens - 1], next_rows)) {
+            if (find_next_tile(index, item, at, active[tokens - 1].index, next_rows)) {
                 const int steps = steps_in_tile(p.key_size, p.value_stride, tokens * p.group);
                 prefetcher = prefetcher_for(next_rows, p.item_heads * steps);
             }
@@ -75,16 +97,26 @@ public:
 
     // Write the result of an item's query, merging its spans' states, `stride` bytes apart.
     void finish(const Item & item, int query, char * states, size_t stride) const {
-        // A sink is one more score, which has no value.
-        const float sink = p.sinks ? p.sinks->row<float>(0)[head(item, query)] : -INFINITY;
-        float largest = sink;
-        for (int span = 0; span < p.spans; span++) {
-            largest = std::max(largest, state(states + span * stride, query).max);
+        const int64_t token = this->token(item, query), head = this->head(item, query);
+        float * out = p.node->row<float>(head, token, item.slice);
+        const int64_t last = last_cell(item, token);
+        if (last < 0) {
+            std::fill_n(out, p.value_size, 0.f);
+            return;
         }
-        float * out = p.node->row<float>(head(item, query), token(item, query), item.slice);
-        std::fill_n(out, p.value_size, 0.f);
-        if (largest == -INFINITY) return;
-        Floats sums = {};
+        // A sink is one more score, which has no value.
+        const float sink = p.sinks ? p.sinks->row<float>(0)[head] : -INFINITY;
+        float largest = sink, last_score = -INFINITY;
+        for (int span = 0; span < p.spans; span++) {
+            const Softmax & part = state(states + span * stride, query);
+            if (part.max == -INFINITY) continue;
+            last_score = std::max(last_score, part.last_score);
+            largest = std::max({largest, part.max, last_score});
+        }
+        const Floats lone_weights = exp(Floats{last_score - largest, sink - largest});
+        const uint16_t * values = p.value_row(item.slice, last, head / p.group);
+        scale_cached_row(p.v, values, lone_weights[0], out);
+        Floats sums = {lone_weights[0], lone_weights[1]};
         for (int span = 0; span < p.spans; span++) {
             Softmax & part = state(states + span * stride, query);
             if (part.max == -INFINITY) continue;
@@ -95,7 +127,7 @@ public:
                 store(out + i, fma(value, factor, load<Floats>(out + i)));
             }
         }
-        const float inverse = 1 / (sum_lanes(sums) + exp(broadcast(sink - largest))[0]);
+        const float inverse = 1 / sum_lanes(sums);
         for (int i = 0; i < p.value_size; i += LANES) {
             store(out + i, load<Floats>(out + i) * inverse);
         }
@@ -108,6 +140,10 @@ private:
 
     int64_t head(const Item & item, int query) const {
         return item.first_kv_head * p.group + query % p.token_queries();
+    }
+
+    int64_t last_cell(const Item & item, int64_t token) const {
+        return last_cells[item.slice * p.q->ne[1] + token];
     }
 
     Softmax & state(char * states, int query) const {
@@ -128,8 +164,10 @@ private:
             for (int i = 0; i < p.key_size; i += LANES) {
                 store(scaled + i, load<Floats>(row + i) * p.scale);
             }
-            std::memset(&state(states, query), 0, p.state_bytes());
-            state(states, query).max = -INFINITY;
+            Softmax & softmax = state(states, query);
+            std::memset(&softmax, 0, p.state_bytes());
+            softmax.max = std::numeric_limits<float>::lowest();
+            softmax.last_score = -INFINITY;
         }
     }
 
@@ -156,7 +194,7 @@ private:
         int count = 0;
         for (int token = 0; token < tokens; token++) {
             for (int i = 0; i < p.group; i++, count++) {
-                const int query = active[token] * p.token_queries() + kv_head * p.group + i;
+                const int query = active[token].index * p.token_queries() + kv_head * p.group + i;
                 query_rows[count] = queries + query * p.key_size;
                 score_rows[count] = scores + count * TILE_CELLS;
                 softmaxes[count] = &state(states, query);
@@ -168,6 +206,7 @@ private:
         // In two passes, the CPU can overlap one query's long chain of operations with the next's.
         for (int token = 0, row = 0; token < tokens; token++) {
             for (int i = 0; i < p.group; i++, row++) {
+                if (active[token].last < TILE_CELLS) keep_last_score(active[token], row);
                 mask_scores(*softmaxes[row], score_rows[row], masks + token * TILE_CELLS, p.softcap,
                             p.value_size);
             }
@@ -175,6 +214,12 @@ private:
         for (int row = 0; row < count; row++) scores_to_weights(*softmaxes[row], score_rows[row]);
         if (p.v->type == Type::F16) add_values<uint16_t>(rows, count, prefetcher);
         else add_values<float>(rows, count, prefetcher);
+    }
+
+    void keep_last_score(const ActiveToken & token, int row) {
+        Floats score = broadcast(score_rows[row][token.last]);
+        if (p.softcap != 0) score = p.softcap * tanh(score);
+        softmaxes[row]->last_score = (score + to_floats(Halves{} + token.last_bias))[0];
     }
 
     template <class Element>
@@ -194,10 +239,11 @@ private:
     }
 
     const Problem & p;
+    const int32_t * last_cells;
     float * queries, * scores;
     void * tile;  // The keys, and then the values.
     uint16_t * masks;  // A tile's mask for each of the `active` tokens.
-    int * active;
+    ActiveToken * active;
     bool * begun;
     const uint16_t * prefetched = nullptr;  // The first key of the tile that was prefetched last.
     Softmax ** softmaxes;
@@ -211,16 +257,18 @@ struct Workspace {
     Workspace(const Problem & problem, int threads, WorkBuffer & buffer)
         : queue(buffer, threads),
           item_bytes(problem.item_queries() * problem.state_bytes()) {
+        last_cells = buffer.take<int32_t>(problem.q->ne[3] * problem.q->ne[1]);
         const int64_t kept = problem.spans > 1 ? problem.items() : 0;
         states = buffer.take<char>(item_bytes * std::max<int64_t>(kept, threads));
         WorkBuffer measure(nullptr);
-        Worker(problem, measure);
+        Worker(problem, last_cells, measure);
         worker_bytes = measure.size();
         workers = buffer.take<char>(threads * worker_bytes);
     }
 
     WorkQueue queue;
     size_t item_bytes, worker_bytes;
+    int32_t * last_cells;  // For each slice and token, its last visible cell, or -1.
     char * states, * workers;
 };
 
@@ -248,6 +296,7 @@ size_t work_size(const Tensor * node, int threads) {
     // OpenMP may start fewer threads than planned, which makes items larger. A count of 0 gives the
     // largest.
     problem.divide(0);
+    problem.spans = problem.max_spans();  // The visible tiles may make more spans than all do.
     WorkBuffer buffer(nullptr);
     take_tile_list(buffer, problem, 0, threads);
     Workspace(problem, threads, buffer);
@@ -261,7 +310,12 @@ void compute(const ComputeParams & params, Tensor * node) {
     problem.divide(params.nth);
     Workspace space(problem, params.nth, buffer);
     WorkBuffer scratch(space.workers + params.ith * space.worker_bytes);
-    Worker worker(problem, scratch);
+    Worker worker(problem, space.last_cells, scratch);
+    const int64_t tokens = problem.q->ne[1];
+    const auto [first_token, end_token] = share_of(params, problem.q->ne[3] * tokens);
+    for (int64_t i = first_token; i < end_token; i++) {
+        space.last_cells[i] = problem.find_last_cell(i / tokens, i % tokens);
+    }
     space.queue.fill(params, problem.items());
     ggml.barrier(params.threadpool);
 

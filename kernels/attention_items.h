@@ -5,6 +5,10 @@
 // items take as many heads as they can. Where that makes few items, the tiles are split into spans
 // too, whose results are merged at the end. The spans' bounds never depend on the number of
 // threads, so neither does the result.
+//
+// A token's last visible cell, which is usually its own, is left out of its tile's sums and added in
+// the merge. Where that cell lies then doesn't affect the rounding, so a leaf of a draft's token
+// tree gets exactly the result of a plain step.
 #pragma once
 
 #include <algorithm>
@@ -60,13 +64,19 @@ struct Problem {
         visible_tiles = list;
     }
 
-    void divide(int threads) {
+    // No division of these tiles, or of fewer, has more spans than this.
+    int64_t max_spans() const {
         const int64_t all_blocks = q->ne[3] * blocks;
-        int64_t wanted_spans = ceil_div(ENOUGH_ITEMS, all_blocks * kv_heads);
-        if (is_decoding()) {
-            wanted_spans = std::max(wanted_spans, ceil_div(ENOUGH_DECODE_SPANS, all_blocks));
-        }
-        spans = std::clamp<int64_t>(ceil_div(tiles, SHORT_SPAN_TILES), 1, wanted_spans);
+        int64_t wanted = ceil_div(ENOUGH_ITEMS, all_blocks * kv_heads);
+        if (is_decoding()) wanted = std::max(wanted, ceil_div(ENOUGH_DECODE_SPANS, all_blocks));
+        return std::clamp<int64_t>(ceil_div(tiles, SHORT_SPAN_TILES), 1, wanted);
+    }
+
+    void divide(int threads) {
+        // A draft may reach into one more tile, which should not move the other tiles' spans.
+        span_tiles = SHORT_SPAN_TILES;
+        while (span_tiles * max_spans() < tiles) span_tiles *= 2;
+        spans = std::max<int64_t>(1, ceil_div(tiles, span_tiles));
         item_heads = is_decoding() ? kv_heads : 1;
         const int wanted_items = (spans > 1 ? ITEMS_PER_THREAD : 1) * threads;
         while (item_heads > 1 && (kv_heads % item_heads != 0 || items() < wanted_items)) {
@@ -90,8 +100,21 @@ struct Problem {
         const int64_t block = index / items_per_span() / spans;
         const int64_t first_token = block % blocks * block_tokens;
         return {block / blocks, first_token, std::min(block_tokens, q->ne[1] - first_token),
-                index % items_per_span() * item_heads, tiles * span / spans,
-                tiles * (span + 1) / spans};
+                index % items_per_span() * item_heads, span * span_tiles,
+                std::min(tiles, (span + 1) * span_tiles)};
+    }
+
+    // Return -1 if the token sees no cell.
+    int64_t find_last_cell(int64_t slice, int64_t token) const {
+        const Item item = {slice, token, 1, 0, 0, 0};
+        uint16_t tile_mask[TILE_CELLS];
+        for (int64_t at = tiles - 1; at >= 0; at--) {
+            if (!read_mask(item, 0, first_cell(at), tile_mask)) continue;
+            int last = TILE_CELLS - 1;
+            while (tile_mask[last] == HIDDEN) last--;
+            return first_cell(at) + last;
+        }
+        return -1;
     }
 
     // Copy a token's mask for the tile at `cell`, and return whether it leaves any cell visible.
@@ -142,6 +165,11 @@ struct Problem {
         }
     }
 
+    const uint16_t * value_row(int64_t slice, int64_t cell, int64_t kv_head) const {
+        if (!cell_lists) return v->row<uint16_t>(cell, kv_head, slice);
+        return v->row<uint16_t>(std::max(0, cell_lists->row<int32_t>(slice)[cell]), kv_head);
+    }
+
     void move_to_next_head(TileRows & rows) const {
         const size_t key_shorts = k->nb[2] / 2, value_shorts = v->nb[2] / 2;
         for (const uint16_t *& row : rows.keys) row += key_shorts;
@@ -153,7 +181,7 @@ struct Problem {
     int key_size, value_size, value_stride, kv_heads;
     int group;  // The number of query heads that share a KV head.
     int item_heads = 1;  // The number of KV heads in an item.
-    int64_t cells, tiles, blocks, block_tokens, spans = 1;
+    int64_t cells, tiles, blocks, block_tokens, spans = 1, span_tiles = 0;
     const int32_t * visible_tiles = nullptr;
     float scale, softcap;
 };

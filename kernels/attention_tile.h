@@ -118,17 +118,20 @@ inline void transpose_keys(const TileRows & rows, int size, float * out, Prefetc
     }
 }
 
+INLINE void dequantise_q8_0(const uint16_t * block, int size, float * out) {
+    for (int first = 0; first < size; first += Q8_BLOCK, block += Q8_BLOCK_SHORTS) {
+        const Floats scale = to_floats(Halves{} + block[0]);
+        UNROLL for (int i = 0; i < Q8_BLOCK; i += LANES) {
+            store(out + first + i, scale * to_floats(load_bytes(block + 1 + i / 2)));
+        }
+    }
+}
+
 inline void gather_values(const TileRows & rows, int size, int stride, float * out,
                           Prefetcher & prefetcher) {
     for (int cell = 0; cell < TILE_CELLS; cell++, out += stride) {
         if (cell % 2 == 0) prefetcher.step();
-        const uint16_t * block = rows.values[cell];
-        for (int first = 0; first < size; first += Q8_BLOCK, block += Q8_BLOCK_SHORTS) {
-            const Floats scale = to_floats(Halves{} + block[0]);
-            UNROLL for (int i = 0; i < Q8_BLOCK; i += LANES) {
-                store(out + first + i, scale * to_floats(load_bytes(block + 1 + i / 2)));
-            }
-        }
+        dequantise_q8_0(rows.values[cell], size, out);
         for (int i = size; i < stride; i += LANES) store(out + i, Floats{});
     }
 }
@@ -211,7 +214,8 @@ void multiply_rows(const TileProduct<Element> & product, const float * const * a
 // The online softmax of one query. Its weighted sum of values follows it in memory.
 struct alignas(CACHE_LINE) Softmax {
     Floats sum;  // The sum of e^(score - max), spread over the lanes.
-    float max;
+    float max;   // This is minus infinity, and the rest is unset, until the query has seen a tile.
+    float last_score;  // The score of the token's last cell, which the sums leave out.
 
     float * values() { return reinterpret_cast<float *>(this + 1); }
 };
@@ -223,7 +227,7 @@ INLINE Floats tanh(Floats x) {
 }
 
 // Mask a query's scores for a tile, and bring its softmax to their maximum.
-// The mask must leave at least one cell visible. A `softcap` of 0 means none.
+// A `softcap` of 0 means none.
 INLINE void mask_scores(Softmax & state, float * scores, const uint16_t * mask, float softcap,
                         int value_size) {
     Floats largest = broadcast(state.max);

@@ -46,6 +46,7 @@ CASES = {
     "a sliding window": Case(tokens=9, cells=700, mask="window"),
     "many sequences": Case(tokens=8, cells=900, mask="sequences"),
     "few cells among many of other sequences": Case(tokens=4, cells=2500, mask="sequences"),
+    "visible tiles that make more spans than all tiles would": Case(cells=4200, mask="gap"),
     "sinks": Case(sinks=True, cells=600),
     "a softcap": Case(softcap=2.0),
     "separate streams": Case(slices=3),
@@ -69,6 +70,8 @@ def make_mask(case, rng):
     elif case.mask == "sequences":
         visible = (cells < 70) | (cells // 90 == positions)
         visible[-1] = False  # A token that sees nothing gets zeros.
+    elif case.mask == "gap":
+        visible &= cells >= 128
     elif case.mask == "nothing":
         visible[:] = False
     bias = rng.uniform(-1, 0, (case.slices, 1, case.tokens, case.cells))
@@ -114,6 +117,30 @@ def test_attention_matches_ggmls_on_any_number_of_threads(isa, name):
     assert (ours.tobytes() != stock.tobytes()) == (CASES[name].cells > 1)  # Our kernel ran.
     for threads in (2, 3, 16):
         assert compute(build, isa, threads).tobytes() == ours.tobytes()
+
+
+@pytest.mark.parametrize("cache_type", ["F16", "Q8_0"])
+@pytest.mark.parametrize("length", [0, 30, 62, 254, 766])
+def test_a_leaf_of_a_token_tree_gets_exactly_the_result_of_a_plain_step(isa, cache_type, length):
+    """The leaves' cells cross the end of a tile or of a span, at all but the first lengths."""
+    rng, leaves = np.random.default_rng(0), 4
+    k, v = rng.standard_normal((2, 1, length + leaves, 2, 64)).astype(np.float16)
+    q = rng.standard_normal((1, leaves, 8, 64), np.float32)
+
+    def step(tokens):
+        cells = [*range(length), *(length + token for token in tokens)]
+        own = np.where(np.eye(len(tokens)), 0, -np.inf)
+        mask = np.hstack([np.zeros((len(tokens), length)), own]).astype(np.float16)
+
+        def build(g):
+            caches = (g.tensor(np.take(each, cells, 1), cache_type) for each in (k, v))
+            tensors = g.tensor(np.take(q, tokens, 1)), *caches
+            arguments = [g.op("permute", tensor, 0, 2, 1, 3) for tensor in tensors]
+            return g.op("flash_attn_ext", *arguments, g.tensor(mask), 0.125, 0.0, 0.0)
+
+        return compute(build, isa, 2).tobytes()
+
+    assert step(range(leaves)) == b"".join(step([leaf]) for leaf in range(leaves))
 
 
 def test_a_step_that_sees_no_cell_gives_zeros(isa):
