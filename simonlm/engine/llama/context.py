@@ -198,7 +198,15 @@ class LlamaContext:
         return bool(self._llama.llama_memory_seq_rm(self._memory, slot, length, -1))
 
     def keep_alternative(self, slot: int, index: int) -> None:
-        self._llama.llama_memory_seq_cp(self._memory, self.slots + index, slot, -1, -1)
+        # Attention's rounding depends on the order of the cells. So that drafts don't change a
+        # reply, the token moves to the first free cell, where a plain step would have put it.
+        spare_id = self.slots + index
+        state = self._get_state(spare_id, WHOLE_STATE)
+        self._drop_alternatives()
+        if not self._set_state(spare_id, state, WHOLE_STATE):
+            raise RuntimeError(f"slot {slot} can't take an alternative")
+        self._llama.llama_memory_seq_cp(self._memory, spare_id, slot, -1, -1)
+        self._llama.llama_memory_seq_rm(self._memory, spare_id, -1, -1)
 
     def state_size(self, slot: int) -> int:
         return int(self._llama.llama_state_seq_get_size_ext(self._handle, slot, WHOLE_STATE))
