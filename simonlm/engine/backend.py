@@ -40,7 +40,7 @@ class ImageRows(NamedTuple):
 
 
 class Alternative(NamedTuple):
-    """A second choice for a token of a draft. It is a leaf of the draft's token tree."""
+    """One more candidate for a token of a draft. It is a leaf of the draft's token tree."""
 
     depth: int
     """How many of the draft's tokens come before it."""

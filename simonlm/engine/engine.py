@@ -28,6 +28,7 @@ from simonlm.engine.image_encoder import ImageEncoder
 from simonlm.engine.images import ImageToken
 from simonlm.engine.job import Job, JobFailure, Output, ProgressOutput
 from simonlm.engine.kv_cache_manager import KVCacheManager
+from simonlm.engine.lookahead import LookaheadDrafter
 from simonlm.engine.memory_plan import EngineConfig
 from simonlm.engine.model_drafter import ModelDrafter
 from simonlm.engine.options import EngineOptions
@@ -63,7 +64,7 @@ class Engine:
     ) -> None:
         """`cores` is held during each decode. A vision encoder on the same cores takes it too.
 
-        `drafter` is asked after the n-gram drafter.
+        `drafter` is asked after the other drafters.
         """
         self.kv_cache = kv_cache = KVCacheManager(context, config.kv_tokens)
         self.costs = costs = StepCosts(on_gpu=config.gpu_layers > 0)
@@ -90,6 +91,9 @@ class Engine:
             self._drafters.append(speculative.NgramDrafter())
         if options.force_tokens:
             self._drafters.append(speculative.GrammarDrafter())
+        self._lookahead = LookaheadDrafter()
+        if options.speculative and context.max_alternatives:
+            self._drafters.append(self._lookahead)
         if options.speculative and drafter:
             self._drafters.append(drafter)
 
@@ -308,6 +312,8 @@ class Engine:
             rows = [] if sequence.prefilling else rows[-1:]
         if rows:
             speculative.sample_and_verify(sequence, rows, self.kv_cache)
+        if decoded.alternatives:
+            self._lookahead.observe(sequence, decoded, rows)
 
     def _out_of_memory(self) -> list[Output]:
         """The only running sequence doesn't fit: try a minimal growth, or else fail its job."""

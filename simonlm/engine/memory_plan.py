@@ -46,7 +46,7 @@ SNAPSHOT_ARCHITECTURES = ("qwen35", "qwen35moe", "lfm2", "nemotron_h")
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 """Those whose MTP head has been compared with llama-server's. Heads differ in how they are run."""
 MAX_ALTERNATIVES = 3
-"""How many `Alternative`s of a draft model a step may verify. Each takes one of the slots."""
+"""How many `Alternative`s a step may verify. Each takes one of the slots."""
 ALTERNATIVE_ARCHITECTURES = ("llama", "smollm3", "qwen3", "granite")
 """Only tested architectures get alternatives, since some abort on a token with several seq_ids."""
 PROCESS_BYTES = 256 * 2**20
@@ -156,7 +156,8 @@ def plan_memory(
             break
     if not draft_device:
         config = planner.add_mtp_head(config)
-    elif not config.gpu_layers and info.architecture in ALTERNATIVE_ARCHITECTURES:
+    drafts_on_cpu = options.speculative and not config.gpu_layers
+    if drafts_on_cpu and info.architecture in ALTERNATIVE_ARCHITECTURES:
         spare_slots = (config.slots - config.parallel) // 4  # The rest keep cached prefixes.
         config = replace(config, alternatives=min(MAX_ALTERNATIVES, spare_slots))
     return replace(planner.add_snapshots(config), mmproj=mmproj_device, draft=draft_device)

@@ -222,10 +222,8 @@ ONE_OF_EACH_ARCHITECTURE = {
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("architecture", ALTERNATIVE_ARCHITECTURES)
-def test_an_alternative_gets_the_logits_that_it_would_in_a_chain(architecture, smollm2):
-    plan = plan_load(
-        ONE_OF_EACH_ARCHITECTURE[architecture](), EngineOptions(n_gpu_layers=0), smollm2
-    )
+def test_an_alternative_gets_the_logits_that_it_would_in_a_chain(architecture):
+    plan = plan_load(ONE_OF_EACH_ARCHITECTURE[architecture](), EngineOptions(n_gpu_layers=0))
     assert plan.info.architecture == architecture
     model = Model(plan)
     context, prompt = model.context, model.vocabulary.encode("The old bridge over the river")
