@@ -64,7 +64,7 @@ class Engine:
     ) -> None:
         """`cores` is held during each decode. A vision encoder on the same cores takes it too.
 
-        `drafter` is asked after the other drafters.
+        `drafter` is asked after the n-gram drafter.
         """
         self.kv_cache = kv_cache = KVCacheManager(context, config.kv_tokens)
         self.costs = costs = StepCosts(on_gpu=config.gpu_layers > 0)
@@ -91,11 +91,11 @@ class Engine:
             self._drafters.append(speculative.NgramDrafter())
         if options.force_tokens:
             self._drafters.append(speculative.GrammarDrafter())
+        if options.speculative and drafter:
+            self._drafters.append(drafter)
         self._lookahead = LookaheadDrafter()
         if options.speculative and context.max_alternatives:
             self._drafters.append(self._lookahead)
-        if options.speculative and drafter:
-            self._drafters.append(drafter)
 
     @property
     def busy(self) -> bool:

@@ -64,6 +64,8 @@ class LookaheadDrafter:
 
     def propose(self, plan: DraftPlan) -> None:
         self._guesses = {}
+        if plan.spent_seconds:  # A draft model has run, and its alternatives are likelier.
+            return
         if not (plan.max_alternatives and plan.sequences and plan.estimate(0)):
             return
         (sequence,) = plan.sequences

@@ -132,7 +132,7 @@ class ModelDrafter:
         horizon = min(EXPECTED_REPLY_TOKENS, *(s.generation.room_for_draft for s in active))
         pays = self._pays(plan, {s: Draft([], []) for s in active}, MIN_SPEEDUP, catch_up / horizon)
         if not pays and self._probe_seconds < catch_up + self._seconds_a_step(len(active)):
-            if not any(draft.tokens for draft in plan.drafts.values()):
+            if not plan.drafts:
                 self._skips_left = self._skip = min(2 * self._skip + 1, MAX_SKIPPED_STEPS)
             return
         began = self._clock()
@@ -157,8 +157,8 @@ class ModelDrafter:
         # At an edit in a rewrite, it would prefill all that was copied, to draft a few tokens.
         if generation.is_copying and self._model.tokens_behind(generation):
             return False
-        other = plan.drafts.get(sequence, Draft([], []))
-        return max(other.acceptance, default=0) < self._acceptance_of(generation).mean.value
+        other = plan.drafts.get(sequence)
+        return not other or other.acceptance[0] < self._acceptance_of(generation).mean.value
 
     def _draft(self, plan: DraftPlan, active: list[Sequence]) -> None:
         began = self._clock()
