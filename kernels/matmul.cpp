@@ -106,12 +106,12 @@ struct Factor {
     }
 };
 
-// Replace each gate x with x times its sigmoid, times its value in `up`.
-void apply_swiglu(Panel<Floats> * gates, const Panel<Floats> * up, int count) {
+// Multiply each value in `up` by its gate x times the sigmoid of x.
+void apply_swiglu(const Panel<Floats> * gates, Panel<Floats> * up, int count) {
     for (int i = 0; i < count; i++) {
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             const Floats x = gates[i][v], e = exp(-max(x, -x));
-            gates[i][v] = x * (x < 0.f ? e : broadcast(1)) / (1.f + e) * up[i][v];
+            up[i][v] = x * (x < 0.f ? e : broadcast(1)) / (1.f + e) * up[i][v];
         }
     }
 }
@@ -167,6 +167,13 @@ private:
         int64_t first_row;
     };
 
+    // One panel's rows of a result.
+    struct Rows {
+        int64_t first;
+        int count;
+        Destination destination;
+    };
+
     Item item(const Plan & plan, int64_t index) const {
         int64_t panel = index % panels_;
         int factor = 0;
@@ -208,39 +215,35 @@ private:
         const Tensor * result = glu_ ? glu_ : nodes_[item.factor];
         const int panels = std::min({wanted, int64_t(MAX_RUN_TOKENS / run.count),
                                      ceil_div(result->ne[0] - item.first_row, PANEL_ROWS)});
-        const auto for_each_panel = [&](auto function) {
-            for (int panel = 0; panel < panels; panel++) {
-                const int64_t first_row = item.first_row + panel * PANEL_ROWS;
-                const int rows = std::min<int64_t>(PANEL_ROWS, result->ne[0] - first_row);
-                function(panel * run.count, first_row, rows,
-                         Destination{result->row<float>(0) + first_row, result->ne[0],
-                                     plan.outputs + run.first});
+        const auto rows_of = [&](int panel) {
+            const int64_t first = item.first_row + panel * PANEL_ROWS;
+            const int count = std::min<int64_t>(PANEL_ROWS, result->ne[0] - first);
+            return Rows{first, count,
+                        {result->row<float>(0) + first, result->ne[0], plan.outputs + run.first}};
+        };
+        const auto multiply_by = [&](const Factor & factor, Rows rows, Panel<Floats> * totals) {
+            if (run.matrix < 0) {
+                std::memset(totals, 0, run.count * sizeof *totals);
+                return;
             }
+            factor.operands->multiply(factor.inputs, factor.panel(run, rows.first), rows.count,
+                                      plan.tokens + run.first, run.count, totals, rows.destination);
         };
-        const auto multiply_by = [&](const Factor & factor, Panel<Floats> * totals) {
-            for_each_panel([&](int at, int64_t first_row, int rows, Destination destination) {
-                factor.operands->multiply(factor.inputs, factor.panel(run, first_row), rows,
-                                          plan.tokens + run.first, run.count, totals + at,
-                                          destination);
-            });
-        };
-        Panel<Floats> totals[MAX_RUN_TOKENS];
-        if (run.matrix < 0) {
-            std::memset(totals, 0, sizeof totals);
-        } else {
-            multiply_by(factors_[item.factor], totals);
-            if (glu_) {
-                Panel<Floats> up[MAX_RUN_TOKENS];
-                multiply_by(factors_[1], up);
-                apply_swiglu(totals, up, panels * run.count);
+        Panel<Floats> gates[MAX_RUN_TOKENS], totals[MAX_RUN_TOKENS];
+        for (int panel = 0; glu_ && panel < panels; panel++) {
+            multiply_by(factors_[0], rows_of(panel), gates + panel * run.count);
+        }
+        // Each panel is finished at once, while the next one's weights are on their way.
+        for (int panel = 0; panel < panels; panel++) {
+            const Rows rows = rows_of(panel);
+            multiply_by(factors_[glu_ ? 1 : item.factor], rows, totals);
+            if (glu_) apply_swiglu(gates + panel * run.count, totals, run.count);
+            for (int i = 0; i < run.count; i++) {
+                float * to = rows.destination.row(i);
+                if (rows.count == PANEL_ROWS) std::memcpy(to, totals[i], sizeof *totals);
+                else std::memcpy(to, totals[i], rows.count * sizeof(float));
             }
         }
-        for_each_panel([&](int at, int64_t, int rows, Destination destination) {
-            for (int i = 0; i < run.count; i++, at++) {
-                if (rows == PANEL_ROWS) std::memcpy(destination.row(i), totals[at], sizeof *totals);
-                else std::memcpy(destination.row(i), totals[at], rows * sizeof(float));
-            }
-        });
         return panels;
     }
 

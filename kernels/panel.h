@@ -32,6 +32,9 @@ INLINE int blocks_in_slab(int64_t columns_left) {
 // Reads quants from the repacked blocks, unpacking them in registers. This suits a single tile.
 template <class Format>
 struct PackedSlab {
+    // A lone tile prefetches as many lines as it reads. The CPU may drop those of a burst.
+    static constexpr int LINES_PER_GROUP =
+        ceil_div(sizeof(Format) / GROUPS_PER_BLOCK<Format>, CACHE_LINE);
     const Format * blocks;
 
     INLINE Words quants(unsigned group, int i, int v) const {
@@ -43,7 +46,7 @@ struct PackedSlab {
 // Holds a slab's quants as bytes in the L1 cache, so that many tiles unpack them only once.
 template <class Format>
 struct UnpackedSlab {
-    static constexpr int GROUP_WORDS = Format::GROUP / 4;
+    static constexpr int GROUP_WORDS = Format::GROUP / 4, LINES_PER_GROUP = 0;
     Panel<Words> words[SLAB / Format::GROUP][GROUP_WORDS];
 
     INLINE UnpackedSlab(PackedSlab<Format> packed, int groups) {
@@ -95,7 +98,7 @@ INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int3
     }
 
     uintptr_t ahead = work.ahead;
-    const int lines = work.lines_per_group;
+    const int lines = Slab::LINES_PER_GROUP ? 0 : work.lines_per_group;
 #pragma GCC unroll 1
     for (int group = 0; group < groups; group++) {
         for (int line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch_to_l1(ahead);
@@ -105,7 +108,12 @@ INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int3
                 sums[t][v] = Format::BIAS ? broadcast_word(inputs[t]->offsets + group) : Ints{};
             }
         }
-        UNROLL for (int i = 0; i < Format::GROUP / 4; i++) {
+        constexpr int WORDS = Format::GROUP / 4, LINES = Slab::LINES_PER_GROUP;
+        UNROLL for (int i = 0; i < WORDS; i++) {
+            UNROLL for (int line = LINES * i / WORDS; line < LINES * (i + 1) / WORDS; line++) {
+                prefetch_after(ahead, sums[0][0]);
+                ahead += CACHE_LINE;
+            }
             Panel<Words> quants;
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) quants[v] = slab.quants(group, i, v);
             UNROLL for (int t = 0; t < TOKENS; t++) {
@@ -209,6 +217,7 @@ void multiply_panel(const Format * blocks, const Inputs & inputs, const int32_t 
         const uintptr_t ahead_end = work.ahead + slab_blocks * sizeof(Format);
         const PackedSlab<Format> packed = {blocks};
         if (tiles == 1) {
+            for (int t = 0; column == 0 && t < count; t++) destination.prefetch(t);
             multiply_tile_of<1, MAX_LONE_TILE_TOKENS>(count, packed, work, tokens, totals);
         } else {
             const UnpackedSlab<Format> unpacked(packed, work.groups);
