@@ -22,7 +22,7 @@ from simonlm.engine.model_drafter import SourceDraft
 from simonlm.engine.sequence import Sequence
 from simonlm.request import Retention
 
-START_TOKENS = 192
+START_TOKENS = 64
 """The draft model starts on this many of the last tokens. N-grams copy from further back."""
 MAX_TOKENS = 640
 """At this length the draft model starts again, on the last `START_TOKENS`."""

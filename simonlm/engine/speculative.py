@@ -6,7 +6,6 @@ A draft is verified by sampling as usual and comparing, so it never changes the 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import accumulate
 from typing import Protocol
 
@@ -16,6 +15,8 @@ from simonlm.engine.sequence import Sequence
 from simonlm.engine.step_costs import StepCosts
 
 MAX_DRAFT_TOKENS = 63
+USUAL_DRAFT_TOKENS = 7
+"""Step times are estimated for at least this many, so that a step seldom needs a second estimate."""
 MIN_SPEEDUP = 1.05
 """The expected gain that drafting needs."""
 MIN_REDO_SPEEDUP = 1.3
@@ -149,9 +150,12 @@ def propose(
     if limit <= 0 or not drafters:
         return
 
-    @cache
+    estimates: list[float] = []
+
     def estimate(count: int) -> list[float]:
-        return [] if prefilling else costs.decode_seconds(size, count + 1)
+        if count >= len(estimates) and not prefilling:
+            estimates[:] = costs.decode_seconds(size, 1 + max(count, USUAL_DRAFT_TOKENS))
+        return estimates[: count + 1]
 
     # Only a lone reply may have alternatives. Several fill a step's spare width without them.
     alternatives = context.max_alternatives if len(batch) == 1 else 0
