@@ -3,7 +3,9 @@
 import codecs
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from simonlm.engine.backend import (
     Context,
     KVCacheFull,
     Logits,
+    LogitsRow,
     SequenceInput,
     TopCandidates,
     Vocabulary,
@@ -28,7 +31,20 @@ MAX_TOKENS = 640
 """At this length the draft model starts again, on the last `START_TOKENS`."""
 RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
-MIN_ALTERNATIVE_PROBABILITY = 0.05
+MIN_ALTERNATIVE_PROBABILITY = 0.02
+CORRECTION_WEIGHT, CORRECTION_DECAY = 0.25, 0.6
+"""How much a `Correction` counts for a draft's first token, and the factor for each later one."""
+
+
+class Correction(NamedTuple):
+    """Both models' logits for the reply's latest token.
+
+    A token that the target rated higher there than the draft model did, such as a word of the
+    topic, is likely to be underrated at the next positions too.
+    """
+
+    target: Logits
+    draft: Logits
 
 
 @dataclass(eq=False)
@@ -42,6 +58,8 @@ class Follower:
     candidates: list[dict[int, float]] = field(default_factory=list)
     """For each token in `drafted`, its probability and those of its alternatives."""
     slot: Slot | None = None
+    target_logits: Logits | None = None
+    correction: Correction | None = None
 
 
 class DraftModel:
@@ -69,6 +87,7 @@ class DraftModel:
         generation = sequence.generation
         follower = self._followers.setdefault(generation, Follower())
         follower.drafted, follower.candidates = [], []
+        follower.target_logits, follower.correction = sequence.last_logits, None
         behind = len(generation.tokens) - follower.followed
         if behind > START_TOKENS or len(follower.tokens) > MAX_TOKENS:
             self._release(follower)
@@ -94,25 +113,29 @@ class DraftModel:
             follower = self._followers[generation]
             slot, tokens = follower.slot, follower.tokens + follower.drafted
             assert slot
-            self.kv_cache.rewind(slot, common_length(slot.tokens, tokens[:-1]))
+            outputs = 1
+            if follower.target_logits is not None and len(generations) == 1:
+                # A correction needs one more row. Later steps keep that shape, to reuse the graph.
+                outputs = min(2, len(tokens), self._context.max_outputs)
+            self.kv_cache.rewind(slot, common_length(slot.tokens, tokens[:-outputs]))
             new = tokens[len(slot.tokens) :]
             fits = size + len(new) <= self._context.max_batch
             if fits and self.kv_cache.ensure_free(size + len(new)):
-                inputs[generation] = SequenceInput(slot.id, len(slot.tokens), new, 1)
+                inputs[generation] = SequenceInput(slot.id, len(slot.tokens), new, outputs)
                 size += len(new)
             else:  # It starts again later, on a short context.
                 self._release(self._followers.pop(generation))
         self.last_batch_tokens = size
         try:
-            rows = self._context.decode(list(inputs.values()))
+            rows = iter(self._context.decode(list(inputs.values())))
         except KVCacheFull:
             return []
         extended = []
-        for (generation, decoded), logits in zip(inputs.items(), rows, strict=True):
+        for generation, decoded in inputs.items():
             follower = self._followers[generation]
-            assert follower.slot and not isinstance(logits, TopCandidates)
+            assert follower.slot
             self.kv_cache.append(follower.slot, decoded.tokens)
-            candidates = likeliest_tokens(logits)
+            candidates = self._candidates(follower, list(islice(rows, decoded.n_outputs)))
             if (token := next(iter(candidates))) not in self._vocabulary.eog_tokens:
                 follower.drafted.append(token)
                 follower.candidates.append(candidates)
@@ -141,6 +164,24 @@ class DraftModel:
                         alternatives.setdefault(Alternative(depth, other), confidence)
             start = end
         return SourceDraft(tokens, confidences, alternatives)
+
+    def _candidates(self, follower: Follower, rows: list[LogitsRow]) -> dict[int, float]:
+        """The likeliest next tokens with their probabilities, best first."""
+        first, last = rows[0], rows[-1]
+        assert not isinstance(first, TopCandidates) and not isinstance(last, TopCandidates)
+        if len(rows) > 1 and follower.target_logits is not None and not follower.drafted:
+            follower.correction = Correction(follower.target_logits, first.copy())
+        candidates = likeliest_tokens(last)
+        shared = [token for token in candidates if self._in_target(token) is not None]
+        if not (correction := follower.correction) or len(shared) < 2:
+            return candidates
+        in_target = np.fromiter(map(self._in_target, shared), np.intp)
+        weight = CORRECTION_WEIGHT * CORRECTION_DECAY ** len(follower.drafted)
+        logits = last[shared] + weight * (correction.target[in_target] - correction.draft[shared])
+        weights = np.exp(logits - logits.max())
+        weights *= sum(candidates[token] for token in shared) / weights.sum()
+        candidates.update(zip(shared, weights.tolist(), strict=True))
+        return dict(sorted(candidates.items(), key=itemgetter(1), reverse=True))
 
     def _in_target(self, token: int) -> int | None:
         """The target's token with which a draft token's text begins, unless it ends the reply."""

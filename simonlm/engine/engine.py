@@ -310,8 +310,12 @@ class Engine:
         if (scorer := sequence.generation.prompt_scorer) and scorer.unscored:
             scorer.add(start, rows)
             rows = [] if sequence.prefilling else rows[-1:]
+        sequence.last_logits = None
         if rows:
-            speculative.sample_and_verify(sequence, rows, self.kv_cache)
+            row = speculative.sample_and_verify(sequence, rows, self.kv_cache)
+            is_alone = len(self._sequences.running) == 1
+            if self._model_drafter and is_alone and not isinstance(row, TopCandidates):
+                sequence.last_logits = row.copy()
         if decoded.alternatives:
             self._lookahead.observe(sequence, decoded, rows)
 

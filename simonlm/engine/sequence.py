@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from simonlm.engine.backend import Alternative, ImageRows, SequenceInput, State
+from simonlm.engine.backend import Alternative, ImageRows, Logits, SequenceInput, State
 from simonlm.engine.generation import Generation
 from simonlm.engine.image_encoder import Encoded
 from simonlm.engine.images import ImageChunk, ImageToken
@@ -29,6 +29,8 @@ class Sequence:
         self.alternatives: tuple[Alternative, ...] = ()
         self.n_forced = 0
         """How many of the draft's first tokens are text that a grammar forces."""
+        self.last_logits: Logits | None = None
+        """What the latest token was sampled from, if that is kept for a draft model."""
         self.before_draft: dict[int, State] = {}
         """A recurrent model's checkpoint from before this step's draft, by its position."""
         self.checkpoints: set[int] = set()

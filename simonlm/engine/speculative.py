@@ -16,7 +16,7 @@ from simonlm.engine.step_costs import StepCosts
 
 MAX_DRAFT_TOKENS = 63
 USUAL_DRAFT_TOKENS = 7
-"""Step times are estimated for at least this many, so that a step seldom needs a second estimate."""
+"""Step times are estimated for at least this many, so that once a step is usually enough."""
 MIN_SPEEDUP = 1.05
 """The expected gain that drafting needs."""
 MIN_REDO_SPEEDUP = 1.3
@@ -225,17 +225,20 @@ def checkpoint_before_drafts(batch: Iterable[Sequence], context: Context) -> Non
             sequence.before_draft = {len(slot.tokens): context.checkpoint(slot.id)}
 
 
-def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheManager) -> None:
-    """Sample for as long as the reply matches the draft, and roll back the rejected tokens."""
+def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheManager) -> LogitsRow:
+    """Sample for as long as the reply matches the draft, and roll back the rejected tokens.
+
+    Returns the last row that was sampled from.
+    """
     generation, draft, alternatives = seq.generation, seq.draft, seq.alternatives
     if not (draft or alternatives or generation.has_grammar):  # Nothing is verified or rolled back.
         if not generation.finished:
             generation.sample(rows[0])
-        return
+        return rows[0]
     start, stats = len(generation.tokens), generation.stats
     branches = [[*draft[: each.depth], each.token] for each in alternatives]
     sampled_at: list[int] = []
-    rolled_back = False
+    row, rolled_back = rows[0], False
     while not (generation.finished or rolled_back):
         new = generation.tokens[start:]
         if new == draft[: len(new)]:
@@ -260,9 +263,10 @@ def sample_and_verify(seq: Sequence, rows: list[LogitsRow], kv_cache: KVCacheMan
         seq.prefilling = seq.pending > 1
         if seq.prefilling:  # With a checkpoint here, the next rollback recomputes less.
             seq.checkpoints.add(len(generation.tokens) - 1)
-        return
+        return row
     if matched < len(draft):
         kv_cache.roll_back(seq.slot, len(draft) - matched, checkpoints)
     if (taken := generation.tokens[start : start + matched + 1]) in branches:
         kv_cache.append_alternative(seq.slot, branches.index(taken), taken[-1])
         stats.accepted += int(matched in sampled_at)
+    return row

@@ -68,8 +68,9 @@ class Race:
             at = TEXT.find(tail) + len(tail)
             right = tail in TEXT and random.random() < accuracy
             token = self.pairs.split(TEXT[at : at + 2] or b"!")[0]
-            logits = one_hot(token if right else 33, self.pairs.size)
-            logits[33 if right else token] = 49.5  # A wrong guess has the right token second.
+            wrong = 33 + at % 31  # It varies, or the target's logits would correct it.
+            logits = one_hot(token if right else wrong, self.pairs.size)
+            logits[wrong if right else token] = 49.5  # A wrong guess has the right token second.
             return logits
 
         self.target = self._timed(
@@ -123,6 +124,29 @@ def test_second_choices_save_steps_and_an_accepted_one_is_not_evaluated_again():
     steps, stats = tree.target.steps, tree.stats
     assert steps + stats.accepted == 1500
     assert tree.target.evaluated == 19 + steps + stats.drafted
+
+
+def test_a_token_that_the_draft_model_has_just_underrated_is_drafted_next():
+    # The target always writes its runner-up next. The draft model can only narrow it down to two.
+    text = np.random.default_rng(0).permutation(np.arange(33, 127)).tolist()
+
+    def target_logits(tokens):
+        logits = one_hot(text[len(tokens)])
+        logits[text[len(tokens) + 1]] = 40
+        return logits
+
+    def draft_logits(tokens):
+        logits = one_hot(ord(" "))
+        logits[text[len(tokens)]] = 49.5
+        return logits
+
+    draft = DraftModel(ScriptedContext(draft_logits), ByteVocabulary(), ByteVocabulary())
+    config = EngineConfig(4096, 4096, 4096, 4)
+    engine = Engine(
+        ScriptedContext(target_logits), ByteVocabulary(), config, drafter=ModelDrafter(draft)
+    )
+    results = run(cheap_drafts(engine), job(0, text[:4], 60))
+    assert results.tokens[0] == text[4:64] and results.all_stats[0].accepted >= 25
 
 
 def test_the_draft_model_sits_out_the_edits_of_a_rewrite_and_returns_for_new_text():
