@@ -6,8 +6,8 @@
 // too, whose results are merged at the end. The spans' bounds never depend on the number of
 // threads, so neither does the result.
 //
-// A token's last visible cell, which is usually its own, is left out of its tile's sums and added in
-// the merge. Where that cell lies then doesn't affect the rounding, so a leaf of a draft's token
+// A token's last visible cell, which is usually its own, is left out of its tile's sums and added
+// in the merge. Where that cell lies then doesn't affect the rounding, so a leaf of a draft's token
 // tree gets exactly the result of a plain step.
 #pragma once
 

@@ -33,7 +33,8 @@ public:
     }
 
     static void multiply(const Inputs & inputs, const char * panel, int rows,
-                         const int32_t * tokens, int count, Panel<Floats> * totals, Destination) {
+                         const int32_t * tokens, int count, Panel<Floats> * totals,
+                         const Destination &) {
         const auto * weights = reinterpret_cast<const uint16_t *>(panel);
         for (int tiles = ceil_div(count, TILE_TOKENS); tiles > 0; tiles--) {
             const int size = count / tiles;

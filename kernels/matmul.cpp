@@ -221,7 +221,8 @@ private:
             return Rows{first, count,
                         {result->row<float>(0) + first, result->ne[0], plan.outputs + run.first}};
         };
-        const auto multiply_by = [&](const Factor & factor, Rows rows, Panel<Floats> * totals) {
+        const auto multiply_by = [&](const Factor & factor, const Rows & rows,
+                                     Panel<Floats> * totals) {
             if (run.matrix < 0) {
                 std::memset(totals, 0, run.count * sizeof *totals);
                 return;

@@ -187,12 +187,12 @@ struct Operands {
     // Set `totals` to the products of a panel with each of `count` tokens. The destination is only
     // prefetched.
     void (*multiply)(const Inputs &, const char * panel, int rows, const int32_t * tokens,
-                     int count, Panel<Floats> * totals, Destination);
+                     int count, Panel<Floats> * totals, const Destination &);
 };
 
 template <class Format>
 void multiply_panel(const Format * blocks, const Inputs & inputs, const int32_t * tokens, int count,
-                    Panel<Floats> * totals, Destination destination) {
+                    Panel<Floats> * totals, const Destination & destination) {
     constexpr int SLAB_BLOCKS = SLAB / Format::BLOCK, SLAB_GROUPS = SLAB / Format::GROUP;
     constexpr int SLAB_LINES = ceil_div(SLAB_BLOCKS * sizeof(Format), CACHE_LINE);
     // Tiles are as even as possible, since a small one leaves the CPU's pipelines idle.
@@ -251,7 +251,7 @@ struct QuantisedOperands {
 
     // A repacked panel is always whole, so its number of rows isn't needed.
     static void multiply(const Inputs & inputs, const char * panel, int, const int32_t * tokens,
-                         int count, Panel<Floats> * totals, Destination destination) {
+                         int count, Panel<Floats> * totals, const Destination & destination) {
         const Format * blocks = reinterpret_cast<const Format *>(panel);
         multiply_panel(blocks, inputs, tokens, count, totals, destination);
     }

@@ -100,7 +100,7 @@ INLINE void prefetch_to_l1(uintptr_t address) {
     _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0);
 }
 
-// The unused operand keeps the compiler from gathering a loop's prefetches at its start.
+// Naming a `result` keeps the compiler from gathering a loop's prefetches at its start.
 INLINE void prefetch_after(uintptr_t address, Ints & result) {
     asm volatile("prefetcht0 %1" : "+v"(result) : "m"(*reinterpret_cast<const char *>(address)));
 }
