@@ -164,7 +164,9 @@ class EngineSettings(BaseModel, title="Engine"):
     speculative_turns: bool = _setting(
         True, "In a spoken conversation, transcribe, prefill and reply before the turn has ended."
     )
-    speculative: bool = _setting(True, "Speculative decoding, with n-grams and a model's `draft`.")
+    speculative: bool = _setting(
+        True, "Speculative decoding, with n-grams, lookahead and a model's `draft`."
+    )
     mtp: bool = _setting(True, "With `speculative`, also draft with a model's own MTP head.")
     force_tokens: bool = _setting(
         True, "Draft the text that a grammar forces (jump-forward decoding)."
