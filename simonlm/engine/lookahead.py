@@ -5,7 +5,6 @@ guess still gives logits for the token after it, which is often the same as afte
 (lookahead decoding). Those logits are also kept, for when that guess does occur (token recycling).
 """
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,6 +20,7 @@ from simonlm.engine.speculative import MIN_SPEEDUP, Draft, DraftPlan
 ACCEPTANCE_PRIORS = (0.14, 0.08, 0.05)
 """How often the first, second and third guess were right in SmolLM3-3B's sampled prose."""
 PRIOR_HITS = 3
+OBSERVE_SECONDS_PRIOR = 0.0001
 DECAY = 0.99
 CANDIDATES_PER_ROW = 16
 
@@ -60,7 +60,7 @@ class LookaheadDrafter:
         self._start = 0
         """The index in the generation's tokens that they are guesses for."""
         self._hits = self._expected_hits = 0.0
-        self._observe_seconds = 0.0
+        self._observe_seconds = OBSERVE_SECONDS_PRIOR
 
     def propose(self, plan: DraftPlan) -> None:
         self._guesses = {}
@@ -70,7 +70,8 @@ class LookaheadDrafter:
             return
         (sequence,) = plan.sequences
         generation, draft = sequence.generation, plan.drafts.get(sequence, Draft([], []))
-        # The counts decay even while nothing is guessed, so that guesses get another try.
+        # These decay even while nothing is guessed, so that guesses get another try.
+        self._observe_seconds = max(DECAY * self._observe_seconds, OBSERVE_SECONDS_PRIOR)
         self._hits, self._expected_hits = DECAY * self._hits, DECAY * self._expected_hits
         luck = (self._hits + PRIOR_HITS) / (self._expected_hits + PRIOR_HITS)
         missed = 1 - draft.acceptance[0] if draft.tokens else 1
@@ -106,8 +107,8 @@ class LookaheadDrafter:
         # After a right guess, the runners-up for the latest token are the best that there is.
         if not reply.lookahead and len(written) > 1:
             reply.lookahead = [reply.followers.get(written[-2], {})]
-        # Noise only adds time, and one slow step must not end the guesses for good.
-        self._observe_seconds = min(self._observe_seconds or math.inf, self._clock() - began)
+        # Noise only adds time, so one slow step moves the estimate little.
+        self._observe_seconds = min(2 * self._observe_seconds, self._clock() - began)
 
 
 def _candidates(row: LogitsRow) -> Scores:

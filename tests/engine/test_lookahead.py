@@ -71,6 +71,13 @@ def test_guesses_that_never_hit_cost_under_two_percent_and_return_when_they_do()
     assert recite(engine, 1).accepted > LENGTH / 5
 
 
+def test_a_pause_while_the_first_logits_are_read_does_not_end_the_guesses():
+    engine, _ = scripted_engine(by_position)
+    times = iter([0.0])
+    engine._lookahead._clock = lambda: next(times, 10.0)
+    assert recite(engine).accepted > LENGTH / 4
+
+
 def test_nothing_is_guessed_where_a_wider_step_costs_more_than_it_would_give():
     engine, _ = scripted_engine(by_position, token_cost=0.15)
     assert recite(engine).drafted == 0
