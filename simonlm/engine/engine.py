@@ -314,7 +314,9 @@ class Engine:
         if rows:
             row = speculative.sample_and_verify(sequence, rows, self.kv_cache)
             is_alone = len(self._sequences.running) == 1
-            if self._model_drafter and is_alone and not isinstance(row, TopCandidates):
+            # A correction widens the draft model's steps, whose cost is known only on the CPU.
+            corrects = self._model_drafter and is_alone and not self._config.gpu_layers
+            if corrects and not isinstance(row, TopCandidates):
                 sequence.last_logits = row.copy()
         if decoded.alternatives:
             self._lookahead.observe(sequence, decoded, rows)
