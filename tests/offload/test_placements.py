@@ -123,14 +123,19 @@ def test_an_adapter_on_a_device_equals_merged_weights_on_the_cpu(offload, serve,
 
 
 def test_a_draft_model_shares_the_device_and_changes_no_answer(offload, exact, smollm2):
-    server, device = offload(exact, 1000, draft=smollm2, n_ctx=256, flags=["--kv-tokens=256"])
+    questions = "Who was Plato?", "Why is the sky blue?", "What is the capital of France?"
+    # The baseline drafts from n-grams alone. On the CPU it would have lookahead too.
+    server, _ = offload(exact, 1000, n_ctx=256, flags=["--kv-tokens=256"])
+    plain = [server.chat(question, model="offloaded") for question in questions]
+    server.stop()
+    server, device = offload(exact, draft=smollm2, n_ctx=256, flags=["--kv-tokens=256"])
     assert "with the draft" in server.log
     assert device.used_bytes > exact.stat().st_size + smollm2.stat().st_size
-    gained = 0  # Both models also draft from n-grams.
-    for question in ("Who was Plato?", "Why is the sky blue?", "What is the capital of France?"):
+    gained = 0
+    for question, baseline in zip(questions, plain, strict=True):
         ours, theirs = (server.chat(question, model=model) for model in ("offloaded", "cpu"))
         assert ours["choices"] == theirs["choices"]
-        gained += ours["timings"]["accepted_tokens"] - theirs["timings"]["accepted_tokens"]
+        gained += ours["timings"]["accepted_tokens"] - baseline["timings"]["accepted_tokens"]
     assert gained > 0
 
 
