@@ -1,4 +1,4 @@
-"""Drafts from the model's own logits, for new text that has no n-gram match and no draft model.
+"""Drafts from the model's own logits, for steps in which no draft model has run.
 
 A step that waits for memory verifies a few guesses at the next token almost for free. A wrong
 guess still gives logits for the token after it, which is often the same as after the right one

@@ -16,7 +16,7 @@ from simonlm.engine.step_costs import StepCosts
 
 MAX_DRAFT_TOKENS = 63
 USUAL_DRAFT_TOKENS = 7
-"""Step times are estimated for at least this many, so that once a step is usually enough."""
+"""A step's cost estimates cover at least this many draft tokens, so drafters can share them."""
 MIN_SPEEDUP = 1.05
 """The expected gain that drafting needs."""
 MIN_REDO_SPEEDUP = 1.3
