@@ -204,8 +204,8 @@ struct ScalesAndMins {
     Panel<Words> d_and_dmin;
     Panel<Words> packed[3];
 
-    // `repeats` is the number of groups that share each of the 8 scales.
-    INLINE void unpack(int v, SlabScales & out, int repeats) const {
+    // `repeats` groups share each of the 8 scales, and the odd scales are divided by `odd_divisor`.
+    INLINE void unpack(int v, SlabScales & out, int repeats, float odd_divisor = 1) const {
         const Words a = packed[0][v], b = packed[1][v], c = packed[2][v];
         const Words scales[2] = {a & each_byte(63), (c & each_byte(15)) | (a >> 2 & each_byte(48))};
         const Words mins[2] = {b & each_byte(63),
@@ -213,7 +213,8 @@ struct ScalesAndMins {
         const Floats d = low_half(d_and_dmin[v]);
         UNROLL for (int group = 0; group < 8 * repeats; group++) {
             const int i = group / repeats;
-            out.scales[group][v] = d * to_floats(Ints(scales[i / 4] >> (i % 4 * 8) & 255));
+            const Floats factor = i % 2 ? d / odd_divisor : d;
+            out.scales[group][v] = factor * to_floats(Ints(scales[i / 4] >> (i % 4 * 8) & 255));
         }
         UNROLL for (int pair = 0; pair < 4; pair++) {
             out.mins[pair][v] = mins[pair / 2] >> (pair % 2 * 8) & 0x00ff00ff;
@@ -230,11 +231,17 @@ struct Q4_K {
     ScalesAndMins header;
     Panel<Words> nibbles[32];
 
-    INLINE Words quants(int g, int i, int v) const {
-        return nibbles[g / 2 * 8 + i][v] >> (g % 2 * 4) & each_byte(15);
+    // A shift would compete with the products for a pipeline. So with VNNI an odd group's nibbles
+    // stay high, and its scale is 16 times smaller, which is exact.
+    INLINE Words quants(size_t g, int i, int v) const {
+        const Words both = nibbles[g / 2 * 8 + i][v];
+        const int shift = g % 2 * 4;
+        return HAS_VNNI ? both & each_byte(15) << shift : both >> shift & each_byte(15);
     }
 
-    INLINE void scales(int v, SlabScales & out, int) const { header.unpack(v, out, 1); }
+    INLINE void scales(int v, SlabScales & out, int) const {
+        header.unpack(v, out, 1, HAS_VNNI ? 16 : 1);
+    }
 };
 
 struct Q5_K {
@@ -262,16 +269,21 @@ struct Q6_K {
     static constexpr int BLOCK = 256, GROUP = 16, BIAS = 32;
     static constexpr bool HAS_MINS = false;
 
-    Panel<Words> nibbles[32];
-    Panel<Words> high_bits[16];
+    // Repacking regroups the bits, which halves the work of unpacking them. A group's first 12
+    // quants are the low 6 bits of three words' bytes, and its last 4 are in their high bits.
+    Panel<Words> groups[16][3];
     Panel<Words> signed_scales[4];
     Panel<Halves> d;
 
     INLINE Words quants(int g, int i, int v) const {
-        const int half = g / 8, quarter = g / 2 % 4;
-        const Words low = nibbles[half * 16 + g % 4 * 4 + i][v] >> (quarter / 2 * 4);
-        const Words high = high_bits[half * 8 + g % 2 * 4 + i][v] >> (quarter * 2) << 4;
-        return (low & each_byte(15)) | (high & each_byte(48));
+        const Panel<Words> * words = groups[g];
+        if (i < 3) return words[i][v] & each_byte(63);
+        return last_quants(words[0][v], words[1][v], words[2][v]);
+    }
+
+    template <class Word>
+    static INLINE Word last_quants(Word a, Word b, Word c) {
+        return (a >> 6 & each_byte(3)) | (b >> 4 & each_byte(12)) | (c >> 2 & each_byte(48));
     }
 
     INLINE void scales(int v, SlabScales & out, int) const {

@@ -32,10 +32,17 @@ INLINE int blocks_in_slab(int64_t columns_left) {
 // Reads quants from the repacked blocks, unpacking them in registers. This suits a single tile.
 template <class Format>
 struct PackedSlab {
-    // A lone tile prefetches as many lines as it reads. The CPU may drop those of a burst.
-    static constexpr int LINES_PER_GROUP =
-        ceil_div(sizeof(Format) / GROUPS_PER_BLOCK<Format>, CACHE_LINE);
     const Format * blocks;
+
+    // The tile prefetches as many lines as it reads, and evenly: the CPU may drop those of a burst.
+    INLINE void prefetch(uintptr_t & ahead, int word, Ints & sum) const {
+        constexpr int LINES = ceil_div(sizeof(Format) / GROUPS_PER_BLOCK<Format>, CACHE_LINE);
+        constexpr int WORDS = Format::GROUP / 4;
+        UNROLL for (int line = LINES * word / WORDS; line < LINES * (word + 1) / WORDS; line++) {
+            prefetch_after(ahead, sum);
+            ahead += CACHE_LINE;
+        }
+    }
 
     INLINE Words quants(unsigned group, int i, int v) const {
         constexpr unsigned GROUPS = GROUPS_PER_BLOCK<Format>;
@@ -46,16 +53,25 @@ struct PackedSlab {
 // Holds a slab's quants as bytes in the L1 cache, so that many tiles unpack them only once.
 template <class Format>
 struct UnpackedSlab {
-    static constexpr int GROUP_WORDS = Format::GROUP / 4, LINES_PER_GROUP = 0;
+    static constexpr int GROUP_WORDS = Format::GROUP / 4;
     Panel<Words> words[SLAB / Format::GROUP][GROUP_WORDS];
+    int lines_per_group;  // How many cache lines a tile prefetches for each group.
 
-    INLINE UnpackedSlab(PackedSlab<Format> packed, int groups) {
+    INLINE UnpackedSlab(PackedSlab<Format> packed, int groups, int lines_per_group)
+        : lines_per_group(lines_per_group) {
         UNROLL for (int group = 0; group < groups; group++) {
             UNROLL for (int i = 0; i < GROUP_WORDS; i++) {
                 UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                     words[group][i][v] = packed.quants(group, i, v);
                 }
             }
+        }
+    }
+
+    INLINE void prefetch(uintptr_t & ahead, int word, Ints &) const {
+        if (word > 0) return;
+        for (int line = 0; line < lines_per_group; line++, ahead += CACHE_LINE) {
+            prefetch_to_l1(ahead);
         }
     }
 
@@ -68,9 +84,7 @@ struct SlabWork {
     SlabScales weights;
     int groups;
     const InputSlab<Format> * inputs;
-    // The cache lines to prefetch next, and how many of them for each group of a tile.
-    uintptr_t ahead;
-    int lines_per_group;
+    uintptr_t ahead;  // The cache line to prefetch next.
 };
 
 // Add a slab's products to `totals`. `tokens` are indexes into the slab's inputs.
@@ -98,22 +112,16 @@ INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int3
     }
 
     uintptr_t ahead = work.ahead;
-    const int lines = Slab::LINES_PER_GROUP ? 0 : work.lines_per_group;
 #pragma GCC unroll 1
     for (int group = 0; group < groups; group++) {
-        for (int line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch_to_l1(ahead);
         Panel<Ints> sums[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) {
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 sums[t][v] = Format::BIAS ? broadcast_word(inputs[t]->offsets + group) : Ints{};
             }
         }
-        constexpr int WORDS = Format::GROUP / 4, LINES = Slab::LINES_PER_GROUP;
-        UNROLL for (int i = 0; i < WORDS; i++) {
-            UNROLL for (int line = LINES * i / WORDS; line < LINES * (i + 1) / WORDS; line++) {
-                prefetch_after(ahead, sums[0][0]);
-                ahead += CACHE_LINE;
-            }
+        UNROLL for (int i = 0; i < Format::GROUP / 4; i++) {
+            slab.prefetch(ahead, i, sums[0][0]);
             Panel<Words> quants;
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) quants[v] = slab.quants(group, i, v);
             UNROLL for (int t = 0; t < TOKENS; t++) {
@@ -213,17 +221,16 @@ void multiply_panel(const Format * blocks, const Inputs & inputs, const int32_t 
             }
         }
         work.ahead = reinterpret_cast<uintptr_t>(blocks) + prefetch_bytes(count);
-        work.lines_per_group = lines_per_group;
         const uintptr_t ahead_end = work.ahead + slab_blocks * sizeof(Format);
         const PackedSlab<Format> packed = {blocks};
         if (tiles == 1) {
             for (int t = 0; column == 0 && t < count; t++) destination.prefetch(t);
             multiply_tile_of<1, MAX_LONE_TILE_TOKENS>(count, packed, work, tokens, totals);
         } else {
-            const UnpackedSlab<Format> unpacked(packed, work.groups);
+            UnpackedSlab<Format> unpacked(packed, work.groups, lines_per_group);
             for (int tile = 0, done = 0; tile < tiles; tile++) {
                 const int size = small_tile + (tile < large_tiles ? 1 : 0);
-                if (work.ahead >= ahead_end) work.lines_per_group = 0;
+                if (work.ahead >= ahead_end) unpacked.lines_per_group = 0;
                 if (column == 0) {  // Spread over the tiles, these misses overlap the arithmetic.
                     for (int t = done; t < done + size; t++) destination.prefetch(t);
                 }

@@ -23,6 +23,53 @@ const BlockLayout * find_layout(Type type) {
     return nullptr;
 }
 
+constexpr int Q6_K_QUANT_WORDS = 48;
+
+// Where ggml's Q6_K block has word i of group g: its low 4 bits, and its high 2.
+struct Q6Place {
+    constexpr Q6Place(int g, int i)
+        : low_word(g / 8 * 16 + g % 4 * 4 + i), low_shift(g / 4 % 2 * 4),
+          high_word(32 + g / 8 * 8 + g % 2 * 4 + i), high_shift(g / 2 % 4 * 2) {}
+
+    int low_word, low_shift, high_word, high_shift;
+};
+
+// Turn the transposed quants of LANES rows into `Q6_K::groups`. Words are `stride` bytes apart.
+void regroup_q6_k(char * words, size_t stride) {
+    Words old[Q6_K_QUANT_WORDS];
+    for (int word = 0; word < Q6_K_QUANT_WORDS; word++) {
+        old[word] = load<Words>(words + word * stride);
+    }
+    UNROLL for (int g = 0; g < 16; g++) {
+        Words quants[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            const Q6Place at(g, i);
+            quants[i] = (old[at.low_word] >> at.low_shift & each_byte(15)) |
+                        (old[at.high_word] >> at.high_shift & each_byte(3)) << 4;
+        }
+        UNROLL for (int i = 0; i < 3; i++) {
+            const Words two_bits = quants[3] >> 2 * i & each_byte(3);
+            store(words + (3 * g + i) * stride, quants[i] | two_bits << 6);
+        }
+    }
+}
+
+// Undo `regroup_q6_k` for one row's block.
+void restore_q6_k(char * block) {
+    uint32_t groups[16][3], old[Q6_K_QUANT_WORDS] = {};
+    std::memcpy(groups, block, sizeof groups);
+    UNROLL for (int g = 0; g < 16; g++) {
+        const auto [a, b, c] = groups[g];
+        const uint32_t quants[4] = {a, b, c, Q6_K::last_quants(a, b, c)};
+        UNROLL for (int i = 0; i < 4; i++) {
+            const Q6Place at(g, i);
+            old[at.low_word] |= (quants[i] & each_byte(15)) << at.low_shift;
+            old[at.high_word] |= (quants[i] >> 4 & each_byte(3)) << at.high_shift;
+        }
+    }
+    std::memcpy(block, old, sizeof old);
+}
+
 void repack_panel(BlockLayout layout, const char * from, size_t row_bytes, int panel_rows,
                   char * to) {
     const size_t word_stride = 4 * panel_rows;
@@ -34,6 +81,9 @@ void repack_panel(BlockLayout layout, const char * from, size_t row_bytes, int p
                 transpose_words(words + 4 * first, row_bytes, to + first * word_stride + 4 * row,
                                 word_stride);
             }
+        }
+        for (int row = 0; layout.type == Type::Q6_K && row < panel_rows; row += LANES) {
+            regroup_q6_k(to + 4 * row, word_stride);
         }
         to += layout.words * word_stride;
         for (int byte = 0; byte < layout.scale_bytes(); byte++) {
@@ -97,6 +147,7 @@ void unrepack(const Tensor * weights, size_t offset, size_t size, int panel_rows
         for (int word = 0; word < layout.words; word++, from += 4 * panel_rows) {
             std::memcpy(block + layout.bytes_before + 4 * word, from + 4 * lane, 4);
         }
+        if (layout.type == Type::Q6_K) restore_q6_k(block);
         std::memcpy(block + layout.scale_offset(), from + layout.scale_bytes() * lane,
                     layout.scale_bytes());
     }

@@ -3,8 +3,8 @@
 // A matrix is cut into panels of 16 or 32 rows, as many as two vectors have lanes. Within a panel,
 // the rows' quantised blocks are transposed in 32-bit words: first word 0 of every row, then word
 // 1, and so on. A vector then holds four bytes of each of its rows, which is what a dot product
-// instruction takes, so the kernels never shuffle. No bit is changed and no byte is added, except
-// that zero rows fill the last panel.
+// instruction takes, so the kernels never shuffle. No byte is added, except that zero rows fill
+// the last panel, and only Q6_K has its bits moved within a block.
 #pragma once
 
 #include "ggml_abi.h"
