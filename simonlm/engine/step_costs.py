@@ -20,7 +20,7 @@ STALE_AFTER_STEPS = 1000
 RETRY_AFTER_STEPS, RETRY_AFTER_SECONDS = 48, 1.0
 """A size next to one in use is tried again once it has been unused for so many steps and seconds.
 
-It may have been timed in a longer context, or while the machine was busy.
+It may have been timed while the machine was busy.
 """
 COST_EXPONENT = 0.6
 """An unmeasured batch's cost is taken to grow with at most this power of its size."""
@@ -34,6 +34,9 @@ class StepCosts:
         """The smallest prefill chunk while a reply streams. It shrinks when prefill is slow."""
         kept = MAX_GPU_SAMPLES if on_gpu else MAX_CPU_SAMPLES
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=kept))
+        """Each size's latest timings, divided by the slowdown at the time."""
+        self._slowdowns = deque([1.0], maxlen=MIN_TRUSTED_SAMPLES)
+        self._after_prefill = False
         self._seen_at: dict[int, tuple[int, float]] = {}
         """For each size, `_steps` and `_decode_seconds` as they were after its last step."""
         self._resized, self._steady = (deque([0.0], maxlen=MAX_RESIZE_SAMPLES) for _ in range(2))
@@ -50,7 +53,8 @@ class StepCosts:
             rate = seconds / tokens
             self.prefill_token_seconds = (rate + (self.prefill_token_seconds or rate)) / 2
         elif not prefill:
-            self._samples[tokens].append(seconds)
+            self._measure_slowdown(tokens, seconds)
+            self._samples[tokens].append(seconds / min(self._slowdowns))
             self._decode_seconds += seconds
             self._seen_at[tokens] = self._steps, self._decode_seconds
             # A GPU rebuilds its graph over the two steps after a change of batch size.
@@ -60,15 +64,28 @@ class StepCosts:
                 self._steady.append(overhead)
             elif tokens in self._steady_sizes:  # Other sizes have no timing without the rebuild.
                 self._resized.append(overhead)
-        self._last_sizes = self._last_sizes[1], tokens
+        self._last_sizes, self._after_prefill = (self._last_sizes[1], tokens), prefill
+
+    def _measure_slowdown(self, tokens: int, seconds: float) -> None:
+        """A longer context or a busier machine slows all sizes, and not just the one in use.
+
+        A new reply or a repeated size shows that. On a GPU, graph rebuilds would hide it.
+        """
+        samples = self._samples[tokens]
+        if self._on_gpu or len(samples) < MIN_TRUSTED_SAMPLES:
+            return
+        if self._after_prefill:
+            self._slowdowns.clear()
+        if self._after_prefill or tokens == self._last_sizes[1]:
+            self._slowdowns.append(seconds / min(samples))
 
     def decode_seconds(self, smallest: int, count: int) -> list[float]:
         """Estimate the next step's time with `smallest` tokens, with one more, and so on."""
-        known, in_use = {}, set()
+        known, in_use, slowdown = {}, set(), min(self._slowdowns)
         for size, (step, seconds) in self._seen_at.items():
             age = self._steps - step
             if age < STALE_AFTER_STEPS:
-                known[size] = min(self._samples[size])  # Noise only ever adds time.
+                known[size] = slowdown * min(self._samples[size])  # Noise only ever adds time.
             if age < RETRY_AFTER_STEPS or self._decode_seconds - seconds < RETRY_AFTER_SECONDS:
                 in_use.add(size)
         if not any(size <= smallest for size in known):

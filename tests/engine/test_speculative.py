@@ -85,6 +85,19 @@ def test_a_size_that_was_timed_only_while_the_machine_was_busy_comes_back_into_u
     assert sizes[:10] == [3] * 10 and sizes[-10:].count(4) >= 9
 
 
+@pytest.mark.parametrize("factor", [0.7, 1.4])
+@pytest.mark.parametrize("new_reply", [False, True])
+def test_when_the_size_in_use_changes_speed_the_other_sizes_are_expected_to(factor, new_reply):
+    costs, seconds = StepCosts(), [1.0, 1.02, 1.04, 1.06]
+    for size in [1, 2, 3, 4] * 2:
+        costs.record(size, seconds[size - 1], prefill=False)
+    if new_reply:
+        costs.record(10, 2.0, prefill=True)
+    for _ in range(1 if new_reply else 2):
+        costs.record(4, factor * seconds[3], prefill=False)
+    assert costs.decode_seconds(1, 4) == pytest.approx([factor * each for each in seconds])
+
+
 def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
     costs = StepCosts()
     for size, seconds in [(1, 1.0)] * 4 + [(4, 8.0)] * 2:
