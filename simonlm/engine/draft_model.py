@@ -1,11 +1,11 @@
 """A draft model's context, which follows each reply as text, so any vocabulary will do."""
 
 import codecs
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from operator import itemgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -33,18 +33,7 @@ RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
 MIN_ALTERNATIVE_PROBABILITY = 0.02
 CORRECTION_WEIGHT, CORRECTION_DECAY = 0.25, 0.6
-"""How much a `Correction` counts for a draft's first token, and the factor for each later one."""
-
-
-class Correction(NamedTuple):
-    """Both models' logits for the reply's latest token.
-
-    A token that the target rated higher there than the draft model did, such as a word of the
-    topic, is likely to be underrated at the next positions too.
-    """
-
-    target: Logits
-    draft: Logits
+"""How much the correction counts for a draft's first token, and the factor for each later one."""
 
 
 @dataclass(eq=False)
@@ -59,7 +48,8 @@ class Follower:
     """For each token in `drafted`, its probability and those of its alternatives."""
     slot: Slot | None = None
     target_logits: Logits | None = None
-    correction: Correction | None = None
+    draft_logits: Logits | None = None
+    """Both models' logits for the reply's latest token, whose difference corrects the draft."""
 
 
 class DraftModel:
@@ -68,7 +58,7 @@ class DraftModel:
         self.kv_cache = KVCacheManager(context, context.cells)
         self.last_batch_tokens = 0
         self._followers: dict[Generation, Follower] = {}
-        self._target_tokens: dict[int, int | None] = {}
+        self._in_target = functools.cache(self._translate_token)
 
     def keep_only(self, generations: Collection[Generation]) -> None:
         """The others' cells stay cached, for a preempted reply or a conversation's next turn."""
@@ -87,7 +77,7 @@ class DraftModel:
         generation = sequence.generation
         follower = self._followers.setdefault(generation, Follower())
         follower.drafted, follower.candidates = [], []
-        follower.target_logits, follower.correction = sequence.last_logits, None
+        follower.target_logits, follower.draft_logits = sequence.last_logits, None
         behind = len(generation.tokens) - follower.followed
         if behind > START_TOKENS or len(follower.tokens) > MAX_TOKENS:
             self._release(follower)
@@ -145,7 +135,10 @@ class DraftModel:
     def draft(self, generation: Generation) -> SourceDraft:
         follower = self._followers[generation]
         pieces = list(map(self._vocabulary.piece, follower.drafted))
-        tokens = self._target.encode(_decode(b"".join(pieces))[0], continuing=True)
+        if len(pieces) == 1:
+            tokens = self._in_target(follower.drafted[0])
+        else:
+            tokens = self._encode_for_target(b"".join(pieces))
         starts = [0, *accumulate(map(len, pieces))]
         confidences, start = [], 0
         alternatives: dict[Alternative, float] = {}
@@ -160,8 +153,8 @@ class DraftModel:
             if start in starts[:-1]:
                 _, *others = follower.candidates[starts.index(start)].items()
                 for candidate, confidence in others:
-                    if (other := self._in_target(candidate)) not in (None, token):
-                        alternatives.setdefault(Alternative(depth, other), confidence)
+                    if (other := self._in_target(candidate)) and other[0] != token:
+                        alternatives.setdefault(Alternative(depth, other[0]), confidence)
             start = end
         return SourceDraft(tokens, confidences, alternatives)
 
@@ -169,28 +162,32 @@ class DraftModel:
         """The likeliest next tokens with their probabilities, best first."""
         first, last = rows[0], rows[-1]
         assert not isinstance(first, TopCandidates) and not isinstance(last, TopCandidates)
-        if len(rows) > 1 and follower.target_logits is not None and not follower.drafted:
-            follower.correction = Correction(follower.target_logits, first.copy())
+        if len(rows) > 1 and not follower.drafted:
+            follower.draft_logits = first.copy()
         candidates = likeliest_tokens(last)
-        shared = [token for token in candidates if self._in_target(token) is not None]
-        if not (correction := follower.correction) or len(shared) < 2:
+        target, draft = follower.target_logits, follower.draft_logits
+        if target is None or draft is None:
             return candidates
-        in_target = np.fromiter(map(self._in_target, shared), np.intp)
+        if len(shared := list(filter(self._in_target, candidates))) < 2:
+            return candidates
+        # A token that the target has just rated higher than the draft model did, such as a word of
+        # the topic, is likely to be underrated at the next positions too.
+        in_target = [self._in_target(token)[0] for token in shared]
         weight = CORRECTION_WEIGHT * CORRECTION_DECAY ** len(follower.drafted)
-        logits = last[shared] + weight * (correction.target[in_target] - correction.draft[shared])
+        logits = last[shared] + weight * (target[in_target] - draft[shared])
         weights = np.exp(logits - logits.max())
         weights *= sum(candidates[token] for token in shared) / weights.sum()
         candidates.update(zip(shared, weights.tolist(), strict=True))
         return dict(sorted(candidates.items(), key=itemgetter(1), reverse=True))
 
-    def _in_target(self, token: int) -> int | None:
-        """The target's token with which a draft token's text begins, unless it ends the reply."""
-        if token not in self._target_tokens:
-            text = _decode(self._vocabulary.piece(token))[0]
-            tokens = self._target.encode(text, continuing=True)
-            ends = token in self._vocabulary.eog_tokens
-            self._target_tokens[token] = tokens[0] if tokens and not ends else None
-        return self._target_tokens[token]
+    def _translate_token(self, token: int) -> list[int]:
+        """The target's tokens for a draft token's text. One that ends the reply has none."""
+        if token in self._vocabulary.eog_tokens:
+            return []
+        return self._encode_for_target(self._vocabulary.piece(token))
+
+    def _encode_for_target(self, data: bytes) -> list[int]:
+        return self._target.encode(_decode(data)[0], continuing=True)
 
     def _release(self, follower: Follower) -> None:
         if follower.slot:

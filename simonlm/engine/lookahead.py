@@ -31,14 +31,14 @@ Scores = dict[int, float]
 class _Reply:
     """What the logits have said about one reply. No other reply drafts from it."""
 
-    followers: dict[int, Scores] = field(default_factory=dict)
+    successors: dict[int, Scores] = field(default_factory=dict)
     """For each token, the candidates for the next one, from when it was last evaluated."""
     lookahead: list[Scores] = field(default_factory=list)
     """The candidates from each wrong guess at the reply's latest token."""
 
     def guess(self, tokens: list[int]) -> list[int]:
         """The likeliest tokens to follow, best first."""
-        scores = dict(self.followers.get(tokens[-1], {}))
+        scores = dict(self.successors.get(tokens[-1], {}))
         for candidates in self.lookahead:
             for token, score in candidates.items():
                 scores[token] = scores.get(token, 0) + score / len(self.lookahead)
@@ -60,6 +60,7 @@ class LookaheadDrafter:
         self._start = 0
         """The index in the generation's tokens that they are guesses for."""
         self._hits = self._expected_hits = 0.0
+        """The recent right guesses, and the sum of the priors. Their ratio scales the priors."""
         self._observe_seconds = OBSERVE_SECONDS_PRIOR
 
     def propose(self, plan: DraftPlan) -> None:
@@ -73,10 +74,10 @@ class LookaheadDrafter:
         # These decay even while nothing is guessed, so that guesses get another try.
         self._observe_seconds = max(DECAY * self._observe_seconds, OBSERVE_SECONDS_PRIOR)
         self._hits, self._expected_hits = DECAY * self._hits, DECAY * self._expected_hits
-        luck = (self._hits + PRIOR_HITS) / (self._expected_hits + PRIOR_HITS)
+        prior_scale = (self._hits + PRIOR_HITS) / (self._expected_hits + PRIOR_HITS)
         missed = 1 - draft.acceptance[0] if draft.tokens else 1
         priors = [missed * prior for prior in ACCEPTANCE_PRIORS[: plan.max_alternatives]]
-        hoped = {sequence: [*draft.acceptance, *(luck * prior for prior in priors)]}
+        hoped = {sequence: [*draft.acceptance, *(prior_scale * prior for prior in priors)]}
         needed = plan.rate({}) * (1 if draft.tokens else MIN_SPEEDUP)
         if not generation.room_for_draft or plan.rate(hoped, self._observe_seconds) <= needed:
             return
@@ -84,7 +85,7 @@ class LookaheadDrafter:
         guesses = (Alternative(0, token) for token in tokens if [token] != draft.tokens[:1])
         self._guesses = dict(zip(guesses, priors, strict=False))
         self._start = len(generation.tokens)
-        alternatives = {guess: luck * prior for guess, prior in self._guesses.items()}
+        alternatives = {guess: prior_scale * prior for guess, prior in self._guesses.items()}
         plan.drafts[sequence] = replace(draft, alternatives=alternatives)
 
     def observe(self, sequence: Sequence, decoded: SequenceInput, rows: list[LogitsRow]) -> None:
@@ -101,12 +102,12 @@ class LookaheadDrafter:
         reply.lookahead = []
         for (index, token), row in zip([*chain, *decoded.alternatives], rows, strict=True):
             if index < len(written):
-                reply.followers[token] = _candidates(row)
+                reply.successors[token] = _candidates(row)
             if index == len(written) - 1:
-                reply.lookahead.append(reply.followers[token])
+                reply.lookahead.append(reply.successors[token])
         # After a right guess, the runners-up for the latest token are the best that there is.
         if not reply.lookahead and len(written) > 1:
-            reply.lookahead = [reply.followers.get(written[-2], {})]
+            reply.lookahead = [reply.successors.get(written[-2], {})]
         # Noise only adds time, so one slow step moves the estimate little.
         self._observe_seconds = min(2 * self._observe_seconds, self._clock() - began)
 

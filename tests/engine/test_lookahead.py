@@ -35,8 +35,7 @@ def scripted_engine(script, token_cost=0.02):
     context.max_alternatives = 3
     vocabulary = ByteVocabulary(*(f"<{token}>" for token in range(257, VOCABULARY)))
     engine = Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 4))
-    engine.costs.decode_seconds = lambda smallest, count: [1 + n * token_cost for n in range(count)]
-    return engine, context
+    return cheap_drafts(engine, token_cost), context
 
 
 def recite(engine, number=0):

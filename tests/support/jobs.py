@@ -51,7 +51,7 @@ def run(engine, *jobs, results=None):
     raise AssertionError("the engine makes no progress")
 
 
-def cheap_drafts(engine):
+def cheap_drafts(engine, token_cost=0.01):
     """Make a larger batch cost almost nothing more, so that every draft is verified."""
-    engine.costs.decode_seconds = lambda smallest, count: [1 + n / 100 for n in range(count)]
+    engine.costs.decode_seconds = lambda smallest, count: [1 + n * token_cost for n in range(count)]
     return engine
