@@ -75,13 +75,12 @@ struct Q5_0 {
     static constexpr int BLOCK = 32, GROUP = 32, BIAS = 16;
     static constexpr bool HAS_MINS = false;
 
-    Panel<Words> high_bits;
+    Panel<Words> high_bits;  // Repacking moves the bit of quant 4i + k to bit i of byte k.
     Panel<Words> nibbles[4];
     Panel<Halves> d;
 
     INLINE Words quants(int, int i, int v) const {
-        // The product copies each of four neighbouring bits to bit 4 of a byte of its own.
-        const Words high = (high_bits[v] >> (4 * i) & 15) * 0x02040810;
+        const Words high = i < 4 ? high_bits[v] << (4 - i) : high_bits[v] >> (i - 4);
         return split_nibbles(nibbles, i, v) | (high & each_byte(16));
     }
 

@@ -124,7 +124,7 @@ struct TypeTraits {  // ggml_type_traits
     size_t type_size;
     bool is_quantized;
     void (*to_float)(const void * blocks, float * out, int64_t count);
-    Unused from_float_ref;
+    void (*from_float_ref)(const float * values, void * blocks, int64_t count);
 };
 
 struct TensorTraits {  // ggml::cpu::tensor_traits

@@ -31,6 +31,7 @@ constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr size_t MAX_PLAIN_BYTES = 4 << 20;
 
 std::atomic<int> repack_threads{1};
+std::atomic<bool> loads_draft{false};
 
 size_t byte_count(const Tensor * weights) { return weights->rows() * weights->nb[1]; }
 
@@ -147,6 +148,12 @@ Buffer * alloc_buffer(BufferType * type, size_t size) {
         }
         // llama.cpp always sets a weight whole, as ggml's own repacking requires too.
         if (offset != 0 || bytes != byte_count(weights)) std::abort();
+        // A draft's time goes to reading weights, and its errors can't change a reply.
+        std::vector<char> smaller;
+        if (loads_draft && weights->type == Type::Q8_0) {
+            smaller = requantise(weights, data, Type::Q5_0, repack_threads);
+            data = smaller.data();
+        }
         repack(weights, data, Variant::of(buffer->buft).panel_rows, repack_threads);
     };
     interface.get_tensor = [](Buffer * buffer, const Tensor * weights, void * data, size_t offset,
@@ -325,8 +332,10 @@ EXPORT const char * simonlm_instruction_set(int index) {
 
 // Choose the instruction set for the weights loaded from now on, and for nodes that use none.
 // A null name chooses ggml's kernels. Call this only while no graph is being computed.
-EXPORT void simonlm_select(const char * name, int threads) {
+// With `draft`, those weights are a draft model's, and are rounded from 8 bits to 5.
+EXPORT void simonlm_select(const char * name, int threads, bool draft) {
     repack_threads = threads;
+    loads_draft = draft;
     for (Variant & variant : variants) {
         variant.selected = name && std::strcmp(name, variant.name) == 0;
     }

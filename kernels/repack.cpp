@@ -23,6 +23,19 @@ const BlockLayout * find_layout(Type type) {
     return nullptr;
 }
 
+// Take each word for a matrix of bits with this many rows, and transpose it.
+template <int ROWS, class Word>
+Word transpose_bits(Word word) {
+    constexpr int COLUMNS = 32 / ROWS;
+    Word result = {};
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        UNROLL for (int column = 0; column < COLUMNS; column++) {
+            result |= (word >> (row * COLUMNS + column) & 1) << (column * ROWS + row);
+        }
+    }
+    return result;
+}
+
 constexpr int Q6_K_QUANT_WORDS = 48;
 
 // Where ggml's Q6_K block has word i of group g: its low 4 bits, and its high 2.
@@ -54,10 +67,9 @@ void regroup_q6_k(char * words, size_t stride) {
     }
 }
 
-// Undo `regroup_q6_k` for one row's block.
-void restore_q6_k(char * block) {
+void restore_q6_k(char * words) {
     uint32_t groups[16][3], old[Q6_K_QUANT_WORDS] = {};
-    std::memcpy(groups, block, sizeof groups);
+    std::memcpy(groups, words, sizeof groups);
     UNROLL for (int g = 0; g < 16; g++) {
         const auto [a, b, c] = groups[g];
         const uint32_t quants[4] = {a, b, c, Q6_K::last_quants(a, b, c)};
@@ -67,7 +79,19 @@ void restore_q6_k(char * block) {
             old[at.high_word] |= (quants[i] >> 4 & each_byte(3)) << at.high_shift;
         }
     }
-    std::memcpy(block, old, sizeof old);
+    std::memcpy(words, old, sizeof old);
+}
+
+// Move the bits of LANES rows' transposed words to where formats.h expects them.
+void regroup(Type type, char * words, size_t stride) {
+    if (type == Type::Q5_0) store(words, transpose_bits<8>(load<Words>(words)));
+    if (type == Type::Q6_K) regroup_q6_k(words, stride);
+}
+
+// Undo `regroup` for the words of one row's block.
+void restore(Type type, char * words) {
+    if (type == Type::Q5_0) store(words, transpose_bits<4>(load<uint32_t>(words)));
+    if (type == Type::Q6_K) restore_q6_k(words);
 }
 
 void repack_panel(BlockLayout layout, const char * from, size_t row_bytes, int panel_rows,
@@ -82,8 +106,8 @@ void repack_panel(BlockLayout layout, const char * from, size_t row_bytes, int p
                                 word_stride);
             }
         }
-        for (int row = 0; layout.type == Type::Q6_K && row < panel_rows; row += LANES) {
-            regroup_q6_k(to + 4 * row, word_stride);
+        for (int row = 0; row < panel_rows; row += LANES) {
+            regroup(layout.type, to + 4 * row, word_stride);
         }
         to += layout.words * word_stride;
         for (int byte = 0; byte < layout.scale_bytes(); byte++) {
@@ -94,6 +118,26 @@ void repack_panel(BlockLayout layout, const char * from, size_t row_bytes, int p
         }
         to += panel_rows * layout.scale_bytes();
     }
+}
+
+// Call visit(item) for each item, on as many of the threads as the items' bytes are worth.
+template <class Visit>
+void in_parallel(int64_t items, size_t item_bytes, int threads, Visit visit) {
+    threads = std::clamp<size_t>(items * item_bytes / MIN_BYTES_PER_THREAD, 1, threads);
+    const auto visit_share = [&](int thread) {
+        const int64_t end = items * (thread + 1) / threads;
+        for (int64_t item = items * thread / threads; item < end; item++) visit(item);
+    };
+    std::vector<std::thread> others;
+    for (int thread = 1; thread < threads; thread++) {
+        try {
+            others.emplace_back(visit_share, thread);
+        } catch (const std::system_error &) {  // A container may limit its number of threads.
+            visit_share(thread);
+        }
+    }
+    visit_share(0);
+    for (std::thread & thread : others) thread.join();
 }
 
 }  // namespace
@@ -111,31 +155,36 @@ void repack(Tensor * weights, const void * source, int panel_rows, int threads) 
     const char * from = static_cast<const char *>(source);
     char * to = static_cast<char *>(weights->data);
 
-    threads = std::clamp<size_t>(whole_panels * panel_bytes / MIN_BYTES_PER_THREAD, 1, threads);
-    const auto repack_share = [&](int thread) {
-        const int64_t end = whole_panels * (thread + 1) / threads;
-        for (int64_t panel = whole_panels * thread / threads; panel < end; panel++) {
-            const size_t offset = panel * panel_bytes;
-            repack_panel(layout, from + offset, row_bytes, panel_rows, to + offset);
-        }
-    };
-    std::vector<std::thread> others;
-    for (int thread = 1; thread < threads; thread++) {
-        try {
-            others.emplace_back(repack_share, thread);
-        } catch (const std::system_error &) {  // A container may limit its number of threads.
-            repack_share(thread);
-        }
-    }
-    repack_share(0);
-    for (std::thread & thread : others) thread.join();
-
+    in_parallel(whole_panels, panel_bytes, threads, [&](int64_t panel) {
+        const size_t offset = panel * panel_bytes;
+        repack_panel(layout, from + offset, row_bytes, panel_rows, to + offset);
+    });
     if (const int64_t last_rows = weights->rows() % panel_rows) {
         const size_t offset = whole_panels * panel_bytes;
         std::vector<char> padded(panel_bytes);
         std::memcpy(padded.data(), from + offset, last_rows * row_bytes);
         repack_panel(layout, padded.data(), row_bytes, panel_rows, to + offset);
     }
+}
+
+std::vector<char> requantise(Tensor * weights, const void * source, Type type, int threads) {
+    const TypeTraits & old_type = *ggml.type_traits(weights->type);
+    const TypeTraits & new_type = *ggml.type_traits(type);
+    const int64_t columns = weights->ne[0];
+    const size_t old_row_bytes = weights->nb[1];
+    weights->type = type;
+    weights->nb[0] = new_type.type_size;
+    weights->nb[1] = columns / new_type.blck_size * new_type.type_size;
+    for (int i = 2; i < 4; i++) weights->nb[i] = weights->nb[i - 1] * weights->ne[i - 1];
+
+    std::vector<char> result(weights->rows() * weights->nb[1]);
+    in_parallel(weights->rows(), old_row_bytes, threads, [&](int64_t row) {
+        std::vector<float> values(columns);
+        const char * from = static_cast<const char *>(source) + row * old_row_bytes;
+        old_type.to_float(from, values.data(), columns);
+        new_type.from_float_ref(values.data(), &result[row * weights->nb[1]], columns);
+    });
+    return result;
 }
 
 void unrepack(const Tensor * weights, size_t offset, size_t size, int panel_rows, void * out) {
@@ -147,7 +196,7 @@ void unrepack(const Tensor * weights, size_t offset, size_t size, int panel_rows
         for (int word = 0; word < layout.words; word++, from += 4 * panel_rows) {
             std::memcpy(block + layout.bytes_before + 4 * word, from + 4 * lane, 4);
         }
-        if (layout.type == Type::Q6_K) restore_q6_k(block);
+        restore(layout.type, block + layout.bytes_before);
         std::memcpy(block + layout.scale_offset(), from + layout.scale_bytes() * lane,
                     layout.scale_bytes());
     }

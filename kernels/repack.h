@@ -4,7 +4,7 @@
 // the rows' quantised blocks are transposed in 32-bit words: first word 0 of every row, then word
 // 1, and so on. A vector then holds four bytes of each of its rows, which is what a dot product
 // instruction takes, so the kernels never shuffle. No byte is added, except that zero rows fill
-// the last panel, and only Q6_K has its bits moved within a block.
+// the last panel, and only Q5_0 and Q6_K have their bits moved within a block.
 #pragma once
 
 #include "ggml_abi.h"
@@ -17,6 +17,9 @@ size_t repacked_size(const Tensor * weights, int panel_rows);
 
 // Write `source`, a whole tensor in ggml's layout, to `weights`.
 void repack(Tensor * weights, const void * source, int panel_rows, int threads);
+
+// Give `weights` a smaller type, and return `source` in that type and in ggml's layout.
+std::vector<char> requantise(Tensor * weights, const void * source, Type type, int threads);
 
 // Read whole blocks back in ggml's layout, in which `offset` and `size` count bytes.
 void unrepack(const Tensor * weights, size_t offset, size_t size, int panel_rows, void * out);

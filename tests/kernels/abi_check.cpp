@@ -56,7 +56,7 @@ BUFFER(buft); BUFFER(context); BUFFER(size);
 PARAMS(ith); PARAMS(nth); PARAMS(wsize); PARAMS(wdata); PARAMS(threadpool);
 
 #define TRAITS(field) SAME_FIELD(TypeTraits, ggml_type_traits, field)
-TRAITS(blck_size); TRAITS(type_size); TRAITS(to_float);
+TRAITS(blck_size); TRAITS(type_size); TRAITS(to_float); TRAITS(from_float_ref);
 
 // A pointer to a virtual function holds the function's place in its table.
 template <class Ours, class Theirs>

@@ -194,9 +194,9 @@ def test_quantising_and_repacking_use_only_their_share_of_the_cores(load, monkey
         threads.append(params._obj.nthread)
         return llama_quantize(source, target, params)
 
-    def spy_select(options, count):
+    def spy_select(options, count, draft):
         threads.append(count)
-        return select(options, count)
+        return select(options, count, draft)
 
     monkeypatch.setattr(binding(), "llama_model_quantize", spy_quantize)
     monkeypatch.setattr(kernels, "select", spy_select)

@@ -77,10 +77,11 @@ def instruction_set(kernels: Kernels, requested: str | None) -> str:
     return requested or kernels.instruction_sets[0]
 
 
-def select(options: EngineOptions, threads: int) -> str | None:
+def select(options: EngineOptions, threads: int, draft: bool = False) -> str | None:
     """Choose the kernels for the next model. Return their instruction set, or None for ggml's.
 
     Weights keep the kernels that they were loaded with, but attention follows the latest choice.
+    Ours round a `draft` model's Q8_0 weights to Q5_0.
     """
     kernels = attach()
     if isinstance(kernels, NoKernels):
@@ -88,7 +89,7 @@ def select(options: EngineOptions, threads: int) -> str | None:
             log.warning("Using ggml's slower CPU kernels: %s; %s", kernels.reason, kernels.fix)
         return None
     name = instruction_set(kernels, options.kernel_isa) if options.tune_kernels else None
-    kernels.library.simonlm_select(name and name.encode(), threads)
+    kernels.library.simonlm_select(name and name.encode(), threads, draft)
     return name
 
 

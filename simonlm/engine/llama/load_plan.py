@@ -39,6 +39,7 @@ class LoadPlan:
     """The devices that the indexes of `config.placement` refer to."""
     config: EngineConfig
     draft: "LoadPlan | None" = None
+    is_draft: bool = False
 
     @property
     def mmproj_gpu(self) -> Gpu | None:
@@ -99,7 +100,7 @@ def _plan_draft(path: Path, target: EngineOptions, gpus: Sequence[Gpu]) -> tuple
         placement=placement,
         on_gpu=placement.fraction_on_gpu(info.layers),
     )
-    return LoadPlan(path, info, options, gpus, config), usage
+    return LoadPlan(path, info, options, gpus, config, is_draft=True), usage
 
 
 def _preferred_gpu(gpus: Sequence[Gpu]) -> Gpu | None:

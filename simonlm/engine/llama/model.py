@@ -32,7 +32,7 @@ class Weights:
         path, options = plan.path, plan.options
         self.info, self.config = info, config = plan.info, plan.config
         self.threads = options.n_threads or machine.usable_cores()
-        isa = kernels.select(options, machine.thread_share.of(self.threads))
+        isa = kernels.select(options, machine.thread_share.of(self.threads), plan.is_draft)
         # The system can page mapped weights in and out, but not repacked ones.
         keep_mapped = bool(isa) and config.ram.fixed - PROCESS_BYTES > machine.free_memory()
         if keep_mapped:

@@ -5,6 +5,9 @@ import json
 import random
 import shutil
 import sys
+from contextlib import closing
+from ctypes import byref
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -15,7 +18,11 @@ from scripts import random_models
 from simonlm.cli import doctor
 from simonlm.engine.backend import SequenceInput
 from simonlm.engine.llama import kernels
+from simonlm.engine.llama.library import binding
+from simonlm.engine.llama.load_plan import plan_load
+from simonlm.engine.llama.model import Model
 from simonlm.engine.llama.quantize import quantize
+from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
 
 WIDE = random_models.Size(width=256, ffn=512, head=64)
@@ -88,6 +95,24 @@ def test_a_prompt_gives_the_same_logits_however_it_is_cut_into_steps(quantised, 
     model = load(quantised(architecture))
     in_steps, at_once = logits(model)[-1], logits(model, [sum(STEPS)])[-1]
     assert np.median(np.abs(in_steps - at_once)) < ROUNDING
+
+
+def test_only_a_draft_is_rounded_to_five_bits_and_just_as_llama_cpp_would(quantised, tmp_path):
+    eight_bits, five_bits = quantised(quant="Q8_0"), tmp_path / "five.gguf"
+    params = binding().llama_model_quantize_default_params()
+    params.ftype = binding().LLAMA_FTYPE_MOSTLY_Q5_0
+    params.pure = params.allow_requantize = True
+    assert binding().llama_model_quantize(bytes(eight_bits), bytes(five_bits), byref(params)) == 0
+
+    def logits_of(plan):
+        with closing(Model(plan)) as model:
+            return logits(model)
+
+    options = EngineOptions(n_gpu_layers=0)
+    plan = plan_load(eight_bits, options, draft_path=eight_bits)
+    draft = logits_of(replace(plan, is_draft=plan.draft.is_draft))
+    assert not np.array_equal(draft, logits_of(plan))
+    assert np.array_equal(draft, logits_of(plan_load(five_bits, options)))
 
 
 def test_the_switch_turns_off_every_kernel(quantised, load):
