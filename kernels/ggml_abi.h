@@ -65,7 +65,8 @@ struct CustomOp {  // ggml_custom_op_params
 struct Graph {  // ggml_cgraph
     int size, n_nodes, n_leafs;
     Tensor ** nodes;
-    uint64_t rest[9];
+    uint64_t unused[8];
+    uint64_t uid;  // Unless it is 0, a graph with the same one has the same nodes and memory.
 };
 
 struct Backend {  // The start of ggml_backend.

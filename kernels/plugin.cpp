@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -275,8 +276,14 @@ int compute_graph(Backend * backend, Graph * graph) {
     if (std::none_of(std::begin(variants), std::end(variants), is_selected)) {
         return compute_stock_graph.load()(backend, graph);
     }
-    FusedGraph fused(*graph, product_kernel);
-    return compute_stock_graph.load()(backend, &fused.graph);
+    // A model and its draft take turns, and each often reuses its graph. The latest comes first.
+    thread_local std::unique_ptr<FusedGraph> recent[2];
+    const auto matches = [&](const auto & fused) {
+        return fused && graph->uid != 0 && fused->graph.uid == graph->uid;
+    };
+    if (!matches(recent[0])) std::swap(recent[0], recent[1]);
+    if (!matches(recent[0])) recent[0] = std::make_unique<FusedGraph>(*graph, product_kernel);
+    return compute_stock_graph.load()(backend, &recent[0]->graph);
 }
 
 Backend * init_backend(Device * device, const char * params) {

@@ -33,6 +33,7 @@ SAME_FIELD(CustomOp, ggml_custom_op_params, n_tasks);
 SAME_SIZE(Graph, ggml_cgraph);
 SAME_FIELD(Graph, ggml_cgraph, n_nodes);
 SAME_FIELD(Graph, ggml_cgraph, nodes);
+SAME_FIELD(Graph, ggml_cgraph, uid);
 static_assert(offsetof(Backend, graph_compute) == offsetof(ggml_backend, iface.graph_compute));
 static_assert(offsetof(Device, init_backend) == offsetof(ggml_backend_device, iface.init_backend));
 

@@ -97,6 +97,19 @@ def test_a_prompt_gives_the_same_logits_however_it_is_cut_into_steps(quantised, 
     assert np.median(np.abs(in_steps - at_once)) < ROUNDING
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_models_that_take_turns_each_reuse_their_own_graph(quantised, load, count):
+    path, steps = quantised(), [1] * 4
+    expected = logits(load(path), steps)
+    models = [load(path) for _ in range(count)]
+    for model in models:
+        logits(model, [])
+    for at, row in enumerate(expected, FIRST_CHUNK):
+        for model in models:
+            (got,) = model.context.decode([SequenceInput(0, at, TOKENS[at : at + 1], 1)])
+            assert np.array_equal(got, row)
+
+
 def test_only_a_draft_is_rounded_to_five_bits_and_just_as_llama_cpp_would(quantised, tmp_path):
     eight_bits, five_bits = quantised(quant="Q8_0"), tmp_path / "five.gguf"
     params = binding().llama_model_quantize_default_params()
