@@ -32,7 +32,7 @@ def run(path: Path, rounds: int) -> None:
         return rows
 
     model.context.decode = timed
-    # With no drafts and no jump-forward, every token is sampled under a mask in its own step.
+    # With no drafts and no jump-forward, every token is checked by the grammar in its own step.
     plain_steps = EngineOptions(speculative=False, force_tokens=False)
     engine = Engine(model.context, model.vocabulary, model.config, plain_steps)
 

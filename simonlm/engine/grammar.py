@@ -114,7 +114,7 @@ class GrammarCompiler:
 
     def _compile(self, lark: str, is_json: bool = False) -> Grammar:
         with self._tokens_lock:
-            if self._tokens is None:  # Building it takes half a second and tens of megabytes.
+            if self._tokens is None:  # Building it takes a quarter of a second and 20 MB.
                 self._tokens = _tokens_of(self._vocabulary)
         matcher = LLMatcher(self._tokens.tokenizer, lark, log_level=0, limits=LIMITS)
         grammar = Grammar(matcher, self._tokens, is_json)
@@ -137,7 +137,10 @@ def grammar_problem(lark: str) -> str:
 
 def _tokens_of(vocabulary: Vocabulary) -> _Tokens:
     adapter = _TokenizerAdapter(vocabulary)
-    tokenizer = LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(vocabulary.eog_tokens))
+    # Slices would double the time and memory that this takes, to save a millisecond in a mask.
+    # Few masks are computed, since only a token that the grammar refuses needs one.
+    ends = sorted(vocabulary.eog_tokens)
+    tokenizer = LLTokenizer(TokenizerWrapper(adapter), eos_token=ends, slices=[])
     special = frozenset(adapter.special_token_ids)
     of_byte = {
         piece[0]: token
