@@ -11,8 +11,12 @@ FETCH_PROCESS = "simonlm.worker.fetch_process"
 MODEL_PROCESS = "simonlm.worker.model_process"
 SPARE = "--spare"
 """The argument of a process that was started ahead of need."""
-VARIABLES = {"OPENBLAS_NUM_THREADS": "1"}
-"""No child multiplies matrices in numpy, whose threads would spin on every core at its import."""
+VARIABLES = {
+    # No child multiplies matrices in numpy, whose threads would spin on every core at its import.
+    "OPENBLAS_NUM_THREADS": "1",
+    # The KV cache and the graphs go on huge pages even where Linux gives those only on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 Spawned = tuple["subprocess.Popen[bytes]", socket.socket]
 _spares: dict[str, Spawned] = {}
