@@ -33,14 +33,15 @@ class OutputProcessor:
         self._parsers: dict[int, OutputParser] = {}
         self._buffer: list[Output] = []
         self._buffer_seconds = MAX_BUFFER_SECONDS if buffers else 0.0
-        self._flushed_at = 0.0
+        self._deadline = 0.0
+        """When the oldest token in the buffer is due."""
         self._awaiting_text: set[int] = set()
         """The jobs that have no text yet. Buffering would add to their time to first token."""
 
     def submit(self, updates: list[JobUpdate]) -> None:
         """Queue buffered tokens and then `updates`, with no delay. Call on the engine thread."""
         if updates := [*self._buffer, *updates]:
-            self._buffer, self._flushed_at = [], time.monotonic()
+            self._buffer = []
             self._updates.put(updates)
         for update in updates:
             if isinstance(update, OutputParser):
@@ -50,8 +51,10 @@ class OutputProcessor:
 
     def submit_step(self, outputs: list[Output], step_seconds: float) -> None:
         """Batch fast steps' tokens, since sending wakes threads that compete with the engine's."""
-        can_wait = time.monotonic() + step_seconds < self._flushed_at + self._buffer_seconds
-        if can_wait and all(
+        now = time.monotonic()
+        if not self._buffer:
+            self._deadline = now + self._buffer_seconds
+        if now + step_seconds < self._deadline and all(
             isinstance(output, TokenOutput) and output.job not in self._awaiting_text
             for output in outputs
         ):

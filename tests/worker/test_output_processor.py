@@ -14,9 +14,10 @@ TOKEN = TokenOutput(0, 0, 7, "text", (), None)
 @pytest.mark.parametrize(
     ("step_seconds", "last", "batch_sizes"),
     [
-        (0.008, TOKEN, [1, 3, 3]),
-        (0.008, FinishOutput(0, 0, "stop", (), GenerationStats(), b""), [1, 3, 3, 1]),
-        (0.016, TOKEN, [1] * 8),
+        (0.012, TOKEN, [3, 3]),
+        (0.012, FinishOutput(0, 0, "stop", (), GenerationStats(), b""), [3, 3, 2]),
+        (0.016, TOKEN, [2] * 4),
+        (0.031, TOKEN, [1] * 8),
     ],
 )
 def test_tokens_are_buffered_only_if_the_next_step_will_end_in_time(
