@@ -69,14 +69,14 @@ class StepCosts:
     def _measure_slowdown(self, tokens: int, seconds: float) -> None:
         """A longer context or a busier machine slows all sizes, and not just the one in use.
 
-        A new reply or a repeated size shows that. On a GPU, graph rebuilds would hide it.
+        A reply's first steps show that, as does a repeated size. A GPU's graph rebuilds hide it.
         """
         samples = self._samples[tokens]
         if self._on_gpu or len(samples) < MIN_TRUSTED_SAMPLES:
             return
         if self._after_prefill:
             self._slowdowns.clear()
-        if self._after_prefill or tokens == self._last_sizes[1]:
+        if len(self._slowdowns) < MIN_TRUSTED_SAMPLES or tokens == self._last_sizes[1]:
             self._slowdowns.append(seconds / min(samples))
 
     def decode_seconds(self, smallest: int, count: int) -> list[float]:

@@ -98,6 +98,16 @@ def test_when_the_size_in_use_changes_speed_the_other_sizes_are_expected_to(fact
     assert costs.decode_seconds(1, 4) == pytest.approx([factor * each for each in seconds])
 
 
+def test_a_stall_in_the_first_step_of_a_reply_does_not_make_the_next_size_look_cheap():
+    costs, seconds = StepCosts(), [1.0, 1.02, 1.04, 1.06]
+    for size in [1, 2, 3, 4] * 2:
+        costs.record(size, seconds[size - 1], prefill=False)
+    costs.record(10, 2.0, prefill=True)
+    costs.record(4, 50.0, prefill=False)
+    costs.record(2, seconds[1], prefill=False)
+    assert costs.decode_seconds(1, 4) == pytest.approx(seconds)
+
+
 def test_a_size_that_was_slow_twice_does_not_rule_out_its_neighbours():
     costs = StepCosts()
     for size, seconds in [(1, 1.0)] * 4 + [(4, 8.0)] * 2:
