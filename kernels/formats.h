@@ -230,12 +230,13 @@ struct Q4_K {
     ScalesAndMins header;
     Panel<Words> nibbles[32];
 
-    // A shift would compete with the products for a pipeline. So with VNNI an odd group's nibbles
-    // stay high, and its scale is 16 times smaller, which is exact.
+    // With VNNI, an odd group's high nibbles are masked but not shifted, since a shift competes
+    // with the products for a pipeline. That makes its quants 16 times too large, and `scales`
+    // divides by 16, which is exact. Without VNNI, such quants would overflow the 16-bit sums.
     INLINE Words quants(size_t g, int i, int v) const {
         const Words both = nibbles[g / 2 * 8 + i][v];
         const int shift = g % 2 * 4;
-        return HAS_VNNI ? both & each_byte(15) << shift : both >> shift & each_byte(15);
+        return HAS_VNNI ? both & (each_byte(15) << shift) : (both >> shift) & each_byte(15);
     }
 
     INLINE void scales(int v, SlabScales & out, int) const {

@@ -149,7 +149,7 @@ Buffer * alloc_buffer(BufferType * type, size_t size) {
         }
         // llama.cpp always sets a weight whole, as ggml's own repacking requires too.
         if (offset != 0 || bytes != byte_count(weights)) std::abort();
-        // A draft's time goes to reading weights, and its errors can't change a reply.
+        // Smaller weights make a draft model faster, and the target verifies all its tokens.
         std::vector<char> smaller;
         if (loads_draft && weights->type == Type::Q8_0) {
             smaller = requantise(weights, data, Type::Q5_0, repack_threads);
@@ -339,7 +339,7 @@ EXPORT const char * simonlm_instruction_set(int index) {
 
 // Choose the instruction set for the weights loaded from now on, and for nodes that use none.
 // A null name chooses ggml's kernels. Call this only while no graph is being computed.
-// With `draft`, those weights are a draft model's, and are rounded from 8 bits to 5.
+// With `draft`, those weights are a draft model's, and any in Q8_0 are requantised to Q5_0.
 EXPORT void simonlm_select(const char * name, int threads, bool draft) {
     repack_threads = threads;
     loads_draft = draft;

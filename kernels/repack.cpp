@@ -23,7 +23,7 @@ const BlockLayout * find_layout(Type type) {
     return nullptr;
 }
 
-// Take each word for a matrix of bits with this many rows, and transpose it.
+// Transpose each word's bits, as a matrix of ROWS rows and 32 / ROWS columns.
 template <int ROWS, class Word>
 Word transpose_bits(Word word) {
     constexpr int COLUMNS = 32 / ROWS;
@@ -61,8 +61,8 @@ void regroup_q6_k(char * words, size_t stride) {
                         (old[at.high_word] >> at.high_shift & each_byte(3)) << 4;
         }
         UNROLL for (int i = 0; i < 3; i++) {
-            const Words two_bits = quants[3] >> 2 * i & each_byte(3);
-            store(words + (3 * g + i) * stride, quants[i] | two_bits << 6);
+            const Words two_bits = (quants[3] >> (2 * i)) & each_byte(3);
+            store(words + (3 * g + i) * stride, quants[i] | (two_bits << 6));
         }
     }
 }

@@ -18,7 +18,8 @@ size_t repacked_size(const Tensor * weights, int panel_rows);
 // Write `source`, a whole tensor in ggml's layout, to `weights`.
 void repack(Tensor * weights, const void * source, int panel_rows, int threads);
 
-// Give `weights` a smaller type, and return `source` in that type and in ggml's layout.
+// Change the type and strides of `weights` to a smaller type's, which fits in the same memory.
+// Return `source` in that type and in ggml's layout, for `repack`.
 std::vector<char> requantise(Tensor * weights, const void * source, Type type, int threads);
 
 // Read whole blocks back in ggml's layout, in which `offset` and `size` count bytes.

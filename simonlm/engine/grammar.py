@@ -137,8 +137,8 @@ def grammar_problem(lark: str) -> str:
 
 def _tokens_of(vocabulary: Vocabulary) -> _Tokens:
     adapter = _TokenizerAdapter(vocabulary)
-    # Slices would double the time and memory that this takes, to save a millisecond in a mask.
-    # Few masks are computed, since only a token that the grammar refuses needs one.
+    # Slices are masks that llguidance precomputes for common patterns. They would double the time
+    # and memory that this takes, to save a millisecond in a mask. Only a refused token needs one.
     ends = sorted(vocabulary.eog_tokens)
     tokenizer = LLTokenizer(TokenizerWrapper(adapter), eos_token=ends, slices=[])
     special = frozenset(adapter.special_token_ids)

@@ -36,6 +36,7 @@ class StepCosts:
         self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=kept))
         """Each size's latest timings, divided by the slowdown at the time."""
         self._slowdowns = deque([1.0], maxlen=MIN_TRUSTED_SAMPLES)
+        """The latest ratios of a step's time to its size's sample. The lowest scales all sizes."""
         self._after_prefill = False
         self._seen_at: dict[int, tuple[int, float]] = {}
         """For each size, `_steps` and `_decode_seconds` as they were after its last step."""
@@ -69,7 +70,8 @@ class StepCosts:
     def _measure_slowdown(self, tokens: int, seconds: float) -> None:
         """A longer context or a busier machine slows all sizes, and not just the one in use.
 
-        A reply's first steps show that, as does a repeated size. A GPU's graph rebuilds hide it.
+        That is measured on the first steps after a prefill, and whenever a size repeats. A GPU is
+        left out, since a graph rebuild would look like a slowdown.
         """
         samples = self._samples[tokens]
         if self._on_gpu or len(samples) < MIN_TRUSTED_SAMPLES:

@@ -81,7 +81,7 @@ def select(options: EngineOptions, threads: int, draft: bool = False) -> str | N
     """Choose the kernels for the next model. Return their instruction set, or None for ggml's.
 
     Weights keep the kernels that they were loaded with, but attention follows the latest choice.
-    Ours round a `draft` model's Q8_0 weights to Q5_0.
+    With `draft`, our kernels requantise the model's Q8_0 weights to Q5_0 as they load.
     """
     kernels = attach()
     if isinstance(kernels, NoKernels):
