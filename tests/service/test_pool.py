@@ -81,6 +81,11 @@ async def use(pool, name):
         return worker
 
 
+async def until_draining(model):
+    while model.state is not State.DRAINING:
+        await asyncio.sleep(0.02)
+
+
 @pytest.mark.parametrize("module", ["fetch_process", "model_process"])
 def test_a_suspended_process_is_killed_and_other_loads_continue(run, tiny, suspend_next, module):
     async def scenario(pool):
@@ -232,8 +237,7 @@ def test_a_gguf_that_is_replaced_while_its_load_waits_is_inspected_again(run, ti
     async def scenario(pool):
         async with pool.lease("other", None):
             waiting = asyncio.create_task(use(pool, "a"))
-            while pool.models["other"].state is not State.DRAINING:
-                await asyncio.sleep(0.02)
+            await until_draining(pool.models["other"])
             random_models.tiny("qwen3", tiny.path, random_models.Size(layers=8))
         await waiting
         assert len(pool.models["a"].fetched.info.layers) == 9
@@ -287,11 +291,15 @@ def test_a_pull_fails_if_the_model_could_never_load(run, on_hub):
 
 
 def test_a_request_for_a_draining_model_loads_it_again_in_its_turn(run, tiny, states):
+    async def use_until_draining(pool, name):
+        """A shorter request might end before the next load looks for a model to drain."""
+        async with pool.lease(name, None):
+            await until_draining(pool.models[name])
+
     async def scenario(pool):
         async with pool.lease("a", None):
-            other = asyncio.create_task(use(pool, "b"))
-            while pool.models["a"].state is not State.DRAINING:
-                await asyncio.sleep(0.02)
+            other = asyncio.create_task(use_until_draining(pool, "b"))
+            await until_draining(pool.models["a"])
             again = asyncio.create_task(use(pool, "a"))
             await asyncio.sleep(0.02)
         await asyncio.gather(other, again)
