@@ -52,6 +52,7 @@ TRANSCRIBERS = {
 }
 SUITES = {
     "accuracy": lambda _: accuracy.run([models.SMOLLM2_MEDIUM, models.GRANITE]),
+    "forms": lambda _: accuracy.run_forms([models.SMOLLM2_MEDIUM, models.GRANITE, models.SMOLLM3]),
     "parity-135m": lambda rounds: parity.run(models.gguf(models.SMOLLM2), 2 * rounds, 128),
     "parity-3b": lambda rounds: parity.run(models.gguf(models.SMOLLM3), rounds, 48),
     "mask": lambda rounds: mask.run(models.gguf(models.SMOLLM3), rounds),

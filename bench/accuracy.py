@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench import questions, servers
+from bench import forms, questions, servers
 from bench.questions import Question
 from bench.race import print_table
 from bench.servers import Server
@@ -28,6 +28,18 @@ def run(entries: list[ModelEntry]) -> None:
         "JSON mode": questions.json_mode(),
         "Extraction": questions.extraction(),
     }
+    _run(entries, suites)
+
+
+def run_forms(entries: list[ModelEntry]) -> None:
+    suites = {
+        "Plain keys": questions.filled_forms(forms.PLAIN),
+        "Described keys": questions.filled_forms(forms.DESCRIBED),
+    }
+    _run(entries, suites)
+
+
+def _run(entries: list[ModelEntry], suites: dict[str, list[Question]]) -> None:
     rows = []
     DIFFERENCES.parent.mkdir(exist_ok=True)
     DIFFERENCES.write_text("")

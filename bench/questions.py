@@ -13,11 +13,12 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
-from bench.client import Body
+from bench import forms
+from bench.client import NO_REASONING, Body
 from scripts.install import CACHE, pip
 
 BFCL_VERSION = "2026.3.23"
@@ -76,6 +77,17 @@ def extraction(count: int = 100) -> list[Question]:
     return questions
 
 
+def filled_forms(kinds: list[forms.Kind], count: int = 12) -> list[Question]:
+    questions = []
+    for kind, number in product(kinds, range(count)):
+        form = kind(random.Random(1000 + number))
+        asked = {"type": "json_schema", "json_schema": {"name": "x", "schema": form.schema}}
+        fields = {"messages": [{"role": "user", "content": form.text}], "response_format": asked}
+        name, check = f"form{kind.__name__}_{number}", partial(_has_facts, form.answer)
+        questions.append(Question(name, fields | NO_REASONING, check))
+    return questions
+
+
 def _json_question(name: str, prompt: str, value: Body, response_format: Body) -> Question:
     fields = {"messages": [{"role": "user", "content": prompt}], "response_format": response_format}
     return Question(name, fields, partial(_same_facts, value))
@@ -119,6 +131,12 @@ def _same_facts(expected: Any, given: Any) -> bool:
         same_length = isinstance(given, list) and len(given) == len(expected)
         return same_length and all(map(_same_facts, expected, given))
     return given == expected or str(given).casefold() == str(expected).casefold()
+
+
+def _has_facts(expected: Body, given: Any) -> bool:
+    return isinstance(given, dict) and all(
+        key in given and _same_facts(value, given[key]) for key, value in expected.items()
+    )
 
 
 def _calls_match(expected: list[Body], calls: Calls) -> bool:
