@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench.day import COMMAND_FORMAT
 from tests.support.conversation import tool
 from tests.support.server import Server, user
 
@@ -40,6 +41,19 @@ def test_reasoning_can_be_turned_off(server):
     reply = server.chat("What is the capital of Peru?", reasoning_effort="none", max_tokens=20)
     assert "Lima" in reply["choices"][0]["message"]["content"]
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
+
+
+@pytest.mark.parametrize(("written", "minutes"), [("twelve", 12), ("two", 2), ("3", 3)])
+def test_showing_the_schema_leaves_a_timer_in_minutes(server, written, minutes):
+    """llama-server gives these values. Shown this schema as JSON, the model writes seconds."""
+    reply = server.chat(
+        f"Set a timer for {written} minutes for the pasta.",
+        response_format=COMMAND_FORMAT,
+        reasoning_effort="none",
+        temperature=0,
+        max_tokens=60,
+    )
+    assert json.loads(reply["choices"][0]["message"]["content"])["minutes_from_now"] == minutes
 
 
 def test_the_model_reasons_calls_the_right_tool_and_answers_from_the_result(server):

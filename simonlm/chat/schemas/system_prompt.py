@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simonlm.chat.schemas.normalisation import respelled
+from simonlm.chat.schemas.outline import outline
 from simonlm.request import Json, Message
 
 HOLDS_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
@@ -21,7 +22,7 @@ def instruction(schema: Json, messages: Sequence[Message] = ()) -> str:
         return ""
     if schema == {"type": "object"}:
         return "Answer with a JSON object."
-    return f"Answer with JSON that follows this schema:\n{compact_text(respelled(schema))}"
+    return f"Answer with JSON of this form:\n{outline(_without_noise(respelled(schema)))}"
 
 
 def _is_described(schema: Json, messages: Sequence[Message]) -> bool:
@@ -51,9 +52,14 @@ def _is_plain(node: Any) -> bool:
 
 
 def compact_text(schema: Json) -> str:
+    return json.dumps(_without_noise(schema), ensure_ascii=False, separators=(",", ":"))
+
+
+def _without_noise(schema: Json) -> Json:
     # Keep `$id` if some `$ref` is not a JSON pointer, or the model couldn't find its target.
     omitted = OMITTED - {"$id"} if re.search(r'"\$ref": "[^#]', json.dumps(schema)) else OMITTED
-    return json.dumps(_compact(schema, omitted), ensure_ascii=False, separators=(",", ":"))
+    kept: Json = _compact(schema, omitted)
+    return kept
 
 
 def _compact(node: Any, omitted: frozenset[str]) -> Any:

@@ -208,11 +208,11 @@ def test_a_reference_is_never_fetched(chat):
         hub.stop()
 
 
-def test_the_model_is_shown_a_compact_schema_before_the_question(chat):
+def test_the_model_is_shown_the_schema_before_the_question(chat):
     prompt = prompt_text(
         prepare(chat, response_format=json_format(Leaf.model_json_schema())), BYTES
     )
-    assert '{"enum":["pequeño","大"],"type":"string"}' in prompt.partition("user\nHi")[0]
+    assert 'Size is string // enum: ["pequeño", "大"]' in prompt.partition("user\nHi")[0]
     assert "title" not in prompt
 
 

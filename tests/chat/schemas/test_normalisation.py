@@ -230,8 +230,8 @@ def test_a_tool_may_use_pythons_type_names_and_phps_empty_object():
 
 def test_the_model_is_shown_the_standard_spelling_and_the_ids_that_it_needs():
     shown = instruction({"type": "ARRAY", "min_items": "1", "items": []})
-    assert json.loads(shown.partition("\n")[2]) == {"type": "array", "minItems": 1, "items": {}}
-    assert '"$id":"part/b.json"' in instruction(RELATIVE_IDS)
+    assert shown.partition("\n")[2] == "[any, ...] // minItems: 1"
+    assert '$id: "part/b.json"' in instruction(RELATIVE_IDS)
 
 
 def test_geminis_property_ordering_sets_the_key_order():
