@@ -28,12 +28,8 @@ INLINE float quantise_block(const float * values, int8_t * quants) {
 
 INLINE int32_t pack_shorts(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
 
-// `count` is less than SLAB only at the end of a row of 32-weight blocks.
 template <class Format>
-void quantise_slab(const float * values, int count, InputSlab<Format> & out) {
-    for (int i = 0; i < count; i += Format::BLOCK) {
-        out.scales[i / Format::BLOCK] = quantise_block<Format::BLOCK>(values + i, out.quants + i);
-    }
+INLINE void set_offsets(int count, InputSlab<Format> & out) {
     if constexpr (Format::HAS_MINS) {
         for (int pair = 0; pair < 4; pair++) {
             const PairSums first = sum_quants(out.quants + 32 * MIN_PAIRS[pair][0], 32);
@@ -48,6 +44,15 @@ void quantise_slab(const float * values, int count, InputSlab<Format> & out) {
                                           : pack_shorts(-BIAS * sums.low, -BIAS * sums.high);
         }
     }
+}
+
+// `count` is less than SLAB only at the end of a row of 32-weight blocks.
+template <class Format>
+void quantise_slab(const float * values, int count, InputSlab<Format> & out) {
+    for (int i = 0; i < count; i += Format::BLOCK) {
+        out.scales[i / Format::BLOCK] = quantise_block<Format::BLOCK>(values + i, out.quants + i);
+    }
+    set_offsets(count, out);
 }
 
 }  // namespace simonlm::ISA

@@ -11,6 +11,9 @@ namespace simonlm {
 
 constexpr size_t CACHE_LINE = 64;
 
+// AMD's CPUs gain from winograd.h.
+extern const bool IS_AMD;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

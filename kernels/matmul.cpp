@@ -4,6 +4,7 @@
 
 #include "float_panel.h"
 #include "panel.h"
+#include "winograd.h"
 #include "work.h"
 
 namespace simonlm::ISA {
@@ -16,7 +17,15 @@ constexpr int MAX_RUN_TOKENS = 132;
 template <class Kind>
 constexpr Operands OPERANDS = {Kind::input_bytes, Kind::prepare, Kind::multiply};
 
-const Operands * operands_for(Type type) {
+const Operands * operands_for(const Tensor * node) {
+    const Tensor * weights = node->src[0];
+    const Type type = weights->type;
+#if defined(__AVX512VNNI__)
+    const int64_t mean_tokens = node->rows() / (weights->ne[2] * weights->ne[3]);
+    if (type == Type::Q4_K && IS_AMD && mean_tokens > MAX_LONE_TILE_TOKENS) {
+        return &OPERANDS<QuantisedOperands<PairedQ4_K>>;
+    }
+#endif
     if (type == Type::F16) return &OPERANDS<FloatOperands<Type::F16>>;
     if (type == Type::BF16) return &OPERANDS<FloatOperands<Type::BF16>>;
     const Operands * found = nullptr;
@@ -125,7 +134,7 @@ public:
           queue_(buffer_, threads) {
         for (int i = 0; i < count; i++) {
             const Tensor * weights = nodes[i]->src[0];
-            const Operands * operands = operands_for(weights->type);
+            const Operands * operands = operands_for(nodes[i]);
             const Factor * same = std::find_if(factors_, factors_ + i, [&](const Factor & each) {
                 return each.operands == operands;
             });

@@ -50,28 +50,32 @@ struct PackedSlab {
     }
 };
 
-// Holds a slab's quants as bytes in the L1 cache, so that many tiles unpack them only once.
-template <class Format>
-struct UnpackedSlab {
-    static constexpr int GROUP_WORDS = Format::GROUP / 4;
-    Panel<Words> words[SLAB / Format::GROUP][GROUP_WORDS];
+// The tiles that share a slab take turns to prefetch the weights.
+struct SharedSlab {
     int lines_per_group;  // How many cache lines a tile prefetches for each group.
 
+    INLINE void prefetch(uintptr_t & ahead, int word, Ints &) const {
+        if (word > 0) return;
+        for (int line = 0; line < lines_per_group; line++, ahead += CACHE_LINE) {
+            prefetch_to_l1(ahead);
+        }
+    }
+};
+
+// Holds a slab's quants as bytes in the L1 cache, so that many tiles unpack them only once.
+template <class Format>
+struct UnpackedSlab : SharedSlab {
+    static constexpr int GROUP_WORDS = Format::GROUP / 4;
+    Panel<Words> words[SLAB / Format::GROUP][GROUP_WORDS];
+
     INLINE UnpackedSlab(PackedSlab<Format> packed, int groups, int lines_per_group)
-        : lines_per_group(lines_per_group) {
+        : SharedSlab{lines_per_group} {
         UNROLL for (int group = 0; group < groups; group++) {
             UNROLL for (int i = 0; i < GROUP_WORDS; i++) {
                 UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                     words[group][i][v] = packed.quants(group, i, v);
                 }
             }
-        }
-    }
-
-    INLINE void prefetch(uintptr_t & ahead, int word, Ints &) const {
-        if (word > 0) return;
-        for (int line = 0; line < lines_per_group; line++, ahead += CACHE_LINE) {
-            prefetch_to_l1(ahead);
         }
     }
 
@@ -87,15 +91,76 @@ struct SlabWork {
     uintptr_t ahead;  // The cache line to prefetch next.
 };
 
-// Add a slab's products to `totals`. `tokens` are indexes into the slab's inputs.
+template <class Format>
+constexpr bool SIGNED_QUANTS = Format::BIAS == 0 && !Format::HAS_MINS;
+
+// A tile's inputs to one slab, whose products it sums one group at a time.
+template <int TOKENS, class Format>
+struct Tile {
+    const InputSlab<Format> * inputs[TOKENS];
+
+    // `tokens` are indexes into the slab's inputs.
+    INLINE Tile(const InputSlab<Format> * slab_inputs, const int32_t * tokens) {
+        UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = slab_inputs + tokens[t];
+    }
+
+    INLINE Ints input_word(int t, int group, int i) const {
+        return broadcast_word(inputs[t]->quants + group * Format::GROUP + 4 * i);
+    }
+
+    // Add the products of a group's word `i`, which is four weights of each row.
+    INLINE void add_word(const Panel<Words> & quants, int group, int i, Panel<Ints> * sums) const {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            const Ints four = input_word(t, group, i);
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                if constexpr (SIGNED_QUANTS<Format>) {
+                    sums[t][v] = dot_signed_bytes(sums[t][v], quants[v], four);
+                } else {
+                    sums[t][v] = dot_bytes(sums[t][v], quants[v], four);
+                }
+            }
+        }
+    }
+
+    template <class Slab>
+    INLINE void sum_group(const Slab & slab, int group, uintptr_t & ahead,
+                          Panel<Floats> * out) const {
+        Panel<Ints> sums[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                sums[t][v] = Format::BIAS ? broadcast_word(inputs[t]->offsets + group) : Ints{};
+            }
+        }
+        UNROLL for (int i = 0; i < Format::GROUP / 4; i++) {
+            slab.prefetch(ahead, i, sums[0][0]);
+            Panel<Words> quants;
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) quants[v] = slab.quants(group, i, v);
+            add_word(quants, group, i, sums);
+        }
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                out[t][v] = to_floats(SIGNED_QUANTS<Format> ? sums[t][v] : widen(sums[t][v]));
+            }
+        }
+    }
+};
+
+// The slab that a format's tiles share, and the tiles themselves. winograd.h has its own.
+template <class Format>
+struct Tiling {
+    using Shared = UnpackedSlab<Format>;
+    template <int TOKENS>
+    using TileOf = Tile<TOKENS, Format>;
+};
+
+// Add a slab's products to `totals`.
 template <int TOKENS, class Format, class Slab>
 INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int32_t * tokens,
                           Panel<Floats> * totals) {
-    constexpr bool SIGNED_QUANTS = Format::BIAS == 0 && !Format::HAS_MINS;
     constexpr bool ONE_INPUT_SCALE = Format::BLOCK == SLAB;
     const int groups = ONE_INPUT_SCALE ? GROUPS_PER_BLOCK<Format> : work.groups;
-    const InputSlab<Format> * inputs[TOKENS];
-    UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = work.inputs + tokens[t];
+    const typename Tiling<Format>::template TileOf<TOKENS> tile(work.inputs, tokens);
+    const auto & inputs = tile.inputs;
 
     Panel<Floats> scaled[TOKENS] = {};
     if constexpr (Format::HAS_MINS) {
@@ -114,33 +179,13 @@ INLINE void multiply_tile(const Slab & slab, SlabWork<Format> & work, const int3
     uintptr_t ahead = work.ahead;
 #pragma GCC unroll 1
     for (int group = 0; group < groups; group++) {
-        Panel<Ints> sums[TOKENS];
-        UNROLL for (int t = 0; t < TOKENS; t++) {
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                sums[t][v] = Format::BIAS ? broadcast_word(inputs[t]->offsets + group) : Ints{};
-            }
-        }
-        UNROLL for (int i = 0; i < Format::GROUP / 4; i++) {
-            slab.prefetch(ahead, i, sums[0][0]);
-            Panel<Words> quants;
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) quants[v] = slab.quants(group, i, v);
-            UNROLL for (int t = 0; t < TOKENS; t++) {
-                const Ints four = broadcast_word(inputs[t]->quants + group * Format::GROUP + 4 * i);
-                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                    if constexpr (SIGNED_QUANTS) {
-                        sums[t][v] = dot_signed_bytes(sums[t][v], quants[v], four);
-                    } else {
-                        sums[t][v] = dot_bytes(sums[t][v], quants[v], four);
-                    }
-                }
-            }
-        }
+        Panel<Floats> sums[TOKENS];
+        tile.sum_group(slab, group, ahead, sums);
         UNROLL for (int t = 0; t < TOKENS; t++) {
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 Floats scale = work.weights.scales[group][v];
                 if (!ONE_INPUT_SCALE) scale *= inputs[t]->scales[group];
-                const Ints sum = SIGNED_QUANTS ? sums[t][v] : widen(sums[t][v]);
-                scaled[t][v] = fma(to_floats(sum), scale, scaled[t][v]);
+                scaled[t][v] = fma(sums[t][v], scale, scaled[t][v]);
             }
         }
     }
@@ -227,7 +272,7 @@ void multiply_panel(const Format * blocks, const Inputs & inputs, const int32_t 
             for (int t = 0; column == 0 && t < count; t++) destination.prefetch(t);
             multiply_tile_of<1, MAX_LONE_TILE_TOKENS>(count, packed, work, tokens, totals);
         } else {
-            UnpackedSlab<Format> unpacked(packed, work.groups, lines_per_group);
+            typename Tiling<Format>::Shared unpacked(packed, work.groups, lines_per_group);
             for (int tile = 0, done = 0; tile < tiles; tile++) {
                 const int size = small_tile + (tile < large_tiles ? 1 : 0);
                 if (work.ahead >= ahead_end) unpacked.lines_per_group = 0;

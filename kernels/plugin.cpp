@@ -303,6 +303,9 @@ bool look_up(void * library, const char * name, Function & function) {
 
 }  // namespace
 
+// A static initialiser may run before the compiler's own has looked at the CPU.
+const bool IS_AMD = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+
 // Register the buffer types. `cpu_backend` is the CPU's ggml_backend_reg_t, whose address is in the
 // library to attach to. Call this once, before any model loads: ggml copies its list only once.
 EXPORT bool simonlm_attach(void * cpu_backend, Device * cpu_device) {

@@ -169,6 +169,26 @@ INLINE Ints dot_signed_bytes(Ints sum, Words weights, Ints inputs) {
 }
 #endif
 
+#if defined(__AVX512VNNI__)
+INLINE Ints add_bytes(Words a, Ints b) { return Ints(_mm512_add_epi8(Raw(a), Raw(b))); }
+INLINE Ints negate_bytes(Ints bytes) { return Ints(_mm512_sub_epi8(Raw{}, Raw(bytes))); }
+
+// The sum of (a + 128) b over the first `count` of 16 signed bytes.
+INLINE int32_t biased_dot(const int8_t * a, const int8_t * b, int count) {
+    const __m128i biased = _mm_xor_si128(load<__m128i>(a), _mm_set1_epi8(-128));
+    __m128i sums = _mm_dpbusd_epi32(__m128i{}, biased, _mm_maskz_loadu_epi8((1 << count) - 1, b));
+    sums = _mm_add_epi32(sums, _mm_srli_si128(sums, 8));
+    sums = _mm_add_epi32(sums, _mm_srli_si128(sums, 4));
+    return _mm_cvtsi128_si32(sums);
+}
+
+// A bit for each lane, which is set if any of its signed bytes is greater than `limit`.
+INLINE uint32_t lanes_with_byte_above(Ints bytes, int8_t limit) {
+    const Raw above = _mm512_movm_epi8(_mm512_cmpgt_epi8_mask(Raw(bytes), _mm512_set1_epi8(limit)));
+    return _mm512_test_epi32_mask(above, above);
+}
+#endif
+
 INLINE float max_lane(__m256 values) {
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
     four = _mm_max_ps(four, _mm_movehl_ps(four, four));

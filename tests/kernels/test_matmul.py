@@ -62,6 +62,22 @@ def test_a_tokens_result_depends_on_neither_its_batch_nor_the_threads(kind, isa,
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("fill", [None, 0xFF])
+def test_a_batch_equals_lone_tokens_where_a_weight_plus_an_input_overflows(isa, rng, fill):
+    """Winograd's inner product adds bytes, and a batch takes it on AMD's CPUs with AVX-512."""
+    kind, shape = "Q4_K", (32, 512)
+    blocks = random_blocks(rng, kind, shape, fill)
+    inputs = rng.integers(-60, 60, (64, 512)).astype(np.float32)
+    # Each slab has an extreme, so that its inputs are their own quants, and one input near a limit.
+    for slab in inputs.reshape(-1, 256):
+        sign, limit = rng.choice([-1, 1]), rng.choice([112, 113, 127])
+        slab[rng.choice(256, 2, replace=False)] = sign * 127, -sign * limit
+    inputs[-3:] = [[127], [-127], [0]]
+    batch = compute(product(kind, shape, blocks, inputs), isa, 2)
+    lone = [compute(product(kind, shape, blocks, row[None]), isa, 1) for row in inputs]
+    assert np.array_equal(batch, np.concatenate(lone))
+
+
 @quantised_only
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_weights_and_inputs_overflow_nothing(kind, isa, rng, fill):
