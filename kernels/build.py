@@ -19,12 +19,9 @@ IN_PACKAGE = "simonlm/engine/llama/libsimonlm-kernels.so"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off"]
 WARNINGS = ["-Wall", "-Wextra"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # The linker keeps its first copy of a shared inline function, so the oldest instructions go first.
-INSTRUCTION_SETS = [
-    AVX2,
-    [*AVX2, "-mavxvnni"],
-    [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
-]
+INSTRUCTION_SETS = [AVX2, [*AVX2, "-mavxvnni"], AVX512, [*AVX512, "-DZEN4"]]
 VECTOR_SOURCES = "matmul.cpp", "attention.cpp", "recurrent.cpp"
 """These are compiled once for each instruction set."""
 

@@ -1,5 +1,5 @@
 // What plugin.cpp calls. matmul.cpp, attention.cpp and recurrent.cpp are compiled once for each
-// instruction set, into a namespace of that name.
+// instruction set, into a namespace of that name, and once more for Zen 4.
 #pragma once
 
 #include <algorithm>
@@ -58,6 +58,7 @@ inline size_t no_work_buffer(const Tensor *, int) { return 0; }
 namespace avx2 { extern const Kernel matmul, attention, delta_net, convolution; }
 namespace avx_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
 namespace avx512_vnni { extern const Kernel matmul, attention, delta_net, convolution; }
+namespace zen4 { extern const Kernel matmul, attention, delta_net, convolution; }
 
 extern const Kernel weigh_rows, get_long_rows, set_short_rows;
 // This kernel computes only fused nodes. Its `implements` says which nodes may be their parts.

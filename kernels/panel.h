@@ -17,7 +17,13 @@ constexpr int MAX_TILE_TOKENS = REGISTERS == 32 ? 6 : 4;
 constexpr int MAX_LONE_TILE_TOKENS = REGISTERS == 32 ? 8 : 5;
 
 // How far ahead of the arithmetic the weights are prefetched. These distances measured fastest.
-constexpr int prefetch_bytes(int tokens) { return tokens <= 2 ? 6 * 1024 : 12 * 1024; }
+constexpr int prefetch_bytes(int tokens) {
+    return tokens <= 2 && !STREAMS_TO_L2 ? 6 * 1024 : 12 * 1024;
+}
+
+// A prefetch into the L2 cache may be dropped while memory is busy, so it is repeated this many
+// bytes later.
+constexpr int PREFETCH_RETRY_BYTES = 8 * 1024;
 
 template <class Format>
 constexpr int GROUPS_PER_BLOCK = Format::BLOCK / Format::GROUP;
@@ -39,7 +45,8 @@ struct PackedSlab {
         constexpr int LINES = ceil_div(sizeof(Format) / GROUPS_PER_BLOCK<Format>, CACHE_LINE);
         constexpr int WORDS = Format::GROUP / 4;
         UNROLL for (int line = LINES * word / WORDS; line < LINES * (word + 1) / WORDS; line++) {
-            prefetch_after(ahead, sum);
+            prefetch_stream_after(ahead, sum);
+            if (STREAMS_TO_L2) prefetch_stream_after(ahead - PREFETCH_RETRY_BYTES, sum);
             ahead += CACHE_LINE;
         }
     }
@@ -57,7 +64,7 @@ struct SharedSlab {
     INLINE void prefetch(uintptr_t & ahead, int word, Ints &) const {
         if (word > 0) return;
         for (int line = 0; line < lines_per_group; line++, ahead += CACHE_LINE) {
-            prefetch_to_l1(ahead);
+            prefetch_stream(ahead);
         }
     }
 };

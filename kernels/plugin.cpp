@@ -47,6 +47,11 @@ bool cpuid_bit(unsigned leaf, unsigned subleaf, int reg, int bit) {
            (regs[reg] >> bit & 1);
 }
 
+bool is_amd() {
+    __builtin_cpu_init();  // A static initialiser may run before the compiler's own has done this.
+    return __builtin_cpu_is("amd");
+}
+
 // With AVX-512 BF16, ggml multiplies two pairs of BF16 values where we would multiply one.
 const bool HAS_AVX512_BF16 = cpuid_bit(7, 1, 0, 5);
 
@@ -250,11 +255,14 @@ bool has_avx512_vnni() {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
 
-#define KERNELS_OF(isa) {isa::matmul, isa::attention, isa::delta_net, isa::convolution}
+// Of AMD's CPUs with AVX-512, only Zen 4 lacks VP2INTERSECT.
+bool is_zen4() { return is_amd() && !cpuid_bit(7, 0, 3, 8); }
+
+#define KERNELS_OF(isa) Adapters{isa::matmul, isa::attention, isa::delta_net, isa::convolution}
 
 // The fastest comes first.
 Variant variants[] = {
-    {"avx512-vnni", has_avx512_vnni, 32, KERNELS_OF(avx512_vnni)},
+    {"avx512-vnni", has_avx512_vnni, 32, is_zen4() ? KERNELS_OF(zen4) : KERNELS_OF(avx512_vnni)},
     {"avx-vnni", has_avx_vnni, 16, KERNELS_OF(avx_vnni)},
     {"avx2", has_avx2, 16, KERNELS_OF(avx2)},
 };
@@ -303,8 +311,7 @@ bool look_up(void * library, const char * name, Function & function) {
 
 }  // namespace
 
-// A static initialiser may run before the compiler's own has looked at the CPU.
-const bool IS_AMD = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+const bool IS_AMD = is_amd();
 
 // Register the buffer types. `cpu_backend` is the CPU's ggml_backend_reg_t, whose address is in the
 // library to attach to. Call this once, before any model loads: ggml copies its list only once.

@@ -18,7 +18,10 @@
 // A loop over an array of vectors must be unrolled for the array to live in registers.
 #define UNROLL _Pragma("GCC unroll 16")
 
-#if defined(__AVX512VNNI__)
+#if defined(ZEN4)
+#define ISA zen4
+#define INTRINSIC(name) _mm512_##name
+#elif defined(__AVX512VNNI__)
 #define ISA avx512_vnni
 #define INTRINSIC(name) _mm512_##name
 #elif defined(__AVXVNNI__)
@@ -100,13 +103,28 @@ INLINE void prefetch_to_l1(uintptr_t address) {
     _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0);
 }
 
-// Naming a `result` keeps the compiler from gathering a loop's prefetches at its start.
-INLINE void prefetch_after(uintptr_t address, Ints & result) {
-    asm volatile("prefetcht0 %1" : "+v"(result) : "m"(*reinterpret_cast<const char *>(address)));
-}
-
 INLINE void prefetch_to_l2(uintptr_t address) {
     _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1);
+}
+
+// The weights and the KV cache stream from memory. A Zen 4 reads them fastest into its L2 cache,
+// and a Zen 5 into its L1. The level is part of the instruction, so Zen 4 has its own build.
+#if defined(ZEN4)
+constexpr bool STREAMS_TO_L2 = true;
+#else
+constexpr bool STREAMS_TO_L2 = false;
+#endif
+
+INLINE void prefetch_stream(uintptr_t address) {
+    if (STREAMS_TO_L2) prefetch_to_l2(address);
+    else prefetch_to_l1(address);
+}
+
+// Naming a `result` keeps the compiler from gathering a loop's prefetches at its start.
+INLINE void prefetch_stream_after(uintptr_t address, Ints & result) {
+    const char * line = reinterpret_cast<const char *>(address);
+    if (STREAMS_TO_L2) asm volatile("prefetcht1 %1" : "+v"(result) : "m"(*line));
+    else asm volatile("prefetcht0 %1" : "+v"(result) : "m"(*line));
 }
 
 // A CPU that lacks this instruction takes it for a no-op.
