@@ -21,9 +21,9 @@ constexpr int prefetch_bytes(int tokens) {
     return tokens <= 2 && !STREAMS_TO_L2 ? 6 * 1024 : 12 * 1024;
 }
 
-// A prefetch into the L2 cache may be dropped while memory is busy, so it is repeated this many
-// bytes later.
-constexpr int PREFETCH_RETRY_BYTES = 8 * 1024;
+// Prefetches into the L2 cache seem to be dropped while memory is busy. So a lone tile asks for
+// each line several times, at distances that are RETRY_BYTES apart.
+constexpr int PREFETCH_TRIES = STREAMS_TO_L2 ? 4 : 1, RETRY_BYTES = 3 * 1024;
 
 template <class Format>
 constexpr int GROUPS_PER_BLOCK = Format::BLOCK / Format::GROUP;
@@ -45,8 +45,9 @@ struct PackedSlab {
         constexpr int LINES = ceil_div(sizeof(Format) / GROUPS_PER_BLOCK<Format>, CACHE_LINE);
         constexpr int WORDS = Format::GROUP / 4;
         UNROLL for (int line = LINES * word / WORDS; line < LINES * (word + 1) / WORDS; line++) {
-            prefetch_stream_after(ahead, sum);
-            if (STREAMS_TO_L2) prefetch_stream_after(ahead - PREFETCH_RETRY_BYTES, sum);
+            UNROLL for (int retry = 0; retry < PREFETCH_TRIES; retry++) {
+                prefetch_stream_after(ahead - retry * RETRY_BYTES, sum);
+            }
             ahead += CACHE_LINE;
         }
     }
