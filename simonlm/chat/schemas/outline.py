@@ -9,47 +9,77 @@ Given the schema itself, a small model tends to copy it, and fills in the values
 """
 
 import json
+from dataclasses import dataclass, replace
 from typing import Any
 
 from simonlm.request import Json
 
-DEFINITIONS = ("$defs", "definitions")
+ROOT_NAME = "(this whole form)"
 MAX_INDENTS = 8
 """Deeper objects are indented no further, so the outline's size stays linear in the schema's."""
+MAX_DEPTH = 64
+"""A deeper subschema is written as JSON, which keeps the recursion within Python's limit."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a subschema is being written."""
+
+    names: dict[str, str]
+    """What the outline calls the target of each `$ref`."""
+    indents: int = 0
+    depth: int = 0
+
+    @property
+    def indent(self) -> str:
+        return "  " * min(self.indents, MAX_INDENTS)
 
 
 def outline(schema: Json) -> str:
     """The schema has not been validated. A keyword that has no shape here is kept as a comment."""
     root = dict(schema)
+    names = {"#": ROOT_NAME}
     definitions: Json = {}
-    for keyword in DEFINITIONS:
-        named = root.get(keyword)
+    for keyword, pointer, named in _definitions(root):
         if isinstance(named, dict) and definitions.keys().isdisjoint(named):
-            definitions |= root.pop(keyword)
-    lines = [_line("", root, "", 0)]
-    lines += [_line(f"{name} is ", node, "", 0) for name, node in definitions.items()]
+            del root[keyword]
+            definitions |= named
+            names |= {f"{pointer}/{name}": name for name in named}
+    place = _Place(names)
+    lines = [_line("", root, "", place)]
+    lines += [_line(f"{name} is ", node, "", place) for name, node in definitions.items()]
     return "\n".join(lines)
 
 
-def _line(start: str, node: Any, end: str, depth: int, optional: bool = False) -> str:
-    shape, notes = _shape_and_notes(node, depth)
+def _definitions(root: Json) -> list[tuple[str, str, Any]]:
+    """Each keyword that may hold named schemas, with the pointer to those and their value."""
+    found = [(keyword, f"#/{keyword}", root.get(keyword)) for keyword in ("$defs", "definitions")]
+    if isinstance(components := root.get("components"), dict):
+        found.append(("components", "#/components/schemas", components.get("schemas")))
+    return found
+
+
+def _line(start: str, node: Any, end: str, place: _Place, optional: bool = False) -> str:
+    shape, notes = _shape_and_notes(node, place)
     if optional:
         # A model that reads "optional" may write that word as the value.
         notes.append("omit this key if unknown")
     comment = f" // {', '.join(notes)}" if notes else ""
-    return f"{_indent(depth)}{start}{shape}{end}{comment}"
+    return f"{place.indent}{start}{shape}{end}{comment}"
 
 
-def _inline(node: Any, depth: int) -> str:
-    shape, notes = _shape_and_notes(node, depth)
+def _inline(node: Any, place: _Place) -> str:
+    shape, notes = _shape_and_notes(node, place)
     return f"{shape} ({', '.join(notes)})" if notes else shape
 
 
-def _shape_and_notes(node: Any, depth: int) -> tuple[str, list[str]]:
+def _shape_and_notes(node: Any, place: _Place) -> tuple[str, list[str]]:
     if not isinstance(node, dict):
         return "never" if node is False else "any", []
+    if place.depth == MAX_DEPTH:
+        return f"a match for the schema {_json(node)}", []
     keywords = dict(node)
-    shape = _take_shape(keywords, depth)
+    shape = _take_shape(keywords, replace(place, depth=place.depth + 1))
     notes = []
     if isinstance(keywords.get("description"), str):
         notes.append(" ".join(keywords.pop("description").split()))
@@ -57,7 +87,7 @@ def _shape_and_notes(node: Any, depth: int) -> tuple[str, list[str]]:
     return shape, notes
 
 
-def _take_shape(keywords: Json, depth: int) -> str:
+def _take_shape(keywords: Json, place: _Place) -> str:
     """Write the value's shape, and remove the keywords that it expresses."""
     types = keywords.pop("type", [])
     types = types if isinstance(types, list) else [types]
@@ -68,38 +98,40 @@ def _take_shape(keywords: Json, depth: int) -> str:
         return "string"
 
     shapes = {name: name for name in map(str, types)}
-    if isinstance(keywords.get("properties"), dict):
-        shapes["object"] = _take_object(keywords, depth)
-    if isinstance(keywords.get("items"), dict) and "prefixItems" not in keywords:
-        shapes["array"] = f"[{_inline(keywords.pop('items'), depth)}, ...]"
-    if shapes:
-        return " | ".join(shapes.values())
+    if isinstance(keywords.get("properties"), dict) and (not types or "object" in types):
+        shapes["object"] = _take_object(keywords, place)
+    has_items = isinstance(keywords.get("items"), dict) and "prefixItems" not in keywords
+    if has_items and (not types or "array" in types):
+        shapes["array"] = f"[{_inline(keywords.pop('items'), place)}, ...]"
+    own = " | ".join(shapes.values())
+    # A bare `object` says less than the schemas that it is combined with.
+    if own in ("", "object"):
+        return _take_combination(keywords, place) or own or "any"
+    return own
 
-    for keyword in ("anyOf", "oneOf"):
+
+def _take_combination(keywords: Json, place: _Place) -> str:
+    """Write a reference or a list of subschemas. The result is empty if there is neither."""
+    for keyword, operator in (("anyOf", " | "), ("oneOf", " | "), ("allOf", " & ")):
         if isinstance(keywords.get(keyword), list):
-            return " | ".join(_inline(branch, depth) for branch in keywords.pop(keyword))
-    folder, _, name = str(keywords.get("$ref")).rpartition("/")
-    if folder.removeprefix("#/") in DEFINITIONS:
-        del keywords["$ref"]
-        return name
-    return "any"
+            return operator.join(_inline(branch, place) for branch in keywords.pop(keyword))
+    if str(keywords.get("$ref")) in place.names:
+        return place.names[keywords.pop("$ref")]
+    return ""
 
 
-def _take_object(keywords: Json, depth: int) -> str:
+def _take_object(keywords: Json, place: _Place) -> str:
     properties = keywords.pop("properties")
     listed = keywords.get("required", [])
     required = set(map(str, listed)) if isinstance(listed, list) else set()
     if required <= properties.keys():
         keywords.pop("required", None)
+    inside = replace(place, indents=place.indents + 1)
     lines = [
-        _line(f"{_json(key)}: ", node, ",", depth + 1, optional=key not in required)
+        _line(f"{_json(key)}: ", node, ",", inside, optional=key not in required)
         for key, node in properties.items()
     ]
-    return "\n".join(["{", *lines, _indent(depth) + "}"])
-
-
-def _indent(depth: int) -> str:
-    return "  " * min(depth, MAX_INDENTS)
+    return "\n".join(["{", *lines, place.indent + "}"])
 
 
 def _json(value: Any) -> str:

@@ -46,9 +46,20 @@ def test_a_recursive_schema_is_written_in_the_shape_of_its_answer():
         ({"enum": ["a", 1]}, 'any // enum: ["a", 1]'),
         ({"$ref": "#/properties/a"}, 'any // $ref: "#/properties/a"'),
         (
-            {"$defs": {"A": {"const": 1}}, "definitions": {"A": {"const": 2}}},
-            'any // definitions: {"A": {"const": 2}}\nA is 1',
+            {"$ref": "#/definitions/A", "$defs": {"A": {}}, "definitions": {"A": {"const": 2}}},
+            'any // $ref: "#/definitions/A", definitions: {"A": {"const": 2}}\nA is any',
         ),
+        (
+            {"allOf": [{"$ref": "#/definitions/A"}], "definitions": {"A": {"const": 1}}},
+            "A\nA is 1",
+        ),
+        (
+            {"$ref": "#/components/schemas/A", "components": {"schemas": {"A": {"const": 1}}}},
+            "A\nA is 1",
+        ),
+        ({"type": "array", "items": {"$ref": "#"}}, "[(this whole form), ...]"),
+        ({"type": "object", "oneOf": [{"const": {}}, {"properties": {}}]}, "{} | {\n}"),
+        ({"type": "string", "items": {}, "properties": {}}, "string // items: {}, properties: {}"),
     ],
 )
 def test_a_keyword_is_shown_in_the_shape_or_else_in_a_comment(schema, expected):
@@ -63,8 +74,15 @@ def test_deep_nesting_does_not_multiply_the_size():
     assert len(outline(schema)) < 1.5 * flat
 
 
+def test_the_deepest_nesting_that_a_request_may_have_is_outlined():
+    schema = {"const": "deepest"}
+    for _ in range(398):
+        schema = {"items": schema}
+    assert '{"const": "deepest"}' in outline(schema)
+
+
 KEYWORDS = ["type", "enum", "const", "properties", "items", "anyOf", "required", "description"]
-KEYWORDS += ["$ref", "$defs"]
+KEYWORDS += ["$ref", "$defs", "allOf", "components", "schemas"]
 JUNK = st.recursive(
     st.sampled_from([None, True, False, 1, "object", "array", "#/$defs/type"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYWORDS), inner),
