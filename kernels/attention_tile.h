@@ -45,7 +45,7 @@ public:
             stride_ = is_key ? key_stride_ : value_stride_;
             steps_left_ = steps_per_row_;
         }
-        for (int at = 0; at < stride_; at += CACHE_LINE) prefetch_stream(address_ + at);
+        for (int at = 0; at < stride_; at += CACHE_LINE) prefetch_from_memory(address_ + at);
         address_ += stride_;
         steps_left_--;
     }

@@ -195,7 +195,7 @@ private:
         if (first.run.matrix < 0) return;
         const char * panel = factors_[first.factor].panel(first.run, first.first_row);
         for (int offset = 0; offset < prefetch_bytes(first.run.count); offset += CACHE_LINE) {
-            prefetch_stream(reinterpret_cast<uintptr_t>(panel) + offset);
+            prefetch_from_memory(reinterpret_cast<uintptr_t>(panel) + offset);
         }
     }
 

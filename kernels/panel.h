@@ -46,7 +46,7 @@ struct PackedSlab {
         constexpr int WORDS = Format::GROUP / 4;
         UNROLL for (int line = LINES * word / WORDS; line < LINES * (word + 1) / WORDS; line++) {
             UNROLL for (int retry = 0; retry < PREFETCH_TRIES; retry++) {
-                prefetch_stream_after(ahead - retry * RETRY_BYTES, sum);
+                prefetch_from_memory_after(ahead - retry * RETRY_BYTES, sum);
             }
             ahead += CACHE_LINE;
         }
@@ -65,7 +65,7 @@ struct SharedSlab {
     INLINE void prefetch(uintptr_t & ahead, int word, Ints &) const {
         if (word > 0) return;
         for (int line = 0; line < lines_per_group; line++, ahead += CACHE_LINE) {
-            prefetch_stream(ahead);
+            prefetch_from_memory(ahead);
         }
     }
 };
@@ -153,7 +153,7 @@ struct Tile {
     }
 };
 
-// The slab that a format's tiles share, and the tiles themselves. winograd.h has its own.
+// The slab that a format's tiles share, and the tiles themselves. winograd.h specialises this.
 template <class Format>
 struct Tiling {
     using Shared = UnpackedSlab<Format>;

@@ -115,13 +115,13 @@ constexpr bool STREAMS_TO_L2 = true;
 constexpr bool STREAMS_TO_L2 = false;
 #endif
 
-INLINE void prefetch_stream(uintptr_t address) {
+INLINE void prefetch_from_memory(uintptr_t address) {
     if (STREAMS_TO_L2) prefetch_to_l2(address);
     else prefetch_to_l1(address);
 }
 
 // Naming a `result` keeps the compiler from gathering a loop's prefetches at its start.
-INLINE void prefetch_stream_after(uintptr_t address, Ints & result) {
+INLINE void prefetch_from_memory_after(uintptr_t address, Ints & result) {
     const char * line = reinterpret_cast<const char *>(address);
     if (STREAMS_TO_L2) asm volatile("prefetcht1 %1" : "+v"(result) : "m"(*line));
     else asm volatile("prefetcht0 %1" : "+v"(result) : "m"(*line));

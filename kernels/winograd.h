@@ -4,7 +4,8 @@
 //   w0 x0 + w1 x1 = (w1 + x0) (w0 + x1) - w0 w1 - x0 x1
 // The last two terms depend only on the weights or only on the inputs, so they are computed once.
 // AMD's cores have four vector pipelines, of which two multiply, so pairing some of a group's words
-// puts the others to work. The integer sums are the same as without pairing, as are the results.
+// puts the others to work. The integer sums are the same as without pairing, and so are the
+// results of finite inputs.
 //
 // Q5_K and Q6_K would gain little, since their larger quants leave less room for the inputs.
 #pragma once
@@ -14,7 +15,7 @@
 #if defined(__AVX512VNNI__)
 namespace simonlm::ISA {
 
-// A group's words 0 to 2 are its w0, and words 4 to 6 its w1. Three pairs balance the pipelines.
+// A group's word i is a w0, and word i + PARTNER is its w1. Three pairs balance the pipelines.
 constexpr int PAIRS = 3, PARTNER = 4;
 constexpr int UNPAIRED_WORDS[] = {3, 7};
 constexpr uint64_t PAIRED_WORD_BITS = 0x7777777777777777;
@@ -26,7 +27,8 @@ constexpr uint32_t UNSIGNED_BIAS = each_byte(128);
 // that starts from those bits needs no conversion.
 constexpr float FLOAT_ORIGIN = 0x1.8p23f;
 
-// These are Q4_K's blocks. Their high nibbles are shifted down, to leave room for the inputs.
+// These are Q4_K's blocks. Q4_K leaves high nibbles in place, where adding an input would overflow,
+// so here they are shifted down.
 struct PairedQ4_K : Q4_K {
     INLINE Words quants(size_t g, int i, int v) const {
         return nibbles[g / 2 * 8 + i][v] >> (g % 2 * 4) & each_byte(15);
@@ -37,8 +39,8 @@ struct PairedQ4_K : Q4_K {
 
 template <>
 struct InputSlab<PairedQ4_K> : InputSlab<Q4_K> {
-    float own_terms[8];  // For each group, FLOAT_ORIGIN plus the sum of x0 x1.
-    uint64_t too_large;  // A bit for each word. A group with any of its bits set isn't paired.
+    float input_terms[8];  // For each group, FLOAT_ORIGIN plus the sum of (x0 + 128) x1.
+    uint64_t too_large;    // A bit for each word. A group with any of its bits set isn't paired.
 };
 
 INLINE uint64_t find_too_large(const int8_t * quants) {
@@ -54,7 +56,8 @@ template <>
 inline void quantise_slab(const float * values, int count, InputSlab<PairedQ4_K> & out) {
     out.scales[0] = quantise_block<SLAB>(values, out.quants);
     out.too_large = find_too_large(out.quants);
-    // A slab's extreme is 127 or -127, and a negative input is never too large.
+    // Only large positive inputs overflow. Negating the quants and their scale leaves the products
+    // as they are, and makes the slab's extreme -127.
     if (out.too_large) {
         for (int i = 0; i < SLAB; i += sizeof(Ints)) {
             store(out.quants + i, negate_bytes(load<Ints>(out.quants + i)));
@@ -65,14 +68,15 @@ inline void quantise_slab(const float * values, int count, InputSlab<PairedQ4_K>
     set_offsets<Q4_K>(count, out);
     UNROLL for (int group = 0; group < 8; group++) {
         const int8_t * x0 = out.quants + group * Q4_K::GROUP;
-        out.own_terms[group] = FLOAT_ORIGIN + biased_dot(x0, x0 + 4 * PARTNER, 4 * PAIRS);
+        out.input_terms[group] = FLOAT_ORIGIN + biased_dot(x0, x0 + 4 * PARTNER, 4 * PAIRS);
     }
 }
 
 // This is like an UnpackedSlab, with UNSIGNED_BIAS on each w1.
 struct PairedSlab : SharedSlab {
     Panel<Words> words[8][8];
-    Panel<Ints> own_terms[8];  // For each group, FLOAT_ORIGIN's bits less the sum of w0 w1.
+    // For each group, FLOAT_ORIGIN's bits less the sum of (w1 + 128) w0.
+    Panel<Ints> weight_terms[8];
 
     static constexpr uint32_t bias(int i) {
         return i >= PARTNER && i < PARTNER + PAIRS ? UNSIGNED_BIAS : 0;
@@ -89,7 +93,7 @@ struct PairedSlab : SharedSlab {
                 UNROLL for (int i = 0; i < PAIRS; i++) {
                     sum = dot_bytes(sum, words[group][PARTNER + i][v], Ints(words[group][i][v]));
                 }
-                own_terms[group][v] = Ints(broadcast(FLOAT_ORIGIN)) - sum;
+                weight_terms[group][v] = Ints(broadcast(FLOAT_ORIGIN)) - sum;
             }
         }
     }
@@ -116,7 +120,7 @@ public:
         if (__builtin_expect(!can_pair, false)) return Plain::sum_group(slab, group, ahead, out);
         Panel<Ints> sums[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) {
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = slab.own_terms[group][v];
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = slab.weight_terms[group][v];
         }
         slab.prefetch(ahead, 0, sums[0][0]);
         const Panel<Words> * words = slab.words[group];
@@ -125,9 +129,9 @@ public:
             add_pair(words[i], words[PARTNER + i], group, i, sums);
         }
         UNROLL for (int t = 0; t < TOKENS; t++) {
-            const Floats own_term = broadcast(this->inputs[t]->own_terms[group]);
+            const Floats input_term = broadcast(this->inputs[t]->input_terms[group]);
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                out[t][v] = Floats(sums[t][v]) - own_term;
+                out[t][v] = Floats(sums[t][v]) - input_term;
             }
         }
     }

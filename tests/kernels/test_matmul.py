@@ -143,6 +143,18 @@ def test_a_mixtures_experts_match(kind, isa, rng, tokens, shared_input):
     assert_matches_ggml(build, isa, threads=3)
 
 
+def test_an_expert_that_few_tokens_of_a_large_batch_use_matches(kind, isa, rng):
+    shape = 3, 32, 512
+    blocks = random_blocks(rng, kind, shape)
+    inputs = rng.standard_normal((60, 1, 512), np.float32)
+    ids = rng.permutation(np.int32([0] * 52 + [1] * 7 + [2])).reshape(60, 1)
+
+    def build(g):
+        return g.op("mul_mat_id", g.weights(kind, shape, blocks), g.tensor(inputs), g.tensor(ids))
+
+    assert_matches_ggml(build, isa, threads=2)
+
+
 @quantised_only
 def test_repacked_weights_read_back_unchanged_and_serve_as_embeddings(kind, isa, rng):
     shape = 2051, 1024  # Large enough for several threads to repack it.
