@@ -27,7 +27,9 @@ def by_position(tokens):
 def unguessable(tokens):
     """After a wrong guess, this model's logits say nothing about the text."""
     is_right = tokens == TEXT[: len(tokens)]
-    return one_hot(TEXT[len(tokens)] if is_right else 0, VOCABULARY)
+    logits = one_hot(TEXT[len(tokens)] if is_right else 0, VOCABULARY)
+    logits[1:100] += 1  # Otherwise a token of the text could be a runner-up by a tie.
+    return logits
 
 
 def scripted_engine(script, token_cost=0.02):
@@ -35,6 +37,7 @@ def scripted_engine(script, token_cost=0.02):
     context.max_alternatives = 3
     vocabulary = ByteVocabulary(*(f"<{token}>" for token in range(257, VOCABULARY)))
     engine = Engine(context, vocabulary, EngineConfig(4096, 4096, 4096, 4))
+    engine._lookahead._clock = lambda: 0.0  # A busy machine would make guesses look too slow.
     return cheap_drafts(engine, token_cost), context
 
 
