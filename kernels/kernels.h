@@ -11,7 +11,7 @@ namespace simonlm {
 
 constexpr size_t CACHE_LINE = 64;
 
-// AMD's CPUs gain from winograd.h.
+// Only an AMD CPU multiplies with Winograd's inner product. winograd.h says why.
 extern const bool IS_AMD;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

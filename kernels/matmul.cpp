@@ -21,6 +21,7 @@ const Operands * operands_for(const Tensor * node) {
     const Tensor * weights = node->src[0];
     const Type type = weights->type;
 #if defined(__AVX512VNNI__)
+    // A mixture divides its tokens among its experts, so this is the mean for one matrix.
     const int64_t mean_tokens = node->rows() / (weights->ne[2] * weights->ne[3]);
     if (type == Type::Q4_K && IS_AMD && mean_tokens > MAX_LONE_TILE_TOKENS) {
         return &OPERANDS<QuantisedOperands<PairedQ4_K>>;

@@ -58,7 +58,7 @@ struct PackedSlab {
     }
 };
 
-// The tiles that share a slab take turns to prefetch the weights.
+// The base of the slabs that several tiles read. Those tiles take turns to prefetch the weights.
 struct SharedSlab {
     int lines_per_group;  // How many cache lines a tile prefetches for each group.
 

@@ -46,6 +46,10 @@ def test_a_recursive_schema_is_written_in_the_shape_of_its_answer():
         ({"enum": ["a", 1]}, 'any // enum: ["a", 1]'),
         ({"$ref": "#/properties/a"}, 'any // $ref: "#/properties/a"'),
         (
+            {"$defs": {"A": {"const": 1}}, "definitions": {"A": {"const": 2}}},
+            'any // definitions: {"A": {"const": 2}}\nA is 1',
+        ),
+        (
             {"$ref": "#/definitions/A", "$defs": {"A": {}}, "definitions": {"A": {"const": 2}}},
             'any // $ref: "#/definitions/A", definitions: {"A": {"const": 2}}\nA is any',
         ),
