@@ -31,7 +31,9 @@ MAX_TOKENS = 640
 """At this length the draft model starts again, on the last `START_TOKENS`."""
 RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
-MIN_ALTERNATIVE_PROBABILITY = 0.02
+MIN_ALTERNATIVE_PROBABILITY = 0.01
+NOISE_WEIGHT = 0.65
+"""How much of the sampler's noise a draft follows. Its own logits are only an estimate."""
 CORRECTION_WEIGHT, CORRECTION_DECAY = 0.25, 0.6
 """How much the correction counts for a draft's first token, and the factor for each later one."""
 
@@ -125,7 +127,7 @@ class DraftModel:
             follower = self._followers[generation]
             assert follower.slot
             self.kv_cache.append(follower.slot, decoded.tokens)
-            candidates = self._candidates(follower, list(islice(rows, decoded.n_outputs)))
+            candidates = self._candidates(generation, list(islice(rows, decoded.n_outputs)))
             if (token := next(iter(candidates))) not in self._vocabulary.eog_tokens:
                 follower.drafted.append(token)
                 follower.candidates.append(candidates)
@@ -135,10 +137,7 @@ class DraftModel:
     def draft(self, generation: Generation) -> SourceDraft:
         follower = self._followers[generation]
         pieces = list(map(self._vocabulary.piece, follower.drafted))
-        if len(pieces) == 1:
-            tokens = self._in_target(follower.drafted[0])
-        else:
-            tokens = self._encode_for_target(b"".join(pieces))
+        tokens = self._drafted_in_target(follower)
         starts = [0, *accumulate(map(len, pieces))]
         confidences, start = [], 0
         alternatives: dict[Alternative, float] = {}
@@ -158,27 +157,36 @@ class DraftModel:
             start = end
         return SourceDraft(tokens, confidences, alternatives)
 
-    def _candidates(self, follower: Follower, rows: list[LogitsRow]) -> dict[int, float]:
+    def _candidates(self, generation: Generation, rows: list[LogitsRow]) -> dict[int, float]:
         """The likeliest next tokens with their probabilities, best first."""
-        first, last = rows[0], rows[-1]
+        follower, first, last = self._followers[generation], rows[0], rows[-1]
         assert not isinstance(first, TopCandidates) and not isinstance(last, TopCandidates)
         if len(rows) > 1 and not follower.drafted:
             follower.draft_logits = first.copy()
         candidates = likeliest_tokens(last)
-        target, draft = follower.target_logits, follower.draft_logits
-        if target is None or draft is None:
-            return candidates
         if len(shared := list(filter(self._in_target, candidates))) < 2:
             return candidates
-        # A token that the target has just rated higher than the draft model did, such as a word of
-        # the topic, is likely to be underrated at the next positions too.
         in_target = [self._in_target(token)[0] for token in shared]
-        weight = CORRECTION_WEIGHT * CORRECTION_DECAY ** len(follower.drafted)
-        logits = last[shared] + weight * (target[in_target] - draft[shared])
+        depth = len(self._drafted_in_target(follower))
+        noise = [generation.logit_noise(depth, token) for token in in_target]
+        logits = last[shared] + NOISE_WEIGHT * np.array(noise)
+        target, draft = follower.target_logits, follower.draft_logits
+        if target is not None and draft is not None:
+            # A token that the target has just rated higher than the draft model did, such as a word
+            # of the topic, is likely to be underrated at the next positions too.
+            weight = CORRECTION_WEIGHT * CORRECTION_DECAY ** len(follower.drafted)
+            logits += weight * (target[in_target] - draft[shared])
         weights = np.exp(logits - logits.max())
         weights *= sum(candidates[token] for token in shared) / weights.sum()
         candidates.update(zip(shared, weights.tolist(), strict=True))
         return dict(sorted(candidates.items(), key=itemgetter(1), reverse=True))
+
+    def _drafted_in_target(self, follower: Follower) -> list[int]:
+        if not follower.drafted:
+            return []
+        if len(follower.drafted) == 1:
+            return self._in_target(follower.drafted[0])
+        return self._encode_for_target(_bytes(follower.drafted, self._vocabulary))
 
     def _translate_token(self, token: int) -> list[int]:
         """The target's tokens for a draft token's text. One that ends the reply has none."""

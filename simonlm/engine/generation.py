@@ -115,6 +115,10 @@ class Generation:
             return [], []
         return self._lookup.draft(max_tokens, MIN_DRAFT_ACCEPTANCE)
 
+    def logit_noise(self, depth: int, token: int) -> float:
+        """What sampling will add to the token's logit after `depth` accepted draft tokens."""
+        return self._sampler.logit_noise(depth, token)
+
     def forced_draft(self, max_tokens: int) -> list[int]:
         """A draft of the text that the grammar forces next, if any."""
         max_tokens = min(max_tokens, self.room_for_draft)

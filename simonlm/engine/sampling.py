@@ -2,14 +2,19 @@
 
 The order is that of transformers and vLLM, for which model authors tune their defaults:
 bias and penalties, temperature, top-k, top-p, min-p.
+
+A token is drawn with the Gumbel-max trick: the highest sum of log-probability and Gumbel noise
+wins. The noise of later draws is known in advance, so a draft model can take it into account.
 """
 
 import math
-import random
-from bisect import bisect_left, bisect_right
+import secrets
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping
+from hashlib import blake2b
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +23,7 @@ from simonlm.engine.backend import TOP_CANDIDATES, Logits, LogitsRow, Mask, TopC
 from simonlm.request import Sampling
 
 Ids = NDArray[np.intp]
+Candidate = TypeVar("Candidate", bound=int | None)
 NEG_INF = np.float32(-np.inf)
 CANDIDATES_FOR_BANS = 16
 """How many of backend sampling's top-k may be lost to bans. Only two or three usually are."""
@@ -25,6 +31,8 @@ MAX_RESAMPLE_CANDIDATES = 1024
 """A rejected token is resampled from this many top tokens, which bounds the cost of a step."""
 MAX_SHORTLIST = 128
 """Up to this many scores, numpy's cost per call exceeds the arithmetic, so we make few calls."""
+MIN_LIKELY_PROBABILITY = 0.005
+"""Less likely tokens share one noise value, since a vocabulary's worth would take too long."""
 _GRID_ROWS = 128
 
 
@@ -86,7 +94,8 @@ def processors_for(settings: Sampling, prompt: list[int]) -> list[LogitsProcesso
 class Sampler:
     def __init__(self, settings: Sampling, prompt: list[int], choice: int) -> None:
         self._settings = settings
-        self._random = random.Random(None if settings.seed is None else f"{settings.seed}/{choice}")
+        seed = secrets.randbits(64) if settings.seed is None else settings.seed
+        self._seed, self._draws = f"{seed}/{choice}", 0
         self._processors = processors_for(settings, prompt)
         self._greedy = settings.temperature is not None and settings.temperature < 1e-4
 
@@ -106,7 +115,7 @@ class Sampler:
             ids, scores = row
             if banned and not banned.isdisjoint(ids.tolist()):
                 scores = np.where([token in banned for token in ids.tolist()], NEG_INF, scores)
-            return int(ids[self._sample_index(scores)])
+            return self._draw(scores, ids)
         scores = row.copy() if self._processors or banned else row
         for processor in self._processors:
             processor.apply(scores)
@@ -114,48 +123,83 @@ class Sampler:
             scores[list(banned)] = NEG_INF
         if allowed is not None:
             scores = np.where(allowed, scores, NEG_INF)
-        token = self._sample_index(scores)
+        token = self._draw(scores)
         return self._resample(scores, token, rejects) if rejects and rejects(token) else token
 
     def accept(self, token: int) -> None:
         for processor in self._processors:
             processor.accept(token)
 
+    def logit_noise(self, ahead: int, token: int) -> float:
+        """What will in effect be added to a likely token's logit, after `ahead` other draws."""
+        if self._greedy:
+            return 0.0
+        return (self._settings.temperature or 1.0) * self._gumbel(self._draws + 1 + ahead, token)
+
     def _resample(self, scores: Logits, first: int, rejects: Callable[[int], bool]) -> int:
         """Sample until a token isn't rejected. If all are, return the `first` that was."""
         ids = top_tokens(scores, min(MAX_RESAMPLE_CANDIDATES, scores.size))
         ids = ids[(scores[ids] > NEG_INF) & (ids != first)]
         while ids.size:
-            at = self._sample_index(scores[ids])
-            if not rejects(token := int(ids[at])):
+            if not rejects(token := self._draw(scores[ids], ids)):
                 return token
-            ids = np.delete(ids, at)
+            ids = ids[ids != token]
         return first
 
-    def _sample_index(self, scores: Logits) -> int:
+    def _draw(self, scores: Logits, ids: NDArray[np.integer] | None = None) -> int:
+        """`ids` are the tokens that the scores belong to, unless that is the whole vocabulary."""
         if self._greedy:
-            return int(scores.argmax())
+            return int(scores.argmax() if ids is None else ids[scores.argmax()])
+        self._draws += 1
         top_k, temperature = self._settings.top_k or 0, self._settings.temperature or 1.0
         if 0 < top_k < scores.size and top_k <= MAX_SHORTLIST:
             best = top_tokens(scores, top_k)
-            return int(best[self._sample_shortlist(scores[best].tolist(), temperature)])
-        ids, weights = self._truncate(scores, temperature)
+            tokens = best if ids is None else ids[best]
+            shortlist = self._truncate_shortlist(scores[best].tolist(), temperature)
+            return int(self._gumbel_max(dict(zip(tokens.tolist(), shortlist, strict=False))))
+        kept, weights = self._truncate(scores, temperature)
+        if kept is not None:
+            ids = kept if ids is None else ids[kept]
+        return self._draw_from_many(weights, ids)
+
+    def _draw_from_many(self, weights: Logits, ids: NDArray[np.integer] | None) -> int:
+        """The unlikely tokens compete as one. If they win, one of them is drawn by its weight."""
+        likely = np.flatnonzero(weights >= MIN_LIKELY_PROBABILITY * weights.sum())
+        tokens = likely if ids is None else ids[likely]
+        candidates: dict[int | None, float] = dict(
+            zip(tokens.tolist(), weights[likely].tolist(), strict=True)
+        )
+        weights[likely] = 0
+        candidates[None] = float(weights.sum())
+        if (token := self._gumbel_max(candidates)) is not None:
+            return int(token)
         cumulative = weights.cumsum(dtype=np.float64)
-        at = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
+        at = cumulative.searchsorted(self._uniform(f"{self._draws}") * cumulative[-1], side="right")
         return int(at if ids is None else ids[at])
 
-    def _sample_shortlist(self, scores: list[float], temperature: float) -> int:
-        """`scores` come best first, so top-p and min-p each only cut off their end."""
+    def _gumbel_max(self, weights: Mapping[Candidate, float]) -> Candidate:
+        return max(weights, key=lambda c: weights[c] * math.exp(self._gumbel(self._draws, c)))
+
+    def _gumbel(self, draw: int, candidate: int | None) -> float:
+        return -math.log(-math.log(self._uniform(f"{draw}/{candidate}")))
+
+    def _uniform(self, name: str) -> float:
+        """A random number strictly between 0 and 1, which depends only on the seed and its name."""
+        digest = blake2b(f"{self._seed}/{name}".encode(), digest_size=6).digest()
+        return (int.from_bytes(digest) + 0.5) / 2**48
+
+    def _truncate_shortlist(self, scores: list[float], temperature: float) -> list[float]:
+        """Return the weights that top-p and min-p keep. `scores` come best first."""
         top_p, min_p = self._settings.top_p, self._settings.min_p
         best = scores[0]
         weights = [math.exp((score - best) / temperature) for score in scores]
-        cumulative = list(accumulate(weights))
         last = len(scores) - 1
         if top_p is not None and top_p < 1:
+            cumulative = list(accumulate(weights))
             last = bisect_left(cumulative, top_p * cumulative[-1])
         while min_p and last and weights[last] < min_p:
             last -= 1
-        return bisect_right(cumulative, self._random.random() * cumulative[last])
+        return weights[: last + 1]
 
     def _truncate(self, scores: Logits, temperature: float) -> tuple[Ids | None, Logits]:
         """Apply top-k, top-p and min-p. Return the ids kept (None for all) and their weights."""

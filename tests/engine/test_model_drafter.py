@@ -149,6 +149,20 @@ def test_a_token_that_the_draft_model_has_just_underrated_is_drafted_next():
     assert results.tokens[0] == text[4:64] and results.all_stats[0].accepted >= 25
 
 
+def test_a_draft_follows_the_random_numbers_of_a_sampled_reply():
+    def coin(tokens):
+        return np.maximum(one_hot(ord("h")), one_hot(ord("t")))
+
+    draft = DraftModel(ScriptedContext(coin), ByteVocabulary(), ByteVocabulary())
+    config, drafter = EngineConfig(4096, 4096, 4096, 4), ModelDrafter(draft, clock=lambda: 0.0)
+    engine = Engine(ScriptedContext(coin), ByteVocabulary(), config, drafter=drafter)
+    engine._drafters = [drafter]  # N-grams would often be right by chance, and be asked first.
+    tosses = job(0, b"Toss:", 200, sampling=Sampling(temperature=1, seed=1))
+    results = run(cheap_drafts(engine), tosses)
+    assert 70 < results.tokens[0].count(ord("h")) < 130
+    assert results.all_stats[0].accepted == results.all_stats[0].drafted > 100
+
+
 def test_the_draft_model_sits_out_the_edits_of_a_rewrite_and_returns_for_new_text():
     source = bytearray(TEXT[20:620])
     source[100::100] = b"12345"

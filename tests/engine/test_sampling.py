@@ -45,6 +45,29 @@ def test_tokens_are_sampled_as_often_as_the_settings_say(settings, weights):
     assert frequencies == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
 
 
+@pytest.mark.parametrize("settings", [{}, {"top_k": 399}])
+def test_unlikely_tokens_keep_their_probabilities(settings):
+    weights = np.array([0, *[0.001] * 299, *[0.003] * 99, 0.404], np.float32)
+    with np.errstate(divide="ignore"):
+        logits = np.log(weights)
+    sampler = Sampler(Sampling(seed=1, **settings), [], 0)
+    counts, _ = np.histogram([sampler.sample(logits) for _ in range(4000)], [0, 1, 300, 399, 400])
+    assert counts[0] == 0
+    assert counts[1:] / 4000 == pytest.approx([0.299, 0.297, 0.404], abs=0.03)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"temperature": 0}])
+def test_the_noise_of_later_draws_is_known_in_advance(settings):
+    sampler = Sampler(Sampling(**({"temperature": 0.6} | settings)), [], 0)
+    tokens = [1, 3, 0, 2][: settings.get("top_k")]
+    expected = [
+        max(tokens, key=lambda token: LOGITS[token] + sampler.logit_noise(ahead, token))
+        for ahead in range(100)
+    ]
+    with patch("simonlm.engine.sampling.MIN_LIKELY_PROBABILITY", 0):
+        assert [sampler.sample(LOGITS) for _ in range(100)] == expected
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -80,7 +103,7 @@ def test_a_shortlist_gives_the_tokens_that_numpy_does(seed, size, settings):
         sampler = Sampler(settings, [], 0)
         return [sampler.sample(row, frozenset({int(row.argmax())})) for row in rows]
 
-    with patch("simonlm.engine.sampling.MAX_SHORTLIST", 0):
+    with patch.multiple("simonlm.engine.sampling", MAX_SHORTLIST=0, MIN_LIKELY_PROBABILITY=0):
         expected = samples()
     assert samples() == expected
 
