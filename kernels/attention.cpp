@@ -82,11 +82,14 @@ public:
             if (tokens == 0) continue;
             TileRows rows, next_rows;
             p.find_rows(item, cell, rows);
-            if (rows.keys[0] != prefetched) prefetcher_for(rows, 0).finish();
+            const int key_bytes = p.item_heads * row_bytes(p.k);
+            const int value_bytes = p.item_heads * row_bytes(p.v);
+            if (rows.keys[0] != prefetched) fetch_tile(rows, key_bytes, value_bytes);
             Prefetcher prefetcher;
             if (find_next_tile(index, item, at, active[tokens - 1].index, next_rows)) {
                 const int steps = steps_in_tile(p.key_size, p.value_stride, tokens * p.group);
-                prefetcher = prefetcher_for(next_rows, p.item_heads * steps);
+                prefetcher = {next_rows, key_bytes, value_bytes, p.item_heads * steps};
+                prefetched = next_rows.keys[0];
             }
             for (int head = 0; head < p.item_heads; head++) {
                 if (head > 0) p.move_to_next_head(rows);
@@ -169,11 +172,6 @@ private:
             softmax.max = std::numeric_limits<float>::lowest();
             softmax.last_score = -INFINITY;
         }
-    }
-
-    Prefetcher prefetcher_for(const TileRows & rows, int steps) {
-        prefetched = rows.keys[0];
-        return {rows, p.item_heads * row_bytes(p.k), p.item_heads * row_bytes(p.v), steps};
     }
 
     // Find the tile that this thread is likely to need next, here or in the following item.

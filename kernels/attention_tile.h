@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels.h"
 #include "simd.h"
+#include "work.h"
 
 namespace simonlm::ISA {
 
@@ -23,6 +23,12 @@ struct TileRows {
     const uint16_t * keys[TILE_CELLS];
     const uint16_t * values[TILE_CELLS];
 };
+
+// Bring in a tile that wasn't prefetched. Reading it by heads and columns would be twice as slow.
+inline void fetch_tile(const TileRows & rows, int key_bytes, int value_bytes) {
+    for (const uint16_t * row : rows.keys) fetch_lines(row, key_bytes);
+    for (const uint16_t * row : rows.values) fetch_lines(row, value_bytes);
+}
 
 // Prefetches the next tile in order, and evenly over the steps of the work on this one. A burst
 // would stall the CPU, and then leave the memory idle.
@@ -48,10 +54,6 @@ public:
         for (int at = 0; at < stride_; at += CACHE_LINE) prefetch_from_memory(address_ + at);
         address_ += stride_;
         steps_left_--;
-    }
-
-    void finish() {
-        while (steps_left_ > 0 || next_row_ < 2 * TILE_CELLS) step();
     }
 
 private:

@@ -15,6 +15,12 @@ inline std::pair<int64_t, int64_t> share_of(const ComputeParams & params, int64_
     return {items * params.ith / params.nth, items * (params.ith + 1) / params.nth};
 }
 
+// Read a byte of each cache line. A CPU drops most of a burst of prefetches, but never a load.
+inline void fetch_lines(const void * start, size_t bytes) {
+    const volatile char * memory = static_cast<const char *>(start);
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) static_cast<void>(memory[at]);
+}
+
 // Divides ggml's work buffer into arrays that each start on a cache line. Given no buffer, it only
 // adds up their sizes.
 class WorkBuffer {
