@@ -256,7 +256,7 @@ bool has_avx512_vnni() {
 }
 
 // Of AMD's CPUs with AVX-512, only Zen 4 lacks VP2INTERSECT.
-bool is_zen4() { return is_amd() && !cpuid_bit(7, 0, 3, 8); }
+bool is_zen4() { return is_amd() && has_avx512_vnni() && !cpuid_bit(7, 0, 3, 8); }
 
 #define KERNELS_OF(isa) Adapters{isa::matmul, isa::attention, isa::delta_net, isa::convolution}
 

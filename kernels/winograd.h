@@ -17,8 +17,8 @@ namespace simonlm::ISA {
 
 // A group's word i is a w0, and word i + PARTNER is its w1. Three pairs balance the pipelines.
 constexpr int PAIRS = 3, PARTNER = 4;
-constexpr int UNPAIRED_WORDS[] = {3, 7};
-constexpr uint64_t PAIRED_WORD_BITS = 0x7777777777777777;
+// A bit for each of a slab's words, which is set if the word is in a pair.
+constexpr uint64_t PAIRED_WORD_BITS = ((1 << PAIRS) - 1) * uint64_t(0x1111111111111111);
 // A larger input and a quant may add up to more than a signed byte holds.
 constexpr int MAX_PAIRED_INPUT = 127 - 15;
 // `dot_bytes` takes its first factor unsigned, so this is added to w1 + x0.
@@ -72,7 +72,8 @@ inline void quantise_slab(const float * values, int count, InputSlab<PairedQ4_K>
     }
 }
 
-// This is like an UnpackedSlab, with UNSIGNED_BIAS on each w1.
+// This is like an UnpackedSlab, with UNSIGNED_BIAS on each w1. Adding that in a second pass over an
+// UnpackedSlab measured 2% slower on batches of 10 to 16 tokens.
 struct PairedSlab : SharedSlab {
     Panel<Words> words[8][8];
     // For each group, FLOAT_ORIGIN's bits less the sum of (w1 + 128) w0.
@@ -124,7 +125,10 @@ public:
         }
         slab.prefetch(ahead, 0, sums[0][0]);
         const Panel<Words> * words = slab.words[group];
-        UNROLL for (const int i : UNPAIRED_WORDS) this->add_word(words[i], group, i, sums);
+        UNROLL for (int i = PAIRS; i < PARTNER; i++) {
+            this->add_word(words[i], group, i, sums);
+            this->add_word(words[PARTNER + i], group, PARTNER + i, sums);
+        }
         UNROLL for (int i = 0; i < PAIRS; i++) {
             add_pair(words[i], words[PARTNER + i], group, i, sums);
         }
