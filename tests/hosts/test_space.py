@@ -2,10 +2,11 @@
 
 import base64
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -24,7 +25,13 @@ def space(folder, model, **environment):
     port = {"SIMONLM_PORT": "", "PORT": free_port(), "GRADIO_ANALYTICS_ENABLED": "False"}
     command = [sys.executable, ROOT / "deploy/space/app.py"]
     with Server(folder, command=command, **variables, **port, **environment) as server:
-        yield server.answering(port["PORT"])
+        try:
+            yield server.answering(port["PORT"])
+        finally:
+            # ZeroGPU's forked workers outlive the app. On a Space they end with the container.
+            for worker in psutil.Process(server.process.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
 
 
 @pytest.mark.timeout(180)
