@@ -18,7 +18,7 @@ from simonlm.engine.disk_cache import PrefixFiles
 from simonlm.engine.images import MAX_ROWS, ImageToken
 from simonlm.engine.llama.library import binding, mtmd_binding
 from simonlm.engine.llama.projector import _Chunks
-from simonlm.errors import BadRequest
+from simonlm.errors import BadRequest, ModelError
 from simonlm.request import Sampling
 from tests.support.jobs import Results, cheap_drafts, engine_of, job, run
 
@@ -207,6 +207,12 @@ def test_an_image_that_cant_be_encoded_fails_only_its_job(model):
     image = model.projector().tokenise("broken", SIZE, broken)
     results = run(engine_for(model), asking(0, model, image, text(1)), asking(1, model, text(2)))
     assert "damaged" in str(results.failures[0]) and len(results.tokens[1]) == 6
+
+
+def test_the_mmproj_of_another_model_of_the_same_width_is_refused(smollm2, smolvlm, load):
+    model = load(smollm2, mmproj=converted_mmproj(smolvlm))
+    with pytest.raises(ModelError, match="needs tokens that this model's vocabulary lacks"):
+        picture(model, 1)
 
 
 def test_a_published_tiled_projector_doesnt_enlarge_a_small_picture(load, tmp_path):

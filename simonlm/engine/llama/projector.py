@@ -28,6 +28,7 @@ from simonlm.engine.memory_plan import MAX_BATCH_TOKENS
 from simonlm.errors import BadRequest, ModelError, NoVision
 
 TEXT_CHUNK, AUDIO_CHUNK = 0, 2  # mtmd_input_chunk_type
+NULL_TOKEN = -1  # LLAMA_TOKEN_NULL
 DEFAULT_MAX_EDGE = 4096
 MAX_EDGES = {"idefics3": 2048}
 """SmolVLM was trained on at most four tiles a side, and has a token for each place in that grid."""
@@ -62,7 +63,7 @@ class MtmdProjector:
         self._mtmd = mtmd = mtmd_binding()
         self._width = binding().llama_model_n_embd_inp(model)
         self._mixes = architecture not in UNMIXED_ARCHITECTURES
-        self._cores = cores
+        self._path, self._cores = path, cores
         self._nodes, self._turn_ends_at = 0, 0.0
         self._preprocessed: tuple[str, _Chunks] | None = None
         self._layout = functools.lru_cache(1024)(self._read_layout)
@@ -134,7 +135,12 @@ class MtmdProjector:
             if mtmd.mtmd_input_chunk_get_type(chunk) == TEXT_CHUNK:
                 count = ctypes.c_size_t()
                 tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
-                layout.append(tokens[: count.value])
+                if NULL_TOKEN in (markers := tokens[: count.value]):  # llama.cpp can't decode it.
+                    raise ModelError(
+                        f"{self._path} needs tokens that this model's vocabulary lacks; "
+                        "set the `mmproj` that was published with the model"
+                    )
+                layout.append(markers)
                 continue
             causal = not mtmd.mtmd_decode_use_non_causal(self._handle, chunk)
             offsets = _positions(chunk, 0)
