@@ -29,6 +29,8 @@ class _Place:
     """What the outline calls the target of each `$ref`."""
     indents: int = 0
     depth: int = 0
+    required: tuple[set[str], ...] = ()
+    """The keys that this value must have, from each of the schemas that describe it."""
 
     @property
     def indent(self) -> str:
@@ -79,7 +81,10 @@ def _shape_and_notes(node: Any, place: _Place) -> tuple[str, list[str]]:
     if place.depth == MAX_DEPTH:
         return f"a match for the schema {_json(node)}", []
     keywords = dict(node)
-    shape = _take_shape(keywords, replace(place, depth=place.depth + 1))
+    branches = node["allOf"] if isinstance(node.get("allOf"), list) else []
+    required = {key for each in (node, *branches) for key in _required_keys(each)}
+    inner = replace(place, depth=place.depth + 1, required=(*place.required, required))
+    shape = _take_shape(keywords, inner)
     notes = []
     if isinstance(keywords.get("description"), str):
         notes.append(" ".join(keywords.pop("description").split()))
@@ -102,7 +107,7 @@ def _take_shape(keywords: Json, place: _Place) -> str:
         shapes["object"] = _take_object(keywords, place)
     has_items = isinstance(keywords.get("items"), dict) and "prefixItems" not in keywords
     if has_items and (not types or "array" in types):
-        shapes["array"] = f"[{_inline(keywords.pop('items'), place)}, ...]"
+        shapes["array"] = f"[{_inline(keywords.pop('items'), replace(place, required=()))}, ...]"
     own = " | ".join(shapes.values())
     # A bare `object` says less than the schemas that it is combined with.
     if own in ("", "object"):
@@ -122,16 +127,19 @@ def _take_combination(keywords: Json, place: _Place) -> str:
 
 def _take_object(keywords: Json, place: _Place) -> str:
     properties = keywords.pop("properties")
-    listed = keywords.get("required", [])
-    required = set(map(str, listed)) if isinstance(listed, list) else set()
-    if required <= properties.keys():
+    if _required_keys(keywords) <= properties.keys():
         keywords.pop("required", None)
-    inside = replace(place, indents=place.indents + 1)
-    lines = [
-        _line(f"{_json(key)}: ", node, ",", inside, optional=key not in required)
-        for key, node in properties.items()
-    ]
+    inside = replace(place, indents=place.indents + 1, required=())
+    lines = []
+    for key, node in properties.items():
+        optional = not any(key in keys for keys in place.required)
+        lines.append(_line(f"{_json(key)}: ", node, ",", inside, optional))
     return "\n".join(["{", *lines, place.indent + "}"])
+
+
+def _required_keys(node: Any) -> set[str]:
+    listed = node.get("required") if isinstance(node, dict) else None
+    return set(map(str, listed)) if isinstance(listed, list) else set()
 
 
 def _json(value: Any) -> str:

@@ -42,6 +42,14 @@ def test_a_recursive_schema_is_written_in_the_shape_of_its_answer():
         ({"prefixItems": [{}], "items": {}}, "any // prefixItems: [{}], items: {}"),
         ({"properties": {}, "required": ["a"]}, '{\n} // required: ["a"]'),
         ({"properties": {"a": False}}, '{\n  "a": never, // omit this key if unknown\n}'),
+        (
+            {"allOf": [{"properties": {"a": {}}}, {"required": ["a"]}]},
+            '{\n  "a": any,\n} & any (required: ["a"])',
+        ),
+        (
+            {"required": ["a"], "anyOf": [{"properties": {"a": {"properties": {"a": {}}}}}]},
+            '{\n  "a": {\n    "a": any, // omit this key if unknown\n  },\n} // required: ["a"]',
+        ),
         ({"enum": ["a", "b"]}, 'string // enum: ["a", "b"]'),
         ({"enum": ["a", 1]}, 'any // enum: ["a", 1]'),
         ({"$ref": "#/properties/a"}, 'any // $ref: "#/properties/a"'),
