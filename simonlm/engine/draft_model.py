@@ -168,18 +168,14 @@ class DraftModel:
             return candidates
         in_target = [self._in_target(token)[0] for token in shared]
         depth = len(self._drafted_in_target(follower))
-        noise = [generation.logit_noise(depth, token) for token in in_target]
-        logits = last[shared] + NOISE_WEIGHT * np.array(noise)
+        shifts = sampling_shifts(generation, depth, in_target)
         target, draft = follower.target_logits, follower.draft_logits
         if target is not None and draft is not None:
             # A token that the target has just rated higher than the draft model did, such as a word
             # of the topic, is likely to be underrated at the next positions too.
             weight = CORRECTION_WEIGHT * CORRECTION_DECAY ** len(follower.drafted)
-            logits += weight * (target[in_target] - draft[shared])
-        weights = np.exp(logits - logits.max())
-        weights *= sum(candidates[token] for token in shared) / weights.sum()
-        candidates.update(zip(shared, weights.tolist(), strict=True))
-        return dict(sorted(candidates.items(), key=itemgetter(1), reverse=True))
+            shifts += weight * (target[in_target] - draft[shared])
+        return shift_logits(candidates, shared, shifts)
 
     def _drafted_in_target(self, follower: Follower) -> list[int]:
         if not follower.drafted:
@@ -211,6 +207,21 @@ def likeliest_tokens(logits: Logits) -> dict[int, float]:
     others = np.flatnonzero(weights > MIN_ALTERNATIVE_PROBABILITY * total).tolist()
     others.sort(key=weights.__getitem__, reverse=True)
     return {token: float(weights[token]) / total for token in (best, *others)}
+
+
+def sampling_shifts(generation: Generation, depth: int, tokens: list[int]) -> Logits:
+    """What a draft adds to its logits for these tokens of the target, to follow the sampler."""
+    noise = [generation.logit_noise(depth, token) for token in tokens]
+    return np.array([NOISE_WEIGHT * each for each in noise], np.float32)
+
+
+def shift_logits(candidates: dict[int, float], ids: list[int], shifts: Logits) -> dict[int, float]:
+    """Add `shifts` to the logits of `ids`, which keep their total probability. Best comes first."""
+    before = np.array([candidates[token] for token in ids])
+    after = before * np.exp(shifts - shifts.max())
+    after *= before.sum() / after.sum()
+    shifted = candidates | dict(zip(ids, after.tolist(), strict=True))
+    return dict(sorted(shifted.items(), key=itemgetter(1), reverse=True))
 
 
 def _bytes(tokens: list[int], vocabulary: Vocabulary) -> bytes:

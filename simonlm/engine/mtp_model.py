@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from simonlm.engine.backend import MtpHead, SequenceInput, Vocabulary
-from simonlm.engine.draft_model import likeliest_tokens
+from simonlm.engine.draft_model import likeliest_tokens, sampling_shifts, shift_logits
 from simonlm.engine.generation import Generation
 from simonlm.engine.model_drafter import SourceDraft
 from simonlm.engine.sequence import Sequence
@@ -55,10 +55,13 @@ class MtpModel:
             inputs.append(SequenceInput(chain.slot, chain.position + len(chain.drafted), [last], 1))
         extended = []
         for generation, logits in zip(generations, self._head.draft(inputs), strict=False):
-            token, confidence = next(iter(likeliest_tokens(logits).items()))
+            chain, candidates = self._chains[generation], likeliest_tokens(logits)
+            shifts = sampling_shifts(generation, len(chain.drafted), list(candidates))
+            candidates = shift_logits(candidates, list(candidates), shifts)
+            token, confidence = next(iter(candidates.items()))
             if token not in self._vocabulary.eog_tokens:
-                self._chains[generation].drafted.append(token)
-                self._chains[generation].confidences.append(confidence)
+                chain.drafted.append(token)
+                chain.confidences.append(confidence)
                 extended.append(generation)
         return extended
 

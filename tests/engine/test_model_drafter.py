@@ -18,6 +18,7 @@ from simonlm.engine.llama.load_plan import plan_load
 from simonlm.engine.llama.model import Model
 from simonlm.engine.memory_plan import ALTERNATIVE_ARCHITECTURES, EngineConfig
 from simonlm.engine.model_drafter import ModelDrafter
+from simonlm.engine.mtp_model import MtpModel
 from simonlm.engine.options import EngineOptions
 from simonlm.request import Retention, Sampling
 from tests.support.conversation import chat_for, json_format, prepare
@@ -149,12 +150,24 @@ def test_a_token_that_the_draft_model_has_just_underrated_is_drafted_next():
     assert results.tokens[0] == text[4:64] and results.all_stats[0].accepted >= 25
 
 
-def test_a_draft_follows_the_random_numbers_of_a_sampled_reply():
-    def coin(tokens):
-        return np.maximum(one_hot(ord("h")), one_hot(ord("t")))
+def coin(tokens):
+    return np.maximum(one_hot(ord("h")), one_hot(ord("t")))
 
-    draft = DraftModel(ScriptedContext(coin), ByteVocabulary(), ByteVocabulary())
-    config, drafter = EngineConfig(4096, 4096, 4096, 4), ModelDrafter(draft, clock=lambda: 0.0)
+
+class CoinHead:
+    can_draft, last_draft_tokens = True, 1
+
+    def draft(self, inputs):
+        return list(map(coin, inputs))
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_draft_follows_the_random_numbers_of_a_sampled_reply(has_head):
+    if has_head:
+        source = MtpModel(CoinHead(), ByteVocabulary())
+    else:
+        source = DraftModel(ScriptedContext(coin), ByteVocabulary(), ByteVocabulary())
+    config, drafter = EngineConfig(4096, 4096, 4096, 4), ModelDrafter(source, clock=lambda: 0.0)
     engine = Engine(ScriptedContext(coin), ByteVocabulary(), config, drafter=drafter)
     engine._drafters = [drafter]  # N-grams would often be right by chance, and be asked first.
     tosses = job(0, b"Toss:", 200, sampling=Sampling(temperature=1, seed=1))
