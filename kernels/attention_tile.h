@@ -24,14 +24,14 @@ struct TileRows {
     const uint16_t * values[TILE_CELLS];
 };
 
-// Bring in a tile that wasn't prefetched. Reading it by heads and columns would be twice as slow.
+// Bring in a tile that wasn't prefetched, in the memory's order, which is faster than head by head.
 inline void fetch_tile(const TileRows & rows, int key_bytes, int value_bytes) {
     for (const uint16_t * row : rows.keys) fetch_lines(row, key_bytes);
     for (const uint16_t * row : rows.values) fetch_lines(row, value_bytes);
 }
 
 // Prefetches the next tile in order, and evenly over the steps of the work on this one. A burst
-// would stall the CPU, and then leave the memory idle.
+// would be dropped or stall the CPU, and then leave the memory idle.
 class Prefetcher {
 public:
     Prefetcher() = default;

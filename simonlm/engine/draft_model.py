@@ -32,6 +32,7 @@ MAX_TOKENS = 640
 RETOKENISED_TOKENS = 4
 """New text may merge with this many tokens before it."""
 MIN_ALTERNATIVE_PROBABILITY = 0.01
+"""A less likely token is no alternative, and neither noise nor a correction can promote it."""
 NOISE_WEIGHT = 0.65
 """How much of the sampler's noise a draft follows. Its own logits are only an estimate."""
 CORRECTION_WEIGHT, CORRECTION_DECAY = 0.25, 0.6

@@ -130,11 +130,14 @@ class Sampler:
         for processor in self._processors:
             processor.accept(token)
 
-    def logit_noise(self, ahead: int, token: int) -> float:
-        """What will in effect be added to a likely token's logit, after `ahead` other draws."""
+    def logit_noise(self, depth: int, token: int) -> float:
+        """What will in effect be added to the token's logit, after `depth` other draws.
+
+        That may not hold for a token below `MIN_LIKELY_PROBABILITY`.
+        """
         if self._greedy:
             return 0.0
-        return (self._settings.temperature or 1.0) * self._gumbel(self._draws + 1 + ahead, token)
+        return (self._settings.temperature or 1.0) * self._gumbel(self._draws + 1 + depth, token)
 
     def _resample(self, scores: Logits, first: int, rejects: Callable[[int], bool]) -> int:
         """Sample until a token isn't rejected. If all are, return the `first` that was."""
@@ -163,7 +166,7 @@ class Sampler:
         return self._draw_from_many(weights, ids)
 
     def _draw_from_many(self, weights: Logits, ids: NDArray[np.integer] | None) -> int:
-        """The unlikely tokens compete as one. If they win, one of them is drawn by its weight."""
+        """Tokens below `MIN_LIKELY_PROBABILITY` compete as one, and then among themselves."""
         likely = np.flatnonzero(weights >= MIN_LIKELY_PROBABILITY * weights.sum())
         tokens = likely if ids is None else ids[likely]
         candidates: dict[int | None, float] = dict(

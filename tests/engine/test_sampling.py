@@ -61,8 +61,8 @@ def test_the_noise_of_later_draws_is_known_in_advance(settings):
     sampler = Sampler(Sampling(**({"temperature": 0.6} | settings)), [], 0)
     tokens = [1, 3, 0, 2][: settings.get("top_k")]
     expected = [
-        max(tokens, key=lambda token: LOGITS[token] + sampler.logit_noise(ahead, token))
-        for ahead in range(100)
+        max(tokens, key=lambda token: LOGITS[token] + sampler.logit_noise(depth, token))
+        for depth in range(100)
     ]
     with patch("simonlm.engine.sampling.MIN_LIKELY_PROBABILITY", 0):
         assert [sampler.sample(LOGITS) for _ in range(100)] == expected

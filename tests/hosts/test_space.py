@@ -25,11 +25,13 @@ def space(folder, model, **environment):
     port = {"SIMONLM_PORT": "", "PORT": free_port(), "GRADIO_ANALYTICS_ENABLED": "False"}
     command = [sys.executable, ROOT / "deploy/space/app.py"]
     with Server(folder, command=command, **variables, **port, **environment) as server:
+        server.answering(port["PORT"])
+        app = psutil.Process(server.process.pid)
         try:
-            yield server.answering(port["PORT"])
+            yield server
         finally:
             # ZeroGPU's forked workers outlive the app. On a Space they end with the container.
-            for worker in psutil.Process(server.process.pid).children():
+            for worker in app.children():
                 with suppress(psutil.NoSuchProcess):
                     worker.kill()
 
