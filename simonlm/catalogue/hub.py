@@ -6,10 +6,11 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
+from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
@@ -57,6 +58,19 @@ class Repository:
             files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
             whole += [(n, files[n]) for n in files if files.keys() >= set(split_files(n))]
         return dict(sorted(whole, key=lambda item: _linked_at(item[1])))
+
+    @contextmanager
+    def update_lock(self) -> Iterator[None]:
+        """Let one process at a time update the repository's files."""
+        lock = FileLock(self._folder.parent / ".locks" / self._folder.name / "update.lock")
+        with ExitStack() as held:
+            with suppress(OSError):  # A read-only cache can still be found to be up to date.
+                try:
+                    held.enter_context(lock.acquire(blocking=False))
+                except Timeout:
+                    log.info("Waiting for another process that is updating %s", self.name)
+                    held.enter_context(lock.acquire())
+            yield
 
     def temporary_files(self) -> list[Path]:
         """The files, of any revision, that we have downloaded only in order to convert them."""

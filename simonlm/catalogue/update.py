@@ -22,18 +22,22 @@ UP_TO_DATE, UPDATED = "is up to date", "is updated"
 FIND_ANOTHER = "`simonlm search` may find a newer file"
 
 
-def update(entry: ModelEntry, path: Path, settings: Settings, callbacks: FetchCallbacks) -> str:
-    """Update `path`, the entry's GGUF. Returns the outcome, as words to follow the model's name.
+def update(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> str | None:
+    """Returns the outcome, as words to follow the model's name, or None if the model isn't on disk.
 
     A Hub that can't be asked is no error, since the model is here. A failed download is one.
     """
     if constants.is_offline_mode():
         return _unchecked("HF_HUB_OFFLINE is set")
-    if entry.convert_from and path == fetch.on_disk(fetch.conversion_source(entry), settings):
-        entry = fetch.conversion_source(entry)
-    if fetch.is_conversion(path, entry, settings):
-        return _update_conversion(entry, path, settings, callbacks)
-    return _update_download(entry, path, settings, callbacks)
+    # Another process's update deletes the old files, so they are looked up under the lock.
+    with Repository(str(entry.repo), None).update_lock():
+        if not (path := fetch.on_disk(entry, settings)):
+            return None
+        if entry.convert_from and path == fetch.on_disk(fetch.conversion_source(entry), settings):
+            entry = fetch.conversion_source(entry)
+        if fetch.is_conversion(path, entry, settings):
+            return _update_conversion(entry, path, settings, callbacks)
+        return _update_download(entry, path, settings, callbacks)
 
 
 def _update_download(

@@ -56,10 +56,10 @@ def update_weights(
     report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
 ) -> str | None:
     """The outcome of `update`, or None if the model is not from the Hub or not on disk."""
-    if not entry.repo or not (path := on_disk(entry, settings)):
+    if not entry.repo or not on_disk(entry, settings):
         return None
     try:
-        return update(entry, path, settings, _callbacks(entry, settings, report))
+        return update(entry, settings, _callbacks(entry, settings, report))
     except ModelError as error:
         raise ModelError(f"the update failed, and the model stays as it was: {error}") from None
 

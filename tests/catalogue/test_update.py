@@ -52,7 +52,7 @@ def test_a_models_parts_and_mmproj_change_together(hub, tmp_path, monkeypatch, s
         return [(path.stat().st_size - len(content)) // 32 for path in paths]
 
     def pull():
-        return update(ENTRY, on_disk(ENTRY, settings), settings, NO_CALLBACKS)
+        return update(ENTRY, settings, NO_CALLBACKS)
 
     publish(0, 1, 2)
     fetch(ENTRY, settings)
@@ -89,7 +89,7 @@ def test_an_old_mmproj_stays_for_whatever_still_uses_it(hub, tmp_path, catalogue
     else:  # This is what `hf download --revision v1` leaves.
         (model.parents[2] / "refs/v1").write_text(hub.commit)
     hub.repositories["own/m"][MMPROJ], hub.commit = content + bytes(64), "d" * 40
-    assert f"{old} stays" in update(ENTRY, model, settings, NO_CALLBACKS)
+    assert f"{old} stays" in update(ENTRY, settings, NO_CALLBACKS)
     assert old.exists() and mmproj.on_disk(ENTRY, settings).name == MMPROJ
 
 
@@ -99,7 +99,8 @@ def test_a_model_from_its_second_source_is_compared_with_that(hub, tmp_path):
         ModelEntry(repo="own/gone", convert_from="own/m"),
         Settings(cache_dir=tmp_path),
     )
-    assert update(entry, fetch(entry, settings), settings, NO_CALLBACKS) == "is up to date"
+    fetch(entry, settings)
+    assert update(entry, settings, NO_CALLBACKS) == "is up to date"
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_arrive(hub, tmp_path):

@@ -80,6 +80,19 @@ def test_two_pulls_at_once_share_one_update(pull, hub, tiny, tmp_path):
     assert one == other and blobs(tmp_path) == [tiny + bytes(32)] and hub.downloads == [FILE]
 
 
+def test_a_pull_waits_for_another_update_and_finds_its_new_file(pull, hub, tiny, tmp_path):
+    publish(hub, {FILE: tiny})
+    old, _ = pull()
+    publish(hub, {FILE: tiny + bytes(32)})
+    other_update = FileLock(tmp_path / "hub/.locks/models--own--m/update.lock")
+    with other_update, pexpect.spawn(f"{SIMONLM} pull own/m") as waiting:
+        waiting.expect("Waiting for another process")
+        download_with_another_tool(FILE)
+        old.unlink()
+        other_update.release()
+        waiting.expect("is up to date")
+
+
 def test_an_old_file_that_is_not_ours_alone_stays(pull, hub, tiny, catalogue):
     publish(hub, {FILE: tiny})
     theirs = download_with_another_tool(FILE)
