@@ -64,7 +64,7 @@ class Repository:
         """Let one process at a time update the repository's files."""
         lock = FileLock(self._folder.parent / ".locks" / self._folder.name / "update.lock")
         with ExitStack() as held:
-            with suppress(OSError):  # A read-only cache can still be found to be up to date.
+            with suppress(OSError):  # A read-only cache is checked without the lock.
                 try:
                     held.enter_context(lock.acquire(blocking=False))
                 except Timeout:

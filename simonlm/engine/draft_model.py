@@ -34,7 +34,7 @@ RETOKENISED_TOKENS = 4
 MIN_ALTERNATIVE_PROBABILITY = 0.01
 """A less likely token is no alternative, and neither noise nor a correction can promote it."""
 NOISE_WEIGHT = 0.65
-"""How much of the sampler's noise a draft follows. Its own logits are only an estimate."""
+"""The factor on the sampler's Gumbel noise in a draft. At 1, fewer draft tokens are accepted."""
 CORRECTION_WEIGHT, CORRECTION_DECAY = 0.25, 0.6
 """How much the correction counts for a draft's first token, and the factor for each later one."""
 

@@ -32,7 +32,7 @@ MAX_RESAMPLE_CANDIDATES = 1024
 MAX_SHORTLIST = 128
 """Up to this many scores, numpy's cost per call exceeds the arithmetic, so we make few calls."""
 MIN_LIKELY_PROBABILITY = 0.005
-"""Less likely tokens share one noise value, since a vocabulary's worth would take too long."""
+"""Less likely tokens share one noise value, since a hash for each would take too long."""
 _GRID_ROWS = 128
 
 
@@ -166,7 +166,10 @@ class Sampler:
         return self._draw_from_many(weights, ids)
 
     def _draw_from_many(self, weights: Logits, ids: NDArray[np.integer] | None) -> int:
-        """Tokens below `MIN_LIKELY_PROBABILITY` compete as one, and then among themselves."""
+        """Tokens below `MIN_LIKELY_PROBABILITY` form one candidate, `None`, of their total weight.
+
+        If that candidate wins, one of its tokens is drawn by inverse transform sampling.
+        """
         likely = np.flatnonzero(weights >= MIN_LIKELY_PROBABILITY * weights.sum())
         tokens = likely if ids is None else ids[likely]
         candidates: dict[int | None, float] = dict(
