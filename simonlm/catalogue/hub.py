@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
-from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
@@ -21,12 +20,13 @@ from simonlm.catalogue.hub_blobs import (
     Blob,
     Checks,
     Reporter,
+    download_lock,
     has_receipt,
     sha256_of,
     size_or_zero,
 )
 from simonlm.catalogue.hub_client import HubClient, HubFailure, HubFile
-from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, format_size
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress, format_size
 from simonlm.engine.llama.header import split_files
 from simonlm.errors import ModelError
 from simonlm.waits import waiting
@@ -62,14 +62,16 @@ class Repository:
     @contextmanager
     def update_lock(self) -> Iterator[None]:
         """Let one process at a time update the repository's files."""
-        lock = FileLock(self._folder.parent / ".locks" / self._folder.name / "update.lock")
+
+        def report(count: int) -> None:
+            progress = Progress("downloading", count)
+            progress.show(wait, self.name)
+            self._callbacks.on_progress(progress)
+
         with ExitStack() as held:
-            with suppress(OSError):  # A read-only cache is checked without the lock.
-                try:
-                    held.enter_context(lock.acquire(blocking=False))
-                except Timeout:
-                    log.info("Waiting for another process that is updating %s", self.name)
-                    held.enter_context(lock.acquire())
+            # A read-only cache is checked without the lock.
+            with waiting(f"Locking {self.name}") as wait, self._as_model_error(), suppress(OSError):
+                held.enter_context(download_lock(self._folder, "update", "*", report))
             yield
 
     def temporary_files(self) -> list[Path]:

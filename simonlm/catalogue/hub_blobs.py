@@ -5,12 +5,13 @@ The layout and the locks are huggingface_hub's. A file grows in `blobs/ETAG.inco
 A receipt beside its lock shows that the download was ours, so that `simonlm rm` may delete it.
 """
 
+import functools
 import hashlib
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from simonlm.waits import Wait
 log = logging.getLogger(__name__)
 
 MAX_STALL_SECONDS = 600
-"""How long to wait for another process that holds a file's lock but makes no progress."""
+"""How long to wait for another process that holds a lock but makes no progress."""
 OURS, TEMPORARY = "simonlm", "simonlm-temporary"
 """The suffixes of receipts. A temporary file is deleted once it has been converted."""
 START_BYTES = 2**16
@@ -119,30 +120,11 @@ class Blob:
             return False
         return not self.file.sha256 or sha256_of(path) == self.file.sha256
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[None]:
         """Hold the file's lock. While another process has it, show that process's progress."""
-        lock = self._folder.parent / ".locks" / self._folder.name / f"{self.file.etag}.lock"
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        last_count, changed_at = -1, time.monotonic()
-        with ExitStack() as stack:
-            while True:
-                with suppress(filelock.Timeout):
-                    stack.enter_context(WeakFileLock(lock, timeout=0.25))
-                    break
-                if last_count < 0:
-                    log.info("Waiting for another process that is downloading %s", self.file.name)
-                # huggingface_hub's own partial files have a random part in their names.
-                partials = self._path.parent.glob(f"{self.file.etag}*.incomplete")
-                if (count := sum(map(size_or_zero, partials))) != last_count:
-                    last_count, changed_at = count, time.monotonic()
-                    self._reporter.advance_to(self.file, count)
-                elif time.monotonic() - changed_at > MAX_STALL_SECONDS:
-                    raise HubFailure(
-                        f"the process that holds {lock} has downloaded nothing for "
-                        f"{MAX_STALL_SECONDS} s; end it and try again"
-                    )
-            yield
+        on_growth = functools.partial(self._reporter.advance_to, self.file)
+        # huggingface_hub's own partial files have a random part in their names.
+        return download_lock(self._folder, self.file.etag, f"{self.file.etag}*", on_growth)
 
     def _download(self, checks: Checks) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -211,6 +193,36 @@ class Blob:
         temporary = self._folder / f"main.{os.getpid()}.tmp"
         temporary.write_text(self.file.commit)
         temporary.replace(self._folder / "refs" / "main")
+
+
+@contextmanager
+def download_lock(
+    folder: Path, name: str, blobs: str, on_growth: Callable[[int], None]
+) -> Iterator[None]:
+    """Hold a lock of the repository in `folder`. The wait for it lasts while its holder downloads.
+
+    `blobs` is a pattern for the files that the holder writes, and `on_growth` gets their size.
+    """
+    lock = folder.parent / ".locks" / folder.name / f"{name}.lock"
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    last_count, changed_at = -1, time.monotonic()
+    with ExitStack() as stack:
+        while True:
+            with suppress(filelock.Timeout):
+                stack.enter_context(WeakFileLock(lock, timeout=0.25))
+                break
+            if last_count < 0:
+                log.info("Waiting for another process that is downloading this model")
+            count = sum(map(size_or_zero, folder.glob(f"blobs/{blobs}.incomplete")))
+            if count != last_count:
+                last_count, changed_at = count, time.monotonic()
+                on_growth(count)
+            elif time.monotonic() - changed_at > MAX_STALL_SECONDS:
+                raise HubFailure(
+                    f"the process that holds {lock} has downloaded nothing for "
+                    f"{MAX_STALL_SECONDS} s; end it and try again"
+                )
+        yield
 
 
 def is_our_download(path: Path) -> bool:

@@ -30,14 +30,14 @@ def update(entry: ModelEntry, settings: Settings, callbacks: FetchCallbacks) -> 
     if constants.is_offline_mode():
         return _unchecked("HF_HUB_OFFLINE is set")
     # Another process's update deletes the old files, so they are looked up under the lock.
-    with Repository(str(entry.repo), None).update_lock():
+    with Repository(str(entry.repo), None, callbacks).update_lock():
         if not (path := fetch.on_disk(entry, settings)):
             return None
         if entry.convert_from and path == fetch.on_disk(fetch.conversion_source(entry), settings):
             entry = fetch.conversion_source(entry)
-        if fetch.is_conversion(path, entry, settings):
-            return _update_conversion(entry, path, settings, callbacks)
-        return _update_download(entry, path, settings, callbacks)
+        if not fetch.is_conversion(path, entry, settings):
+            return _update_download(entry, path, settings, callbacks)
+    return _update_conversion(entry, path, settings, callbacks)  # A conversion has its own lock.
 
 
 def _update_download(

@@ -7,10 +7,11 @@ import gguf
 import pytest
 from huggingface_hub import constants
 
-from simonlm.catalogue import mmproj
+from simonlm.catalogue import hub_blobs, mmproj
 from simonlm.catalogue.entries import ModelEntry
 from simonlm.catalogue.fetch import fetch, on_disk
-from simonlm.catalogue.progress import NO_CALLBACKS
+from simonlm.catalogue.hub import Repository
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks
 from simonlm.catalogue.update import update
 from simonlm.engine.llama.architecture import why_unsupported
 from simonlm.errors import ModelError
@@ -125,3 +126,22 @@ def test_only_what_we_cannot_run_is_refused(tmp_path):
 def test_an_architectures_name_that_is_cut_short_is_not_judged(tmp_path):
     whole = header(tmp_path, "llama")
     assert not any(why_unsupported(whole[:length]) for length in range(len(whole)))
+
+
+def test_the_wait_for_another_update_reports_its_bytes_and_ends_if_it_stalls(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hub_blobs, "MAX_STALL_SECONDS", 0)
+    hub.repositories["own/m"] = {"m.gguf": tiny_gguf(tmp_path)}
+    settings = Settings(cache_dir=tmp_path)
+    download = fetch(ENTRY, settings).resolve().with_name("new.incomplete")
+    download.write_bytes(bytes(10))
+    reported = []
+
+    def grow_twice(progress):
+        reported.append(progress.done)
+        download.write_bytes(bytes(min(30, progress.done + 10)))
+
+    with Repository("own/m", None).update_lock(), pytest.raises(ModelError, match="end it"):
+        update(ENTRY, settings, FetchCallbacks(grow_twice))
+    assert reported == [10, 20, 30]
