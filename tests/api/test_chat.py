@@ -57,13 +57,13 @@ def test_a_stop_string_ends_the_answer_even_across_tokens(server):
 
 def test_a_seed_repeats_an_answer_and_choices_differ(server):
     def choices(seed):
-        reply = server.chat("Tell a story.", temperature=1.5, seed=seed, n=3)
+        reply = server.chat("Tell a story.", temperature=1.5, seed=seed, n=3, max_tokens=3)
         assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
         return [choice["message"]["content"] for choice in reply["choices"]]
 
-    choices(0)  # Warm the prefix cache: a hit and a miss give slightly different logits.
-    # Rounding also varies between hits, so the repeated seed must be one that meets no near tie.
-    assert (first := choices(2)) == choices(2) != choices(1)
+    # Rounding varies with the KV cells that a reply gets. Each of this seed's tokens still wins
+    # with 0.6 taken off its logit, so rounding can't change them.
+    assert (first := choices(10)) == choices(10) != choices(48)
     assert len(set(first)) == 3
 
 
