@@ -24,6 +24,12 @@ struct TileRows {
     const uint16_t * values[TILE_CELLS];
 };
 
+// Read a byte of each cache line. On a Zen 4 a burst of prefetches fetches little, unlike loads.
+inline void fetch_lines(const void * start, size_t bytes) {
+    const volatile char * memory = static_cast<const char *>(start);
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) static_cast<void>(memory[at]);
+}
+
 // Bring in a tile that wasn't prefetched, in the memory's order, which is faster than head by head.
 inline void fetch_tile(const TileRows & rows, int key_bytes, int value_bytes) {
     for (const uint16_t * row : rows.keys) fetch_lines(row, key_bytes);

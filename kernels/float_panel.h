@@ -1,10 +1,11 @@
-// The inner loops of a matrix product on F16 or BF16 weights.
+// The inner loops of a matrix product on F32, F16 or BF16 weights.
 //
 // These weights stay in ggml's layout, because graphs also read them through views. A result is a
 // dot product along a row, summed in the same order whatever else is in the token's batch.
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "panel.h"
 
@@ -12,13 +13,15 @@ namespace simonlm::ISA {
 
 template <Type TYPE>
 class FloatOperands {
+    using Weight = std::conditional_t<TYPE == Type::F32, float, uint16_t>;
+
 public:
     // The inputs are a pointer to each token's row, and for BF16 the rounded rows after those.
     static size_t input_bytes(int64_t tokens, int64_t columns) {
         return pointer_bytes(tokens) + (TYPE == Type::BF16 ? tokens * columns * sizeof(float) : 0);
     }
 
-    // As in ggml, inputs are rounded for BF16 weights, and used as they are for F16.
+    // As in ggml, inputs are rounded for BF16 weights, and used as they are for the others.
     static void prepare(const Inputs & inputs, int64_t token, const float * row, int64_t column,
                         int count) {
         if constexpr (TYPE == Type::BF16) {
@@ -35,7 +38,7 @@ public:
     static void multiply(const Inputs & inputs, const char * panel, int rows,
                          const int32_t * tokens, int count, Panel<Floats> * totals,
                          const Destination &) {
-        const auto * weights = reinterpret_cast<const uint16_t *>(panel);
+        const auto * weights = reinterpret_cast<const Weight *>(panel);
         for (int tiles = ceil_div(count, TILE_TOKENS); tiles > 0; tiles--) {
             const int size = count / tiles;
             multiply_tokens<TILE_TOKENS>(size, inputs, weights, rows, tokens, totals);
@@ -48,7 +51,7 @@ public:
 private:
     // A tile's sums, its inputs and one vector of weights fill the registers.
     static constexpr int TILE_ROWS = 4, TILE_TOKENS = REGISTERS == 32 ? 6 : 3;
-    static constexpr int LINES_PER_STEP = TILE_ROWS * sizeof(Halves) / CACHE_LINE;
+    static constexpr int LINES_PER_STEP = TILE_ROWS * LANES * sizeof(Weight) / CACHE_LINE;
     // The CPU follows longer rows by itself, and prefetching them measured slower.
     static constexpr int MAX_PREFETCHED_COLUMNS = 1536;
 
@@ -62,6 +65,8 @@ private:
         return values == values ? rounded : values;  // Rounding could turn a NaN into a number.
     }
 
+    static INLINE Floats load_weights(const float * address) { return load<Floats>(address); }
+
     static INLINE Floats load_weights(const uint16_t * address) {
         if (TYPE == Type::F16) return to_floats(load<Halves>(address));
         return Floats(Words(load_shorts(address)) << 16);
@@ -69,7 +74,7 @@ private:
 
     // Multiply a panel by `count` tokens, which is at most TOKENS.
     template <int TOKENS>
-    static void multiply_tokens(int count, const Inputs & all, const uint16_t * panel, int rows,
+    static void multiply_tokens(int count, const Inputs & all, const Weight * panel, int rows,
                                 const int32_t * tokens, Panel<Floats> * totals) {
         if constexpr (TOKENS > 1) {
             if (count < TOKENS) {
@@ -82,7 +87,7 @@ private:
         UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = input_rows[tokens[t]];
         for (int row = 0; row < rows; row += TILE_ROWS) {
             // A tile that passes the matrix's end repeats the last row.
-            const uint16_t * weights[TILE_ROWS];
+            const Weight * weights[TILE_ROWS];
             UNROLL for (int r = 0; r < TILE_ROWS; r++) {
                 weights[r] = panel + std::min(row + r, rows - 1) * columns;
             }

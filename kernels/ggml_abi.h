@@ -23,6 +23,7 @@ enum class Op : int {  // ggml_op
 };
 
 constexpr int SWIGLU = 2;         // GGML_GLU_OP_SWIGLU
+constexpr int HADAMARD = 1;       // GGML_HINT_SRC0_IS_HADAMARD
 constexpr int MUST_COMPUTE = 16;  // GGML_TENSOR_FLAG_COMPUTE
 constexpr int ALL_THREADS = -1;   // GGML_N_TASKS_MAX
 

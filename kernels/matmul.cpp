@@ -27,6 +27,7 @@ const Operands * operands_for(const Tensor * node) {
         return &OPERANDS<QuantisedOperands<PairedQ4_K>>;
     }
 #endif
+    if (type == Type::F32) return &OPERANDS<FloatOperands<Type::F32>>;
     if (type == Type::F16) return &OPERANDS<FloatOperands<Type::F16>>;
     if (type == Type::BF16) return &OPERANDS<FloatOperands<Type::BF16>>;
     const Operands * found = nullptr;
@@ -279,11 +280,17 @@ Products products_of(Tensor * const & node, int threads, void * work) {
 }
 
 // Float weights may be in any buffer. Quantised ones must have been repacked.
+//
+// A mixture's router is F32. ggml rounds its product differently for a lone token, which can choose
+// another expert, so that a draft would change the reply.
 bool implements(const Tensor * node) {
     const Tensor * weights = node->src[0], * input = node->src[1];
-    if (weights->type != Type::F16 && weights->type != Type::BF16) return false;
+    const Type type = weights->type;
+    if (type != Type::F32 && type != Type::F16 && type != Type::BF16) return false;
+    if (node->op_params[1] == HADAMARD) return false;  // ggml has a fast transform for this matrix.
+    const size_t size = type == Type::F32 ? 4 : 2;
     // Weights come from no operation. Nor does the scheduler's copy of a view, which has gaps.
-    const bool contiguous = weights->nb[0] == 2 && weights->nb[1] == 2 * size_t(weights->ne[0]) &&
+    const bool contiguous = weights->nb[0] == size && weights->nb[1] == size * weights->ne[0] &&
                             weights->nb[2] == weights->ne[1] * weights->nb[1] &&
                             weights->nb[3] == weights->ne[2] * weights->nb[2];
     return weights->op == Op::NONE && contiguous && weights->ne[0] % 16 == 0 &&

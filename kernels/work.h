@@ -15,12 +15,6 @@ inline std::pair<int64_t, int64_t> share_of(const ComputeParams & params, int64_
     return {items * params.ith / params.nth, items * (params.ith + 1) / params.nth};
 }
 
-// Read a byte of each cache line. On a Zen 4 a burst of prefetches fetches little, unlike loads.
-inline void fetch_lines(const void * start, size_t bytes) {
-    const volatile char * memory = static_cast<const char *>(start);
-    for (size_t at = 0; at < bytes; at += CACHE_LINE) static_cast<void>(memory[at]);
-}
-
 // Divides ggml's work buffer into arrays that each start on a cache line. Given no buffer, it only
 // adds up their sizes.
 class WorkBuffer {

@@ -19,7 +19,7 @@ F16_OFFSETS = {
     **{"MXFP4": [], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]},
 }
 """Where a block of each type has an F16 factor. Any bits are valid in the rest of it."""
-FLOAT_TYPES = "F16", "BF16"
+FLOAT_TYPES = "F32", "F16", "BF16"
 """Our kernels multiply these without repacking them."""
 
 

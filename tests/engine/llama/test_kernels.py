@@ -25,7 +25,7 @@ from simonlm.engine.llama.quantize import quantize
 from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
 
-WIDE = random_models.Size(width=256, ffn=512, head=64)
+WIDE = random_models.Size(width=256, ffn=512, head=64, per_layer_embedding=32)
 FIRST_CHUNK = 9
 STEPS = [40, 1, 8, 33, 16, 64, 2]
 TOKENS = random.Random(0).choices(range(3, 259), k=FIRST_CHUNK + sum(STEPS))
@@ -95,6 +95,12 @@ def test_a_prompt_gives_the_same_logits_however_it_is_cut_into_steps(quantised, 
     model = load(quantised(architecture))
     in_steps, at_once = logits(model)[-1], logits(model, [sum(STEPS)])[-1]
     assert np.median(np.abs(in_steps - at_once)) < ROUNDING
+
+
+@pytest.mark.parametrize("architecture", random_models.ARCHITECTURES)
+def test_a_verified_draft_gets_exactly_the_logits_of_single_steps(quantised, load, architecture):
+    path = quantised(architecture)
+    assert np.array_equal(logits(load(path), [1] * 12)[3::4], logits(load(path), [4] * 3))
 
 
 @pytest.mark.parametrize("count", [2, 3])
