@@ -3,8 +3,8 @@
 import random
 from typing import Any
 
-from bench import material, prompts
-from bench.client import Body, ask, body, span
+from bench import limits, material, prompts
+from bench.client import Body, Reply, ask, body, span
 from bench.servers import Server
 
 SYSTEM_TOKENS = 800
@@ -50,15 +50,42 @@ DRAFTS = [
 ]
 
 
-def replay(server: Server, number: int) -> float:
+class Day:
+    def __init__(self) -> None:
+        self._replies: list[Reply] = []
+
+    def measure(self, server: Server, number: int) -> float:
+        self._replies = replay(server, number)
+        waits = [span([reply]) for reply in self._replies]
+        print(f"  The day's waits, {server.name}:", *(f"{wait:.1f}" for wait in waits), flush=True)
+        return sum(waits)
+
+    def limit(self, server: Server) -> float:
+        """The seconds of our last day, had its prefills and decode steps each run at the limit.
+
+        The cache hits and the accepted drafts are that day's, and drafting costs nothing.
+        """
+        prefilled = sum(reply.evaluated for reply in self._replies)
+        steps = sum(map(_decode_steps, self._replies))
+        print(f"  The day's work, {server.name}: {prefilled} tokens prefilled, {steps} steps")
+        token_ms, step_ms = limits.prefill_ms(server.model), limits.decode_ms(server.model)
+        return (prefilled * token_ms + steps * step_ms) / 1000 if token_ms else 0
+
+
+def _decode_steps(reply: Reply) -> int:
+    """The first token comes from the prefill, and drafted and forced ones need no step."""
+    timings = reply.last_chunk["timings"]
+    return max(0, int(reply.written - 1 - timings["accepted_tokens"] - timings["forced_tokens"]))
+
+
+def replay(server: Server, number: int) -> list[Reply]:
     """After each request the server gets time to fall idle, as a real user would give it."""
-    waits = []
+    replies = []
 
     def wait_for(request: Body) -> str:
-        reply = ask(server, request)
-        waits.append(span([reply]))
+        replies.append(ask(server, request))
         server.settle()
-        return reply.text
+        return replies[-1].text
 
     def command(index: int) -> None:
         rules = prompts.handbook(f"day {number}", SYSTEM_TOKENS)
@@ -93,8 +120,7 @@ def replay(server: Server, number: int) -> float:
     quick_question(1)
     server.restart()
     command(2)
-    print(f"  The day's waits, {server.name}:", *(f"{wait:.1f}" for wait in waits), flush=True)
-    return sum(waits)
+    return replies
 
 
 def letter(number: int) -> str:

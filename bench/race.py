@@ -79,17 +79,17 @@ def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def _measure(
     workload: Workload, us: Server, kinds: Sequence[Sequence[Server]], rounds: int
 ) -> tuple[dict[Server, list[float]], list[float]]:
-    """Return each server's figures, and the machine's limit as measured just before ours."""
+    """Return each server's figures, and the machine's limit as measured just after ours."""
     racing = [us, *(server for kind in kinds for server in kind)]
     figures: dict[Server, list[float]] = {server: [] for server in racing}
     limits = []
     for number in range(rounds):
         turn = number % len(racing)  # The servers take turns at going first.
         for server in [*racing[turn:], *racing[:turn]]:
-            if server is us and workload.limit:
-                limits.append(workload.limit(us))
             figures[server].append(workload.measure(server, number))
             server.settle()
+            if server is us and workload.limit:
+                limits.append(workload.limit(us))
         kinds = [_contenders(kind, workload, figures) for kind in kinds]
         racing = [us, *(server for kind in kinds for server in kind)]
     for server, values in figures.items():

@@ -125,6 +125,7 @@ def prefill_limit(server: Server) -> float:
 
 
 MS = "ms a token"
+DAY = day.Day()
 WORKLOADS = {
     "prose": Workload("New prose", MS, 1.4, prose, 3, over_others=1.15, limit=decode_limit),
     "deep": Workload(
@@ -143,7 +144,7 @@ WORKLOADS = {
         "Prefill 1,000 tokens", MS, 2, prefill, over_others=1.5, limit=prefill_limit
     ),
     "rewrite": Workload("Rewrite a function", MS, 2.2, rewrite, 2, over_others=2.2),
-    "day": Workload("An assistant's day", "s", 2.5, day.replay, over_others=2),
+    "day": Workload("An assistant's day", "s", 2.5, DAY.measure, over_others=2, limit=DAY.limit),
     "extract": Workload("Extract 8 fields", "s", 1.4, extract, repeats=2),
     "second-turn": Workload("Second turn", "s to first token", 3, second_turn),
     "crowd": Workload("8 clients, one cold prompt", "s", 1.3, crowd, over_defaults=2.5),
