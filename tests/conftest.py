@@ -134,6 +134,12 @@ def our_kernels():
     return attached
 
 
+@pytest.fixture
+def quick_kernel_builds(monkeypatch):
+    """A package that the test builds gets slower kernels, in a quarter of the time."""
+    monkeypatch.setenv("CXXFLAGS", "-Og")
+
+
 @pytest.fixture(params=["avx512-vnni", "avx-vnni", "avx2"])
 def isa(request, our_kernels):
     if request.param not in our_kernels.instruction_sets:

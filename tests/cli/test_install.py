@@ -43,6 +43,7 @@ def test_the_constraints_pin_every_dependency_and_name_no_registry():
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("quick_kernel_builds")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_serves(source, tmp_path, serve, smollm2):
     def run(*command):

@@ -80,6 +80,7 @@ def add_wheels(folder):
                 wheel.write(file, file.relative_to(packages))
 
 
+@pytest.mark.usefixtures("quick_kernel_builds")
 def test_the_recipe_leaves_the_hosts_python_as_it_was(smollm2, tmp_path, monkeypatch):
     folder = Path(shutil.copytree(ROOT / "deploy/endpoint", tmp_path / "repository"))
     (folder / "model.gguf").symlink_to(smollm2)
