@@ -51,6 +51,8 @@ DRAFTS = [
 
 
 class Day:
+    """The workload. It keeps the last replay's replies, since its limit depends on them."""
+
     def __init__(self) -> None:
         self._replies: list[Reply] = []
 
