@@ -26,7 +26,7 @@ from simonlm.catalogue.hub_blobs import (
     size_or_zero,
 )
 from simonlm.catalogue.hub_client import HubClient, HubFailure, HubFile
-from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, Progress, format_size
+from simonlm.catalogue.progress import NO_CALLBACKS, FetchCallbacks, format_size
 from simonlm.engine.llama.header import split_files
 from simonlm.errors import ModelError
 from simonlm.waits import waiting
@@ -62,15 +62,10 @@ class Repository:
     @contextmanager
     def update_lock(self) -> Iterator[None]:
         """Let one process at a time update the repository's files."""
-
-        def report(count: int) -> None:
-            progress = Progress("downloading", count)
-            progress.show(wait, self.name)
-            self._callbacks.on_progress(progress)
-
         with ExitStack() as held:
             # A read-only cache is checked without the lock.
             with waiting(f"Locking {self.name}") as wait, self._as_model_error(), suppress(OSError):
+                report = Reporter(self.name, self._callbacks, wait).report_bytes
                 held.enter_context(download_lock(self._folder, "update", "*", report))
             yield
 

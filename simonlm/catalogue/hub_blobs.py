@@ -52,7 +52,7 @@ NO_CHECKS = Checks()
 
 
 class Reporter:
-    """Reports a download's progress to the callback and the terminal. It never goes backwards."""
+    """Reports a download's progress to the callback and the terminal."""
 
     def __init__(self, repo: str, callbacks: FetchCallbacks, wait: Wait) -> None:
         self._repo, self._callbacks, self._wait = repo, callbacks, wait
@@ -64,13 +64,17 @@ class Reporter:
         self.report()
 
     def advance_to(self, file: HubFile, count: int) -> None:
-        """Record that `count` bytes of the file are on disk."""
+        """Record that `count` bytes of the file are on disk. Its progress never goes backwards."""
         if (gain := min(count, file.size or 0) - self._done[file.name]) > 0:
             self._done[file.name] += gain
             self.report()
 
     def report(self) -> None:
-        progress = Progress("downloading", sum(self._done.values()), self._total)
+        self.report_bytes(sum(self._done.values()))
+
+    def report_bytes(self, count: int) -> None:
+        """Before `start`, the total is unknown."""
+        progress = Progress("downloading", count, self._total)
         progress.show(self._wait, self._repo)
         self._callbacks.on_progress(progress)
 
@@ -197,11 +201,11 @@ class Blob:
 
 @contextmanager
 def download_lock(
-    folder: Path, name: str, blobs: str, on_growth: Callable[[int], None]
+    folder: Path, name: str, etag_pattern: str, on_growth: Callable[[int], None]
 ) -> Iterator[None]:
-    """Hold a lock of the repository in `folder`. The wait for it lasts while its holder downloads.
+    """Hold the lock `name` of the repository in `folder`, or fail if its holder's download stalls.
 
-    `blobs` is a pattern for the files that the holder writes, and `on_growth` gets their size.
+    The holder's partial files match `etag_pattern`, and `on_growth` gets their total size.
     """
     lock = folder.parent / ".locks" / folder.name / f"{name}.lock"
     lock.parent.mkdir(parents=True, exist_ok=True)
@@ -213,7 +217,7 @@ def download_lock(
                 break
             if last_count < 0:
                 log.info("Waiting for another process that is downloading this model")
-            count = sum(map(size_or_zero, folder.glob(f"blobs/{blobs}.incomplete")))
+            count = sum(map(size_or_zero, folder.glob(f"blobs/{etag_pattern}.incomplete")))
             if count != last_count:
                 last_count, changed_at = count, time.monotonic()
                 on_growth(count)

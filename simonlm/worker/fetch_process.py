@@ -56,6 +56,7 @@ def update_weights(
     report: Callable[[Progress], None] = NO_CALLBACKS.on_progress,
 ) -> str | None:
     """The outcome of `update`, or None if the model is not from the Hub or not on disk."""
+    # `update` looks again under its lock. This check spares a missing model the wait for that.
     if not entry.repo or not on_disk(entry, settings):
         return None
     try:
