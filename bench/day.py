@@ -63,9 +63,9 @@ class Day:
         return sum(waits)
 
     def limit(self, server: Server) -> float:
-        """The seconds of our last day, had its prefills and decode steps each run at the limit.
+        """The last replay's seconds, with prefill at peak compute and decode at peak bandwidth.
 
-        The cache hits and the accepted drafts are that day's, and drafting costs nothing.
+        It takes that replay's cache hits and accepted drafts, and counts no time for drafting.
         """
         prefilled = sum(reply.evaluated for reply in self._replies)
         steps = sum(map(_decode_steps, self._replies))

@@ -26,6 +26,7 @@ from simonlm.engine.options import EngineOptions
 from simonlm.errors import ConfigError
 
 WIDE = random_models.Size(width=256, ffn=512, head=64, per_layer_embedding=32)
+"""Each width is a multiple of 16, since our kernels leave other float weights to ggml."""
 FIRST_CHUNK = 9
 STEPS = [40, 1, 8, 33, 16, 64, 2]
 TOKENS = random.Random(0).choices(range(3, 259), k=FIRST_CHUNK + sum(STEPS))
